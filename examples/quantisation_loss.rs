@@ -5,13 +5,13 @@
 
 use std::error::Error;
 
-use plimsoll_checkpoint::{Source, Weights};
 use plimsoll_collective::Solo;
 use plimsoll_conformance::Traffic;
 use plimsoll_cpu::{Cpu, CpuSizing, Path, Placement};
+use plimsoll_families::{Hints, Model};
 use plimsoll_graph::{CacheType, Graph, Precision, Values, WeightType};
-use plimsoll_memory::{RankPlan, StepLimits};
-use plimsoll_models::{Hints, Model};
+use plimsoll_hub::{Source, Weights};
+use plimsoll_planner::{RankPlan, StepLimits};
 
 const SEQUENCES: usize = 12;
 const TOKENS: usize = 128;

@@ -6,10 +6,10 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use plimsoll_collective::{Collective, Mpi, exchange_text};
+use plimsoll_cuda_driver::GroupId;
 use plimsoll_engine::{Backend, Rank};
-use plimsoll_gpu::GroupId;
 use plimsoll_graph::Values;
-use plimsoll_memory::{Budget, Known, Line, MIB};
+use plimsoll_planner::{Budget, Known, Line, MIB};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::{Bytes, Entry, Explanation, RankLedger};
+use plimsoll_planner::{Bytes, Entry, Explanation, RankLedger};
 
 const REFUSALS_SHOWN: usize = 8;
 

@@ -54,14 +54,14 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
     }
 }
 
-impl From<plimsoll_checkpoint::Error> for Failure {
-    fn from(error: plimsoll_checkpoint::Error) -> Self {
+impl From<plimsoll_hub::Error> for Failure {
+    fn from(error: plimsoll_hub::Error) -> Self {
         if error.is_bad_input() { Self::bad_input(error) } else { Self::failed(error) }
     }
 }
 
-impl From<plimsoll_models::Error> for Failure {
-    fn from(error: plimsoll_models::Error) -> Self {
+impl From<plimsoll_families::Error> for Failure {
+    fn from(error: plimsoll_families::Error) -> Self {
         Self::bad_input(error)
     }
 }
@@ -72,8 +72,8 @@ impl From<plimsoll_engine::Fault> for Failure {
     }
 }
 
-impl From<plimsoll_gpu::Error> for Failure {
-    fn from(error: plimsoll_gpu::Error) -> Self {
+impl From<plimsoll_cuda_driver::Error> for Failure {
+    fn from(error: plimsoll_cuda_driver::Error) -> Self {
         Self::failed(error)
     }
 }

@@ -14,8 +14,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-use plimsoll_memory::Bytes;
-use plimsoll_models::MAX_CONTEXT;
+use plimsoll_families::MAX_CONTEXT;
+use plimsoll_planner::Bytes;
 
 pub use self::gpu::GpuFlags;
 pub use self::reading::definition;

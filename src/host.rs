@@ -2,8 +2,8 @@
 
 use plimsoll_cpu::CpuSizing;
 use plimsoll_graph::WeightType;
-use plimsoll_memory::{KIB, Known, Line, MIB, RankPlan};
-use plimsoll_server::{Caps, Limits};
+use plimsoll_http::{Caps, Limits};
+use plimsoll_planner::{KIB, Known, Line, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
 const CODE_BYTES: u64 = 18 * MIB;
@@ -29,7 +29,7 @@ pub struct Host {
 impl Host {
     pub fn lines(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
         // The tokenizer is parsed before any weight is loaded, so its peak may use their room.
-        let loading = plimsoll_server::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
+        let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
         let front_end = self.front_end_bytes(plan, context).max(loading);
         let lines = [("runtime", self.runtime_bytes(plan, context)), ("front_end", front_end)];
         lines.into_iter().map(|(name, bytes)| Line::new(name, bytes, Known::Estimated)).chain(self.mpi).collect()
@@ -40,7 +40,7 @@ impl Host {
         let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan));
         let runtime = self.runtime_bytes(plan, context).saturating_sub(ranks.saturating_mul(page_table_bytes(plan)));
         let front_end = self.front_end_bytes(plan, context);
-        let loading = plimsoll_server::tokenizer_load_bytes(plan.graph.vocab);
+        let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab);
         let lines = [
             Line::new("runtime", runtime.saturating_add(ranks * heap), Known::Estimated),
             Line::new("front_end", front_end.max(loading), Known::Estimated),
@@ -52,7 +52,7 @@ impl Host {
     /// The most heap that the process should hold once the tokenizer is loaded, and before it takes its arenas.
     pub fn startup_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         let mpi = self.mpi.map_or(0, |line| line.bytes);
-        self.runtime_bytes(plan, context) - CODE_BYTES + plimsoll_server::tokenizer_bytes(plan.graph.vocab) + mpi
+        self.runtime_bytes(plan, context) - CODE_BYTES + plimsoll_http::tokenizer_bytes(plan.graph.vocab) + mpi
     }
 
     pub fn limits(&self, plan: &RankPlan, context: usize) -> Limits {
@@ -81,9 +81,9 @@ impl Host {
     fn front_end_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         let is_packed = plan.graph.weights.iter().any(|weight| matches!(weight.stored, WeightType::Packed(_)));
         let threads = self.sizing.threads.saturating_mul(self.local_ranks);
-        let reading = if is_packed { plimsoll_formats::reading_bytes(threads) } else { 0 };
-        let serving = plimsoll_server::front_end_bytes(&self.limits(plan, context));
-        serving.max(plimsoll_server::tokenizer_bytes(plan.graph.vocab) + reading)
+        let reading = if is_packed { plimsoll_weights::reading_bytes(threads) } else { 0 };
+        let serving = plimsoll_http::front_end_bytes(&self.limits(plan, context));
+        serving.max(plimsoll_http::tokenizer_bytes(plan.graph.vocab) + reading)
     }
 
     fn runtime_bytes(&self, plan: &RankPlan, context: usize) -> u64 {

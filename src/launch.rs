@@ -5,9 +5,9 @@ use std::thread;
 
 use plimsoll_cpu::{Cpu, Placement};
 use plimsoll_engine::{Handle, Options, Rank};
-use plimsoll_memory::{Bytes, Fitted, Ledger, MIB};
+use plimsoll_http::{FrontEnd, Text};
+use plimsoll_planner::{Bytes, Fitted, Ledger, MIB};
 use plimsoll_request::Engine;
-use plimsoll_server::{FrontEnd, Text};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
@@ -128,7 +128,7 @@ impl<'a> Launch<'a> {
         let options = Options { remote_ranks: ranks.len() < target.ranks, timeout };
         let engine = plimsoll_engine::start(target.host.scheduler(&plan, ledger.max_model_len), ranks, options);
         let (watched, cards) = (engine.clone(), target.gpus.as_ref().map(Gpus::watch));
-        let config = plimsoll_server::Config {
+        let config = plimsoll_http::Config {
             served_names: match flags.served_model_name.is_empty() {
                 true => vec![target.name.clone()],
                 false => flags.served_model_name.clone(),

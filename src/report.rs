@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::{Bytes, Cause, Known, Ledger, Line};
+use plimsoll_planner::{Bytes, Cause, Known, Ledger, Line};
 
 use crate::target::Target;
 

@@ -2,11 +2,11 @@
 
 use std::num::NonZero;
 
-use plimsoll_checkpoint::Source;
 use plimsoll_cpu::{CpuSizing, Path};
+use plimsoll_families::Model;
 use plimsoll_graph::Graph;
-use plimsoll_memory::{Budget, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
-use plimsoll_models::Model;
+use plimsoll_hub::Source;
+use plimsoll_planner::{Budget, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
 use serde_json::Value;
 
 use crate::failure::Failure;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use plimsoll_checkpoint::Dtype;
 use plimsoll_conformance::RandomWeights;
-use plimsoll_formats::Tensors;
+use plimsoll_families::{Hints, Model};
 use plimsoll_graph::{Graph, Values};
-use plimsoll_models::{Hints, Model};
+use plimsoll_hub::Dtype;
+use plimsoll_weights::Tensors;
 
 use crate::failure::Failure;
 use crate::target::Target;
@@ -35,7 +35,7 @@ impl Checkpoint {
             return Ok(Self::random(model.graph.with_precision(precision)));
         }
         let weights = target.source.weights()?;
-        let hints = Hints { has: &|name| plimsoll_formats::has(&weights, name), context };
+        let hints = Hints { has: &|name| plimsoll_weights::has(&weights, name), context };
         let mut model = Model::for_checkpoint(&target.config, hints)?;
         // The config's lists of modules may treat another spelling of a name differently, but the plan holds.
         for (weight, planned) in model.graph.weights.iter_mut().zip(&target.model.graph.weights) {

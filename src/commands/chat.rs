@@ -1,7 +1,7 @@
 use std::io::{self, BufRead, IsTerminal, Write};
 use std::ops::ControlFlow;
 
-use plimsoll_server::{FrontEnd, Message};
+use plimsoll_http::{FrontEnd, Message};
 
 use crate::failure::{Failure, print, say};
 use crate::flags::{Chat, Executor};

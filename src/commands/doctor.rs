@@ -7,10 +7,10 @@ use std::thread;
 use std::time::Duration;
 
 use clap::Args;
-use plimsoll_checkpoint::Source;
 use plimsoll_doctor::{Diagnosis, Hints, Ledger, diagnose};
-use plimsoll_memory::{Bytes, Known};
-use plimsoll_vllm::{Version, quote};
+use plimsoll_hub::Source;
+use plimsoll_planner::{Bytes, Known};
+use plimsoll_vllm_forecast::{Version, quote};
 use serde_json::Value;
 
 use crate::failure::{Failure, print};
@@ -66,7 +66,7 @@ fn read(log: Option<&Path>) -> Result<Diagnosis, Failure> {
     }
 }
 
-fn config(model: &str) -> Result<Value, plimsoll_checkpoint::Error> {
+fn config(model: &str) -> Result<Value, plimsoll_hub::Error> {
     Source::open(model, None)?.config()
 }
 

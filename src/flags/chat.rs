@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use plimsoll_http::{Parsers, Text};
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
-use plimsoll_server::{Parsers, Text};
 use serde_json::{Map, Value};
 
 use super::model::object;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use plimsoll_checkpoint::{HubSettings, Source};
-use plimsoll_server::Text;
+use plimsoll_http::Text;
+use plimsoll_hub::{HubSettings, Source};
 use serde_json::{Map, Value};
 
 use crate::failure::Failure;

@@ -1,8 +1,8 @@
 //! The flags that trade accuracy for memory.
 
 use clap::{Args, ValueEnum};
+use plimsoll_families::Quantization;
 use plimsoll_graph::{CacheType, Precision, WeightType};
-use plimsoll_models::Quantization;
 
 use crate::failure::Failure;
 

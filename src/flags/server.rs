@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use plimsoll_memory::Bytes;
+use plimsoll_http::{Access, Caps};
+use plimsoll_planner::Bytes;
 use plimsoll_request::limits::TOP_LOGPROBS;
-use plimsoll_server::{Access, Caps};
 
 use super::count;
 

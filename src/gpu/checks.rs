@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use plimsoll_conformance::{Case, LENGTHS, Logits, Scale, Traffic, aligned_cases, cases, packed_cases};
 use plimsoll_cuda::selftest::Setup;
-use plimsoll_gpu::{Device, Matmul, Number, Platform, Span};
+use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, Span};
 use plimsoll_graph::{Graph, Op, WeightType};
-use plimsoll_memory::MIB;
+use plimsoll_planner::MIB;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -85,7 +85,7 @@ impl Suite {
     ) -> Result<(), Failure> {
         // The context lives as long as this handle.
         let held = platform.open(card)?;
-        let verdicts = plimsoll_gpu::selftest::primitives(&*held)?;
+        let verdicts = plimsoll_cuda_driver::selftest::primitives(&*held)?;
         verdicts.iter().try_for_each(|&(name, agrees)| report(Check::new(name, f32::from(!agrees), 0.0)))?;
         // Kernels that are made of wrong primitives could hang.
         if verdicts.iter().any(|&(_, agrees)| !agrees) {
@@ -124,7 +124,7 @@ impl<'a> Product<'a> {
         Ok(Self { device, side, spans })
     }
 
-    pub fn run(&self, rows: usize, number: Number) -> plimsoll_gpu::Result<()> {
+    pub fn run(&self, rows: usize, number: Number) -> plimsoll_cuda_driver::Result<()> {
         let ([x, weight, out, workspace], inputs, outputs) = (self.spans, self.side, self.side);
         self.device.matmul(&Matmul {
             rows,
@@ -151,7 +151,8 @@ mod tests {
 
     #[test]
     fn a_card_whose_kernel_disagrees_with_the_reference_is_refused() {
-        let (platform, mut suite) = (plimsoll_gpu::simulated(1, 1 << 30, 0), Suite::new(&QUICK_LENGTHS, Vec::new()));
+        let (platform, mut suite) =
+            (plimsoll_cuda_driver::simulated(1, 1 << 30, 0), Suite::new(&QUICK_LENGTHS, Vec::new()));
         suite.cases.truncate(2);
         suite.require(&*platform, 0).unwrap();
         suite.cases[1].1.get_mut().unwrap()[20][3] += 1.0;

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use plimsoll_cuda::{Cuda, Options};
-use plimsoll_gpu::Device;
-use plimsoll_memory::{Bytes, Fitted, MIB};
+use plimsoll_cuda_driver::Device;
+use plimsoll_planner::{Bytes, Fitted, MIB};
 
 use super::start::{Seat, memory};
 use super::{Gpus, side_by_side};

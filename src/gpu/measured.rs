@@ -3,7 +3,7 @@
 use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_graph::Graph;
-use plimsoll_memory::{Bytes, CardBudget, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings};
+use plimsoll_planner::{Bytes, CardBudget, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::Started;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::thread;
 
 use plimsoll_cards::Card;
-use plimsoll_gpu::Platform;
+use plimsoll_cuda_driver::Platform;
 
 pub use self::load::Watch;
 pub use self::measured::Gpus;
@@ -22,15 +22,15 @@ use crate::failure::Failure;
 use crate::flags::Device;
 
 #[cfg(feature = "cuda-sim")]
-const SIMULATED: (usize, u64) = (3, 2 * plimsoll_memory::GIB);
+const SIMULATED: (usize, u64) = (3, 2 * plimsoll_planner::GIB);
 
 /// The cards that a flag means, or why there are none. The CPU has none.
 pub fn platform(device: Device) -> Result<Arc<dyn Platform>, Failure> {
     match device {
         Device::Cpu => Err(Failure::failed("--device cpu was given")),
-        Device::Auto | Device::Cuda => Ok(plimsoll_gpu::cuda()?),
+        Device::Auto | Device::Cuda => Ok(plimsoll_cuda_driver::cuda()?),
         #[cfg(feature = "cuda-sim")]
-        Device::CudaSim => Ok(plimsoll_gpu::simulated(SIMULATED.0, SIMULATED.1, 0)),
+        Device::CudaSim => Ok(plimsoll_cuda_driver::simulated(SIMULATED.0, SIMULATED.1, 0)),
     }
 }
 
@@ -70,7 +70,7 @@ fn side_by_side<T: Send, U: Send>(
         };
         threads.into_iter().map(finish).collect()
     });
-    let echo = plimsoll_gpu::Error::Abandoned.to_string();
+    let echo = plimsoll_cuda_driver::Error::Abandoned.to_string();
     results.sort_by_key(|result| result.as_ref().is_err_and(|failure| failure.message() == echo));
     results.into_iter().collect()
 }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use plimsoll_conformance::{Scheduled, Traffic};
+use plimsoll_cuda_driver::Platform;
 use plimsoll_engine::{Backend, Batch};
-use plimsoll_gpu::Platform;
-use plimsoll_memory::{Bytes, Fitted, MIB, Settings};
-use plimsoll_models::Model;
+use plimsoll_families::Model;
+use plimsoll_planner::{Bytes, Fitted, MIB, Settings};
 use plimsoll_sampler::{Task, reference};
 use serde_json::json;
 

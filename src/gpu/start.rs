@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_cuda::CudaSizing;
-use plimsoll_gpu::{Device, Group, GroupId, Number, Platform};
+use plimsoll_cuda_driver::{Device, Group, GroupId, Number, Platform};
 use plimsoll_graph::Graph;
-use plimsoll_memory::Case;
+use plimsoll_planner::Case;
 
 use super::checks::{Product, Suite};
 use super::{Reading, card, side_by_side};
@@ -99,7 +99,7 @@ impl Started {
 }
 
 /// Where a card shares the host's memory, the driver counts the page cache as used, though it would be given back.
-pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_gpu::Memory, Failure> {
+pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_cuda_driver::Memory, Failure> {
     let mut memory = device.memory()?;
     if device.properties().integrated {
         memory.free_bytes = crate::machine::available_bytes().min(memory.total_bytes);

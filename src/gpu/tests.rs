@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_gpu::{Device, Platform};
-use plimsoll_memory::{Cause, Fitted, GIB, Known, MIB, Settings};
+use plimsoll_cuda_driver::{Device, Platform};
+use plimsoll_planner::{Cause, Fitted, GIB, Known, MIB, Settings};
 
 use super::load::Use;
 use super::{Gpus, Reading, Seating, Started, model};
@@ -13,7 +13,7 @@ use crate::flags::GpuFlags;
 const TOTAL: u64 = GIB;
 
 fn platform() -> Arc<dyn Platform> {
-    plimsoll_gpu::simulated(2, TOTAL, 0)
+    plimsoll_cuda_driver::simulated(2, TOTAL, 0)
 }
 
 /// Takes memory until `free` is left.

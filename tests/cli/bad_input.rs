@@ -142,7 +142,8 @@ fn a_gpu_that_computes_wrongly_never_serves() {
     use crate::harness::{BINARY, run};
 
     let folder = Folder::new("llama");
-    let (source, mock) = (concat!(env!("CARGO_MANIFEST_DIR"), "/crates/gpu/src/real/tests/mock.c"), folder.path());
+    let (source, mock) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/crates/backends/cuda-driver/src/real/tests/mock.c"), folder.path());
     let built =
         run(Command::new("cc").args(["-shared", "-fPIC", "-DCOMPLETE", source, "-o"]).arg(mock.join("mock.so")));
     assert_eq!(built.status, 0, "{}", built.err);

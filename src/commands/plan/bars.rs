@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::io::IsTerminal;
 
-use plimsoll_memory::{Bytes, Ledger, Line};
+use plimsoll_planner::{Bytes, Ledger, Line};
 
 const COLUMNS: usize = 64;
 /// What a plan that fails would need beyond its lines.
@@ -115,7 +115,7 @@ fn cell(name: &str, colour: bool) -> String {
 
 #[cfg(test)]
 mod tests {
-    use plimsoll_memory::Known;
+    use plimsoll_planner::Known;
 
     use super::*;
 

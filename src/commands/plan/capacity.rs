@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::{Fitted, Memory, Problem};
-use plimsoll_vllm::{Cards, Setup};
+use plimsoll_planner::{Fitted, Memory, Problem};
+use plimsoll_vllm_forecast::{Cards, Setup};
 use serde::Serialize;
 
 use super::{Plan, counted};

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter, Write};
 use std::ops::Range;
 
-use plimsoll_memory::{Bytes, RankPlan};
+use plimsoll_planner::{Bytes, RankPlan};
 
 use super::bars::Bar;
 use super::capacity::{CURVE_USERS_MAX, Curve};

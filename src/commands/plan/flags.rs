@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use plimsoll_cards::Card;
 use plimsoll_cuda::LEAST_CAPABILITY;
-use plimsoll_memory::{Bytes, GIB};
-use plimsoll_vllm::{Command, Version};
+use plimsoll_planner::{Bytes, GIB};
+use plimsoll_vllm_forecast::{Command, Version};
 
 use crate::failure::Failure;
 use crate::flags::{Device, EngineFlags, Executor, count};

@@ -4,8 +4,8 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::{CudaSizing, LEAST_CAPABILITY};
 use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
-use plimsoll_memory::{CardBudget, Case, Fitted, Ledger, Memory, Problem, Range, RankPlan};
-use plimsoll_vllm::{Command, Forecast, quote};
+use plimsoll_planner::{CardBudget, Case, Fitted, Ledger, Memory, Problem, Range, RankPlan};
+use plimsoll_vllm_forecast::{Command, Forecast, quote};
 use serde::Serialize;
 
 use super::bars::Bar;
@@ -71,7 +71,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
 pub fn budget<'a>(
     card: &Card,
     flags: &Plan,
-    overheads: &'a dyn Fn(&RankPlan, usize, Case) -> Vec<plimsoll_memory::Line>,
+    overheads: &'a dyn Fn(&RankPlan, usize, Case) -> Vec<plimsoll_planner::Line>,
 ) -> CardBudget<'a> {
     CardBudget {
         total: card.total_bytes,

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::{Bytes, Known, Ledger};
+use plimsoll_planner::{Bytes, Known, Ledger};
 
 use super::bars::{Bar, Bars};
 use super::gpu::Answer;

@@ -14,7 +14,7 @@ mod vllm;
 mod vllm_text;
 
 pub use flags::Plan;
-use plimsoll_memory::{Ledger, RankPlan};
+use plimsoll_planner::{Ledger, RankPlan};
 use serde_json::{Value, json};
 
 use self::bars::Bar;

@@ -1,7 +1,7 @@
 //! `plan` for our own engine: which kind of plan a model gets, and the one for this machine's CPU.
 
-use plimsoll_memory::{Bytes, Fitted, Problem};
-use plimsoll_models::{Error, Model};
+use plimsoll_families::{Error, Model};
+use plimsoll_planner::{Bytes, Fitted, Problem};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};

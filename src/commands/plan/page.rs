@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::Bytes;
+use plimsoll_planner::Bytes;
 
 use super::bars::Bar;
 use super::charts::{self, Escaped};

@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_footprint::{Footprint, Format, Layer, Sharding, Tensor};
 use plimsoll_graph::CacheType;
-use plimsoll_memory::{Bytes, Case, Cause, Host, Known, Ledger, Line, RankLedger};
+use plimsoll_planner::{Bytes, Case, Cause, Host, Known, Ledger, Line, RankLedger};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};
@@ -15,7 +15,13 @@ use crate::report::reason;
 /// A step's buffers are not known, so a fit is close unless this share of the memory is spare.
 const SPARE_SHARE: f64 = 0.1;
 
-pub fn plan(name: &str, model: &Footprint, why: &plimsoll_models::Error, card: Option<&Card>, flags: &Plan) -> Outcome {
+pub fn plan(
+    name: &str,
+    model: &Footprint,
+    why: &plimsoll_families::Error,
+    card: Option<&Card>,
+    flags: &Plan,
+) -> Outcome {
     let ranks = flags.engine.tensor_parallel_size.unwrap_or(1);
     let mut ledger = match card {
         Some(card) => {

@@ -1,9 +1,9 @@
 //! `plan --engine vllm`: the figures, from the model's files and the command. `vllm_text` puts them into words.
 
 use plimsoll_cards::Card;
-use plimsoll_checkpoint::Source;
 use plimsoll_footprint::Footprint;
-use plimsoll_vllm::{Cards, Command, Forecast, Setup, Version};
+use plimsoll_hub::Source;
+use plimsoll_vllm_forecast::{Cards, Command, Forecast, Setup, Version};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -88,7 +88,7 @@ pub fn measure(source: &Source, config: &Value) -> Result<Footprint, Failure> {
     footprint.map_err(Failure::bad_input)
 }
 
-fn answer(model: String, setup: &Setup, users: u64) -> Result<Answer, plimsoll_vllm::Error> {
+fn answer(model: String, setup: &Setup, users: u64) -> Result<Answer, plimsoll_vllm_forecast::Error> {
     let forecast = setup.plan()?;
     let context = forecast.ledger.max_model_len as u64;
     let settled = setup.with(&["--max-model-len", &context.to_string()])?;

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_memory::{Bytes, Line};
-use plimsoll_vllm::{Cards, Phase, quote};
+use plimsoll_planner::{Bytes, Line};
+use plimsoll_vllm_forecast::{Cards, Phase, quote};
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;

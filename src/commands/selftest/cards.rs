@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use plimsoll_conformance::{Scale, cases};
 use plimsoll_cuda::selftest::Setup;
-use plimsoll_gpu::{Device, Number, Platform};
-use plimsoll_memory::Bytes;
+use plimsoll_cuda_driver::{Device, Number, Platform};
+use plimsoll_planner::Bytes;
 use serde::Serialize;
 use serde_json::json;
 
@@ -145,7 +145,7 @@ impl Session<'_> {
 
 /// Bytes and operations a second. The first is the memory's rating, or failing that the speed of a large fill.
 fn ceilings(device: &dyn Device) -> Result<(f64, f64), Failure> {
-    let best = |work: &mut dyn FnMut() -> plimsoll_gpu::Result<()>| {
+    let best = |work: &mut dyn FnMut() -> plimsoll_cuda_driver::Result<()>| {
         let least = (0..TRIES).try_fold(Duration::MAX, |least, _| device.time(work).map(|time| time.min(least)));
         least.map(|time| time.as_secs_f64().max(1e-9))
     };

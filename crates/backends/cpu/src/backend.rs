@@ -1,0 +1,170 @@
+//! One rank on the CPU: its arenas, its threads, and the walk through its graph.
+
+use std::ops::Range;
+use std::thread::{self, ThreadId};
+
+use plimsoll_collective::Collective;
+use plimsoll_engine::{Backend, Batch, Fault, Outcome};
+use plimsoll_planner::{Arenas, RankPlan};
+use plimsoll_sampler::Sampler;
+use plimsoll_scheduler::{Input, Step};
+
+use crate::grid::Grid;
+use crate::isa::with_isa;
+use crate::kernels::kv::Cache;
+use crate::node::Operands;
+use crate::pool::Pool;
+use crate::{CpuSizing, Path, ReadWeights, cores, load};
+
+/// Where and how a rank runs.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub rank: usize,
+    pub path: Path,
+    /// At most as many as the plan was sized for.
+    pub threads: usize,
+    /// From [`crate::deal_cores`], or empty to run anywhere.
+    pub cores: Vec<usize>,
+}
+
+pub struct Cpu {
+    plan: RankPlan,
+    arenas: Arenas,
+    pool: Pool,
+    placement: Placement,
+    /// The last thread that was moved to the rank's cores.
+    confined: Option<ThreadId>,
+    sampler: Sampler,
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+}
+
+impl Cpu {
+    /// Takes the rank's memory and starts its threads.
+    pub fn new(plan: RankPlan, sizing: &CpuSizing, placement: Placement) -> Result<Self, Fault> {
+        assert!(placement.threads <= sizing.threads);
+        let no_threads = |error| format!("cannot start {} threads ({error}); lower --threads", placement.threads);
+        Ok(Self {
+            arenas: Arenas::take(&plan).map_err(|error| Fault::Device(error.to_string()))?,
+            pool: Pool::new(placement.threads, &placement.cores).map_err(|error| Fault::Device(no_threads(error)))?,
+            sampler: Sampler::new(sizing.sampler_shape(&plan.graph, plan.limits), placement.rank),
+            tokens: Vec::with_capacity(plan.limits.tokens),
+            positions: Vec::with_capacity(plan.limits.tokens),
+            confined: None,
+            placement,
+            plan,
+        })
+    }
+
+    /// Reads and packs the rank's weights.
+    pub fn load<E: Send + Sync>(&mut self, read: &ReadWeights<E>) -> Result<(), E> {
+        self.confine_caller();
+        let mut weights = self.plan.graph.weights.iter().zip(&self.plan.weights);
+        with_isa!(self.placement.path, I => weights.try_for_each(|(weight, at)| {
+            load::load::<I, E>(&self.pool, weight, &mut self.arenas.weights[at.range()], read)
+        }))
+    }
+
+    pub fn preallocate(&mut self) {
+        self.confine_caller();
+        self.arenas.touch();
+    }
+
+    pub fn plan(&self) -> &RankPlan {
+        &self.plan
+    }
+
+    /// Fills the activations and the cache with NaNs, so that a test sees any read of what no step has written.
+    pub fn poison(&mut self) {
+        self.arenas.activations.fill(0xff);
+        self.arenas.cache.fill(0xff);
+    }
+
+    /// Runs a step as far as the head.
+    pub fn forward(&mut self, step: &Step, collective: &mut dyn Collective) -> Result<(), Fault> {
+        self.confine_caller();
+        self.tokens.clear();
+        self.tokens.extend(step.inputs.iter().map(|input| match *input {
+            Input::Token(token) => token,
+            Input::LastDrawn { slot } => self.sampler.last_drawn(slot),
+        }));
+        self.positions.clear();
+        self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
+        let mut cache = Cache::new(&mut self.arenas.cache, &self.plan.cache);
+        step.copies.iter().for_each(|&copy| cache.copy(copy));
+        self.run_nodes(0..self.head(), step, &[], collective)
+    }
+
+    /// This rank's logits for at most a tile of the rows of the step that has just gone forward.
+    pub fn logits(&mut self, step: &Step, rows: &[u32], collective: &mut dyn Collective) -> Result<&[f32], Fault> {
+        self.run_nodes(self.head()..self.head() + 1, step, rows, collective)?;
+        Ok(tile_of_logits(&self.plan, &self.arenas.activations, rows.len()))
+    }
+
+    /// Runs some nodes for the step that has just gone forward, with `tile` as the head's rows.
+    pub fn run_nodes(
+        &mut self,
+        mut nodes: Range<usize>,
+        step: &Step,
+        tile: &[u32],
+        collective: &mut dyn Collective,
+    ) -> Result<(), Fault> {
+        let Arenas { weights, cache, activations, .. } = &mut self.arenas;
+        let mut operands = Operands {
+            plan: &self.plan,
+            pool: &self.pool,
+            weights,
+            activations: Grid::new(activations, self.plan.activations.bytes as usize),
+            cache: Cache::new(cache, &self.plan.cache),
+            step,
+            tokens: &self.tokens,
+            positions: &self.positions,
+            tile,
+        };
+        Ok(with_isa!(self.placement.path, I => nodes.try_for_each(|index| operands.run::<I>(index, collective)))?)
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    fn head(&self) -> usize {
+        self.plan.graph.nodes.len() - 1
+    }
+
+    fn confine_caller(&mut self) {
+        let caller = thread::current().id();
+        if self.confined.replace(caller) != Some(caller) {
+            cores::confine_thread(&self.placement.cores);
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
+        for admission in &batch.admissions {
+            self.sampler.admit(&mut self.arenas.sampler, admission);
+        }
+        for (slot, mask) in &batch.masks {
+            self.sampler.restrict(&mut self.arenas.sampler, *slot, mask);
+        }
+        self.forward(&batch.step, collective)?;
+        let mut outcome = Outcome { answers: Vec::with_capacity(batch.tasks.len()), ..Outcome::default() };
+        let (tile, width) = (self.plan.limits.tile_rows(), self.plan.graph.logits().width);
+        for (rows, tasks) in batch.rows.chunks(tile).zip(batch.tasks.chunks(tile)) {
+            self.logits(&batch.step, rows, collective)?;
+            let (logits, workspace) =
+                (tile_of_logits(&self.plan, &self.arenas.activations, rows.len()), &mut self.arenas.sampler);
+            let traffic =
+                self.sampler.sample(workspace, logits, width, tasks, &self.pool, collective, &mut outcome.answers)?;
+            outcome.traffic.rounds += traffic.rounds;
+            outcome.traffic.bytes += traffic.bytes;
+        }
+        Ok(outcome)
+    }
+}
+
+fn tile_of_logits<'a>(plan: &RankPlan, activations: &'a [u8], rows: usize) -> &'a [f32] {
+    let region = plan.activations.outputs[plan.graph.nodes.len() - 1];
+    &bytemuck::cast_slice(&activations[region.range()])[..rows * plan.graph.logits().width]
+}

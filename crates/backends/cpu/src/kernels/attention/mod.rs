@@ -1,0 +1,200 @@
+//! Paged attention, with the heads' norms, RoPE, the cache write and any relative bias. Queries that share a KV head
+//! are the rows of one product.
+//!
+//! The context is cut into segments at absolute positions. Each segment is a softmax of its own, and a row folds them
+//! in order. What a row may not see counts as exactly zero, so it does not matter which rows share its tile, nor which
+//! thread takes which segment.
+
+mod heads;
+mod segment;
+
+use std::ops::Range;
+
+use plimsoll_graph::Attention as Shape;
+use plimsoll_planner::Plane;
+use plimsoll_scheduler::{BLOCK_TOKENS, Step};
+
+use self::segment::{SEGMENT_BLOCKS, Scratch, clear, fold, folded_width};
+use super::kv::{Cache, Piece};
+use super::rows::Norm;
+use crate::grid::{Grid, carve, carved_bytes};
+use crate::isa::{Isa, LANES};
+use crate::pool::Pool;
+
+/// Storing fewer keys than this is not worth another thread's time.
+const KEYS_FOR_ONE_THREAD: usize = 16;
+
+/// A decoding step with at most this many tasks for each thread is shared out by segments instead.
+const FEW_TASKS: usize = 4;
+/// The segments that each thread then takes before they are folded.
+const WAVE_SEGMENTS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attention<'a> {
+    pub shape: Shape,
+    pub node: usize,
+    pub step: &'a Step,
+    pub cache: Cache<'a>,
+    pub qkv: Grid<'a>,
+    pub angles: Option<Grid<'a>>,
+    /// The latent head, and the norm of its first values.
+    pub latent: Option<(Grid<'a>, Norm<'a>)>,
+    /// Of queries, and of keys.
+    pub norms: Option<[Norm<'a>; 2]>,
+    /// A table, and its count of columns.
+    pub relative: Option<(&'a [f32], usize)>,
+    pub sinks: Option<&'a [f32]>,
+    /// It overlaps no input.
+    pub out: Grid<'a>,
+}
+
+/// One KV head of one piece of the step.
+struct Task<'a> {
+    plane: Plane,
+    /// Of the head's block in its plane.
+    place: Range<usize>,
+    table: &'a [u32],
+    piece: Piece,
+    kv_head: usize,
+    rows: usize,
+    /// Those that any of its rows sees.
+    blocks: Range<usize>,
+}
+
+pub(crate) fn scratch_bytes(shape: Shape, threads: usize) -> usize {
+    shared_lens(shape, threads).map(carved_bytes::<f32>).iter().sum::<usize>() + threads * thread_bytes(shape)
+}
+
+fn thread_bytes(shape: Shape) -> usize {
+    Scratch::bytes(shape) + carved_bytes::<f32>(BLOCK_TOKENS * token_len(shape))
+}
+
+/// For sharing by segments: the tasks' softmaxes, and those of a wave.
+fn shared_lens(shape: Shape, threads: usize) -> [usize; 2] {
+    [FEW_TASKS, WAVE_SEGMENTS].map(|each| threads * each * token_len(shape))
+}
+
+/// The softmaxes of one token's queries for one KV head.
+fn token_len(shape: Shape) -> usize {
+    shape.heads.group() * folded_width(shape)
+}
+
+impl Task<'_> {
+    fn segments(&self) -> Range<usize> {
+        self.blocks.start / SEGMENT_BLOCKS..self.blocks.end.div_ceil(SEGMENT_BLOCKS)
+    }
+
+    fn blocks_of(&self, segment: usize) -> Range<usize> {
+        self.blocks.start.max(segment * SEGMENT_BLOCKS)..self.blocks.end.min((segment + 1) * SEGMENT_BLOCKS)
+    }
+}
+
+impl Attention<'_> {
+    pub fn run<I: Isa>(&self, pool: &Pool, mut scratch: &mut [u8]) {
+        let (pieces, threads) = (Piece::count(self.step), pool.threads());
+        let count = pieces * self.shape.heads.kv;
+        let shared = shared_lens(self.shape, threads).map(|len| carve(&mut scratch, len));
+        let together = if self.out.rows * self.shape.heads.kv < KEYS_FOR_ONE_THREAD { count } else { 1 };
+        if self.shape.stored() > 0 {
+            self.each::<I>(
+                pool,
+                count / together,
+                scratch,
+                #[inline(always)]
+                |index, scratch, _| {
+                    for index in index * together..(index + 1) * together {
+                        self.store::<I::Cache>(&self.task(index, pieces), scratch.head, scratch.value);
+                    }
+                },
+            );
+        }
+        if threads > 1 && self.out.rows == pieces && count <= FEW_TASKS * threads {
+            return self.run_by_segments::<I>(pool, scratch, shared, pieces);
+        }
+        self.each::<I>(
+            pool,
+            count,
+            scratch,
+            #[inline(always)]
+            |index, scratch, folded| {
+                let next = (index + 1 < count).then(|| self.task(index + 1, pieces));
+                let task = self.task(index, pieces);
+                self.attend::<I::Cache>(&task, next.as_ref(), task.segments(), scratch, folded);
+                self.finish::<I::Cache>(&task, folded);
+            },
+        );
+    }
+
+    /// For tasks of one token each.
+    fn run_by_segments<I: Isa>(&self, pool: &Pool, scratch: &mut [u8], [folded, wave]: [&mut [f32]; 2], pieces: usize) {
+        let (count, len, width) = (pieces * self.shape.heads.kv, token_len(self.shape), folded_width(self.shape));
+        let longest = (0..count).map(|index| self.task(index, pieces).segments().len()).max().unwrap_or(0);
+        let (folded, wave) = (&mut folded[..count * len], Grid::new(wave, len));
+        folded.chunks_exact_mut(width).for_each(clear);
+        for first in (0..longest).step_by(wave.rows / count) {
+            let each = (wave.rows / count).min(longest - first);
+            self.each::<I>(
+                pool,
+                count * each,
+                scratch,
+                #[inline(always)]
+                |index, scratch, _| {
+                    let task = self.task(index / each, pieces);
+                    let segment =
+                        task.segments().nth(first + index % each).map_or(0..0, |segment| segment..segment + 1);
+                    // SAFETY: the row is this task's alone.
+                    self.attend::<I::Cache>(&task, None, segment, scratch, unsafe { wave.row_mut(index) });
+                },
+            );
+            I::enter(
+                #[inline(always)]
+                || {
+                    for index in 0..count * each {
+                        // SAFETY: the job that wrote it has ended.
+                        let parts = unsafe { wave.row(index) }.chunks_exact(width);
+                        for (folded, part) in folded[index / each * len..].chunks_exact_mut(width).zip(parts) {
+                            let (mixed, softmax) = part.split_at(width - LANES);
+                            fold::<I::V>(folded, mixed, (softmax[0], softmax[1]));
+                        }
+                    }
+                },
+            );
+        }
+        I::enter(
+            #[inline(always)]
+            || {
+                for (index, folded) in folded.chunks_exact(len).enumerate() {
+                    self.finish::<I::Cache>(&self.task(index, pieces), folded);
+                }
+            },
+        );
+    }
+
+    /// Runs a job, whose tasks get their thread's scratch and its room for a piece's softmaxes.
+    fn each<I: Isa>(
+        &self,
+        pool: &Pool,
+        count: usize,
+        scratch: &mut [u8],
+        body: impl Fn(usize, &mut Scratch, &mut [f32]) + Sync,
+    ) {
+        pool.run_with(count, scratch, thread_bytes(self.shape), |tasks, mut bytes| {
+            let mut scratch = Scratch::carve(&mut bytes, self.shape);
+            let folded = carve(&mut bytes, BLOCK_TOKENS * token_len(self.shape));
+            for task in tasks {
+                I::enter(
+                    #[inline(always)]
+                    || body(task, &mut scratch, folded),
+                );
+            }
+        });
+    }
+
+    fn task(&self, index: usize, pieces: usize) -> Task<'_> {
+        let (kv_head, piece) = (index / pieces, Piece::nth(self.step, index % pieces));
+        let ((plane, place), rows) =
+            (self.cache.head(self.node, self.shape, kv_head), piece.positions.len() * self.shape.heads.group());
+        let blocks = self.first_seen(piece.positions.start) / BLOCK_TOKENS..piece.positions.end.div_ceil(BLOCK_TOKENS);
+        Task { plane, place, table: self.step.table(piece.chunk, plane.group), piece, kv_head, rows, blocks }
+    }
+}

@@ -1,0 +1,182 @@
+//! The KV cache, kept in the layout that [`super::product`] reads.
+//!
+//! One head's block is its keys and then its values. The keys are one strip, with a lane for each token. The values
+//! are a run for each 16 of the head's columns, with the tokens as its depth. In FP8 the order is the same, with a byte for
+//! each value. A block is zeroed when its first token is written, because tiles read whole blocks, and zero times a stale
+//! NaN would not be zero. A latent head has only its keys, and its values are made from them as they are read.
+
+use std::ops::Range;
+
+use plimsoll_graph::{Attention, CacheType};
+use plimsoll_planner::{CacheLayout, Plane};
+use plimsoll_scheduler::{BLOCK_TOKENS, PageCopy, Step};
+
+use super::dot::CacheDot;
+use super::fp8;
+use crate::grid::Grid;
+use crate::isa::{LANES, Vector};
+
+const _: () = assert!(BLOCK_TOKENS == LANES);
+const RUN_VALUES: usize = LANES * BLOCK_TOKENS;
+
+pub(crate) fn head_block_bytes(shape: Attention) -> usize {
+    let values = head_block_values(shape.head_dim) / if shape.latent().is_some() { 2 } else { 1 };
+    values * if shape.cache == CacheType::Fp8 { 1 } else { 2 }
+}
+
+pub(crate) fn head_block_values(head_dim: usize) -> usize {
+    2 * head_dim.next_multiple_of(LANES) * BLOCK_TOKENS
+}
+
+/// The pool, as a row for each plane of each page.
+#[derive(Clone, Copy)]
+pub(crate) struct Cache<'a> {
+    planes: Grid<'a, u16>,
+    pages: usize,
+    pub layout: &'a CacheLayout,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(bytes: &'a mut [u8], layout: &'a CacheLayout) -> Self {
+        let planes = Grid::new(bytemuck::cast_slice_mut(bytes), layout.plane_bytes as usize / 2);
+        Self { planes, pages: planes.rows / layout.planes_per_page, layout }
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes this plane of the page while the slice lives.
+    #[inline(always)]
+    pub unsafe fn block_mut(self, plane: Plane, page: u32) -> &'a mut [u16] {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.planes.row_mut(self.row(plane.index, page)) }
+    }
+
+    /// # Safety
+    /// Nothing writes this plane of the page while the slice lives.
+    #[inline(always)]
+    pub unsafe fn block(self, plane: Plane, page: u32) -> &'a [u16] {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.planes.row(self.row(plane.index, page)) }
+    }
+
+    /// A stretch of a plane that holds a state.
+    ///
+    /// # Safety
+    /// Nothing else reads or writes this stretch while the slice lives.
+    #[inline(always)]
+    pub unsafe fn floats_mut(self, plane: Plane, page: u32, floats: Range<usize>) -> &'a mut [f32] {
+        let halves = 2 * floats.start..2 * floats.end;
+        // SAFETY: the caller's contract is the same.
+        bytemuck::cast_slice_mut(unsafe { self.planes.part_mut(self.row(plane.index, page), halves) })
+    }
+
+    /// Where a head's block lies: its plane, and its place there in units of 16 bits.
+    pub fn head(self, node: usize, shape: Attention, head: usize) -> (Plane, Range<usize>) {
+        let (together, len) = (self.layout.heads_per_plane(node), head_block_bytes(shape) / size_of::<u16>());
+        (self.layout.plane(node, head / together), head % together * len..(head % together + 1) * len)
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes this place of the page while the slice lives.
+    #[inline(always)]
+    pub unsafe fn head_block_mut(self, plane: Plane, place: Range<usize>, page: u32) -> &'a mut [u16] {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.planes.part_mut(self.row(plane.index, page), place) }
+    }
+
+    pub fn copy(&mut self, PageCopy { from, to }: PageCopy) {
+        for plane in (0..self.layout.planes_per_page).filter(|_| from != to) {
+            // SAFETY: the rows differ, and no kernel runs while the cache is borrowed to copy.
+            unsafe { self.planes.row_mut(self.row(plane, to)).copy_from_slice(self.planes.row(self.row(plane, from))) };
+        }
+    }
+
+    #[inline(always)]
+    fn row(self, plane: usize, page: u32) -> usize {
+        assert!((page as usize) < self.pages);
+        plane * self.pages + page as usize
+    }
+}
+
+/// Stores one token's key, and its value if it has one, in its head's block.
+#[inline(always)]
+pub(crate) fn write<D: CacheDot>(
+    block: &mut [u16],
+    cache: CacheType,
+    position: usize,
+    key: &[f32],
+    value: Option<&[f32]>,
+) {
+    let token = position % BLOCK_TOKENS;
+    if token == 0 {
+        block.fill(0);
+    }
+    let (keys, values) = block.split_at_mut(block.len() / if value.is_some() { 2 } else { 1 });
+    write_vector::<D>(keys, cache, key, |column| D::index(token, column));
+    write_vector::<D>(values, cache, value.unwrap_or_default(), |column| D::index(column, token));
+}
+
+#[inline(always)]
+fn write_vector<D: CacheDot>(runs: &mut [u16], cache: CacheType, values: &[f32], index: impl Fn(usize) -> usize) {
+    for (run, values) in values.chunks(LANES).enumerate() {
+        let values = D::V::load(values);
+        match cache {
+            CacheType::Half => place(runs, run, D::encode(values), &index),
+            CacheType::Fp8 => place(bytemuck::cast_slice_mut(runs), run, values.to_array().map(fp8::encode), &index),
+        }
+    }
+}
+
+#[inline(always)]
+fn place<T: Copy>(runs: &mut [T], run: usize, values: [T; LANES], index: &impl Fn(usize) -> usize) {
+    let run = &mut runs[run * RUN_VALUES..][..RUN_VALUES];
+    for column in 0..LANES {
+        run[index(column)] = values[column];
+    }
+}
+
+/// Lays a block's keys out again as its values.
+#[inline(always)]
+pub(crate) fn mirror<D: CacheDot>(block: &mut [u16]) {
+    let (keys, values) = block.split_at_mut(block.len() / 2);
+    for (keys, values) in keys.as_chunks::<RUN_VALUES>().0.iter().zip(values.as_chunks_mut::<RUN_VALUES>().0) {
+        for column in 0..LANES {
+            for token in 0..BLOCK_TOKENS {
+                values[D::index(column, token)] = keys[D::index(token, column)];
+            }
+        }
+    }
+}
+
+/// The tokens of one chunk that fall in one block: the unit of attention's tasks.
+pub(crate) struct Piece {
+    pub chunk: usize,
+    pub positions: Range<usize>,
+    /// The step's row of the first of them.
+    pub first_row: usize,
+}
+
+impl Piece {
+    pub fn count(step: &Step) -> usize {
+        step.chunks.iter().map(|chunk| blocks(chunk.position, chunk.tokens).len()).sum()
+    }
+
+    /// Within a chunk the last piece comes first, since it attends to the most.
+    pub fn nth(step: &Step, mut index: usize) -> Self {
+        let mut row = 0;
+        for (number, chunk) in step.chunks.iter().enumerate() {
+            let (start, blocks) = (chunk.position as usize, blocks(chunk.position, chunk.tokens));
+            if let Some(block) = blocks.clone().nth_back(index) {
+                let end = start + chunk.tokens as usize;
+                let positions = start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS);
+                return Self { chunk: number, first_row: row + positions.start - start, positions };
+            }
+            index -= blocks.len();
+            row += chunk.tokens as usize;
+        }
+        unreachable!("the index is below the count of pieces")
+    }
+}
+
+fn blocks(position: u32, tokens: u32) -> Range<usize> {
+    position as usize / BLOCK_TOKENS..((position + tokens) as usize).div_ceil(BLOCK_TOKENS)
+}

@@ -1,0 +1,178 @@
+//! Runs one node of the graph: finds its operands in the arenas, and calls its kernel.
+
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+use plimsoll_collective::{Collective, Error};
+use plimsoll_graph::{self as graph, Factor, Op, TensorId, WeightId};
+use plimsoll_planner::RankPlan;
+use plimsoll_scheduler::Step;
+
+use crate::exchange;
+use crate::grid::Grid;
+use crate::isa::Isa;
+use crate::kernels::attention::Attention;
+use crate::kernels::conv::Conv;
+use crate::kernels::delta::Delta;
+use crate::kernels::experts::{self, Experts};
+use crate::kernels::kv::Cache;
+use crate::kernels::linear::Linear;
+use crate::kernels::matrix::Matrix;
+use crate::kernels::per_head::PerHead;
+use crate::kernels::route::{self, Scoring};
+use crate::kernels::rows::{self, Norm};
+use crate::pool::Pool;
+
+/// A rank's memory during one step.
+pub(crate) struct Operands<'a> {
+    pub plan: &'a RankPlan,
+    pub pool: &'a Pool,
+    pub weights: &'a [u8],
+    pub activations: Grid<'a, u8>,
+    pub cache: Cache<'a>,
+    pub step: &'a Step,
+    /// For each row of the step.
+    pub tokens: &'a [u32],
+    pub positions: &'a [u32],
+    /// The rows that the head takes.
+    pub tile: &'a [u32],
+}
+
+impl<'a> Operands<'a> {
+    pub fn run<I: Isa>(&mut self, index: usize, collective: &mut dyn Collective) -> Result<(), Error> {
+        let (pool, graph, step, cache) = (self.pool, &self.plan.graph, self.step, self.cache);
+        let node = &graph.nodes[index];
+        let (out, input) = (self.tensor(TensorId(index)), |role: usize| self.tensor(node.inputs[role]));
+        let second = node.inputs.get(1).map(|&id| self.tensor(id));
+        // SAFETY: the plan keeps a node's scratch apart from every tensor that is alive with it.
+        let scratch = unsafe { self.activations.part_mut(0, self.plan.activations.scratch[index].range()) };
+        match node.op {
+            Op::Embed { table } => {
+                rows::embed::<I>(pool, self.matrix(table), graph[table].parts[0].rows, self.tokens, out)
+            }
+            Op::Angles(ref rope) => rows::angles::<I>(pool, rope, self.positions, out),
+            Op::Norm(norm) => rows::norm::<I>(pool, self.norm(norm), input(0), out),
+            Op::Linear(op) => Linear { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch),
+            Op::Head(op) => {
+                Linear { picked: Some(self.tile), ..self.linear(op, input(0), out) }.run::<I>(pool, scratch);
+                op.cap.into_iter().for_each(|cap| rows::soft_cap::<I>(pool, cap, out));
+            }
+            Op::Gate(activation) => rows::gate::<I>(pool, activation, input(0), second, out),
+            Op::Add => rows::add::<I>(pool, input(0), input(1), out),
+            Op::Scale(Factor::Constant(factor)) => rows::scale::<I>(pool, factor, input(0), out),
+            Op::Scale(Factor::Learned(table)) => rows::scale::<I>(pool, self.table(table)[0], input(0), out),
+            Op::Attention(shape) => {
+                let norms = shape.norms.map(|norms| norms.map(|norm| self.norm(norm)));
+                let relative = shape.relative.map(|table| (self.table(table), graph[table].columns.len));
+                let latent = shape.latent().map(|latent| (input(2), self.norm(latent.norm)));
+                let (qkv, angles, sinks) = (input(0), second, shape.sinks.map(|table| self.table(table)));
+                Attention { shape, node: index, step, cache, qkv, angles, latent, norms, relative, sinks, out }
+                    .run::<I>(pool, scratch);
+            }
+            Op::PerHead(graph::PerHead { weight, kept }) => {
+                let (heads, depth) = (graph[weight].experts, graph[weight].columns.padded);
+                PerHead { matrix: self.matrix(weight), heads, depth, kept, x: input(0), out }.run::<I>(pool, scratch);
+            }
+            Op::Conv(op) => {
+                let (taps, channels, x) = (self.table(op.taps), graph[op.taps].rows(), moved(input(0), out));
+                let (first_column, activation) = (op.skipped.padded, op.activation);
+                Conv { node: index, step, cache, taps, channels, first_column, activation, x }.run::<I>(pool);
+            }
+            Op::Delta(op) => {
+                let (log_rate, step_bias, norm) =
+                    (self.table(op.log_rate), self.table(op.step_bias), self.norm(op.norm));
+                Delta { op, node: index, step, cache, log_rate, step_bias, norm, qkvz: input(0), ba: input(1), out }
+                    .run::<I>(pool, scratch);
+            }
+            Op::SigmoidGate => rows::sigmoid_gate::<I>(pool, input(0), input(1), out),
+            Op::Route(op) => route::route::<I>(pool, self.scoring(op.scoring), op.chosen, input(0), out),
+            Op::Experts(op) => self.experts(op, input(0), input(1), out).run::<I>(pool, scratch),
+            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => {
+                communicate(&node.op, collective, input(0), out, scratch)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn tensor(&self, id: TensorId) -> Grid<'a> {
+        let (tensor, region) = (&self.plan.graph[id], self.plan.activations.outputs[id.0]);
+        let rows = match tensor.rows {
+            graph::Rows::Tokens => self.tokens.len(),
+            graph::Rows::Tile => self.tile.len(),
+        };
+        assert!(rows <= self.plan.limits.rows(tensor.rows), "a step is larger than its plan");
+        self.activations.view(region.offset as usize, rows, tensor.width)
+    }
+
+    fn linear(&self, linear: graph::Linear, x: Grid<'a>, out: Grid<'a>) -> Linear<'a> {
+        let (norm, bias) = (linear.norm.map(|norm| self.norm(norm)), linear.bias.map(|bias| self.vector(bias)));
+        Linear { norm, bias, gate: linear.gate, ..Linear::new(x, self.matrix(linear.weight), out) }
+    }
+
+    fn experts(&self, op: graph::Experts, x: Grid<'a>, routes: Grid<'a>, out: Grid<'a>) -> Experts<'a> {
+        let (shape, gate_up, down) =
+            (experts::Shape::of(&self.plan.graph, op), self.matrix(op.gate_up), self.matrix(op.down));
+        let (biases, scales) = (op.biases.map(|ids| ids.map(|id| self.vector(id))), op.scales.map(|id| self.table(id)));
+        let graph::Experts { activation, first_pick, .. } = op;
+        Experts { shape, gate_up, down, biases, scales, activation, first_pick, x, routes, out }
+    }
+
+    fn scoring(&self, scoring: graph::Scoring) -> Scoring<'a> {
+        match scoring {
+            graph::Scoring::Softmax { renormalise } => Scoring::Softmax { renormalise },
+            graph::Scoring::Sigmoid { bias, scale, learned_scale } => {
+                Scoring::Sigmoid { bias: self.table(bias), scale: scale * self.table(learned_scale)[0] }
+            }
+            graph::Scoring::Grouped(op) => Scoring::Grouped { bias: self.table(op.bias), op },
+        }
+    }
+
+    fn norm(&self, norm: graph::Norm) -> Norm<'a> {
+        Norm { weight: self.vector(norm.weight), eps: norm.eps, offset: norm.offset }
+    }
+
+    fn matrix(&self, id: WeightId) -> Matrix<'a> {
+        Matrix::new(&self.plan.graph[id], &self.weights[self.plan.weights[id.0].range()])
+    }
+
+    fn vector(&self, id: WeightId) -> &'a [u16] {
+        self.dense(id)
+    }
+
+    fn table(&self, id: WeightId) -> &'a [f32] {
+        self.dense(id)
+    }
+
+    fn dense<T: Pod>(&self, id: WeightId) -> &'a [T] {
+        let weight = &self.plan.graph[id];
+        let len = weight.experts * weight.rows() * weight.columns.padded;
+        &bytemuck::cast_slice(&self.weights[self.plan.weights[id.0].range()])[..len]
+    }
+}
+
+fn communicate(op: &Op, collective: &mut dyn Collective, x: Grid, out: Grid, scratch: &mut [u8]) -> Result<(), Error> {
+    if *op == Op::AllReduce {
+        // SAFETY: no kernel is running, and this is the only slice of the tensor.
+        return collective.all_reduce(unsafe { flat(moved(x, out)).row_mut(0) });
+    }
+    // SAFETY: no kernel is running, and these operators never run in place.
+    let (from, to) = unsafe { ((flat(x).row(0), x.width), (flat(out).row_mut(0), out.width)) };
+    match op {
+        Op::ReduceScatter { .. } => exchange::reduce_scatter(collective, from, to, scratch),
+        _ => exchange::all_gather(collective, from, to, scratch),
+    }
+}
+
+/// For kernels that work only in place: `out`, with the values of `x`.
+fn moved<'a>(x: Grid, out: Grid<'a>) -> Grid<'a> {
+    if x.address(0) != out.address(0) {
+        // SAFETY: no kernel is running, and the plan gives two tensors the same region or regions that are apart.
+        unsafe { flat(out).row_mut(0).copy_from_slice(flat(x).row(0)) };
+    }
+    out
+}
+
+/// A whole tensor as one row.
+fn flat(grid: Grid) -> Grid {
+    grid.view(0, 1, grid.rows * grid.width)
+}

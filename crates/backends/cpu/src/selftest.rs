@@ -1,0 +1,136 @@
+//! Runs test graphs on this back end: for their logits, or for a kernel's speed.
+
+use std::thread;
+use std::time::Duration;
+
+use plimsoll_collective::{Collective, Solo};
+use plimsoll_conformance::{Case, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
+pub use plimsoll_conformance::{LENGTHS, expected};
+use plimsoll_engine::Fault;
+use plimsoll_graph::{Fusions, Graph, Op, WeightType};
+use plimsoll_planner::{RankPlan, StepLimits};
+
+pub use crate::ceilings::{Arithmetic, Ballast};
+use crate::ceilings::{least, seconds_of};
+use crate::{Cpu, CpuSizing, Path, Placement};
+
+/// One way to run a graph. Only the path and the count of ranks may change its results.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub path: Path,
+    pub ranks: usize,
+    pub threads: usize,
+    pub fuse: bool,
+    pub in_place: bool,
+    pub step_tokens: usize,
+    /// For the chunks' sizes and the pages' order.
+    pub seed: u64,
+}
+
+/// A kernel's best time for one step, and the work in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub seconds: f64,
+    pub operations: f64,
+    pub arithmetic: Arithmetic,
+    /// Of weights, cache and activations, each counted once.
+    pub bytes: f64,
+}
+
+impl Setup {
+    /// As the server runs.
+    pub fn new(path: Path, threads: usize) -> Self {
+        Self { path, ranks: 1, threads, fuse: true, in_place: true, step_tokens: 256, seed: 0 }
+    }
+
+    pub fn tolerance(&self, case: &Case) -> f32 {
+        case.tolerance + if self.path.rounds_activations() { 0.1 } else { 0.0 }
+    }
+
+    /// The largest error of any sequence against what is [`expected`].
+    pub fn error(&self, graph: &Graph, expected: &[Logits]) -> Result<f32, Fault> {
+        let logits = self.logits(graph, &Traffic::sequences(&LENGTHS, graph.vocab))?;
+        Ok(plimsoll_conformance::error(&logits.concat(), &expected.concat()))
+    }
+
+    /// Each sequence's logits, from random weights and on poisoned memory.
+    pub fn logits(&self, graph: &Graph, sequences: &[Vec<u32>]) -> Result<Vec<Logits>, Fault> {
+        let shards = thread::scope(|scope| {
+            let ends = plimsoll_collective::threads(self.ranks, Duration::from_secs(60)).into_iter();
+            let ranks: Vec<_> =
+                ends.map(|mut end| scope.spawn(move || self.shard(graph, sequences, &mut *end))).collect();
+            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect::<Result<Vec<_>, Fault>>()
+        })?;
+        Ok(join_shards(&shards, graph.vocab))
+    }
+
+    /// Times the last node before the head, on the last `rows` tokens of a sequence of `length`. Before each run,
+    /// `ballast` empties the CPU's caches, as the other layers of a model would.
+    pub fn time(
+        &self,
+        graph: &Graph,
+        (length, rows): (usize, usize),
+        ballast: &Ballast,
+        patience: Duration,
+    ) -> Result<Timing, Fault> {
+        let (mut cpu, mut traffic) = self.start(graph, &Traffic::sequences(&[length], graph.vocab), 0, None)?;
+        // The context's values do not affect the time, so it is skipped and left as zeros. Pages that were never
+        // written would all be the system's one page of zeros, though.
+        cpu.preallocate();
+        traffic.step(length - rows, || length);
+        let Scheduled { step, .. } = traffic.step(rows, || rows);
+        cpu.forward(&step, &mut Solo)?;
+        let node = cpu.plan().graph.nodes.len() - 2;
+        let seconds = least(patience, || {
+            ballast.sweep::<8>(cpu.pool());
+            seconds_of(|| cpu.run_nodes(node..node + 1, &step, &[], &mut Solo).expect("the step has run once already"))
+        });
+        let graph = &cpu.plan().graph;
+        let (operations, bytes) = work(graph, node, (length, rows), &CpuSizing::new(1));
+        let stored = match graph.nodes[node].op {
+            Op::Linear(linear) => graph[linear.weight].stored,
+            Op::Experts(experts) => graph[experts.down].stored,
+            _ => WeightType::Bf16,
+        };
+        let arithmetic = match stored {
+            WeightType::Bf16 => Arithmetic::of_halves(self.path),
+            WeightType::Int8 | WeightType::Int4 => Arithmetic::Int8,
+            WeightType::Packed(_) => Arithmetic::F32,
+        };
+        Ok(Timing { seconds, operations, arithmetic, bytes })
+    }
+
+    fn shard(&self, graph: &Graph, sequences: &[Vec<u32>], end: &mut dyn Collective) -> Result<Vec<Logits>, Fault> {
+        let mut rng = fastrand::Rng::with_seed(self.seed);
+        let (mut cpu, mut traffic) = self.start(graph, sequences, end.rank(), Some(&mut rng))?;
+        cpu.poison();
+        let (tile, width) = (cpu.plan().limits.tile_rows(), cpu.plan().graph.logits().width);
+        traffic.drive(self.step_tokens, &mut rng, |step, rows| {
+            cpu.forward(step, end)?;
+            let mut logits = Logits::new();
+            for rows in rows.chunks(tile) {
+                logits.extend(cpu.logits(step, rows, end)?.chunks(width).map(<[f32]>::to_vec));
+            }
+            Ok(logits)
+        })
+    }
+
+    /// One rank, loaded with random weights, and its steps.
+    pub fn start(
+        &self,
+        graph: &Graph,
+        sequences: &[Vec<u32>],
+        rank: usize,
+        shuffle: Option<&mut fastrand::Rng>,
+    ) -> Result<(Cpu, Traffic), Fault> {
+        let fused = CpuSizing::new(self.threads);
+        let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
+        let limits = StepLimits { tokens: self.step_tokens, sequences: sequences.len() };
+        let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
+        let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let placement = Placement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
+        let (mut cpu, weights) = (Cpu::new(RankPlan { pages, ..plan }, &sizing, placement)?, RandomWeights::new(graph));
+        let Ok(()) = cpu.load(&|tensor, rows, columns, out| weights.read(tensor, rows, columns, out));
+        Ok((cpu, traffic))
+    }
+}

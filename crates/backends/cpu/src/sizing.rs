@@ -1,0 +1,89 @@
+//! What the CPU back end needs, worked out without it.
+
+use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Weight};
+use plimsoll_planner::{Sizing, StepLimits};
+use plimsoll_sampler::Shape;
+
+use crate::exchange;
+use crate::kernels::matrix::Packing;
+use crate::kernels::{attention, conv, delta, experts, kv, linear};
+
+/// The same on every instruction set.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuSizing {
+    /// Of one rank.
+    pub threads: usize,
+    pub fusions: Fusions,
+}
+
+impl CpuSizing {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, fusions: Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true } }
+    }
+
+    pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> Shape {
+        let (slots, rows) = (limits.sequences, limits.tile_rows());
+        Shape {
+            vocab: graph.vocab,
+            width: graph.logits().width,
+            ranks: graph.ranks,
+            slots,
+            rows,
+            threads: self.threads,
+        }
+    }
+}
+
+impl Sizing for CpuSizing {
+    fn fusions(&self) -> Fusions {
+        self.fusions
+    }
+
+    fn weight_bytes(&self, weight: &Weight) -> u64 {
+        let bytes = match weight.form {
+            Form::Vector => weight.experts * weight.rows() * size_of::<u16>(),
+            Form::Table | Form::Taps => weight.rows() * weight.columns.padded * size_of::<f32>(),
+            Form::Matrix | Form::GatedMatrix => weight.experts * Packing::of(weight).bytes(),
+        };
+        bytes as u64
+    }
+
+    fn element_bytes(&self, _: Element) -> u64 {
+        size_of::<f32>() as u64
+    }
+
+    fn scratch_bytes(&self, graph: &Graph, node: &Node, limits: StepLimits) -> u64 {
+        let (rows, input) = (limits.rows(node.output.rows), || graph[node.inputs[0]].width);
+        let bytes = match node.op {
+            Op::Linear(Linear { weight, .. })
+            | Op::Head(Linear { weight, .. })
+            | Op::PerHead(PerHead { weight, .. }) => {
+                self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
+            }
+            Op::Attention(shape) => attention::scratch_bytes(shape, self.threads),
+            Op::Delta(op) => self.threads * delta::thread_bytes(op),
+            Op::Experts(op) => experts::Shape::of(graph, op).scratch_bytes(rows, self.threads),
+            Op::ReduceScatter { piece } => exchange::scratch_bytes(input(), piece * graph.ranks, rows),
+            Op::AllGather { width } => exchange::scratch_bytes(width, input() * graph.ranks, rows),
+            _ => 0,
+        };
+        bytes as u64
+    }
+
+    fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize {
+        let Op::Conv(op) = node.op else { return 0 };
+        conv::planes(graph[op.taps].rows(), graph[op.taps].columns.len, plane_bytes as usize)
+    }
+
+    fn head_block_bytes(&self, attention: Attention) -> u64 {
+        kv::head_block_bytes(attention) as u64
+    }
+
+    fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64 {
+        plimsoll_sampler::workspace_bytes(&self.sampler_shape(graph, limits)) as u64
+    }
+
+    fn collective_bytes(&self, ranks: usize) -> u64 {
+        plimsoll_collective::staging_bytes(ranks) as u64
+    }
+}

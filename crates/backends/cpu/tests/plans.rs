@@ -1,0 +1,102 @@
+//! What the planner makes of real models' graphs, with this back end's sizes.
+
+use plimsoll_conformance::random_graph;
+use plimsoll_cpu::CpuSizing;
+use plimsoll_families::Model;
+use plimsoll_graph::{Graph, Op};
+use plimsoll_planner::{RankPlan, Region, StepLimits};
+use plimsoll_scheduler::GroupKind;
+use serde_json::json;
+
+const LIMITS: StepLimits = StepLimits { tokens: 8192, sequences: 32 };
+
+fn plan(graph: &Graph, ranks: usize, in_place: bool) -> RankPlan {
+    RankPlan::new(graph.shard(0, ranks), &CpuSizing::new(2), LIMITS, in_place)
+}
+
+/// At the released size, which transformers' defaults describe.
+fn inkling() -> Graph {
+    Model::from_config(&json!({ "model_type": "inkling_text", "dense_mlp_idx": 2 })).unwrap().graph
+}
+
+fn overlap(a: Region, b: Region) -> bool {
+    a.offset < b.end() && b.offset < a.end()
+}
+
+#[test]
+fn inklings_scale_and_sink_add_no_buffer() {
+    for in_place in [true, false] {
+        let plan = plan(&inkling(), 8, in_place);
+        for (name, op) in [("model.layers.0.mlp.out.scaled", "scale"), ("model.layers.2.mlp.shared_experts.sum", "add")]
+        {
+            let index = plan.graph.nodes.iter().position(|node| node.output.name == name).unwrap();
+            assert_eq!(plan.graph.nodes[index].op.kind(), op);
+            let opens_one = plan.activations.buffers.iter().any(|buffer| buffer.first == index && buffer.bytes > 0);
+            assert_eq!(opens_one, !in_place, "{name}");
+        }
+    }
+}
+
+#[test]
+fn inkling_is_packed_close_to_its_lower_bound() {
+    let activations = plan(&inkling(), 8, true).activations;
+    assert!(activations.bytes as f64 <= 1.05 * activations.lower_bound as f64, "{}", activations.bytes);
+}
+
+/// That covers the residual, and the input of every collective.
+#[test]
+fn nothing_is_written_over_a_tensor_that_is_still_to_be_read() {
+    let graphs = (0..200).map(random_graph).chain([inkling()]);
+    for (seed, plan) in
+        graphs.enumerate().flat_map(|(seed, graph)| [1, 3].map(|ranks| (seed, plan(&graph, ranks, true))))
+    {
+        let (nodes, places) = (&plan.graph.nodes, &plan.activations);
+        for (reader, node) in nodes.iter().enumerate() {
+            for (role, input) in node.inputs.iter().enumerate() {
+                let held = places.outputs[input.0];
+                let may_reuse = node.op.may_overwrite(role) && places.outputs[reader] == held;
+                let writers = input.0 + 1..reader + usize::from(!may_reuse);
+                let written = writers
+                    .map(|writer| places.outputs[writer])
+                    .chain(places.scratch[input.0..=reader].iter().copied());
+                assert!(
+                    !written.into_iter().any(|place| overlap(place, held)),
+                    "graph {seed}: {}",
+                    nodes[input.0].output.name
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_explanation_says_why_the_residual_is_kept() {
+    let explanation = plan(&inkling(), 8, true).explain(&CpuSizing::new(2));
+    let refusal =
+        explanation.refused.iter().find(|entry| entry.name == "model.layers.*.post_attention_layernorm").unwrap();
+    assert!(refusal.why.contains("is still read by model.layers.*.mlp"), "{}", refusal.why);
+    let alive: u64 = explanation.alive_at_peak.iter().map(|entry| entry.bytes * entry.count as u64).sum();
+    assert_eq!(alive, plan(&inkling(), 8, true).activations.lower_bound);
+}
+
+#[test]
+fn a_layer_takes_two_sums_over_the_ranks() {
+    for family in ["llama", "qwen3_5_moe_text"] {
+        let graph = Model::from_config(&json!({ "model_type": family, "num_hidden_layers": 5 })).unwrap().graph;
+        let sums = graph.shard(1, 3).nodes.iter().filter(|node| node.op == Op::AllReduce).count();
+        assert_eq!(sums, 1 + 2 * 5, "{family}");
+    }
+}
+
+/// Qwen3.5-27B keeps 48 heads of 128 by 128, and three inputs of 10,240 channels, in each of 48 layers.
+#[test]
+fn a_recurrent_state_nearly_fills_its_pages() {
+    let config = json!({ "model_type": "qwen3_5_text", "num_hidden_layers": 64, "linear_num_value_heads": 48 });
+    let (graph, bytes) = (Model::from_config(&config).unwrap().graph, 48 * (48 * 128 * 128 + 3 * 10240) * 4);
+    for ranks in [1, 2, 4, 8, 16] {
+        let cache = plan(&graph, ranks, true).cache;
+        let pages = cache.groups.iter().filter(|&&kind| kind == GroupKind::State).count();
+        let taken = (pages * ranks) as u64 * cache.page_bytes();
+        assert!((bytes..bytes * 105 / 100).contains(&taken), "{ranks} ranks take {taken}");
+    }
+}

@@ -1,0 +1,6 @@
+#[path = "../cuda-driver/embed.rs"]
+mod embed;
+
+fn main() {
+    embed::kernels("kernels", "kernels");
+}

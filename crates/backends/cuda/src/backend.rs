@@ -1,0 +1,245 @@
+//! One rank on a card: its arenas, its graphs, and its steps.
+
+use std::iter::successors;
+use std::ops::Range;
+use std::sync::Arc;
+
+use plimsoll_collective::Collective;
+use plimsoll_cuda_driver::Device;
+use plimsoll_engine::{Backend, Batch, Fault, Outcome};
+use plimsoll_graph::{Op, ReadWeights, TensorId, WeightType};
+use plimsoll_planner::{RankPlan, Region, StepLimits};
+use plimsoll_scheduler::Step;
+
+use crate::inputs::{self, Inputs};
+use crate::layout::ALIGNMENT;
+use crate::ops::{Arenas, Kernels, Runner};
+use crate::sampler::{self, Sampler};
+use crate::staging::Staging;
+use crate::{STAGING_BYTES, check, fault, load};
+
+/// Batches are captured at the powers of two below this, and at its multiples.
+const BATCH_STEP: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub rank: usize,
+    /// The longest sequence.
+    pub context: usize,
+}
+
+/// How work is cut up. Tests shrink it, so that small models take the paths of large ones.
+#[derive(Clone, Copy)]
+pub(crate) struct Grain {
+    pub staging_bytes: usize,
+    pub multiprocessors: usize,
+}
+
+/// Where there are several ranks, the device has joined their group, and all make the same calls.
+pub struct Cuda {
+    device: Arc<dyn Device>,
+    plan: RankPlan,
+    kernels: Kernels,
+    arenas: Arenas,
+    inputs: Inputs,
+    staging: Staging,
+    sampler: Sampler,
+    /// Each with its batch, from the smallest up.
+    graphs: Vec<(usize, plimsoll_cuda_driver::Graph)>,
+}
+
+/// The counts of rows that steps of decoding are padded to.
+pub(crate) fn batches(limits: StepLimits) -> impl Iterator<Item = usize> {
+    let most = limits.sequences.min(limits.tokens);
+    successors(Some(1), move |&batch| (batch < most).then(|| most.min(batch + batch.min(BATCH_STEP))))
+}
+
+impl Cuda {
+    /// Takes the rank's memory.
+    pub fn new(device: Arc<dyn Device>, plan: RankPlan, options: Options) -> Result<Self, Fault> {
+        let multiprocessors = device.properties().multiprocessors;
+        Self::with_grain(device, plan, options, Grain { staging_bytes: STAGING_BYTES as usize, multiprocessors })
+    }
+
+    pub(crate) fn with_grain(
+        device: Arc<dyn Device>,
+        plan: RankPlan,
+        options: Options,
+        grain: Grain,
+    ) -> Result<Self, Fault> {
+        check(&plan.graph)?;
+        let kernels = Kernels::load(&*device, &plan.graph).map_err(fault)?;
+        let arena = |bytes: u64| device.arena(bytes as usize).map_err(fault);
+        let arenas = Arenas {
+            weights: arena(plan.weight_bytes())?,
+            cache: arena(plan.cache_bytes())?,
+            activations: arena(plan.activations.bytes)?,
+        };
+        let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
+        let room = arena(inputs::arena_bytes(&plan, options.context))?;
+        let inputs = Inputs::new(&plan.graph, room, grain.multiprocessors, &mut staging).map_err(fault)?;
+        let (shape, head) = (sampler::shape(&plan.graph, plan.limits), plan.activations.outputs[head(&plan)]);
+        let logits = arenas.activations.part(head.offset as usize, head.bytes as usize);
+        let sampler = Sampler::new(&*device, shape, options.rank, arena(plan.sampler_bytes)?, logits)?;
+        Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    pub fn plan(&self) -> &RankPlan {
+        &self.plan
+    }
+
+    /// Reads the rank's weights, and returns once they are on the card.
+    pub fn load<E, F: From<E> + From<Fault>>(&mut self, read: &ReadWeights<E>) -> Result<(), F> {
+        let Self { device, plan, kernels, arenas, inputs, staging, .. } = self;
+        load::load(&Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile: 0..0 }, staging, read)
+    }
+
+    /// cuBLASLt and NCCL take memory when they first meet a size. This shows them each of the model's products and
+    /// collectives, for every batch of decoding and for steps of all magnitudes.
+    pub fn warm_up(&mut self) -> Result<(), Fault> {
+        let (limits, nodes) = (self.plan.limits, library_calls(&self.plan));
+        let doubling = successors(Some(1), |&rows| (rows < limits.tokens).then(|| limits.tokens.min(2 * rows)));
+        let mut heights: Vec<usize> = batches(limits).chain(doubling).collect();
+        heights.sort_unstable();
+        heights.dedup();
+        self.device.fill(self.arenas.activations, 0).map_err(fault)?;
+        for rows in heights {
+            let picked = vec![0; rows.min(limits.tile_rows())];
+            self.send(&Step::default(), &picked, None)?;
+            // These nodes need nothing of a step but its height.
+            self.inputs.tokens = rows;
+            nodes.iter().try_for_each(|&node| self.run_nodes(node..node + 1, 0..picked.len()))?;
+        }
+        self.device.finish().map_err(fault)
+    }
+
+    /// From now on, a step of decoding is one graph up to the head, and so is each pass of the sampler.
+    pub fn capture(&mut self) -> Result<(), Fault> {
+        for batch in batches(self.plan.limits) {
+            self.send(&Step::default(), &[], Some(batch))?;
+            self.device.begin_capture().map_err(fault)?;
+            let (recorded, graph) = (self.run_nodes(0..head(&self.plan), 0..0), self.device.end_capture());
+            self.graphs.push((batch, recorded.and(graph.map_err(fault))?));
+        }
+        self.sampler.capture(&*self.device)?;
+        self.device.finish().map_err(fault)
+    }
+
+    /// Fills the activations and the cache with a byte: with NaNs, a test sees any read of what no step has written.
+    pub fn fill(&mut self, byte: u8) -> Result<(), Fault> {
+        [self.arenas.activations, self.arenas.cache]
+            .into_iter()
+            .try_for_each(|arena| self.device.fill(arena, byte))
+            .map_err(fault)
+    }
+
+    /// Queues a step as far as the head, which will be asked for the `picked` rows.
+    pub fn forward(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
+        let rows = step.inputs.len();
+        let graph = self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && rows <= batch);
+        self.send(step, picked, graph.map(|(batch, _)| batch))?;
+        self.runner(0..0).copy_pages().map_err(fault)?;
+        match graph {
+            _ if rows == 0 => Ok(()),
+            Some((_, graph)) => self.device.replay(graph).map_err(fault),
+            None => self.run_nodes(0..head(&self.plan), 0..0),
+        }
+    }
+
+    /// Runs a step, and gives this rank's logits for the `picked` rows. Serving never brings them to the host.
+    pub fn logits(&mut self, step: &Step, picked: &[u32]) -> Result<Vec<Vec<f32>>, Fault> {
+        self.forward(step, picked)?;
+        let mut rows = Vec::new();
+        while rows.len() < picked.len() {
+            let tile = rows.len()..picked.len().min(rows.len() + self.plan.limits.tile_rows());
+            self.run_head(tile.clone())?;
+            let logits = self.runner(tile).tensor(TensorId(head(&self.plan)));
+            let mut values = vec![0.0; logits.rows * logits.width];
+            self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
+            rows.extend(values.chunks(logits.width).map(<[f32]>::to_vec));
+        }
+        Ok(rows)
+    }
+
+    /// Queues some nodes for the step that has just gone forward.
+    pub(crate) fn run_nodes(&self, nodes: Range<usize>, tile: Range<usize>) -> Result<(), Fault> {
+        self.runner(tile).run(nodes).map_err(fault)
+    }
+
+    fn run_head(&self, tile: Range<usize>) -> Result<(), Fault> {
+        self.run_nodes(head(&self.plan)..self.plan.graph.nodes.len(), tile)
+    }
+
+    fn send(&mut self, step: &Step, picked: &[u32], batch: Option<usize>) -> Result<(), Fault> {
+        let last_drawn = |slot| self.sampler.last_drawn(slot);
+        self.inputs.send(&mut self.staging, &self.plan.cache.groups, (step, picked), batch, last_drawn).map_err(fault)
+    }
+
+    fn runner(&self, tile: Range<usize>) -> Runner<'_> {
+        let Self { device, plan, kernels, arenas, inputs, .. } = self;
+        Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile }
+    }
+
+    fn step(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
+        self.forward(&batch.step, &batch.rows)?;
+        // The step does not read what these send, so they are prepared while it runs.
+        batch.admissions.iter().try_for_each(|admission| self.sampler.admit(&*self.device, admission))?;
+        batch.masks.iter().try_for_each(|(slot, mask)| self.sampler.restrict(&*self.device, *slot, mask))?;
+        let mut outcome = Outcome { answers: Vec::with_capacity(batch.tasks.len()), ..Outcome::default() };
+        let tile = self.plan.limits.tile_rows();
+        for (first, tasks) in (0..).step_by(tile).zip(batch.tasks.chunks(tile)) {
+            self.run_head(first..first + tasks.len())?;
+            let traffic = self.sampler.sample(&*self.device, tasks, collective, &mut outcome.answers)?;
+            outcome.traffic.rounds += traffic.rounds;
+            outcome.traffic.bytes += traffic.bytes;
+        }
+        Ok(outcome)
+    }
+}
+
+impl Backend for Cuda {
+    /// A step that has no tasks is only queued, and the next is prepared while it runs.
+    fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
+        self.step(batch, collective).inspect_err(|_| self.device.abandon())
+    }
+}
+
+fn head(plan: &RankPlan) -> usize {
+    plan.graph.nodes.len() - 1
+}
+
+/// One node for each kind of work that the model gives to cuBLASLt or NCCL. Alignments, too, decide how it is done.
+fn library_calls(RankPlan { graph, activations, .. }: &RankPlan) -> Vec<usize> {
+    let kind = |index: usize| {
+        let node = &graph.nodes[index];
+        let has_bias = match node.op {
+            Op::Linear(op) | Op::Head(op) if graph[op.weight].stored == WeightType::Bf16 => op.bias.is_some(),
+            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => false,
+            _ => return None,
+        };
+        let skew = |region: Region| region.offset % ALIGNMENT as u64;
+        let tensor = |&id: &TensorId| (graph[id].width, graph[id].element, skew(activations.outputs[id.0]));
+        let tensors: Vec<_> = node.inputs.iter().chain([&TensorId(index)]).map(tensor).collect();
+        Some((node.op.kind(), has_bias, tensors, skew(activations.scratch[index])))
+    };
+    let mut seen = Vec::new();
+    let is_new = |&index: &usize| kind(index).filter(|kind| !seen.contains(kind)).map(|new| seen.push(new)).is_some();
+    (0..graph.nodes.len()).filter(is_new).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn batches_end_at_the_most_chunks_that_a_step_can_have() {
+        let listed = |tokens, sequences| batches(StepLimits { tokens, sequences }).collect::<Vec<_>>();
+        assert_eq!(listed(2048, 1), [1]);
+        assert_eq!(listed(6, 256), [1, 2, 4, 6]);
+        assert_eq!(listed(2048, 70), [1, 2, 4, 8, 16, 32, 48, 64, 70]);
+    }
+}

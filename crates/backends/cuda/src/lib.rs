@@ -1,0 +1,49 @@
+//! The CUDA back end: kernels, their scratch sizes, loading and graphs. It knows no model family. The sizes are pure
+//! functions, so a plan for a card needs none.
+
+mod backend;
+mod inputs;
+mod layout;
+mod load;
+mod ops;
+mod overheads;
+mod packed;
+pub mod sampler;
+pub mod selftest;
+mod shares;
+mod sizing;
+mod staging;
+
+mod kernels {
+    use plimsoll_cuda_driver::Source;
+    include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+}
+
+pub use backend::{Cuda, Options};
+pub use kernels::ALL as SOURCES;
+pub use ops::{check, load_kernels};
+pub use overheads::host_bytes;
+use plimsoll_cards::Card;
+pub use plimsoll_cuda_driver::LEAST_CAPABILITY;
+use plimsoll_planner::{GIB, MIB, StepLimits};
+
+/// A rank's pinned host memory for weights and steps: one half is filled while the other is copied to the card.
+pub const STAGING_BYTES: u64 = 2 * 16 * MIB;
+
+#[derive(Clone, Copy, Debug)]
+pub struct CudaSizing<'a> {
+    pub card: &'a Card,
+    /// Whether decode steps are captured as CUDA graphs.
+    pub graphs: bool,
+}
+
+impl CudaSizing<'_> {
+    /// A longer step would keep a small card's running streams waiting, and gain little.
+    pub fn default_step(&self) -> StepLimits {
+        StepLimits { tokens: if self.card.total_bytes >= 64 * GIB { 8192 } else { 2048 }, sequences: 256 }
+    }
+}
+
+fn fault(error: plimsoll_cuda_driver::Error) -> plimsoll_engine::Fault {
+    plimsoll_engine::Fault::Device(error.to_string())
+}

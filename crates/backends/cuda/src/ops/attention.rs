@@ -1,0 +1,147 @@
+//! Attention: every head is prepared and cached first, then prompts attend in tiles, and single tokens in segments.
+
+use bytemuck::NoUninit;
+use plimsoll_cuda_driver::{Arg, Result, args};
+use plimsoll_graph::{Attention, CacheType, Norm, PerHead, Sharpening};
+use plimsoll_planner::StepLimits;
+
+use super::{MOST_THREADS, Runner, Tensor, WARP};
+use crate::inputs::Shares;
+use crate::layout::{Packing, SLAB, Scratch, WORD, head_block_bytes, is_wide, stored_dim};
+use crate::shares::{Kind, Merge, SEGMENT_QUERIES, Segment, TILE_QUERIES, Tile};
+
+const THREADS: usize = 4 * WARP;
+/// The dimensions of a wide head that each warp takes.
+const WARP_DIM: usize = 128;
+/// The rows that a block of `per_head` takes.
+const HEAD_ROWS: usize = 32;
+/// A window that hides nothing, and is still shorter than the wrapped distance to a later key.
+const NO_WINDOW: usize = i32::MAX as usize;
+
+/// `Attention` in `kernels/attention.cuh`.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct Shape {
+    queries: u32,
+    kv: u32,
+    head_dim: u32,
+    stored_dim: u32,
+    fp8: u32,
+    block_bytes: u32,
+    per_plane: u32,
+    input_width: u32,
+    window: u32,
+    depth: u32,
+    extent: u32,
+    table_stride: u32,
+    scale: f32,
+    sharpen_from: f32,
+    sharpen_rate: f32,
+}
+
+/// As in `kernels/heads.cu`.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct Preparation {
+    norms: [[f32; 2]; 3],
+    given: u32,
+    stored: u32,
+    pairs: u32,
+    interleaved: u32,
+}
+
+pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
+    partial_bytes(op, Kind::of(op).most_segments(limits.sequences.min(limits.tokens), usize::MAX))
+}
+
+/// Each segment leaves, for each query, its sums, and its highest score with its total.
+fn partial_bytes(op: Attention, segments: usize) -> [usize; 2] {
+    [stored_dim(op), 2].map(|words| segments * op.heads.queries * words * WORD)
+}
+
+impl Runner<'_> {
+    pub(super) fn attention(
+        &self,
+        node: usize,
+        op: Attention,
+        (x, angles, latent): (Tensor, Option<Tensor>, Option<Tensor>),
+        out: Tensor,
+        mut room: Scratch,
+    ) -> Result<()> {
+        let (shape, planes, kind) = (self.attention_shape(node, op, x), self.planes(node), Kind::of(op));
+        let (shape, planes, cache, tables) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache, self.inputs.tables);
+
+        let heads = op.heads.queries + op.stored() * op.heads.kv;
+        let warps = heads.min(MOST_THREADS / WARP);
+        let norms = [op.norms.map(|it| it[0]), op.latent().map(|it| it.norm).or(op.norms.map(|it| it[1]))];
+        let [query, key] = norms.map(|norm| norm.map(|norm| self.weight(norm.weight)));
+        let constants = |norm: Option<Norm>| norm.map_or([0.0; 2], |norm| [norm.eps, norm.offset]);
+        let how = Preparation {
+            norms: [constants(norms[0]), constants(norms[1]), [op.value_norm.unwrap_or(0.0), 0.0]],
+            given: op.given() as u32,
+            stored: op.stored() as u32,
+            pairs: angles.map_or(0, |angles| angles.width as u32 / 2),
+            interleaved: op.latent().is_some_and(|latent| latent.interleaved).into(),
+        };
+        let ([latent, angles], rows) = ([latent, angles].map(|it| it.map(|it| it.span)), self.inputs.rows);
+        self.device.launch(
+            self.kernels.prepare_heads.over([x.rows, heads.div_ceil(warps), 1], warps * WARP),
+            args![x.span, latent, angles, query, key, out.span, cache, rows, tables, planes, shape, Arg::of(&how)],
+        )?;
+
+        let Shares { tiles, segments, merges } = self.inputs.shares(kind);
+        let ([attend_tile, attend_segment], table) =
+            (self.kernels.attention(op), op.relative.map(|id| self.weight(id)));
+        let sinks = op.sinks.map(|id| self.weight(id));
+        let (parts, threads) = match is_wide(op) {
+            true => (TILE_QUERIES / SEGMENT_QUERIES, op.head_dim.div_ceil(WARP_DIM) * WARP),
+            false => (1, THREADS),
+        };
+        self.device.launch(
+            attend_tile.over([tiles.bytes() / size_of::<Tile>() * op.heads.kv, parts, 1], threads),
+            args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape],
+        )?;
+
+        let count = segments.bytes() / size_of::<Segment>();
+        let [sums, weights] = partial_bytes(op, count).map(|bytes| room.take(bytes));
+        self.device.launch(
+            attend_segment.over([count * kind.blocks_for_a_segment(), 1, 1], threads),
+            args![x.span, table, out.span, sums, weights, cache, segments, tables, planes, shape],
+        )?;
+        self.device.launch(
+            self.kernels.merge_segments.over([merges.bytes() / size_of::<Merge>(), op.heads.queries, 1], THREADS),
+            args![sums, weights, sinks, out.span, merges, shape],
+        )
+    }
+
+    pub(super) fn per_head(&self, op: PerHead, x: Tensor, out: Tensor) -> Result<()> {
+        let weight = &self.plan.graph[op.weight];
+        let (heads, depth, stride) = (weight.experts, weight.columns.padded, Packing::of(weight).stride);
+        let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept].map(|count| count as u32);
+        let blocks = [x.rows.div_ceil(HEAD_ROWS), weight.rows().div_ceil(THREADS / WARP * SLAB), heads];
+        let launch = self.kernels.per_head.over(blocks, THREADS);
+        self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])
+    }
+
+    fn attention_shape(&self, node: usize, op: Attention, x: Tensor) -> Shape {
+        let table = op.relative.map(|id| &self.plan.graph[id]);
+        let Sharpening { from, rate } = op.sharpening.unwrap_or(Sharpening { from: 1.0, rate: 0.0 });
+        Shape {
+            queries: op.heads.queries as u32,
+            kv: op.heads.kv as u32,
+            head_dim: op.head_dim as u32,
+            stored_dim: stored_dim(op) as u32,
+            fp8: (op.cache == CacheType::Fp8).into(),
+            block_bytes: head_block_bytes(op) as u32,
+            per_plane: self.plan.cache.heads_per_plane(node) as u32,
+            input_width: x.width as u32,
+            window: op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) as u32,
+            depth: table.map_or(0, |table| table.rows() as u32),
+            extent: table.map_or(0, |table| table.columns.len as u32),
+            table_stride: table.map_or(0, |table| Packing::of(table).stride as u32),
+            scale: op.scale,
+            sharpen_from: from,
+            sharpen_rate: rate,
+        }
+    }
+}

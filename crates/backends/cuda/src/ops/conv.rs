@@ -1,0 +1,52 @@
+//! Short causal convolutions, whose state is in planes of the cache.
+
+use plimsoll_cuda_driver::{Arg, Result, args};
+use plimsoll_graph::{Conv, Weight};
+
+use super::exchange::Side;
+use super::rows::activation_code;
+use super::{RUN, Runner, Tensor, over_runs};
+use crate::layout::{BF16, Packing, Scratch};
+
+/// A row needs the inputs before its own, which other threads overwrite, so it reads a copy.
+pub(crate) fn scratch(taps: &Weight, rows: usize) -> usize {
+    rows * Packing::of(taps).stride * BF16
+}
+
+pub(crate) fn plane_channels(taps: &Weight, plane_bytes: u64) -> usize {
+    plane_bytes as usize / BF16 / (taps.columns.len - 1).max(1) / RUN * RUN
+}
+
+impl Runner<'_> {
+    pub(super) fn conv(&self, node: usize, op: Conv, x: Tensor, out: Tensor, mut room: Scratch) -> Result<()> {
+        let (weight, skipped) = (&self.plan.graph[op.taps], op.skipped.padded * BF16);
+        let (channels, stride) = (weight.rows(), Packing::of(weight).stride);
+        let (mut from, mut from_stride) = (x.span.skip(skipped), x.width);
+        self.bring(x, out)?;
+        if x.span == out.span && !self.inputs.is_decode {
+            let copy = room.take(scratch(weight, x.rows));
+            let [source, target] = [x.width, stride].map(|stride| Side::beside(0, stride, channels));
+            self.move_columns((from, source), None, (copy, target), [x.rows, channels, 1])?;
+            (from, from_stride) = (copy, stride);
+        }
+        let (in_plane, activation) =
+            (plane_channels(weight, self.plan.cache.plane_bytes), activation_code(op.activation));
+        let taps = [weight.columns.len, stride, channels, in_plane, activation as usize];
+        let (taps, planes) = (taps.map(|size| size as u32), self.planes(node));
+        self.device.launch(
+            over_runs(self.kernels.convolve, x.rows, channels),
+            args![
+                from,
+                self.weight(op.taps),
+                out.span.skip(skipped),
+                self.arenas.cache,
+                self.inputs.rows,
+                self.inputs.tables,
+                Arg::of(&planes),
+                Arg::of(&taps),
+                from_stride,
+                out.width,
+            ],
+        )
+    }
+}

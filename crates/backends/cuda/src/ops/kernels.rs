@@ -1,0 +1,138 @@
+//! The kernels that a model needs, compiled and loaded.
+
+use plimsoll_cuda_driver::{Device, Kernel, Result};
+use plimsoll_engine::Fault;
+use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
+
+use super::delta::MOST_KEY_DIM;
+use crate::fault;
+use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, PRODUCT, ROWS, SAMPLER, WIDE};
+use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
+
+/// The kernels' names for BF16, for int8, and for each packed code.
+const WEIGHTS: [&str; 6] = ["bf16", "u8", "Uint4", "Uint8", "Fp4", "Fp8"];
+
+pub(crate) struct Kernels {
+    pub embed: Kernel,
+    pub angles: Kernel,
+    pub rms_norm: Kernel,
+    pub gate: Kernel,
+    pub sigmoid_gate: Kernel,
+    pub soft_cap: Kernel,
+    pub scale_and_add: Kernel,
+    pub move_columns: Kernel,
+    pub copy_pages: Kernel,
+    pub convolve: Kernel,
+    pub delta_rule: Kernel,
+    pub gate_heads: Kernel,
+    pub quantise: Kernel,
+    pub transpose: Kernel,
+    pub prepare_heads: Kernel,
+    pub per_head: Kernel,
+    pub merge_segments: Kernel,
+    pub route: Kernel,
+    pub sort_picks: Kernel,
+    pub mix_picks: Kernel,
+    /// For each of [`WEIGHTS`].
+    pub few_rows: Vec<Kernel>,
+    pub many_rows: Vec<Kernel>,
+    pub most_rows_int8: Kernel,
+    pub add_splits: Kernel,
+    attention: Vec<(Variant, [Kernel; 2])>,
+}
+
+/// The head's size in the cache, and whether it is in FP8, and latent.
+type Variant = (usize, bool, bool);
+
+/// Refuses a model that the kernels cannot run. It needs no card.
+pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
+    for node in &graph.nodes {
+        if let Op::Delta(Delta { key_dim, .. }) = node.op
+            && key_dim > MOST_KEY_DIM
+        {
+            return Err(Fault::Device(format!(
+                "this model's recurrent keys have {key_dim} dimensions, and a GPU takes at most {MOST_KEY_DIM}; use \
+                 --device cpu"
+            )));
+        }
+    }
+    match attentions(graph).find(|attention| attention.head_dim > LARGEST_DIM) {
+        Some(Attention { head_dim, .. }) => Err(Fault::Device(format!(
+            "this model's heads have {head_dim} dimensions, and a GPU takes at most {LARGEST_DIM}; use --device cpu"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Loads all that any plan of a model may launch, once the graph has its precision, so that their memory can be
+/// measured before one is chosen.
+pub fn load_kernels(device: &dyn Device, graph: &Graph) -> std::result::Result<(), Fault> {
+    check(graph)?;
+    Kernels::load(device, graph).map_err(fault)?;
+    SAMPLER.exports().try_for_each(|name| device.kernel(&SAMPLER, &name).map(drop)).map_err(fault)
+}
+
+impl Kernels {
+    pub fn load(device: &dyn Device, graph: &Graph) -> Result<Self> {
+        let mut attention = Vec::new();
+        for op in attentions(graph) {
+            let (dim, fp8, latent) = variant(op);
+            if attention.iter().all(|&(known, _)| known != variant(op)) {
+                let [tile, segment] = match is_wide(op) {
+                    true => {
+                        ["tile", "segment"].map(|kind| device.kernel(&WIDE, &format!("wide_{kind}<{fp8},{latent}>")))
+                    }
+                    false => [
+                        device.kernel(&PREFILL, &format!("attend_tile<{dim}>")),
+                        device.kernel(&DECODE, &format!("attend_segment<{dim},{fp8}>")),
+                    ],
+                };
+                attention.push((variant(op), [tile?, segment?]));
+            }
+        }
+        let (rows, product) = (|name| device.kernel(&ROWS, name), |name| device.kernel(&PRODUCT, name));
+        let for_weights = |name: fn(&str) -> String| {
+            WEIGHTS.iter().map(|kind| device.kernel(&PRODUCT, &name(kind))).collect::<Result<Vec<_>>>()
+        };
+        Ok(Self {
+            embed: rows("embed")?,
+            angles: rows("angles")?,
+            rms_norm: rows("rms_norm")?,
+            gate: rows("gate")?,
+            sigmoid_gate: rows("sigmoid_gate")?,
+            soft_cap: rows("soft_cap")?,
+            scale_and_add: rows("scale_and_add")?,
+            move_columns: rows("move_columns")?,
+            copy_pages: rows("copy_pages")?,
+            convolve: rows("convolve")?,
+            delta_rule: device.kernel(&DELTA, "delta_rule")?,
+            gate_heads: device.kernel(&DELTA, "gate_heads")?,
+            quantise: device.kernel(&LOAD, "quantise")?,
+            transpose: device.kernel(&LOAD, "transpose")?,
+            prepare_heads: device.kernel(&HEADS, "prepare_heads")?,
+            per_head: device.kernel(&HEADS, "per_head")?,
+            merge_segments: device.kernel(&DECODE, "merge_segments")?,
+            route: device.kernel(&EXPERTS, "route")?,
+            sort_picks: device.kernel(&EXPERTS, "sort_picks")?,
+            mix_picks: device.kernel(&EXPERTS, "mix_picks")?,
+            few_rows: for_weights(|kind| format!("few_rows<{kind}>"))?,
+            many_rows: for_weights(|kind| format!("many_rows<{kind},64>"))?,
+            most_rows_int8: product("many_rows<u8,128>")?,
+            add_splits: product("add_splits")?,
+            attention,
+        })
+    }
+
+    /// For tiles, and for segments.
+    pub fn attention(&self, attention: Attention) -> [Kernel; 2] {
+        self.attention.iter().find(|&&(known, _)| known == variant(attention)).expect("the graph's were loaded").1
+    }
+}
+
+fn variant(attention: Attention) -> Variant {
+    (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some())
+}
+
+fn attentions(graph: &Graph) -> impl Iterator<Item = Attention> {
+    graph.nodes.iter().filter_map(|node| if let Op::Attention(attention) = node.op { Some(attention) } else { None })
+}

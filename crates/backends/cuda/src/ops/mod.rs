@@ -1,0 +1,196 @@
+//! Queues the graph's nodes: finds their operands in the arenas, and launches their kernels.
+
+pub(crate) mod attention;
+pub(crate) mod conv;
+mod delta;
+pub(crate) mod exchange;
+pub(crate) mod experts;
+mod kernels;
+pub(crate) mod linear;
+mod product;
+mod rows;
+
+use std::ops::Range;
+
+use bytemuck::NoUninit;
+use plimsoll_cuda_driver::{Arg, Device, Kernel, Launch, Result, Span, args};
+use plimsoll_graph::{Factor, Op, Rows, TensorId, WeightId};
+use plimsoll_planner::{RankPlan, Region};
+
+pub(crate) use self::kernels::Kernels;
+pub use self::kernels::{check, load_kernels};
+use crate::inputs::Inputs;
+use crate::layout::{Packing, Scratch, WORD};
+use crate::sizing::element_bytes;
+
+pub(crate) const WARP: usize = 32;
+/// The BF16 values that a thread moves at once.
+const RUN: usize = 8;
+const MOST_THREADS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Arenas {
+    pub weights: Span,
+    pub cache: Span,
+    pub activations: Span,
+}
+
+/// A rank during one step.
+pub(crate) struct Runner<'a> {
+    pub device: &'a dyn Device,
+    pub kernels: &'a Kernels,
+    pub plan: &'a RankPlan,
+    pub arenas: Arenas,
+    pub inputs: &'a Inputs,
+    /// Which of the picked rows the head takes.
+    pub tile: Range<usize>,
+}
+
+/// The rows that this step has.
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor {
+    pub span: Span,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// As in `kernels/step.cuh`.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct Planes {
+    bytes: u32,
+    pages: u32,
+    per_page: u32,
+    groups: u32,
+    first: u32,
+}
+
+/// How many a node makes in a step of decoding, for a model of real sizes.
+pub(crate) fn launches(op: &Op) -> usize {
+    match op {
+        Op::Experts(_) => 4,
+        Op::Attention(_) => 3,
+        Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
+        _ => 1,
+    }
+}
+
+impl Runner<'_> {
+    pub fn run(&self, mut nodes: Range<usize>) -> Result<()> {
+        while let Some(index) = nodes.next() {
+            if !nodes.is_empty() && self.add_and_norm(index)? {
+                nodes.next();
+            } else {
+                self.run_node(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn copy_pages(&self) -> Result<()> {
+        let (copies, planes) = (self.inputs.copies, self.planes(0));
+        let blocks = (self.plan.cache.page_bytes() as usize).div_ceil(MOST_THREADS * 4 * WORD);
+        let launch = self.kernels.copy_pages.over([blocks, 1, 1], MOST_THREADS);
+        match copies.bytes() / (2 * WORD) {
+            0 => Ok(()),
+            count => self.device.launch(launch, args![self.arenas.cache, copies, count, Arg::of(&planes)]),
+        }
+    }
+
+    pub fn tensor(&self, id: TensorId) -> Tensor {
+        let tensor = &self.plan.graph[id];
+        let rows = if tensor.rows == Rows::Tile { self.tile.len() } else { self.inputs.tokens };
+        let region = part(self.arenas.activations, self.plan.activations.outputs[id.0]);
+        Tensor { span: region.first(rows * tensor.width * element_bytes(tensor.element)), rows, width: tensor.width }
+    }
+
+    /// Its values, and its scales if it is int8.
+    pub fn matrix(&self, id: WeightId) -> (Span, Option<Span>) {
+        Packing::of(&self.plan.graph[id]).split(part(self.arenas.weights, self.plan.weights[id.0]))
+    }
+
+    fn run_node(&self, index: usize) -> Result<()> {
+        let node = &self.plan.graph.nodes[index];
+        let (out, input) = (self.tensor(TensorId(index)), |role: usize| self.tensor(node.inputs[role]));
+        let second = node.inputs.get(1).map(|&id| self.tensor(id));
+        let scratch = Scratch(part(self.arenas.activations, self.plan.activations.scratch[index]));
+        match node.op {
+            Op::Embed { table } => self.embed(table, out),
+            Op::Angles(ref rope) => self.angles(index, rope, out),
+            Op::Norm(norm) => self.norm(norm, input(0), None, out),
+            Op::Linear(op) => self.linear(op, (input(0), None), second, (out, node.output.element), scratch),
+            Op::Head(op) => {
+                let picked = self.inputs.picked.part(self.tile.start * WORD, self.tile.len() * WORD);
+                self.linear(op, (input(0), Some(picked)), None, (out, node.output.element), scratch)?;
+                op.cap.map_or(Ok(()), |cap| self.soft_cap(cap, out))
+            }
+            Op::Gate(activation) => self.gate(activation, input(0), second, out),
+            Op::Add => self.scale_and_add(input(0), Factor::Constant(1.0), second, out),
+            Op::Scale(factor) => self.scale_and_add(input(0), factor, None, out),
+            Op::Attention(op) => {
+                self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
+            }
+            Op::PerHead(op) => self.per_head(op, input(0), out),
+            Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
+            Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out),
+            Op::SigmoidGate => self.sigmoid_gate(input(0), (input(1), self.plan.graph[node.inputs[1]].element), out),
+            Op::Route(op) => self.route(op, input(0), out),
+            Op::Experts(op) => self.experts(op, [input(0), input(1)], out, scratch),
+            Op::AllReduce => self.all_reduce(input(0), out),
+            Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
+            Op::AllGather { .. } => self.all_gather(input(0), out, scratch),
+        }
+    }
+
+    /// Runs this node and the next as one, if they are a sum and its norm. The plan thinks the terms dead by the
+    /// second, so the norm may have been put over them, which does no harm only if it is row for row.
+    fn add_and_norm(&self, index: usize) -> Result<bool> {
+        let [add, next] = [index, index + 1].map(|index| &self.plan.graph.nodes[index]);
+        let (Op::Add, &Op::Norm(norm), true) = (&add.op, &next.op, next.inputs == [TensorId(index)]) else {
+            return Ok(false);
+        };
+        let [a, b, sum, out] =
+            [add.inputs[0], add.inputs[1], TensorId(index), TensorId(index + 1)].map(|id| self.tensor(id));
+        if [a, b].iter().any(|term| term.span != out.span && term.span.overlaps(out.span)) {
+            return Ok(false);
+        }
+        self.norm(norm, a, Some([b, sum]), out).map(|()| true)
+    }
+
+    fn weight(&self, id: WeightId) -> Span {
+        self.matrix(id).0
+    }
+
+    fn planes(&self, node: usize) -> Planes {
+        let (cache, first) = (&self.plan.cache, self.plan.cache.plane(node, 0));
+        Planes {
+            bytes: cache.plane_bytes as u32,
+            pages: self.plan.pages,
+            per_page: cache.planes_per_page as u32,
+            groups: cache.groups.len() as u32,
+            first: (first.group * cache.planes_per_page + first.index) as u32,
+        }
+    }
+
+    /// For kernels that work only in place: gives `out` the values of `x`.
+    fn bring(&self, x: Tensor, out: Tensor) -> Result<()> {
+        if x.span == out.span { Ok(()) } else { self.device.copy(x.span, out.span) }
+    }
+}
+
+impl Tensor {
+    fn part(self, rows: Range<usize>) -> Self {
+        let row_bytes = self.span.bytes() / self.rows;
+        Self { span: self.span.part(rows.start * row_bytes, rows.len() * row_bytes), rows: rows.len(), ..self }
+    }
+}
+
+/// A thread for each run of each row.
+fn over_runs(kernel: Kernel, rows: usize, width: usize) -> Launch {
+    let threads = width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_THREADS);
+    kernel.over([rows, width.div_ceil(threads * RUN), 1], threads)
+}
+
+fn part(arena: Span, region: Region) -> Span {
+    arena.part(region.offset as usize, region.bytes as usize)
+}

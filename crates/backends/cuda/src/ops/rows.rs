@@ -1,0 +1,76 @@
+//! The operators that work on one row at a time.
+
+use plimsoll_cuda_driver::{Result, args};
+use plimsoll_graph::{Activation, Element, Factor, Norm, Rope, WeightId};
+
+use super::{MOST_THREADS, RUN, Runner, Tensor, WARP, over_runs};
+use crate::layout::{BF16, Packing};
+
+const MOST_NORM_THREADS: usize = 512;
+
+/// As `kernels/values.cuh` numbers them.
+pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
+    match activation {
+        None => 0,
+        Some(Activation::Silu) => 1,
+        Some(Activation::GeluTanh) => 2,
+        Some(Activation::ClampedSilu) => 3,
+    }
+}
+
+impl Runner<'_> {
+    pub(super) fn embed(&self, table: WeightId, out: Tensor) -> Result<()> {
+        let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
+        let (tokens, stride) = (weight.parts[0].rows, Packing::of(weight).stride);
+        self.device.launch(
+            over_runs(self.kernels.embed, out.rows, out.width),
+            args![values, scales, self.inputs.rows, out.span, tokens.start, tokens.len, out.width, stride],
+        )
+    }
+
+    pub(super) fn angles(&self, node: usize, rope: &Rope, out: Tensor) -> Result<()> {
+        let (frequencies, pairs) = (self.inputs.frequencies(node), rope.frequencies.len());
+        let launch = self.kernels.angles.over([out.rows, 1, 1], pairs.next_multiple_of(WARP).clamp(WARP, MOST_THREADS));
+        self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.magnitude])
+    }
+
+    /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.
+    pub(super) fn norm(&self, norm: Norm, x: Tensor, sum: Option<[Tensor; 2]>, out: Tensor) -> Result<()> {
+        let [added, sum] = [0, 1].map(|role| sum.map(|tensors| tensors[role].span));
+        let threads = out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS);
+        self.device.launch(
+            self.kernels.rms_norm.over([out.rows, 1, 1], threads),
+            args![x.span, added, sum, self.weight(norm.weight), out.span, out.width, norm.eps, norm.offset],
+        )
+    }
+
+    pub(super) fn gate(&self, activation: Activation, x: Tensor, ups: Option<Tensor>, out: Tensor) -> Result<()> {
+        let launch = over_runs(self.kernels.gate, out.rows, out.width);
+        let ups = ups.map_or_else(|| x.span.skip(out.width * BF16), |ups| ups.span);
+        self.device.launch(launch, args![x.span, ups, out.span, out.width, x.width, activation_code(Some(activation))])
+    }
+
+    pub(super) fn soft_cap(&self, cap: f32, logits: Tensor) -> Result<()> {
+        let launch = over_runs(self.kernels.soft_cap, logits.rows, logits.width);
+        self.device.launch(launch, args![logits.span, logits.width, cap])
+    }
+
+    pub(super) fn sigmoid_gate(&self, x: Tensor, (gate, element): (Tensor, Element), out: Tensor) -> Result<()> {
+        let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
+        let launch = over_runs(self.kernels.sigmoid_gate, out.rows, out.width);
+        self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
+    }
+
+    pub(super) fn scale_and_add(&self, x: Tensor, factor: Factor, added: Option<Tensor>, out: Tensor) -> Result<()> {
+        let (factor, learned) = match factor {
+            Factor::Constant(factor) => (factor, None),
+            Factor::Learned(table) => (1.0, Some(self.weight(table))),
+        };
+        let count = out.rows * out.width;
+        let threads = count.div_ceil(RUN).next_multiple_of(WARP).min(MOST_THREADS);
+        self.device.launch(
+            self.kernels.scale_and_add.over([count.div_ceil(threads * RUN), 1, 1], threads),
+            args![x.span, learned, added.map(|added| added.span), out.span, count as u64, factor],
+        )
+    }
+}

@@ -1,0 +1,57 @@
+//! What a card holds beside the arenas. The driver's and the libraries' sizes can only be measured, so until then they
+//! are estimates, taken from public logs of PyTorch programs that use the same libraries.
+
+use plimsoll_planner::{Case, Known, Line, MIB, RankPlan};
+
+use crate::{CudaSizing, STAGING_BYTES, backend, inputs, ops, sampler};
+
+/// The context, cuBLASLt's handle and the loaded kernels.
+const CONTEXT_BYTES: u64 = 296 * MIB;
+/// Stacks grow with the multiprocessors, for which the card's size stands.
+const CARD_BYTES_FOR_A_CONTEXT_BYTE: u64 = 222;
+const NCCL_PCIE_BYTES: u64 = 224 * MIB;
+const NCCL_NVLINK_BYTES: u64 = 1456 * MIB;
+/// Graphs run over the arena, so they cost only their own nodes.
+const GRAPHS_BYTES: u64 = 16 * MIB;
+const GRAPH_NODE_BYTES: u64 = 8 << 10;
+/// For the driver's rounding, and whatever it allocates late.
+const MARGIN_BYTES: u64 = 128 * MIB;
+
+impl CudaSizing<'_> {
+    pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> Vec<Line> {
+        let inputs = Line::new("inputs", inputs::arena_bytes(plan, context), Known::Exact);
+        let graphs = self.graphs.then(|| estimate("graphs", graph_bytes(plan), [50, 200], case));
+        [inputs].into_iter().chain(graphs).chain(self.fixed_overheads(plan.graph.ranks, case)).collect()
+    }
+
+    /// Those that are the same for any model.
+    pub fn fixed_overheads(&self, ranks: usize, case: Case) -> Vec<Line> {
+        let nccl = if self.card.nvlink { NCCL_NVLINK_BYTES } else { NCCL_PCIE_BYTES };
+        let context = CONTEXT_BYTES + self.card.total_bytes / CARD_BYTES_FOR_A_CONTEXT_BYTE;
+        let collectives = (ranks > 1).then(|| estimate("collectives", nccl, [60, 130], case));
+        let always = [estimate("runtime", context, [65, 150], case), Line::new("margin", MARGIN_BYTES, Known::Exact)];
+        collectives.into_iter().chain(always).collect()
+    }
+}
+
+/// The range is in percent of the best guess.
+fn estimate(name: &'static str, bytes: u64, [low, high]: [u64; 2], case: Case) -> Line {
+    let percent = match case {
+        Case::Low => low,
+        Case::Best => 100,
+        Case::High => high,
+    };
+    Line::new(name, bytes * percent / 100, Known::Estimated)
+}
+
+fn graph_bytes(plan: &RankPlan) -> u64 {
+    let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&node.op)).sum();
+    let sampler = sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
+    GRAPHS_BYTES + (backend::batches(plan.limits).count() * step + sampler) as u64 * GRAPH_NODE_BYTES
+}
+
+/// What a rank takes of the host: pinned memory, and heap.
+pub fn host_bytes(plan: &RankPlan) -> (u64, u64) {
+    let shape = sampler::shape(&plan.graph, plan.limits);
+    (STAGING_BYTES + sampler::staging_bytes(&shape), sampler::heap_bytes(&shape) + crate::packed::HEAP_BYTES)
+}

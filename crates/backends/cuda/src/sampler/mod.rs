@@ -1,0 +1,179 @@
+//! The sharded sampler, for logits on a card. The protocol is the CPU's, and runs on the host. Logits and each slot's
+//! history stay on the card, and only the protocol's replies come down.
+
+mod layout;
+mod passes;
+mod query;
+pub mod selftest;
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice_mut, from_bytes_mut};
+use plimsoll_collective::Collective;
+use plimsoll_cuda_driver::{Device, Pinned, Span};
+use plimsoll_engine::Fault;
+use plimsoll_request::Mask;
+use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, Rules, Survey, Tally};
+use plimsoll_sampler::{Admission, Answer, Shape, Task, Traffic};
+
+use self::layout::Workspace;
+pub use self::layout::{graph_nodes, heap_bytes, shape, staging_bytes, workspace_bytes};
+use self::passes::{Pass, Rounds};
+use self::query::{NONE, Query};
+
+/// One rank's. All ranks make the same calls, in the same order, and none while the device captures.
+pub struct Sampler {
+    shape: Shape,
+    tokens: Range<u32>,
+    workspace: Workspace,
+    protocol: Protocol,
+    exchange: Vec<u64>,
+    rounds: Rounds,
+    slots: Vec<Slot>,
+    admission: Box<dyn Pinned>,
+    masks: Box<dyn Pinned>,
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    /// Whether the card holds rules for it. Most requests have none.
+    is_ruled: bool,
+    /// Until the tile with its draw comes.
+    mask: Option<Mask>,
+    /// Its place among that tile's masks.
+    mask_row: Option<u32>,
+}
+
+/// The rows of one call.
+struct Tile<'a> {
+    device: &'a dyn Device,
+    rounds: &'a mut Rounds,
+    tasks: &'a [Task],
+    slots: &'a [Slot],
+}
+
+impl Sampler {
+    /// `workspace` has [`workspace_bytes`], and `logits` is where the head leaves each tile, in rows of `shape.width`.
+    pub fn new(device: &dyn Device, shape: Shape, rank: usize, workspace: Span, logits: Span) -> Result<Self, Fault> {
+        let (workspace, [.., admission, masks]) = (Workspace::new(&shape, workspace), layout::staging(&shape));
+        Ok(Self {
+            shape,
+            tokens: shape.tokens(rank),
+            workspace,
+            protocol: Protocol::new(&shape),
+            exchange: vec![0; Exchange::words(&shape)],
+            rounds: Rounds::new(device, shape, rank, workspace, logits).map_err(fault)?,
+            slots: vec![Slot::default(); shape.slots],
+            admission: device.pinned(admission).map_err(fault)?,
+            masks: device.pinned(masks).map_err(fault)?,
+        })
+    }
+
+    /// A batch takes one round or ten, so each pass is a graph of its own.
+    pub fn capture(&mut self, device: &dyn Device) -> Result<(), Fault> {
+        self.rounds.capture(device).map_err(fault)
+    }
+
+    pub fn admit(&mut self, _: &dyn Device, admission: &Admission) -> Result<(), Fault> {
+        self.protocol.admit(admission);
+        let (slot, seen_bytes) = (admission.slot as usize, layout::seen_bytes(&self.shape));
+        let (rules, seen) = self.admission.bytes().map_err(fault)?.split_at_mut(size_of::<Rules>());
+        let rules: &mut Rules = from_bytes_mut(rules);
+        rules.admit(admission, self.tokens.start, &mut cast_slice_mut(seen)[..self.tokens.len()]);
+        let (is_ruled, has_history) = (rules.apply_from(admission.prompt_tokens), rules.has_penalties());
+        self.slots[slot] = Slot { is_ruled, ..Slot::default() };
+        if is_ruled {
+            let place = self.workspace.rules.part(slot * size_of::<Rules>(), size_of::<Rules>());
+            self.admission.upload(0, place).map_err(fault)?;
+        }
+        if has_history {
+            let place = self.workspace.seen.part(slot * seen_bytes, seen_bytes);
+            self.admission.upload(size_of::<Rules>(), place).map_err(fault)?;
+        }
+        Ok(())
+    }
+
+    /// Limits the slot's next draw to the tokens of `mask`.
+    pub fn restrict(&mut self, _: &dyn Device, slot: u32, mask: &Mask) -> Result<(), Fault> {
+        self.slots[slot as usize].mask = Some(mask.clone());
+        Ok(())
+    }
+
+    pub fn last_drawn(&self, slot: u32) -> u32 {
+        self.protocol.last_drawn(slot)
+    }
+
+    /// Appends an answer for each task. Task `i` is about row `i` of the logits, which may still be in the queue.
+    pub fn sample(
+        &mut self,
+        device: &dyn Device,
+        tasks: &[Task],
+        collective: &mut dyn Collective,
+        answers: &mut Vec<Answer>,
+    ) -> Result<Traffic, Fault> {
+        assert!(tasks.len() <= self.shape.rows, "{} tasks for {:?}", tasks.len(), self.shape);
+        self.send_masks(tasks).map_err(fault)?;
+        let mut tile = Tile { device, rounds: &mut self.rounds, tasks, slots: &self.slots };
+        let mut exchange = Exchange { collective, buffer: &mut self.exchange, traffic: Traffic::default() };
+        self.protocol.run(tasks, &mut tile, &mut exchange, answers)?;
+        let ruled = drawing(tasks).filter(|&slot| self.slots[slot as usize].is_ruled);
+        self.rounds
+            .record(device, ruled.map(|slot| Query::drawn(slot, self.protocol.last_drawn(slot))))
+            .map_err(fault)?;
+        Ok(exchange.traffic)
+    }
+
+    /// This rank's bits of all of them travel in one copy, and are gathered while the model runs.
+    fn send_masks(&mut self, tasks: &[Task]) -> plimsoll_cuda_driver::Result<()> {
+        let (bytes, mut count) = (layout::mask_bytes(&self.shape), 0);
+        for slot in drawing(tasks) {
+            let Slot { mask, mask_row, .. } = &mut self.slots[slot as usize];
+            *mask_row = mask.is_some().then_some(count as u32);
+            let Some(mask) = mask.take() else { continue };
+            let words = cast_slice_mut::<u8, u32>(&mut self.masks.bytes()?[count * bytes..][..bytes]);
+            words.iter_mut().zip(self.tokens.clone().step_by(32)).for_each(|(word, at)| *word = mask.word_from(at));
+            count += 1;
+        }
+        if count == 0 { Ok(()) } else { self.masks.upload(0, self.workspace.masks.first(count * bytes)) }
+    }
+}
+
+impl Passes for Tile<'_> {
+    type Error = Fault;
+
+    fn survey(&mut self, surveys: &[Survey], replies: &mut [u64]) -> Result<(), Fault> {
+        self.ask(Pass::Survey, surveys, replies)
+    }
+
+    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Fault> {
+        self.ask(Pass::Tally, tallies, replies)
+    }
+}
+
+impl Tile<'_> {
+    fn ask<Q>(&mut self, pass: Pass, questions: &[Q], replies: &mut [u64]) -> Result<(), Fault>
+    where
+        Q: shard::Query + Copy + Into<Query>,
+    {
+        let mut end = 0;
+        let queries = questions.iter().map(|&question| {
+            let mut query: Query = question.into();
+            (query.reply, end) = (end, end + question.words() as u32);
+            if let Task::Draw { slot, position, .. } = self.tasks[query.row as usize] {
+                let Slot { is_ruled, mask_row, .. } = self.slots[slot as usize];
+                query.slot = if is_ruled { slot } else { NONE };
+                (query.mask, query.position) = (mask_row.unwrap_or(NONE), position);
+            }
+            query
+        });
+        self.rounds.ask(self.device, pass, queries, replies).map_err(fault)
+    }
+}
+
+fn drawing(tasks: &[Task]) -> impl Iterator<Item = u32> {
+    tasks.iter().filter_map(|task| if let Task::Draw { slot, .. } = *task { Some(slot) } else { None })
+}
+
+fn fault(error: plimsoll_cuda_driver::Error) -> Fault {
+    Fault::Device(error.to_string())
+}

@@ -1,0 +1,197 @@
+//! Runs test graphs on a platform's cards: for their logits, or for a kernel's speed.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use plimsoll_cards::Card;
+use plimsoll_conformance::{Case, Half, LENGTHS, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
+use plimsoll_cuda_driver::{Device, Group, Matmul, Number, Platform};
+use plimsoll_engine::Fault;
+use plimsoll_graph::Graph;
+use plimsoll_planner::{MIB, RankPlan, StepLimits};
+
+use crate::backend::Grain;
+use crate::layout::{BF16, Scratch};
+use crate::{Cuda, CudaSizing, Options, fault};
+
+/// The format of the 16-bit cache, for [`plimsoll_conformance::expected`].
+pub const HALF: Half = Half::Bf16;
+/// What rounding every activation to BF16 adds to a case's error.
+const ROUNDING: f32 = 0.1;
+/// More than any card's L2 cache, in rows of this many values.
+const BALLAST_BYTES: usize = 256 * MIB as usize;
+const BALLAST_WIDTH: usize = 4096;
+const MINIATURE: Grain = Grain { staging_bytes: 80 << 10, multiprocessors: 4 };
+const TIMED_RUNS: usize = 10;
+
+/// One way to run a graph.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub platform: &'a dyn Platform,
+    /// Each takes a card, from this one on.
+    pub ranks: usize,
+    pub first_card: usize,
+    pub graphs: bool,
+    pub in_place: bool,
+    /// Whether to cut work up as for a tiny card, so that small graphs reach the kernels that large ones use.
+    pub miniature: bool,
+    pub step_tokens: usize,
+    /// For the chunks' sizes and the pages' order.
+    pub seed: u64,
+}
+
+/// A kernel's best time for one step, and the work in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub seconds: f64,
+    pub operations: f64,
+    /// Of weights, cache and activations, each counted once.
+    pub bytes: f64,
+}
+
+/// Random weights cannot fail to be read.
+struct Unloaded(Fault);
+
+impl<'a> Setup<'a> {
+    pub fn new(platform: &'a dyn Platform) -> Self {
+        Self {
+            platform,
+            ranks: 1,
+            first_card: 0,
+            graphs: true,
+            in_place: true,
+            miniature: true,
+            step_tokens: 256,
+            seed: 0,
+        }
+    }
+
+    pub fn tolerance(&self, case: &Case) -> f32 {
+        case.tolerance + ROUNDING
+    }
+
+    /// The largest error of any sequence against what is [`plimsoll_conformance::expected`].
+    pub fn error(&self, graph: &Graph, expected: &[Logits]) -> Result<f32, Fault> {
+        let logits = self.logits(graph, &Traffic::sequences(&LENGTHS, graph.vocab))?;
+        Ok(plimsoll_conformance::error(&logits.concat(), &expected.concat()))
+    }
+
+    /// Each sequence's logits, from random weights and on poisoned memory.
+    pub fn logits(&self, graph: &Graph, sequences: &[Vec<u32>]) -> Result<Vec<Logits>, Fault> {
+        let id = (self.ranks > 1).then(|| self.platform.group_id()).transpose().map_err(fault)?;
+        let devices: Vec<_> = (0..self.ranks).map(|rank| self.open(rank)).collect::<Result<_, _>>()?;
+        let shard = |rank: usize, device: Arc<dyn Device>| {
+            let group = id.map(|id| Group { id, rank, ranks: self.ranks, timeout: Duration::from_secs(300) });
+            group.map_or(Ok(()), |group| device.join(group)).map_err(fault)?;
+            self.shard(Arc::clone(&device), graph, sequences, rank).inspect_err(|_| device.abandon())
+        };
+        let shards = thread::scope(|scope| {
+            let ranks: Vec<_> = (0..).zip(devices).map(|(rank, it)| scope.spawn(move || shard(rank, it))).collect();
+            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect::<Result<Vec<_>, Fault>>()
+        })?;
+        Ok(join_shards(&shards, graph.vocab))
+    }
+
+    /// Times the last node before the head, on the last `rows` tokens of a sequence of `length`. Before each run, a
+    /// product over other weights empties the card's cache, as the other layers of a model would.
+    pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<Timing, Fault> {
+        let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, ..*self });
+        let (ballast, sequences) = (ballast(&*device).map_err(fault)?, Traffic::sequences(&[length], graph.vocab));
+        let (mut cuda, mut traffic) = setup.start(Arc::clone(&device), graph, &sequences, 0, None)?;
+        // The context's values do not affect the time, so it is skipped and left as zeros.
+        cuda.fill(0)?;
+        traffic.step(length - rows, || length);
+        let Scheduled { step, .. } = traffic.step(rows, || rows);
+        cuda.forward(&step, &[])?;
+        let (node, mut best) = (cuda.plan().graph.nodes.len() - 2, Duration::MAX);
+        for _ in 0..if device.properties().simulated { 1 } else { TIMED_RUNS } {
+            device.matmul(&ballast).map_err(fault)?;
+            let mut queued = Ok(());
+            let time = device.time(&mut || {
+                queued = cuda.run_nodes(node..node + 1, 0..0);
+                Ok(())
+            });
+            best = best.min(queued.and(time.map_err(fault))?);
+        }
+        let card = card(&*device);
+        let (operations, bytes) =
+            work(&cuda.plan().graph, node, (length, rows), &CudaSizing { card: &card, graphs: false });
+        Ok(Timing { seconds: best.as_secs_f64(), operations, bytes })
+    }
+
+    /// One rank, loaded with random weights, and its steps.
+    pub fn start(
+        &self,
+        device: Arc<dyn Device>,
+        graph: &Graph,
+        sequences: &[Vec<u32>],
+        rank: usize,
+        shuffle: Option<&mut fastrand::Rng>,
+    ) -> Result<(Cuda, Traffic), Fault> {
+        let (card, limits) = (card(&*device), StepLimits { tokens: self.step_tokens, sequences: sequences.len() });
+        let sizing = CudaSizing { card: &card, graphs: self.graphs };
+        let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
+        let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let options = Options { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
+        let (plan, weights) = (RankPlan { pages, ..plan }, RandomWeights::new(graph));
+        let mut cuda = match self.miniature {
+            true => Cuda::with_grain(device, plan, options, MINIATURE)?,
+            false => Cuda::new(device, plan, options)?,
+        };
+        cuda.load(&|tensor, rows, columns, out| weights.read(tensor, rows, columns, out))
+            .map_err(|Unloaded(fault)| fault)?;
+        cuda.device().seal();
+        if self.graphs {
+            cuda.warm_up()?;
+            cuda.capture()?;
+        }
+        cuda.fill(0xff)?;
+        Ok((cuda, traffic))
+    }
+
+    fn shard(
+        &self,
+        device: Arc<dyn Device>,
+        graph: &Graph,
+        sequences: &[Vec<u32>],
+        rank: usize,
+    ) -> Result<Vec<Logits>, Fault> {
+        let mut rng = fastrand::Rng::with_seed(self.seed);
+        let (mut cuda, mut traffic) = self.start(device, graph, sequences, rank, Some(&mut rng))?;
+        traffic.drive(self.step_tokens, &mut rng, |step, rows| cuda.logits(step, rows))
+    }
+
+    fn open(&self, rank: usize) -> Result<Arc<dyn Device>, Fault> {
+        self.platform.open(self.first_card + rank).map_err(fault)
+    }
+}
+
+impl From<Fault> for Unloaded {
+    fn from(fault: Fault) -> Self {
+        Self(fault)
+    }
+}
+
+impl From<Infallible> for Unloaded {
+    fn from(never: Infallible) -> Self {
+        match never {}
+    }
+}
+
+fn card(device: &dyn Device) -> Card {
+    let properties = device.properties();
+    Card { capability: properties.capability, ..Card::with_total(Some(&properties.name), properties.total_bytes) }
+}
+
+/// A product that only reads.
+fn ballast(device: &dyn Device) -> plimsoll_cuda_driver::Result<Matmul> {
+    let inputs = BALLAST_WIDTH;
+    let outputs = if device.properties().simulated { 8 } else { BALLAST_BYTES / (inputs * BF16) };
+    let parts = [inputs * BF16, outputs * inputs * BF16, outputs * BF16, 4 * MIB as usize];
+    let mut room = Scratch(device.arena(crate::layout::scratch_bytes(&parts))?);
+    device.fill(room.0, 0)?;
+    let [x, weight, out, workspace] = parts.map(|bytes| room.take(bytes));
+    Ok(Matmul { rows: 1, inputs, outputs, x, weight, bias: None, added: None, out, number: Number::Bf16, workspace })
+}

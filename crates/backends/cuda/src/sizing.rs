@@ -1,0 +1,61 @@
+//! What a rank needs on a card, worked out without one.
+
+use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
+use plimsoll_planner::{MIB, Sizing, StepLimits};
+
+use crate::layout::{ALIGNMENT, BF16, Packing, WORD, head_block_bytes, scratch_bytes};
+use crate::ops::{attention, conv, exchange, experts, linear};
+use crate::{CudaSizing, sampler};
+
+impl Sizing for CudaSizing<'_> {
+    /// cuBLASLt adds to its output, but has no norm before it and no gate after.
+    fn fusions(&self) -> Fusions {
+        Fusions { add_into_linear: true, ..Fusions::default() }
+    }
+
+    fn weight_bytes(&self, weight: &Weight) -> u64 {
+        Packing::of(weight).bytes().next_multiple_of(ALIGNMENT) as u64
+    }
+
+    fn element_bytes(&self, element: Element) -> u64 {
+        element_bytes(element) as u64
+    }
+
+    fn scratch_bytes(&self, graph: &Graph, node: &Node, limits: StepLimits) -> u64 {
+        let (rows, input) = (limits.rows(node.output.rows), || graph[node.inputs[0]].width);
+        let workspace = if self.card.capability >= (9, 0) { 32 } else { 4 } * MIB as usize;
+        let bytes = match node.op {
+            Op::Linear(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, false, workspace)),
+            Op::Head(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, true, workspace)),
+            Op::Attention(op) => scratch_bytes(&attention::scratch(op, limits)),
+            Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),
+            Op::Conv(op) => scratch_bytes(&[conv::scratch(&graph[op.taps], rows)]),
+            Op::ReduceScatter { piece } => scratch_bytes(&[exchange::scratch(rows, piece, graph.ranks)]),
+            Op::AllGather { .. } => scratch_bytes(&[exchange::scratch(rows, input(), graph.ranks)]),
+            _ => 0,
+        };
+        bytes as u64
+    }
+
+    fn head_block_bytes(&self, attention: Attention) -> u64 {
+        head_block_bytes(attention) as u64
+    }
+
+    fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize {
+        let Op::Conv(op) = node.op else { return 0 };
+        graph[op.taps].rows().div_ceil(conv::plane_channels(&graph[op.taps], plane_bytes))
+    }
+
+    fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64 {
+        sampler::workspace_bytes(&sampler::shape(graph, limits))
+    }
+
+    /// NCCL reads and writes the arena. Its own buffers are among the overheads.
+    fn collective_bytes(&self, _: usize) -> u64 {
+        0
+    }
+}
+
+pub(crate) fn element_bytes(element: Element) -> usize {
+    if element == Element::Activation { BF16 } else { WORD }
+}

@@ -1,0 +1,212 @@
+//! The kernels against the reference, on the simulated device.
+
+#![cfg(feature = "cuda-sim")]
+
+use std::sync::Arc;
+
+use plimsoll_conformance::{
+    Case, LENGTHS, Logits, Scale, Traffic, aligned_cases, cases, error, packed_cases, random_graph, reference,
+    reference_in_bf16,
+};
+use plimsoll_cuda::check;
+use plimsoll_cuda::selftest::{HALF, Setup};
+use plimsoll_cuda_driver::Platform;
+use plimsoll_graph::{Code, Graph, Op, Packed, WeightType};
+use plimsoll_scheduler::{PageCopy, Step};
+
+/// Against a reference that rounds its activations too, an FP8 cache and int8 weights keep to it as well.
+const TOLERANCE: f32 = 0.075;
+
+fn platform(seed: u64) -> Arc<dyn Platform> {
+    plimsoll_cuda_driver::simulated(3, 1 << 30, seed)
+}
+
+fn case(name: &str) -> Case {
+    cases(Scale::Awkward).into_iter().chain(aligned_cases()).find(|case| case.name == name).unwrap()
+}
+
+fn expected(graph: &Graph, sequences: &[Vec<u32>]) -> Logits {
+    sequences.iter().flat_map(|tokens| reference_in_bf16(graph, tokens)).collect()
+}
+
+fn agree(cases: Vec<Case>, lengths: &[usize]) {
+    for (seed, case) in (0..).zip(cases) {
+        let (graph, platform) = (case.shardable(), platform(seed));
+        let sequences = Traffic::sequences(lengths, graph.vocab);
+        let expected = expected(&graph, &sequences);
+        for (ranks, graphs) in [(1, seed % 2 == 0), (2, seed % 2 == 1)] {
+            let setup = Setup { ranks, graphs, seed: ranks as u64, ..Setup::new(&*platform) };
+            let error = error(&setup.logits(&graph, &sequences).unwrap().concat(), &expected);
+            // The reference does not round weights to 4 bits.
+            let tolerance = if case.name.starts_with("int4") { case.tolerance } else { TOLERANCE };
+            assert!(error <= tolerance, "{} on {ranks} ranks: {error}", case.name);
+        }
+    }
+}
+
+#[test]
+fn every_kernel_agrees_with_the_reference_at_awkward_sizes() {
+    let attends = |case: &Case| case.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention(_)));
+    let (long, short) = cases(Scale::Awkward).into_iter().partition(attends);
+    agree(long, &LENGTHS);
+    agree(short, &[1, 32, 45]);
+}
+
+#[test]
+fn every_kernel_agrees_with_the_reference_at_aligned_sizes() {
+    agree(aligned_cases(), &[1, 32, 150]);
+}
+
+#[test]
+fn packed_weights_agree_with_the_reference_with_few_rows_and_with_many() {
+    agree(packed_cases(Scale::Awkward), &[3]);
+    agree(packed_cases(Scale::Awkward), &[1, 32, 70]);
+}
+
+/// Some graphs magnify every rounding, so the yardstick is what BF16 does to the reference itself. Where a rounding
+/// turns a close choice of experts, a token is simply another, so there only the middle row's error counts.
+#[test]
+fn a_random_graph_agrees_with_the_reference_and_reuse_changes_no_bit() {
+    for seed in 0..36 {
+        let (graph, platform) = (random_graph(seed), platform(seed));
+        let (ranks, graphs) = (1 + seed as usize % 3, seed % 2 == 0);
+        let setup = Setup { ranks, graphs, step_tokens: 24, seed, ..Setup::new(&*platform) };
+        let sequences = Traffic::sequences(&[3, 7, 30], graph.vocab);
+        let got = setup.logits(&graph, &sequences).unwrap().concat();
+        let exact: Logits = sequences.iter().flat_map(|tokens| reference(&graph, tokens, HALF)).collect();
+        let [ours, theirs] = [&got, &expected(&graph, &sequences)].map(|logits| {
+            let rows = logits.iter().zip(&exact).map(|(row, exact)| error(&vec![row.clone()], &vec![exact.clone()]));
+            let mut errors: Vec<f32> = rows.collect();
+            errors.sort_by(f32::total_cmp);
+            [errors[errors.len() / 2], errors[errors.len() - 1]]
+        });
+        let routes = graph.nodes.iter().any(|node| matches!(node.op, Op::Route(_)));
+        let worst_holds = if routes { ours[1].is_finite() } else { ours[1] <= 4.0 * theirs[1] };
+        assert!(ours[0] <= 2.0 * theirs[0] && worst_holds, "seed {seed}: {ours:?} against {theirs:?}");
+        assert!(Setup { in_place: false, ..setup }.logits(&graph, &sequences).unwrap().concat() == got, "seed {seed}");
+    }
+}
+
+/// Batches of 19 down to 1, most of which their graphs pad, beside one context that is cut into segments.
+#[test]
+fn decoding_agrees_with_the_reference_at_every_batch() {
+    for name in [
+        "RoPE + attention",
+        "window + relative bias",
+        "convolution",
+        "gated delta rule",
+        "routed experts",
+        "int8 norm + SwiGLU",
+    ] {
+        let (case, platform) = (case(name), platform(0));
+        let lengths: Vec<usize> = (1..19).chain([300]).collect();
+        let (sequences, setup) =
+            (Traffic::sequences(&lengths, case.graph.vocab), Setup { step_tokens: 300, ..Setup::new(&*platform) });
+        let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &case.graph, &sequences, 0, None).unwrap();
+        let mut prompts = [0; 18].into_iter().chain([281]);
+        cuda.forward(&traffic.step(300, || prompts.next().unwrap()).step, &[]).unwrap();
+        let mut got = vec![Logits::new(); sequences.len()];
+        while !traffic.is_done() {
+            let scheduled = traffic.step(300, || 1);
+            let rows = cuda.logits(&scheduled.step, &Vec::from_iter(0..scheduled.owners.len() as u32)).unwrap();
+            rows.into_iter().zip(scheduled.owners).for_each(|(row, owner)| got[owner].push(row));
+        }
+        let mut expected = expected(&case.graph, &sequences);
+        let end = expected.len() - 19;
+        expected.drain(end - 281..end);
+        let error = error(&got.concat(), &expected);
+        assert!(error <= TOLERANCE, "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_sequence_goes_on_from_copies_of_another_ones_pages() {
+    for name in ["heads of 64", "convolution", "gated delta rule"] {
+        let (graph, platform) = (case(name).graph, platform(0));
+        let sequences = vec![Traffic::sequences(&[22], graph.vocab).remove(0); 3];
+        let setup = Setup::new(&*platform);
+        let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+        let mut takes = [21, 0, 0, 0, 21, 21].into_iter();
+        let [ran, skipped] = [(); 2].map(|()| traffic.step(64, || takes.next().unwrap()).step);
+        cuda.forward(&ran, &[]).unwrap();
+        // The third sequence's pages are copied from the second's, so the order matters.
+        let chain = ran.pages.iter().chain(&skipped.pages).zip(&skipped.pages);
+        let copies = chain.map(|(&from, &to)| PageCopy { from, to }).collect();
+        let rows = cuda.logits(&Step { copies, ..traffic.step(64, || 1).step }, &[0, 1, 2]).unwrap();
+        assert!(rows[0] == rows[1] && rows[0] == rows[2], "{name}");
+    }
+}
+
+/// Each height of step takes another kernel, or splits its sums.
+#[test]
+fn our_own_products_agree_with_the_reference_at_the_edges_of_their_tiles() {
+    let packed = |code, group, zeros| Some(WeightType::Packed(Packed { code, group: Some(group), zeros }));
+    for (name, stored) in [
+        ("int8 MLP", None),
+        ("int8 MLP", packed(Code::Uint4, 48, true)),
+        ("experts of many rows", None),
+        ("int8 experts of many rows", None),
+        ("int8 experts of many rows", packed(Code::Fp4, 32, false)),
+    ] {
+        let (mut graph, platform, heights) = (case(name).graph, platform(0), [1, 8, 9, 16, 17, 64, 65, 129]);
+        // The first weight is the embedding.
+        for weight in graph.weights.iter_mut().skip(1).filter(|weight| weight.stored == WeightType::Int8) {
+            weight.stored = stored.unwrap_or(weight.stored);
+        }
+        let sequences = Traffic::sequences(&[heights.iter().sum()], graph.vocab);
+        let setup = Setup { graphs: false, ..Setup::new(&*platform) };
+        let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+        let mut expected = expected(&graph, &sequences);
+        for height in heights {
+            let got = cuda.logits(&traffic.step(height, || height).step, &Vec::from_iter(0..height as u32)).unwrap();
+            let error = error(&got, &expected.drain(..height).collect());
+            assert!(error <= TOLERANCE, "{name} as {stored:?}, {height} rows: {error}");
+        }
+    }
+}
+
+#[test]
+fn experts_take_a_long_step_in_tiles() {
+    let (case, platform) = (case("sink experts"), platform(0));
+    let (sequences, setup) =
+        (Traffic::sequences(&[2100], 53), Setup { step_tokens: 2100, graphs: false, ..Setup::new(&*platform) });
+    let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &case.graph, &sequences, 0, None).unwrap();
+    let rows = [0, 2047, 2048, 2099];
+    let got = cuda.logits(&traffic.step(2100, || 2100).step, &rows).unwrap();
+    let error = error(&got, &reference(&case.graph, &rows.map(|row| sequences[0][row as usize]), HALF));
+    assert!(error <= TOLERANCE, "{error}");
+}
+
+#[test]
+fn a_kernel_is_timed_against_its_work() {
+    let timing = Setup::new(&*platform(0)).time(&case("heads of 64").graph, (64, 1)).unwrap();
+    // Two heads of 64 take 64 keys and as many values, from four blocks each.
+    assert_eq!(timing.operations, f64::from(2 * 2 * 64 * 2 * 64));
+    assert!(timing.bytes > f64::from(2 * 4 * 4096) && timing.seconds > 0.0);
+}
+
+#[test]
+fn recurrent_keys_too_large_for_the_registers_are_refused() {
+    let mut graph = case("delta heads of 128").graph;
+    check(&graph).unwrap();
+    for node in &mut graph.nodes {
+        if let Op::Delta(delta) = &mut node.op {
+            delta.key_dim = 129;
+        }
+    }
+    let message = check(&graph).unwrap_err().to_string();
+    assert!(message.contains("129 dimensions") && message.contains("--device cpu"), "{message}");
+}
+
+#[test]
+fn heads_too_large_for_the_kernels_are_refused() {
+    let mut graph = case("heads of 256").graph;
+    check(&graph).unwrap();
+    for node in &mut graph.nodes {
+        if let Op::Attention(attention) = &mut node.op {
+            attention.head_dim = 1026;
+        }
+    }
+    let message = check(&graph).unwrap_err().to_string();
+    assert!(message.contains("1026 dimensions") && message.contains("--device cpu"), "{message}");
+}

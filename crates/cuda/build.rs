@@ -1,6 +1,0 @@
-#[path = "../gpu/embed.rs"]
-mod embed;
-
-fn main() {
-    embed::kernels("kernels", "kernels");
-}

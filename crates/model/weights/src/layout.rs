@@ -1,0 +1,201 @@
+//! Which tensors stand for a matrix in each spelling, and the types and shapes that they must have.
+
+use plimsoll_families::{Scheme, Spelling};
+use plimsoll_graph::Code;
+use plimsoll_hub::{Error, Weights};
+
+use crate::grid::{Grid, Order};
+use crate::matrix::{Float, Floats, Integers, Matrix};
+
+const WIDE_FLOATS: [&str; 3] = ["F32", "F16", "BF16"];
+const POWERS: [&str; 2] = ["U8", "F8_E8M0"];
+
+/// One matrix of the model, or a stack of experts.
+struct Finder<'a> {
+    weights: &'a Weights,
+    name: &'a str,
+    scheme: Scheme,
+    experts: &'a [usize],
+    rows: usize,
+    columns: usize,
+    /// The rows and columns of its scales.
+    blocks: usize,
+    groups: usize,
+}
+
+pub(crate) fn has_codes(weights: &Weights, name: &str) -> bool {
+    let others = [format!("{name}_packed"), format!("{name}_blocks"), sibling(name, "qweight")];
+    weights.type_name(name).is_some_and(|stored| !WIDE_FLOATS.contains(&stored))
+        || others.iter().any(|other| weights.shape(other).is_some())
+}
+
+/// `shape` has at least two dimensions.
+pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Scheme) -> Result<Matrix, Error> {
+    let (experts, &[rows, columns]) = shape.split_last_chunk().expect("it is a matrix");
+    let (blocks, groups) = (scheme.rows.map_or(1, |height| rows.div_ceil(height)), scheme.packed().groups(columns));
+    let finder = Finder { weights, name, scheme, experts, rows, columns, blocks, groups };
+    match scheme.spelling {
+        Spelling::Awq | Spelling::Gptq { .. } if !experts.is_empty() => Err(Error::BadInput(format!(
+            "tensor {name:?} stacks its experts, which AWQ and GPTQ cannot; use a checkpoint with tensors for each"
+        ))),
+        Spelling::Awq | Spelling::Gptq { .. } => finder.transposed(),
+        Spelling::Blocks => finder.blocks(),
+        Spelling::Beside | Spelling::BitsAndBytes => finder.beside(),
+    }
+}
+
+fn sibling(name: &str, last: &str) -> String {
+    format!("{}.{last}", name.trim_end_matches(".weight"))
+}
+
+impl Finder<'_> {
+    /// AWQ and GPTQ.
+    fn transposed(&self) -> Result<Matrix, Error> {
+        let (rows, columns, bits) = (self.rows, self.columns, self.scheme.bits);
+        let (codes_shape, orders, offset) = match self.scheme.spelling {
+            Spelling::Gptq { zero_offset } => {
+                ([self.words(columns), rows], [Order::ColumnWords, Order::Columns], zero_offset)
+            }
+            _ => ([columns, self.words(rows)], [Order::Awq; 2], 0),
+        };
+        let [codes, zeros, scales, order] = ["qweight", "qzeros", "scales", "g_idx"].map(|it| sibling(self.name, it));
+        let codes = Integers { grid: self.grid(codes, &["I32"], codes_shape, bits, orders[0])?, offset: 0 };
+        let scales = self.floats(scales, &WIDE_FLOATS, [self.groups, rows], Order::Columns)?;
+        let mut matrix = self.matrix(codes, scales);
+        let grid = self.grid(zeros, &["I32"], [self.groups, self.words(rows)], bits, orders[1])?;
+        // A symmetric checkpoint's are all the middle code, though not all tools agree on how to write that.
+        if self.scheme.zeros {
+            matrix.zeros = Some(Integers { grid, offset });
+        } else {
+            matrix.others.push(grid.tensor);
+        }
+        if self.weights.shape(&order).is_some() {
+            self.check_order(&order)?;
+            matrix.others.push(order);
+        }
+        Ok(matrix)
+    }
+
+    /// The tensor gives each column's group.
+    fn check_order(&self, tensor: &str) -> Result<(), Error> {
+        self.weights.check_stored(tensor, &["I32"], &[self.columns])?;
+        let mut bytes = vec![0; 4 * self.columns];
+        self.weights.read_bytes(tensor, bytes.len(), 0..1, 0..bytes.len(), &mut bytes)?;
+        let mut groups = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).enumerate();
+        if groups.all(|(column, group)| group == self.scheme.group.map_or(0, |width| column / width)) {
+            return Ok(());
+        }
+        Err(Error::BadInput(format!(
+            "tensor {tensor:?} reorders the columns, which is activation ordering, and Plimsoll does not implement it; \
+             use a checkpoint that was made without `desc_act`"
+        )))
+    }
+
+    fn blocks(&self) -> Result<Matrix, Error> {
+        let [codes, scales] = ["_blocks", "_scales"].map(|ending| format!("{}{ending}", self.name));
+        self.weights.check_stored(&codes, &["U8"], &[self.experts, &[self.rows, self.groups, 16]].concat())?;
+        let grid = Grid { tensor: codes, bits: 4, lines: self.rows, line_bytes: self.groups * 16, order: Order::Rows };
+        Ok(self
+            .matrix(Integers { grid, offset: 0 }, self.floats(scales, &POWERS, [self.rows, self.groups], Order::Rows)?))
+    }
+
+    /// FP8, compressed-tensors and ModelOpt.
+    fn beside(&self) -> Result<Matrix, Error> {
+        let (code, codes) = (self.scheme.packed().code, self.named(&["", "_packed"]));
+        let floats = |types, width| {
+            Ok(Integers {
+                grid: self.grid(codes.clone(), types, [self.rows, width], code.bits(), Order::Rows)?,
+                offset: 0,
+            })
+        };
+        let codes = match code {
+            Code::Fp8 => floats(&["F8_E4M3"], self.columns),
+            Code::Fp4 => floats(&["U8"], self.columns.div_ceil(2)),
+            _ => self.integers(codes.clone(), [self.rows, self.columns], Order::Rows),
+        }?;
+        let is_nvfp4 = code == Code::Fp4 && self.scheme.group == Some(16);
+        let types: &[&str] = match code {
+            Code::Fp4 if is_nvfp4 => &["F8_E4M3"],
+            Code::Fp4 => &POWERS,
+            Code::Fp8 => &[&WIDE_FLOATS[..], &POWERS].concat(),
+            _ => &WIDE_FLOATS,
+        };
+        let (scales, shape) = (self.named(&["_scale", "_scale_inv", ".scale"]), [self.blocks, self.groups]);
+        let mut matrix = self.matrix(codes, self.floats(scales, types, shape, Order::Rows)?);
+        if is_nvfp4 {
+            let global = self.named(&["_scale_2", "_global_scale", ".scale2"]);
+            let divides = global.ends_with("_global_scale");
+            matrix.global = Some((self.floats(global, &WIDE_FLOATS, [1, 1], Order::Rows)?, divides));
+        }
+        let zeros = self.named(&["_zero_point"]);
+        if self.scheme.zeros {
+            matrix.zeros = Some(self.integers(zeros, shape, Order::RowWords)?);
+        } else if self.is_all_zeros(&zeros, shape) {
+            matrix.others.push(zeros);
+        }
+        Ok(matrix)
+    }
+
+    /// Early versions of compressed-tensors wrote zero points for symmetric formats too.
+    fn is_all_zeros(&self, tensor: &str, [rows, columns]: [usize; 2]) -> bool {
+        let shape = [self.experts, &[rows, columns]].concat();
+        self.weights.check_stored(tensor, &["I8", "F8_E4M3"], &shape).is_ok() && {
+            let mut bytes = vec![0; shape.iter().product()];
+            self.weights.read_bytes(tensor, bytes.len(), 0..1, 0..bytes.len(), &mut bytes).is_ok()
+                && bytes.iter().all(|&byte| byte == 0)
+        }
+    }
+
+    /// compressed-tensors has signed bytes, or codes in words.
+    fn integers(&self, tensor: String, [rows, columns]: [usize; 2], in_words: Order) -> Result<Integers, Error> {
+        if self.weights.type_name(&tensor) == Some("I8") {
+            let grid = self.grid(tensor, &["I8"], [rows, columns], 8, Order::Rows)?;
+            return Ok(Integers { grid, offset: self.scheme.packed().code.middle() });
+        }
+        let shape = if in_words == Order::Rows { [rows, self.words(columns)] } else { [self.words(rows), columns] };
+        // One expert's rows must not share a word with the next one's.
+        let fills_words = in_words == Order::Rows || self.experts.is_empty() || rows.is_multiple_of(8);
+        let types: &[&str] = if fills_words { &["I32", "I8"] } else { &["I8"] };
+        Ok(Integers { grid: self.grid(tensor, types, shape, self.scheme.bits, in_words)?, offset: 0 })
+    }
+
+    fn floats(&self, tensor: String, types: &[&str], shape: [usize; 2], order: Order) -> Result<Floats, Error> {
+        let (kind, bits) = match self.weights.type_name(&tensor) {
+            Some("F32") => (Float::F32, 32),
+            Some("F16") => (Float::F16, 16),
+            Some("BF16") => (Float::Bf16, 16),
+            Some("F8_E4M3") => (Float::E4m3, 8),
+            _ => (Float::E8m0, 8),
+        };
+        Ok(Floats { grid: self.grid(tensor, types, shape, bits, order)?, kind })
+    }
+
+    /// `shape` is one expert's, in the tensor's own elements.
+    fn grid(
+        &self,
+        tensor: String,
+        types: &[&str],
+        shape: [usize; 2],
+        bits: usize,
+        order: Order,
+    ) -> Result<Grid, Error> {
+        let element_bytes = self.weights.check_stored(&tensor, types, &[self.experts, &shape].concat())?;
+        Ok(Grid { tensor, bits, lines: shape[0], line_bytes: shape[1] * element_bytes, order })
+    }
+
+    fn matrix(&self, codes: Integers, scales: Floats) -> Matrix {
+        let Self { scheme, rows, columns, .. } = *self;
+        let all_rows = self.experts.iter().product::<usize>() * rows;
+        Matrix { scheme, rows, all_rows, columns, codes, scales, zeros: None, global: None, others: Vec::new() }
+    }
+
+    /// The matrix's name with whichever ending the checkpoint has, or else with the first.
+    fn named(&self, endings: &[&str]) -> String {
+        let name = |ending| format!("{}{ending}", self.name);
+        endings.iter().map(name).find(|name| self.weights.shape(name).is_some()).unwrap_or_else(|| name(&endings[0]))
+    }
+
+    fn words(&self, codes: usize) -> usize {
+        (codes * self.scheme.bits).div_ceil(32)
+    }
+}

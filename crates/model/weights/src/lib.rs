@@ -1,0 +1,120 @@
+//! A checkpoint's tensors under the names and shapes that a model gives them, however they are quantised.
+
+mod grid;
+mod layout;
+mod matrix;
+
+pub use crate::matrix::reading_bytes;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use plimsoll_families::{Model, Quantization, Spelling};
+use plimsoll_graph::{Values, WeightType};
+use plimsoll_hub::{Error, Weights};
+
+use crate::grid::Files;
+use crate::matrix::Matrix;
+
+/// How the names end of what only engines that quantise activations or the cache need, and of repeated shapes.
+const NEEDLESS: [&str; 16] = [
+    "input_scale",
+    "input_scale_ub",
+    "input_global_scale",
+    "input_zero_point",
+    "input_amax",
+    "activation_scale",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".weight_shape",
+    ".original_shape",
+];
+
+/// Any number of threads may read at once.
+pub struct Tensors {
+    files: Files,
+    quantised: HashMap<String, Matrix>,
+}
+
+/// Whether the checkpoint has this tensor, quantised or not.
+pub fn has(weights: &Weights, tensor: &str) -> bool {
+    weights.shape(tensor).is_some() || layout::has_codes(weights, tensor)
+}
+
+impl Tensors {
+    /// Checks the type and the shape of every tensor that the model reads.
+    pub fn open(weights: Weights, model: &Model) -> Result<Self, Error> {
+        let mut this = Self { files: Files::new(weights), quantised: HashMap::new() };
+        for weight in &model.graph.weights {
+            for (tensor, shape) in weight.tensors() {
+                match &model.quantization {
+                    Some(quantization) if shape.len() > 1 => this.add(&tensor, shape, weight.stored, quantization)?,
+                    _ => this.files.weights.check(&tensor, shape)?,
+                }
+            }
+        }
+        Ok(this)
+    }
+
+    /// The checkpoint's tensors, with those of a quantised matrix under that matrix's name.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let parts: HashSet<&str> = self.quantised.values().flat_map(Matrix::tensors).collect();
+        let is_needless = |name: &str| !self.quantised.is_empty() && NEEDLESS.iter().any(|end| name.ends_with(end));
+        let others = self.files.weights.names().filter(move |name| !parts.contains(name) && !is_needless(name));
+        others.filter(|name| !self.is_empty_bias(name)).chain(self.quantised.keys().map(String::as_str))
+    }
+
+    pub fn weights(&self) -> &Weights {
+        &self.files.weights
+    }
+
+    /// A quantised matrix may be read as plain values too.
+    pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Error> {
+        match (self.quantised.get(tensor), out) {
+            (Some(matrix), out) => matrix.read(&self.files, rows, columns, out),
+            (None, Values::Bf16(out)) => self.files.weights.read_bf16(tensor, rows, columns, out),
+            (None, Values::F32(out)) => self.files.weights.read_f32(tensor, rows, columns, out),
+            (None, Values::Packed(_)) => unreachable!("every packed weight's tensors were found quantised"),
+        }
+    }
+
+    fn add(&mut self, tensor: &str, shape: &[usize], stored: WeightType, config: &Quantization) -> Result<(), Error> {
+        let weights = &self.files.weights;
+        let scheme = config.scheme_if_quantised(tensor).filter(|_| layout::has_codes(weights, tensor));
+        if let WeightType::Packed(packed) = stored
+            && scheme.is_none_or(|scheme| scheme.packed() != packed)
+        {
+            if weights.shape(tensor).is_none() {
+                weights.check(tensor, shape)?;
+            }
+            return Err(Error::BadInput(format!(
+                "tensor {tensor:?} is not quantised as config.json's `quantization_config` says; use the config.json \
+                 that was saved with these weights, or add this module to its `modules_to_not_convert`"
+            )));
+        }
+        match scheme {
+            None => weights.check(tensor, shape),
+            Some(_) if self.quantised.contains_key(tensor) => Ok(()),
+            Some(scheme) => {
+                let matrix = layout::find(weights, tensor, shape, scheme)?;
+                self.quantised.insert(tensor.into(), matrix);
+                Ok(())
+            }
+        }
+    }
+
+    /// AutoGPTQ gives a bias of zeros to each layer that has none.
+    fn is_empty_bias(&self, name: &str) -> bool {
+        let matrix = name.strip_suffix(".bias").and_then(|module| self.quantised.get(&format!("{module}.weight")));
+        matrix.filter(|matrix| matches!(matrix.scheme.spelling, Spelling::Gptq { .. })).is_some_and(|matrix| {
+            let mut bias = vec![0.0; matrix.rows];
+            self.files.weights.read_f32(name, 0..1, 0..matrix.rows, &mut bias).is_ok()
+                && bias.iter().all(|&value| value == 0.0)
+        })
+    }
+}

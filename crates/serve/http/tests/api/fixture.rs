@@ -1,0 +1,178 @@
+//! An engine that repeats each prompt, and a tokenizer whose ids are bytes.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use plimsoll_http::{Access, Caps, Config, FrontEnd, Limits, ServeError, Text};
+use plimsoll_request::{Candidate, Engine, Event, Finish, Logprobs, Request, Sink, Stats, Stopped, Ticket};
+use serde_json::{Map, Value, json};
+
+pub const LIMITS: Limits =
+    Limits { vocab: 300, weight_bytes: 0, max_model_len: 512, max_num_seqs: 4, caps: Caps::DEFAULT };
+
+/// A prompt that starts with `~` gets no answer, and its sink is kept.
+#[derive(Default)]
+pub struct Parrot {
+    pub last: Mutex<Option<Request>>,
+    pub held: Mutex<Vec<Box<dyn Sink>>>,
+    pub tickets: Arc<()>,
+    pub stopped: Mutex<Option<Stopped>>,
+}
+
+struct Claim {
+    _counted: Arc<()>,
+}
+
+impl Ticket for Claim {
+    fn stop(&self, _: u32) {}
+}
+
+impl Engine for Parrot {
+    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+        let ticket = Box::new(Claim { _counted: self.tickets.clone() });
+        *self.last.lock().unwrap() = Some(request.clone());
+        if request.prompt[0] == u32::from(b'~') {
+            self.held.lock().unwrap().push(sink);
+            return Ok(ticket);
+        }
+        let top = |width| (0..width).map(|rank| Candidate { token: 65 + rank, logprob: -0.5 }).collect();
+        let scores = |width: Option<u32>| width.map(|width| Logprobs { logprob: -2.0, rank: 7, top: top(width) });
+        (1..request.prompt.len())
+            .filter_map(|_| scores(request.prompt_logprobs))
+            .for_each(|it| sink.send(Event::Prompt(it)));
+        for choice in 0..request.choices {
+            let mut reason = Finish::Length;
+            for &token in request.prompt.iter().cycle().take(request.max_tokens as usize) {
+                sink.send(Event::Token { choice, token, logprobs: scores(request.logprobs) });
+                if request.sampling.stop_tokens.contains(&token) {
+                    reason = Finish::Stop;
+                    break;
+                }
+            }
+            sink.send(Event::Finished { choice, reason });
+        }
+        Ok(ticket)
+    }
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+
+    fn health(&self) -> Result<(), Stopped> {
+        self.stopped.lock().unwrap().clone().map_or(Ok(()), Err)
+    }
+}
+
+/// Token 256 ends a text, and 257 is a word after a space.
+pub fn text(sentencepiece: bool) -> Text {
+    text_with(sentencepiece, &[])
+}
+
+/// These special tokens come after the others.
+pub fn text_with(sentencepiece: bool, special_tokens: &[&str]) -> Text {
+    let mut shifted = '\u{100}'..;
+    let spell = |byte: u8| match byte {
+        _ if sentencepiece => format!("<0x{byte:02X}>"),
+        b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte).into(),
+        _ => shifted.next().unwrap().into(),
+    };
+    let tokens = (0..=255).map(spell).chain(["</s>".into(), if sentencepiece { "▁hi" } else { "Ġhi" }.into()]);
+    let vocab: Map<_, _> = tokens.zip((0..).map(Value::from)).collect();
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
+    let pieces = json!({"type": "Sequence", "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0}]});
+    let added = [(256, &"</s>")].into_iter().chain((258..).zip(special_tokens));
+    let special = |(id, content)| {
+        json!({"id": id, "content": content, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    };
+    let tokenizer = json!({
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": Value::from_iter(added.map(special)),
+        "pre_tokenizer": (!sentencepiece).then_some(&byte_level),
+        "decoder": if sentencepiece { &pieces } else { &byte_level },
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": sentencepiece},
+    });
+    let template = "{% for m in messages %}{{ m.content }}{{ mark }}{{ eos_token }}{% endfor %}";
+    let templates = (!sentencepiece).then(|| json!([{"name": "default", "template": template}]));
+    let settings = json!({"eos_token": {"content": "</s>"}, "bos_token": null, "chat_template": templates});
+    let folder = tempfile::tempdir().unwrap();
+    let defaults = json!({"temperature": 0.5, "top_p": null});
+    for (name, json) in [("tokenizer", tokenizer), ("tokenizer_config", settings), ("generation_config", defaults)] {
+        std::fs::write(folder.path().join(format!("{name}.json")), format!("\u{feff}{json}\r\n")).unwrap();
+    }
+    Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({})).unwrap()
+}
+
+pub fn front_end(engine: Arc<Parrot>, text: Text, limits: Limits) -> FrontEnd {
+    FrontEnd::new(engine, text, config(limits))
+}
+
+pub fn config(limits: Limits) -> Config {
+    Config {
+        served_names: vec!["m".into()],
+        root: "org/m".into(),
+        limits,
+        access: Access::default(),
+        drain_time: std::time::Duration::ZERO,
+        seed: None,
+        parsers: Default::default(),
+        kv_blocks: 32,
+        memory: Box::new(|| json!({"fits": true})),
+    }
+}
+
+pub struct Server {
+    pub engine: Arc<Parrot>,
+    pub thread: JoinHandle<Result<(), ServeError>>,
+    pub address: SocketAddr,
+}
+
+impl Server {
+    pub fn start(text: Text) -> Self {
+        Self::with(text, config(LIMITS))
+    }
+
+    pub fn with(text: Text, config: Config) -> Self {
+        let (engine, listener) = (Arc::<Parrot>::default(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let (address, front_end) = (listener.local_addr().unwrap(), FrontEnd::new(engine.clone(), text, config));
+        Self { engine, address, thread: std::thread::spawn(|| front_end.serve(listener)) }
+    }
+
+    /// In HTTP/1.0, so that the reply is not chunked.
+    pub fn send(&self, target: &str, body: impl ToString) -> TcpStream {
+        let (mut stream, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        let request = format!("{target} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(request.as_bytes()).unwrap();
+        stream
+    }
+
+    pub fn json(&self, target: &str, body: impl ToString) -> (u16, Value) {
+        let (status, body) = receive(self.send(target, body));
+        (status, serde_json::from_str(&body).unwrap())
+    }
+
+    pub fn open_tickets(&self) -> usize {
+        Arc::strong_count(&self.engine.tickets) - 1
+    }
+}
+
+pub fn receive(mut stream: TcpStream) -> (u16, String) {
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).unwrap();
+    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+pub fn events(stream: TcpStream) -> Vec<Value> {
+    let body = receive(stream).1;
+    let events = body.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+    events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+}
+
+pub fn wait_until(condition: impl Fn() -> bool) {
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(5));
+    assert!((0..12_000).inspect(|_| pause()).any(|_| condition()), "the condition never came to hold");
+}

@@ -1,0 +1,198 @@
+//! Tries the fixes on the forecast of the start that failed.
+
+use plimsoll_cards::Card;
+use plimsoll_footprint::Footprint;
+use plimsoll_planner::GIB;
+use plimsoll_vllm_forecast::{Command, Forecast, Phase, Setup, Version};
+use serde_json::Value;
+
+use crate::cause::Cause;
+use crate::diagnosis::{Diagnosis, FLAG_FIGURES};
+use crate::figures::Figure::*;
+use crate::fixes::Fix;
+use crate::input::printable;
+use crate::ledger::bytes;
+
+/// Where the log names no release, one is tried for each way of sizing the cache.
+const RELEASES: [Version; 6] =
+    [Version::NEWEST, Version(0, 29, 0), Version(0, 19, 0), Version(0, 11, 0), Version(0, 8, 5), Version(0, 6, 6)];
+const V0_REMOVED: Version = Version(0, 11, 0);
+/// A build from a checkout without tags calls itself 0.1.
+const UNTAGGED: Version = Version(0, 2, 0);
+/// A forecast whose weights or cache are further than this share of the card from the log's is of some other start.
+const TOLERANCE_SHARE: f64 = 0.05;
+
+/// What the user knows beside the log.
+#[derive(Clone, Debug, Default)]
+pub struct Hints {
+    pub gpu: Option<String>,
+    pub gpu_memory_bytes: Option<u64>,
+    pub vllm_version: Option<Version>,
+}
+
+impl Diagnosis {
+    /// Marks the fixes that the forecast bears out, and adds its own, or else notes why it cannot.
+    ///
+    /// `config` gives the model's `config.json`, or why not. It is called only if nothing else is lacking.
+    pub fn check(&mut self, hints: &Hints, config: impl FnOnce() -> Result<Value, String>) {
+        if self.forecast_causes().is_empty() {
+            let is_under_load = matches!(self.cause, Cause::RuntimeActivationOom | Cause::RuntimeLogprobsOom);
+            let note =
+                "No fix is checked: the forecast is of the start, and a start that fits can still crash under load.";
+            return self.notes.extend(is_under_load.then(|| note.into()));
+        }
+        match self.checked_fixes(hints, config) {
+            Ok(fixes) => self.fixes = fixes,
+            Err(reason) => self.notes.push(format!("No fix is checked: {}.", printable(&reason))),
+        }
+    }
+
+    /// What the forecast may call this failure.
+    fn forecast_causes(&self) -> &'static [plimsoll_planner::Cause] {
+        use plimsoll_planner::Cause as Its;
+        match self.cause {
+            Cause::GpuOccupied | Cause::UtilizationAboveFree => &[Its::GpuOccupied, Its::UtilizationAboveFree],
+            Cause::WeightsDoNotFit | Cause::UnevenRankMemory => &[Its::WeightsDoNotFit],
+            Cause::CompileAutotuneOom => &[Its::CompileAutotuneOom],
+            // A cut traceback does not show that the profile run was compiling.
+            Cause::ProfileRunOom => &[Its::ProfileRunOom, Its::CompileAutotuneOom],
+            Cause::SamplerWarmupOom | Cause::MoeWorkspaceOom if !self.has_cache => &[Its::ProfileRunOom],
+            Cause::NoMemoryForCache | Cause::MaxLenExceedsKv => &[Its::NoMemoryForCache, Its::MaxLenExceedsKv],
+            Cause::KvAllocationOom => &[Its::KvAllocationOom],
+            Cause::SeqsExceedMambaBlocks => &[Its::SeqsExceedMambaBlocks],
+            Cause::GraphCaptureOom => &[Its::GraphCaptureOom],
+            Cause::SamplerWarmupOom => &[Its::SamplerWarmupOom],
+            _ => &[],
+        }
+    }
+
+    fn checked_fixes(&self, hints: &Hints, config: impl FnOnce() -> Result<Value, String>) -> Result<Vec<Fix>, String> {
+        if let Some(flag) = self.settings.opaque().next() {
+            return Err(format!("the run had --{flag}, whose memory cannot be worked out from the log"));
+        }
+        let (card, command) = (self.card(hints)?, self.command()?);
+        let model = Footprint::from_config(&config()?).map_err(|error| error.to_string())?;
+        let starts = self.matching_starts(Setup::new(&model, command, card), hints)?;
+        let works = |fix: &Fix| starts.iter().all(|start| fits(start, &fix.flags));
+        let planned = starts.iter().filter_map(|start| start.plan().ok()).map(|forecast| {
+            let fixes = forecast.ledger.fixes.into_iter().map(|fix| Fix::new(fix.flags, &fix.why));
+            fixes.filter(works).collect::<Vec<_>>()
+        });
+        let planned = planned.rev().max_by_key(Vec::len).unwrap_or_default();
+        let logged = self.fixes.iter().filter(|fix| !fix.flags.is_empty() && works(fix)).cloned().collect();
+        let fixes = merge(logged, planned);
+        if fixes.is_empty() {
+            return Err("the forecast fails as the log does, and finds no flags that cure it".into());
+        }
+        let advice = self.fixes.iter().filter(|fix| fix.flags.is_empty()).cloned();
+        let checked = fixes.into_iter().map(|fix| Fix { checked: true, ..fix });
+        // No flag is as harmless as freeing the card.
+        Ok(if self.cause == Cause::GpuOccupied {
+            advice.chain(checked).collect()
+        } else {
+            checked.chain(advice).collect()
+        })
+    }
+
+    fn card(&self, hints: &Hints) -> Result<Card, String> {
+        let logged = self.figures.get(TotalGib).filter(|&gib| gib >= 1.0).map(bytes);
+        match (hints.gpu.as_deref(), hints.gpu_memory_bytes.or(logged)) {
+            (name, Some(total)) => Ok(Card::with_total(name, total)),
+            (Some(name), None) => Card::find(name).map_err(|error| error.to_string()),
+            (None, None) => Err("the log does not give the card's memory; name the card with --gpu".into()),
+        }
+    }
+
+    fn command(&self) -> Result<Command, String> {
+        // vLLM got past its check of the context, by one means or another.
+        let mut words = vec!["VLLM_ALLOW_LONG_MAX_MODEL_LEN=1".to_owned()];
+        words.extend(self.is_v0().then(|| "VLLM_USE_V1=0".into()));
+        words.extend(["vllm", "serve", "MODEL"].map(String::from));
+        words.extend(self.settings.flags());
+        for (figure, name) in FLAG_FIGURES {
+            words.extend(
+                self.figures.get(figure).into_iter().flat_map(|value| [format!("--{name}"), value.to_string()]),
+            );
+        }
+        Command::parse(&words).map_err(|error| format!("in the log, {error}"))
+    }
+
+    /// Only V0 logs its blocks.
+    fn is_v0(&self) -> bool {
+        self.settings.is_v0 || self.figures.get(GpuBlocks).is_some()
+    }
+
+    /// The starts that the log could be of, the newest release first.
+    fn matching_starts<'a>(&self, base: Setup<'a>, hints: &Hints) -> Result<Vec<Setup<'a>>, String> {
+        let logged = self.vllm_version.as_deref().and_then(|text| text.parse().ok());
+        let releases = match hints.vllm_version.or(logged.filter(|&release| release >= UNTAGGED)) {
+            Some(release) => vec![release],
+            None => RELEASES.into_iter().filter(|&release| !self.is_v0() || release < V0_REMOVED).collect(),
+        };
+        let (mut starts, mut objection) = (Vec::new(), None);
+        for (version, warm_compile_cache) in
+            releases.into_iter().flat_map(|release| [(release, false), (release, true)])
+        {
+            let mut start = Setup { version, warm_compile_cache, ..base.clone() };
+            start.used_bytes = self.used_bytes(&start);
+            let forecast = start.forecast().map_err(|error| error.to_string());
+            match forecast.and_then(|forecast| self.compare(&forecast, &start.card)) {
+                Ok(()) => starts.push(start),
+                Err(reason) => _ = objection.get_or_insert(reason),
+            }
+        }
+        objection.filter(|_| starts.is_empty()).map_or(Ok(starts), Err)
+    }
+
+    /// What was free, where vLLM's first check refused it.
+    fn refused_free_bytes(&self) -> Option<u64> {
+        let is_refusal = matches!(self.cause, Cause::GpuOccupied | Cause::UtilizationAboveFree);
+        self.figures.get(InitialFreeGib).filter(|_| is_refusal && self.figures.get(TriedGib).is_none()).map(bytes)
+    }
+
+    fn used_bytes(&self, empty: &Setup) -> u64 {
+        let Some(free) = self.refused_free_bytes() else { return self.figures.get(OtherProcessGib).map_or(0, bytes) };
+        // vLLM's own context was among what was taken. It is what the forecast lacks when asked for the whole card.
+        let whole = empty.with(&["--gpu-memory-utilization", "1"]).and_then(|whole| whole.forecast()).ok();
+        let own =
+            whole.filter(|whole| whole.phase == Some(Phase::FreeMemoryCheck)).map_or(0, |whole| whole.ledger.shortfall);
+        empty.card.total_bytes.saturating_sub(free + own)
+    }
+
+    /// Whether `forecast` is of the start in the log.
+    fn compare(&self, forecast: &Forecast, card: &Card) -> Result<(), String> {
+        if let Some(flag) = forecast.ignored.iter().find(|flag| flag.affects_memory) {
+            return Err(format!("the forecast does not follow the run's {}", flag.name));
+        }
+        for (figure, name) in [(WeightsGib, "weights"), (KvGib, "kv_cache")] {
+            let Some(logged) = self.figures.get(figure).map(bytes) else { continue };
+            let lines = forecast.ledger.ranks.iter().flat_map(|rank| &rank.lines).filter(|line| line.name == name);
+            let nearest = lines.map(|line| line.bytes).min_by_key(|bytes| bytes.abs_diff(logged)).unwrap_or(0);
+            if nearest.abs_diff(logged) as f64 > TOLERANCE_SHARE * card.total_bytes as f64 {
+                let [nearest, logged] = [nearest, logged].map(|bytes| bytes as f64 / GIB as f64);
+                return Err(format!("the forecast has {nearest:.2} GiB of {name}, and the log {logged:.2} GiB"));
+            }
+        }
+        let is_same_check = (forecast.phase == Some(Phase::FreeMemoryCheck)) == self.refused_free_bytes().is_some();
+        match forecast.ledger.cause {
+            Some(cause) if is_same_check && self.forecast_causes().contains(&cause) => Ok(()),
+            Some(_) => Err("in the forecast, this start fails for another reason than in the log".into()),
+            None => Err("in the forecast, this start does not fail".into()),
+        }
+    }
+}
+
+fn fits(start: &Setup, flags: &[String]) -> bool {
+    start.with(flags).and_then(|fixed| fixed.forecast()).is_ok_and(|forecast| forecast.ledger.fits)
+}
+
+/// In the forecast's order. Where both set the same flags, the log's figures beat the forecast's.
+fn merge(mut logged: Vec<Fix>, mut planned: Vec<Fix>) -> Vec<Fix> {
+    let names = |fix: &Fix| fix.flags.iter().filter(|word| word.starts_with("--")).cloned().collect::<Vec<_>>();
+    for fix in &mut planned {
+        if let Some(same) = logged.iter().position(|logged| names(logged) == names(fix)) {
+            *fix = logged.remove(same);
+        }
+    }
+    [planned, logged].concat()
+}

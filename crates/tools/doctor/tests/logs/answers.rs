@@ -1,0 +1,68 @@
+//! What comes with the cause: settings, evidence, the ledger and fixes.
+
+use plimsoll_doctor::Diagnosis;
+use plimsoll_planner::GIB;
+
+use crate::cases::{ARGUMENTS, FULL, LOADED, PROFILE, STEP, TOO_LONG, crash, info};
+use crate::read;
+
+fn fixes(diagnosis: &Diagnosis) -> Vec<String> {
+    diagnosis.fixes.iter().map(|fix| fix.flags.join(" ")).filter(|flags| !flags.is_empty()).collect()
+}
+
+fn ledger_gib(diagnosis: &Diagnosis) -> Vec<(&'static str, f64)> {
+    let lines = &diagnosis.ledger.as_ref().expect("the log has sizes").lines;
+    lines.iter().map(|line| (line.name, (line.bytes as f64 / GIB as f64 * 100.0).round() / 100.0)).collect()
+}
+
+#[test]
+fn settings_come_from_any_line_that_lists_them() {
+    let lines = [
+        "non-default args: {'model': 'a/b', 'max_model_len': 4096, 'enforce_eager': True, 'api_key': ['k']}",
+        "args: Namespace(api_key='k', model='a/b', max_model_len=4096, enforce_eager=True, quantization=None)",
+        "Initializing a V1 LLM engine (v0.30.1) with config: model='a/b', max_seq_len=4096, enforce_eager=True",
+        "+ vllm serve a/b --api-key k --max_model_len=4096 --enforce-eager --port 80",
+    ];
+    for line in lines {
+        let diagnosis = read(info(line));
+        assert_eq!(diagnosis.model.as_deref(), Some("a/b"), "{line}");
+        assert_eq!(diagnosis.settings.flags(), ["--enforce-eager", "--max-model-len", "4096"], "{line}");
+    }
+    let banner = read(info(" ▄▄ ▄█ █  version 0.31.0rc2") + &info("  █▄█▀ █  model   a/b"));
+    assert_eq!((banner.vllm_version.as_deref(), banner.model.as_deref()), (Some("0.31.0rc2"), Some("a/b")));
+}
+
+#[test]
+fn a_crash_under_load_is_accounted_for_to_the_card() {
+    let sized = info(ARGUMENTS) + &info(LOADED) + &info("Available KV cache memory: 5.0 GiB");
+    let diagnosis = read(sized + &crash(&[STEP], FULL));
+    let lines = [
+        ("weights", 15.0),
+        ("kv_cache", 5.0),
+        ("other_tensors", 2.0),
+        ("allocator_idle", 0.25),
+        ("runtime", 1.0),
+        ("other_processes", 0.25),
+    ];
+    assert_eq!(ledger_gib(&diagnosis), lines);
+    assert_eq!(diagnosis.ledger.as_ref().unwrap().shortfall, Some(GIB));
+    assert_eq!(diagnosis.evidence, ["File \"/srv/env/vllm/v1/engine/core.py\", line 3, in step", FULL]);
+    // 1 GiB lacking and 1 GiB of headroom are a twelfth of the card.
+    assert_eq!(fixes(&diagnosis)[0], "--gpu-memory-utilization 0.81");
+    assert!(!serde_json::json!(diagnosis).to_string().contains("hunter2"));
+}
+
+#[test]
+fn utilisation_is_not_offered_before_the_cache_exists() {
+    let diagnosis = read(info(ARGUMENTS) + &crash(&[PROFILE], FULL));
+    assert!(fixes(&diagnosis).iter().all(|flags| !flags.contains("utilization")), "{:?}", diagnosis.fixes);
+}
+
+#[test]
+fn a_context_that_is_too_long_gets_what_the_figures_allow() {
+    let budget = info("can use total_gpu_memory (24.00GiB) x gpu_memory_utilization (0.90) = 21.60GiB");
+    let diagnosis = read(info(ARGUMENTS) + &info(LOADED) + &budget + &crash(&[], TOO_LONG));
+    assert_eq!(ledger_gib(&diagnosis), [("weights", 15.0), ("kv_cache", 3.5), ("activations", 3.1)]);
+    assert_eq!(fixes(&diagnosis), ["--gpu-memory-utilization 0.93", "--max-model-len 28160", "--kv-cache-dtype fp8"]);
+    assert!(diagnosis.fixes.iter().all(|fix| !fix.checked));
+}

@@ -1,0 +1,181 @@
+//! The footprint of a model that Plimsoll serves, read off its graph.
+
+use plimsoll_families::Model;
+use plimsoll_graph::{Graph, Op, Source, Span, Weight, WeightId};
+use serde_json::Value;
+
+use crate::config::Config;
+use crate::{Axis, Cache, Decoder, Error, Experts, Layer, Place, Role, Split, Tensor};
+
+/// Keys that change no weight's shape, and for which the graph might refuse the model.
+const SHAPELESS: [&str; 9] = [
+    "compression_config",
+    "quantization_config",
+    "rope_scaling",
+    "rope_parameters",
+    "dual_chunk_attention_config",
+    "hidden_act",
+    "final_logit_softcapping",
+    "swiglu_alpha",
+    "swiglu_limit",
+];
+
+pub(crate) fn decoder(config: Config) -> Result<Decoder, Error> {
+    let graph = build(config)?.graph;
+    let mut reader = Reader {
+        graph: &graph,
+        roles: vec![Role::Small; graph.weights.len()],
+        layers: Vec::new(),
+        rotary_dims: Vec::new(),
+    };
+    graph.nodes.iter().for_each(|node| reader.read(&node.op, layer_of(&node.output.name)));
+    let Reader { roles, mut layers, rotary_dims, .. } = reader;
+    // Plimsoll's own are always in F32, but other engines go by this key.
+    let in_f32 = config.text_config().text("mamba_ssm_dtype") == Some("float32");
+    layers.iter_mut().filter_map(|layer| layer.state.as_mut()).for_each(|state| state.recurrent_in_f32 = in_f32);
+    let tensors: Vec<Tensor> = graph.weights.iter().zip(&roles).map(|(weight, &role)| tensor(weight, role)).collect();
+    let hidden = tensors.iter().find(|tensor| tensor.role == Role::Embedding).map_or(0, |table| table.columns.len);
+    Ok(Decoder { hidden, vocab: graph.vocab as u64, tied: !roles.contains(&Role::Head), tensors, layers, rotary_dims })
+}
+
+/// The whole config if its family has a graph, and otherwise the language model inside it.
+fn build(config: Config) -> Result<Model, Error> {
+    let mut whole = config.0.clone();
+    strip(&mut whole);
+    whole.get_mut("text_config").map(strip);
+    let model = match Model::from_config(&whole) {
+        Err(plimsoll_families::Error::UnknownFamily(_)) if config.object("vision_config").is_some() => {
+            Model::from_config(&language_model(config))
+        }
+        model => model,
+    };
+    model.map_err(|error| match error {
+        plimsoll_families::Error::UnknownFamily(_) => {
+            Error::NeedsHeaders(format!("its architecture, {:?}, is not known", config.family().unwrap_or_default()))
+        }
+        plimsoll_families::Error::Unsupported { key, found, .. } => {
+            Error::NeedsHeaders(format!("its `{key}` is {found}"))
+        }
+        other => other.into(),
+    })
+}
+
+fn strip(config: &mut Value) {
+    if let Some(keys) = config.as_object_mut() {
+        keys.retain(|key, _| !SHAPELESS.contains(&key.as_str()));
+    }
+    // These have DeepSeek-V3's tensors, however they route.
+    if matches!(config["model_type"].as_str(), Some("deepseek_v2" | "deepseek_v3" | "kimi_k2")) {
+        config["model_type"] = "deepseek_v3".into();
+        ["scoring_func", "topk_method"].into_iter().for_each(|key| config[key] = Value::Null);
+        ["n_group", "topk_group"].into_iter().for_each(|key| config[key] = 1.into());
+    }
+}
+
+/// Qwen's vision models give their plain language models names of their own.
+fn language_model(config: Config) -> Value {
+    let text = config.text_config();
+    let family = text.text("model_type").unwrap_or_default().trim_end_matches("_text");
+    let mut inner = text.0.clone();
+    strip(&mut inner);
+    inner["model_type"] = family.replace("2_5_vl", "2").replace("_vl", "").into();
+    inner["tie_word_embeddings"] = config.is_tied(false).into();
+    inner
+}
+
+struct Reader<'a> {
+    graph: &'a Graph,
+    roles: Vec<Role>,
+    layers: Vec<Layer>,
+    rotary_dims: Vec<u64>,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, op: &Op, layer: Option<usize>) {
+        match op {
+            Op::Embed { table } => self.assign(*table, Role::Embedding),
+            Op::Head(head) => self.assign(head.weight, Role::Head),
+            Op::Linear(linear) if !linear.precise => self.assign(linear.weight, Role::Linear),
+            Op::PerHead(op) => self.assign(op.weight, Role::Linear),
+            Op::Experts(experts) => {
+                [experts.gate_up, experts.down].into_iter().for_each(|id| self.assign(id, Role::Experts))
+            }
+            Op::Angles(rope) => self.rotary_dims.push(2 * rope.frequencies.len() as u64),
+            _ => {}
+        }
+        if let Some(index) = layer {
+            self.layers.resize(self.layers.len().max(index + 1), Layer::EMPTY);
+            describe(&mut self.layers[index], self.graph, op);
+        }
+    }
+
+    /// The first use counts, so a tied table stays the embedding.
+    fn assign(&mut self, weight: WeightId, role: Role) {
+        if self.roles[weight.0] == Role::Small {
+            self.roles[weight.0] = role;
+        }
+    }
+}
+
+fn describe(layer: &mut Layer, graph: &Graph, op: &Op) {
+    match op {
+        Op::Attention(attention) => {
+            let window = attention.window.map(|window| window as u64);
+            layer.heads = attention.heads.queries as u64;
+            let (heads, head_dim) = (attention.heads.kv as u64, attention.head_dim as u64);
+            layer.cache = match attention.source {
+                Source::Apart | Source::Keys => Cache::Heads { heads, head_dim, window },
+                Source::Latent(_) => Cache::Latent { width: head_dim },
+                Source::Earlier => Cache::None,
+            };
+        }
+        Op::Linear(linear) if graph[linear.weight].columns.split == plimsoll_graph::Split::Even => {
+            layer.dense_width = graph[linear.weight].columns.len as u64;
+        }
+        Op::Experts(experts) => {
+            let width = graph[experts.down].columns.len as u64;
+            layer.experts.get_or_insert(Experts { per_token: 0, width }).per_token += experts.picks as u64;
+        }
+        Op::Conv(conv) => {
+            let taps = &graph[conv.taps];
+            layer.state.get_or_insert_default().convolution += (taps.rows() * (taps.columns.len - 1)) as u64;
+        }
+        Op::Delta(delta) => {
+            layer.heads = delta.heads.kv as u64;
+            layer.state.get_or_insert_default().recurrent += (delta.key_dim * delta.value_width()) as u64;
+        }
+        _ => {}
+    }
+}
+
+fn tensor(weight: &Weight, role: Role) -> Tensor {
+    let name = weight.parts[0].tensor.replacen("language_model.", "", 1);
+    let name = name.trim_end_matches(".weight");
+    let place = match (layer_of(name), role) {
+        (Some(layer), _) => Place::Layer(layer),
+        (None, Role::Embedding) => Place::First,
+        (None, _) => Place::Last,
+    };
+    let rows: Vec<Axis> = weight.parts.iter().map(|part| axis(part.rows)).collect();
+    let name = name.replace(plimsoll_graph::EXPERT, "0");
+    if let Some(heads) = weight.parts[0].heads {
+        return Tensor::new(name, role, place, &[Axis::heads(heads.len as u64, rows[0].len)], axis(weight.columns));
+    }
+    Tensor { experts: weight.experts as u64, ..Tensor::new(name, role, place, &rows, axis(weight.columns)) }
+}
+
+fn axis(span: Span) -> Axis {
+    use plimsoll_graph::Split::{Even, FirstRank, Keys, Queries, Replicated};
+    let split = match span.split {
+        Replicated | FirstRank => Split::Whole,
+        Even => Split::Even,
+        Queries(heads) => Split::Heads(heads.queries as u64),
+        Keys(heads) => Split::Heads(heads.kv as u64),
+    };
+    Axis { len: span.len as u64, split }
+}
+
+/// The first number in a dotted name.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
+}

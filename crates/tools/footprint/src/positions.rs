@@ -1,0 +1,50 @@
+//! How many positions a config allows, and how many its rotary tables cover.
+
+use plimsoll_families::MAX_CONTEXT;
+
+use crate::config::Config;
+
+const LENGTH_KEYS: [&str; 5] =
+    ["model_max_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"];
+/// What transformers takes for Gemma 3, whose released configs leave the length out.
+const DEFAULT_LENGTH: f64 = 131_072.0;
+
+pub(crate) struct Positions {
+    pub max_context: u64,
+    /// Before any scaling: what the windowed layers' table covers.
+    trained: u64,
+    scaled: u64,
+}
+
+pub(crate) fn read(config: Config) -> Positions {
+    let trained = LENGTH_KEYS.iter().find_map(|key| config.number(key)).unwrap_or(DEFAULT_LENGTH);
+    let scaling = config.object("rope_scaling").or(config.object("rope_parameters"));
+    let scaling = scaling.map(|scaling| scaling.object("full_attention").unwrap_or(scaling));
+    let scaled = scaling.map_or(trained, |scaling| {
+        let factor = scaling.number("factor").unwrap_or(1.0);
+        match scaling.text("rope_type").or(scaling.text("type")) {
+            Some("yarn") => scaling.number("original_max_position_embeddings").unwrap_or(trained) * factor,
+            Some("linear" | "dynamic") => trained * factor,
+            // Multimodal rotations leave room for the time axis of a video.
+            _ if scaling.get("mrope_section").is_some() => trained * 4.0,
+            _ => trained,
+        }
+    });
+    // Gemma 3's length already counts its factor, and a video's positions are not tokens.
+    let is_counted = config.text("model_type").is_some_and(|family| family.starts_with("gemma3"))
+        || scaling.is_some_and(|scaling| scaling.get("factor").is_none());
+    let whole = |length: f64| (length as u64).clamp(1, MAX_CONTEXT as u64);
+    Positions {
+        max_context: whole(if is_counted { trained } else { scaled }),
+        trained: whole(trained),
+        scaled: whole(scaled),
+    }
+}
+
+impl Positions {
+    pub fn table_values(&self, rotary_dims: &[u64]) -> u64 {
+        rotary_dims
+            .split_first()
+            .map_or(0, |(full, windowed)| full * self.scaled + windowed.iter().sum::<u64>() * self.trained)
+    }
+}

@@ -1,0 +1,137 @@
+//! The flags that trade something for memory, and what each costs.
+
+use std::iter::successors;
+
+use plimsoll_planner::{Bytes, MIB};
+
+use crate::Cards;
+use crate::run::Run;
+use crate::version::since;
+
+/// One setting of a lever.
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub flags: Vec<String>,
+    pub cost: String,
+    pub raises_budget: bool,
+}
+
+/// Its steps, from the mildest.
+pub(crate) type Lever = Vec<Step>;
+
+/// Below these, a server is of little use.
+const CONTEXT_MIN: u64 = 1024;
+const SEQUENCES_MIN: u64 = 4;
+const STEP_TOKENS_MIN: u64 = 512;
+const UTILIZATION_PERCENT_MAX: u64 = 98;
+
+/// Those that keep the weights and the cards as they are, from the least harmful. The first is the cache's budget.
+pub(crate) fn settings(run: &Run) -> Vec<Lever> {
+    let only =
+        |applies: bool, flags: &[&str], cost: &str| Vec::from_iter(applies.then(|| Step::new(flags, cost.into())));
+    let text_only: &[&str] = match run.since(since::TEXT_ONLY_FLAG) {
+        true => &["--language-model-only"],
+        false => &["--limit-mm-per-prompt", r#"{"image":0,"video":0}"#],
+    };
+    let can_shrink_cache = run.cache_element_bytes > 1 && run.setup.card.capability >= (8, 0);
+    vec![
+        run.args.kv_cache_bytes.map_or_else(|| utilization(run), cache_bytes),
+        step_tokens(run),
+        sequences(run),
+        context(run),
+        only(!run.args.eager, &["--enforce-eager"], "nothing is compiled or captured, so decoding is slower"),
+        only(run.tower().is_some(), text_only, "the model takes no images"),
+        only(
+            can_shrink_cache,
+            &["--kv-cache-dtype", "fp8"],
+            "the cache is rounded to 8 bits, which costs a little accuracy",
+        ),
+    ]
+}
+
+pub(crate) fn cards(run: &Run) -> Lever {
+    let more = Cards::all().filter(|cards| cards.count() > run.tensor_ranks * run.stages);
+    let step = |cards: Cards| {
+        let cost = format!("it takes {} cards in place of {}", cards.count() * run.replicas, run.cards());
+        let mut flags = cards.flags();
+        flags.truncate(if cards.pipeline_parallel == run.stages { 2 } else { 4 });
+        Step { flags, cost, raises_budget: false }
+    };
+    more.map(step).collect()
+}
+
+pub(crate) fn quantization(run: &Run) -> Lever {
+    let applies =
+        run.setup.model.quantization.is_none() && run.online_format.is_none() && run.setup.card.capability >= (8, 0);
+    let cost = "the weights are rounded to 8 bits as they load, which costs a little accuracy";
+    Vec::from_iter(applies.then(|| Step::new(&["--quantization", "fp8"], cost.into())))
+}
+
+impl Step {
+    fn new(flags: &[&str], cost: String) -> Self {
+        Self { flags: flags.iter().map(|&flag| flag.into()).collect(), cost, raises_budget: false }
+    }
+
+    fn of(flag: &str, value: impl ToString, cost: String) -> Self {
+        Self::new(&[flag, &value.to_string()], cost)
+    }
+}
+
+/// Upwards for a larger cache, then downwards for more room around it.
+fn utilization(run: &Run) -> Lever {
+    let now = (run.utilization * 100.0).round() as u64;
+    let step = |percent: u64| {
+        let cost = if percent > now { "less of the card is left for peaks under load" } else { "the cache is smaller" };
+        Step {
+            raises_budget: percent > now,
+            ..Step::of("--gpu-memory-utilization", percent as f64 / 100.0, cost.into())
+        }
+    };
+    let lower = (5..now).rev().filter(|percent| now - percent <= 10 || percent.is_multiple_of(5));
+    (now + 1..=UTILIZATION_PERCENT_MAX).chain(lower.filter(|_| !run.measured)).map(step).collect()
+}
+
+fn cache_bytes(now: u64) -> Lever {
+    let step = |tenths: u64| {
+        let bytes = (now / 10 * tenths).next_multiple_of(MIB);
+        let cost = format!("the cache takes {} in place of {}", Bytes(bytes), Bytes(now));
+        Step { raises_budget: tenths > 10, ..Step::of("--kv-cache-memory-bytes", bytes, cost) }
+    };
+    [12, 15, 20, 40].into_iter().chain((1..10).rev()).map(step).collect()
+}
+
+fn step_tokens(run: &Run) -> Lever {
+    let step = |tokens| {
+        let mut step = Step::of("--max-num-batched-tokens", tokens, "long prompts take more steps".into());
+        step.flags.extend((!run.chunked_prefill).then(|| "--enable-chunked-prefill".into()));
+        step
+    };
+    // A step must hold a token of every sequence.
+    halves(run.step_tokens, STEP_TOKENS_MIN.max(run.sequences)).map(step).collect()
+}
+
+fn sequences(run: &Run) -> Lever {
+    let step = |count| {
+        Step::of(
+            "--max-num-seqs",
+            count,
+            format!("at most {count} requests run at once, in place of {}", run.sequences),
+        )
+    };
+    halves(run.sequences, SEQUENCES_MIN).map(step).collect()
+}
+
+/// Four round lengths to each doubling.
+fn context(run: &Run) -> Lever {
+    let lengths =
+        halves(2 * run.context, CONTEXT_MIN).flat_map(|power| (4..8).rev().map(move |quarters| power / 4 * quarters));
+    let step = |length| {
+        Step::of("--max-model-len", length, format!("a request may have {length} tokens, in place of {}", run.context))
+    };
+    lengths.filter(|&length| length < run.context).map(step).collect()
+}
+
+/// The powers of two below `now`, down to `least`.
+fn halves(now: u64, least: u64) -> impl Iterator<Item = u64> {
+    successors(Some(now.next_power_of_two() / 2), |size| Some(size / 2)).take_while(move |&size| size >= least)
+}
