@@ -92,7 +92,7 @@ impl FrontEnd {
     ) -> Result<ChatEnd, ApiError> {
         let bytes = json!({"messages": messages}).to_string().into_bytes();
         self.0.check_body_size(bytes.len())?;
-        let upload = Upload { bytes, _lease: None, place: self.0.take_place()? };
+        let upload = Upload { bytes, _lease: None, place: self.0.take_place(0)? };
         runtime().map_err(ApiError::internal)?.block_on(async {
             tokio::select! {
                 end = async { relay(self.0.admit(Route::Chat, upload).await?, on_text).await } => end,
@@ -124,6 +124,8 @@ pub(crate) struct State {
 pub(crate) struct Place {
     _permit: OwnedSemaphorePermit,
     pub arrived: Instant,
+    /// Which API key the request has, from 1; or 0. Tenants share no cached prefix.
+    pub tenant: u64,
 }
 
 /// A request's body, with the claims that pay for it.
@@ -143,12 +145,12 @@ impl State {
         self.config.served_names.first().unwrap_or(&self.config.root)
     }
 
-    pub fn take_place(&self) -> Result<Place, ApiError> {
+    pub fn take_place(&self, tenant: u64) -> Result<Place, ApiError> {
         let permit = self.places.clone().try_acquire_owned().map_err(|_| {
             let open = self.config.limits.open_requests();
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("{open} requests are open already; try again soon"))
         })?;
-        Ok(Place { _permit: permit, arrived: Instant::now() })
+        Ok(Place { _permit: permit, arrived: Instant::now(), tenant })
     }
 
     pub fn open_requests(&self) -> usize {

@@ -77,6 +77,8 @@ impl Generation {
             if !job.seeded {
                 Arc::make_mut(&mut request.sampling).seed = state.next_seed();
             }
+            // The client's own salt is a secret hash, so no choice of it lands on another tenant's.
+            request.cache_salt ^= place.tenant;
             let sink = state.metrics.requests.watch(request, place.arrived, log.sink(index));
             tickets.push(state.engine.submit(request.clone(), sink)?);
         }

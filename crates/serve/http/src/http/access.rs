@@ -7,8 +7,9 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, StatusCode};
-use subtle::{Choice, ConstantTimeEq};
+use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use super::origin::foreign_page;
 use super::routes::{self, Response, early_refusal, with};
 use super::shutting_down;
 use crate::ApiError;
@@ -42,12 +43,16 @@ pub struct Entry {
 
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> (Response, Entry) {
     let (access, mut entry) = (&state.config.access, Entry::new(&request, state.config.access.quiet));
-    let origin = access.allowed_origin(request.headers());
-    let mut response = match entry.path.trim_end_matches('/') {
+    let tenant = access.tenant(request.headers());
+    let page = foreign_page(&request, tenant.is_some());
+    let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
+    let is_guarded = entry.path.trim_end_matches('/') != "/health";
+    let mut response = match (entry.path.trim_end_matches('/'), page.filter(|_| origin.is_none())) {
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
-        path if path != "/health" && !access.admits(request.headers()) => unauthorised(),
-        path if path != "/metrics" && state.is_draining() => early_refusal(&shutting_down()),
-        _ => routes::respond(state, request).await,
+        _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
+        (_, Some(page)) if is_guarded => forbidden(&page),
+        (path, _) if path != "/metrics" && state.is_draining() => early_refusal(&shutting_down()),
+        _ => routes::respond(state, request, tenant.unwrap_or(0)).await,
     };
     routes::reshape_refusal(&entry.path, &mut response);
     entry.status = response.status().as_u16();
@@ -63,22 +68,25 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> (Respons
 }
 
 impl Access {
-    /// The time taken shows at most whether a guess has a key's length.
-    fn admits(&self, headers: &HeaderMap) -> bool {
+    /// The place of the request's key among ours, from 1. The time taken shows at most whether a guess has a key's length.
+    fn tenant(&self, headers: &HeaderMap) -> Option<u64> {
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
             let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
             scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
         });
         let offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        let offered = offered.filter(|offered| !offered.is_empty());
-        let matches = offered.flat_map(|offered| self.api_keys.iter().map(move |key| key.as_bytes().ct_eq(offered)));
-        self.api_keys.is_empty() || matches.fold(Choice::from(0), |any, one| any | one).into()
+        let mut tenant = 0;
+        for offered in offered.filter(|offered| !offered.is_empty()) {
+            for (place, key) in (1..).zip(&self.api_keys) {
+                tenant.conditional_assign(&place, key.as_bytes().ct_eq(offered));
+            }
+        }
+        (tenant != 0).then_some(tenant)
     }
 
-    /// A copy, since the header itself would keep the whole read buffer alive.
-    fn allowed_origin(&self, headers: &HeaderMap) -> Option<HeaderValue> {
-        let origin = headers.get(header::ORIGIN)?;
-        let allowed = self.allowed_origins.iter().find(|&allowed| allowed == "*" || allowed == origin)?;
+    /// The value of `Access-Control-Allow-Origin` for a page that may call the server.
+    fn allowed_origin(&self, page: &str) -> Option<HeaderValue> {
+        let allowed = self.allowed_origins.iter().find(|&allowed| allowed == "*" || allowed == page)?;
         HeaderValue::from_str(allowed).ok()
     }
 }
@@ -119,6 +127,11 @@ fn preflight(asked: &HeaderMap) -> Response {
     let names = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     response.headers_mut().extend(names.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
     with(with(response, header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), header::ACCESS_CONTROL_MAX_AGE, "600")
+}
+
+fn forbidden(page: &str) -> Response {
+    let message = format!("web pages from {page:?} may not call this server; add that origin to --allowed-origins");
+    early_refusal(&ApiError::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"))
 }
 
 fn unauthorised() -> Response {

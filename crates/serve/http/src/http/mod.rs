@@ -3,6 +3,7 @@
 mod access;
 mod connection;
 mod openapi;
+mod origin;
 mod routes;
 mod wire;
 

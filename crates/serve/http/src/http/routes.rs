@@ -35,7 +35,7 @@ enum Work {
     LookUp(Lookup),
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> Response {
+pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
     drop(head);
@@ -52,7 +52,7 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> Response
         Target::Post(work) => {
             return tokio::select! {
                 biased;
-                response = post(state, work, body) => response,
+                response = post(state, work, body, tenant) => response,
                 error = state.closed() => refusal(&error),
             };
         }
@@ -102,18 +102,18 @@ impl<'a> Target<'a> {
     }
 }
 
-async fn post(state: &Arc<State>, work: Work, body: Incoming) -> Response {
-    match receive(state, body).await {
+async fn post(state: &Arc<State>, work: Work, body: Incoming, tenant: u64) -> Response {
+    match receive(state, body, tenant).await {
         Ok(upload) => answer(state, work, upload).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
     }
 }
 
-async fn receive(state: &State, mut body: Incoming) -> Result<Upload, ApiError> {
+async fn receive(state: &State, mut body: Incoming, tenant: u64) -> Result<Upload, ApiError> {
     let declared = body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
     let capacity = declared.unwrap_or(state.config.limits.body_bytes());
     state.check_body_size(capacity)?;
-    let place = state.take_place()?;
+    let place = state.take_place(tenant)?;
     let time = state.config.limits.caps.client_time;
     let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {time:?}"));
     let (mut bytes, mut lease, mut deadline) =

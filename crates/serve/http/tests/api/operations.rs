@@ -115,6 +115,55 @@ fn a_key_guards_all_but_health_and_only_listed_origins_are_answered() {
 }
 
 #[test]
+fn each_key_has_a_prefix_cache_of_its_own() {
+    let access = Access { api_keys: vec!["a".into(), "b".into()], ..Access::default() };
+    let server = Server::with(text(false), Config { access, ..config(LIMITS) });
+    let salt = |header: &str, salt: Option<&str>| {
+        let body = json!({"prompt": "a", "cache_salt": salt}).to_string();
+        transcript(
+            &server,
+            &format!("{COMPLETE} HTTP/1.0\r\n{header}\r\nContent-Length: {}\r\n\r\n{body}", body.len()),
+        );
+        server.engine.last.lock().unwrap().take().unwrap().cache_salt
+    };
+    let salts = [None, Some("s")].map(|own| ["x-api-key: a", "x-api-key: b"].map(|key| salt(key, own)));
+    assert_eq!(std::collections::BTreeSet::from_iter(salts.concat()).len(), 4);
+    assert_eq!(salt("Authorization: Bearer b", None), salts[0][1]);
+}
+
+#[test]
+fn web_pages_are_refused_and_other_clients_are_not() {
+    const BROWSER: &str = "User-Agent: Mozilla/5.0 (KHTML, like Gecko)";
+    let access = Access { allowed_origins: vec!["http://listed.test".into()], ..Access::default() };
+    let server = Server::with(text(false), Config { access, ..config(LIMITS) });
+    let cases: [(&str, &str, &[&str], u16); 17] = [
+        (COMPLETE, "127.0.0.1:1", &[], 200),
+        (COMPLETE, "container:1", &["User-Agent: curl/8"], 200),
+        (COMPLETE, "proxy.test", &["X-Forwarded-For: 192.0.2.1", BROWSER], 200),
+        (COMPLETE, "127.0.0.1:1", &["Origin: http://listed.test"], 200),
+        (COMPLETE, "localhost:1", &["Origin: http://localhost:1"], 200),
+        (COMPLETE, "[::1]:1", &["Origin: http://[::1]:1"], 200),
+        (COMPLETE, "proxy.test", &["Origin: https://proxy.test"], 200),
+        (COMPLETE, "127.0.0.1:1", &["Origin: https://proxy.test", "Sec-Fetch-Site: same-origin"], 200),
+        (COMPLETE, "127.0.0.1:1", &["Origin: https://page.test", "Content-Type: text/plain"], 403),
+        (COMPLETE, "127.0.0.1:1", &["Origin: null"], 403),
+        (COMPLETE, "localhost:1", &["Origin: http://localhost:2"], 403),
+        (COMPLETE, "page.test:1", &["Origin: http://page.test:1", "X-Forwarded-Proto: https"], 403),
+        ("GET /memory", "localhost.page.test:1", &[BROWSER], 403),
+        ("GET /memory", "page.test:1", &["Referer: http://page.test:1/"], 403),
+        ("GET /memory", "container:1", &[], 200),
+        ("GET /memory", "192.0.2.1:1", &[BROWSER], 200),
+        ("GET /memory", "proxy.test", &[BROWSER, "Sec-Fetch-Site: none"], 200),
+    ];
+    for (target, host, headers, status) in cases {
+        let headers = String::from_iter(headers.iter().map(|header| format!("{header}\r\n")));
+        let body = if target == COMPLETE { "Content-Length: 14\r\n\r\n{\"prompt\":\"a\"}" } else { "\r\n" };
+        let reply = transcript(&server, &format!("{target} HTTP/1.0\r\nHost: {host}\r\n{headers}{body}"));
+        assert_eq!(reply[9..12].parse(), Ok(status), "{target} to {host} with {headers}");
+    }
+}
+
+#[test]
 fn metrics_count_requests_and_show_the_ledger() {
     let memory = Box::new(|| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
     let server = Server::with(text(false), Config { served_names: vec!["a\"\\\n".into()], memory, ..config(LIMITS) });
