@@ -44,7 +44,7 @@ pub struct LimitFlags {
     /// The body of a request; the text of a prompt may be half as long [default: 256KiB + 32 L]
     #[arg(long, value_name = "SIZE", value_parser = count::<{ 1 << 30 }>)]
     max_body_bytes: Option<usize>,
-    /// Strings, lists and objects in a body [default: 4096 + L / 4]
+    /// Messages, parts, tools and other list items in a body [default: 8192 + L / 4]
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 24 }>)]
     max_json_values: Option<usize>,
     /// Lists and objects inside each other

@@ -76,9 +76,9 @@ impl Limits {
         self.caps.body_bytes.unwrap_or((256 << 10) + 32 * self.max_model_len)
     }
 
-    /// The strings, lists and objects of one body.
+    /// What the worker may hold of one body at once: the items of its lists, and the nodes of one schema's tree.
     pub(crate) fn json_values(&self) -> usize {
-        self.caps.json_values.unwrap_or(4096 + self.max_model_len / 4)
+        self.caps.json_values.unwrap_or(8192 + self.max_model_len / 4)
     }
 
     /// The text of one prompt. English has about four bytes a token, and Hindi or Thai up to twelve.
@@ -104,9 +104,9 @@ impl Limits {
         512 * KIB + 32 * self.max_model_len as u64
     }
 
-    /// What a body's tree and its template take, and the tokenizer after them.
+    /// What a body's typed request takes, and the tokenizer after them.
     pub(crate) fn scratch_bytes(&self) -> usize {
-        (3 * self.body_bytes() + 640 * self.json_values()).max(4 << 20)
+        (3 * self.body_bytes() + 320 * self.json_values()).max(4 << 20)
     }
 
     /// One body being worked on: the scratch, and the texts and tokens that come out of it.
@@ -145,7 +145,7 @@ mod tests {
             Limits { caps: Caps { queued_requests: Some(200), ..base.caps }, ..base },
             Limits { caps: Caps { header_bytes: 9000, ..base.caps }, ..base },
             Limits { caps: Caps { body_bytes: Some(1 << 20), ..base.caps }, ..base },
-            Limits { caps: Caps { json_values: Some(9000), ..base.caps }, ..base },
+            Limits { caps: Caps { json_values: Some(10_000), ..base.caps }, ..base },
             Limits { caps: Caps { replies_bytes: Some(10 * MIB), ..base.caps }, ..base },
         ];
         for limits in larger {

@@ -13,7 +13,7 @@ pub struct Caps {
     /// At least 8 KiB.
     pub header_bytes: usize,
     pub body_bytes: Option<usize>,
-    /// The strings, lists and objects of one body.
+    /// The items of one body's lists, and the nodes of one of its schemas.
     pub json_values: Option<usize>,
     pub json_depth: usize,
     /// For all admitted requests together.

@@ -14,7 +14,7 @@ const CONTEXT_TOO_LONG: &str = "context_length_exceeded";
 pub struct ApiError {
     status: StatusCode,
     message: String,
-    param: Option<&'static str>,
+    param: Option<Box<str>>,
     code: Option<&'static str>,
 }
 
@@ -56,8 +56,8 @@ impl ApiError {
     }
 
     /// A fault in one field. `complaint` continues a sentence that starts with the field's name.
-    pub(crate) fn field(param: &'static str, complaint: impl Display) -> Self {
-        Self { param: Some(param), ..Self::bad_request(format_args!("`{param}` {complaint}")) }
+    pub(crate) fn field(param: &str, complaint: impl Display) -> Self {
+        Self { param: Some(param.into()), ..Self::bad_request(format_args!("`{param}` {complaint}")) }
     }
 
     pub(crate) fn too_long(max_model_len: usize, fault: impl Display) -> Self {
@@ -75,15 +75,6 @@ impl ApiError {
 
     pub(crate) fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
-    }
-
-    /// With the field's name in another API. Each pair is our name, then that one.
-    pub(crate) fn renamed(mut self, names: &[(&str, &'static str)]) -> Self {
-        for &(ours, theirs) in names {
-            self.message = self.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));
-            self.param = self.param.map(|param| if param == ours { theirs } else { param });
-        }
-        self
     }
 
     pub(crate) fn status(&self) -> StatusCode {
@@ -108,7 +99,9 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+        // This shape has no code, so clients know by these words that they should compact their history.
+        let lead = if self.is_context_too_long() { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{self}")}})
     }
 }
 

@@ -1,44 +1,56 @@
-//! The OpenAPI document. It is kept by hand, and a test holds its paths to the router's.
+//! The OpenAPI document. Its schemas come from the types, and a test holds its paths to the router's.
 
 use std::sync::LazyLock;
 
+use schemars::generate::SchemaSettings;
+use schemars::{Schema, SchemaGenerator};
 use serde_json::{Value, json};
+
+use crate::parse::{Lookup, Route};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
     let info = json!({"title": "Plimsoll", "version": VERSION, "description": "Null means the default. Unknown fields are ignored."});
     let schemes = json!({"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}});
+    let settings = SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let mut types = settings.into_generator();
+    let paths = paths(&mut types);
+    let mut schemas = types.take_definitions(true);
+    schemas.extend(replies().as_object().cloned().unwrap_or_default());
     json!({
         "openapi": "3.1.0",
         "info": info,
-        "paths": paths(),
+        "paths": paths,
         "security": [{}, {"bearer": []}, {"key": []}],
-        "components": {"schemas": schemas(), "securitySchemes": schemes},
+        "components": {"schemas": schemas, "securitySchemes": schemes},
     })
     .to_string()
 });
 
-fn paths() -> Value {
+fn paths(types: &mut SchemaGenerator) -> Value {
     let mut model = get("One served model", named("Model"));
     model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": string()}]);
     let mut metrics = get("Prometheus metrics, under vLLM's names", Value::Null);
     metrics["get"]["responses"]["200"]["content"] = json!({crate::metrics::CONTENT_TYPE: {"schema": string()}});
     let tokens = json!({"count": integer(0), "max_model_len": integer(1), "tokens": list(integer(0))});
-    let mut messages = generate("Anthropic's Messages API", &["Conversation", "MessagesRequest"], "AnthropicMessage");
-    let mut count =
-        post("Count a prompt's tokens", named("Conversation"), object(json!({"input_tokens": integer(0)}), json!({})));
+    let mut messages = generate("Anthropic's Messages API", Route::Messages.body_schema(types), "AnthropicMessage");
+    let mut count = post(
+        "Count a prompt's tokens",
+        Lookup::CountTokens.body_schema(types),
+        object(json!({"input_tokens": integer(0)}), json!({})),
+    );
     for route in [&mut messages, &mut count] {
         route["post"]["responses"]["default"] = reply("A refusal or a failure", named("AnthropicError"));
     }
     json!({
-        "/v1/chat/completions": generate("Answer a conversation", &["Choices", "Chat"], "ChatCompletion"),
-        "/v1/completions": generate("Continue a prompt", &["Choices", "CompletionRequest"], "Completion"),
-        "/v1/responses": generate("OpenAI's Responses API, without stored state", &["ResponsesRequest"], "Response"),
+        "/v1/chat/completions": generate("Answer a conversation", Route::Chat.body_schema(types), "ChatCompletion"),
+        "/v1/completions": generate("Continue a prompt", Route::Completion.body_schema(types), "Completion"),
+        "/v1/responses": generate("OpenAI's Responses API, without stored state", Route::Responses.body_schema(types), "Response"),
         "/v1/messages": messages,
         "/v1/messages/count_tokens": count,
-        "/tokenize": post("The tokens of a text or a conversation", named("TokenizeRequest"), object(tokens, json!({"token_strs": list(string())}))),
-        "/detokenize": post("The text of tokens", object(json!({"tokens": list(integer(0))}), json!({"model": string()})), object(json!({"prompt": string()}), json!({}))),
+        "/tokenize": post("The tokens of a text or a conversation", Lookup::Tokenize.body_schema(types), object(tokens, json!({"token_strs": list(string())}))),
+        "/detokenize": post("The text of tokens", Lookup::Detokenize.body_schema(types), object(json!({"prompt": string()}), json!({}))),
         "/v1/models": get("The served models", object(json!({"data": list(named("Model"))}), json!({}))),
         "/v1/models/{name}": model,
         "/health": get("Whether the engine runs", object(json!({"status": string()}), json!({}))),
@@ -46,109 +58,6 @@ fn paths() -> Value {
         "/metrics": metrics,
         "/version": get("The server's version", object(json!({"version": string()}), json!({}))),
         "/openapi.json": get("This document", any_object()),
-    })
-}
-
-fn schemas() -> Value {
-    let groups = [shared_requests(), chat_requests(), other_requests(), replies()];
-    groups.iter().filter_map(Value::as_object).flatten().map(|(name, schema)| (name, schema.clone())).collect()
-}
-
-fn shared_requests() -> Value {
-    let (ids, texts) = (list(integer(0)), one_of([string(), list(string())]));
-    let schema = one_of([any_object(), string()]);
-    let constraints = json!({"json": schema, "json_object": flag(), "regex": string(), "choice": list(string()), "grammar": string()});
-    let format = json!({"type": words(&["text", "json_object", "json_schema"])});
-    json!({
-        "Sampling": object(json!({}), json!({
-            "model": string(), "stream": flag(), "temperature": number(0., 1e6), "top_k": integer(-1),
-            "top_p": number(0., 1.), "min_p": number(0., 1.), "seed": {"type": "integer"},
-            "presence_penalty": number(-2., 2.), "frequency_penalty": number(-2., 2.),
-            "repetition_penalty": number(1e-3, 1e3), "min_tokens": integer(0), "ignore_eos": flag(),
-            "logit_bias": {"type": "object", "additionalProperties": {"type": "number"}},
-            "allowed_token_ids": ids, "bad_words": texts, "stop_token_ids": ids, "cache_salt": string(),
-        })),
-        "Choices": object(json!({}), json!({
-            "max_tokens": integer(0), "max_completion_tokens": integer(0), "n": integer(1), "stop": texts,
-            "include_stop_str_in_output": flag(), "use_beam_search": flag(), "length_penalty": number(-100., 100.),
-            "stream_options": object(json!({}), json!({"include_usage": flag(), "continuous_usage_stats": flag()})),
-            "prompt_logprobs": integer(0), "return_token_ids": flag(), "return_tokens_as_token_ids": flag(),
-            "skip_special_tokens": flag(), "add_special_tokens": flag(),
-            "response_format": object(format, json!({"json_schema": object(json!({"schema": any_object()}), json!({}))})),
-            "structured_outputs": object(json!({}), constraints),
-            "guided_json": schema, "guided_regex": string(), "guided_choice": list(string()), "guided_grammar": string(),
-        })),
-        "Text": one_of([string(), list(object(json!({"type": words(&["text", "input_text", "output_text"]), "text": string()}), json!({})))]),
-    })
-}
-
-fn chat_requests() -> Value {
-    let function = object(json!({"name": string()}), json!({"description": string(), "parameters": any_object()}));
-    let message = object(
-        json!({"role": words(&["system", "developer", "user", "assistant", "tool"])}),
-        json!({"content": named("Text"), "reasoning": string(), "tool_calls": list(named("ToolCall")), "tool_call_id": string()}),
-    );
-    let tool = tagged("function", json!({"function": function}));
-    let prompt = object(json!({"prompt": string()}), json!({}));
-    let options =
-        object(json!({}), json!({"model": string(), "add_special_tokens": flag(), "return_token_strs": flag()}));
-    json!({
-        "Chat": object(json!({"messages": list(message)}), json!({
-            "tools": list(tool.clone()), "tool_choice": one_of([words(&["auto", "none", "required"]), tool]),
-            "parallel_tool_calls": flag(), "logprobs": flag(), "top_logprobs": integer(0),
-            "reasoning_effort": string(), "include_reasoning": flag(), "chat_template_kwargs": any_object(),
-            "add_generation_prompt": flag(), "continue_final_message": flag(),
-        })),
-        "ToolCall": tagged("function", json!({"id": string(), "function": object(json!({"name": string(), "arguments": string()}), json!({}))})),
-        "CompletionRequest": object(
-            json!({"prompt": one_of([string(), list(string()), list(integer(0)), list(list(integer(0)))])}),
-            json!({"echo": flag(), "logprobs": integer(0)}),
-        ),
-        "TokenizeRequest": {"allOf": [options, one_of([prompt, named("Chat")])]},
-    })
-}
-
-fn other_requests() -> Value {
-    let format =
-        object(json!({"type": words(&["text", "json_object", "json_schema"])}), json!({"schema": any_object()}));
-    let function = object(
-        json!({"type": string()}),
-        json!({"name": string(), "description": string(), "parameters": any_object()}),
-    );
-    let result = tagged("tool_result", json!({"tool_use_id": string(), "content": named("Text")}));
-    let content = one_of([string(), list(one_of([named("Block"), result]))]);
-    json!({
-        "Item": one_of([
-            object(json!({"role": words(&["system", "developer", "user", "assistant"]), "content": named("Text")}), json!({})),
-            tagged("reasoning", json!({"content": list(tagged("reasoning_text", json!({"text": string()})))})),
-            tagged("function_call", json!({"call_id": string(), "name": string(), "arguments": string()})),
-            tagged("function_call_output", json!({"call_id": string(), "output": named("Text")})),
-        ]),
-        "ResponsesRequest": object(json!({"input": one_of([string(), list(named("Item"))])}), json!({
-            "instructions": string(), "max_output_tokens": integer(1), "tools": list(function), "parallel_tool_calls": flag(),
-            "tool_choice": one_of([words(&["auto", "none", "required"]), tagged("function", json!({"name": string()}))]),
-            "reasoning": object(json!({}), json!({"effort": string()})), "text": object(json!({}), json!({"format": format})),
-        })),
-        "Block": one_of([
-            tagged("text", json!({"text": string()})),
-            tagged("thinking", json!({"thinking": string()})),
-            tagged("tool_use", json!({"id": string(), "name": string(), "input": any_object()})),
-        ]),
-        "Conversation": object(
-            json!({"messages": list(object(json!({"role": words(&["user", "assistant", "system"]), "content": content}), json!({})))}),
-            json!({
-                "model": string(), "system": named("Text"), "thinking": object(json!({"type": string()}), json!({})),
-                "tools": list(object(json!({"name": string()}), json!({"description": string(), "input_schema": any_object()}))),
-                "tool_choice": object(
-                    json!({"type": words(&["auto", "any", "tool", "none"])}),
-                    json!({"name": string(), "disable_parallel_tool_use": flag()}),
-                ),
-            }),
-        ),
-        "MessagesRequest": object(json!({}), json!({
-            "max_tokens": integer(1), "stop_sequences": list(string()),
-            "output_config": object(json!({}), json!({"effort": string(), "format": format})),
-        })),
     })
 }
 
@@ -164,17 +73,17 @@ fn replies() -> Value {
             json!({}),
         )
     };
-    let message = json!({"content": string(), "reasoning": string(), "tool_calls": list(named("ToolCall"))});
+    let message = json!({"content": string(), "reasoning": string(), "tool_calls": list(any_object())});
     let (error, usage) = (json!({"message": string(), "type": string()}), counts(&["input_tokens", "output_tokens"]));
     json!({
         "Completion": completion("text", string()),
         "ChatCompletion": completion("message", object(json!({"role": words(&["assistant"])}), message)),
         "Response": object(
-            json!({"id": string(), "status": words(&["completed", "incomplete"]), "output": list(named("Item")), "usage": usage}),
+            json!({"id": string(), "status": words(&["completed", "incomplete"]), "output": list(any_object()), "usage": usage}),
             json!({"incomplete_details": any_object()}),
         ),
         "AnthropicMessage": tagged("message", json!({
-            "id": string(), "content": list(named("Block")), "usage": usage,
+            "id": string(), "content": list(any_object()), "usage": usage,
             "stop_reason": words(&["end_turn", "max_tokens", "stop_sequence", "tool_use"]),
         })),
         "Model": object(json!({"id": string(), "root": string(), "max_model_len": integer(1)}), json!({})),
@@ -183,14 +92,13 @@ fn replies() -> Value {
     })
 }
 
-fn generate(summary: &str, request: &[&str], answer: &str) -> Value {
-    let parts: Vec<_> = ["Sampling"].iter().chain(request).map(|name| named(name)).collect();
-    let mut route = post(summary, json!({"allOf": parts}), named(answer));
+fn generate(summary: &str, request: Schema, answer: &str) -> Value {
+    let mut route = post(summary, request, named(answer));
     route["post"]["responses"]["200"]["content"]["text/event-stream"] = json!({});
     route
 }
 
-fn post(summary: &str, request: Value, answer: Value) -> Value {
+fn post(summary: &str, request: Schema, answer: Value) -> Value {
     let mut operation = get(summary, answer)["get"].take();
     operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": request}}});
     json!({"post": operation})
@@ -239,16 +147,8 @@ fn integer(minimum: i32) -> Value {
     json!({"type": "integer", "minimum": minimum})
 }
 
-fn number(minimum: f64, maximum: f64) -> Value {
-    json!({"type": "number", "minimum": minimum, "maximum": maximum})
-}
-
 fn string() -> Value {
     json!({"type": "string"})
-}
-
-fn flag() -> Value {
-    json!({"type": "boolean"})
 }
 
 fn any_object() -> Value {

@@ -1,128 +1,206 @@
 //! Anthropic's Messages API.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 
-use super::Fields;
-use super::dialect::{Names, Translation, add_call, function, take};
-use super::history::text_of;
-use crate::ApiError;
+use super::body::Body;
+use super::client_tools;
+use super::constraint::{ResponseFormat, add_format};
+use super::field::{Integer, Lazy, Name, Named, TextOr};
+use super::options::{Options, UNSUPPORTED, stop_strings};
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of, texts};
+use super::thinking::SWITCH;
+use super::tools::{Function, Tools};
 use crate::text::Object;
+use crate::{ApiError, Limits};
 
-pub const NAMES: Names = &[
-    ("stop", "stop_sequences"),
-    ("response_format", "output_config.format"),
-    ("reasoning_effort", "output_config.effort"),
-    ("parallel_tool_calls", "tool_choice.disable_parallel_tool_use"),
-    ("continue_final_message", "messages"),
-];
-/// Starts a block of accounting that differs in every request, and would spoil the cache of all that follows it.
-const BILLING_BLOCK: &str = "x-anthropic-billing-header";
+const NAME: Name = "messages";
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
-#[derive(Deserialize)]
-struct ToolChoice {
+#[derive(Deserialize, JsonSchema)]
+pub struct MessagesFields<'a> {
+    #[serde(borrow)]
+    #[schemars(required)]
+    messages: Option<Vec<Lazy<'a, AnthropicMessageParam<'a>>>>,
+    system: Option<Content<'a>>,
+    stop_sequences: Option<TextOr<Vec<String>>>,
+    tools: Option<Vec<Lazy<'a, AnthropicToolParam<'a>>>>,
+    tool_choice: Option<ToolChoiceParam>,
+    thinking: Option<ThinkingParam>,
+    output_config: Option<OutputConfig<'a>>,
+    output_format: Option<ResponseFormat<'a>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct AnthropicMessageParam<'a> {
+    role: Role,
+    #[serde(borrow)]
+    content: TextOr<Vec<Lazy<'a, TextOr<BlockParam<'a>>>>>,
+}
+
+/// Text, thinking, a call or a call's result.
+#[derive(Deserialize, JsonSchema)]
+struct BlockParam<'a> {
+    r#type: Option<String>,
+    text: Option<String>,
+    thinking: Option<String>,
+    id: Option<String>,
+    name: Option<String>,
+    #[serde(borrow)]
+    input: Option<&'a RawValue>,
+    tool_use_id: Option<String>,
+    content: Option<Lazy<'a, Content<'a>>>,
+    is_error: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct AnthropicToolParam<'a> {
+    r#type: Option<String>,
+    name: Option<String>,
+    description: Option<String>,
+    #[schemars(with = "Option<Object>")]
+    input_schema: Option<Box<RawValue>>,
+    #[serde(borrow)]
+    input_examples: Option<&'a RawValue>,
+    strict: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ToolChoiceParam {
     r#type: String,
     name: Option<String>,
     disable_parallel_tool_use: Option<bool>,
 }
 
-pub fn translate(fields: &Fields) -> Result<Translation, ApiError> {
-    let mut chat = Translation::new(fields, &["container", "mcp_servers"])?;
-    let field = |name| fields.tree::<Value>(name).map(Option::unwrap_or_default);
-    let messages = messages(fields)?;
-    let is_begun =
-        |last: &Value| last["role"] == "assistant" && last["content"] != json!([]) && last["tool_calls"].is_null();
-    chat.set("continue_final_message", messages.last().is_some_and(is_begun).into());
-    chat.set("messages", messages.into());
-    chat.set("stop", field("stop_sequences")?);
-
-    let tools = fields.tree::<Vec<Value>>("tools")?.unwrap_or_default();
-    chat.set("tools", tools.into_iter().map(tool).collect());
-    if let Some(choice) = fields.get::<ToolChoice>("tool_choice")? {
-        chat.set("parallel_tool_calls", choice.disable_parallel_tool_use.map(|single| !single).into());
-        chat.set("tool_choice", tool_choice(choice));
-    }
-
-    let mut output = field("output_config")?;
-    let thinks = field("thinking")?["type"].as_str().map(|kind| kind != "disabled");
-    chat.set("reasoning_effort", if thinks == Some(false) { json!("none") } else { take(&mut output, "effort") });
-    chat.set_format(&field("output_format")?);
-    chat.set_format(&output["format"]);
-    if let Some(thinks) = thinks {
-        let mut variables: Object = fields.tree("chat_template_kwargs")?.unwrap_or_default();
-        variables.insert("enable_thinking".into(), thinks.into());
-        chat.set("chat_template_kwargs", variables.into());
-    }
-    Ok(chat)
+#[derive(Deserialize, JsonSchema)]
+struct ThinkingParam {
+    r#type: Option<String>,
+    budget_tokens: Option<Integer>,
 }
 
-fn messages(fields: &Fields) -> Result<Vec<Value>, ApiError> {
-    let mut messages = Vec::new();
-    if let Some(system) = fields.tree("system")? {
-        let rename = |error: ApiError| error.renamed(&[("messages", "system")]);
-        let text = text_of(blocks(system).map_err(rename)?.into()).map_err(rename)?;
-        messages.extend((!text.is_empty()).then(|| json!({"role": "system", "content": text})));
-    }
-    for mut message in fields.tree::<Vec<Value>>("messages")?.unwrap_or_default() {
-        add_message(&mut messages, take(&mut message, "role"), blocks(take(&mut message, "content"))?)?;
-    }
-    Ok(messages)
+#[derive(Deserialize, JsonSchema)]
+struct OutputConfig<'a> {
+    effort: Option<String>,
+    #[serde(borrow)]
+    format: Option<ResponseFormat<'a>>,
 }
 
-fn blocks(content: Value) -> Result<Vec<Value>, ApiError> {
-    let mut blocks = match content {
-        Value::String(text) => vec![json!({"type": "text", "text": text})],
-        Value::Array(blocks) => blocks,
-        _ => return Err(ApiError::field("messages", "must have a string or a list of blocks as its content")),
-    };
-    blocks
-        .retain(|block| !block["text"].as_str().is_some_and(|text| text.is_empty() || text.starts_with(BILLING_BLOCK)));
-    Ok(blocks)
+pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiRequest, ApiError> {
+    let mut fields: MessagesFields = body.read()?;
+    if let Some(stop) = fields.stop_sequences.take() {
+        options.stops.strings = stop_strings("stop_sequences", Some(stop), limits)?;
+    }
+    match fields.output_config.as_mut().and_then(|config| config.format.take()) {
+        None => add_format(&mut options.constraint, "output_format", fields.output_format.take())?,
+        format => add_format(&mut options.constraint, "output_config.format", format)?,
+    }
+    Ok(ApiRequest { input: Input::Conversation(fields.conversation(body)?.into()), options })
+}
+
+impl MessagesFields<'_> {
+    pub fn conversation(self, body: &Body) -> Result<Conversation, ApiError> {
+        body.refuse(&["container", "mcp_servers"], UNSUPPORTED)?;
+        let mut conversation = Conversation::new(body, NAME)?;
+        let (messages, mut system) = (&mut conversation.messages.value, String::new());
+        for text in texts("system", self.system)? {
+            append(&mut system, "\n", without_billing_header(&text));
+        }
+        messages.extend((!system.is_empty()).then(|| ChatMessage::new(Role::System, system)));
+        for message in self.messages.unwrap_or_default() {
+            add_message(body, messages, message.read(NAME)?)?;
+        }
+        let last = messages.last().filter(|last| last.role == Role::Assistant);
+        conversation.continued_by = last.filter(|last| !last.content.is_empty() && last.calls.is_empty()).map(|_| NAME);
+
+        let tools = &mut conversation.tools;
+        for tool in self.tools.unwrap_or_default() {
+            declare(body, tools, tool.read("tools")?)?;
+        }
+        if let Some(choice) = self.tool_choice {
+            tools.parallel &= choice.disable_parallel_tool_use != Some(true);
+            match (&*choice.r#type, choice.name) {
+                ("tool", Some(name)) => tools.choose_function(&name)?,
+                (mode, _) => tools.choose_mode(mode)?,
+            }
+        }
+
+        let mut effort = self.output_config.and_then(|config| config.effort);
+        if let Some(ThinkingParam { r#type: Some(kind), budget_tokens }) = self.thinking {
+            conversation.variables.insert(SWITCH.into(), (kind != "disabled").into());
+            conversation.limit_thinking("thinking.budget_tokens", budget_tokens)?;
+            if kind == "disabled" {
+                effort = Some("none".into());
+            }
+        }
+        if let Some(value) = effort {
+            conversation.effort = Some(Named { name: "output_config.effort", value });
+        }
+        Ok(conversation)
+    }
+}
+
+/// Claude Code starts its system text with a line of `key=value;` pairs for Anthropic's accounts. It differs in every
+/// request, and would spoil the cache of all that follows it.
+fn without_billing_header(text: &str) -> &str {
+    let (line, rest) = text.split_once('\n').unwrap_or((text, ""));
+    let are_pairs = |pairs: &str| pairs.split_whitespace().all(|pair| pair.contains('='));
+    if line.strip_prefix(BILLING_HEADER).is_some_and(are_pairs) { rest } else { text }
 }
 
 /// Each result in the message becomes a message of its own, before it.
-fn add_message(messages: &mut Vec<Value>, role: Value, blocks: Vec<Value>) -> Result<(), ApiError> {
-    let (mut message, mut parts, mut thoughts, before) = (json!({"role": role}), vec![], vec![], messages.len());
-    for mut block in blocks {
-        let kind = block["type"].as_str().unwrap_or_default().to_owned();
-        let mut member = |key| take(&mut block, key);
-        match kind.as_str() {
-            "thinking" => thoughts.push(member("thinking")),
-            "tool_use" => add_call(&mut message, member("id"), member("name"), member("input")),
-            "tool_result" => {
-                let verdict = if member("is_error") == true { "Error: " } else { "" };
-                let content = verdict.to_owned() + &text_of(member("content"))?;
-                messages.push(json!({"role": "tool", "tool_call_id": member("tool_use_id"), "content": content}));
+fn add_message(body: &Body, messages: &mut Vec<ChatMessage>, param: AnthropicMessageParam) -> Result<(), ApiError> {
+    let (content, blocks) = match param.content {
+        TextOr::Text(text) => (text, Vec::new()),
+        TextOr::Other(blocks) => (String::new(), blocks),
+    };
+    let (mut message, before) = (ChatMessage::new(param.role, content), messages.len());
+    for block in blocks {
+        let block = match block.read(NAME)? {
+            TextOr::Other(block) => block,
+            TextOr::Text(text) => {
+                append(&mut message.content, "\n", &text);
+                continue;
             }
-            // Only Anthropic's servers can read the first, and hosted tools are skipped.
-            "redacted_thinking" | "server_tool_use" | "web_search_tool_result" | "web_fetch_tool_result" => {}
-            _ => parts.push(block),
+        };
+        let kind = block.r#type.as_deref().unwrap_or("text");
+        let lacks = |key| ApiError::field(NAME, format_args!("has a part of type {kind:?} without `{key}`"));
+        match kind {
+            "text" => append(&mut message.content, "\n", &block.text.ok_or_else(|| lacks("text"))?),
+            "thinking" => append(message.reasoning.get_or_insert_default(), "\n", &block.thinking.unwrap_or_default()),
+            // It is encrypted, for Anthropic's servers alone.
+            "redacted_thinking" => {}
+            "tool_use" => {
+                message.add_call(PastCall::new(body, block.id, block.name.ok_or_else(|| lacks("name"))?, block.input)?);
+            }
+            "tool_result" => {
+                let verdict = if block.is_error == Some(true) { "Error: " } else { "" };
+                let text = text_of(NAME, block.content.map(|content| content.read(NAME)).transpose()?)?;
+                messages.push(ChatMessage::result(block.tool_use_id, [verdict, &text].concat()));
+            }
+            _ => return Err(ApiError::field(NAME, format_args!("has a part of type {kind:?}; send only text"))),
         }
     }
-    if !thoughts.is_empty() {
-        message["reasoning"] = text_of(thoughts.into())?.into();
-    }
-    if !parts.is_empty() || messages.len() == before {
-        message["content"] = parts.into();
+    let has_more = !message.content.is_empty() || !message.calls.is_empty() || message.reasoning.is_some();
+    if has_more || messages.len() == before {
         messages.push(message);
     }
     Ok(())
 }
 
-fn tool(mut tool: Value) -> Value {
-    match tool["type"].as_str() {
+fn declare(body: &Body, tools: &mut Tools, tool: AnthropicToolParam) -> Result<(), ApiError> {
+    let name = tool.name.unwrap_or_default();
+    let mut function = match tool.r#type.as_deref() {
         None | Some("custom") => {
-            let [name, description, schema] = ["name", "description", "input_schema"].map(|key| take(&mut tool, key));
-            function(name, description, schema)
+            Function { name, description: tool.description, parameters: tool.input_schema, strict: tool.strict }
         }
-        Some(_) => tool,
+        Some(kind) => match client_tools::of_anthropic(body, kind, &name)? {
+            Some(function) => Function { strict: tool.strict, ..function },
+            None => return tools.declare_other(kind),
+        },
+    };
+    if let Some(examples) = tool.input_examples {
+        append(function.description.get_or_insert_default(), "\n\n", &format!("Examples of its input: {examples}"));
     }
-}
-
-fn tool_choice(choice: ToolChoice) -> Value {
-    match choice.r#type.as_str() {
-        "any" => json!("required"),
-        "tool" => json!({"function": {"name": choice.name}}),
-        kind => kind.into(),
-    }
+    tools.declare(body, function)
 }

@@ -1,137 +1,154 @@
-//! A conversation as a prompt, and what that prompt leads us to expect of the answer.
+//! OpenAI's chat completions.
 
-use plimsoll_parsers::{ReasoningFormat, Syntax, ToolFormat};
-use serde_json::Value;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::prompt::{Input, encode, too_many_bytes};
-use super::thinking::{self, Outlook};
-use super::tools::Tools;
-use super::{Fields, history, quirks};
-use crate::grammar::{Constraint, Shape};
-use crate::text::{Object, RenderError, Template};
-use crate::{ApiError, Config, Limits, Text};
+use super::Settings;
+use super::body::{Body, is_set, members};
+use super::client_tools::{self, CustomFormat, ToolKind};
+use super::field::{Integer, Lazy, Name, TextOr, count};
+use super::options::Options;
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of};
+use super::tools::Function;
+use crate::{ApiError, Limits};
 
-/// Room for a call: twice what its tokens would take as prose, up to a limit.
-const CALL_BYTES_PER_TOKEN: usize = 8;
-const CALL_BYTES: std::ops::RangeInclusive<usize> = (4 << 10)..=(256 << 10);
+const NAME: Name = "messages";
+/// The members of [`MessageParam`].
+const KNOWN: &[&str] =
+    &["role", "content", "refusal", "reasoning", "reasoning_content", "thinking", "tool_calls", "tool_call_id"];
 
-/// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
-const UNFINISHED: &str = "plimsoll_unfinished_message";
-
-/// How answers are read. What is not chosen here is picked from the chat template.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Parsers {
-    pub tool_calls: Option<ToolFormat>,
-    pub reasoning: Option<ReasoningFormat>,
+#[derive(Deserialize, JsonSchema)]
+pub struct ChatFields<'a> {
+    #[serde(borrow)]
+    #[schemars(required)]
+    messages: Option<Vec<Lazy<'a, MessageParam<'a>>>>,
+    tools: Option<Vec<Lazy<'a, ToolParam>>>,
+    tool_choice: Option<TextOr<ToolParam>>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<Integer>,
 }
 
-pub struct Chat {
-    pub input: Input,
-    pub syntax: Syntax,
-    pub parallel_calls: bool,
+/// Any other member goes to the chat template as it is.
+#[derive(Deserialize, JsonSchema)]
+struct MessageParam<'a> {
+    role: Role,
+    #[serde(borrow)]
+    content: Option<Content<'a>>,
+    refusal: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+    thinking: Option<String>,
+    tool_calls: Option<Vec<Lazy<'a, ToolCallParam<'a>>>>,
+    tool_call_id: Option<String>,
 }
 
-/// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
-/// for the end of the reasoning.
-pub fn parse(
-    fields: &Fields,
-    text: &Text,
-    config: &Config,
-    constraint: &mut Option<Constraint>,
-) -> Result<Chat, ApiError> {
-    let template = text.template.as_ref();
-    let template = template.map_err(|reason| ApiError::bad_request(format_args!("{reason}; use /v1/completions")))?;
-    let habits = &template.habits;
-    let format = config.parsers.tool_calls.or(habits.tool_format).unwrap_or(ToolFormat::Hermes);
-    let reasoning = config.parsers.reasoning.or(habits.reasoning_format).or(format.reasoning());
+#[derive(Deserialize, JsonSchema)]
+struct ToolCallParam<'a> {
+    id: Option<String>,
+    #[serde(borrow)]
+    function: Option<FunctionCallParam<'a>>,
+    custom: Option<CustomCallParam>,
+}
 
-    let mut tools = Tools::parse(fields)?;
-    tools.parallel &= !habits.takes_one_call;
-    let forced = tools.forced_schema();
-    let is_forced_call = forced.is_some();
-    if let Some(schema) = forced {
-        *constraint = Some(Constraint::new("tools", Shape::Json(schema)));
-    }
-    let (calls, callable, parallel_calls) = (tools.calls(format), tools.callable(), tools.parallel);
-    let messages = history::parse(fields, &tools, habits, format)?;
-    let function = tools.named().map(str::to_owned);
-    quirks::fit_tools(&mut tools.declared, habits);
-    let variables = thinking::variables(fields, &text.template_defaults, habits)?;
-    let may_think = !thinking::is_off(&variables);
-    let mut prompt = render(fields, template, variables, messages, tools.declared, &config.limits)?;
-    let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
-    if let Some(format) = reasoning {
-        if !may_think {
-            thinking::skip(&mut prompt, format);
+#[derive(Deserialize, JsonSchema)]
+struct FunctionCallParam<'a> {
+    name: String,
+    #[serde(borrow)]
+    arguments: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct CustomCallParam {
+    name: String,
+    input: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ToolParam {
+    r#type: Option<String>,
+    function: Option<Function>,
+    custom: Option<CustomToolParam>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct CustomToolParam {
+    name: String,
+    description: Option<String>,
+    format: Option<CustomFormat>,
+}
+
+pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiRequest, ApiError> {
+    let fields: ChatFields = body.read()?;
+    let top = count("top_logprobs", fields.top_logprobs, 0, limits.caps.logprobs)?;
+    options.format.logprobs = match (fields.logprobs == Some(true), top) {
+        (true, top) => top.or(Some(0)),
+        (false, None | Some(0)) => None,
+        (false, Some(_)) => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
+    };
+    let conversation = fields.conversation(body, &mut options.format.settings)?;
+    Ok(ApiRequest { input: Input::Conversation(conversation.into()), options })
+}
+
+impl ChatFields<'_> {
+    pub fn conversation(self, body: &Body, settings: &mut Settings) -> Result<Conversation, ApiError> {
+        let mut conversation = Conversation::new(body, NAME)?;
+        for lazy in self.messages.unwrap_or_default() {
+            conversation.messages.value.push(message(body, &lazy)?);
         }
-        match constraint {
-            Some(constraint) if opens_answer(fields)? => {
-                let outlook = Outlook { format, habits, may_think, is_forced_call, function: function.as_deref() };
-                outlook.settle(&mut prompt, constraint);
+        let tools = &mut conversation.tools;
+        for lazy in self.tools.unwrap_or_default() {
+            let tool = lazy.read("tools")?;
+            match (tool.r#type.as_deref().unwrap_or("function"), tool.function, tool.custom) {
+                ("function", Some(function), _) => tools.declare(body, function)?,
+                ("custom", _, Some(CustomToolParam { name, description, format })) => {
+                    settings.tool_kinds.push((name.clone(), ToolKind::Custom));
+                    tools.declare(body, client_tools::custom(body, name, description, format)?)?;
+                }
+                (kind @ ("function" | "custom"), ..) => {
+                    return Err(ApiError::field("tools", format_args!("must each have a `{kind}`")));
+                }
+                (kind, ..) => tools.declare_other(kind)?,
             }
-            Some(constraint) => constraint.after = is_reasoning(&prompt).then(|| format.closer().to_owned()),
+        }
+        match self.tool_choice {
             None => {}
+            Some(TextOr::Text(mode)) => tools.choose_mode(&mode)?,
+            Some(TextOr::Other(ToolParam { function: Some(function), .. })) => tools.choose_function(&function.name)?,
+            Some(TextOr::Other(ToolParam { custom: Some(custom), .. })) => tools.choose_function(&custom.name)?,
+            Some(TextOr::Other(choice)) => tools.choose_mode(&choice.r#type.unwrap_or_default())?,
+        }
+        Ok(conversation)
+    }
+}
+
+fn message<'a>(body: &Body, lazy: &Lazy<'a, MessageParam<'a>>) -> Result<ChatMessage, ApiError> {
+    let param = lazy.read(NAME)?;
+    let mut message = ChatMessage::new(param.role, text_of(NAME, param.content)?);
+    append(&mut message.content, "\n", &param.refusal.unwrap_or_default());
+    let reasoning = [param.reasoning, param.reasoning_content, param.thinking];
+    message.reasoning =
+        reasoning.into_iter().flatten().reduce(|first, next| if first.is_empty() { next } else { first });
+    message.call_id = param.tool_call_id;
+    for lazy in param.tool_calls.unwrap_or_default() {
+        let ToolCallParam { id, function, custom } = lazy.read(NAME)?;
+        message.add_call(match (function, custom) {
+            (Some(function), _) => PastCall::new(body, id, function.name, function.arguments)?,
+            (None, Some(custom)) => client_tools::custom_call(body, id, custom.name, &custom.input)?,
+            (None, None) => return Err(ApiError::field(NAME, "has a tool call without a `function`")),
+        });
+    }
+
+    let mut others = members(lazy.json.get())?;
+    // Clients send back the empty members of a reply, and templates only ask whether a key is there.
+    others.retain(|key, value| !KNOWN.contains(&&**key) && !matches!(value.get(), "null" | "[]"));
+    for (key, cure) in [("function_call", "send it in `tool_calls`"), ("audio", "send only text")] {
+        if others.get(key).is_some_and(|value| is_set(value)) {
+            return Err(ApiError::field(NAME, format_args!("has a message with `{key}`; {cure}")));
         }
     }
-    let starts_in_reasoning = is_reasoning(&prompt);
-    let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable, call_bytes_max: 0 };
-    let input = encode("messages", prompt, fields.flag("add_special_tokens", false)?, text, &config.limits)?;
-    Ok(Chat { input, syntax, parallel_calls })
-}
-
-pub fn call_bytes_max(max_tokens: u32) -> usize {
-    (CALL_BYTES_PER_TOKEN * max_tokens as usize).clamp(*CALL_BYTES.start(), *CALL_BYTES.end())
-}
-
-fn continues(fields: &Fields) -> Result<bool, ApiError> {
-    fields.flag("continue_final_message", false)
-}
-
-fn opens_answer(fields: &Fields) -> Result<bool, ApiError> {
-    fields.flag("add_generation_prompt", !continues(fields)?)
-}
-
-fn render(
-    fields: &Fields,
-    template: &Template,
-    mut variables: Object,
-    mut messages: Vec<Object>,
-    tools: Vec<Value>,
-    limits: &Limits,
-) -> Result<String, ApiError> {
-    let (continues, opens_answer) = (continues(fields)?, opens_answer(fields)?);
-    if continues && opens_answer {
-        return Err(ApiError::field("continue_final_message", "needs `add_generation_prompt` to be false"));
+    if !others.is_empty() {
+        message.others = Some(body.keep(&others, lazy.json.get().len())?);
     }
-    if let Some(Value::String(content)) = messages.last_mut().filter(|_| continues).map(|last| &mut last["content"]) {
-        content.extend([UNFINISHED, " "]);
-    }
-    variables.insert("messages".into(), messages.into());
-    variables.insert("add_generation_prompt".into(), opens_answer.into());
-    if !tools.is_empty() {
-        variables.insert("tools".into(), tools.into());
-    }
-    for name in ["tools", "documents"] {
-        variables.entry(name).or_insert(Value::Null);
-    }
-    let mut prompt = template.render(&variables, limits.prompt_bytes()).map_err(|error| match error {
-        RenderError::TooLong => too_many_bytes(limits),
-        RenderError::Failed(error) => {
-            ApiError::field("messages", format_args!("cannot go into the model's template: {error}"))
-        }
-    })?;
-    if continues {
-        reopen(&mut prompt)?;
-    }
-    Ok(prompt)
-}
-
-/// Takes off whatever the template put after the last message, so that the model goes on with it.
-fn reopen(prompt: &mut String) -> Result<(), ApiError> {
-    let (before, after) = prompt.rsplit_once(UNFINISHED).ok_or_else(|| {
-        ApiError::field("continue_final_message", "needs a last message with text that the template keeps")
-    })?;
-    // The space after the mark is gone where the template trims its messages.
-    prompt.truncate(if after.starts_with(' ') { before.len() } else { before.trim_end().len() });
-    Ok(())
+    Ok(message)
 }

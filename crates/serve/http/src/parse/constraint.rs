@@ -1,70 +1,120 @@
 //! The fields that ask for a structured output.
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::Fields;
+use super::body::{is_set, members};
+use super::field::{Lazy, Name};
 use crate::ApiError;
 use crate::grammar::{Constraint, Shape};
-use crate::text::Object;
 
-/// vLLM's older fields, and the keys of `structured_outputs` that took their place.
-const GUIDED: [(&str, &str); 4] =
-    [("guided_json", "json"), ("guided_regex", "regex"), ("guided_choice", "choice"), ("guided_grammar", "grammar")];
-
+const ANY_OBJECT: &str = r#"{"type": "object"}"#;
+const KEYS: &[&str] = &["json", "json_object", "regex", "choice", "grammar"];
 /// Keys of `structured_outputs` that choose among vLLM's back ends, or that our bounded whitespace makes moot.
 const IGNORED: &[&str] = &["disable_any_whitespace", "disable_fallback"];
 
-/// The one constraint that the request asks for, if any.
-pub fn parse(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
-    let mut asked: Vec<_> =
-        response_format(fields)?.into_iter().map(|it| ("response_format", "json".into(), it)).collect();
-    let options: Object = fields.tree("structured_outputs")?.unwrap_or_default();
-    let options = options
-        .into_iter()
-        .filter(|(key, value)| !matches!(value, Value::Null | Value::Bool(false)) && !IGNORED.contains(&key.as_str()));
-    asked.extend(options.map(|(key, value)| ("structured_outputs", key, value)));
-    for (field, key) in GUIDED {
-        asked.extend(fields.tree(field)?.map(|value| (field, key.to_owned(), value)));
-    }
-    let mut constraints = asked.into_iter().map(|(field, key, value)| {
-        let shape = shape(&key, value).map_err(|complaint| ApiError::field(field, complaint))?;
-        Ok::<_, ApiError>(Constraint::new(field, shape))
-    });
-    match (constraints.next().transpose()?, constraints.next().transpose()?) {
-        (Some(Constraint { field: first, .. }), Some(Constraint { field, .. })) => {
-            Err(ApiError::field(field, format_args!("adds a constraint to the one in `{first}`; send only one")))
+/// OpenAI's field, vLLM's and its older ones, and llama.cpp's two. A request may have one.
+#[derive(Deserialize, JsonSchema)]
+pub struct ConstraintFields<'a> {
+    #[serde(borrow)]
+    response_format: Option<ResponseFormat<'a>>,
+    structured_outputs: Option<Lazy<'a, StructuredOutputs<'a>>>,
+    guided_json: Option<&'a RawValue>,
+    guided_regex: Option<String>,
+    guided_choice: Option<Vec<String>>,
+    guided_grammar: Option<String>,
+    json_schema: Option<&'a RawValue>,
+    grammar: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct StructuredOutputs<'a> {
+    #[serde(borrow)]
+    json: Option<&'a RawValue>,
+    json_object: Option<bool>,
+    regex: Option<String>,
+    choice: Option<Vec<String>>,
+    grammar: Option<String>,
+}
+
+/// The schema is in `schema`, or in `json_schema.schema`.
+#[derive(Deserialize, JsonSchema)]
+pub struct ResponseFormat<'a> {
+    r#type: FormatType,
+    #[serde(borrow)]
+    schema: Option<&'a RawValue>,
+    json_schema: Option<SchemaParam<'a>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum FormatType {
+    Text,
+    JsonObject,
+    JsonSchema,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct SchemaParam<'a> {
+    #[serde(borrow)]
+    schema: Option<&'a RawValue>,
+}
+
+impl ConstraintFields<'_> {
+    pub fn check(self) -> Result<Option<Constraint>, ApiError> {
+        const NAME: Name = "structured_outputs";
+        let mut only = None;
+        add_format(&mut only, "response_format", self.response_format)?;
+        if let Some(lazy) = self.structured_outputs {
+            let StructuredOutputs { json, json_object, regex, choice, grammar } = lazy.read(NAME)?;
+            for (key, value) in members(lazy.json.get())? {
+                if is_set(value) && !KEYS.contains(&&*key) && !IGNORED.contains(&&*key) {
+                    return Err(ApiError::field(
+                        NAME,
+                        format_args!("has `{key}`, but this server takes only {KEYS:?}"),
+                    ));
+                }
+            }
+            add(&mut only, NAME, json.map(schema))?;
+            add(&mut only, NAME, (json_object == Some(true)).then(|| Shape::Json(ANY_OBJECT.into())))?;
+            add(&mut only, NAME, regex.map(Shape::Regex))?;
+            add(&mut only, NAME, choice.map(Shape::Choice))?;
+            add(&mut only, NAME, grammar.map(Shape::Grammar))?;
         }
-        (constraint, _) => Ok(constraint),
+        add(&mut only, "guided_json", self.guided_json.map(schema))?;
+        add(&mut only, "guided_regex", self.guided_regex.map(Shape::Regex))?;
+        add(&mut only, "guided_choice", self.guided_choice.map(Shape::Choice))?;
+        add(&mut only, "guided_grammar", self.guided_grammar.map(Shape::Grammar))?;
+        add(&mut only, "json_schema", self.json_schema.map(schema))?;
+        // llama.cpp's clients send an empty grammar for none.
+        add(&mut only, "grammar", self.grammar.filter(|grammar| !grammar.is_empty()).map(Shape::Grammar))?;
+        Ok(only)
     }
 }
 
-/// Its schema.
-fn response_format(fields: &Fields) -> Result<Option<Value>, ApiError> {
-    const NAME: &str = "response_format";
-    let Some(format) = fields.tree::<Value>(NAME)? else { return Ok(None) };
-    match (format["type"].as_str(), &format["json_schema"]["schema"]) {
-        (Some("text"), _) => Ok(None),
-        (Some("json_object"), _) => Ok(Some(any_object())),
-        (Some("json_schema"), Value::Null) => Err(ApiError::field(NAME, "needs a schema in `json_schema.schema`")),
-        (Some("json_schema"), schema) => Ok(Some(schema.clone())),
-        _ => Err(ApiError::field(NAME, "must have \"text\", \"json_object\" or \"json_schema\" as its `type`")),
-    }
-}
-
-fn shape(key: &str, value: Value) -> Result<Shape, String> {
-    let shape = match (key, value) {
-        ("json", schema) => Ok(Shape::Json(schema)),
-        ("json_object", value) => serde_json::from_value::<bool>(value).map(|_| Shape::Json(any_object())),
-        ("regex", value) => serde_json::from_value(value).map(Shape::Regex),
-        ("choice", value) => serde_json::from_value(value).map(Shape::Choice),
-        ("grammar", value) => serde_json::from_value(value).map(Shape::Grammar),
-        _ => {
-            return Err(format!("has `{key}`, but this server takes only json, json_object, regex, choice or grammar"));
-        }
+pub fn add_format(only: &mut Option<Constraint>, name: Name, format: Option<ResponseFormat>) -> Result<(), ApiError> {
+    let Some(format) = format else { return Ok(()) };
+    let shape = match (format.r#type, format.json_schema.and_then(|inner| inner.schema).or(format.schema)) {
+        (FormatType::Text, _) => None,
+        (_, Some(json)) => Some(schema(json)),
+        (FormatType::JsonObject, None) => Some(Shape::Json(ANY_OBJECT.into())),
+        (FormatType::JsonSchema, None) => return Err(ApiError::field(name, "needs a `schema`")),
     };
-    shape.map_err(|error| format!("has a bad {key}: {error}"))
+    add(only, name, shape)
 }
 
-fn any_object() -> Value {
-    json!({"type": "object"})
+fn add(only: &mut Option<Constraint>, name: Name, shape: Option<Shape>) -> Result<(), ApiError> {
+    match shape.and_then(|shape| only.replace(Constraint::new(name, shape))) {
+        Some(first) => {
+            Err(ApiError::field(name, format_args!("adds a constraint to the one in `{}`; send only one", first.field)))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A schema, or a string that holds one. It stays text, since only the grammar's compiler needs its tree.
+fn schema(json: &RawValue) -> Shape {
+    Shape::Json(Value::String(serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned())))
 }

@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::anthropic::MessagesFields;
+use super::chat::ChatFields;
 use super::sampling::check_ids;
-use super::{Fields, anthropic, chat, check_named_model, prompt, refuse_unsupported};
+use super::{Settings, open, prompt, render};
 use crate::{ApiError, Config, Text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,33 +25,46 @@ pub struct Found {
     pub with_names: bool,
 }
 
+/// `prompt`, or else the fields of a chat.
+#[derive(Deserialize, JsonSchema)]
+pub struct TokenizeFields {
+    prompt: Option<String>,
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct DetokenizeFields {
+    #[schemars(required)]
+    tokens: Option<Vec<u32>>,
+}
+
 pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &Config) -> Result<Found, ApiError> {
-    let limits = &config.limits;
-    let fields = Fields::parse(body, limits)?;
-    check_named_model(&fields, config)?;
-    let with_names = fields.flag("return_token_strs", false)?;
-    let conversation = |fields: &Fields| {
-        refuse_unsupported(fields, super::Route::Chat, 1)?;
-        Ok::<_, ApiError>(chat::parse(fields, text, config, &mut None)?.input.tokens)
-    };
+    let (body, limits) = (open(body, config)?, &config.limits);
+    let tokens_of =
+        |conversation| Ok::<_, ApiError>(render::chat(conversation, &body, text, config, &mut None)?.tokens);
+    let mut with_names = false;
     let tokens = match lookup {
-        Lookup::Tokenize if fields.raw("messages").is_some() => conversation(&fields)?,
         Lookup::Tokenize => {
-            let prompt: Option<String> = fields.get("prompt")?;
-            let prompt = prompt.ok_or_else(|| ApiError::field("prompt", "or `messages` is required"))?;
-            prompt::tokenize("prompt", &prompt, fields.flag("add_special_tokens", true)?, text, limits)?.into()
+            let fields: TokenizeFields = body.read()?;
+            with_names = fields.return_token_strs == Some(true);
+            if body.raw("messages").is_some() {
+                tokens_of(body.read::<ChatFields>()?.conversation(&body, &mut Settings::default())?)?
+            } else {
+                let prompt = fields.prompt.ok_or_else(|| ApiError::field("prompt", "or `messages` is required"))?;
+                prompt::tokenize("prompt", &prompt, fields.add_special_tokens != Some(false), text, limits)?.into()
+            }
         }
         Lookup::Detokenize => {
-            let tokens: Vec<u32> = fields.get("tokens")?.ok_or_else(|| ApiError::field("tokens", "is required"))?;
+            let tokens = body.read::<DetokenizeFields>()?.tokens;
+            let tokens = tokens.ok_or_else(|| ApiError::field("tokens", "is required"))?;
             if tokens.len() > limits.max_model_len {
                 return Err(ApiError::too_long(limits.max_model_len, "`tokens` has more; send them in parts"));
             }
             check_ids("tokens", &tokens, limits.vocab)?;
             tokens.into()
         }
-        Lookup::CountTokens => anthropic::translate(&fields)
-            .and_then(|chat| conversation(&chat.apply(fields)))
-            .map_err(|error| error.renamed(anthropic::NAMES))?,
+        Lookup::CountTokens => tokens_of(body.read::<MessagesFields>()?.conversation(&body)?)?,
     };
     Ok(Found { tokens, with_names })
 }

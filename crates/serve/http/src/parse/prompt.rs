@@ -2,50 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Fields;
+use super::field::Name;
 use super::sampling::check_ids;
 use crate::text::EncodeError;
 use crate::{ApiError, Limits, Text};
 
-/// A prompt that is not empty, fits the context, and stays inside the vocabulary.
-pub struct Input {
-    pub tokens: Arc<[u32]>,
-    pub text: Option<String>,
-}
-
-/// `prompt`: a text, a list of token ids, or a list of either.
-pub fn completions(fields: &Fields, text: &Text, limits: &Limits) -> Result<Vec<Input>, ApiError> {
-    let json = fields.raw("prompt").ok_or_else(|| ApiError::field("prompt", "is required"))?;
-    let first_item = json.strip_prefix('[').unwrap_or(json).trim_start();
-    let lists: Vec<Vec<u32>> = match first_item.chars().next() {
-        Some('"') => {
-            let special = fields.flag("add_special_tokens", true)?;
-            let prompts = fields.strings("prompt")?.into_iter();
-            return prompts.map(|prompt| encode("prompt", prompt, special, text, limits)).collect();
-        }
-        Some('[') => fields.get("prompt")?.unwrap_or_default(),
-        _ => vec![fields.get("prompt")?.unwrap_or_default()],
-    };
-    lists.into_iter().map(|tokens| checked("prompt", tokens, None, limits)).collect()
-}
-
-pub fn encode(
-    name: &'static str,
-    prompt: String,
-    special: bool,
-    text: &Text,
-    limits: &Limits,
-) -> Result<Input, ApiError> {
-    checked(name, tokenize(name, &prompt, special, text, limits)?, Some(prompt), limits)
-}
-
-pub fn tokenize(
-    name: &'static str,
-    prompt: &str,
-    special: bool,
-    text: &Text,
-    limits: &Limits,
-) -> Result<Vec<u32>, ApiError> {
+pub fn tokenize(name: Name, prompt: &str, special: bool, text: &Text, limits: &Limits) -> Result<Vec<u32>, ApiError> {
     if prompt.len() > limits.prompt_bytes() {
         return Err(too_many_bytes(limits));
     }
@@ -60,7 +22,8 @@ pub fn tokenize(
     }
 }
 
-fn checked(name: &'static str, tokens: Vec<u32>, text: Option<String>, limits: &Limits) -> Result<Input, ApiError> {
+/// A prompt that is not empty, fits the context, and stays inside the vocabulary.
+pub fn checked(name: Name, tokens: Vec<u32>, limits: &Limits) -> Result<Arc<[u32]>, ApiError> {
     if tokens.is_empty() {
         return Err(ApiError::field(name, "must have at least one token"));
     }
@@ -68,7 +31,7 @@ fn checked(name: &'static str, tokens: Vec<u32>, text: Option<String>, limits: &
         return Err(too_many_tokens(limits));
     }
     check_ids(name, &tokens, limits.vocab)?;
-    Ok(Input { tokens: tokens.into(), text })
+    Ok(tokens.into())
 }
 
 fn too_many_tokens(limits: &Limits) -> ApiError {

@@ -1,71 +1,105 @@
 //! Calls and tools in the shapes that particular templates need, lest they refuse, drop or misplace them.
 
 use std::collections::VecDeque;
+use std::mem::take;
 
 use plimsoll_parsers::ToolFormat;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::history::{append, content};
-use crate::text::{Habits, Object, dumps};
+use super::body::Body;
+use super::field::Name;
+use super::request::{ChatMessage, Role, append};
+use super::tools::Function;
+use crate::ApiError;
+use crate::text::{Capabilities, dumps};
 
-const CALLS: &str = "tool_calls";
+/// Mistral's templates refuse an id of any other length.
+const MISTRAL_ID_LETTERS: usize = 9;
 
-pub fn fit_calls(mut messages: Vec<Object>, habits: &Habits) -> Vec<Object> {
-    if habits.takes_one_call {
-        messages = one_call_a_turn(messages);
+pub fn fit_calls(
+    name: Name,
+    mut messages: Vec<ChatMessage>,
+    body: &Body,
+    capabilities: &Capabilities,
+) -> Result<Vec<ChatMessage>, ApiError> {
+    let calls = messages.iter().map(|message| message.calls.len()).sum::<usize>();
+    if capabilities.takes_one_call {
+        messages = one_call_a_turn(messages, calls);
     }
-    let mut fitted = Vec::with_capacity(messages.len());
+    let is_beside_calls = |message: &ChatMessage| !message.calls.is_empty() && !message.content.is_empty();
+    let texts = messages.iter().filter(|message| is_beside_calls(message)).count();
+    let mut fitted = Vec::<ChatMessage>::with_capacity(messages.len() + texts);
     for mut message in messages {
-        if let Some(Value::Array(calls)) = message.get_mut(CALLS).filter(|_| habits.takes_arguments_as_text) {
-            calls.iter_mut().map(|call| &mut call["function"]["arguments"]).for_each(|it| *it = dumps(it).into());
+        if capabilities.takes_arguments_as_text {
+            for call in &mut message.calls {
+                let text = dumps(&body.tree(name, call.arguments.get())?);
+                call.arguments = body.keep(&text, call.arguments.get().len())?;
+            }
         }
-        let (has_calls, has_text) = (message.contains_key(CALLS), !content(&message).is_empty());
-        match habits.tool_format {
-            // Any string would be a block of its own, which the model never wrote.
-            Some(ToolFormat::Inkling) if has_calls && !has_text => message["content"] = Value::Null,
-            Some(ToolFormat::Harmony) => name_thinking(&mut message),
+        match capabilities.tool_format {
+            _ if !is_beside_calls(&message) => {}
+            // Beside a call the template takes thoughts or text, but not both, and shows either as thoughts.
+            Some(ToolFormat::Harmony) => {
+                let text = std::mem::replace(&mut message.content, message.reasoning.take().unwrap_or_default());
+                append(&mut message.content, "\n\n", &text);
+            }
             // The text would come after the results, and end the turn that the model is to go on with.
-            Some(ToolFormat::Gemma) if has_calls && has_text => fitted.push(text_before_calls(&mut message, habits)),
-            _ => {}
+            Some(ToolFormat::Gemma) => fitted.push(text_before_calls(&mut message, capabilities)),
+            _ if capabilities.shows_text_beside_calls => {}
+            _ => match fitted.last_mut().filter(|_| !capabilities.shows_text_before_calls) {
+                Some(last) => append(&mut last.content, "\n\n", &format!("Assistant: {}", take(&mut message.content))),
+                None => fitted.push(text_before_calls(&mut message, capabilities)),
+            },
         }
         fitted.push(message);
     }
-    fitted
+    Ok(fitted)
 }
 
 /// Harmony's template adds descriptions and some defaults to strings, and so fails on anything else.
-pub fn fit_tools(tools: &mut [Value], habits: &Habits) {
-    if habits.tool_format != Some(ToolFormat::Harmony) {
-        return;
+pub fn fit_tools(functions: &mut [Function], body: &Body, capabilities: &Capabilities) -> Result<(), ApiError> {
+    if capabilities.tool_format != Some(ToolFormat::Harmony) {
+        return Ok(());
     }
-    for function in tools.iter_mut().map(|tool| &mut tool["function"]) {
-        if function["description"].is_null() {
-            function["description"] = json!("");
-        }
-        let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
+    for function in functions {
+        function.description.get_or_insert_default();
+        let mut parameters = function.schema(body)?;
+        let properties = parameters.get_mut("properties").and_then(Value::as_object_mut);
         for schema in properties.into_iter().flat_map(|properties| properties.values_mut()) {
             let has_choices = schema.get("enum").or(schema.get("oneOf")).is_some();
             if let Some(default) = schema.get_mut("default").filter(|default| has_choices && !default.is_string()) {
                 *default = dumps(default).into();
             }
         }
+        if let Some(json) = &mut function.parameters {
+            *json = body.keep(&parameters, json.get().len())?;
+        }
+    }
+    Ok(())
+}
+
+pub fn shorten_ids(message: &mut ChatMessage) {
+    for id in message.calls.iter_mut().map(|call| &mut call.id).chain([&mut message.call_id]).flatten() {
+        id.retain(|c| c.is_ascii_alphanumeric());
+        *id = format!("{:0>MISTRAL_ID_LETTERS$}", &id[id.len().saturating_sub(MISTRAL_ID_LETTERS)..]);
     }
 }
 
 /// Each call gets a turn of its own, followed by its result: the one with its id, or else the next.
-fn one_call_a_turn(messages: Vec<Object>) -> Vec<Object> {
-    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+fn one_call_a_turn(messages: Vec<ChatMessage>, calls: usize) -> Vec<ChatMessage> {
+    let mut turns = Vec::with_capacity(messages.len() + calls);
+    let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
-        let Some(Value::Array(calls)) = message.get_mut(CALLS).map(Value::take) else {
+        if message.calls.is_empty() {
             turns.push(message);
             continue;
-        };
-        let mut results = VecDeque::from_iter(std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool")));
-        let mut first = Some(message);
+        }
+        let mut results = VecDeque::from_iter(std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool)));
+        let (calls, mut first) = (take(&mut message.calls), Some(message));
         for call in calls {
-            let own = results.iter().position(|result| result.get("tool_call_id") == call.get("id"));
-            let mut turn = first.take().unwrap_or_else(|| assistant(json!("")));
-            turn.insert(CALLS.into(), Value::Array(vec![call]));
+            let own = results.iter().position(|result| result.call_id == call.id);
+            let mut turn = first.take().unwrap_or_else(|| ChatMessage::new(Role::Assistant, String::new()));
+            turn.add_call(call);
             turns.push(turn);
             turns.extend(results.remove(own.unwrap_or(0)));
         }
@@ -74,25 +108,7 @@ fn one_call_a_turn(messages: Vec<Object>) -> Vec<Object> {
     turns
 }
 
-/// Beside a call the template takes thoughts or text, but not both, and shows either as thoughts.
-fn name_thinking(message: &mut Object) {
-    let Some(thoughts) = message.shift_remove("thinking").or(message.shift_remove("reasoning")) else { return };
-    if message.contains_key(CALLS) && thoughts.is_string() && !content(message).is_empty() {
-        let text = std::mem::replace(&mut message["content"], thoughts);
-        append(message, "\n\n", text.as_str().unwrap_or_default());
-    } else {
-        message.insert("thinking".into(), thoughts);
-    }
-}
-
-fn text_before_calls(message: &mut Object, habits: &Habits) -> Object {
-    let mut text = assistant(std::mem::replace(&mut message["content"], json!("")));
-    if habits.shows_reasoning_without_calls {
-        text.extend(["reasoning", "reasoning_content"].into_iter().filter_map(|key| message.shift_remove_entry(key)));
-    }
-    text
-}
-
-fn assistant(content: Value) -> Object {
-    Object::from_iter([("role".into(), json!("assistant")), ("content".into(), content)])
+fn text_before_calls(message: &mut ChatMessage, capabilities: &Capabilities) -> ChatMessage {
+    let reasoning = message.reasoning.take_if(|_| capabilities.shows_reasoning_without_calls);
+    ChatMessage { reasoning, ..ChatMessage::new(Role::Assistant, take(&mut message.content)) }
 }

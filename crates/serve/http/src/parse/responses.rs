@@ -1,163 +1,230 @@
 //! OpenAI's Responses API, without stored state.
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::Fields;
-use super::dialect::{Names, Translation, add_call, function, take};
-use super::history::text_of;
+use super::body::Body;
+use super::client_tools::{self, CustomFormat, ToolKind};
+use super::constraint::{ResponseFormat, add_format};
+use super::field::{Integer, Lazy, Name, Named, TextOr};
+use super::options::{Options, UNSUPPORTED};
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of};
+use super::tools::{Function, Tools};
+use super::{NAMESPACE_MARK, Settings};
 use crate::ApiError;
+use crate::text::Object;
 
-pub const NAMES: Names = &[
-    ("messages", "input"),
-    ("max_completion_tokens", "max_output_tokens"),
-    ("max_tokens", "max_output_tokens"),
-    ("response_format", "text.format"),
-    ("reasoning_effort", "reasoning.effort"),
-];
-const STATEFUL: &[&str] = &["previous_response_id", "conversation"];
-/// Joins the name of a namespace of tools to the name of one of them.
-const NAMESPACE_MARK: &str = "__";
+const NAME: Name = "input";
+const NAMESPACE_BYTES: usize = 128;
 
-/// What a response repeats of its request.
-#[derive(Default)]
-pub struct Settings {
-    /// Members of a JSON object, each after a comma.
-    pub members: String,
-    /// Names, each followed by a comma, which none of them has.
-    namespaces: String,
+#[derive(Deserialize, JsonSchema)]
+pub struct ResponsesFields<'a> {
+    #[serde(borrow)]
+    #[schemars(required)]
+    input: Option<TextOr<Vec<Lazy<'a, ItemParam<'a>>>>>,
+    instructions: Option<String>,
+    max_output_tokens: Option<Integer>,
+    tools: Option<Vec<Lazy<'a, ResponsesToolParam<'a>>>>,
+    tool_choice: Option<TextOr<ResponsesToolParam<'a>>>,
+    reasoning: Option<ReasoningParam>,
+    text: Option<TextParam<'a>>,
+    truncation: Option<String>,
+    include: Option<TextOr<Vec<String>>>,
 }
 
-impl Settings {
-    /// The namespace and the name that the client knows a function by.
-    pub fn split_name<'a>(&'a self, name: &'a str) -> (Option<&'a str>, &'a str) {
-        let split = |namespace| Some((Some(namespace), name.strip_prefix(namespace)?.strip_prefix(NAMESPACE_MARK)?));
-        self.namespaces.split_terminator(',').filter_map(split).max().unwrap_or((None, name))
-    }
-
-    pub fn heap_bytes(&self) -> usize {
-        self.members.capacity() + self.namespaces.capacity()
-    }
+#[derive(Deserialize, JsonSchema)]
+struct ReasoningParam {
+    effort: Option<String>,
 }
 
-pub fn translate(fields: &Fields) -> Result<(Translation, Settings), ApiError> {
-    refuse_unsupported(fields)?;
-    let mut chat = Translation::new(fields, &["background", "prompt"])?;
-    let mut settings = Settings { members: repeated(fields)?, namespaces: String::new() };
-    let field = |name| fields.tree::<Value>(name).map(Option::unwrap_or_default);
-    chat.set("messages", messages(fields)?.into());
-    chat.set("tools", tools(fields, &mut settings.namespaces)?.into());
-    let choice = field("tool_choice")?;
-    if choice["type"] == "function" {
-        chat.set("tool_choice", json!({"function": {"name": choice["name"]}}));
-    }
-    chat.set("max_completion_tokens", field("max_output_tokens")?);
-    chat.set("reasoning_effort", take(&mut field("reasoning")?, "effort"));
-    chat.set_format(&field("text")?["format"]);
-    Ok((chat, settings))
+#[derive(Deserialize, JsonSchema)]
+struct TextParam<'a> {
+    #[serde(borrow)]
+    format: Option<ResponseFormat<'a>>,
 }
 
-fn refuse_unsupported(fields: &Fields) -> Result<(), ApiError> {
-    if let Some(name) = STATEFUL.iter().find(|name| fields.is_set(name)) {
-        return Err(ApiError::field(name, "needs stored responses, and none are kept; send all turns as `input`"));
-    }
-    if fields.get::<String>("truncation")?.is_some_and(|truncation| truncation != "disabled") {
+/// A message, some reasoning, a call or a call's output.
+#[derive(Deserialize, JsonSchema)]
+struct ItemParam<'a> {
+    r#type: Option<String>,
+    role: Option<Role>,
+    #[serde(borrow)]
+    content: Option<Content<'a>>,
+    summary: Option<Content<'a>>,
+    id: Option<String>,
+    call_id: Option<String>,
+    namespace: Option<String>,
+    name: Option<String>,
+    #[serde(alias = "action", alias = "operation")]
+    arguments: Option<&'a RawValue>,
+    input: Option<String>,
+    output: Option<Lazy<'a, Content<'a>>>,
+    status: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ResponsesToolParam<'a> {
+    r#type: Option<String>,
+    name: Option<String>,
+    /// In `tool_choice`, the namespace of the tool that it names.
+    namespace: Option<String>,
+    description: Option<String>,
+    #[schemars(with = "Option<Object>")]
+    parameters: Option<Box<RawValue>>,
+    strict: Option<bool>,
+    format: Option<CustomFormat>,
+    /// The tools of a namespace.
+    #[serde(borrow)]
+    tools: Option<Vec<Lazy<'a, ResponsesToolParam<'a>>>>,
+}
+
+pub fn read(body: &Body, mut options: Options) -> Result<ApiRequest, ApiError> {
+    let stateless = "needs stored responses, and none are kept; send all turns as `input`";
+    body.refuse(&["previous_response_id", "conversation"], stateless)?;
+    body.refuse(&["background", "prompt"], UNSUPPORTED)?;
+    let fields: ResponsesFields = body.read()?;
+    if fields.truncation.is_some_and(|truncation| truncation != "disabled") {
         return Err(ApiError::field("truncation", "must be \"disabled\"; shorten `input` instead"));
     }
-    if fields.strings("include")?.iter().any(|extra| extra.ends_with("logprobs")) {
+    if fields.include.is_some_and(|include| include.into_list().iter().any(|extra| extra.ends_with("logprobs"))) {
         return Err(ApiError::field("include", "cannot have logprobs; use /v1/chat/completions for them"));
+    }
+    let value = fields.max_output_tokens.or(options.max_tokens.value);
+    options.max_tokens = Named { name: "max_output_tokens", value };
+    add_format(&mut options.constraint, "text.format", fields.text.and_then(|text| text.format))?;
+    options.format.settings.members = repeated(body);
+
+    let mut conversation = Conversation::new(body, NAME)?;
+    if let Some(value) = fields.reasoning.and_then(|reasoning| reasoning.effort) {
+        conversation.effort = Some(Named { name: "reasoning.effort", value });
+    }
+    let messages = &mut conversation.messages.value;
+    messages
+        .extend(fields.instructions.filter(|text| !text.is_empty()).map(|text| ChatMessage::new(Role::System, text)));
+    match fields.input.ok_or_else(|| ApiError::field(NAME, "must be a string or a list of items"))? {
+        TextOr::Text(text) => messages.push(ChatMessage::new(Role::User, text)),
+        TextOr::Other(items) => items.iter().try_for_each(|item| add_item(body, messages, item.read(NAME)?))?,
+    }
+    let (tools, settings) = (&mut conversation.tools, &mut options.format.settings);
+    for tool in fields.tools.unwrap_or_default() {
+        match tool.read("tools")? {
+            tool if tool.r#type.as_deref() == Some("namespace") => declare_namespace(body, tools, settings, tool)?,
+            tool => declare(body, tools, settings, tool)?,
+        }
+    }
+    match fields.tool_choice {
+        None => {}
+        Some(TextOr::Text(mode)) => tools.choose_mode(&mode)?,
+        Some(TextOr::Other(choice)) => {
+            let name = choice.name.or(choice.r#type).unwrap_or_default();
+            tools.choose_function(&qualified(choice.namespace.as_deref(), name))?;
+        }
+    }
+    Ok(ApiRequest { input: Input::Conversation(conversation.into()), options })
+}
+
+fn repeated(body: &Body) -> String {
+    let defaults = [("tools", "[]"), ("tool_choice", "\"auto\""), ("parallel_tool_calls", "true")];
+    let optional = ["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"];
+    let mut members = String::new();
+    for (name, default) in defaults.into_iter().chain(optional.map(|name| (name, "null"))) {
+        members.extend([",\"", name, "\":", body.raw(name).map_or(default, RawValue::get)]);
+    }
+    // An event is one line. JSON has line breaks only between its tokens.
+    members.retain(|letter| !matches!(letter, '\n' | '\r'));
+    members.shrink_to_fit();
+    members
+}
+
+fn add_item(body: &Body, messages: &mut Vec<ChatMessage>, item: ItemParam) -> Result<(), ApiError> {
+    let kind = item.r#type.as_deref().unwrap_or("message");
+    let lacks = |key| ApiError::field(NAME, format_args!("has an item of type {kind:?} without `{key}`"));
+    let name = item.name.map(|name| qualified(item.namespace.as_deref(), name)).ok_or_else(|| lacks("name"));
+    let id = item.call_id.or(item.id);
+    match kind {
+        "message" => match (item.role.ok_or_else(|| lacks("role"))?, text_of(NAME, item.content)?) {
+            (Role::Assistant, text) => turn(messages, |last| last.content.is_empty()).content = text,
+            (role, text) => messages.push(ChatMessage::new(role, text)),
+        },
+        "reasoning" => {
+            let text = text_of(NAME, item.content)?;
+            let text = if text.is_empty() { text_of(NAME, item.summary)? } else { text };
+            if !text.is_empty() {
+                turn(messages, |last| last.reasoning.is_none()).reasoning = Some(text);
+            }
+        }
+        "function_call" => turn(messages, |_| true).add_call(PastCall::new(body, id, name?, item.arguments)?),
+        "custom_tool_call" => {
+            let input = item.input.ok_or_else(|| lacks("input"))?;
+            turn(messages, |_| true).add_call(client_tools::custom_call(body, id, name?, &input)?);
+        }
+        "shell_call" | "local_shell_call" | "apply_patch_call" => {
+            let name = kind.trim_end_matches("_call").to_owned();
+            turn(messages, |_| true).add_call(PastCall::new(body, id, name, item.arguments)?);
+        }
+        "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" | "apply_patch_call_output" => {
+            let mut text = item.status.filter(|_| kind == "apply_patch_call_output").unwrap_or_default();
+            append(&mut text, ": ", &text_of(NAME, item.output.map(|output| output.read(NAME)).transpose()?)?);
+            messages.push(ChatMessage::result(id, text));
+        }
+        // A list of each command's output and exit code, which reads well as it is.
+        "shell_call_output" => {
+            messages.push(ChatMessage::result(id, item.output.ok_or_else(|| lacks("output"))?.json.get().into()));
+        }
+        _ => return Err(ApiError::field(NAME, format_args!("has an item of type {kind:?}; leave it out"))),
     }
     Ok(())
 }
 
-fn repeated(fields: &Fields) -> Result<String, ApiError> {
-    let defaults = [("tools", json!([])), ("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
-    let optional = ["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"];
-    let mut members = String::new();
-    for (name, default) in defaults.into_iter().chain(optional.map(|name| (name, Value::Null))) {
-        members += &format!(",\"{name}\":{}", fields.tree(name)?.unwrap_or(default));
-    }
-    members.shrink_to_fit();
-    Ok(members)
-}
-
-fn messages(fields: &Fields) -> Result<Vec<Value>, ApiError> {
-    let items = match fields.tree("input")? {
-        Some(Value::String(text)) => vec![json!({"role": "user", "content": text})],
-        Some(Value::Array(items)) => items,
-        _ => return Err(ApiError::field("input", "must be a string or a list of items")),
-    };
-    let instructions = fields.get::<String>("instructions")?.filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(instructions.map(|text| json!({"role": "system", "content": text})));
-    for mut item in items {
-        let (kind, name) = (take(&mut item, "type"), qualified(item["namespace"].as_str(), &item["name"]));
-        let mut member = |key| take(&mut item, key);
-        match kind.as_str().unwrap_or("message") {
-            "message" => match member("role") {
-                role if role == "assistant" => turn(&mut messages, &["content"])["content"] = member("content"),
-                role => messages.push(json!({"role": role, "content": member("content")})),
-            },
-            "reasoning" => {
-                let text = text_of(member("content"))?;
-                if !text.is_empty() {
-                    turn(&mut messages, &["reasoning"])["reasoning"] = text.into();
-                }
-            }
-            "function_call" => add_call(turn(&mut messages, &[]), member("call_id"), name, member("arguments")),
-            "function_call_output" => {
-                messages.push(json!({"role": "tool", "tool_call_id": member("call_id"), "content": member("output")}));
-            }
-            // What a hosted tool did goes the way of the tool.
-            "web_search_call" | "file_search_call" | "code_interpreter_call" => {}
-            kind => return Err(ApiError::field("input", format_args!("has an item of type {kind:?}; leave it out"))),
-        }
-    }
-    Ok(messages)
-}
-
-/// The assistant's message that an item belongs to: the last, if that still lacks these members.
-fn turn<'a>(messages: &'a mut Vec<Value>, lacks: &[&str]) -> &'a mut Value {
-    let goes_on = |last: &Value| last["role"] == "assistant" && lacks.iter().all(|key| last[key].is_null());
-    if !messages.last().is_some_and(goes_on) {
-        messages.push(json!({"role": "assistant"}));
+/// The assistant's message that an item belongs to: the last, if that has room for it.
+fn turn(messages: &mut Vec<ChatMessage>, has_room: fn(&ChatMessage) -> bool) -> &mut ChatMessage {
+    if !messages.last().is_some_and(|last| last.role == Role::Assistant && has_room(last)) {
+        messages.push(ChatMessage::new(Role::Assistant, String::new()));
     }
     let last = messages.len() - 1;
     &mut messages[last]
 }
 
-fn tools(fields: &Fields, namespaces: &mut String) -> Result<Vec<Value>, ApiError> {
-    const NAMESPACE_BYTES: usize = 128;
-    let nested = |mut tool: Value, namespace: Option<&str>| match tool["type"].as_str() {
-        Some("function") => {
-            let name = qualified(namespace, &tool["name"]);
-            function(name, take(&mut tool, "description"), take(&mut tool, "parameters"))
-        }
-        _ => tool,
+fn declare(body: &Body, tools: &mut Tools, settings: &mut Settings, tool: ResponsesToolParam) -> Result<(), ApiError> {
+    let ResponsesToolParam { description, parameters, strict, format, .. } = tool;
+    let name = tool.name.unwrap_or_default();
+    let (function, kind) = match tool.r#type.as_deref().unwrap_or("function") {
+        "function" => return tools.declare(body, Function { name, description, parameters, strict }),
+        "custom" => (client_tools::custom(body, name, description, format)?, ToolKind::Custom),
+        other => match client_tools::of_openai(body, other)? {
+            Some(known) => known,
+            None => return tools.declare_other(other),
+        },
     };
-    let mut tools = Vec::new();
-    for mut tool in fields.tree::<Vec<Value>>("tools")?.unwrap_or_default() {
-        if tool["type"] != "namespace" {
-            tools.push(nested(tool, None));
-            continue;
-        }
-        match (take(&mut tool, "name"), take(&mut tool, "tools")) {
-            (Value::String(name), Value::Array(members)) if name.len() <= NAMESPACE_BYTES && !name.contains(',') => {
-                tools.extend(members.into_iter().map(|member| nested(member, Some(&name))));
-                namespaces.extend([&name, ","]);
-            }
-            _ => {
-                return Err(ApiError::field(
-                    "tools",
-                    "has a namespace without a short plain `name`, or without `tools`",
-                ));
-            }
-        }
-    }
-    Ok(tools)
+    settings.tool_kinds.push((function.name.clone(), kind));
+    tools.declare(body, function)
 }
 
-fn qualified(namespace: Option<&str>, name: &Value) -> Value {
-    match (namespace, name.as_str()) {
-        (Some(namespace), Some(name)) => format!("{namespace}{NAMESPACE_MARK}{name}").into(),
-        _ => name.clone(),
+fn declare_namespace(
+    body: &Body,
+    tools: &mut Tools,
+    settings: &mut Settings,
+    mut namespace: ResponsesToolParam,
+) -> Result<(), ApiError> {
+    let name = namespace.name.filter(|name| name.len() <= NAMESPACE_BYTES && !name.contains(','));
+    let (Some(name), Some(members)) = (name, namespace.tools) else {
+        return Err(ApiError::field("tools", "has a namespace without a short plain `name`, or without `tools`"));
+    };
+    for member in members {
+        let mut tool = member.read("tools")?;
+        body.spend_on_text(name.len())?;
+        tool.name = tool.name.map(|own| qualified(Some(&name), own));
+        // Templates have no place for a namespace, so its first tool tells of it.
+        if let Some(about) = namespace.description.take().filter(|about| !about.is_empty()) {
+            append(tool.description.get_or_insert_default(), "\n\n", &format!("About the {name} tools: {about}"));
+        }
+        declare(body, tools, settings, tool)?;
     }
+    settings.namespaces.extend([&name, ","]);
+    Ok(())
+}
+
+fn qualified(namespace: Option<&str>, name: String) -> String {
+    namespace.map_or(name.clone(), |namespace| format!("{namespace}{NAMESPACE_MARK}{name}"))
 }

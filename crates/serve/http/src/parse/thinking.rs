@@ -3,34 +3,43 @@
 use plimsoll_parsers::{ReasoningFormat, ToolFormat, harmony};
 use serde_json::Value;
 
-use super::Fields;
+use super::field::Named;
 use crate::ApiError;
 use crate::grammar::Constraint;
-use crate::text::{Habits, Object};
+use crate::text::{Capabilities, EFFORTS, Object};
 
-const SWITCH: &str = "enable_thinking";
+pub const SWITCH: &str = "enable_thinking";
 const EFFORT: &str = "reasoning_effort";
 /// In Gemma's system turn, this asks for thoughts.
 const GEMMA_THINKS: &str = "<|think|>";
 
 /// A request's variables for the template, over the server's.
-pub fn variables(fields: &Fields, defaults: &Object, habits: &Habits) -> Result<Object, ApiError> {
-    let mut variables: Object = fields.tree("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(effort) = fields.get::<String>(EFFORT)? {
-        variables.entry(SWITCH).or_insert((effort != "none").into());
-        variables.insert(EFFORT.into(), effort.into());
+pub fn variables(
+    mut variables: Object,
+    effort: Option<Named<String>>,
+    defaults: &Object,
+    capabilities: &Capabilities,
+) -> Result<Object, ApiError> {
+    let name = effort.as_ref().map_or(EFFORT, |effort| effort.name);
+    if let Some(effort) = effort {
+        variables.entry(SWITCH).or_insert((effort.value != "none").into());
+        variables.insert(EFFORT.into(), effort.value.into());
     }
-    let switch = variables.get(SWITCH).or(defaults.get("thinking")).or(defaults.get(SWITCH)).cloned();
-    if let (Some(ToolFormat::DeepSeek { .. }), Some(switch)) = (habits.tool_format, switch) {
-        variables.entry("thinking").or_insert(switch);
+    let switch = variables.get(SWITCH).or(defaults.get("thinking")).or(defaults.get(SWITCH));
+    if let (Some(ToolFormat::DeepSeek { .. }), Some(&Value::Bool(switch))) = (capabilities.tool_format, switch) {
+        variables.entry("thinking").or_insert(switch.into());
     }
     for (name, value) in defaults {
         variables.entry(name).or_insert_with(|| value.clone());
     }
-    if habits.reasoning_format == Some(ReasoningFormat::Harmony)
-        && let Some(effort) = variables.get_mut(EFFORT)
-    {
-        *effort = harmony_effort(effort)?.into();
+    if let Some(effort) = variables.get_mut(EFFORT) {
+        match EFFORTS.iter().position(|known| effort == known) {
+            Some(level) => *effort = EFFORTS[nearest_effort(level, capabilities)].into(),
+            None if capabilities.reasoning_format == Some(ReasoningFormat::Harmony) => {
+                return Err(ApiError::field(name, format_args!("must be one of {EFFORTS:?} for this model")));
+            }
+            None => {}
+        }
     }
     Ok(variables)
 }
@@ -39,14 +48,10 @@ pub fn is_off(variables: &Object) -> bool {
     variables.get(SWITCH) == Some(&Value::Bool(false))
 }
 
-/// The nearest of the three that gpt-oss was trained on.
-fn harmony_effort(effort: &Value) -> Result<&'static str, ApiError> {
-    match effort.as_str() {
-        Some("none" | "minimal" | "low") => Ok("low"),
-        Some("medium") => Ok("medium"),
-        Some("high" | "xhigh" | "max") => Ok("high"),
-        _ => Err(ApiError::field(EFFORT, "must be \"none\", \"low\", \"medium\" or \"high\" for this model")),
-    }
+/// The higher of two that are as near. A little effort never becomes none.
+fn nearest_effort(level: usize, capabilities: &Capabilities) -> usize {
+    let known = (level.min(1)..EFFORTS.len()).rev().filter(|&known| capabilities.efforts[known]);
+    known.min_by_key(|known| known.abs_diff(level)).unwrap_or(level)
 }
 
 /// Harmony has no switch, so the prompt gives the model an empty thought.
@@ -59,7 +64,7 @@ pub fn skip(prompt: &mut String, format: ReasoningFormat) {
 /// What is known of an answer that has not begun.
 pub struct Outlook<'a> {
     pub format: ReasoningFormat,
-    pub habits: &'a Habits,
+    pub capabilities: &'a Capabilities,
     pub may_think: bool,
     pub is_forced_call: bool,
     /// The function that `tool_choice` names.
@@ -85,7 +90,7 @@ impl Outlook<'_> {
             _ if ends_with(closer) => (String::new(), false),
             ReasoningFormat::Gemma if prompt.contains(GEMMA_THINKS) => (format!("{opener}\n"), true),
             ReasoningFormat::Gemma => (String::new(), false),
-            _ if self.habits.opens_reasoning => (opener.into(), true),
+            _ if self.capabilities.opens_reasoning => (opener.into(), true),
             _ => (String::new(), false),
         };
         prompt.push_str(&lead);

@@ -1,22 +1,46 @@
-//! `tools`, `tool_choice` and `parallel_tool_calls`.
+//! The tools that a model may call, and the choice among them.
 
 use plimsoll_parsers::{Calls, Tool, ToolFormat};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::Fields;
+use super::body::Body;
 use crate::ApiError;
+use crate::text::Object;
 
 const NAME_BYTES: usize = 256;
+/// What a tool takes of the body's allowance, besides its own JSON: its call's schema, and its entry in the parser.
+const TOOL_VALUES: usize = 4;
+
+/// The starts of the types of tools that the API's provider would run.
+const HOSTED: &[&str] =
+    &["web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "image_generation"];
 
 pub struct Tools {
-    /// Functions, in the shape that templates expect.
-    pub declared: Vec<Value>,
-    pub choice: Choice,
+    pub declared: Vec<Function>,
+    /// The hosted tools that were asked for, which nothing here can run.
+    pub hosted: Vec<&'static str>,
+    pub choice: ToolChoice,
     pub parallel: bool,
 }
 
+/// Every tool is one of these to the model.
+#[derive(Deserialize, Serialize, JsonSchema)]
+pub struct Function {
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Object>")]
+    pub parameters: Option<Box<RawValue>>,
+    #[serde(skip_serializing)]
+    pub strict: Option<bool>,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Choice {
+pub enum ToolChoice {
     None,
     Auto,
     Required,
@@ -25,122 +49,152 @@ pub enum Choice {
 }
 
 impl Tools {
-    pub fn parse(fields: &Fields) -> Result<Self, ApiError> {
-        let (mut declared, mut hosted) = (Vec::new(), Vec::new());
-        for mut tool in fields.tree::<Vec<Value>>("tools")?.unwrap_or_default() {
-            match tool["type"].as_str() {
-                None | Some("function") => declared.push(function(tool.get_mut("function").map(Value::take))?),
-                Some("custom") => return Err(ApiError::field("tools", "has a custom tool; declare it as a function")),
-                Some(kind) => hosted.push(kind.chars().take(64).collect::<String>()),
+    pub fn new(parallel: bool) -> Self {
+        Self { declared: Vec::new(), hosted: Vec::new(), choice: ToolChoice::None, parallel }
+    }
+
+    pub fn declare(&mut self, body: &Body, mut function: Function) -> Result<(), ApiError> {
+        body.spend(TOOL_VALUES)?;
+        if !(1..=NAME_BYTES).contains(&function.name.len()) {
+            return Err(ApiError::field("tools", format_args!("must each have a `name` of 1 to {NAME_BYTES} bytes")));
+        }
+        if let Some(json) = &mut function.parameters {
+            let schema = body.try_tree::<Object>(json.get())?;
+            let schema =
+                schema.map_err(|_| ApiError::field("tools", "must each have a JSON schema for their parameters"))?;
+            *json = body.keep(&schema, json.get().len())?;
+        }
+        self.declared.push(function);
+        self.choice = ToolChoice::Auto;
+        Ok(())
+    }
+
+    /// A tool of a type that is no function. Agents send hosted ones unasked, so those are no reason to refuse.
+    pub fn declare_other(&mut self, kind: &str) -> Result<(), ApiError> {
+        let Some(hosted) = HOSTED.iter().find(|hosted| kind.starts_with(**hosted)) else {
+            return Err(ApiError::field(
+                "tools",
+                format_args!("has a tool of type {kind:?}; declare it as a function"),
+            ));
+        };
+        if !self.hosted.contains(hosted) {
+            self.hosted.push(hosted);
+        }
+        Ok(())
+    }
+
+    pub fn choose_mode(&mut self, mode: &str) -> Result<(), ApiError> {
+        self.choice = match (mode, self.declared.is_empty()) {
+            ("none", _) | ("auto", true) => ToolChoice::None,
+            ("auto", false) => ToolChoice::Auto,
+            ("required" | "any", false) => ToolChoice::Required,
+            ("required" | "any", true) => {
+                return Err(ApiError::field("tool_choice", "requires a call, but `tools` has no function"));
             }
-        }
-        if let Some(kind) = hosted.first() {
-            tracing::warn!("skipping {} hosted tools, such as {kind:?}: only functions are served", hosted.len());
-        }
-        let choice = choice(fields, &declared)?;
-        Ok(Self { declared, choice, parallel: fields.flag("parallel_tool_calls", true)? })
+            _ => {
+                return Err(ApiError::field(
+                    "tool_choice",
+                    "must allow any call, forbid or require one, or name a function",
+                ));
+            }
+        };
+        Ok(())
+    }
+
+    pub fn choose_function(&mut self, name: &str) -> Result<(), ApiError> {
+        let index = self.declared.iter().position(|function| function.name == name);
+        let absent = || ApiError::field("tool_choice", format_args!("names {name:?}, which is no function in `tools`"));
+        self.choice = ToolChoice::Named(index.ok_or_else(absent)?);
+        Ok(())
     }
 
     /// How the answer will hold calls, if it may have any.
     pub fn calls(&self, format: ToolFormat) -> Option<Calls> {
         match self.choice {
-            Choice::None => None,
-            Choice::Auto => Some(Calls::Free(format)),
-            Choice::Required => Some(Calls::List),
-            Choice::Named(_) => Some(Calls::Arguments),
+            ToolChoice::None => None,
+            ToolChoice::Auto => Some(Calls::Free(format)),
+            ToolChoice::Required => Some(Calls::List),
+            ToolChoice::Named(_) => Some(Calls::Arguments),
         }
     }
 
-    pub fn callable(&self) -> Vec<Tool> {
-        self.functions().map(|(name, parameters)| Tool::new(name, parameters)).collect()
+    pub fn callable(&self, body: &Body) -> Result<Vec<Tool>, ApiError> {
+        self.allowed().iter().map(|function| Ok(Tool::new(&function.name, &function.schema(body)?))).collect()
     }
 
     /// The one function that must be called.
     pub fn named(&self) -> Option<&str> {
-        self.functions().next().filter(|_| matches!(self.choice, Choice::Named(_))).map(|(name, _)| name)
+        self.allowed().first().filter(|_| matches!(self.choice, ToolChoice::Named(_))).map(|function| &*function.name)
     }
 
     /// The schema of an answer that must be a call.
-    pub fn forced_schema(&self) -> Option<Value> {
+    pub fn forced_schema(&self, body: &Body) -> Result<Option<String>, ApiError> {
+        Ok(match self.choice {
+            ToolChoice::None | ToolChoice::Auto => None,
+            ToolChoice::Named(index) => Some(self.declared[index].arguments_schema(body)?.to_string()),
+            ToolChoice::Required => Some(self.list_schema(body)?),
+        })
+    }
+
+    fn allowed(&self) -> &[Function] {
         match self.choice {
-            Choice::None | Choice::Auto => None,
-            Choice::Named(_) => self.functions().next().map(|(_, parameters)| arguments_schema(parameters)),
-            Choice::Required => Some(self.list_schema()),
+            ToolChoice::None => &[],
+            ToolChoice::Named(index) => &self.declared[index..=index],
+            ToolChoice::Auto | ToolChoice::Required => &self.declared,
         }
     }
 
-    /// The names and parameters of the functions that the choice allows.
-    fn functions(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let allowed = match self.choice {
-            Choice::None => &[],
-            Choice::Named(index) => &self.declared[index..=index],
-            Choice::Auto | Choice::Required => &self.declared[..],
-        };
-        allowed.iter().filter_map(|tool| Some((tool["function"]["name"].as_str()?, &tool["function"]["parameters"])))
-    }
-
-    fn list_schema(&self) -> Value {
-        let call = |(index, (name, parameters))| {
-            let mut arguments = arguments_schema(parameters);
+    /// Only one function's schema is a tree at a time.
+    fn list_schema(&self, body: &Body) -> Result<String, ApiError> {
+        #[derive(Serialize)]
+        #[serde(tag = "type", rename = "array", rename_all = "camelCase")]
+        struct CallList {
+            min_items: usize,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            max_items: Option<usize>,
+            items: Alternatives,
+        }
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Alternatives {
+            any_of: Vec<Box<RawValue>>,
+        }
+        let mut any_of = Vec::new();
+        for (index, function) in self.declared.iter().enumerate() {
+            let mut arguments = function.arguments_schema(body)?;
             rebase_references(&mut arguments, &format!("#/items/anyOf/{index}/properties/arguments"));
-            json!({
+            let mut call = json!({
                 "type": "object",
-                "properties": {"name": {"const": name}, "arguments": arguments},
+                "properties": {"name": {"const": function.name}},
                 "required": ["name", "arguments"],
                 "additionalProperties": false,
-            })
-        };
-        let calls: Vec<_> = self.functions().enumerate().map(call).collect();
-        let mut schema = json!({"type": "array", "minItems": 1, "items": {"anyOf": calls}});
-        if !self.parallel {
-            schema["maxItems"] = json!(1);
+            });
+            call["properties"]["arguments"] = arguments;
+            any_of.push(body.keep(&call, function.parameters.as_ref().map_or(0, |json| json.get().len()))?);
         }
-        schema
+        let list = CallList { min_items: 1, max_items: (!self.parallel).then_some(1), items: Alternatives { any_of } };
+        serde_json::to_string(&list).map_err(ApiError::internal)
     }
 }
 
-fn function(function: Option<Value>) -> Result<Value, ApiError> {
-    let Some(Value::Object(mut function)) = function else {
-        return Err(ApiError::field("tools", "must each have a `function`"));
-    };
-    function.retain(|key, value| !value.is_null() && matches!(key.as_str(), "name" | "description" | "parameters"));
-    if !function.get("name").and_then(Value::as_str).is_some_and(|name| (1..=NAME_BYTES).contains(&name.len())) {
-        return Err(ApiError::field("tools", format_args!("must each have a `name` of 1 to {NAME_BYTES} bytes")));
+impl Function {
+    /// Null if it declares no parameters.
+    pub fn schema(&self, body: &Body) -> Result<Value, ApiError> {
+        body.tree("tools", self.parameters.as_deref().map_or("null", RawValue::get))
     }
-    if function.get("parameters").is_some_and(|parameters| !parameters.is_object()) {
-        return Err(ApiError::field("tools", "must each have a JSON schema for their parameters"));
-    }
-    Ok(json!({"type": "function", "function": function}))
-}
 
-fn choice(fields: &Fields, declared: &[Value]) -> Result<Choice, ApiError> {
-    const NAME: &str = "tool_choice";
-    let choice: Value = fields.tree(NAME)?.unwrap_or(json!("auto"));
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("auto"), _) if !declared.is_empty() => Ok(Choice::Auto),
-        (Some("auto" | "none"), _) => Ok(Choice::None),
-        (Some("required"), _) if !declared.is_empty() => Ok(Choice::Required),
-        (Some("required"), _) => Err(ApiError::field(NAME, "requires a call, but `tools` has no function")),
-        (_, Some(name)) => {
-            let index = declared.iter().position(|tool| tool["function"]["name"] == name);
-            let absent = || ApiError::field(NAME, format_args!("names {name:?}, which is no function in `tools`"));
-            index.map(Choice::Named).ok_or_else(absent)
+    /// Arguments are an object, and a function that declares none takes none.
+    fn arguments_schema(&self, body: &Body) -> Result<Value, ApiError> {
+        let mut schema = self.schema(body)?;
+        if schema.as_object().is_none_or(Object::is_empty) {
+            schema = json!({"properties": {}});
         }
-        _ => Err(ApiError::field(NAME, "must allow any call, forbid or require one, or name a function")),
+        schema["type"] = json!("object");
+        if schema.get("properties").is_some() && schema.get("additionalProperties").is_none() {
+            schema["additionalProperties"] = json!(false);
+        }
+        Ok(schema)
     }
-}
-
-/// Arguments are an object, and a function that declares none takes none.
-fn arguments_schema(parameters: &Value) -> Value {
-    let mut schema = match parameters.as_object() {
-        Some(schema) if !schema.is_empty() => parameters.clone(),
-        _ => json!({"properties": {}}),
-    };
-    schema["type"] = json!("object");
-    if schema.get("properties").is_some() && schema.get("additionalProperties").is_none() {
-        schema["additionalProperties"] = json!(false);
-    }
-    schema
 }
 
 /// A schema that moves into another must go on pointing into itself.

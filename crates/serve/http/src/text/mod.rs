@@ -1,7 +1,7 @@
 //! A model's tokenizer, chat template and generation defaults.
 
+mod capabilities;
 mod cuts;
-mod habits;
 mod spelling;
 mod template;
 mod tojson;
@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
 
-pub(crate) use self::habits::Habits;
+pub(crate) use self::capabilities::{Capabilities, EFFORTS};
 pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
 pub(crate) use self::tojson::dumps;
@@ -32,7 +32,9 @@ pub struct Text {
     pub(crate) spellings: Spellings,
     pub(crate) vocabulary: OnceLock<Arc<Vocabulary>>,
     /// Or why there is none. Completions need no template, so that is no reason not to start.
-    pub(crate) template: Result<Template, String>,
+    template: Result<Template, String>,
+    /// For conversations with tools, where the model has a template of their own.
+    tool_template: Option<Result<Template, String>>,
     /// `bos_token` and its like.
     special_tokens: Object,
     pub(crate) eos_tokens: Vec<u32>,
@@ -63,19 +65,20 @@ impl Text {
         }
         eos_tokens.extend(special_tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
 
-        let template = match template_source(file, &settings)? {
-            Some(source) => Template::compile(&source, special_tokens.clone())
+        let compile = |source: String| {
+            Template::compile(&source, special_tokens.clone())
                 .map_err(|error| format!("this model's chat template does not compile ({error})"))
-                .inspect_err(|reason| tracing::warn!("{reason}; only completions will be served")),
-            None => Err(NO_TEMPLATE.to_owned()),
+                .inspect_err(|reason| tracing::warn!("{reason}; chats that need it will be refused"))
         };
+        let [template, tool_template] = template_sources(file, &settings)?.map(|source| source.map(compile));
         let spellings = tokenizer.spellings();
         tokenizer.find_cuts(&spellings);
         let mut text = Self {
             spellings,
             vocabulary: OnceLock::new(),
             tokenizer,
-            template,
+            template: template.unwrap_or_else(|| Err(NO_TEMPLATE.to_owned())),
+            tool_template,
             special_tokens,
             eos_tokens,
             defaults,
@@ -86,8 +89,12 @@ impl Text {
         Ok(text)
     }
 
+    pub(crate) fn template_for(&self, has_tools: bool) -> Result<&Template, &String> {
+        self.tool_template.as_ref().filter(|_| has_tools).unwrap_or(&self.template).as_ref()
+    }
+
     fn stop_at_end_of_turn(&mut self) {
-        let format = self.template.as_ref().ok().and_then(|template| template.habits.tool_format);
+        let format = self.template_for(true).ok().and_then(|template| template.capabilities.tool_format);
         let tokens = format.into_iter().flat_map(|format| format.stop_tokens());
         self.eos_tokens.extend(tokens.filter_map(|token| self.tokenizer.id(token)));
     }
@@ -96,6 +103,7 @@ impl Text {
     pub fn set_template(&mut self, source: &str) -> Result<(), String> {
         let template = Template::compile(source, self.special_tokens.clone());
         self.template = Ok(template.map_err(|error| error.to_string())?);
+        self.tool_template = None;
         self.stop_at_end_of_turn();
         Ok(())
     }
@@ -146,16 +154,22 @@ fn eos_ids(settings: &Object) -> Vec<u32> {
     ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
-fn template_source(file: Fetch, settings: &Object) -> Result<Option<String>, LoadError> {
-    let embedded = |settings: &Object| {
+/// The templates named `default` and `tool_use`. Files of their own come before the settings, as in transformers.
+fn template_sources(file: Fetch, settings: &Object) -> Result<[Option<String>; 2], LoadError> {
+    if let Some(default) = read(file, "chat_template.jinja", str::parse::<String>)? {
+        return Ok([Some(default), read(file, "additional_chat_templates/tool_use.jinja", str::parse::<String>)?]);
+    }
+    let named = |settings: &Object, name: &str| {
         let source = match settings.get("chat_template")? {
-            Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-            source => source,
+            Value::Array(entries) => &entries.iter().find(|entry| entry["name"] == name)?["template"],
+            Value::Object(sources) => sources.get(name)?,
+            source => Some(source).filter(|_| name == "default")?,
         };
         source.as_str().map(str::to_owned)
     };
-    match read(file, "chat_template.jinja", str::parse::<String>)?.or_else(|| embedded(settings)) {
-        Some(source) => Ok(Some(source)),
-        None => Ok(embedded(&read_object(file, "chat_template.json")?)),
+    let embedded = |settings: &Object| ["default", "tool_use"].map(|name| named(settings, name));
+    match embedded(settings) {
+        [None, None] => Ok(embedded(&read_object(file, "chat_template.json")?)),
+        sources => Ok(sources),
     }
 }

@@ -7,7 +7,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter, filters};
 
 use super::tojson::{float, tojson};
-use super::{Habits, Object};
+use super::{Capabilities, Object};
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering: enough for any conversation, and an end to a template that would not end.
@@ -15,7 +15,7 @@ const FUEL: u64 = 20_000_000;
 
 pub struct Template {
     environment: Environment<'static>,
-    pub habits: Habits,
+    pub capabilities: Capabilities,
 }
 
 #[derive(Debug)]
@@ -41,14 +41,16 @@ impl Template {
             environment.add_global(name, Serde(value));
         }
         environment.add_template_owned(NAME, standardise(source))?;
-        let template = Self { environment, habits: Habits::default() };
-        Ok(Self { habits: Habits::of(&template, source), ..template })
+        let template = Self { environment, capabilities: Capabilities::default() };
+        Ok(Self { capabilities: Capabilities::of(&template, source), ..template })
     }
 
-    pub fn render(&self, variables: &Object, bytes_max: usize) -> Result<String, RenderError> {
+    pub fn render(&self, variables: &impl serde::Serialize, bytes_max: usize) -> Result<String, RenderError> {
+        let variables = serde_json::to_value(variables)
+            .map_err(|error| RenderError::Failed(Error::new(ErrorKind::BadSerialization, error.to_string())))?;
         let mut output = Bounded { bytes: Vec::new(), bytes_max, overflowed: false };
         let template = self.environment.get_template(NAME).map_err(RenderError::Failed)?;
-        match template.render_captured_to(Serde(variables), &mut output) {
+        match template.render_captured_to(Serde(&variables), &mut output) {
             Ok(_) => Ok(String::from_utf8_lossy(&output.bytes).into_owned()),
             Err(_) if output.overflowed => Err(RenderError::TooLong),
             Err(error) => Err(RenderError::Failed(error)),

@@ -76,9 +76,6 @@ fn no_call_text_or_thought_of_a_history_is_lost_or_misplaced() {
     for (template, expected) in cases {
         assert_eq!(prompt(&start(template), CHAT, history.clone()), expected);
     }
-    let crowd = json!([{"role": "assistant", "tool_calls": vec![json!({"function": {"name": "f"}}); 700]}]);
-    let reply = start(HARMONY).json(CHAT, request(CHAT, json!({"messages": crowd}))).1;
-    assert!(reply["error"]["message"].as_str().unwrap().contains("too many values in its calls"), "{reply}");
 }
 
 #[test]

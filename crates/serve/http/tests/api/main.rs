@@ -70,7 +70,7 @@ fn logprobs_come_in_each_shape() {
 #[test]
 fn the_engine_gets_the_fields_and_the_models_defaults() {
     let server = Server::start(text(false));
-    let body = json!({"messages": [{"role": "user", "content": "ab"}], "continue_final_message": true, "seed": -1,
+    let body = json!({"messages": [{"role": "user", "content": "ab"}], "continue_final_message": true, "seed": -2,
         "top_k": -1, "top_p": null, "tools": [], "novel": 1, "logit_bias": {"9": 1, "10": -200}, "bad_words": ["a"],
         "allowed_token_ids": [5, 4, 5]});
     assert_eq!(server.json(CHAT, body).0, 200);
@@ -82,7 +82,7 @@ fn the_engine_gets_the_fields_and_the_models_defaults() {
         allowed_tokens: vec![4, 5],
         bad_words: vec![vec![97], vec![32, 97]],
         stop_tokens: vec![256],
-        seed: u64::MAX,
+        seed: u64::MAX - 1,
         ..Default::default()
     };
     assert_eq!(*request.sampling, expected);

@@ -36,11 +36,11 @@ pub fn request(target: &str, more: Value) -> Value {
     let turns = json!([{"role": "user", "content": "q"}]);
     let own = match target {
         CHAT => {
-            json!({"messages": turns, "tools": [{"type": "function", "function": {"name": "f"}}, {"type": "web_search"}]})
+            json!({"messages": turns, "tools": [{"type": "function", "function": {"name": "f"}}] })
         }
-        RESPONSES => json!({"input": "q", "tools": [{"type": "function", "name": "f"}, {"type": "web_search"}]}),
+        RESPONSES => json!({"input": "q", "tools": [{"type": "function", "name": "f"}]}),
         _ => {
-            json!({"messages": turns, "max_tokens": 9999, "tools": [{"name": "f"}, {"type": "web_search_1", "name": "w"}]})
+            json!({"messages": turns, "max_tokens": 9999, "tools": [{"name": "f"}]})
         }
     };
     merged(merged(own, json!({"chat_template_kwargs": {"script": SCRIPT}})), more)
@@ -158,7 +158,7 @@ fn one_history_gives_one_prompt_in_every_api_and_no_template_drops_any_of_it() {
         ),
         (
             MESSAGES,
-            json!({"system": [{"type": "text", "text": "x-anthropic-billing-header: 1"}, {"type": "text", "text": "s"}],
+            json!({"system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, {"type": "text", "text": "s"}],
             "messages": [question,
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, {"type": "tool_use", "id": "1", "name": name, "input": {"p": 7}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "r"}]}, late, last]}),
@@ -237,22 +237,20 @@ fn a_forced_call_never_waits_for_reasoning_that_may_not_come() {
 fn refusals_have_each_apis_shape_and_names() {
     let server = start(RICH);
     let image = json!([{"role": "user", "content": [{"type": "image"}]}]);
-    let call = json!([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]);
     let cases = [
         (CHAT, json!({"tool_choice": {"function": {"name": "h"}}}), "`tool_choice` names \"h\""),
         (CHAT, json!({"tool_choice": "required", "tools": [{"type": "web_search"}]}), "`tool_choice` requires"),
-        (CHAT, json!({"tools": [7]}), "`tools` must"),
-        (CHAT, json!({"messages": call}), "arguments are no JSON object"),
+        (CHAT, json!({"tools": [7]}), "`tools` is not valid"),
         ("POST /v1/completions", json!({"prompt": "a"}), "`tools`"),
         (RESPONSES, json!({"previous_response_id": "r"}), "`previous_response_id` needs"),
         (RESPONSES, json!({"input": image}), "`input` has a part of type \"image\""),
-        (RESPONSES, json!({"input": [7]}), "`input` must"),
+        (RESPONSES, json!({"input": [7]}), "`input` is not valid"),
         (RESPONSES, json!({"max_output_tokens": 0}), "`max_output_tokens` must"),
         (MESSAGES, json!({"messages": image}), "`messages` has a part of type \"image\""),
         (MESSAGES, json!({"stop_sequences": 1}), "`stop_sequences`"),
         (MESSAGES, json!({"tool_choice": {"type": "auto", "name": 1}}), "`tool_choice` is not valid"),
         (MESSAGES, json!({"n": 2}), "`n` is not"),
-        (MESSAGES, json!({"system": "a".repeat(600)}), "maximum context length"),
+        (MESSAGES, json!({"system": "a".repeat(600)}), "prompt is too long"),
     ];
     for (target, more, words) in cases {
         let (status, reply) = server.json(target, request(target, more));

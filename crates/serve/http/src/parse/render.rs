@@ -1,0 +1,117 @@
+//! A conversation as a prompt, and what that prompt leads us to expect of the answer.
+
+use std::sync::Arc;
+
+use plimsoll_parsers::{ReasoningFormat, Syntax, ToolFormat};
+
+use super::body::Body;
+use super::field::Name;
+use super::request::Conversation;
+use super::thinking::{self, Outlook};
+use super::variables::Variables;
+use super::{history, prompt, quirks};
+use crate::grammar::{Constraint, Shape};
+use crate::text::RenderError;
+use crate::{ApiError, Config, Text};
+
+/// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
+const UNFINISHED: &str = "plimsoll_unfinished_message";
+
+/// How answers are read. What is not chosen here is picked from the chat template.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parsers {
+    pub tool_calls: Option<ToolFormat>,
+    pub reasoning: Option<ReasoningFormat>,
+}
+
+pub struct Chat {
+    pub tokens: Arc<[u32]>,
+    pub syntax: Syntax,
+    pub parallel_calls: bool,
+}
+
+/// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
+/// for the end of the reasoning.
+pub fn chat(
+    conversation: Conversation,
+    body: &Body,
+    text: &Text,
+    config: &Config,
+    constraint: &mut Option<Constraint>,
+) -> Result<Chat, ApiError> {
+    let Conversation { messages, mut tools, variables, effort, continued_by, .. } = conversation;
+    let (name, limits) = (messages.name, &config.limits);
+    let template = text.template_for(!tools.declared.is_empty());
+    let template = template.map_err(|reason| ApiError::bad_request(format_args!("{reason}; use /v1/completions")))?;
+    let capabilities = &template.capabilities;
+    let format = config.parsers.tool_calls.or(capabilities.tool_format).unwrap_or(ToolFormat::Hermes);
+    let reasoning = config.parsers.reasoning.or(capabilities.reasoning_format).or(format.reasoning());
+    let opens_answer = conversation.add_generation_prompt.unwrap_or(continued_by.is_none());
+    if let Some(name) = continued_by.filter(|_| opens_answer) {
+        return Err(ApiError::field(name, "needs `add_generation_prompt` to be false"));
+    }
+
+    tools.parallel &= !capabilities.takes_one_call;
+    let forced = tools.forced_schema(body)?;
+    let is_forced_call = forced.is_some();
+    if let Some(schema) = forced {
+        *constraint = Some(Constraint::new("tools", Shape::Json(schema.into())));
+    }
+    let (calls, callable, parallel_calls) = (tools.calls(format), tools.callable(body)?, tools.parallel);
+    let function = tools.named().map(str::to_owned);
+
+    let mut messages = history::fit(messages, &tools, body, template, format)?;
+    quirks::fit_tools(&mut tools.declared, body, capabilities)?;
+    if let Some(last) = messages.last_mut().filter(|_| continued_by.is_some()) {
+        last.content.extend([UNFINISHED, " "]);
+    }
+    let others = thinking::variables(variables, effort, &text.template_defaults, capabilities)?;
+    let may_think = !thinking::is_off(&others);
+    let variables = Variables {
+        messages: &messages,
+        tools: &tools.declared,
+        add_generation_prompt: opens_answer,
+        others: &others,
+        capabilities,
+    };
+    let mut prompt = template.render(&variables, limits.prompt_bytes()).map_err(|error| match error {
+        RenderError::TooLong => prompt::too_many_bytes(limits),
+        RenderError::Failed(error) => {
+            ApiError::field(name, format_args!("cannot go into the model's template: {error}"))
+        }
+    })?;
+    // The tokenizer needs the scratch that these took.
+    drop((messages, tools, others));
+    if let Some(name) = continued_by {
+        reopen(name, &mut prompt)?;
+    }
+
+    let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
+    if let Some(format) = reasoning {
+        if !may_think {
+            thinking::skip(&mut prompt, format);
+        }
+        match constraint {
+            Some(constraint) if opens_answer => {
+                let outlook =
+                    Outlook { format, capabilities, may_think, is_forced_call, function: function.as_deref() };
+                outlook.settle(&mut prompt, constraint);
+            }
+            Some(constraint) => constraint.after = is_reasoning(&prompt).then(|| format.closer().to_owned()),
+            None => {}
+        }
+    }
+    let starts_in_reasoning = is_reasoning(&prompt);
+    let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable, call_bytes_max: 0 };
+    let tokens = prompt::tokenize(name, &prompt, conversation.add_special_tokens, text, limits)?;
+    Ok(Chat { tokens: prompt::checked(name, tokens, limits)?, syntax, parallel_calls })
+}
+
+/// Takes off whatever the template put after the last message, so that the model goes on with it.
+fn reopen(name: Name, prompt: &mut String) -> Result<(), ApiError> {
+    let dropped = || ApiError::field(name, "needs a last message with text that the template keeps");
+    let (before, after) = prompt.rsplit_once(UNFINISHED).ok_or_else(dropped)?;
+    // The space after the mark is gone where the template trims its messages.
+    prompt.truncate(if after.starts_with(' ') { before.len() } else { before.trim_end().len() });
+    Ok(())
+}
