@@ -24,6 +24,11 @@ pub enum Error {
          or give a folder that holds the model"
     )]
     Network { what: String, endpoint: String, cause: String },
+    #[error(
+        "{endpoint} is limiting requests, and answered {status}; run again in {seconds} seconds, \
+         or set HF_TOKEN, which has a higher limit"
+    )]
+    RateLimited { endpoint: String, status: u16, seconds: u64 },
 }
 
 impl Error {

@@ -1,12 +1,10 @@
 //! The header of a safetensors file: eight bytes of length, then JSON that places each tensor in the rest.
 
-use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde::de::{IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::Error;
 use crate::json::refuse_lfs_pointer;
@@ -21,9 +19,10 @@ pub(crate) struct Header {
     pub entries: Vec<(String, Entry)>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Entry {
     pub dtype: String,
+    pub element_bits: usize,
     pub shape: Vec<usize>,
     pub data_offsets: [u64; 2],
 }
@@ -57,70 +56,25 @@ pub(crate) fn read_from(mut file: impl Read, file_bytes: u64, path: &Path) -> Re
     let unread = data_start.saturating_sub(bytes.len() as u64);
     file.take(unread).read_to_end(&mut bytes).map_err(Error::reading(path))?;
     let json = bytes.get(LENGTH_BYTES as usize..data_start as usize).ok_or_else(cut)?;
-    let Entries(mut entries) =
+    // Deserialising proves that the tensors follow one another, and that each has the bytes of its shape.
+    let metadata: Metadata =
         serde_json::from_slice(json).map_err(|cause| Error::damaged(path, format!("has a corrupt header: {cause}")))?;
+    let covered = metadata.data_len() as u64;
+    if covered > data_bytes {
+        let cause = format!("is cut short: its tensors take {covered} bytes, and it has {data_bytes}");
+        return Err(Error::damaged(path, cause));
+    }
+    if covered < data_bytes {
+        return Err(Error::damaged(path, format!("is corrupt: {} bytes follow its last tensor", data_bytes - covered)));
+    }
+    let mut entries = Vec::from_iter(metadata.tensors().into_iter().map(|(name, info)| (name, Entry::from(info))));
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
-    validate(&entries, data_bytes).map_err(|cause| Error::damaged(path, cause))?;
     Ok(Header { data_start, entries })
 }
 
-fn validate(entries: &[(String, Entry)], data_bytes: u64) -> Result<(), String> {
-    let mut covered = 0;
-    for (name, Entry { dtype, shape, data_offsets: [start, end] }) in entries {
-        if *start != covered {
-            let fault = if *start < covered { "overlaps the tensor" } else { "leaves a gap" };
-            return Err(format!("has a corrupt header: {name:?} {fault} before it"));
-        }
-        let elements = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-        let sized = elements.zip(end.checked_sub(*start)).is_some_and(|(elements, bytes)| {
-            element_bits(dtype).is_none_or(|bits| elements as u128 * bits == u128::from(bytes) * 8)
-        });
-        if !sized {
-            return Err(format!(
-                "has a corrupt header: {name:?} of shape {shape:?} cannot fill bytes {start} to {end}"
-            ));
-        }
-        covered = *end;
-    }
-    if covered > data_bytes {
-        return Err(format!("is cut short: its tensors take {covered} bytes, and it has {data_bytes}"));
-    }
-    if covered < data_bytes {
-        return Err(format!("is corrupt: {} bytes follow its last tensor", data_bytes - covered));
-    }
-    Ok(())
-}
-
-/// A type's name gives its width as its first number, as in `BF16`, `U8` and `F8_E4M3`.
-pub(crate) fn element_bits(dtype: &str) -> Option<u128> {
-    let digits = dtype.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?;
-    digits.parse::<u8>().ok().map(u128::from)
-}
-
-/// A list, since a map would hide a name that occurs twice.
-struct Entries(Vec<(String, Entry)>);
-
-impl<'de> Deserialize<'de> for Entries {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Entries(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Entries {
-    type Value = Entries;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a table of tensors")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Entries, A::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
-            } else {
-                self.0.push((name, map.next_value()?));
-            }
-        }
-        Ok(self)
+impl From<&TensorInfo> for Entry {
+    fn from(TensorInfo { dtype, shape, data_offsets: (start, end) }: &TensorInfo) -> Entry {
+        let data_offsets = [*start as u64, *end as u64];
+        Entry { dtype: dtype.to_string(), element_bits: dtype.bitsize(), shape: shape.clone(), data_offsets }
     }
 }

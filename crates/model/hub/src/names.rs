@@ -9,7 +9,7 @@ pub(crate) fn is_contained(name: &str) -> bool {
 }
 
 /// `name` or `owner/name`. The cache writes the slash as `--`, so no id has that.
-pub(crate) fn is_hub_id(model: &str) -> bool {
+pub fn is_hub_id(model: &str) -> bool {
     let is_part = |part: &str| {
         (1..=MODEL_NAME_BYTES_MAX).contains(&part.len())
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))

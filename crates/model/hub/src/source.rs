@@ -16,7 +16,6 @@ use crate::{CONFIG, Error, HubSettings, Weights, json, names};
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const MODELOPT: &str = "hf_quant_config.json";
-const CONFIG_BYTES_MAX: u64 = 16 << 20;
 const INDEX_BYTES_MAX: u64 = 128 << 20;
 /// A large model has hundreds of shards, and each header costs two round trips.
 const HEADER_READERS: usize = 8;
@@ -70,9 +69,9 @@ impl Source {
         }
     }
 
-    /// `config.json`, which is an object. Python's `Infinity` reads as 1e308, and its `NaN` as null.
+    /// `config.json`, which is an object.
     pub fn config(&self) -> Result<Value, Error> {
-        json::read(&self.file(CONFIG)?, CONFIG_BYTES_MAX).map(Value::Object)
+        json::read_object(&self.file(CONFIG)?).map(Value::Object)
     }
 
     /// The same, with the `quantization_config` that some of ModelOpt's checkpoints keep in a file of its own.
@@ -88,7 +87,7 @@ impl Source {
 
     /// Another small JSON object, read as the config is.
     pub fn optional_json(&self, name: &str) -> Result<Option<Value>, Error> {
-        self.optional_file(name)?.map(|path| json::read(&path, CONFIG_BYTES_MAX).map(Value::Object)).transpose()
+        self.optional_file(name)?.map(|path| json::read_object(&path).map(Value::Object)).transpose()
     }
 
     /// Downloads the safetensors files that are not yet here, and validates their headers.

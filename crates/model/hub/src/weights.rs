@@ -80,7 +80,7 @@ impl Weights {
         if tensor.entry.shape.iter().filter(real).ne(shape.iter().filter(real)) {
             return Err(self.misshapen(name, tensor, format!("{shape:?}")));
         }
-        Ok(header::element_bits(&tensor.entry.dtype).unwrap_or(8) as usize / 8)
+        Ok(tensor.entry.element_bits / 8)
     }
 
     /// Fills `out` with the same bytes of each of some lines, from a checked tensor viewed as lines of `line_bytes`.

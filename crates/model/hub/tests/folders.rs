@@ -90,15 +90,15 @@ fn a_corrupt_header_is_refused() {
     };
     let first = entry("a", "2", "0, 4");
     for (second, cause) in [
-        (entry("b", "3", "2, 8"), "overlaps"),
-        (entry("b", "1", "6, 8"), "gap"),
-        (entry("b", "3", "4, 8"), "cannot fill"),
-        (entry("b", "2", "4, 0"), "cannot fill"),
-        (entry("b", "4294967296, 4294967296", "4, 4"), "cannot fill"),
+        (entry("b", "3", "2, 8"), "offset for tensor `b`"),
+        (entry("b", "1", "6, 8"), "offset for tensor `b`"),
+        (entry("b", "3", "4, 8"), "invalid shape"),
+        (entry("b", "2", "4, 0"), "offset for tensor `b`"),
+        (entry("b", "4294967296, 4294967296", "4, 4"), "overflow"),
         (entry("b", "4", "4, 12"), "cut short"),
         (entry("b", "1", "4, 6"), "2 bytes follow"),
         (entry("b", "-2", "4, 8"), "corrupt header"),
-        (entry("a", "2", "4, 8"), "occurs twice"),
+        (entry("a", "2", "4, 8"), "offset for tensor `a`"),
     ] {
         fails(weights(&with_header(&format!("{{{first}, {second}}}"), &[0; 8])), &["model.safetensors", cause]);
     }

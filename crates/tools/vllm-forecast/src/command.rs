@@ -149,12 +149,12 @@ impl fmt::Display for Command {
 
 /// One word for a POSIX shell.
 pub fn quote(word: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,+@%".contains(c);
-    if !word.is_empty() && word.chars().all(is_plain) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
+    shlex::Quoter::new().allow_nul(true).quote(word).expect("only a NUL is refused").into_owned()
+}
+
+/// Words for a POSIX shell, on one line.
+pub fn shell_words(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|word| quote(word))).join(" ")
 }
 
 impl Flag {

@@ -21,7 +21,7 @@ mod version;
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 
-pub use command::{Command, quote};
+pub use command::{Command, quote, shell_words};
 pub use forecast::{Forecast, Ignored};
 pub use reverse::Cards;
 pub use startup::Phase;

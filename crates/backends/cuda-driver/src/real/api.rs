@@ -1,5 +1,6 @@
 //! The functions and constants that we use of NVIDIA's libraries, under their headers' names. A table is filled when
 //! its library is loaded, so a missing function is an error then, and not a panic at its first call.
+//! The tables are written by hand, so that the build needs no CUDA toolkit and one binary runs with any driver, or none.
 #![allow(unsafe_code, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ureq::http::{HeaderValue, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
+use super::proxy::Proxies;
 use crate::{Error, HubSettings};
 
 const REDIRECTS_MAX: usize = 10;
@@ -18,6 +19,7 @@ pub(super) struct Http {
     agent: Agent,
     endpoint: Uri,
     authorization: Option<HeaderValue>,
+    proxies: Proxies,
 }
 
 #[derive(Clone, Copy)]
@@ -29,8 +31,9 @@ pub(super) enum Ask {
     Get {
         start: u64,
     },
-    First {
-        bytes: u64,
+    Range {
+        start: u64,
+        end: u64,
     },
 }
 
@@ -47,14 +50,13 @@ impl Http {
             TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
         let config = Agent::config_builder()
             .tls_config(tls.build())
-            .proxy(settings.proxy.clone())
             .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0)
             // A pooled connection would keep its buffers for as long as the model is served.
             .max_idle_connections(0);
-        Ok(Http { agent: config.build().into(), endpoint, authorization })
+        Ok(Http { agent: config.build().into(), endpoint, authorization, proxies: settings.proxies.clone() })
     }
 
     /// The endpoint without any password, for messages.
@@ -73,7 +75,7 @@ impl Http {
         let mut url = format!("{}/{path}", self.endpoint.to_string().trim_end_matches('/'));
         for _ in 0..REDIRECTS_MAX {
             let uri = url.parse::<Uri>().map_err(|_| "it redirects to something that is not a URL")?;
-            let response = self.send_once(ask, &uri, patience).map_err(describe)?;
+            let response = self.send_once(ask, &uri, self.proxies.for_url(&uri)?, patience).map_err(describe)?;
             let is_answered = matches!(ask, Ask::Head { until } if header(&response, until).is_some());
             match header(&response, "location") {
                 Some(location) if response.status().is_redirection() && !is_answered => url = join(&uri, location),
@@ -83,18 +85,25 @@ impl Http {
         Err("it redirects in a loop".into())
     }
 
-    fn send_once(&self, ask: Ask, uri: &Uri, patience: Duration) -> Result<Response, ureq::Error> {
+    fn send_once(
+        &self,
+        ask: Ask,
+        uri: &Uri,
+        proxy: Option<Proxy>,
+        patience: Duration,
+    ) -> Result<Response, ureq::Error> {
         let mut request = match ask {
             Ask::Head { .. } => Request::head(uri),
             Ask::Get { start: 0 } => Request::get(uri),
             Ask::Get { start } => Request::get(uri).header("range", format!("bytes={start}-")),
-            Ask::First { bytes } => Request::get(uri).header("range", format!("bytes=0-{}", bytes - 1)),
+            Ask::Range { start, end } => Request::get(uri).header("range", format!("bytes={start}-{}", end - 1)),
         };
         if let Some(authorization) = self.authorization.as_ref().filter(|_| origin(uri) == origin(&self.endpoint)) {
             request = request.header("authorization", authorization);
         }
         let connecting = Some(patience.min(CONNECT_TIMEOUT_MAX));
         let request = (self.agent.configure_request(request.body(())?))
+            .proxy(proxy)
             .timeout_resolve(connecting)
             .timeout_connect(connecting)
             .timeout_per_write(Some(patience))

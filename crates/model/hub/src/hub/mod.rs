@@ -1,8 +1,12 @@
 //! A model on the Hub, pinned to one commit: when to trust the cache, and when to ask.
+//!
+//! The client is written here, not taken from a crate, because it must share `huggingface_hub`'s cache and locks, read
+//! a header without its file, and keep no runtime or buffers while the model is served.
 
 mod cache;
 mod download;
 mod http;
+mod proxy;
 mod remote;
 mod settings;
 
@@ -12,7 +16,7 @@ use std::sync::OnceLock;
 
 use cache::Cache;
 use download::download;
-use remote::{Effort, Remote, RemoteFile};
+use remote::{Effort, Lookup, Remote, RemoteFile};
 pub use settings::HubSettings;
 
 use crate::header::{self, Header};
@@ -92,8 +96,9 @@ impl Repo {
             return Ok(cached);
         }
         match self.remote.find(&self.commit, name, if self.reached { Effort::Persistent } else { Effort::Hurried }) {
-            Ok(Some(file)) => return Ok(download(&self.remote, &self.cache, &[file])?.pop()),
-            Ok(None) => dispensable(self.cache.mark_absent(&self.commit, name)),
+            Ok(Lookup::Found(file)) => return Ok(download(&self.remote, &self.cache, &[file])?.pop()),
+            Ok(Lookup::Absent) => dispensable(self.cache.mark_absent(&self.commit, name)),
+            Ok(Lookup::Unconfirmed) => {}
             Err(error) if self.reached => return Err(error),
             Err(error) => _ = self.offline.get_or_init(|| fall_back(&self.model, &error)),
         }
@@ -132,7 +137,7 @@ impl Repo {
     fn insist(&self, name: &str) -> Result<Option<RemoteFile>, Error> {
         match self.offline.get() {
             Some(Offline::ByChoice) => Ok(None),
-            _ => self.remote.find(&self.commit, name, Effort::Persistent),
+            _ => Ok(self.remote.find(&self.commit, name, Effort::Persistent)?.file()),
         }
     }
 }
@@ -141,7 +146,8 @@ impl Repo {
 fn resolve(remote: &Remote, cache: &Cache, revision: &str, effort: Effort) -> Result<String, Error> {
     let commit = if names::is_commit(revision) { revision.to_owned() } else { remote.resolve(revision, effort)? };
     if cache.file(&commit, CONFIG).is_none() {
-        let config = remote.find(&commit, CONFIG, Effort::Persistent)?.ok_or_else(|| remote.absent(&commit, CONFIG))?;
+        let config =
+            remote.find(&commit, CONFIG, Effort::Persistent)?.file().ok_or_else(|| remote.absent(&commit, CONFIG))?;
         download(remote, cache, &[config])?;
     }
     Ok(commit)

@@ -14,6 +14,12 @@ pub(super) const PAUSES: [Duration; 3] =
     [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(2)];
 /// With a copy in the cache, a start should not wait long to learn that there is no network.
 const HURRIED_TIMEOUT_MAX: Duration = Duration::from_secs(3);
+/// As often as `huggingface_hub` waits for a busy server.
+const WAITS_MAX: u32 = 5;
+/// The Hub counts requests in windows of five minutes. A far longer wait is reported, not sat out.
+const WAIT_SECONDS_MAX: u64 = 600;
+/// The Hub's storage refuses to send over 50 GB in one answer.
+const RANGE_BYTES_MAX: u64 = 10_000_000_000;
 const ETAG_BYTES_MAX: usize = 128;
 const COMMIT: &str = "x-repo-commit";
 const LINKED_SIZE: &str = "x-linked-size";
@@ -33,7 +39,21 @@ pub(super) struct RemoteFile {
     pub bytes: u64,
 }
 
-#[derive(Clone, Copy)]
+pub(super) enum Lookup {
+    Found(RemoteFile),
+    /// The Hub itself says that the commit has no such file.
+    Absent,
+    /// A 404 that may be a mirror's or a proxy's own, and so holds for this run only.
+    Unconfirmed,
+}
+
+impl Lookup {
+    pub fn file(self) -> Option<RemoteFile> {
+        if let Lookup::Found(file) = self { Some(file) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
     /// One short attempt, for when the cache can stand in.
     Hurried,
@@ -58,21 +78,28 @@ impl Remote {
 
     /// The commit that `revision` stands for. Every model has a config, and the answer about it names the commit.
     pub fn resolve(&self, revision: &str, effort: Effort) -> Result<String, Error> {
-        let response = self.head(revision, CONFIG, COMMIT, effort)?.ok_or_else(|| self.absent(revision, CONFIG))?;
+        let response = self.head(revision, CONFIG, COMMIT, effort)?;
+        if response.status() == 404 {
+            return Err(self.absent(revision, CONFIG));
+        }
         let commit = header(&response, COMMIT).filter(|commit| names::is_commit(commit));
         commit.map(str::to_owned).ok_or_else(|| self.failure(CONFIG, "its answer has no valid commit, so it is no Hub"))
     }
 
-    /// `None` if the commit has no such file.
-    pub fn find(&self, commit: &str, name: &str, effort: Effort) -> Result<Option<RemoteFile>, Error> {
-        let Some(response) = self.head(commit, name, LINKED_SIZE, effort)? else { return Ok(None) };
+    pub fn find(&self, commit: &str, name: &str, effort: Effort) -> Result<Lookup, Error> {
+        let response = self.head(commit, name, LINKED_SIZE, effort)?;
+        if response.status() == 404 {
+            let is_confirmed = is_entry_not_found(&response) && header(&response, COMMIT) == Some(commit);
+            return Ok(if is_confirmed { Lookup::Absent } else { Lookup::Unconfirmed });
+        }
         let file = metadata(&response, commit, name);
-        file.map(Some).ok_or_else(|| self.failure(name, "its answer has no valid etag and size"))
+        file.map(Lookup::Found).ok_or_else(|| self.failure(name, "its answer has no valid etag and size"))
     }
 
     /// The file's bytes from `start`, or from 0 where the server cannot resume; and which of the two it is.
+    /// Those of a very large file end early, and the caller asks for more.
     pub fn content(&self, file: &RemoteFile, start: u64) -> Result<(impl Read + use<>, u64), Error> {
-        let response = self.request(Ask::Get { start }, &file.commit, &file.name, self.download_timeout)?;
+        let response = self.fetch(piece(file.bytes, start), file)?;
         let resumes = header(&response, "content-range").is_some_and(|range| range.contains(&format!(" {start}-")));
         let start = match response.status().as_u16() {
             200 => 0,
@@ -84,7 +111,7 @@ impl Remote {
 
     /// At most this many bytes from the file's start, even from a server that ignores ranges.
     pub fn first_bytes(&self, file: &RemoteFile, bytes: u64) -> Result<Vec<u8>, Error> {
-        let response = self.request(Ask::First { bytes }, &file.commit, &file.name, self.download_timeout)?;
+        let response = self.fetch(Ask::Range { start: 0, end: bytes }, file)?;
         if !matches!(response.status().as_u16(), 200 | 206) {
             return Err(self.unexpected(&file.name, &response));
         }
@@ -110,15 +137,20 @@ impl Remote {
         Error::Network { what, endpoint: self.http.endpoint(), cause: cause.into() }
     }
 
-    fn head(&self, revision: &str, name: &str, until: &'static str, effort: Effort) -> Result<Option<Response>, Error> {
+    /// A success, or a 404. One that is not the Hub's own may be a passing fault, so it is believed the second time.
+    fn head(&self, revision: &str, name: &str, until: &'static str, effort: Effort) -> Result<Response, Error> {
         let (mut pauses, patience) = match effort {
             Effort::Hurried => ([].iter(), self.etag_timeout.min(HURRIED_TIMEOUT_MAX)),
             Effort::Persistent => (PAUSES.iter(), self.etag_timeout),
         };
+        let mut was_missing = false;
         loop {
-            let error = match self.request(Ask::Head { until }, revision, name, patience) {
-                Ok(response) if response.status() == 404 => return Ok(None),
-                Ok(response) if response.status().as_u16() < 400 => return Ok(Some(response)),
+            let error = match self.request(Ask::Head { until }, revision, name, patience, effort) {
+                Ok(response) if response.status() == 404 && !was_missing && !is_entry_not_found(&response) => {
+                    was_missing = true;
+                    continue;
+                }
+                Ok(response) if matches!(response.status().as_u16(), ..400 | 404) => return Ok(response),
                 Ok(response) => self.unexpected(name, &response),
                 Err(error @ Error::Network { .. }) => error,
                 Err(refusal) => return Err(refusal),
@@ -134,10 +166,34 @@ impl Remote {
         Some(listing.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
     }
 
-    fn request(&self, ask: Ask, revision: &str, name: &str, patience: Duration) -> Result<Response, Error> {
+    fn fetch(&self, ask: Ask, file: &RemoteFile) -> Result<Response, Error> {
+        self.request(ask, &file.commit, &file.name, self.download_timeout, Effort::Persistent)
+    }
+
+    /// Waits for as long as a busy server asks, unless it is in a hurry.
+    fn request(
+        &self,
+        ask: Ask,
+        revision: &str,
+        name: &str,
+        patience: Duration,
+        effort: Effort,
+    ) -> Result<Response, Error> {
         let path = format!("{}/resolve/{}/{}", self.model, encode(revision, b""), encode(name, b"/"));
-        let response = self.http.send(ask, &path, patience).map_err(|cause| self.failure(name, cause))?;
-        self.refusal(&response, revision).map_or(Ok(response), |message| Err(Error::BadInput(message)))
+        let mut waits = 0;
+        loop {
+            let response = self.http.send(ask, &path, patience).map_err(|cause| self.failure(name, cause))?;
+            let Some(seconds) = wait_seconds(&response, waits) else {
+                return self.refusal(&response, revision).map_or(Ok(response), |message| Err(Error::BadInput(message)));
+            };
+            let (endpoint, status) = (self.http.endpoint(), response.status().as_u16());
+            if effort == Effort::Hurried || waits == WAITS_MAX || seconds > WAIT_SECONDS_MAX {
+                return Err(Error::RateLimited { endpoint, status, seconds });
+            }
+            tracing::warn!("{endpoint} answered {status} for {name}; asking again in {seconds} s");
+            thread::sleep(Duration::from_secs(seconds));
+            waits += 1;
+        }
     }
 
     fn refusal(&self, response: &Response, revision: &str) -> Option<String> {
@@ -166,6 +222,31 @@ impl Remote {
     }
 }
 
+fn is_entry_not_found(response: &Response) -> bool {
+    header(response, "x-error-code") == Some("EntryNotFound")
+}
+
+fn piece(file_bytes: u64, start: u64) -> Ask {
+    if file_bytes > RANGE_BYTES_MAX {
+        Ask::Range { start, end: file_bytes.min(start.saturating_add(RANGE_BYTES_MAX)) }
+    } else {
+        Ask::Get { start }
+    }
+}
+
+/// How long a busy server asks us to stay away, after `waits` earlier waits. Its figure is rounded down, so we add one.
+fn wait_seconds<B>(response: &ureq::http::Response<B>, waits: u32) -> Option<u64> {
+    let text = |name| response.headers().get(name)?.to_str().ok();
+    let limit = |key| text("ratelimit")?.split([';', ',']).find_map(|part| part.trim().strip_prefix(key)?.parse().ok());
+    let retry_after = text("retry-after").and_then(|seconds| seconds.trim().parse::<u64>().ok());
+    let asked = match response.status().as_u16() {
+        429 => limit("t=").filter(|_| limit("r=") == Some(0)).or(retry_after).unwrap_or((1 << waits.min(3)) - 1),
+        408 | 500 | 502..=504 => retry_after?,
+        _ => return None,
+    };
+    Some(asked.saturating_add(1))
+}
+
 /// A large file is answered with a redirect to its storage, and the `x-linked` headers describe it.
 fn metadata(response: &Response, commit: &str, name: &str) -> Option<RemoteFile> {
     let either = |linked, plain| header(response, linked).or_else(|| header(response, plain));
@@ -174,4 +255,31 @@ fn metadata(response: &Response, commit: &str, name: &str) -> Option<RemoteFile>
     let is_safe = (1..=ETAG_BYTES_MAX).contains(&etag.len())
         && etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     is_safe.then(|| RemoteFile { name: name.to_owned(), commit: commit.to_owned(), etag: etag.to_owned(), bytes })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_server_says_how_long_to_wait() {
+        let seconds = |status: u16, headers: &[(&str, &str)], waits| {
+            let response = ureq::http::Response::builder().status(status);
+            let response = headers.iter().fold(response, |response, &(name, value)| response.header(name, value));
+            wait_seconds(&response.body(()).unwrap(), waits)
+        };
+        let after = ("retry-after", "7");
+        assert_eq!(seconds(429, &[("ratelimit", "\"resolvers\";r=0;t=55"), after], 0), Some(56));
+        assert_eq!(seconds(429, &[("ratelimit", "\"resolvers\";r=9;t=55"), after], 0), Some(8));
+        assert_eq!([0, 1, 2, 3, 4].map(|waits| seconds(429, &[], waits).unwrap()), [1, 2, 4, 8, 8]);
+        assert_eq!([seconds(503, &[after], 0), seconds(503, &[], 0), seconds(200, &[after], 0)], [Some(8), None, None]);
+    }
+
+    #[test]
+    fn a_very_large_file_is_asked_for_in_bounded_ranges() {
+        const GB: u64 = 1_000_000_000;
+        assert!(matches!(piece(5 * GB, 0), Ask::Get { start: 0 }));
+        assert!(matches!(piece(65 * GB, 0), Ask::Range { start: 0, end } if end == 10 * GB));
+        assert!(matches!(piece(65 * GB, 60 * GB), Ask::Range { start, end } if (start, end) == (60 * GB, 65 * GB)));
+    }
 }

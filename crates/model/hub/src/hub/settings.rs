@@ -1,16 +1,18 @@
 //! The variables that `huggingface_hub` reads, with its meanings.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
-use ureq::Proxy;
+use super::proxy::Proxies;
+use crate::read_text;
 
 const ENDPOINT: &str = "https://huggingface.co";
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// People set these variables to years, to mean "be patient". A dead connection should still be noticed.
 const TIMEOUT_MAX: Duration = Duration::from_secs(300);
+const TOKEN_BYTES_MAX: u64 = 1 << 20;
 
 /// How to reach the Hub, and where its cache lies. It is not `Debug`, since it holds the token.
 pub struct HubSettings {
@@ -20,12 +22,12 @@ pub struct HubSettings {
     pub(super) offline: bool,
     pub(super) etag_timeout: Duration,
     pub(super) download_timeout: Duration,
-    pub(super) proxy: Option<Proxy>,
+    pub(super) proxies: Proxies,
 }
 
 impl HubSettings {
     pub fn from_env() -> HubSettings {
-        HubSettings { proxy: Proxy::try_from_env(), ..HubSettings::from_variables(|name| env::var_os(name)) }
+        HubSettings::from_variables(|name| env::var_os(name))
     }
 
     /// With a folder, that is the cache, whatever the variables say.
@@ -33,7 +35,7 @@ impl HubSettings {
         HubSettings { cache: folder.unwrap_or(self.cache), ..self }
     }
 
-    /// Takes the variables from `lookup` in place of the environment, and uses no proxy.
+    /// Takes the variables from `lookup` in place of the environment.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> HubSettings {
         let value = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let text = |name: &str| value(name).map(|value| value.to_string_lossy().trim().to_owned());
@@ -52,15 +54,17 @@ impl HubSettings {
         let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| user_home.join(".cache"));
         let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
         let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
-        let token = text("HF_TOKEN").or_else(|| Some(fs::read_to_string(token_file).ok()?.trim().to_owned()));
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).filter(|token| !token.is_empty());
+        let token = token.or_else(|| Some(read_text(&token_file, TOKEN_BYTES_MAX).ok()?.trim().to_owned()));
+        let is_anonymous = text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on);
         HubSettings {
             cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or(ENDPOINT).trim_end_matches('/').to_owned(),
-            token: token.filter(|token| !token.is_empty()),
+            token: token.filter(|token| !token.is_empty() && !is_anonymous),
             offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
             etag_timeout: timeout("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
-            proxy: None,
+            proxies: Proxies::new(|name| Some(lookup(name)?.to_string_lossy().trim().to_owned())),
         }
     }
 }
@@ -87,6 +91,21 @@ mod tests {
         let caches = ["/u/.cache/huggingface/hub", "/u/.cache/huggingface/hub", "/x/huggingface/hub", "/old", "/u/c"];
         for (last, cache) in caches.into_iter().enumerate() {
             assert_eq!(settings(&variables[..=last]).cache, PathBuf::from(cache));
+        }
+    }
+
+    #[test]
+    fn the_token_comes_from_either_variable_or_from_a_file() {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::write(home.path().join("token"), "\u{feff}saved\r\n").unwrap();
+        let variables = [
+            ("HF_HOME", home.path().to_str().unwrap()),
+            ("HUGGING_FACE_HUB_TOKEN", "older"),
+            ("HF_TOKEN", "newer"),
+            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
+        ];
+        for (last, token) in [Some("saved"), Some("older"), Some("newer"), None].into_iter().enumerate() {
+            assert_eq!(settings(&variables[..=last]).token.as_deref(), token);
         }
     }
 

@@ -138,6 +138,29 @@ fn one_failed_request_does_not_stop_the_weights() {
 }
 
 #[test]
+fn a_stray_404_leaves_no_mark() {
+    let fixture = Fixture::new();
+    fixture.hub.state().files.insert("extra.json".into(), b"{}".into());
+    let source = fixture.open("org/model", None, &[]).unwrap();
+    let strays = ["404 Not Found", "404 Not Found", "404 Not Found\r\nx-error-code: EntryNotFound", "404 Not Found"];
+    fixture.hub.state().next_answers.extend(strays);
+    assert_eq!([(); 3].map(|()| source.optional_file("extra.json").unwrap().is_some()), [false, false, true]);
+    assert!(!fixture.cached(".no_exist").exists());
+}
+
+#[test]
+fn a_rate_limit_is_waited_for_unless_it_is_long_or_the_cache_can_stand_in() {
+    let fixture = Fixture::new();
+    fixture.hub.state().next_answers.push_back("429 Too Many Requests\r\nretry-after: 86399");
+    assert!(!fails(fixture.load(), &["429", "86400 seconds"]).is_bad_input());
+    fixture.hub.state().next_answers.push_back("429 Too Many Requests\r\nretry-after: 0");
+    assert_eq!(fixture.load().unwrap(), 1);
+    fixture.requests();
+    fixture.hub.state().answer = Some("429 Too Many Requests\r\nretry-after: 1");
+    assert_eq!((fixture.load().unwrap(), fixture.requests().len()), (1, 1));
+}
+
+#[test]
 fn a_revision_moves_on_only_with_its_weights() {
     let fixture = Fixture::new();
     fixture.load().unwrap();

@@ -22,6 +22,8 @@ pub struct State {
     pub faults: VecDeque<Fault>,
     /// A status and headers that answer every request.
     pub answer: Option<&'static str>,
+    /// The same for the next requests, one each.
+    pub next_answers: VecDeque<&'static str>,
     pub silent: bool,
     /// The head of each request, in lower case.
     pub requests: Vec<String>,
@@ -80,6 +82,9 @@ impl State {
     fn reply(&mut self, request: &str, storage: &str) -> Reply {
         self.requests.push(request.to_owned());
         let empty = |head: &str| Reply { head: head.to_owned(), ..Reply::default() };
+        if let Some(answer) = self.next_answers.pop_front() {
+            return empty(answer);
+        }
         if self.silent || self.answer.is_some() {
             return Reply { stalls: self.silent, ..empty(self.answer.unwrap_or_default()) };
         }
@@ -110,7 +115,7 @@ impl State {
                 Some(_) => {
                     empty(&format!("307 Moved\r\n{commit}\r\nlocation: /small/a/b/c/{name}\r\ncontent-length: 0"))
                 }
-                None => empty("404 Not Found\r\nx-error-code: EntryNotFound"),
+                None => empty(&format!("404 Not Found\r\n{commit}\r\nx-error-code: EntryNotFound")),
             },
             _ => empty("401 Unauthorized\r\nx-error-code: RepoNotFound"),
         }

@@ -1,4 +1,5 @@
 //! The few MPI functions that move bytes, loaded at run time so that one binary serves with either ABI, or with none.
+//! They are declared by hand because the MPI crates link to one implementation when they are built.
 #![allow(unsafe_code)]
 
 use std::error::Error as _;

@@ -2,13 +2,10 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
 pub const LINE_BYTES_MAX: usize = 64 << 10;
 /// The pieces of a longer line overlap by more than any message that decides a cause, so that one piece has it whole.
 const OVERLAP_BYTES: usize = 2 << 10;
-const SNIFFED_BYTES: u64 = 1 << 10;
+const SIGNATURE_BYTES_MAX: u64 = 8;
 
 /// Signatures, and the command that gives the text.
 const ARCHIVES: [(&[u8], &str); 4] = [
@@ -52,20 +49,10 @@ pub fn read(log: impl Read, mut sink: impl FnMut(&str)) -> io::Result<()> {
 
 fn decoded(mut log: impl Read) -> io::Result<impl Read> {
     let mut start = Vec::new();
-    log.by_ref().take(SNIFFED_BYTES).read_to_end(&mut start)?;
+    log.by_ref().take(SIGNATURE_BYTES_MAX).read_to_end(&mut start)?;
     if let Some((_, command)) = ARCHIVES.iter().find(|(signature, _)| start.starts_with(signature)) {
         let message = format!("it is compressed; run `{command} FILE | plimsoll doctor`");
         return Err(io::Error::new(ErrorKind::InvalidData, message));
     }
-    let mut decoder = DecodeReaderBytesBuilder::new();
-    decoder.encoding(unmarked_utf16(&start)).bom_override(true).strip_bom(true).utf8_passthru(true);
-    Ok(decoder.build(io::Cursor::new(start).chain(log)))
-}
-
-/// UTF-16 that was cut has lost its byte-order mark, but every other byte of it is still zero.
-fn unmarked_utf16(start: &[u8]) -> Option<&'static Encoding> {
-    let is_mostly = |zero: usize| {
-        start.chunks_exact(2).filter(|pair| pair[zero] == 0 && pair[1 - zero] != 0).count() > start.len() / 4
-    };
-    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|&(zero, _)| is_mostly(zero)).map(|(_, encoding)| encoding)
+    Ok(plimsoll_hub::decoded(io::Cursor::new(start).chain(log)))
 }

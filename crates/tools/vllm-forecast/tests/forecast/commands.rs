@@ -29,7 +29,7 @@ fn text_stays_text_in_the_printed_line() {
     let line = command.to_string();
     assert_eq!(
         line,
-        r"A='x y' vllm serve 'm; reboot' --served-model-name '$(id)' 'it'\''s' --compilation-config.mode 0"
+        r#"A='x y' vllm serve 'm; reboot' --served-model-name '$(id)' "it's" --compilation-config.mode 0"#
     );
     assert_eq!(Command::parse(&[line]), Ok(command));
 }
