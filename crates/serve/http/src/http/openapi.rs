@@ -32,7 +32,10 @@ fn paths(types: &mut SchemaGenerator) -> Value {
     let mut model = get("One served model", named("Model"));
     model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": string()}]);
     let mut metrics = get("Prometheus metrics, under vLLM's names", Value::Null);
-    metrics["get"]["responses"]["200"]["content"] = json!({crate::metrics::CONTENT_TYPE: {"schema": string()}});
+    metrics["get"]["responses"]["200"]["content"] = json!({});
+    for format in [crate::metrics::Exposition::OpenMetrics, crate::metrics::Exposition::Classic] {
+        metrics["get"]["responses"]["200"]["content"][format.content_type()] = json!({"schema": string()});
+    }
     let tokens = json!({"count": integer(0), "max_model_len": integer(1), "tokens": list(integer(0))});
     let mut messages = generate("Anthropic's Messages API", Route::Messages.body_schema(types), "AnthropicMessage");
     let mut count = post(

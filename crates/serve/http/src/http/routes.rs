@@ -38,6 +38,7 @@ enum Work {
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
+    let exposition = metrics::Exposition::accepted(&head.headers);
     drop(head);
     let Some(target) = Target::at(&path) else {
         let message = format!("there is no route {path}; /openapi.json lists those that there are");
@@ -72,9 +73,9 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64
         }
         Target::Metrics => {
             return with(
-                Response::new(Either::Right(metrics::page(state.clone()))),
+                Response::new(Either::Right(metrics::page(state.clone(), exposition))),
                 CONTENT_TYPE,
-                metrics::CONTENT_TYPE,
+                exposition.content_type(),
             );
         }
     };

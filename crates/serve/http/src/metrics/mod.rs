@@ -1,5 +1,6 @@
 //! `GET /metrics`: vLLM's series under vLLM's names, and the ledger.
 
+mod exposition;
 mod requests;
 
 use std::sync::Arc;
@@ -11,12 +12,11 @@ use prometheus_client::registry::Registry;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
+pub use self::exposition::Exposition;
 use self::requests::Histograms;
 use crate::front_end::State;
 use crate::generation::End;
 use crate::reply::Pieces;
-
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub struct Metrics {
     pub requests: Arc<Histograms>,
@@ -43,8 +43,8 @@ impl Metrics {
     }
 }
 
-pub fn page(state: Arc<State>) -> Pieces {
-    Pieces::new(|out| async move {
+pub fn page(state: Arc<State>, format: Exposition) -> Pieces {
+    Pieces::new(move |out| async move {
         let _turn = state.metrics.scrape.lock().await;
         let labels = [("model_name".into(), state.model_name().to_owned().into()), ("engine".into(), "0".into())];
         let (mut registry, mut text) = (Registry::with_labels(labels.into_iter()), String::new());
@@ -52,8 +52,8 @@ pub fn page(state: Arc<State>) -> Pieces {
         state.metrics.requests.register(&mut registry);
         register_memory(&mut registry, &(state.config.memory)());
         prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
-        for line in text.split_inclusive('\n') {
-            out.raw(line);
+        for line in format.lines(&text) {
+            out.raw(&line);
             out.pause().await;
         }
     })
