@@ -1,5 +1,6 @@
 //! The command line. Where vLLM has a flag for the same thing, it has vLLM's name and meaning.
 
+mod access;
 mod chat;
 mod config_file;
 mod foreign;
@@ -7,6 +8,8 @@ mod gpu;
 mod model;
 mod precision;
 mod reading;
+#[cfg(test)]
+mod reference;
 mod server;
 mod spelling;
 
@@ -150,6 +153,8 @@ pub struct EngineFlags {
     #[command(flatten)]
     pub gpu: GpuFlags,
     #[command(flatten)]
+    pub access: access::AccessFlags,
+    #[command(flatten)]
     pub server: server::ServerFlags,
     #[command(flatten)]
     pub chat: chat::ChatFlags,
@@ -192,8 +197,11 @@ pub struct Context(pub Option<usize>);
 
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, clap::Error> {
     let (arguments, for_vllm) = crate::commands::Plan::set_aside(arguments.into_iter().collect());
-    let (command, warnings) = reading::read([arguments, for_vllm].concat())?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let key = std::env::var_os(access::KEY_VARIABLE);
+    let (command, warning) = reading::read([arguments, for_vllm].concat(), key)?;
+    if let Some(warning) = warning {
+        tracing::warn!("{warning}");
+    }
     Ok(command)
 }
 

@@ -135,7 +135,7 @@ impl<'a> Launch<'a> {
             },
             root: target.name,
             limits: target.host.limits(&plan, ledger.max_model_len),
-            access: flags.server.access(std::env::var_os("VLLM_API_KEY").map(|key| key.to_string_lossy().into())),
+            access: flags.access.access(),
             drain_time: flags.server.drain_time(),
             seed: flags.files.seed,
             kv_blocks: plan.pages,

@@ -10,7 +10,7 @@ use clap::Args;
 use plimsoll_doctor::{Diagnosis, Hints, Ledger, diagnose};
 use plimsoll_hub::Source;
 use plimsoll_planner::{Bytes, Known};
-use plimsoll_vllm_forecast::{Version, quote};
+use plimsoll_vllm_forecast::{Version, shell_words};
 use serde_json::Value;
 
 use crate::failure::{Failure, print};
@@ -102,7 +102,7 @@ impl Display for Report<'_> {
         }
         for fix in fixes {
             let status = if fix.checked { "checked by the forecast" } else { "not checked" };
-            match fix.flags.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ").as_str() {
+            match shell_words(&fix.flags).as_str() {
                 "" => writeln!(f, "  {}", fix.why)?,
                 flags => writeln!(f, "  {flags}  ({status})\n      {}", fix.why)?,
             }

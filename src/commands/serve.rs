@@ -53,6 +53,9 @@ fn serve_rank(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
 fn lead<'a>(launch: Launch<'a>, load: impl FnOnce(&Launch<'a>) -> Result<Vec<Rank>, Failure>) -> Result<(), Failure> {
     say(launch.report());
     let (listener, text) = (listen(launch.flags)?, launch.text()?);
+    if let Some(warning) = launch.flags.access.exposure(listener.local_addr().map_err(Failure::failed)?) {
+        tracing::warn!("{warning}");
+    }
     allow_connections(&launch, &listener);
     let ranks = load(&launch)?;
     let (engine, front_end) = launch.start(ranks, text);

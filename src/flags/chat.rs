@@ -11,6 +11,8 @@ use serde_json::{Map, Value};
 use super::model::object;
 use crate::failure::Failure;
 
+const TEMPLATE_BYTES_MAX: u64 = 16 << 20;
+
 #[derive(Debug, Args)]
 pub struct ChatFlags {
     /// A Jinja file, or the template itself, to use instead of the model's
@@ -53,6 +55,6 @@ fn template(given: &str) -> Result<String, String> {
     if !Path::new(given).exists() && (given.contains("{{") || given.contains("{%")) {
         return Ok(given.to_owned());
     }
-    let source = std::fs::read_to_string(given).map_err(|error| format!("{error}; give the path of a Jinja file"))?;
-    Ok(source.trim_start_matches('\u{feff}').to_owned())
+    plimsoll_hub::read_text(Path::new(given), TEMPLATE_BYTES_MAX)
+        .map_err(|error| format!("{error}; give the path of a Jinja file"))
 }

@@ -1,89 +1,64 @@
 //! `--config FILE`: flags as a YAML mapping, as vLLM reads them.
 
-use std::io::Read;
+use std::fmt;
 use std::path::Path;
 
-use serde_json::Value;
-use yaml_rust2::parser::{Event, Parser};
-use yaml_rust2::{Yaml, YamlLoader};
+use serde::Deserializer;
+use serde::de::{MapAccess, Visitor};
+use serde_json::{Map, Value};
+use serde_saphyr::{NonFiniteFloatPolicy, UserMessageFormatter};
 
-const FILE_BYTES_MAX: u64 = 256 << 10;
-const DEPTH_MAX: usize = 32;
-const ALIASES_MAX: usize = 8;
+const FILE_BYTES_MAX: u64 = 1 << 20;
 
-/// Each flag's name, and its value.
-pub fn read(path: &Path) -> Result<Vec<(String, Value)>, String> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
-    let flags = match read {
-        Err(error) => Err(error.to_string()),
-        Ok(length) if length as u64 > FILE_BYTES_MAX => Err("it is over 256 KiB; name a YAML file of flags".into()),
-        Ok(_) => decode(&bytes).and_then(|text| parse(text.trim_start_matches('\u{feff}'))),
-    };
-    flags.map_err(|cause| format!("cannot read --config {path:?}: {cause}"))
+/// Each flag's name and value. A scalar, alone or in a list, is a string with the text as it was typed.
+pub fn read(path: &Path) -> Result<Map<String, Value>, String> {
+    let text = plimsoll_hub::read_text(path, FILE_BYTES_MAX).map_err(|error| error.to_string());
+    text.and_then(|text| parse(&text)).map_err(|cause| format!("cannot read --config {path:?}: {cause}"))
 }
 
-/// Windows PowerShell writes UTF-16, with a mark at the start.
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let wide =
-        |unit: fn([u8; 2]) -> u16| String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)));
-    let text = match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes).ok(),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes).ok(),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
+fn parse(text: &str) -> Result<Map<String, Value>, String> {
+    // A snippet of the file could put a key in the log.
+    let options = || {
+        serde_saphyr::options! {
+            with_snippet: false,
+            leading_zero_numbers_as_strings: true,
+            non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        }
     };
-    text.filter(|text| !text.contains('\0')).ok_or("it is not UTF-8 text; save it as that".into())
-}
-
-fn parse(text: &str) -> Result<Vec<(String, Value)>, String> {
-    check_size(text)?;
-    let documents = YamlLoader::load_from_str(text).map_err(|error| error.to_string())?;
-    let mut documents = documents.iter().map(json).filter(|document| !document.is_null());
-    match (documents.next(), documents.next()) {
-        (None, _) => Ok(Vec::new()),
-        (Some(Value::Object(flags)), None) => Ok(flags.into_iter().collect()),
+    let explain = |error: serde_saphyr::Error| {
+        format!("{}; correct it, or put the value in quotes", error.render_with_formatter(&UserMessageFormatter))
+    };
+    match serde_saphyr::from_str_with_options(text, options()).map_err(explain)? {
+        Value::Null => Ok(Map::new()),
+        Value::Object(flags) => serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
+            yaml.deserialize_map(AsTyped(flags))
+        })
+        .map_err(explain),
         _ => Err("it must be one mapping, with a line such as `max-model-len: 8192` for each flag".into()),
     }
 }
 
-/// The loader copies whatever an alias names and recurses into lists, so a small file could exhaust memory or stack.
-fn check_size(text: &str) -> Result<(), String> {
-    let (mut parser, mut depth, mut aliases) = (Parser::new_from_str(text), 0, 0);
-    loop {
-        let (event, place) = parser.next_token().map_err(|error| error.to_string())?;
-        let line = place.line();
-        match event {
-            Event::StreamEnd => return Ok(()),
-            Event::Alias(_) if depth > 1 || aliases == ALIASES_MAX => {
-                return Err(format!("line {line} has a nested alias, or one too many; write its value out"));
-            }
-            Event::Alias(_) => aliases += 1,
-            Event::MappingStart(..) | Event::SequenceStart(..) if depth == DEPTH_MAX => {
-                return Err(format!("line {line} is nested over {DEPTH_MAX} levels deep"));
-            }
-            Event::MappingStart(..) | Event::SequenceStart(..) => depth += 1,
-            Event::MappingEnd | Event::SequenceEnd => depth -= 1,
-            _ => {}
-        }
-    }
-}
+/// A second reading, which asks for a string wherever the first found a scalar: the key 0x1F is not 31.
+struct AsTyped(Map<String, Value>);
 
-fn json(yaml: &Yaml) -> Value {
-    match yaml {
-        // A number that would be printed otherwise, such as the revision 1.10, stays as it was written.
-        Yaml::Real(text) => {
-            text.parse().ok().filter(|it: &Value| it.to_string().eq(text)).unwrap_or(text.clone().into())
-        }
-        Yaml::Integer(number) => (*number).into(),
-        Yaml::String(text) => text.clone().into(),
-        Yaml::Boolean(truth) => (*truth).into(),
-        Yaml::Array(items) => items.iter().map(json).collect(),
-        Yaml::Hash(entries) => entries.iter().map(|(key, value)| (word(&json(key)), json(value))).collect(),
-        Yaml::Alias(_) | Yaml::Null | Yaml::BadValue => Value::Null,
-    }
-}
+impl<'de> Visitor<'de> for AsTyped {
+    type Value = Map<String, Value>;
 
-/// A value as it would stand on a command line.
-pub fn word(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a mapping of flags")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let is_scalar = |value: &Value| value.is_string() || value.is_number() || value.is_boolean();
+        let mut flags = Map::new();
+        while let Some(name) = entries.next_key::<String>()? {
+            let value = match self.0.get(&name) {
+                Some(value) if is_scalar(value) => entries.next_value::<String>()?.into(),
+                Some(Value::Array(items)) if items.iter().all(is_scalar) => entries.next_value::<Vec<String>>()?.into(),
+                _ => entries.next_value()?,
+            };
+            flags.insert(name, value);
+        }
+        Ok(flags)
+    }
 }

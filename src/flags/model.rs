@@ -1,9 +1,9 @@
 //! The flags that say where a model's files are, and what to change in them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use plimsoll_http::Text;
+use plimsoll_http::{GenerationConfig, Text};
 use plimsoll_hub::{HubSettings, Source};
 use serde_json::{Map, Value};
 
@@ -12,13 +12,16 @@ use crate::failure::Failure;
 type Object = Map<String, Value>;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
-const MAX_NEW_TOKENS: &str = "max_new_tokens";
+const EOS: &str = "eos_token_id";
+/// vLLM's ways of reading safetensors all give the same weights.
+const LOAD_FORMATS: [&str; 7] =
+    ["auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy"];
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
     /// With dummy, the weights are random, and none is downloaded
-    #[arg(long, value_name = "FORMAT", value_parser = ["auto", "safetensors", "fastsafetensors", "dummy"])]
+    #[arg(long, value_name = "FORMAT", value_parser = LOAD_FORMATS)]
     load_format: Option<String>,
     /// Fixes the draws of requests that have no seed of their own, given their order [default: random]
     #[arg(long, value_name = "N")]
@@ -30,17 +33,24 @@ pub struct ModelFlags {
     #[arg(long, value_name = "JSON", value_parser = object)]
     hf_overrides: Vec<Object>,
     /// Where sampling's defaults come from: auto (the model), vllm (nowhere), or a folder
-    #[arg(long, value_name = "SOURCE", default_value = "auto")]
-    generation_config: String,
+    #[arg(long, value_name = "SOURCE", default_value = "auto", value_parser = defaults_source)]
+    generation_config: DefaultsSource,
     /// Keys that replace those defaults
-    #[arg(long, value_name = "JSON", value_parser = object)]
-    override_generation_config: Vec<Object>,
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| GenerationConfig::new(object(text)?))]
+    override_generation_config: Vec<GenerationConfig>,
     /// A Hugging Face id or a folder to take the tokenizer and the chat template from [default: MODEL]
     #[arg(long, value_name = "SOURCE")]
     tokenizer: Option<String>,
     /// A branch, tag or commit of --tokenizer
     #[arg(long, value_name = "REVISION", requires = "tokenizer")]
     tokenizer_revision: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+enum DefaultsSource {
+    Model,
+    Nowhere,
+    Folder(GenerationConfig),
 }
 
 impl ModelFlags {
@@ -69,29 +79,44 @@ impl ModelFlags {
             source.unwrap_or(model).optional_file(name).map_err(|error| error.to_string())
         };
         let mut text = Text::load(&file, config).map_err(Failure::bad_input)?;
-        match self.generation_config.as_str() {
-            "auto" => {}
-            "vllm" => text.defaults_mut().clear(),
-            folder => *text.defaults_mut() = generation_config(folder)?,
+        if !matches!(self.generation_config, DefaultsSource::Model) {
+            text.clear_defaults();
         }
-        text.defaults_mut()
-            .extend(self.override_generation_config.iter().flatten().map(|(k, v)| (k.clone(), v.clone())));
-        // As in vLLM, the model's own length is only a default, and the operator's is a limit.
-        let overridden = self.override_generation_config.iter().any(|keys| keys.contains_key(MAX_NEW_TOKENS));
-        let tokens = text.defaults_mut().get(MAX_NEW_TOKENS).and_then(Value::as_u64);
-        if let Some(tokens) = tokens.filter(|_| overridden || self.generation_config != "auto") {
-            text.cap_answers(tokens as usize);
-        }
+        text.override_defaults(&self.generation(config)?);
         Ok(text)
+    }
+
+    /// All that the operator said about generation, from the weakest source to the strongest.
+    fn generation(&self, config: &Value) -> Result<GenerationConfig, Failure> {
+        let sections =
+            self.hf_overrides.iter().flat_map(|keys| [keys.get("text_config").and_then(Value::as_object), Some(keys)]);
+        let eos = sections.flatten().filter_map(|keys| Some((EOS.to_owned(), keys.get(EOS)?.clone())));
+        let mut keys = GenerationConfig::new(eos.collect())
+            .map_err(|fault| Failure::BadInput(format!("--hf-overrides: {fault}")))?;
+        if let DefaultsSource::Folder(saved) = &self.generation_config {
+            keys.update(saved);
+        }
+        for later in &self.override_generation_config {
+            keys.update(later);
+        }
+        let vocab = [&config["text_config"], config].into_iter().find_map(|section| section["vocab_size"].as_u64());
+        keys.check_stop_tokens(vocab.map_or(usize::MAX, |vocab| vocab as usize))
+            .map_err(|fault| Failure::BadInput(format!("the generation config that the flags give {fault}")))?;
+        Ok(keys)
     }
 }
 
-fn generation_config(folder: &str) -> Result<Object, Failure> {
-    let path = PathBuf::from(folder).join(GENERATION_CONFIG);
-    let text = std::fs::read_to_string(&path).map_err(|error| error.to_string());
-    text.and_then(|text| object(text.trim_start_matches('\u{feff}'))).map_err(|cause| {
-        Failure::BadInput(format!("cannot read {path:?}: {cause}; give --generation-config auto, vllm or its folder"))
-    })
+fn defaults_source(given: &str) -> Result<DefaultsSource, String> {
+    let path = Path::new(given).join(GENERATION_CONFIG);
+    match given {
+        "auto" => Ok(DefaultsSource::Model),
+        "vllm" => Ok(DefaultsSource::Nowhere),
+        _ if !path.exists() => Err(format!("write auto, vllm, or a folder that holds {GENERATION_CONFIG}")),
+        _ => {
+            let keys = plimsoll_hub::read_object(&path).map_err(|error| error.to_string())?;
+            GenerationConfig::new(keys).map(DefaultsSource::Folder)
+        }
+    }
 }
 
 fn merge(into: &mut Value, changes: &Object, is_section: fn(&str) -> bool) {

@@ -1,12 +1,15 @@
 //! Reading a command line that may have been written for vLLM.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::error::ErrorKind;
-use clap::{Arg, CommandFactory, FromArgMatches};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches};
 
+use super::access::KEY_FLAG;
 use super::foreign::{self, Foreign};
-use super::spelling::Words;
+use super::spelling::{Words, is_list};
 use super::{Cli, Command};
 
 /// The subcommands that share vLLM's flags.
@@ -20,30 +23,69 @@ pub fn definition() -> clap::Command {
     Cli::command().mut_subcommands(|it| if SHARING.contains(&it.get_name()) { it.args(&shared) } else { it })
 }
 
-/// The command, and a warning for each flag that it ignores.
-pub fn read(mut arguments: Vec<OsString>) -> Result<(Command, Vec<String>), clap::Error> {
+/// The command, and a warning about the flags that it ignores. `key` is the environment's API key.
+pub fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command, Option<String>), clap::Error> {
     let mut cli = definition();
     let Some(name) = SHARING.into_iter().find(|name| arguments.get(1).is_some_and(|word| word == name)) else {
-        return Ok((Cli::from_arg_matches(&cli.try_get_matches_from(arguments)?)?.command, Vec::new()));
+        return Ok((Cli::from_arg_matches(&cli.try_get_matches_from(arguments)?)?.command, None));
     };
     let bad_usage = |message| clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n"));
     let command = cli.find_subcommand_mut(name).expect("it is one of ours");
     let lacking = foreign::lacking(command);
     *command = std::mem::take(command).args(lacking.iter().map(Foreign::arg)).infer_long_args(true);
-    let Words { words, model, .. } = Words::read(command, arguments.split_off(2)).map_err(bad_usage)?;
-    if let Some(model) = model {
-        *command = std::mem::take(command).mut_args(|arg| match arg.get_id() == "model" {
-            true => arg.required(false).default_value(&*model.clone().leak()),
-            false => arg,
+    let Words { words, model, is_model_typed, lists, .. } =
+        Words::read(command, arguments.split_off(2)).map_err(bad_usage)?;
+    *command =
+        std::mem::take(command).mut_args(|arg| match (&model, lists.iter().rfind(|list| list.0 == *arg.get_id())) {
+            (Some(model), _) if arg.get_id() == "model" => arg.required(false).default_value(model),
+            (_, Some((_, values))) => arg.default_values(values).hide_default_value(true),
+            _ => arg,
         });
-    }
-    let matches = cli.try_get_matches_from(arguments.into_iter().chain(words))?;
+    let matches = cli.try_get_matches_from_mut(arguments.into_iter().chain(words))?;
     let given = matches.subcommand_matches(name).expect("it was the first word");
     if let Some(flag) = [("model-flag", "--model"), ("config", "--config")].iter().find(|it| given.contains_id(it.0)) {
         return Err(bad_usage(format!("write {} in full", flag.1)));
     }
-    let warnings = lacking.iter().filter_map(|flag| flag.judge(given).transpose()).collect::<Result<_, _>>();
-    Ok((Cli::from_arg_matches(&matches)?.command, warnings.map_err(bad_usage)?))
+    if !is_model_typed && given.value_source("model") != Some(ValueSource::CommandLine) {
+        let command = cli.find_subcommand(name).expect("it is one of ours");
+        refuse_swallowed_model(command, given, model.is_some()).map_err(bad_usage)?;
+    }
+    let warning = foreign::judge(&lacking, given).map_err(bad_usage)?;
+    let mut command = Cli::from_arg_matches(&matches)?.command;
+    match &mut command {
+        Command::Serve(flags) => flags.engine.access.settle_keys(key),
+        Command::Chat(flags) => flags.engine.access.settle_keys(None),
+        Command::Plan(flags) => flags.engine.access.settle_keys(None),
+        _ => Ok(()),
+    }
+    .map_err(bad_usage)?;
+    Ok((command, warning))
+}
+
+/// For a line that names no model: a list takes every word up to the next flag, so its last may have been the model.
+/// To guess wrong would make the model's name a key, or send a key to the Hub as a model's name.
+fn refuse_swallowed_model(command: &clap::Command, given: &ArgMatches, has_saved_model: bool) -> Result<(), String> {
+    for flag in command.get_arguments().filter(|flag| is_list(flag)) {
+        let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+        let Some(mut words) = given.get_raw(id).filter(|_| given.value_source(id) == Some(ValueSource::CommandLine))
+        else {
+            continue;
+        };
+        let is_long = words.len() > 1;
+        let last = words.next_back().unwrap_or_default().to_string_lossy();
+        let is_like_model = Path::new(&*last).exists() || (last.contains('/') && plimsoll_hub::is_hub_id(&last));
+        // `--api-key $KEY MODEL` has a single word when the variable is not set.
+        let is_unclear =
+            if name == KEY_FLAG { is_like_model || (is_long && !has_saved_model) } else { is_like_model && is_long };
+        if is_unclear {
+            return Err(format!(
+                "--{name} takes a list, and its last word may be meant as the model; \
+                 name the model first, as in `plimsoll {} MODEL --{name} ...`",
+                command.get_name()
+            ));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -53,28 +95,97 @@ mod tests {
     use super::*;
     use crate::flags::Serve;
 
-    fn serve(line: &str) -> Result<(Serve, Vec<String>), String> {
-        match read(format!("plimsoll serve {line}").split_whitespace().map(OsString::from).collect()) {
-            Ok((Command::Serve(flags), warnings)) => Ok((flags, warnings)),
+    fn with_variable(key: Option<&str>, line: &str) -> Result<(Serve, String), String> {
+        let words = format!("plimsoll serve {line}").split_whitespace().map(OsString::from).collect();
+        match read(words, key.map(OsString::from)) {
+            Ok((Command::Serve(flags), warning)) => Ok((flags, warning.unwrap_or_default())),
             other => Err(other.unwrap_err().to_string()),
         }
     }
 
-    fn with_config(yaml: impl AsRef<[u8]>, line: &str) -> Result<(Serve, Vec<String>), String> {
+    fn serve(line: &str) -> Result<(Serve, String), String> {
+        with_variable(None, line)
+    }
+
+    fn with_config(yaml: impl AsRef<[u8]>, line: &str) -> Result<(Serve, String), String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, yaml).unwrap();
-        serve(&format!("{line} --config {}", file.path().display()))
+        serve(&format!("--config {} {line}", file.path().display()))
+    }
+
+    fn keys(read: Result<(Serve, String), String>) -> Vec<String> {
+        read.unwrap().0.engine.access.access().api_keys
     }
 
     #[test]
-    fn a_line_for_vllm_is_read_with_one_warning_for_each_idle_flag() {
+    fn a_line_for_vllm_is_read_with_one_warning_that_names_each_idle_flag() {
         let line = "--model a_b --max_num_seqs=3 --tensor-parallel 2 --served-model-name x y --dtype half -pp 1 -O3 \
-                    --enforce-eager --no-enforce_eager --no-enable-lora --block-size 8 --block-size 16 -cc.mode 0";
-        let (Serve { model, engine }, warnings) = serve(line).unwrap();
+                    --enforce-eager --no-enforce_eager --no-enable-lora --block-size 8 --block-size 16 -cc.mode 0 \
+                    --no-enable-flashinfer-autotune --mamba-ssm-cache-dtype float32";
+        let (Serve { model, engine }, warning) = serve(line).unwrap();
         assert_eq!((&*model, engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
         assert_eq!(engine.served_model_name, ["x", "y"]);
-        let names: Vec<_> = warnings.iter().filter_map(|warning| warning.split(' ').next()).collect();
-        assert_eq!(names, ["--block-size", "--compilation-config", "--optimization-level", "--dtype"]);
+        let names = [
+            "block-size",
+            "compilation-config",
+            "optimization-level",
+            "dtype",
+            "no-enable-flashinfer-autotune",
+            "mamba-ssm-cache-dtype",
+        ];
+        assert!(names.iter().all(|name| warning.contains(&format!("--{name}"))), "{warning}");
+        assert!(!warning.contains("lora") && !warning.contains("pipeline"), "{warning}");
+    }
+
+    #[test]
+    fn a_list_never_swallows_the_model() {
+        for line in [
+            "--api-key k org/m",
+            "--api-key k m",
+            "--api-k org/m",
+            "--api-key k . --port 1",
+            "--served-model-name x org/m",
+        ] {
+            assert!(serve(line).unwrap_err().contains("name the model first"), "{line}");
+        }
+        assert!(with_config("model: a", "--api-key k org/m").unwrap_err().contains("name the model first"));
+        for line in
+            ["m --api-key k a/b", "--api-key k a/b --model m", "--api-key k a/b --port 1 m", "--api-key k a/b -- m"]
+        {
+            assert_eq!(serve(line).unwrap().0.model, "m");
+            assert_eq!(keys(serve(line)), ["k", "a/b"]);
+        }
+        let listed = || with_config("api-key: [k, -l]", "org/m");
+        assert_eq!((listed().unwrap().0.model, keys(listed())), ("org/m".into(), vec!["k".into(), "-l".into()]));
+        assert_eq!(keys(serve("--api-key k --served-model-name org/m")), ["k"]);
+    }
+
+    #[test]
+    fn a_key_is_as_it_was_typed_or_is_refused() {
+        for key in ["0123", "0x1F", "1_000", "1e3", "1.50", "+7", "True", "off", "1e999", "12:30"] {
+            assert_eq!(keys(with_config(format!("api-key: {key}"), "")), [key]);
+            assert_eq!(keys(with_config(format!("api_key:\n- {key}\n- k"), "")), [key, "k"]);
+        }
+        for blank in ["", "~", "null", "''", "' '", "[]", "[k, '']", "[k, ~]", "#k", "{}", "{key: k}", "[[k]]"] {
+            assert!(with_config(format!("api-key: {blank}"), "").unwrap_err().contains("must not be empty"), "{blank}");
+        }
+        assert!(with_config(format!("api-key: {}", "7".repeat(30)), "").unwrap_err().contains("in quotes"));
+        for key in ["", " \n", "a\nb"] {
+            assert!(with_variable(Some(key), "").unwrap_err().contains("VLLM_API_KEY"));
+        }
+        assert_eq!(keys(with_variable(Some("k\r\n"), "")), ["k"]);
+        assert_eq!(keys(with_variable(Some(""), "--api-key k")), ["k"]);
+        let second = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(keys(with_config("api-key: k", &format!("--config {}", second.path().display()))), ["k"]);
+        assert!(!with_config("api-key: secret\nport: [", "").unwrap_err().contains("secret"));
+    }
+
+    #[test]
+    fn an_open_door_is_announced() {
+        let warns =
+            |line, address: &str| serve(line).unwrap().0.engine.access.exposure(address.parse().unwrap()).is_some();
+        assert!(warns("", "0.0.0.0:1") && warns("", "[::]:1") && warns("", "192.0.2.1:1"));
+        assert!(!warns("", "127.0.0.1:1") && !warns("", "[::1]:1") && !warns("--api-key k", "0.0.0.0:1"));
     }
 
     #[test]
@@ -86,6 +197,8 @@ mod tests {
             ("--max-logprobs -1", "from 0 to 20"),
             ("--api-key=", "must not be empty"),
             ("--allowed-origins a.test", "scheme"),
+            ("--allowed-origins https://a.test/app", "no path"),
+            ("--override-generation-config.top_q 1", "top_q"),
             ("--model --port 1", "needs a value"),
             ("--never-heard-of", "--never-heard-of"),
         ];
@@ -97,17 +210,18 @@ mod tests {
     #[test]
     fn the_command_line_overrides_a_config_file() {
         let yaml = "model: a\r\nport: 1\nmax_num_seqs: 2\nrevision: 1.10\nenable-prefix-caching: no\nhost:\n\
-                    enforce-eager: true\nno-async-scheduling: true\nallowed-origins: ['*']\napi-key: k\nserved-model-name:\n  - x\n  - y\n";
+                    enforce-eager: true\nno-enable-lora: true\nallowed-origins: ['HTTPS://A.test:443/']\napi-key: k\nserved-model-name:\n  - x\n  - y\n";
         let wide: Vec<u8> = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(with_config(wide, "").unwrap().0.model, "a");
-        let (Serve { model, engine }, warnings) = with_config(yaml, "b --port 3 --no-enforce-eager").unwrap();
-        assert_eq!((&*model, engine.port, engine.max_num_seqs, warnings.len()), ("b", 3, Some(2), 0));
+        let (Serve { model, engine }, warning) = with_config(yaml, "b --port 3 --no-enforce-eager").unwrap();
+        assert_eq!((&*model, engine.port, engine.max_num_seqs, warning.len()), ("b", 3, Some(2), 0));
         assert_eq!((engine.revision.as_deref(), engine.no_enable_prefix_caching), (Some("1.10"), true));
-        let access = engine.server.access(Some("unused".into()));
-        assert_eq!([access.api_keys, access.allowed_origins].concat(), ["k", "*"]);
+        let access = engine.access.access();
+        assert_eq!([access.api_keys, access.allowed_origins].concat(), ["k", "https://a.test"]);
         let faults =
-            [("prot: 1", "\"prot\""), ("- a", "one mapping"), ("a: [", "line 2"), ("preallocate: 2", "switch")];
-        for (yaml, words) in faults.into_iter().chain([("a: &a [1]\nb: [*a]", "alias"), (&"- ".repeat(99), "deep")]) {
+            [("prot: 1", "\"prot\""), ("- a", "one mapping"), ("a: 1\nb: [", "line 2"), ("preallocate: 2", "switch")];
+        for (yaml, words) in faults.into_iter().chain([("port: 1\nport: 2", "duplicate"), (&"- ".repeat(99), "line 1")])
+        {
             assert!(with_config(yaml, "").unwrap_err().contains(words), "{yaml}");
         }
     }

@@ -1,9 +1,9 @@
-//! The flags of the HTTP server: who may use it, and how much they may ask for.
+//! The flags of the HTTP server: how it stops, and how much a client may ask for.
 
 use std::time::Duration;
 
-use clap::{ArgAction, Args};
-use plimsoll_http::{Access, Caps};
+use clap::Args;
+use plimsoll_http::Caps;
 use plimsoll_planner::Bytes;
 use plimsoll_request::limits::TOP_LOGPROBS;
 
@@ -12,18 +12,9 @@ use super::count;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Server")]
 pub struct ServerFlags {
-    /// Keys, one of which every request but /health must carry
-    #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set, value_parser = key)]
-    api_key: Vec<String>,
-    /// The sites whose pages may call the server, or *; as words, or as one JSON list [default: none]
-    #[arg(long, value_name = "ORIGIN", num_args = 1.., action = ArgAction::Set, value_parser = origins)]
-    allowed_origins: Vec<Origins>,
     /// Seconds that open requests get to finish after SIGTERM
     #[arg(long, value_name = "N", default_value_t = 25)]
     shutdown_timeout: u32,
-    /// Log no line for each request
-    #[arg(long, aliases = ["disable-uvicorn-access-log", "disable-log-requests"])]
-    disable_access_log: bool,
     #[command(flatten)]
     pub limits: LimitFlags,
 }
@@ -69,20 +60,7 @@ pub struct LimitFlags {
     client_timeout_seconds: usize,
 }
 
-#[derive(Clone, Debug)]
-struct Origins(Vec<String>);
-
 impl ServerFlags {
-    /// `variable` is `VLLM_API_KEY`, which counts where no flag gives a key.
-    pub fn access(&self, variable: Option<String>) -> Access {
-        let from_variable = variable.filter(|key| !key.is_empty() && self.api_key.is_empty());
-        Access {
-            api_keys: self.api_key.iter().chain(&from_variable).map(|key| key.trim().to_owned()).collect(),
-            allowed_origins: self.allowed_origins.iter().flat_map(|origins| origins.0.clone()).collect(),
-            quiet: self.disable_access_log,
-        }
-    }
-
     pub fn drain_time(&self) -> Duration {
         Duration::from_secs(self.shutdown_timeout.into())
     }
@@ -109,21 +87,4 @@ impl LimitFlags {
 fn within<const LEAST: usize, const MOST: usize>(text: &str) -> Result<usize, String> {
     let number = text.parse::<Bytes>().ok().map(|number| number.0 as usize);
     number.filter(|it| (LEAST..=MOST).contains(it)).ok_or(format!("write a whole number from {LEAST} to {MOST}"))
-}
-
-/// An empty key usually comes from a variable that was never set.
-fn key(text: &str) -> Result<String, &'static str> {
-    if text.trim().is_empty() { Err("a key must not be empty") } else { Ok(text.to_owned()) }
-}
-
-fn origins(text: &str) -> Result<Origins, String> {
-    let list: Vec<String> = match text.starts_with('[') {
-        true => serde_json::from_str(text).map_err(|error| format!("write a JSON list of strings ({error})"))?,
-        false => vec![text.to_owned()],
-    };
-    let origin = |text: String| match text == "*" || text.contains("://") {
-        true => Ok(text.trim_end_matches('/').to_owned()),
-        false => Err("write * or an origin with its scheme, such as https://example.com".to_owned()),
-    };
-    list.into_iter().map(origin).collect::<Result<_, _>>().map(Origins)
 }

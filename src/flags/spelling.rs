@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::{Arg, Command};
+use clap::{Arg, Command, Id};
 use serde_json::{Value, json};
 
-use super::config_file::{self, word};
+use super::access::KEY_FLAG;
+use super::config_file;
 
 /// clap takes one letter after a single dash.
-const SHORT_FORMS: [(&str, &str); 10] = [
+const SHORT_FORMS: &[(&str, &str)] = &[
     ("-tp", "--tensor-parallel-size"),
     ("-pp", "--pipeline-parallel-size"),
     ("-dp", "--data-parallel-size"),
@@ -19,6 +20,20 @@ const SHORT_FORMS: [(&str, &str); 10] = [
     ("-q", "--quantization"),
     ("-cc", "--compilation-config"),
     ("-sc", "--speculative-config"),
+    ("-ac", "--attention-config"),
+    ("-asc", "--api-server-count"),
+    ("-dc", "--diffusion-config"),
+    ("-n", "--nnodes"),
+    ("-r", "--node-rank"),
+    ("-dpa", "--data-parallel-address"),
+    ("-dpb", "--data-parallel-backend"),
+    ("-dpe", "--data-parallel-external-lb"),
+    ("-dph", "--data-parallel-hybrid-lb"),
+    ("-dpl", "--data-parallel-size-local"),
+    ("-dpm", "--data-parallel-multi-port-external-lb"),
+    ("-dpn", "--data-parallel-rank"),
+    ("-dpp", "--data-parallel-rpc-port"),
+    ("-dpr", "--data-parallel-start-rank"),
     ("-O", "--optimization-level"),
 ];
 
@@ -28,23 +43,63 @@ pub struct Words<'a> {
     pub words: Vec<OsString>,
     /// From `--model`, which a positional model overrides.
     pub model: Option<String>,
-    config: Option<String>,
+    /// Whether that `--model` stands on the command line, and not in a file.
+    pub is_model_typed: bool,
+    /// The values of a config file's list flags, by the flag's id. As words they would swallow the word after them.
+    pub lists: Vec<(Id, Vec<String>)>,
+    configs: Vec<String>,
 }
 
 impl<'a> Words<'a> {
-    /// A config file's flags come first, so that those on the command line override them.
-    pub fn read(command: &'a Command, mut given: Vec<OsString>) -> Result<Self, String> {
-        let blank = || Self { command, words: Vec::new(), model: None, config: None };
-        let (mut own, mut all) = (blank(), blank());
-        own.take(given.clone())?;
-        let Some(path) = own.config else { return Ok(own) };
-        // A list at the file's end would swallow the model.
-        let has_model = given.first().is_some_and(|word| !word.as_encoded_bytes().starts_with(b"-"));
-        all.words.extend(given.drain(..usize::from(has_model)));
-        for (name, value) in config_file::read(Path::new(&path))? {
-            all.take(entry(command, &name, &value).map_err(|fault| format!("--config {path:?}: {name:?} {fault}"))?)?;
+    /// A config file's flags come first, so that a later file and the command line override them.
+    pub fn read(command: &'a Command, given: Vec<OsString>) -> Result<Self, String> {
+        let blank = || Self {
+            command,
+            words: Vec::new(),
+            model: None,
+            is_model_typed: false,
+            lists: Vec::new(),
+            configs: Vec::new(),
+        };
+        let mut typed = blank();
+        typed.take(given.clone())?;
+        let mut all = Self { is_model_typed: typed.model.is_some(), ..blank() };
+        for path in &typed.configs {
+            for (name, value) in config_file::read(Path::new(path))? {
+                all.take_entry(&name, &value).map_err(|fault| format!("--config {path:?}: {name:?} {fault}"))?;
+            }
         }
         all.take(given).map(|()| all)
+    }
+
+    /// One line of a config file.
+    fn take_entry(&mut self, name: &str, value: &Value) -> Result<(), String> {
+        let name = name.trim_start_matches('-').replace('_', "-");
+        let flag = find(self.command, &name)
+            .or_else(|| find(self.command, name.strip_prefix("no-")?).filter(|flag| is_switch(flag)));
+        let flag = flag.filter(|_| name != "config").ok_or("is not a flag; correct it, or remove it")?;
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        if name == KEY_FLAG && (items.is_empty() || !items.iter().all(Value::is_string)) {
+            return Err("must not be empty; write a key or a list of keys in quotes, or remove the line".into());
+        }
+        let word = match value {
+            _ if value.is_null() || items.is_empty() => return Ok(()),
+            _ if is_list(flag) => {
+                self.lists.push((flag.get_id().clone(), items.iter().map(text).collect()));
+                return Ok(());
+            }
+            // vLLM reads YAML 1.1, which has more words for truth.
+            _ if is_switch(flag) => match text(value).to_lowercase().as_str() {
+                "true" | "yes" | "on" => format!("--{name}"),
+                "false" | "no" | "off" => {
+                    name.strip_prefix("no-").map_or(format!("--no-{name}"), |name| format!("--{name}"))
+                }
+                _ => return Err("is a switch; write true or false".into()),
+            },
+            _ if items.len() == 1 => format!("--{name}={}", text(&items[0])),
+            _ => format!("--{name}={value}"),
+        };
+        self.take(vec![word.into()])
     }
 
     fn take(&mut self, given: Vec<OsString>) -> Result<(), String> {
@@ -77,7 +132,7 @@ impl<'a> Words<'a> {
         };
         match (name.as_str(), keys, self.negated(&name)) {
             ("model", None, _) => self.model = Some(value()?),
-            ("config", None, _) => self.config = Some(value()?),
+            ("config", None, _) => self.configs.push(value()?),
             (_, Some(keys), _) => {
                 let value = value()?;
                 let leaf = serde_json::from_str(&value).unwrap_or(Value::String(value));
@@ -93,7 +148,7 @@ impl<'a> Words<'a> {
     /// The switch that `name` turns off, where that has no flag of its own.
     fn negated(&self, name: &str) -> Option<String> {
         let switch = name.strip_prefix("no-").filter(|_| find(self.command, name).is_none())?;
-        find(self.command, switch).filter(|flag| !flag.get_action().takes_values()).map(|_| format!("--{switch}"))
+        find(self.command, switch).filter(|flag| is_switch(flag)).map(|_| format!("--{switch}"))
     }
 }
 
@@ -104,25 +159,15 @@ pub fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     command.get_arguments().find(is_named)
 }
 
-/// One line of a config file, as words.
-fn entry(command: &Command, name: &str, value: &Value) -> Result<Vec<OsString>, &'static str> {
-    let name = name.trim_start_matches('-').replace('_', "-");
-    let flag = find(command, &name)
-        .or_else(|| find(command, name.strip_prefix("no-")?).filter(|flag| !flag.get_action().takes_values()));
-    let flag = flag.filter(|_| name != "config").ok_or("is not a flag; correct it, or remove it")?;
-    let words = match value {
-        Value::Null => Vec::new(),
-        // vLLM reads YAML 1.1, which has more words for truth.
-        _ if !flag.get_action().takes_values() => match word(value).to_lowercase().as_str() {
-            "true" | "yes" | "on" => vec![format!("--{name}")],
-            "false" | "no" | "off" => {
-                vec![name.strip_prefix("no-").map_or(format!("--no-{name}"), |name| format!("--{name}"))]
-            }
-            _ => return Err("is a switch; write true or false"),
-        },
-        Value::Array(items) if items.is_empty() => Vec::new(),
-        Value::Array(items) => [format!("--{name}")].into_iter().chain(items.iter().map(word)).collect(),
-        _ => vec![format!("--{name}={}", word(value))],
-    };
-    Ok(words.into_iter().map(OsString::from).collect())
+pub fn is_list(flag: &Arg) -> bool {
+    !flag.is_positional() && flag.get_num_args().is_some_and(|count| count.max_values() > 1)
+}
+
+fn is_switch(flag: &Arg) -> bool {
+    !flag.get_action().takes_values()
+}
+
+/// A value as it would stand on a command line.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -136,6 +136,20 @@ fn text_from_a_config_or_a_flag_stays_text_in_the_page() {
 }
 
 #[test]
+fn a_page_replaces_only_an_earlier_page() {
+    let folder = folder(json!({}));
+    let write = |file: &str| plan(folder.path(), &["model", "--gpu", "H100", "--html", file]);
+    assert_eq!([write("page").0, write("page").0], [0, 0]);
+    fs::write(folder.path().join("mine.html"), "<!doctype html><html lang=en><meta charset=utf-8><title>Mine").unwrap();
+    for file in ["model/config.json", "mine.html"] {
+        let before = fs::read(folder.path().join(file)).unwrap();
+        let (status, message) = write(file);
+        assert!(status == 2 && message.contains(file), "{message}");
+        assert_eq!(fs::read(folder.path().join(file)).unwrap(), before);
+    }
+}
+
+#[test]
 fn the_largest_configs_are_refused_without_an_overflow() {
     let most = "--max-model-len 16M --max-num-seqs 64K --max-num-batched-tokens 1M";
     let more = "-tp 1024 --users 64K --kv-cache-memory-bytes 1048576T --gather-logits --no-in-place";

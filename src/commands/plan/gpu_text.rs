@@ -79,6 +79,6 @@ impl Text<'_> {
             0 => writeln!(f, "No flag makes it fit on cards like this. Choose a smaller model, or a larger card."),
             _ => writeln!(f, "\nAdd one of these, the least harmful first:"),
         }?;
-        ledger.fixes.iter().try_for_each(|fix| writeln!(f, "  {}\n      {}", fix.flags.join(" "), fix.why))
+        ledger.fixes.iter().try_for_each(|fix| writeln!(f, "  {}\n      {}", super::shell_words(&fix.flags), fix.why))
     }
 }

@@ -15,6 +15,7 @@ mod vllm_text;
 
 pub use flags::Plan;
 use plimsoll_planner::{Ledger, RankPlan};
+use plimsoll_vllm_forecast::shell_words;
 use serde_json::{Value, json};
 
 use self::bars::Bar;
@@ -43,6 +44,7 @@ pub fn plan(flags: &Plan) -> Result<(), Failure> {
     if shared.html.is_some() && models.len() > 1 {
         return Err(Failure::bad_input("--html draws one model; name only one"));
     }
+    shared.html.as_deref().map(page::require_replaceable).transpose()?;
     let outcome = |model: &str| match flags.is_for_vllm() {
         true => vllm::plan(Some(model), flags),
         false => own::plan(model, flags),

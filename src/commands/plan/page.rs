@@ -1,22 +1,40 @@
 //! `plan --html`: one page that needs no other file and runs no script.
 
 use std::fmt::{self, Display, Formatter};
+use std::path::Path;
 
 use plimsoll_planner::Bytes;
 
 use super::bars::Bar;
 use super::charts::{self, Escaped};
-use super::{Outcome, verdict};
+use super::{Outcome, shell_words, verdict};
+use crate::failure::Failure;
 
 /// Enough for a layer or two.
 const OPERATORS_AROUND_PEAK: usize = 12;
+/// The first and the last words of every page, by which we know our own.
+const START: &str = "<!doctype html><html lang=en><meta charset=utf-8><title>";
+const END: &str = "<p>Point at any part of a chart for its size.</p></html>";
+const PAGE_BYTES_MAX: u64 = 64 << 20;
 
 pub struct Page<'a>(pub &'a Outcome);
+
+/// Refuses a file whose content would be lost: `--html` is easily taken for a switch, with a config after it.
+pub fn require_replaceable(path: &Path) -> Result<(), Failure> {
+    let has_content = path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+    let is_page = |text: String| text.starts_with(START) && text.trim_end().ends_with(END);
+    if has_content && !plimsoll_hub::read_text(path, PAGE_BYTES_MAX).is_ok_and(is_page) {
+        return Err(Failure::BadInput(format!(
+            "--html would replace {path:?}, which is not a page that `plan` wrote; give --html a new file's name"
+        )));
+    }
+    Ok(())
+}
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Outcome { model, heading, ledger, caveat, curves, .. } = self.0;
-        writeln!(f, "<!doctype html><html lang=en><meta charset=utf-8><title>{}</title>", Escaped(model))?;
+        writeln!(f, "{START}{}</title>", Escaped(model))?;
         writeln!(f, "<meta name=viewport content='width=device-width'><style>{}</style>", include_str!("page.css"))?;
         let caveat = caveat.unwrap_or_default();
         let (context, tokens) = (ledger.max_model_len, ledger.kv_tokens);
@@ -28,7 +46,7 @@ impl Display for Page<'_> {
         )?;
         self.ranks(f)?;
         for fix in &ledger.fixes {
-            writeln!(f, "<p><code>{}</code>: {}</p>", Escaped(&fix.flags.join(" ")), Escaped(&fix.why))?;
+            writeln!(f, "<p><code>{}</code>: {}</p>", Escaped(&shell_words(&fix.flags)), Escaped(&fix.why))?;
         }
         self.arena(f)?;
         if curves.iter().any(|curve| !curve.points.is_empty()) {
@@ -42,7 +60,7 @@ impl Display for Page<'_> {
         }
         writeln!(f, "<h2>Notes</h2>")?;
         ledger.notes.iter().try_for_each(|note| writeln!(f, "<p>{}</p>", Escaped(note)))?;
-        writeln!(f, "<p>Point at any part of a chart for its size.</p></html>")
+        writeln!(f, "{END}")
     }
 }
 

@@ -33,7 +33,7 @@ fn row(Outcome { ledger, caveat, .. }: &Outcome, caveats: &[&str]) -> String {
     let (context, tokens) = (count(ledger.max_model_len as u64), count(ledger.kv_tokens));
     let remarks = [
         (!ledger.fits).then(|| format!("{} short", Bytes(ledger.shortfall))),
-        ledger.fixes.first().map(|fix| format!("try {}", fix.flags.join(" "))),
+        ledger.fixes.first().map(|fix| format!("try {}", super::shell_words(&fix.flags))),
     ];
     let remarks = remarks.into_iter().flatten().collect::<Vec<_>>().join("; ");
     let (weights, mark) = (Bytes(ledger.ranks[0].lines[0].bytes), mark.unwrap_or_default());

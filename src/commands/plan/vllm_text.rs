@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use plimsoll_planner::{Bytes, Line};
-use plimsoll_vllm_forecast::{Cards, Phase, quote};
+use plimsoll_vllm_forecast::{Cards, Phase, shell_words};
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;
@@ -104,8 +104,7 @@ impl Text<'_> {
         }
         writeln!(f, "\nAdd one of these, the least harmful first:")?;
         for fix in &ledger.fixes {
-            let flags: Vec<String> = fix.flags.iter().map(|flag| quote(flag)).collect();
-            writeln!(f, "  {}\n      {}", flags.join(" "), fix.why)?;
+            writeln!(f, "  {}\n      {}", shell_words(&fix.flags), fix.why)?;
         }
         Ok(())
     }

@@ -23,4 +23,4 @@ pub use error::{ApiError, LoadError, ServeError};
 pub use front_end::{ChatEnd, Config, FrontEnd, Message};
 pub use http::Access;
 pub use parse::Parsers;
-pub use text::Text;
+pub use text::{GenerationConfig, Text};

@@ -2,6 +2,7 @@
 
 mod capabilities;
 mod cuts;
+mod defaults;
 mod spelling;
 mod template;
 mod tojson;
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use serde_json::{Map, Value};
 
 pub(crate) use self::capabilities::{Capabilities, EFFORTS};
+pub use self::defaults::GenerationConfig;
 pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
 pub(crate) use self::tojson::dumps;
@@ -25,6 +27,7 @@ pub(crate) type Object = Map<String, Value>;
 type Fetch<'a> = &'a dyn Fn(&str) -> Result<Option<PathBuf>, String>;
 
 const NO_TEMPLATE: &str = "this model has no chat template";
+const FILE_BYTES_MAX: u64 = 1 << 30;
 
 /// All that the front end knows of a model.
 pub struct Text {
@@ -63,7 +66,6 @@ impl Text {
         if eos_tokens.is_empty() {
             eos_tokens = config.as_object().map(eos_ids).unwrap_or_default();
         }
-        eos_tokens.extend(special_tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
 
         let compile = |source: String| {
             Template::compile(&source, special_tokens.clone())
@@ -94,6 +96,8 @@ impl Text {
     }
 
     fn stop_at_end_of_turn(&mut self) {
+        self.eos_tokens
+            .extend(self.special_tokens.get("eos_token").and_then(|token| self.tokenizer.id(token.as_str()?)));
         let format = self.template_for(true).ok().and_then(|template| template.capabilities.tool_format);
         let tokens = format.into_iter().flat_map(|format| format.stop_tokens());
         self.eos_tokens.extend(tokens.filter_map(|token| self.tokenizer.id(token)));
@@ -115,17 +119,12 @@ impl Text {
     pub fn cap_answers(&mut self, tokens: usize) {
         self.answer_tokens_max = tokens.max(1);
     }
-
-    /// The model's `generation_config.json`, whose stop tokens have been taken already.
-    pub fn defaults_mut(&mut self) -> &mut Map<String, Value> {
-        &mut self.defaults
-    }
 }
 
 fn read<T, E: Display>(file: Fetch, name: &str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, LoadError> {
     let Some(path) = file(name).map_err(LoadError::Fetch)? else { return Ok(None) };
-    let content = std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))?;
-    parse(content.trim_start_matches('\u{feff}')).map(Some).map_err(|error| unreadable(&path, error))
+    let content = plimsoll_hub::read_text(&path, FILE_BYTES_MAX).map_err(|error| unreadable(&path, error))?;
+    parse(&content).map(Some).map_err(|error| unreadable(&path, error))
 }
 
 fn unreadable(path: &Path, reason: impl Display) -> LoadError {
@@ -133,7 +132,8 @@ fn unreadable(path: &Path, reason: impl Display) -> LoadError {
 }
 
 fn read_object(file: Fetch, name: &str) -> Result<Object, LoadError> {
-    Ok(read(file, name, |json| serde_json::from_str(json))?.unwrap_or_default())
+    let Some(path) = file(name).map_err(LoadError::Fetch)? else { return Ok(Object::new()) };
+    plimsoll_hub::read_object(&path).map_err(|error| LoadError::Fetch(error.to_string()))
 }
 
 /// `bos_token` and its like, which templates use as variables.

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use plimsoll_http::{Access, Caps, Config, Limits};
+use plimsoll_http::{Access, Caps, Config, GenerationConfig, Limits};
 use serde_json::json;
 
 use crate::fixture::{LIMITS, Server, config, receive, text, wait_until};
@@ -177,6 +177,54 @@ fn metrics_count_requests_and_show_the_ledger() {
         "# EOF",
     ];
     lines.iter().for_each(|line| assert!(page.lines().any(|it| it == *line), "{line} in {page}"));
+}
+
+#[test]
+fn metrics_come_in_the_format_that_the_client_accepts() {
+    let server = capped(Caps::DEFAULT);
+    let cases = [
+        ("text/plain; version=0.0.4", true),
+        ("*/*", true),
+        ("application/openmetrics-text;q=0.2, text/plain;q=0.9", true),
+        ("application/openmetrics-text;q=0, */*", true),
+        ("application/openmetrics-text", false),
+        ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3,*/*;q=0.2", false),
+    ];
+    for (accept, is_classic) in cases {
+        let page = transcript(&server, &format!("GET /metrics HTTP/1.0\r\nAccept: {accept}\r\n\r\n"));
+        let (kind, family) = if is_classic { ("text/plain", "_total") } else { ("application/openmetrics-text", "") };
+        let parts = [
+            format!("content-type: {kind};"),
+            format!("# HELP vllm:generation_tokens{family} "),
+            format!("# TYPE vllm:generation_tokens{family} counter\nvllm:generation_tokens_total{{"),
+            "# TYPE vllm:num_requests_running gauge\n".into(),
+        ];
+        assert!(
+            parts.iter().all(|part| page.contains(part)) && page.contains("# EOF") != is_classic,
+            "{accept}: {page}"
+        );
+    }
+}
+
+#[test]
+fn each_of_the_operators_generation_keys_is_applied_or_refused() {
+    let checked = |keys| GenerationConfig::new(serde_json::from_value(keys).unwrap());
+    let mut text = text(false);
+    let keys = json!({"do_sample": false, "presence_penalty": 1.5, "top_k": 7, "eos_token_id": [99], "stop_token_ids": [9],
+        "max_new_tokens": 5, "pad_token_id": 0, "num_beams": 1});
+    text.override_defaults(&checked(keys).unwrap());
+    let server = Server::start(text);
+    assert_eq!(server.json(COMPLETE, json!({"prompt": "abcd"})).1["choices"][0]["text"], "ab");
+    let request = server.engine.last.lock().unwrap().take().unwrap();
+    let sampling = &request.sampling;
+    assert_eq!((sampling.temperature, sampling.presence_penalty, sampling.top_k, request.max_tokens), (0.0, 1.5, 7, 5));
+    assert_eq!(sampling.stop_tokens, [9, 99, 256]);
+    for (name, value) in
+        [("temprature", json!(1)), ("top_p", json!(2)), ("min_p", json!("0.1")), ("num_beams", json!(4))]
+    {
+        assert!(checked(json!({name: value})).unwrap_err().contains(name));
+    }
+    assert!(checked(json!({"eos_token_id": 300})).unwrap().check_stop_tokens(300).unwrap_err().contains("below 300"));
 }
 
 #[test]

@@ -1,0 +1,116 @@
+//! The keys of a generation config that an operator gave. Each is applied or refused.
+
+use std::ops::RangeInclusive;
+
+use plimsoll_request::limits;
+use serde_json::Value;
+
+use super::{Object, Text};
+
+/// With the ranges of the request's fields of the same names.
+const NUMBERS: [(&str, RangeInclusive<f64>); 6] = [
+    ("temperature", 0.0..=1e6),
+    ("top_p", 0.0..=1.0),
+    ("min_p", 0.0..=1.0),
+    ("repetition_penalty", 1e-3..=1e3),
+    ("presence_penalty", -2.0..=2.0),
+    ("frequency_penalty", -2.0..=2.0),
+];
+/// transformers saves these, and none changes a completion.
+const INERT: [&str; 6] =
+    ["bos_token_id", "pad_token_id", "use_cache", "cache_implementation", "transformers_version", "_from_model_config"];
+/// Features of transformers that we lack, with the value that turns each off.
+const OFF: [(&str, f64); 6] = [
+    ("num_beams", 1.0),
+    ("num_return_sequences", 1.0),
+    ("length_penalty", 1.0),
+    ("typical_p", 1.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("min_length", 0.0),
+];
+const EOS: &str = "eos_token_id";
+const STOPS: &str = "stop_token_ids";
+
+/// Checked keys. A null takes the model's own default away.
+#[derive(Clone, Debug, Default)]
+pub struct GenerationConfig(Object);
+
+impl GenerationConfig {
+    pub fn new(keys: Object) -> Result<Self, String> {
+        for (name, value) in &keys {
+            check(name, value).map_err(|complaint| format!("{name:?} {complaint}"))?;
+        }
+        Ok(Self(keys))
+    }
+
+    pub fn update(&mut self, later: &Self) {
+        self.0.extend(later.0.clone());
+    }
+
+    /// Refuses stop tokens that a model with `vocab` tokens can never produce, or too many.
+    pub fn check_stop_tokens(&self, vocab: usize) -> Result<(), String> {
+        let ids: Vec<u32> = [EOS, STOPS].iter().filter_map(|name| token_ids(self.0.get(*name)?)).flatten().collect();
+        // Requests need room for their own.
+        let most = limits::STOP_TOKENS / 2;
+        match ids.iter().find(|&&id| id as usize >= vocab) {
+            Some(id) => Err(format!("has the stop token {id}, but the model's ids are below {vocab}; correct it")),
+            None if ids.len() > most => Err(format!("has {} stop tokens; give at most {most}", ids.len())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Text {
+    /// Forgets the model's defaults for sampling, and keeps its stop tokens.
+    pub fn clear_defaults(&mut self) {
+        self.defaults.clear();
+    }
+
+    pub fn override_defaults(&mut self, GenerationConfig(keys): &GenerationConfig) {
+        self.defaults.extend(keys.clone());
+        if keys.get("do_sample") == Some(&Value::Bool(false)) {
+            self.defaults.insert("temperature".into(), 0.into());
+        }
+        // As in vLLM, the model's own length is only a default, and the operator's is a limit.
+        if let Some(tokens) = keys.get("max_new_tokens").and_then(Value::as_u64) {
+            self.cap_answers(tokens as usize);
+        }
+        if let Some(ids) = keys.get(EOS).and_then(token_ids) {
+            self.eos_tokens = ids;
+            self.stop_at_end_of_turn();
+        }
+        self.eos_tokens.extend(keys.get(STOPS).and_then(token_ids).unwrap_or_default());
+    }
+}
+
+fn check(name: &str, value: &Value) -> Result<(), String> {
+    let require = |holds: bool, kind: &str| if holds { Ok(()) } else { Err(format!("must be {kind}, not {value}")) };
+    if value.is_null()
+        || INERT.contains(&name)
+        || OFF.iter().any(|&(key, off)| key == name && value.as_f64() == Some(off))
+    {
+        return Ok(());
+    }
+    if let Some((_, range)) = NUMBERS.iter().find(|(key, _)| *key == name) {
+        let kind = format!("a number from {} to {}", range.start(), range.end());
+        return require(value.as_f64().is_some_and(|number| range.contains(&number)), &kind);
+    }
+    match name {
+        "top_k" => require(value.as_i64().is_some_and(|k| k >= -1), "a whole number from -1"),
+        "max_new_tokens" => require(value.as_u64().is_some_and(|tokens| tokens > 0), "a whole number from 1"),
+        "do_sample" | "skip_special_tokens" => require(value.is_boolean(), "true or false"),
+        EOS | STOPS => require(token_ids(value).is_some(), "a token's id, or a list of ids"),
+        "max_tokens" => Err("is a request's field; write max_new_tokens".into()),
+        "max_length" => Err("cannot be applied; remove it, and give --max-model-len".into()),
+        _ => Err(format!(
+            "cannot be applied; remove it. The keys are {}, top_k, do_sample, max_new_tokens, skip_special_tokens, \
+             {EOS} and {STOPS}",
+            NUMBERS.map(|(key, _)| key).join(", ")
+        )),
+    }
+}
+
+fn token_ids(value: &Value) -> Option<Vec<u32>> {
+    let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+}
