@@ -1,4 +1,4 @@
-//! The keys of a generation config that an operator gave. Each is applied or refused.
+//! Generation configs. Each key that an operator gives is applied or refused.
 
 use std::ops::RangeInclusive;
 
@@ -36,9 +36,25 @@ const STOPS: &str = "stop_token_ids";
 pub struct GenerationConfig(Object);
 
 impl GenerationConfig {
-    pub fn new(keys: Object) -> Result<Self, String> {
-        for (name, value) in &keys {
-            check(name, value).map_err(|complaint| format!("{name:?} {complaint}"))?;
+    pub fn new(mut keys: Object) -> Result<Self, String> {
+        for (name, value) in &mut keys {
+            make_whole(value);
+            match (name.as_str(), fits(name, value)) {
+                (_, Some((false, kind))) => return Err(format!("{name:?} must be {kind}, not {value}")),
+                (_, Some(_)) => {}
+                _ if changes_nothing(name, value) => {}
+                ("max_tokens", _) => return Err("\"max_tokens\" is a request's field; write max_new_tokens".into()),
+                ("max_length", _) => {
+                    return Err("\"max_length\" cannot be applied; give --max-model-len instead".into());
+                }
+                _ => {
+                    return Err(format!(
+                        "{name:?} cannot be applied; remove it. The keys are {}, top_k, do_sample, max_new_tokens, \
+                         skip_special_tokens, {EOS} and {STOPS}",
+                        NUMBERS.map(|(key, _)| key).join(", ")
+                    ));
+                }
+            }
         }
         Ok(Self(keys))
     }
@@ -83,34 +99,62 @@ impl Text {
     }
 }
 
-fn check(name: &str, value: &Value) -> Result<(), String> {
-    let require = |holds: bool, kind: &str| if holds { Ok(()) } else { Err(format!("must be {kind}, not {value}")) };
-    if value.is_null()
-        || INERT.contains(&name)
-        || OFF.iter().any(|&(key, off)| key == name && value.as_f64() == Some(off))
-    {
-        return Ok(());
+/// The model's own file. The operator may be unable to change it, so a wrong value is passed over with a warning.
+pub(super) fn of_model(mut keys: Object) -> Object {
+    keys.retain(|name, value| {
+        make_whole(value);
+        let Some((false, kind)) = fits(name, value) else { return true };
+        tracing::warn!("generation_config.json: {name:?} must be {kind}, not {value}, so it is not used; correct it");
+        false
+    });
+    keys
+}
+
+/// For a key that we apply: whether the value is of its kind, and that kind in words.
+fn fits(name: &str, value: &Value) -> Option<(bool, String)> {
+    let (holds, kind) = match name {
+        "top_k" => (value.as_i64().is_some_and(|k| k >= -1), "a whole number from -1".into()),
+        "max_new_tokens" => (value.as_u64().is_some_and(|tokens| tokens > 0), "a whole number from 1".into()),
+        "do_sample" | "skip_special_tokens" => (value.is_boolean(), "true or false".into()),
+        EOS | STOPS => (token_ids(value).is_some(), "a token's id, or a list of ids".into()),
+        _ => {
+            let (_, range) = NUMBERS.iter().find(|(key, _)| *key == name)?;
+            let holds = value.as_f64().is_some_and(|number| range.contains(&number));
+            (holds, format!("a number from {} to {}", range.start(), range.end()))
+        }
+    };
+    Some((holds || value.is_null(), kind))
+}
+
+fn changes_nothing(name: &str, value: &Value) -> bool {
+    value.is_null() || INERT.contains(&name) || OFF.iter().any(|&(key, off)| key == name && value.as_f64() == Some(off))
+}
+
+/// Some tools save 40 as 40.0.
+fn make_whole(value: &mut Value) {
+    if let Some(number) = value.as_f64().filter(|number| number.fract() == 0.0) {
+        *value = (number as i64).into();
     }
-    if let Some((_, range)) = NUMBERS.iter().find(|(key, _)| *key == name) {
-        let kind = format!("a number from {} to {}", range.start(), range.end());
-        return require(value.as_f64().is_some_and(|number| range.contains(&number)), &kind);
-    }
-    match name {
-        "top_k" => require(value.as_i64().is_some_and(|k| k >= -1), "a whole number from -1"),
-        "max_new_tokens" => require(value.as_u64().is_some_and(|tokens| tokens > 0), "a whole number from 1"),
-        "do_sample" | "skip_special_tokens" => require(value.is_boolean(), "true or false"),
-        EOS | STOPS => require(token_ids(value).is_some(), "a token's id, or a list of ids"),
-        "max_tokens" => Err("is a request's field; write max_new_tokens".into()),
-        "max_length" => Err("cannot be applied; remove it, and give --max-model-len".into()),
-        _ => Err(format!(
-            "cannot be applied; remove it. The keys are {}, top_k, do_sample, max_new_tokens, skip_special_tokens, \
-             {EOS} and {STOPS}",
-            NUMBERS.map(|(key, _)| key).join(", ")
-        )),
+    for item in value.as_array_mut().into_iter().flatten() {
+        make_whole(item);
     }
 }
 
 fn token_ids(value: &Value) -> Option<Vec<u32>> {
     let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_models_whole_floats_are_integers_and_its_wrong_values_are_left_out() {
+        let saved = json!({"top_k": 40.0, "eos_token_id": [2.0], "top_p": 0.5, "min_p": "0.1", "other": "x"});
+        let read = Value::Object(of_model(serde_json::from_value(saved).unwrap()));
+        assert_eq!(read, json!({"top_k": 40, "eos_token_id": [2], "top_p": 0.5, "other": "x"}));
+    }
 }

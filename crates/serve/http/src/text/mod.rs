@@ -55,7 +55,7 @@ impl Text {
     pub fn load(file: Fetch, config: &Value) -> Result<Self, LoadError> {
         let mut tokenizer = read(file, "tokenizer.json", Tokenizer::from_json)?.ok_or(LoadError::NoTokenizer)?;
         let settings = read_object(file, "tokenizer_config.json")?;
-        let defaults = read_object(file, "generation_config.json")?;
+        let defaults = defaults::of_model(read_object(file, "generation_config.json")?);
 
         let mut special_tokens = named_tokens(&settings);
         if !special_tokens.contains_key("eos_token") {
