@@ -46,13 +46,13 @@ struct Resources {
 
 impl Cluster {
     pub fn join(flags: &EngineFlags) -> Result<Self, Failure> {
-        let before = process::resident_bytes().unwrap_or(0);
+        let before = process::resident_bytes(&[]).unwrap_or(0);
         let mut mpi = Mpi::join(JOIN_TIMEOUT.max(flags.step_timeout()))?;
         mpi.set_timeout(STARTUP_TIMEOUT);
         // The rise includes our own staging buffers, which have their own line.
         let before = before + plimsoll_collective::staging_bytes(mpi.ranks()) as u64;
-        let library_bytes =
-            process::resident_bytes().unwrap_or(0).saturating_sub(before).next_multiple_of(MIB) + LIBRARY_GROWTH_BYTES;
+        let library_bytes = process::resident_bytes(&[]).unwrap_or(0).saturating_sub(before).next_multiple_of(MIB)
+            + LIBRARY_GROWTH_BYTES;
         let mut cluster = Self { mpi: ManuallyDrop::new(mpi), library_bytes };
         // Alone and first, since another version might not read the rest.
         cluster.require_same(Identity::from([("Plimsoll's version".into(), env!("CARGO_PKG_VERSION").into())]))?;

@@ -31,7 +31,8 @@ impl Host {
         // The tokenizer is parsed before any weight is loaded, so its peak may use their room.
         let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
         let front_end = self.front_end_bytes(plan, context).max(loading);
-        let lines = [("runtime", self.runtime_bytes(plan, context)), ("front_end", front_end)];
+        let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
+        let lines = [("runtime", self.runtime_bytes(plan, context)), ("front_end", front_end), ("fence", fence)];
         lines.into_iter().map(|(name, bytes)| Line::new(name, bytes, Known::Estimated)).chain(self.mpi).collect()
     }
 
@@ -44,6 +45,7 @@ impl Host {
         let lines = [
             Line::new("runtime", runtime.saturating_add(ranks * heap), Known::Estimated),
             Line::new("front_end", front_end.max(loading), Known::Estimated),
+            Line::new("fence", plimsoll_http::fence_bytes(&self.limits(plan, context)), Known::Estimated),
             Line::new("staging", ranks * pinned, Known::Exact),
         ];
         lines.into_iter().chain(self.mpi).collect()
@@ -57,11 +59,13 @@ impl Host {
 
     pub fn limits(&self, plan: &RankPlan, context: usize) -> Limits {
         let weight_bytes = plan.weight_bytes().saturating_mul(plan.graph.ranks as u64);
+        let kv_tokens = u64::from(plan.pages) * plimsoll_scheduler::BLOCK_TOKENS as u64;
         Limits {
             vocab: plan.graph.vocab,
             weight_bytes,
             max_model_len: context,
             max_num_seqs: plan.limits.sequences,
+            kv_tokens: kv_tokens.min((plan.limits.sequences as u64).saturating_mul(context as u64)),
             caps: self.caps,
         }
     }

@@ -64,7 +64,8 @@ impl<'a> Launch<'a> {
 
     /// Loads the tokenizer and the chat template, and checks that the process is still inside its lines.
     pub fn text(&self) -> Result<Text, Failure> {
-        let mut text = self.flags.files.text(&self.target.source, &self.target.config)?;
+        let limits = self.target.host.limits(&self.fitted.plan, self.fitted.ledger.max_model_len);
+        let mut text = self.flags.files.text(&self.target.source, &self.target.config, &limits)?;
         self.flags.chat.apply(&mut text)?;
         process::trim_heap();
         // No limit covers the host there, and NVIDIA's libraries have no line.
@@ -140,18 +141,18 @@ impl<'a> Launch<'a> {
             seed: flags.files.seed,
             kv_blocks: plan.pages,
             parsers: flags.chat.parsers(),
-            memory: Box::new(move || memory(&ledger, &*watched, cards.as_ref())),
+            memory: Box::new(move |helpers| memory(&ledger, &*watched, cards.as_ref(), helpers)),
         };
         (engine.clone(), FrontEnd::new(engine, text, config))
     }
 }
 
 /// The body of `GET /memory`.
-fn memory(ledger: &Ledger, engine: &dyn Engine, cards: Option<&Watch>) -> Value {
+fn memory(ledger: &Ledger, engine: &dyn Engine, cards: Option<&Watch>, helpers: &[u32]) -> Value {
     let (mut body, stats) = (json!(ledger), engine.stats());
     body["measured"] = json!({
-        "resident_bytes": process::resident_bytes(),
-        "peak_bytes": process::peak_bytes(),
+        "resident_bytes": process::resident_bytes(helpers),
+        "peak_bytes": process::peak_bytes(helpers),
         "kv_blocks_used": stats.kv_blocks_used,
         "preemptions": stats.preemptions,
         "prefix_hit_tokens": stats.prefix_hit_tokens,

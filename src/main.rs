@@ -19,8 +19,12 @@ use std::process::ExitCode;
 
 use crate::flags::Command;
 
+#[global_allocator]
+static ALLOCATOR: plimsoll_fence::Allocator = plimsoll_fence::Allocator;
+
 fn main() -> ExitCode {
     process::tune_allocator();
+    plimsoll_http::run_if_helper();
     let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     logs.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init();
     let result = match flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit()) {

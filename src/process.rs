@@ -4,6 +4,7 @@
 
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::machine::field;
 
@@ -54,20 +55,26 @@ pub fn physical_bytes() -> u64 {
     pages.max(0) as u64 * page_bytes.max(0) as u64
 }
 
-/// Linux only, like the next two.
-pub fn resident_bytes() -> Option<u64> {
-    status("VmRSS:")
+/// Of this process and its helpers together. Linux only, like the next two.
+pub fn resident_bytes(helpers: &[u32]) -> Option<u64> {
+    with_helpers("VmRSS:", helpers)
 }
 
-pub fn peak_bytes() -> Option<u64> {
-    status("VmHWM:")
+/// The sum of each one's peak. That of a helper that has ended counts only if it was read in time.
+pub fn peak_bytes(helpers: &[u32]) -> Option<u64> {
+    static PEAK: AtomicU64 = AtomicU64::new(0);
+    with_helpers("VmHWM:", helpers).map(|bytes| PEAK.fetch_max(bytes, Ordering::Relaxed).max(bytes))
 }
 
-/// What is resident, less the pages of the program's own files.
+/// What this process has resident, less the pages of the program's own files.
 pub fn anonymous_bytes() -> Option<u64> {
-    status("RssAnon:")
+    status("self", "RssAnon:")
 }
 
-fn status(key: &str) -> Option<u64> {
-    field(&std::fs::read_to_string("/proc/self/status").ok()?, key).map(|kibibytes| kibibytes * 1024)
+fn with_helpers(key: &str, helpers: &[u32]) -> Option<u64> {
+    Some(status("self", key)? + helpers.iter().filter_map(|id| status(&id.to_string(), key)).sum::<u64>())
+}
+
+fn status(process: &str, key: &str) -> Option<u64> {
+    field(&std::fs::read_to_string(format!("/proc/{process}/status")).ok()?, key).map(|kibibytes| kibibytes * 1024)
 }

@@ -71,14 +71,14 @@ impl ModelFlags {
         Ok(config)
     }
 
-    pub fn text(&self, model: &Source, config: &Value) -> Result<Text, Failure> {
+    pub fn text(&self, model: &Source, config: &Value, limits: &plimsoll_http::Limits) -> Result<Text, Failure> {
         let revision = self.tokenizer_revision.as_deref();
         let other = self.tokenizer.as_ref().map(|name| self.open(name, revision)).transpose()?;
         let file = |name: &str| {
             let source = other.as_ref().filter(|_| name != GENERATION_CONFIG);
             source.unwrap_or(model).optional_file(name).map_err(|error| error.to_string())
         };
-        let mut text = Text::load(&file, config).map_err(Failure::bad_input)?;
+        let mut text = Text::load(&file, config, limits).map_err(Failure::bad_input)?;
         if !matches!(self.generation_config, DefaultsSource::Model) {
             text.clear_defaults();
         }

@@ -22,10 +22,10 @@ pub struct ServerFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Limits (L is --max-model-len, and S is --max-num-seqs)")]
 pub struct LimitFlags {
-    /// Requests that may be open beyond S, before the next gets a 429 [default: 128 + S]
+    /// Requests that may be open beyond S, before the next gets a 429 [default: 64, and 32MiB more that wait unread]
     #[arg(long, value_name = "N", value_parser = within::<0, 1_000_000>)]
     max_queued_requests: Option<usize>,
-    /// Open connections; more wait to be accepted [default: 1024 more than the open requests]
+    /// Open connections; past this, idle ones are closed [default: 384 more than the requests that may be open]
     #[arg(long, value_name = "N", value_parser = count::<2_000_000>)]
     max_connections: Option<usize>,
     /// The headers of a request
@@ -41,7 +41,7 @@ pub struct LimitFlags {
     /// Lists and objects inside each other
     #[arg(long, value_name = "N", default_value_t = Caps::DEFAULT.json_depth, value_parser = count::<127>)]
     max_json_depth: usize,
-    /// The tokens and logprobs of all admitted requests [default: 6MiB + 192 L + S × (8KiB + 8 L)]
+    /// The tokens and logprobs of all admitted requests [default: 6MiB + 192 L + S × (8KiB + 12 L) and more]
     #[arg(long, value_name = "SIZE", value_parser = within::<{ 1 << 20 }, { 1 << 40 }>)]
     reply_memory: Option<usize>,
     /// Choices of a request: its prompts times `n`
@@ -58,6 +58,13 @@ pub struct LimitFlags {
     #[arg(long, value_name = "N", default_value_t = Caps::DEFAULT.client_time.as_secs() as usize)]
     #[arg(value_parser = count::<86_400>)]
     client_timeout_seconds: usize,
+    /// What rendering one chat template, or compiling one grammar, may take [default: from 4MiB and 9MiB, with L]
+    #[arg(long, value_name = "SIZE", value_parser = within::<{ 1 << 20 }, { 1 << 34 }>)]
+    fence_memory: Option<usize>,
+    /// How long each of those, or one token's mask, may take
+    #[arg(long, value_name = "N", default_value_t = Caps::DEFAULT.fence_time.as_secs() as usize)]
+    #[arg(value_parser = count::<3600>)]
+    fence_timeout_seconds: usize,
 }
 
 impl ServerFlags {
@@ -80,6 +87,8 @@ impl LimitFlags {
             stop_strings: self.max_stop_strings,
             logprobs: self.max_logprobs,
             client_time: Duration::from_secs(self.client_timeout_seconds as u64),
+            fence_bytes: self.fence_memory.map(|bytes| bytes as u64),
+            fence_time: Duration::from_secs(self.fence_timeout_seconds as u64),
         }
     }
 }

@@ -107,7 +107,11 @@ impl Server {
     pub fn post(&self, fields: &Value) -> (u16, Value) {
         let mut body = json!({ "model": "m", "ignore_eos": true, "return_tokens_as_token_ids": true });
         body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        let request = self.agent.post(format!("{}/v1/completions", self.url)).content_type("application/json");
+        self.ask("/v1/completions", &body)
+    }
+
+    pub fn ask(&self, route: &str, body: &Value) -> (u16, Value) {
+        let request = self.agent.post(format!("{}{route}", self.url)).content_type("application/json");
         let mut reply = request.send(body.to_string()).unwrap();
         (reply.status().as_u16(), serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap())
     }

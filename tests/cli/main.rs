@@ -2,6 +2,8 @@
 
 mod bad_input;
 mod families;
+#[cfg(target_os = "linux")]
+mod fence;
 #[cfg(feature = "cuda-sim")]
 mod gpu;
 mod harness;

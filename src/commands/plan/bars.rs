@@ -9,7 +9,7 @@ const COLUMNS: usize = 64;
 /// What a plan that fails would need beyond its lines.
 const LACKING: &str = "lacking";
 /// Each line's letter, for where there is no colour, and its colour of the terminal's 256.
-const STYLES: [(&str, char, u8); 11] = [
+const STYLES: [(&str, char, u8); 12] = [
     ("weights", 'W', 68),
     ("kv_cache", 'K', 36),
     ("activations", 'A', 214),
@@ -19,6 +19,7 @@ const STYLES: [(&str, char, u8); 11] = [
     ("graphs", 'G', 141),
     ("runtime", 'R', 244),
     ("front_end", 'F', 143),
+    ("fence", 'E', 108),
     ("margin", 'M', 251),
     (LACKING, '!', 196),
 ];

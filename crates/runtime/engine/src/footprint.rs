@@ -24,8 +24,7 @@ pub fn bookkeeping_bytes(config: &Config, ranks: usize) -> u64 {
     let batches = 2 * batch_bytes(config) + batch_bytes(config) * 5 / 4;
     // The loop reads one while each rank writes the next.
     let outcomes = (ranks + 1) * outcome_bytes(config);
-    // The guides' thread is counted like the loop's. Guides and masks are their grammar's to count.
-    let threads = 2 * LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 2) * THREAD_HEAP_BYTES;
+    let threads = LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 1) * THREAD_HEAP_BYTES;
     config.books_bytes() + batches + outcomes + threads
 }
 

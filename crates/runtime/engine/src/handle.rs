@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use plimsoll_request::{Engine, Request, Sink, Stats, Stopped, Ticket};
 use plimsoll_scheduler::Config;
 
+use crate::Rank;
 use crate::rank::LocalRank;
 use crate::step_loop::{self, Message, RankThread};
-use crate::{Rank, guided};
 
 const STACK_BYTES: usize = 1 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub struct Handle {
     step_loop: Mutex<Option<JoinHandle<()>>>,
 }
 
-/// Starts the step loop, the guides' thread, and a thread for each of `ranks`, among which is rank 0. If a thread cannot start, the
+/// Starts the step loop, and a thread for each of `ranks`, among which is rank 0. If a thread cannot start, the
 /// engine's health says so.
 pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> {
     assert!(ranks.iter().any(|rank| rank.collective.rank() == 0), "the step loop runs beside rank 0");
@@ -53,9 +53,9 @@ pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> 
         Ok(RankThread { orders: sender, thread: spawn(name, || rank.serve())? })
     };
     let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<_>>().and_then(|ranks| {
-        let (board, reports, (turns, queue)) = (Arc::clone(&board), inbox.clone(), channel());
-        spawn("guides".into(), move || guided::serve(queue, &reports))?;
-        spawn("step-loop".into(), move || step_loop::run(config, ranks, turns, &messages, &board))
+        let (board, reports) = (Arc::clone(&board), inbox.clone());
+        let mask_inbox = Arc::new(move |mask| drop(reports.send(Message::Mask(mask))));
+        spawn("step-loop".into(), move || step_loop::run(config, ranks, mask_inbox, &messages, &board))
     });
     let step_loop = step_loop
         .inspect_err(|error| board.close(&format!("a thread could not start ({error}); raise the limit on processes")));

@@ -1,15 +1,14 @@
 //! From requests to sequences, and from answers to events.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::Sender;
 
-use plimsoll_request::{Event, Finish, Request, Sink, Stats};
+use plimsoll_request::{Event, Failure, Finish, Request, Sink, Stats};
 use plimsoll_sampler::Answer;
 use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
 
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
-use crate::guided::{Guided, Turn};
+use crate::guided::{Guided, MaskInbox, NextMask};
 use crate::handle::Board;
 use crate::{Batch, Outcome};
 
@@ -17,11 +16,9 @@ use crate::{Batch, Outcome};
 pub(crate) struct Jobs<'a> {
     scheduler: Scheduler,
     open: BTreeMap<u64, Box<Job>>,
-    turns: Sender<Turn>,
-    /// How many of a request's guides are on their thread. The request pays for them, so if it is closed meanwhile,
-    /// it stays in `leaving` until they are back.
-    turns_out: BTreeMap<u64, u32>,
-    leaving: BTreeMap<u64, Box<Job>>,
+    mask_inbox: MaskInbox,
+    /// Sequences that rest until [`Self::take_mask`].
+    masks_owed: usize,
     counters: Stats,
     board: &'a Board,
 }
@@ -29,7 +26,7 @@ pub(crate) struct Jobs<'a> {
 struct Job {
     request: Request,
     search: Option<Search>,
-    /// Empty without a grammar. Else each choice's, unless it has ended or is on the guides' thread.
+    /// Empty without a grammar. Else each choice's, until it ends.
     guides: Vec<Option<Guided>>,
     started: bool,
     scores_owed: u32,
@@ -41,13 +38,12 @@ struct Job {
 }
 
 impl<'a> Jobs<'a> {
-    pub fn new(config: Config, turns: Sender<Turn>, board: &'a Board) -> Self {
+    pub fn new(config: Config, mask_inbox: MaskInbox, board: &'a Board) -> Self {
         Self {
             scheduler: Scheduler::new(config),
             open: BTreeMap::new(),
-            turns,
-            turns_out: BTreeMap::new(),
-            leaving: BTreeMap::new(),
+            mask_inbox,
+            masks_owed: 0,
             counters: Stats::default(),
             board,
         }
@@ -61,16 +57,11 @@ impl<'a> Jobs<'a> {
         let (prompt, limit) = (request.prompt.len(), self.config().max_model_len as usize);
         if prompt == 0 || request.choices == 0 || prompt + request.max_tokens as usize > limit {
             let reason = format!("a request needs a prompt, a choice, and at most {limit} tokens with its output");
-            return sink.send(Event::Failed { reason });
+            return sink.send(Event::Failed(Failure::Server(reason)));
         }
-        let guides = request
-            .grammar
-            .iter()
-            .flat_map(|grammar| (0..request.choices).map(|_| Guided::new(&**grammar, request.max_tokens).map(Some)));
-        let guides = match guides.collect() {
-            Ok(guides) => guides,
-            Err(reason) => return sink.send(Event::Failed { reason }),
-        };
+        let guides = request.grammar.as_deref().map_or_else(Vec::new, |grammar| {
+            (0..request.choices).map(|_| Some(Guided::new(grammar, request.max_tokens))).collect()
+        });
         let mut job = Box::new(Job {
             guides,
             search: request.beams.map(|beams| Search::new(number, beams)),
@@ -110,9 +101,7 @@ impl<'a> Jobs<'a> {
 
     /// Frees all that a request holds, finished or not.
     pub fn close(&mut self, number: u64) {
-        if let Some(job) = self.detach(number).filter(|_| self.turns_out.contains_key(&number)) {
-            self.leaving.insert(number, job);
-        }
+        self.detach(number);
     }
 
     /// `drained` says that no step is in flight, so that no answer can make room.
@@ -121,7 +110,7 @@ impl<'a> Jobs<'a> {
             let mut admissions = Admissions::default();
             match self.scheduler.schedule(|id, sequence| admissions.accept(&self.open[&id.request].request, sequence)) {
                 Some(scheduled) => break scheduled,
-                None if drained && self.turns_out.is_empty() && self.scheduler.unblock() => {}
+                None if drained && self.masks_owed == 0 && self.scheduler.unblock() => {}
                 None => return None,
             }
         };
@@ -134,7 +123,7 @@ impl<'a> Jobs<'a> {
         let sequence = |id| self.scheduler.sequence(id).expect("it has just been scheduled");
         let mask = |work: &Work| {
             let guided = self.open[&work.id.request].guides.get(work.id.branch as usize)?.as_ref()?;
-            Some((work.slot, guided.mask()?.clone()))
+            Some((work.slot, guided.mask.clone()?))
         };
         let masks = work.iter().filter(|work| work.draws).filter_map(mask).collect();
         let batch = batch::build(step, &work, masks, |id| (&self.open[&id.request].request, sequence(id)));
@@ -162,27 +151,26 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    /// Guided sequences that rest until [`Self::take_turn`].
-    pub fn turns_out(&self) -> u32 {
-        self.turns_out.values().sum()
-    }
-
-    /// Lets a guided sequence run again.
-    pub fn take_turn(&mut self, Turn { id, token, guided }: Turn) {
-        match (self.scheduler.sequence(id), guided) {
-            (Some(_), Ok(guided)) => {
-                self.open.get_mut(&id.request).expect("a sequence has a job").guides[id.branch as usize] = Some(guided);
+    /// Lets a guided sequence run again, unless it has ended meanwhile.
+    pub fn take_mask(&mut self, NextMask { id, token, mask }: NextMask) {
+        let Some(guided) = self.open.get_mut(&id.request).and_then(|job| job.guides[id.branch as usize].as_mut())
+        else {
+            return;
+        };
+        match mask {
+            Ok(mask) => {
+                guided.mask = Some(mask);
+                self.masks_owed -= 1;
                 self.scheduler.commit(id, token);
             }
-            (Some(_), Err(reason)) => self.fail(id.request, reason),
-            (None, _) => {}
+            Err(failure) => self.fail(id.request, failure),
         }
-        let out = self.turns_out.get_mut(&id.request).expect("the turn was counted");
-        *out -= 1;
-        if *out == 0 {
-            self.turns_out.remove(&id.request);
-            self.leaving.remove(&id.request);
-        }
+    }
+
+    /// Whether a sequence rests until its guide has answered.
+    pub fn awaits_mask(&self, id: SequenceId) -> bool {
+        let guided = self.open.get(&id.request).and_then(|job| job.guides.get(id.branch as usize)?.as_ref());
+        guided.is_some_and(|guided| guided.mask.is_none())
     }
 
     pub fn post_stats(&self) {
@@ -226,15 +214,14 @@ impl<'a> Jobs<'a> {
         let stops = before >= sampling.min_tokens && sampling.stop_tokens.contains(&token);
         let is_last = before + 1 == job.request.max_tokens;
         let finish = if stops { Some(Finish::Stop) } else { is_last.then_some(Finish::Length) };
-        let guided = job.guides.get_mut(id.branch as usize).and_then(Option::take);
-        if let Some(Err(reason)) = guided.as_ref().map(|guided| guided.check(token)) {
-            drop(guided);
-            return self.fail(id.request, reason);
+        let guided = job.guides.get_mut(id.branch as usize).and_then(Option::as_mut);
+        if let Some(Err(failure)) = guided.as_ref().map(|guided| guided.check(token)) {
+            return self.fail(id.request, failure);
         }
         match guided.filter(|_| finish.is_none()) {
             Some(guided) => {
-                *self.turns_out.entry(id.request).or_default() += 1;
-                self.turns.send(Turn { id, token, guided: Ok(guided) }).expect("the guides' thread outlives the loop");
+                self.masks_owed += 1;
+                guided.advance(id, token, self.mask_inbox.clone());
             }
             None => self.scheduler.commit(id, token),
         }
@@ -245,8 +232,8 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    fn fail(&mut self, number: u64, reason: String) {
-        self.open.get_mut(&number).expect("the job is open").sink.send(Event::Failed { reason });
+    fn fail(&mut self, number: u64, failure: Failure) {
+        self.open.get_mut(&number).expect("the job is open").sink.send(Event::Failed(failure));
         self.close(number);
     }
 
@@ -254,6 +241,8 @@ impl<'a> Jobs<'a> {
         self.scheduler.remove(id);
         self.post_stats();
         let job = self.open.get_mut(&id.request).expect("a sequence has a job");
+        let guided = job.guides.get_mut(id.branch as usize).and_then(Option::take);
+        self.masks_owed -= usize::from(guided.is_some_and(|guided| guided.mask.is_none()));
         if let Some(reason) = reason {
             job.sink.send(Event::Finished { choice: id.branch, reason });
         }
@@ -276,6 +265,7 @@ impl<'a> Jobs<'a> {
 
     fn detach(&mut self, number: u64) -> Option<Box<Job>> {
         let job = self.open.remove(&number)?;
+        self.masks_owed -= job.guides.iter().flatten().filter(|guided| guided.mask.is_none()).count();
         match &job.search {
             Some(search) => search.sequences().for_each(|id| self.scheduler.remove(id)),
             None => (0..job.request.choices)

@@ -7,19 +7,21 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use plimsoll_request::{Event, Request, Sink};
-use plimsoll_scheduler::{Config, Work};
+use plimsoll_request::{Event, Failure, Request, Sink};
+use plimsoll_scheduler::{Config, SequenceId, Work};
 
 use crate::Outcome;
-use crate::guided::Turn;
+use crate::guided::{MaskInbox, NextMask};
 use crate::handle::Board;
 use crate::jobs::Jobs;
 use crate::rank::{Order, describe_panic};
 
 /// One runs while the next waits at the ranks' door.
 const STEPS_IN_FLIGHT: usize = 2;
-/// How long the next step waits for the masks that follow a step. Nearly all take a small part of this.
+/// The next step waits for the masks that follow a step this long, or for this share of the step's time if that is
+/// longer: a larger batch has more of them.
 const MASK_WAIT: Duration = Duration::from_millis(1);
+const MASK_WAIT_SHARE: f64 = 0.1;
 
 pub(crate) enum Message {
     Submit {
@@ -36,7 +38,7 @@ pub(crate) enum Message {
     },
     /// Rank 0 has run the oldest step in flight.
     Ran(Outcome),
-    Guided(Turn),
+    Mask(NextMask),
     Failed(String),
     Shutdown,
 }
@@ -49,17 +51,25 @@ pub(crate) struct RankThread {
 pub(crate) fn run(
     config: Config,
     ranks: Vec<RankThread>,
-    turns: Sender<Turn>,
+    mask_inbox: MaskInbox,
     messages: &Receiver<Message>,
     board: &Board,
 ) {
     // Outside the guard, so that the open requests can still be told after a panic.
     let mut state = None;
     let served = catch_unwind(AssertUnwindSafe(|| {
-        let jobs = Jobs::new(config, turns, board);
-        state
-            .insert(StepLoop { jobs, ranks: &ranks, in_flight: VecDeque::new(), gathering: true, masks_due: None })
-            .serve(messages, board)
+        let jobs = Jobs::new(config, mask_inbox, board);
+        let (in_flight, now) = (VecDeque::new(), Instant::now());
+        let step_loop = StepLoop {
+            jobs,
+            ranks: &ranks,
+            in_flight,
+            gathering: true,
+            awaited: Vec::new(),
+            launched: now,
+            masks_due: now,
+        };
+        state.insert(step_loop).serve(messages, board)
     }));
     let served = served.unwrap_or_else(|payload| Err(format!("the step loop {}", describe_panic(&*payload))));
     let reason = served.as_ref().err().map_or("the server is shutting down", String::as_str);
@@ -76,7 +86,7 @@ pub(crate) fn run(
             Message::Submit { sink, .. } => fail(sink, reason),
             Message::Ran(_) => owed_steps = owed_steps.saturating_sub(1),
             Message::Failed(_) => healthy = false,
-            Message::Stop { .. } | Message::Cancel { .. } | Message::Guided(_) | Message::Shutdown => {}
+            Message::Stop { .. } | Message::Cancel { .. } | Message::Mask(_) | Message::Shutdown => {}
         }
     }
     // Otherwise the ranks find their channels closed, and abandon the group.
@@ -94,8 +104,10 @@ struct StepLoop<'a> {
     /// would run without the rest of the burst, so the next is only scheduled when the last has run. That costs a
     /// lone request one wake-up, where waiting for company would cost it a timeout.
     gathering: bool,
-    /// Until then, no step leaves without the guided sequences of the last one.
-    masks_due: Option<Instant>,
+    /// The guided sequences of the last step that have no mask yet. No step leaves without them before `masks_due`.
+    awaited: Vec<SequenceId>,
+    masks_due: Instant,
+    launched: Instant,
 }
 
 impl StepLoop<'_> {
@@ -114,12 +126,13 @@ impl StepLoop<'_> {
                         board.set_busy(true);
                         self.commit(outcome);
                     }
-                    Message::Guided(turn) => self.jobs.take_turn(turn),
+                    Message::Mask(mask) => self.jobs.take_mask(mask),
                     Message::Failed(cause) => return Err(cause),
                     Message::Shutdown => return Ok(()),
                 }
             }
-            self.masks_due.take_if(|due| self.jobs.turns_out() == 0 || *due <= Instant::now());
+            let is_early = Instant::now() < self.masks_due;
+            self.awaited.retain(|&id| is_early && self.jobs.awaits_mask(id));
             self.launch_steps();
             self.jobs.post_stats();
             if self.in_flight.is_empty() {
@@ -131,28 +144,27 @@ impl StepLoop<'_> {
 
     /// The next message, or no message if masks fall due first. `None` once nobody can send any.
     fn receive(&self, messages: &Receiver<Message>) -> Option<Option<Message>> {
-        let Some(due) = self.masks_due else { return messages.recv().ok().map(Some) };
-        match messages.recv_timeout(due.saturating_duration_since(Instant::now())) {
+        if self.awaited.is_empty() {
+            return messages.recv().ok().map(Some);
+        }
+        match messages.recv_timeout(self.masks_due.saturating_duration_since(Instant::now())) {
             Err(RecvTimeoutError::Disconnected) => None,
             message => Some(message.ok()),
         }
     }
 
     fn commit(&mut self, outcome: Outcome) {
-        let before = self.jobs.turns_out();
-        self.jobs.commit(&self.in_flight.pop_front().expect("a step is in flight"), outcome);
-        if self.jobs.turns_out() > before {
-            self.masks_due = Some(Instant::now() + MASK_WAIT);
-        }
+        let work = self.in_flight.pop_front().expect("a step is in flight");
+        self.jobs.commit(&work, outcome);
+        self.awaited.extend(work.iter().map(|work| work.id).filter(|&id| self.jobs.awaits_mask(id)));
+        self.masks_due = Instant::now() + MASK_WAIT.max(self.launched.elapsed().mul_f64(MASK_WAIT_SHARE));
     }
 
     /// A guided sequence cannot run again until its token is known. Queueing a step without it would leave it every
     /// other step, and split the batch in two for good, so the next step waits briefly for its mask.
     fn may_launch(&self) -> bool {
         let may_queue = |last: &Vec<Work>| !self.gathering && !self.jobs.feeds_a_guide(last);
-        self.masks_due.is_none()
-            && self.in_flight.len() < STEPS_IN_FLIGHT
-            && self.in_flight.back().is_none_or(may_queue)
+        self.awaited.is_empty() && self.in_flight.len() < STEPS_IN_FLIGHT && self.in_flight.back().is_none_or(may_queue)
     }
 
     fn launch_steps(&mut self) {
@@ -164,6 +176,7 @@ impl StepLoop<'_> {
             let has_room = batch.step.inputs.len() < self.jobs.config().max_num_batched_tokens as usize;
             self.gathering &= has_room && work.iter().any(|work| work.admitted);
             self.in_flight.push_back(work);
+            self.launched = Instant::now();
             send_all(self.ranks, &Some(Arc::new(batch)));
         }
     }
@@ -178,5 +191,5 @@ fn send_all(ranks: &[RankThread], order: &Order) {
 
 /// A sink may be what panicked, and must not keep the news from the others.
 fn fail(mut sink: Box<dyn Sink>, reason: &str) {
-    catch_unwind(AssertUnwindSafe(move || sink.send(Event::Failed { reason: reason.to_owned() }))).ok();
+    catch_unwind(AssertUnwindSafe(move || sink.send(Event::Failed(Failure::Server(reason.to_owned()))))).ok();
 }

@@ -64,7 +64,7 @@ struct Account {
 
 impl Sink for Account {
     fn send(&mut self, event: Event) {
-        assert!(!matches!(event, Event::Failed { .. }), "{event:?}");
+        assert!(!matches!(event, Event::Failed(_)), "{event:?}");
         drop(self.cancel.take().map(|ticket| ticket.lock().unwrap().take()));
     }
 }

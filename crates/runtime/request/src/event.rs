@@ -21,9 +21,14 @@ pub enum Event {
         reason: Finish,
     },
     /// The whole request has failed, and nothing follows.
-    Failed {
-        reason: String,
-    },
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The same request would fail again.
+    Request(String),
+    Server(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

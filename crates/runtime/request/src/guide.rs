@@ -5,24 +5,25 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// The outputs that a request may have.
+use crate::Failure;
+
+/// The outputs that a request may have. The step loop calls it and its guides, so no method may wait or do real work.
 pub trait Grammar: Debug + Send + Sync {
-    /// A guide for one choice, before its first token. The step loop waits for this, and for the first mask.
+    /// The tokens that an output may start with.
+    fn first_mask(&self) -> Mask;
+
+    /// A guide for one choice, before its first token.
     fn guide(&self, max_tokens: usize) -> Box<dyn Guide>;
-
-    /// The most heap that the grammar and the guides of `choices` outputs of `max_tokens` take from their request.
-    fn heap_bytes(&self, choices: usize, max_tokens: usize) -> usize;
 }
 
-/// Follows one choice. All guides share a thread, so each call does a bounded amount of work. An error, which says
-/// what went wrong, or a panic ends the request.
+/// Follows one choice. Dropping it cancels what it has been asked.
 pub trait Guide: Send {
-    /// The tokens that may come next, or `None` if all may. It has stop tokens where the output may end.
-    fn mask(&mut self) -> Result<Option<Mask>, String>;
-
-    /// Moves past a token of the last mask that does not end the choice.
-    fn accept(&mut self, token: u32) -> Result<(), String>;
+    /// Moves past a token of the last mask that does not end the choice, and some time later gives `reply` the tokens
+    /// that may come next, from any thread. Those include the stop tokens where the output may end.
+    fn advance(&mut self, token: u32, reply: MaskReply);
 }
+
+pub type MaskReply = Box<dyn FnOnce(Result<Mask, Failure>) + Send>;
 
 /// A set of tokens: token `t` is bit `t % 32` of word `t / 32`. Tokens past the last word are not in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

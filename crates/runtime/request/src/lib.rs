@@ -4,8 +4,8 @@ mod event;
 mod guide;
 mod request;
 
-pub use event::{Candidate, Event, Finish, Logprobs};
-pub use guide::{Grammar, Guide, Mask};
+pub use event::{Candidate, Event, Failure, Finish, Logprobs};
+pub use guide::{Grammar, Guide, Mask, MaskReply};
 pub use request::{Beams, Request, Sampling, limits};
 
 /// The engine, as a front end sees it.

@@ -123,7 +123,7 @@ impl Sampling {
 
 impl Request {
     /// The most heap that the request itself and the engine's books on it can take, from submission to its end.
-    /// Events that have been sent are the receiver's to count.
+    /// Events that have been sent, and the grammar with its guides and masks, are the front end's to count.
     pub fn engine_bytes(&self) -> usize {
         const REQUEST_BYTES: usize = 1024;
         const CHOICE_BYTES: usize = 512;
@@ -135,7 +135,6 @@ impl Request {
             None => (4, 0),
         };
         let choice = CHOICE_BYTES + round_bytes + output * token_bytes;
-        let guides = self.grammar.as_ref().map_or(0, |grammar| grammar.heap_bytes(self.choices as usize, output));
-        REQUEST_BYTES + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice + guides
+        REQUEST_BYTES + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice
     }
 }

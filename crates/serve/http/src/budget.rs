@@ -1,24 +1,39 @@
 //! The `front_end` line of the ledger, and the limits that hold each stage of a request to its share of it.
 //!
-//! A request takes its buffers, then room for its body, then the one worker, then room for its reply. It waits only
-//! for something later in that order than all it holds, and never waits on the worker's thread, so no cycle can form.
+//! A request takes a place and room for its body, then a worker, then room for its reply. It waits only for something
+//! later in that order than all it holds, and never waits on a worker's thread, so no cycle can form.
 
-use crate::Caps;
+use std::ops::RangeInclusive;
+
+use hyper::StatusCode;
+
+use crate::helpers::{GRAMMAR_LANES, TEXT_LANES};
+use crate::{ApiError, Caps};
 
 pub(crate) const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
+pub(crate) const MIB: u64 = 1 << 20;
 
 /// A body up to this size is counted with its request's buffers, so large uploads cannot hold it up.
 pub(crate) const SMALL_BODY_BYTES: usize = 8 << 10;
+/// For larger bodies that had arrived whole before they were read.
+pub(crate) const WHOLE_BODIES_BYTES: u64 = 512 * KIB;
+/// Waiting requests stay unread in their sockets, up to this much in all. Each counts as its size, within this range:
+/// the kernel has books on a socket, and takes only so much from its sender.
+pub(crate) const QUEUE_BYTES: u64 = 32 * MIB;
+pub(crate) const QUEUED_BYTES: RangeInclusive<usize> = (16 << 10)..=(128 << 10);
 /// What the tokenizer takes for each byte of the text that it is given at once, and for each token that it finds.
 pub(crate) const TOKENISING_BYTES: [usize; 2] = [160, 640];
 
-/// The stacks of the network thread and the worker, the runtime, the compiled template, and a page of metrics.
+/// The stacks of the network thread and the lanes, the runtime, the template, and a page of metrics.
 const FIXED_BYTES: u64 = 4 * MIB;
 /// A connection at rest: its task, and its entries in the reactor and the set of tasks.
 const CONNECTION_BYTES: u64 = 1536;
-/// Exchanges that generation cannot take, so that a full server still answers `/health`, and says 429.
-const SPARE_EXCHANGES: usize = 16;
+/// Places that are reserved for `/health` and error replies.
+pub(crate) const SPARE_PLACES: usize = 16;
+/// Places beyond `max_num_seqs`, for requests that are being prepared or are next in line.
+const EXTRA_PLACES: usize = 64;
+/// Connections beyond those of open requests. When there are more, idle ones are closed.
+const IDLE_CONNECTIONS: usize = 384;
 /// Replies get a byte for this many of the model's, so that a large model's server has room to match.
 const WEIGHT_BYTES_FOR_A_REPLY_BYTE: u64 = 128;
 
@@ -31,18 +46,20 @@ pub struct Limits {
     pub weight_bytes: u64,
     pub max_model_len: usize,
     pub max_num_seqs: usize,
+    /// What the KV cache holds.
+    pub kv_tokens: u64,
     pub caps: Caps,
 }
 
 /// The most memory that the front end takes, whatever its clients do.
 pub fn front_end_bytes(limits: &Limits) -> u64 {
     let connections = limits.connections() as u64 * CONNECTION_BYTES;
-    let exchanges = (limits.exchanges() as u64).saturating_mul(limits.exchange_bytes());
+    let places = ((limits.places() + SPARE_PLACES) as u64).saturating_mul(limits.place_bytes());
+    let bodies = WHOLE_BODIES_BYTES + limits.uploads_bytes();
+    let workers = TEXT_LANES as u64 * limits.worker_bytes();
     let replies = limits.replies_bytes().saturating_add(limits.small_replies_bytes());
-    let stages = [connections, exchanges, limits.bodies_bytes(), limits.worker_bytes(), replies];
-    stages
-        .into_iter()
-        .fold(FIXED_BYTES + tokenizer_bytes(limits.vocab) + crate::grammar::ledger_bytes(limits), u64::saturating_add)
+    let stages = [connections, places, bodies, workers, replies, limits.grammars_bytes()];
+    stages.into_iter().fold(FIXED_BYTES + tokenizer_bytes(limits.vocab), u64::saturating_add)
 }
 
 /// The part of [`front_end_bytes`] that the loaded tokenizer takes.
@@ -57,18 +74,18 @@ pub fn tokenizer_load_bytes(vocab: usize) -> u64 {
 }
 
 impl Limits {
+    #[cfg(test)]
+    pub(crate) const SMALL: Self =
+        Self { vocab: 2000, weight_bytes: 0, max_model_len: 4096, max_num_seqs: 64, kv_tokens: 0, caps: Caps::DEFAULT };
+
     pub fn connections(&self) -> usize {
-        self.caps.connections.unwrap_or(1024 + self.open_requests())
+        let queued = self.caps.queued_requests.unwrap_or(EXTRA_PLACES + QUEUE_BYTES as usize / QUEUED_BYTES.start());
+        self.caps.connections.unwrap_or(self.max_num_seqs + queued + IDLE_CONNECTIONS)
     }
 
-    /// Generation requests that run or wait.
-    pub(crate) fn open_requests(&self) -> usize {
-        self.max_num_seqs + self.caps.queued_requests.unwrap_or(128 + self.max_num_seqs)
-    }
-
-    /// Connections that have a request under way, and so have buffers.
-    pub(crate) fn exchanges(&self) -> usize {
-        self.open_requests() + SPARE_EXCHANGES
+    /// Requests that have been read, and so have buffers.
+    pub(crate) fn places(&self) -> usize {
+        self.max_num_seqs + self.caps.queued_requests.unwrap_or(usize::MAX).min(EXTRA_PLACES)
     }
 
     /// One body. JSON spells a character outside ASCII in up to six bytes.
@@ -81,20 +98,45 @@ impl Limits {
         self.caps.json_values.unwrap_or(8192 + self.max_model_len / 4)
     }
 
+    pub(crate) fn check_body_size(&self, bytes: usize) -> Result<(), ApiError> {
+        if bytes <= self.body_bytes() {
+            return Ok(());
+        }
+        let fault =
+            format!("the request is over the {} bytes allowed (--max-body-bytes); send less", self.body_bytes());
+        Err(ApiError::too_long(self.max_model_len, fault).with_status(StatusCode::PAYLOAD_TOO_LARGE))
+    }
+
     /// The text of one prompt. English has about four bytes a token, and Hindi or Thai up to twelve.
     pub(crate) fn prompt_bytes(&self) -> usize {
         self.body_bytes() / 2
     }
 
-    /// All bodies that are too large to count with their exchanges.
-    pub(crate) fn bodies_bytes(&self) -> u64 {
-        4 * (self.body_bytes() as u64).next_multiple_of(KIB)
+    /// Room for one body that is read as it comes.
+    pub(crate) fn upload_bytes(&self) -> u64 {
+        (self.body_bytes() as u64).next_multiple_of(KIB)
     }
 
-    /// All admitted requests: a whole context for each sequence, and room for logprobs and many choices besides.
+    pub(crate) fn uploads_bytes(&self) -> u64 {
+        4 * self.upload_bytes()
+    }
+
+    /// What the server holds for the grammar helper, apart from what requests reserve.
+    fn grammars_bytes(&self) -> u64 {
+        let vocab = self.vocab as u64;
+        // A cancelled request's masks live on in the step that runs, in one that a slower rank is leaving, and in the
+        // message to remote ranks, whose words take up to five bytes.
+        let masks = (self.max_num_seqs as u64).saturating_mul(vocab.div_ceil(32) * (4 + 4 + 5));
+        // On each lane: a cancelled request's source, and a message with that and a whole output.
+        let lanes = GRAMMAR_LANES as u64 * (2 * self.body_bytes() as u64 + 16 * self.max_model_len as u64 + vocab / 4);
+        // The vocabulary, which each new helper is sent.
+        masks.saturating_add(lanes + 12 * vocab)
+    }
+
+    /// All admitted requests: a whole context and a guide for each sequence, and room for logprobs and many choices besides.
     pub(crate) fn replies_bytes(&self) -> u64 {
         let context = self.max_model_len as u64;
-        let sequences = (self.max_num_seqs as u64).saturating_mul(8 * KIB + 8 * context);
+        let sequences = (self.max_num_seqs as u64).saturating_mul(8 * KIB + 12 * context + self.vocab as u64 / 8);
         let besides = 5 * MIB + 192 * context + self.weight_bytes / WEIGHT_BYTES_FOR_A_REPLY_BYTE;
         self.caps.replies_bytes.unwrap_or(sequences.saturating_add(besides))
     }
@@ -116,7 +158,7 @@ impl Limits {
 
     /// The handler and a reply's head; a read buffer, which may double; and either a small body, or a write buffer and
     /// one more piece of a reply.
-    fn exchange_bytes(&self) -> u64 {
+    fn place_bytes(&self) -> u64 {
         24 * KIB + 3 * self.caps.header_bytes as u64
     }
 }
@@ -132,21 +174,22 @@ mod tests {
             weight_bytes: 128 * MIB,
             max_model_len: 4096,
             max_num_seqs: 64,
+            kv_tokens: 0,
             caps: Caps::DEFAULT,
         };
-        assert!(front_end_bytes(&base) <= 63 * MIB, "{}", front_end_bytes(&base));
+        assert!(front_end_bytes(&base) <= 66 * MIB, "{}", front_end_bytes(&base));
         let larger = [
             Limits { vocab: 49153, ..base },
             Limits { weight_bytes: 129 * MIB, ..base },
             Limits { max_model_len: 4097, ..base },
             Limits { max_num_seqs: 65, ..base },
             Limits { vocab: 1 << 24, max_model_len: 1 << 24, max_num_seqs: u32::MAX as usize, ..base },
-            Limits { caps: Caps { connections: Some(2000), ..base.caps }, ..base },
-            Limits { caps: Caps { queued_requests: Some(200), ..base.caps }, ..base },
+            Limits { caps: Caps { connections: Some(4000), ..base.caps }, ..base },
+            Limits { caps: Caps { queued_requests: Some(3000), ..base.caps }, ..base },
             Limits { caps: Caps { header_bytes: 9000, ..base.caps }, ..base },
             Limits { caps: Caps { body_bytes: Some(1 << 20), ..base.caps }, ..base },
             Limits { caps: Caps { json_values: Some(10_000), ..base.caps }, ..base },
-            Limits { caps: Caps { replies_bytes: Some(10 * MIB), ..base.caps }, ..base },
+            Limits { caps: Caps { replies_bytes: Some(20 * MIB), ..base.caps }, ..base },
         ];
         for limits in larger {
             assert!(front_end_bytes(&limits) > front_end_bytes(&base), "{limits:?}");

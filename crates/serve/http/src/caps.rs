@@ -8,7 +8,7 @@ use plimsoll_request::limits::TOP_LOGPROBS;
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
     pub connections: Option<usize>,
-    /// Requests that may be open beyond `max_num_seqs`.
+    /// Requests that may be open beyond `max_num_seqs`. Without it, the queue is limited in bytes.
     pub queued_requests: Option<usize>,
     /// At least 8 KiB.
     pub header_bytes: usize,
@@ -25,6 +25,9 @@ pub struct Caps {
     pub logprobs: usize,
     /// For a client to start a request, to send its headers, to send its body, and to take more of a reply.
     pub client_time: Duration,
+    /// For one call behind the fence: rendering a template, compiling a grammar, or computing a mask.
+    pub fence_bytes: Option<u64>,
+    pub fence_time: Duration,
 }
 
 impl Caps {
@@ -40,5 +43,7 @@ impl Caps {
         stop_strings: 64,
         logprobs: TOP_LOGPROBS,
         client_time: Duration::from_secs(30),
+        fence_bytes: None,
+        fence_time: Duration::from_secs(4),
     };
 }

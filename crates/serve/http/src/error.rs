@@ -28,6 +28,10 @@ pub enum LoadError {
     NoTokenizer,
     #[error("cannot read {}: {reason}; repair the file, or delete it and download it again", path.display())]
     Unreadable { path: std::path::PathBuf, reason: String },
+    #[error("cannot start a thread: {0}; raise the limit on processes")]
+    Thread(#[from] std::io::Error),
+    #[error("{0}")]
+    Helper(String),
 }
 
 /// Why serving ended, other than by a signal.

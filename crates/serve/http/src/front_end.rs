@@ -6,20 +6,28 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use hyper::StatusCode;
+use plimsoll_fence::Fence;
 use plimsoll_request::Engine;
 use serde::Serialize;
 use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Notify, watch};
 
-use crate::budget::{Limits, SMALL_BODY_BYTES};
+use crate::budget::Limits;
 use crate::generation::{End, Generation, reserved_bytes};
+use crate::http::{BodyRoom, Places};
 use crate::metrics::Metrics;
 use crate::parse::{Found, Job, Lookup, Parsers, Route, look_up, parse};
-use crate::pool::{Lease, Pool, Replies};
+use crate::pool::{Lease, Replies};
+use crate::worker::on_lane;
 use crate::{Access, ApiError, ServeError, Text, http};
 
+/// About what reading and tokenising a body takes for each of its bytes.
+const TIME_PER_BYTE: Duration = Duration::from_nanos(500);
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
+
+/// Gives the body of `GET /memory`, from the ids of the helper processes.
+pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
 
 pub struct Config {
     /// The names that a request's `model` may have. Replies carry the first.
@@ -35,8 +43,7 @@ pub struct Config {
     pub seed: Option<u64>,
     /// The size of the engine's KV cache.
     pub kv_blocks: u32,
-    /// The body of `GET /memory`.
-    pub memory: Box<dyn Fn() -> serde_json::Value + Send + Sync>,
+    pub memory: MemoryReport,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -65,13 +72,11 @@ impl FrontEnd {
             seeds: Mutex::new(config.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
             config,
             metrics: Metrics::new(),
-            exchanges: Semaphore::new(limits.exchanges()),
-            large_turn: Semaphore::new(1),
+            places: Places::new(limits),
+            crowded: Notify::new(),
             draining: AtomicBool::new(false),
             started_unix_s: unix_seconds(),
-            bodies: Pool::new(limits.bodies_bytes()),
             replies: Replies::new(&limits),
-            places: Arc::new(Semaphore::new(limits.open_requests())),
             closing: watch::Sender::new(None),
         }))
     }
@@ -91,8 +96,9 @@ impl FrontEnd {
         on_text: &mut dyn FnMut(&str) -> ControlFlow<()>,
     ) -> Result<ChatEnd, ApiError> {
         let bytes = json!({"messages": messages}).to_string().into_bytes();
-        self.0.check_body_size(bytes.len())?;
-        let upload = Upload { bytes, _lease: None, place: self.0.take_place(0)? };
+        self.0.config.limits.check_body_size(bytes.len())?;
+        let upload =
+            Upload { bytes, _room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
         runtime().map_err(ApiError::internal)?.block_on(async {
             tokio::select! {
                 end = async { relay(self.0.admit(Route::Chat, upload).await?, on_text).await } => end,
@@ -109,33 +115,31 @@ pub(crate) struct State {
     pub config: Config,
     pub started_unix_s: u64,
     pub metrics: Metrics,
-    pub exchanges: Semaphore,
-    pub bodies: Pool,
-    /// Large bodies queue for the worker one at a time, so a small one waits for at most one of them.
-    large_turn: Semaphore,
+    pub places: Places,
+    /// Tells the connection that has been idle for longest to close.
+    pub crowded: Notify,
     seeds: Mutex<fastrand::Rng>,
     draining: AtomicBool,
     pub replies: Replies,
-    places: Arc<Semaphore>,
     closing: watch::Sender<Option<ApiError>>,
 }
 
-/// One of the limited places for open requests.
-pub(crate) struct Place {
-    _permit: OwnedSemaphorePermit,
+/// Who has sent a request, and when.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
     pub arrived: Instant,
     /// Which API key the request has, from 1; or 0. Tenants share no cached prefix.
     pub tenant: u64,
 }
 
-/// A request's body, with the claims that pay for it.
+/// A request's body, with the room that pays for it.
 pub(crate) struct Upload {
     pub bytes: Vec<u8>,
-    pub _lease: Option<Lease>,
-    pub place: Place,
+    pub _room: BodyRoom,
+    pub caller: Caller,
 }
 
-enum Admission {
+enum Attempt {
     Granted(Job, Lease),
     Short { bytes: usize },
 }
@@ -145,16 +149,19 @@ impl State {
         self.config.served_names.first().unwrap_or(&self.config.root)
     }
 
-    pub fn take_place(&self, tenant: u64) -> Result<Place, ApiError> {
-        let permit = self.places.clone().try_acquire_owned().map_err(|_| {
-            let open = self.config.limits.open_requests();
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("{open} requests are open already; try again soon"))
-        })?;
-        Ok(Place { _permit: permit, arrived: Instant::now(), tenant })
+    /// An error while any part that requests need is gone or stuck.
+    pub fn health(&self) -> Result<(), ApiError> {
+        self.engine.health()?;
+        let failure = self.fences().into_iter().try_for_each(Fence::health);
+        failure.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.config.limits.open_requests() - self.places.available_permits()
+    pub fn memory(&self) -> serde_json::Value {
+        (self.config.memory)(&Vec::from_iter(self.fences().into_iter().filter_map(Fence::process_id)))
+    }
+
+    pub fn fences(&self) -> [&Fence; 2] {
+        [&self.text.fence, &self.text.grammars.fence]
     }
 
     pub fn next_seed(&self) -> u64 {
@@ -169,49 +176,34 @@ impl State {
         self.draining.load(Ordering::Relaxed)
     }
 
-    pub fn check_body_size(&self, bytes: usize) -> Result<(), ApiError> {
-        let limits = &self.config.limits;
-        if bytes <= limits.body_bytes() {
-            return Ok(());
-        }
-        let fault =
-            format!("the request is over the {} bytes allowed (--max-body-bytes); send less", limits.body_bytes());
-        Err(ApiError::too_long(limits.max_model_len, fault).with_status(StatusCode::PAYLOAD_TOO_LARGE))
-    }
-
     /// Checks a request, waits for room for its largest possible reply, and hands it to the engine.
     ///
     /// A parsed request can be several times its body's size, so one that must wait is dropped and parsed again.
-    pub async fn admit(self: &Arc<Self>, route: Route, mut upload: Upload) -> Result<Generation, ApiError> {
-        let mut lease = None;
-        loop {
-            let turn = self.turn_for(&upload).await;
-            let state = self.clone();
-            let worker = tokio::task::spawn_blocking(move || (state.try_admit(route, &upload.bytes, lease), upload));
-            let admission;
-            (admission, upload) = worker.await.map_err(ApiError::internal)?;
-            drop(turn);
-            match admission? {
-                Admission::Granted(job, lease) => return Generation::start(self.clone(), job, lease, upload.place),
-                Admission::Short { bytes } => lease = Some(self.replies.lease(bytes).await),
+    pub async fn admit(self: &Arc<Self>, route: Route, upload: Upload) -> Result<Generation, ApiError> {
+        let (caller, upload, mut held) = (upload.caller, Arc::new(upload), None);
+        let (mut job, lease) = loop {
+            match self.work_on(&upload, move |state, body| state.try_admit(route, body, &mut held)).await? {
+                Attempt::Granted(job, lease) => break (job, lease),
+                Attempt::Short { bytes } => held = Some(self.replies.lease(bytes).await),
+            }
+        };
+        drop(upload);
+        if let Some(source) = job.grammar.take() {
+            let salt = job.prompts[0].request.cache_salt ^ caller.tenant;
+            let grammar = self.text.grammars.compile(source, salt).await?;
+            for prompt in &mut job.prompts {
+                prompt.request.grammar = Some(grammar.clone());
             }
         }
+        Generation::start(self.clone(), job, lease, caller)
     }
 
-    /// Finds tokens on the worker. The lease pays for them.
-    pub async fn look_up(
-        self: &Arc<Self>,
-        lookup: Lookup,
-        upload: Upload,
-    ) -> Result<(Found, (Lease, Place)), ApiError> {
+    /// Finds tokens on a worker. The lease pays for them.
+    pub async fn look_up(self: &Arc<Self>, lookup: Lookup, upload: Upload) -> Result<(Found, Lease), ApiError> {
         let bytes = size_of::<u32>() * self.config.limits.max_model_len;
         let lease = self.replies.lease(bytes.min(self.replies.total_bytes())).await;
-        let _turn = self.turn_for(&upload).await;
-        let state = self.clone();
-        let worker =
-            tokio::task::spawn_blocking(move || (look_up(lookup, &upload.bytes, &state.text, &state.config), upload));
-        let (found, upload) = worker.await.map_err(ApiError::internal)?;
-        Ok((found?, (lease, upload.place)))
+        let find = move |state: &Self, body: &[u8]| look_up(lookup, body, &state.text, &state.config);
+        Ok((self.work_on(&Arc::new(upload), find).await?, lease))
     }
 
     /// Ends every open request with `error`.
@@ -234,21 +226,30 @@ impl State {
         }
     }
 
-    async fn turn_for(&self, upload: &Upload) -> Option<SemaphorePermit<'_>> {
-        if upload.bytes.len() > SMALL_BODY_BYTES { self.large_turn.acquire().await.ok() } else { None }
+    /// The workers are the text helper's lanes, so large bodies and slow templates wait only for their own kind.
+    async fn work_on<T: Send + 'static>(
+        self: &Arc<Self>,
+        upload: &Arc<Upload>,
+        mut work: impl FnMut(&Self, &[u8]) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (state, upload) = (self.clone(), upload.clone());
+        on_lane(&self.text.fence, TIME_PER_BYTE * upload.bytes.len() as u32, move || work(&state, &upload.bytes))
+            .await?
     }
 
-    fn try_admit(&self, route: Route, body: &[u8], held: Option<Lease>) -> Result<Admission, ApiError> {
+    fn try_admit(&self, route: Route, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt, ApiError> {
         let job = parse(route, body, &self.text, &self.config)?;
-        let (bytes, total) = (reserved_bytes(&job, &self.text.spellings), self.replies.total_bytes());
+        let requests = job.prompts.iter().map(|prompt| &prompt.request);
+        let guides = job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, self.config.limits.vocab));
+        let (bytes, total) = (reserved_bytes(&job, &self.text.spellings) + guides, self.replies.total_bytes());
         if bytes > total {
             return Err(ApiError::bad_request(format!(
                 "the reply could take {bytes} bytes, and the server has {total} for all replies (--reply-memory); \
                  lower `max_tokens`, `n`, the number of logprobs or the number of prompts"
             )));
         }
-        let lease = held.filter(|lease| lease.covers(bytes)).or_else(|| self.replies.try_lease(bytes));
-        Ok(lease.map_or(Admission::Short { bytes }, |lease| Admission::Granted(job, lease)))
+        let lease = held.take().filter(|lease| lease.covers(bytes)).or_else(|| self.replies.try_lease(bytes));
+        Ok(lease.map_or(Attempt::Short { bytes }, |lease| Attempt::Granted(job, lease)))
     }
 }
 
@@ -256,9 +257,9 @@ pub(crate) fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
-/// The cores belong to the kernels, and the budget has room for one request being parsed at a time.
+/// One thread, since the cores belong to the kernels.
 fn runtime() -> std::io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().max_blocking_threads(1).thread_name("plimsoll-text").build()
+    Builder::new_current_thread().enable_all().build()
 }
 
 async fn relay(

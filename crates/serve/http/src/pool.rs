@@ -66,14 +66,7 @@ impl Replies {
     }
 
     pub async fn lease(&self, bytes: usize) -> Lease {
-        struct Waiter<'a>(&'a AtomicUsize);
-        impl Drop for Waiter<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-        self.waiting.fetch_add(1, Relaxed);
-        let _waiter = Waiter(&self.waiting);
+        let _waiting = Counted::new(&self.waiting);
         tokio::select! {
             biased;
             lease = self.main.lease(bytes) => lease,
@@ -89,6 +82,22 @@ impl Replies {
 impl Lease {
     pub fn covers(&self, bytes: usize) -> bool {
         self.0.num_permits() >= kib(bytes) as usize
+    }
+}
+
+/// Counts as one until it is dropped.
+pub(crate) struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    pub fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
     }
 }
 

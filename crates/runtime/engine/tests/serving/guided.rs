@@ -1,11 +1,11 @@
 //! Requests with a grammar, among others.
 
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::mpsc::channel;
 
 use fastrand::Rng;
 use plimsoll_engine::{Handle, Options, start};
-use plimsoll_request::{Engine, Event, Grammar, Guide, Mask, Request};
+use plimsoll_request::{Engine, Event, Failure, Grammar, Guide, Mask, MaskReply, Request};
 
 use crate::client::{PATIENCE, call, ranks, rest};
 use crate::fake::{VOCAB, mix, request};
@@ -20,7 +20,7 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
         let engine = start(config.clone(), ranks(&config, 1 + seed as usize % 2, |_, _| {}), Options::default());
         let any = |first| {
             let request = Request { choices: rng.u32(1..4), ..request(first..first + rng.u32(1..70), 40) };
-            if first % 3 == 0 { request } else { Chain::new(|_| Ok(())).holding(request) }
+            if first % 3 == 0 { request } else { Chain::sound().holding(request) }
         };
         let requests: Vec<_> = (0..9).map(any).collect();
         let calls: Vec<_> = requests.iter().map(|request| call(&engine, request)).collect();
@@ -31,10 +31,10 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
             for choice in 0..request.choices {
                 let output = tokens(&crowded, choice);
                 assert_eq!((output.len(), &output), (40, &tokens(&alone, choice)), "seed {seed}");
-                let Some(mut guide) = request.grammar.as_ref().map(|grammar| grammar.guide(40)) else { continue };
-                for token in output {
-                    assert!(guide.mask().unwrap().unwrap().allows(token), "seed {seed}");
-                    guide.accept(token).unwrap();
+                let mut chain = Chain::sound();
+                for token in output.into_iter().filter(|_| request.grammar.is_some()) {
+                    assert!(chain.first_mask().allows(token), "seed {seed}");
+                    chain.hash = mix(chain.hash, token.into());
                 }
             }
         }
@@ -45,49 +45,46 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
 
 #[test]
 fn a_fault_in_a_guide_ends_its_request_alone() {
-    let engine = engine();
-    let faults = [
-        (Chain::new(|read| if read == 3 { Err("too deep".into()) } else { Ok(()) }), "too deep"),
-        (Chain::new(|read| if read == 3 { panic!("torn") } else { Ok(()) }), "torn"),
-        (Chain::new(|_| panic!("at once")), "at once"),
-    ];
-    for (chain, cause) in faults {
-        let faulty = call(&engine, &chain.holding(Request { choices: 3, ..request(0..5, 20) }));
-        let sound = call(&engine, &Chain::new(|_| Ok(())).holding(request(0..5, 20)));
-        let events = rest(&faulty.events);
-        assert!(matches!(events.last(), Some(Event::Failed { reason }) if reason.contains(cause)), "{events:?}");
-        assert_eq!(tokens(&rest(&sound.events), 0).len(), 20);
-    }
+    let (engine, failure) = (engine(), Failure::Request("too deep".into()));
+    let fault = failure.clone();
+    let chain = Chain::new(move |read, mask, reply| reply(if read == 3 { Err(fault.clone()) } else { Ok(mask) }));
+    let faulty = call(&engine, &chain.holding(Request { choices: 3, ..request(0..5, 20) }));
+    let sound = call(&engine, &Chain::sound().holding(request(0..5, 20)));
+    assert_eq!(rest(&faulty.events).last(), Some(&Event::Failed(failure)));
+    assert_eq!(tokens(&rest(&sound.events), 0).len(), 20);
     assert_eq!((engine.health().is_ok(), engine.stats().kv_blocks_used), (true, 0));
 }
 
 #[test]
-fn a_stuck_guide_stalls_nobody_and_is_paid_for_until_it_returns() {
-    let (engine, (release, gate)) = (engine(), channel::<()>());
-    let gate: Mutex<Receiver<()>> = Mutex::new(gate);
-    let chain = Chain::new(move |read| if read == 1 { gate.lock().unwrap().recv().or(Ok(())) } else { Ok(()) });
+fn a_stuck_guide_stalls_nobody_and_its_late_mask_is_ignored() {
+    let (engine, (keep, kept)) = (engine(), channel());
+    let chain = Chain::new(move |_, mask, reply| keep.send((mask, reply)).unwrap());
     let stuck = call(&engine, &chain.holding(request(0..5, 20)));
-    while !matches!(stuck.events.recv_timeout(PATIENCE).unwrap(), Event::Token { .. }) {}
-    assert_eq!(tokens(&rest(&call(&engine, &request(0..5, 20)).events), 0).len(), 20);
+    let (mask, reply) = kept.recv_timeout(PATIENCE).unwrap();
+    let sound = || tokens(&rest(&call(&engine, &Chain::sound().holding(request(0..5, 20))).events), 0).len();
+    assert_eq!(sound(), 20);
 
     drop(stuck.ticket);
-    rest(&call(&engine, &request(0..5, 1)).events);
-    assert_eq!(stuck.events.try_recv(), Err(TryRecvError::Empty));
-    drop(release);
-    assert_eq!(rest(&stuck.events), []);
+    assert_eq!(tokens(&rest(&stuck.events), 0).len(), 1);
+    reply(Ok(mask));
+    assert_eq!((sound(), engine.stats().kv_blocks_used), (20, 0));
 }
 
-/// Allows a few tokens, which depend on all that it has read. `hook` hears the count of those before each mask.
+/// Allows a few tokens, which depend on all that it has read. `hook` hears the count of those, and delivers each mask.
 #[derive(Clone)]
 struct Chain {
     hash: u64,
     read: usize,
-    hook: Arc<dyn Fn(usize) -> Result<(), String> + Send + Sync>,
+    hook: Arc<dyn Fn(usize, Mask, MaskReply) + Send + Sync>,
 }
 
 impl Chain {
-    fn new(hook: impl Fn(usize) -> Result<(), String> + Send + Sync + 'static) -> Self {
+    fn new(hook: impl Fn(usize, Mask, MaskReply) + Send + Sync + 'static) -> Self {
         Self { hash: 0, read: 0, hook: Arc::new(hook) }
+    }
+
+    fn sound() -> Self {
+        Self::new(|_, mask, reply| drop(std::thread::spawn(|| reply(Ok(mask)))))
     }
 
     fn holding(self, request: Request) -> Request {
@@ -106,20 +103,15 @@ impl Grammar for Chain {
         Box::new(self.clone())
     }
 
-    fn heap_bytes(&self, choices: usize, _: usize) -> usize {
-        choices * size_of::<Self>()
+    fn first_mask(&self) -> Mask {
+        Mask((0..VOCAB as u64 / 32).map(|word| 1 << (mix(self.hash, word) % 32)).collect())
     }
 }
 
 impl Guide for Chain {
-    fn mask(&mut self) -> Result<Option<Mask>, String> {
-        (self.hook)(self.read)?;
-        Ok(Some(Mask((0..VOCAB as u64 / 32).map(|word| 1 << (mix(self.hash, word) % 32)).collect())))
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), String> {
+    fn advance(&mut self, token: u32, reply: MaskReply) {
         (self.hash, self.read) = (mix(self.hash, token.into()), self.read + 1);
-        Ok(())
+        (self.hook)(self.read, self.first_mask(), reply);
     }
 }
 

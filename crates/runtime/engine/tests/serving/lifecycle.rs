@@ -53,7 +53,7 @@ impl Turnstile {
 
 fn failure(call: &Call) -> String {
     match rest(&call.events).pop() {
-        Some(Event::Failed { reason }) => reason,
+        Some(Event::Failed(plimsoll_request::Failure::Server(reason))) => reason,
         last => panic!("the last event is {last:?}"),
     }
 }

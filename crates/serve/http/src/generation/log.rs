@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use plimsoll_request::{Candidate, Event, Logprobs, Request, Sink};
+use plimsoll_request::{Candidate, Event, Failure, Logprobs, Request, Sink};
 use tokio::sync::Notify;
 
 use crate::pool::Lease;
@@ -26,7 +26,7 @@ pub struct Record {
     pub outputs: Vec<Output>,
     pub cached_tokens: u32,
     /// Why nothing more will come. It matters only to a choice that is not finished.
-    pub failure: Option<String>,
+    pub failure: Option<Failure>,
 }
 
 pub struct Output {
@@ -124,7 +124,7 @@ impl Sink for Recorder {
                 }
             }
             Event::Finished { choice, .. } => record.outputs[choice as usize].finished = true,
-            Event::Failed { reason } => record.failure = Some(reason),
+            Event::Failed(failure) => record.failure = Some(failure),
         }
         drop(record);
         self.log.changed.notify_one();
@@ -133,7 +133,10 @@ impl Sink for Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        self.log.record(self.prompt).failure.get_or_insert_with(|| "the engine dropped the request".to_owned());
+        self.log
+            .record(self.prompt)
+            .failure
+            .get_or_insert_with(|| Failure::Server("the engine dropped the request".to_owned()));
         self.log.changed.notify_one();
     }
 }

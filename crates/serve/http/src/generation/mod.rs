@@ -14,7 +14,7 @@ pub use self::cursor::{Cursor, End, Rules};
 use self::log::Log;
 use self::reader::Reader;
 use crate::ApiError;
-use crate::front_end::{Place, State};
+use crate::front_end::{Caller, State};
 use crate::parse::{Job, Prompt, Route};
 use crate::pool::Lease;
 use crate::text::Spellings;
@@ -34,7 +34,6 @@ pub struct Generation {
     /// The choice to look at first, so that all get their turn.
     turn: usize,
     log: Arc<Log>,
-    _place: Place,
 }
 
 /// A choice's progress by one token, or its end.
@@ -70,7 +69,7 @@ pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
 }
 
 impl Generation {
-    pub fn start(state: Arc<State>, mut job: Job, lease: Lease, place: Place) -> Result<Self, ApiError> {
+    pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
         let log = Log::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());
         for (index, Prompt { request, .. }) in job.prompts.iter_mut().enumerate() {
@@ -78,13 +77,13 @@ impl Generation {
                 Arc::make_mut(&mut request.sampling).seed = state.next_seed();
             }
             // The client's own salt is a secret hash, so no choice of it lands on another tenant's.
-            request.cache_salt ^= place.tenant;
-            let sink = state.metrics.requests.watch(request, place.arrived, log.sink(index));
+            request.cache_salt ^= caller.tenant;
+            let sink = state.metrics.requests.watch(request, caller.arrived, log.sink(index));
             tickets.push(state.engine.submit(request.clone(), sink)?);
         }
         let cursors = (0..job.prompts.len() * job.n).map(|_| Cursor::default()).collect();
         let readers = (0..job.prompts.len() * job.n).map(|_| Reader::new(&job)).collect();
-        Ok(Self { job, state, tickets, cursors, readers, turn: 0, log, _place: place })
+        Ok(Self { job, state, tickets, cursors, readers, turn: 0, log })
     }
 
     /// The next step of any choice, or `None` once all have ended.
@@ -165,7 +164,7 @@ impl Generation {
         let record = self.log.record(prompt);
         let token = record.outputs[own].tokens.get(position).copied();
         if token.is_none() && !record.outputs[own].finished {
-            return record.failure.as_ref().map_or(Ok(None), |reason| Err(ApiError::internal(reason)));
+            return record.failure.as_ref().map_or(Ok(None), |failure| Err(failure.into()));
         }
         drop(record);
 

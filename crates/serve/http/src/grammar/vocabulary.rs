@@ -2,42 +2,33 @@
 
 use std::sync::Arc;
 
-use llguidance::earley::{BiasComputer, Parser, ParserRecognizer};
+use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-
-use super::footprint;
-use crate::pool::Pool;
-use crate::{Limits, Text};
 
 /// Nearly every token is a short run of characters that a JSON string holds unescaped.
 const PLAIN_CHARACTERS: usize = 16;
 /// The lexer's fuel for proving that it takes any such run.
 const PROOF_FUEL: u64 = 1000;
-/// Stands for the bytes that a mask's tokens must start with, of which a real mask has none.
-const NO_MASK: &[u8] = b"-";
 
-/// Built at the first request that needs it.
 pub struct Vocabulary {
     tokens: TokEnv,
     /// Inside a string these are all allowed at once, and only `others` is walked. llguidance's own slicer does the
     /// same, but keeps four whole tries to this one.
     plain: SimpleVob,
     others: TokTrie,
-    /// For guides that outgrow what their requests have reserved.
-    pub(super) reserve: Pool,
 }
 
 impl Vocabulary {
-    pub(super) fn new(text: &Text, limits: &Limits) -> Self {
-        let words: Vec<_> = (0..limits.vocab as u32).map(|token| word(text, token)).collect();
+    /// From each token's bytes, and whether it is special.
+    pub(super) fn new(tokens: Vec<(&[u8], bool)>) -> Self {
+        let words: Vec<_> = tokens.into_iter().map(|(bytes, is_special)| word(bytes, is_special)).collect();
         // Which tokens end an output is up to each request.
-        let trie = TokTrie::from(&TokRxInfo::new(limits.vocab as u32, INVALID_TOKEN), &words);
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, INVALID_TOKEN), &words);
         let mut plain = trie.alloc_token_set();
         words.into_iter().enumerate().for_each(|(token, word)| plain.set(token, is_plain(&word)));
         // Both are built with room to spare, which their copies lack.
         let (others, trie) = (trie.filter(&plain.negated()).clone(), trie.clone());
-        let reserve = Pool::new(footprint::reserve_bytes(limits));
-        Self { tokens: Arc::new(ApproximateTokEnv::new(trie)), plain, others, reserve }
+        Self { tokens: Arc::new(ApproximateTokEnv::new(trie)), plain, others }
     }
 
     pub(super) fn tokens(&self) -> TokEnv {
@@ -56,11 +47,6 @@ impl Vocabulary {
         tokens
     }
 
-    /// Only a mask gives a lexer new fuel, so this asks for one that tries no token and is not cached.
-    pub(super) fn refuel(&self, parser: &mut Parser) {
-        parser.compute_bias(self, NO_MASK);
-    }
-
     /// The text of any token, special or not.
     pub(super) fn spelling(&self, token: u32) -> &[u8] {
         let word = self.trie().token(token);
@@ -69,10 +55,7 @@ impl Vocabulary {
 }
 
 impl BiasComputer for Vocabulary {
-    fn compute_bias(&self, parser: &mut ParserRecognizer<'_>, start: &[u8]) -> SimpleVob {
-        if start == NO_MASK {
-            return self.trie().alloc_token_set();
-        }
+    fn compute_bias(&self, parser: &mut ParserRecognizer<'_>, _start: &[u8]) -> SimpleVob {
         let (state, lexer) = (parser.lexer_state(), parser.lexer_mut());
         let takes_plain =
             lexer.subsume_possible(state) && lexer.check_subsume(state, 0, PROOF_FUEL, None).unwrap_or(false);
@@ -88,12 +71,10 @@ impl BiasComputer for Vocabulary {
 }
 
 /// A marker keeps a special token from passing for its spelling. An empty word is never allowed.
-fn word(text: &Text, token: u32) -> Vec<u8> {
-    match text.spellings.bytes(token) {
+fn word(bytes: &[u8], is_special: bool) -> Vec<u8> {
+    match bytes {
         [] | [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
-        bytes if text.spellings.is_special(token) || text.eos_tokens.contains(&token) => {
-            [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
-        }
+        bytes if is_special => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
         bytes => bytes.to_vec(),
     }
 }

@@ -9,6 +9,7 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use super::connection::Admission;
 use super::origin::foreign_page;
 use super::routes::{self, Response, early_refusal, with};
 use super::shutting_down;
@@ -41,7 +42,7 @@ pub struct Entry {
     quiet: bool,
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> (Response, Entry) {
+pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: Admission) -> (Response, Entry) {
     let (access, mut entry) = (&state.config.access, Entry::new(&request, state.config.access.quiet));
     let tenant = access.tenant(request.headers());
     let page = foreign_page(&request, tenant.is_some());
@@ -51,8 +52,8 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>) -> (Respons
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
         _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
         (_, Some(page)) if is_guarded => forbidden(&page),
-        (path, _) if path != "/metrics" && state.is_draining() => early_refusal(&shutting_down()),
-        _ => routes::respond(state, request, tenant.unwrap_or(0)).await,
+        (path, _) if path != "/metrics" && admission.is_too_late => early_refusal(&shutting_down()),
+        _ => routes::respond(state, request, admission, tenant.unwrap_or(0)).await,
     };
     routes::reshape_refusal(&entry.path, &mut response);
     entry.status = response.status().as_u16();

@@ -1,5 +1,6 @@
-//! A connection rests as a bare socket, and has buffers only while a request is under way on it. So a thousand
-//! clients can keep theirs alive, and none of them keeps another out.
+//! A connection rests as a bare socket, and has buffers only while a request is under way on it. So thousands of
+//! clients can wait or keep theirs alive, and none of them keeps another out. That is why this is written by hand: a
+//! framework gives every connection its buffers.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -7,67 +8,71 @@ use std::io::{self, ErrorKind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use hyper::Request;
-use hyper::body::{Body, Bytes, Incoming};
+use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::net::{RecvFlags, recv};
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::access;
-use super::wire::{Phase, Reply, Turn, Wire};
+use super::arrival::{self, Arrival};
+use super::places::BodyRoom;
+use super::wire::{Phase, Progress, Reply, Wire};
+use crate::ApiError;
 use crate::front_end::State;
 
-const PEEK_BYTES: usize = 8 << 10;
+/// A connection that has been idle for this long is closed when the server has no room for another.
+const IDLE_TIME: Duration = Duration::from_secs(1);
+/// For the rest of a head that is too long to wait for in the socket.
+const HEAD_TIME: Duration = Duration::from_secs(2);
+
+/// What was settled about a request before any of it was read.
+pub struct Admission {
+    pub arrived: Instant,
+    /// It arrived after SIGTERM.
+    pub is_too_late: bool,
+    pub room: Result<BodyRoom, ApiError>,
+}
 
 pub async fn converse(state: Arc<State>, mut stream: TcpStream) {
     let _ = stream.set_nodelay(true);
-    let patience = state.config.limits.caps.client_time;
+    let limits = &state.config.limits;
     loop {
-        let has_spoken = tokio::select! {
-            spoken = has_spoken(&stream, patience) => spoken,
-            _ = state.closed() => false,
+        // A client that has left earlier replies unread would block the next one, which holds a place.
+        let next = async {
+            let arrival = arrival::wait(&stream, limits).await?;
+            timeout(limits.caps.client_time, stream.writable()).await.ok()?.ok().map(|()| arrival)
         };
-        if !has_spoken {
-            return;
-        }
-        let _buffers = state.exchanges.acquire().await;
-        match Box::pin(exchanges(&state, &mut stream)).await {
+        let Some(Some(arrival)) = while_idle(&state, next).await else { return };
+        let (arrived, is_too_late) = (Instant::now(), state.is_draining());
+        let (_place, room) = Box::pin(state.places.take(arrival.body)).await;
+        match Box::pin(exchange(&state, &mut stream, arrival, Admission { arrived, is_too_late, room })).await {
             Ok(Next::Rest) => {}
             Err(error) if error.is_timeout() => return,
             _ => break,
         }
     }
-    let _ = timeout(patience, linger(&mut stream)).await;
+    while_idle(&state, timeout(limits.caps.client_time, linger(&mut stream))).await;
 }
 
-/// Leaves a request with the kernel until its head is whole, so that a slow sender holds no buffers.
-async fn has_spoken(stream: &TcpStream, patience: Duration) -> bool {
-    let look = || {
-        let mut buffer = [0; PEEK_BYTES];
-        let (len, _) = recv(stream, &mut buffer, RecvFlags::PEEK)?;
-        let head = &buffer[..len];
-        let has_ended = head.windows(2).any(|pair| pair == b"\n\n") || head.windows(3).any(|end| end == b"\n\r\n");
-        // What is not HTTP, such as TLS, is refused at once.
-        let is_partial = !has_ended && len < PEEK_BYTES && head.first().is_some_and(u8::is_ascii_alphabetic);
-        if is_partial { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
+/// `None` if the connection must make way first.
+async fn while_idle<T>(state: &State, wait: impl Future<Output = T>) -> Option<T> {
+    let crowded = async {
+        sleep(IDLE_TIME).await;
+        state.crowded.notified().await;
     };
-    let head = async {
-        loop {
-            let is_closed = stream.ready(Interest::READABLE).await.map_or(true, |ready| ready.is_read_closed());
-            match stream.try_io(Interest::READABLE, look) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock && !is_closed => {}
-                outcome => return outcome.is_ok(),
-            }
-        }
-    };
-    matches!(timeout(patience, stream.peek(&mut [0])).await, Ok(Ok(1))) && timeout(patience, head).await == Ok(true)
+    tokio::select! {
+        biased;
+        outcome = wait => Some(outcome),
+        () = crowded => None,
+        _ = state.closed() => None,
+    }
 }
 
 enum Next {
@@ -75,45 +80,35 @@ enum Next {
     Close,
 }
 
-/// Answers requests until no part of another has arrived.
-async fn exchanges(state: &Arc<State>, stream: &mut TcpStream) -> hyper::Result<Next> {
-    let mut unread = Bytes::new();
-    while let Some(rest) = exchange(state, stream, unread).await? {
-        if rest.is_empty() {
-            return Ok(Next::Rest);
-        }
-        unread = rest;
-    }
-    Ok(Next::Close)
-}
-
-/// Returns what was read beyond the request, unless the connection has ended.
-/// When the client hangs up, hyper drops the handler or the body, and that cancels the generation.
-async fn exchange(state: &Arc<State>, stream: &mut TcpStream, unread: Bytes) -> hyper::Result<Option<Bytes>> {
-    let (caps, turn) = (&state.config.limits.caps, Turn::default());
+/// Answers one request. When the client hangs up, hyper drops the handler or the body, and that cancels the generation.
+async fn exchange(
+    state: &Arc<State>,
+    stream: &mut TcpStream,
+    arrival: Arrival,
+    admission: Admission,
+) -> hyper::Result<Next> {
+    let (caps, progress) = (&state.config.limits.caps, Progress::default());
+    let admission = std::cell::Cell::new(Some(admission));
     let service = service_fn(|request| {
-        turn.set(Phase::Busy);
-        answer(state, request, turn.clone())
+        let progress = arrival.bytes.map(|_| progress.clone());
+        answer(state, request, admission.take().unwrap_or_else(Admission::unexpected), progress)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(caps.client_time).max_buf_size(caps.header_bytes);
-    let wire = Wire::new(stream, unread, turn.clone(), caps.client_time);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(caps.header_bytes);
+    let wire = Wire::new(stream, arrival.bytes, progress.clone(), caps.client_time);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service);
     let rested = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
-        Poll::Pending if turn.get() == Phase::Sent => Poll::Ready(None),
+        Poll::Pending if progress.get() == Phase::Sent => Poll::Ready(None),
         poll => poll.map(Some),
     });
     tokio::select! {
         ended = pin!(rested) => match ended {
-            Some(outcome) => outcome.map(|()| None),
-            None => {
-                let parts = connection.into_parts();
-                Ok(Some([parts.read_buf, parts.io.into_inner().into_unread()].concat().into()))
-            }
+            Some(outcome) => outcome.map(|()| Next::Close),
+            None => Ok(if connection.into_parts().read_buf.is_empty() { Next::Rest } else { Next::Close }),
         },
         _ = state.closed() => {
             Pin::new(&mut connection).graceful_shutdown();
-            connection.await.map(|()| None)
+            connection.await.map(|()| Next::Close)
         }
     }
 }
@@ -122,15 +117,24 @@ async fn exchange(state: &Arc<State>, stream: &mut TcpStream, unread: Bytes) -> 
 async fn answer(
     state: &Arc<State>,
     request: Request<Incoming>,
-    turn: Turn,
+    admission: Admission,
+    progress: Option<Progress>,
 ) -> Result<hyper::Response<Reply>, Infallible> {
     let (is_bodiless, is_post) = (request.body().is_end_stream(), request.method() == "POST");
-    let (mut response, entry) = access::respond(state, request).await;
-    if !(is_bodiless || is_post && response.status().is_success()) {
+    let (mut response, entry) = access::respond(state, request, admission).await;
+    if progress.is_none() || !(is_bodiless || is_post && response.status().is_success()) {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    let turn = Some(turn).filter(|_| !response.headers().contains_key(CONNECTION));
-    Ok(response.map(|body| Reply { body, turn, _entry: entry }))
+    let progress = progress.filter(|_| !response.headers().contains_key(CONNECTION));
+    Ok(response.map(|body| Reply { body, progress, _entry: entry }))
+}
+
+impl Admission {
+    /// For a second request that hyper finds in what was measured as one.
+    fn unexpected() -> Self {
+        let room = Err(ApiError::new(StatusCode::BAD_REQUEST, "the previous request's length was ambiguous"));
+        Self { arrived: Instant::now(), is_too_late: false, room }
+    }
 }
 
 /// Closing a socket with unread input resets it, and a client that is still sending would lose our answer.

@@ -1,10 +1,13 @@
 //! Listening and shutting down, on one thread.
 
 mod access;
+mod arrival;
 mod connection;
 mod openapi;
 mod origin;
+mod places;
 mod routes;
+mod upload;
 mod wire;
 
 use std::convert::Infallible;
@@ -13,17 +16,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
+use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 pub use self::access::Access;
+pub(crate) use self::places::{BodyRoom, Places};
 use crate::front_end::State;
 use crate::{ApiError, ServeError};
 
 /// For open requests to be told that the server is closing.
 const CLOSE_TIME: Duration = Duration::from_millis(500);
+/// Open files that connections leave for starting a helper, and for the rest of the process.
+const OTHER_FILES: u64 = 128;
 const RETRY_TIME: Duration = Duration::from_millis(50);
 
 pub(crate) async fn serve(state: Arc<State>, listener: std::net::TcpListener) -> Result<(), ServeError> {
@@ -46,16 +53,26 @@ pub(crate) async fn serve(state: Arc<State>, listener: std::net::TcpListener) ->
     Ok(outcome?)
 }
 
-/// Past the limit, new connections wait in the kernel's backlog, which costs this process nothing.
+/// At the limit, the connection that has been idle for longest makes way. While none has, new ones wait in the kernel's
+/// backlog, which costs this process nothing.
 async fn accept(state: &Arc<State>, listener: TcpListener, connections: &mut JoinSet<()>) -> Infallible {
+    let files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| files - OTHER_FILES.min(files / 2));
+    let limit = state.config.limits.connections().min(files.try_into().unwrap_or(usize::MAX));
     loop {
-        let has_room = connections.len() < state.config.limits.connections();
         tokio::select! {
             Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if has_room => match accepted {
-                Ok((stream, _)) => drop(connections.spawn_local(connection::converse(state.clone(), stream))),
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    while connections.try_join_next().is_some() {}
+                    if connections.len() >= limit {
+                        state.crowded.notify_one();
+                        connections.join_next().await;
+                    }
+                    connections.spawn_local(connection::converse(state.clone(), stream));
+                }
                 Err(error) => {
                     tracing::debug!("cannot accept a connection: {error}");
+                    state.crowded.notify_one();
                     sleep(RETRY_TIME).await;
                 }
             },
@@ -67,9 +84,9 @@ async fn accept(state: &Arc<State>, listener: TcpListener, connections: &mut Joi
 async fn drain(state: &State) {
     let time = state.config.drain_time;
     state.start_draining();
-    tracing::info!("shutting down; {} open requests have {time:?} to finish", state.open_requests());
+    tracing::info!("shutting down; {} open requests have {time:?} to finish", state.places.open());
     let finished = async {
-        while state.open_requests() > 0 {
+        while state.places.open() > 0 {
             sleep(RETRY_TIME).await;
         }
     };

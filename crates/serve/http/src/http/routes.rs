@@ -1,15 +1,14 @@
 use std::sync::Arc;
 
-use http_body_util::{BodyExt, Either, Full};
-use hyper::body::{Body, Bytes, Incoming};
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout_at};
 
-use super::openapi;
-use crate::budget::SMALL_BODY_BYTES;
-use crate::front_end::{State, Upload};
+use super::connection::Admission;
+use super::{openapi, upload};
+use crate::front_end::{Caller, State, Upload};
 use crate::parse::{Lookup, Route, check_model};
 use crate::reply::{self, Pieces};
 use crate::{ApiError, metrics};
@@ -35,7 +34,7 @@ enum Work {
     LookUp(Lookup),
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64) -> Response {
+pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: Admission, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
     let exposition = metrics::Exposition::accepted(&head.headers);
@@ -53,7 +52,7 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64
         Target::Post(work) => {
             return tokio::select! {
                 biased;
-                response = post(state, work, body, tenant) => response,
+                response = post(state, work, body, admission, tenant) => response,
                 error = state.closed() => refusal(&error),
             };
         }
@@ -65,8 +64,8 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, tenant: u64
             let name = name.replace("%2F", "/");
             check_model(&name, &state.config).map(|()| model_card(state, &name))
         }
-        Target::Health => state.engine.health().map(|()| json!({"status": "ok"})).map_err(ApiError::from),
-        Target::Memory => Ok((state.config.memory)()),
+        Target::Health => state.health().map(|()| json!({"status": "ok"})),
+        Target::Memory => Ok(state.memory()),
         Target::Version => Ok(json!({"version": openapi::VERSION})),
         Target::OpenApi => {
             return with(Response::new(Either::Left(openapi::DOCUMENT.as_str().into())), CONTENT_TYPE, JSON);
@@ -103,35 +102,12 @@ impl<'a> Target<'a> {
     }
 }
 
-async fn post(state: &Arc<State>, work: Work, body: Incoming, tenant: u64) -> Response {
-    match receive(state, body, tenant).await {
+async fn post(state: &Arc<State>, work: Work, body: Incoming, admission: Admission, tenant: u64) -> Response {
+    let caller = Caller { arrived: admission.arrived, tenant };
+    match async { upload::receive(state, body, admission.room?, caller).await }.await {
         Ok(upload) => answer(state, work, upload).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
     }
-}
-
-async fn receive(state: &State, mut body: Incoming, tenant: u64) -> Result<Upload, ApiError> {
-    let declared = body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-    let capacity = declared.unwrap_or(state.config.limits.body_bytes());
-    state.check_body_size(capacity)?;
-    let place = state.take_place(tenant)?;
-    let time = state.config.limits.caps.client_time;
-    let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {time:?}"));
-    let (mut bytes, mut lease, mut deadline) =
-        (Vec::with_capacity(capacity.min(SMALL_BODY_BYTES)), None, Instant::now() + time);
-    while let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(late)? {
-        let frame = frame.map_err(|error| ApiError::bad_request(format_args!("cannot read the body: {error}")))?;
-        let data = frame.into_data().unwrap_or_default();
-        state.check_body_size(bytes.len() + data.len())?;
-        // Only a body that has proved to be large takes room that others may need.
-        if lease.is_none() && bytes.len() + data.len() > SMALL_BODY_BYTES {
-            lease = Some(state.bodies.lease(capacity).await);
-            bytes.reserve_exact(capacity - bytes.len());
-            deadline = Instant::now() + time;
-        }
-        bytes.extend_from_slice(&data);
-    }
-    Ok(Upload { bytes, _lease: lease, place })
 }
 
 async fn answer(state: &Arc<State>, work: Work, upload: Upload) -> Result<Response, ApiError> {

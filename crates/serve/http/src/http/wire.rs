@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Bytes, Frame, SizeHint};
+use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
@@ -16,7 +17,7 @@ use tokio::time::{Sleep, sleep};
 use super::access::Entry;
 use crate::reply::Pieces;
 
-pub type Turn = Rc<Cell<Phase>>;
+pub type Progress = Rc<Cell<Phase>>;
 type Content = Either<Full<Bytes>, Pieces>;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -32,37 +33,50 @@ pub enum Phase {
 pub struct Reply {
     pub body: Content,
     /// `None` where the connection ends with this reply.
-    pub turn: Option<Turn>,
+    pub progress: Option<Progress>,
     pub _entry: Entry,
 }
 
 pub struct Wire<'a> {
     stream: &'a mut TcpStream,
-    /// Taken from the socket already, along with an earlier request.
-    unread: Bytes,
-    turn: Turn,
+    /// What is left of the request. Whatever follows it stays in the socket.
+    unread_bytes: usize,
+    progress: Progress,
     patience: Duration,
     /// Runs while the client takes nothing, since its reply holds memory that others may be waiting for.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a> Wire<'a> {
-    pub fn new(stream: &'a mut TcpStream, unread: Bytes, turn: Turn, patience: Duration) -> Self {
-        Self { stream, unread, turn, patience, stall: None }
-    }
-
-    pub fn into_unread(self) -> Bytes {
-        self.unread
+    pub fn new(
+        stream: &'a mut TcpStream,
+        request_bytes: Option<usize>,
+        progress: Progress,
+        patience: Duration,
+    ) -> Self {
+        Self { stream, unread_bytes: request_bytes.unwrap_or(usize::MAX), progress, patience, stall: None }
     }
 }
 
 impl AsyncRead for Wire<'_> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            return Pin::new(&mut *self.stream).poll_read(context, buffer);
+        // Past the request, hyper reads only to learn whether the client has gone.
+        if self.unread_bytes == 0 {
+            let next = ready!(self.stream.poll_peek(context, &mut ReadBuf::new(&mut [0])))?;
+            return if next == 0 { Poll::Ready(Ok(())) } else { Poll::Pending };
         }
-        let bytes = self.unread.len().min(buffer.remaining());
-        buffer.put_slice(&self.unread.split_to(bytes));
+        let part = buffer.initialize_unfilled_to(self.unread_bytes.min(buffer.remaining()));
+        // The socket is read before the runtime is asked, which was told that what had arrived was not yet enough.
+        let bytes = match rustix::io::read(&*self.stream, &mut *part) {
+            Err(Errno::AGAIN) => {
+                let mut part = ReadBuf::new(part);
+                ready!(Pin::new(&mut *self.stream).poll_read(context, &mut part))?;
+                part.filled().len()
+            }
+            bytes => bytes?,
+        };
+        buffer.advance(bytes);
+        self.unread_bytes -= bytes;
         Poll::Ready(Ok(()))
     }
 }
@@ -89,8 +103,8 @@ impl AsyncWrite for Wire<'_> {
 
     /// hyper flushes once its own buffer is empty, and a TCP socket has nothing more to do.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        if self.turn.get() == Phase::Written {
-            self.turn.set(Phase::Sent);
+        if self.progress.get() == Phase::Written {
+            self.progress.set(Phase::Sent);
         }
         Poll::Ready(Ok(()))
     }
@@ -119,6 +133,8 @@ impl Body for Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        self.turn.iter().for_each(|turn| turn.set(Phase::Written));
+        if let Some(progress) = &self.progress {
+            progress.set(Phase::Written);
+        }
     }
 }

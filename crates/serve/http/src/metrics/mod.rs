@@ -50,7 +50,7 @@ pub fn page(state: Arc<State>, format: Exposition) -> Pieces {
         let (mut registry, mut text) = (Registry::with_labels(labels.into_iter()), String::new());
         register_engine(&mut registry, &state);
         state.metrics.requests.register(&mut registry);
-        register_memory(&mut registry, &(state.config.memory)());
+        register_memory(&mut registry, &state.memory());
         prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
         for line in format.lines(&text) {
             out.raw(&line);
@@ -67,10 +67,10 @@ fn register_engine(registry: &mut Registry, state: &State) {
         (
             "vllm:num_requests_waiting",
             "Sequences that wait for one",
-            stats.waiting as f64 + state.replies.waiting() as f64,
+            stats.waiting as f64 + (state.replies.waiting() + state.places.waiting()) as f64,
         ),
         ("vllm:kv_cache_usage_perc", "The share of the KV cache that sequences hold, from 0 to 1", used_share),
-        ("plimsoll:open_requests", "Requests in any stage, from upload to reply", state.open_requests() as f64),
+        ("plimsoll:open_requests", "Requests in any stage, from upload to reply", state.places.open() as f64),
     ];
     gauges.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstGauge::new(value)));
     let counters = [
@@ -80,6 +80,11 @@ fn register_engine(registry: &mut Registry, state: &State) {
         ("vllm:num_preemptions", "Times that a sequence gave up its pages", stats.preemptions),
         ("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache", stats.prompt_tokens),
         ("vllm:prefix_cache_hits", "Tokens found there", stats.prefix_hit_tokens),
+        (
+            "plimsoll:helper_exits",
+            "Helper processes that have ended",
+            state.fences().map(|it| it.endings()).iter().sum(),
+        ),
     ];
     counters.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstCounter::new(value)));
     registry.register("vllm:request_success", "Choices that ran to their end", metrics.finished.clone());

@@ -30,6 +30,8 @@ pub struct Job {
     pub stops: Stops,
     pub syntax: Arc<Syntax>,
     pub format: Format,
+    /// Until it has been compiled.
+    pub grammar: Option<crate::grammar::Source>,
 }
 
 pub struct Prompt {

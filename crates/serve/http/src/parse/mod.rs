@@ -153,7 +153,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
     let call_bytes = CALL_BYTES_PER_TOKEN * prompts[0].request.max_tokens as usize;
     syntax.call_bytes_max = call_bytes.clamp(CALL_BYTES_MIN, CALL_BYTES_MAX);
     let Options { seeded, n, stops, format, constraint, .. } = options;
-    let mut job = Job { prompts, seeded, n: n as usize, stops, syntax: syntax.into(), format };
+    let mut job = Job { prompts, seeded, n: n as usize, stops, syntax: syntax.into(), format, grammar: None };
     if let Some(constraint) = constraint {
         job.constrain(constraint, text, limits)?;
     }

@@ -76,6 +76,7 @@ pub fn chat(
     };
     let mut prompt = template.render(&variables, limits.prompt_bytes()).map_err(|error| match error {
         RenderError::TooLong => prompt::too_many_bytes(limits),
+        RenderError::Fenced(breach) => crate::worker::refusal(name, &breach),
         RenderError::Failed(error) => {
             ApiError::field(name, format_args!("cannot go into the model's template: {error}"))
         }

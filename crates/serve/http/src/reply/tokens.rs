@@ -5,13 +5,13 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::body::{Out, Pieces};
-use crate::front_end::{Place, State};
+use crate::front_end::State;
 use crate::parse::{Found, Lookup};
 use crate::pool::Lease;
 use crate::text::{Spellings, Utf8Stream};
 
 /// `claims` pay for `found`, and are held until it has been sent.
-pub fn found(state: Arc<State>, lookup: Lookup, found: Found, claims: (Lease, Place)) -> Pieces {
+pub fn found(state: Arc<State>, lookup: Lookup, found: Found, claims: Lease) -> Pieces {
     Pieces::new(|out| async move {
         let Found { tokens, with_names } = found;
         match lookup {

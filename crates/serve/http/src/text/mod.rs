@@ -3,6 +3,7 @@
 mod capabilities;
 mod cuts;
 mod defaults;
+mod jinja;
 mod spelling;
 mod template;
 mod tojson;
@@ -10,18 +11,20 @@ mod tokenizer;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use plimsoll_fence::Fence;
 use serde_json::{Map, Value};
 
 pub(crate) use self::capabilities::{Capabilities, EFFORTS};
 pub use self::defaults::GenerationConfig;
+pub(crate) use self::jinja::render_message;
 pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
 pub(crate) use self::tojson::dumps;
 pub(crate) use self::tokenizer::{EncodeError, Tokenizer};
-use crate::LoadError;
-use crate::grammar::Vocabulary;
+use crate::grammar::Grammars;
+use crate::{Limits, LoadError, helpers};
 
 pub(crate) type Object = Map<String, Value>;
 type Fetch<'a> = &'a dyn Fn(&str) -> Result<Option<PathBuf>, String>;
@@ -33,7 +36,9 @@ const FILE_BYTES_MAX: u64 = 1 << 30;
 pub struct Text {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) spellings: Spellings,
-    pub(crate) vocabulary: OnceLock<Arc<Vocabulary>>,
+    /// The text helper.
+    pub(crate) fence: Arc<Fence>,
+    pub(crate) grammars: Grammars,
     /// Or why there is none. Completions need no template, so that is no reason not to start.
     template: Result<Template, String>,
     /// For conversations with tools, where the model has a template of their own.
@@ -52,7 +57,8 @@ pub struct Text {
 impl Text {
     /// Loads a model's text files. `file` gives the path of the file with a name, or `None` if the model lacks it.
     /// `config` is its `config.json`.
-    pub fn load(file: Fetch, config: &Value) -> Result<Self, LoadError> {
+    pub fn load(file: Fetch, config: &Value, limits: &Limits) -> Result<Self, LoadError> {
+        let fence = helpers::start_text(limits)?;
         let mut tokenizer = read(file, "tokenizer.json", Tokenizer::from_json)?.ok_or(LoadError::NoTokenizer)?;
         let settings = read_object(file, "tokenizer_config.json")?;
         let defaults = defaults::of_model(read_object(file, "generation_config.json")?);
@@ -68,16 +74,18 @@ impl Text {
         }
 
         let compile = |source: String| {
-            Template::compile(&source, special_tokens.clone())
+            Template::compile(fence.clone(), &source, special_tokens.clone())
                 .map_err(|error| format!("this model's chat template does not compile ({error})"))
                 .inspect_err(|reason| tracing::warn!("{reason}; chats that need it will be refused"))
         };
         let [template, tool_template] = template_sources(file, &settings)?.map(|source| source.map(compile));
+        fence.health().map_err(LoadError::Helper)?;
         let spellings = tokenizer.spellings();
         tokenizer.find_cuts(&spellings);
         let mut text = Self {
+            grammars: Grammars::start(&spellings, &eos_tokens, limits)?,
+            fence,
             spellings,
-            vocabulary: OnceLock::new(),
             tokenizer,
             template: template.unwrap_or_else(|| Err(NO_TEMPLATE.to_owned())),
             tool_template,
@@ -105,7 +113,7 @@ impl Text {
 
     /// Replaces the model's chat template. The error says why `source` does not compile.
     pub fn set_template(&mut self, source: &str) -> Result<(), String> {
-        let template = Template::compile(source, self.special_tokens.clone());
+        let template = Template::compile(self.fence.clone(), source, self.special_tokens.clone());
         self.template = Ok(template.map_err(|error| error.to_string())?);
         self.tool_template = None;
         self.stop_at_end_of_turn();

@@ -1,152 +1,61 @@
-//! Chat templates, in the dialect of Jinja that transformers renders.
+//! A chat template, as the server holds it. The text helper renders it, in `jinja`.
 
-use std::io;
+use std::sync::Arc;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter, filters};
+use plimsoll_fence::{Breach, Fence};
+use serde::{Deserialize, Serialize};
 
-use super::tojson::{float, tojson};
 use super::{Capabilities, Object};
 
-const NAME: &str = "chat template";
-/// Instructions for one rendering: enough for any conversation, and an end to a template that would not end.
-const FUEL: u64 = 20_000_000;
-
 pub struct Template {
-    environment: Environment<'static>,
+    fence: Arc<Fence>,
+    source: String,
+    /// As JSON.
+    globals: String,
     pub capabilities: Capabilities,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum RenderError {
+    #[error("its output is too long")]
     TooLong,
-    Failed(Error),
+    #[error("{0}")]
+    Failed(String),
+    #[error("it {0}")]
+    #[serde(skip)]
+    Fenced(Breach),
+}
+
+/// The start of a message to the helper. The variables follow as JSON; without them, the source is only compiled.
+#[derive(Serialize, Deserialize)]
+pub struct Rendering<'a> {
+    pub source: &'a str,
+    pub globals: &'a str,
+    pub bytes_max: usize,
 }
 
 impl Template {
-    pub fn compile(source: &str, globals: Object) -> Result<Self, Error> {
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
-        environment.set_debug(false);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
-        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-        environment.add_filter("string", |state: &State, value: &Value| filters::string(state, &as_python(value)));
-        environment.set_formatter(|output, state, value| escape_formatter(output, state, &as_python(value)));
-        environment.add_function("raise_exception", raise_exception);
-        environment.add_function("strftime_now", strftime_now);
-        for (name, value) in globals {
-            environment.add_global(name, Serde(value));
-        }
-        environment.add_template_owned(NAME, standardise(source))?;
-        let template = Self { environment, capabilities: Capabilities::default() };
-        Ok(Self { capabilities: Capabilities::of(&template, source), ..template })
+    pub fn compile(fence: Arc<Fence>, source: &str, globals: Object) -> Result<Self, RenderError> {
+        let (source, globals) = (source.to_owned(), serde_json::Value::from(globals).to_string());
+        let template = Self { fence, source, globals, capabilities: Capabilities::default() };
+        template.call(template.message(0))?;
+        Ok(Self { capabilities: Capabilities::of(&template, &template.source), ..template })
     }
 
-    pub fn render(&self, variables: &impl serde::Serialize, bytes_max: usize) -> Result<String, RenderError> {
-        let variables = serde_json::to_value(variables)
-            .map_err(|error| RenderError::Failed(Error::new(ErrorKind::BadSerialization, error.to_string())))?;
-        let mut output = Bounded { bytes: Vec::new(), bytes_max, overflowed: false };
-        let template = self.environment.get_template(NAME).map_err(RenderError::Failed)?;
-        match template.render_captured_to(Serde(&variables), &mut output) {
-            Ok(_) => Ok(String::from_utf8_lossy(&output.bytes).into_owned()),
-            Err(_) if output.overflowed => Err(RenderError::TooLong),
-            Err(error) => Err(RenderError::Failed(error)),
-        }
-    }
-}
-
-/// Jinja reads every line ending as `\n`. The `generation` block only marks text for training.
-fn standardise(source: &str) -> String {
-    let mut source = source.replace("\r\n", "\n");
-    for opening in ["{% ", "{%- "] {
-        for (tag, plain) in [("generation ", "if true "), ("endgeneration ", "endif ")] {
-            source = source.replace(&format!("{opening}{tag}"), &format!("{opening}{plain}"));
-        }
-    }
-    source
-}
-
-/// A value that prints as it does in Python.
-fn as_python(value: &Value) -> Value {
-    let number = (value.is_number() && !value.is_integer()).then(|| f64::try_from(value.clone()).ok());
-    number.flatten().map_or_else(|| value.clone(), |number| float(number).into())
-}
-
-fn raise_exception(message: String) -> Result<String, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
-}
-
-fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now()).or_else(|error| raise_exception(error.to_string()))
-}
-
-struct Bounded {
-    bytes: Vec<u8>,
-    bytes_max: usize,
-    overflowed: bool,
-}
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.overflowed |= self.bytes.len() + bytes.len() > self.bytes_max;
-        if self.overflowed { Err(io::ErrorKind::FileTooLarge.into()) } else { self.bytes.write(bytes) }
+    pub fn render(&self, variables: &impl Serialize, bytes_max: usize) -> Result<String, RenderError> {
+        let mut message = self.message(bytes_max);
+        serde_json::to_writer(&mut message, variables).map_err(|error| RenderError::Failed(error.to_string()))?;
+        self.call(message)
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn render(source: &str) -> Result<String, RenderError> {
-        let variables = json!({"v": {"b": "<é🙂>", "a": [1, 2.5, null], "c": {}}});
-        Template::compile(source, Object::new()).unwrap().render(variables.as_object().unwrap(), 200)
+    fn message(&self, bytes_max: usize) -> Vec<u8> {
+        let rendering = Rendering { source: &self.source, globals: &self.globals, bytes_max };
+        postcard::to_allocvec(&rendering).expect("texts and a number can be written")
     }
 
-    #[test]
-    fn templates_render_as_in_python() {
-        let cases = [
-            ("  {% if true %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
-            ("{{ ' a b '.strip().split(' ')[1].upper() }}", "B"),
-            ("{% generation %}x{%- endgeneration %}", "x"),
-            ("{% for i in [1, 2] %}{{ i }}{% break %}{% endfor %}", "1"),
-            (
-                "{{ none is iterable }} {{ v.a is iterable }} {{ v.a[2] }} {{ v.a | string }}",
-                "False True None [1, 2.5, None]",
-            ),
-            ("{{ 0.00001 }} {{ 1e16 | string }} {{ [1e-7, 1.0] | tojson }}", "1e-05 1e+16 [1e-07, 1.0]"),
-            (
-                "{% set n = namespace(l=[]) %}{% for i in v.a[::-1] %}{% set n.l = n.l + [loop.nextitem] %}{% endfor %}{{ n.l[0] }}",
-                "2.5",
-            ),
-            (
-                "{% macro m(x) %}{{ x is mapping }}{% endmacro %}{% for k, x in v.items() if k != 'b' %}{{ k ~ m(x) }}{% endfor %}",
-                "aFalsecTrue",
-            ),
-            ("{{ [v, {'b': 1}] | selectattr('b', 'equalto', 1) | list | length }}{{ v.get('x', 2) }}", "12"),
-            ("{{ strftime_now('%Y') | length }}", "4"),
-            ("{{ v | tojson }}", r#"{"b": "<é🙂>", "a": [1, 2.5, null], "c": {}}"#),
-            ("{{ v.b | tojson(ensure_ascii=true) }}", r#""<\u00e9\ud83d\ude42>""#),
-            ("{{ v | tojson(sort_keys=true, separators=[',', ':']) }}", r#"{"a":[1,2.5,null],"b":"<é🙂>","c":{}}"#),
-            ("{{ [v.c, [1]] | tojson(indent=2) }}", "[\n  {},\n  [\n    1\n  ]\n]"),
-        ];
-        for (source, expected) in cases {
-            assert_eq!(render(source).unwrap(), expected, "{source}");
-        }
-    }
-
-    #[test]
-    fn output_is_bounded_and_exceptions_keep_their_words() {
-        assert!(matches!(render("{% for i in range(201) %}x{% endfor %}"), Err(RenderError::TooLong)));
-        let raised = render("{{ raise_exception('roles must alternate') }}");
-        assert!(matches!(raised, Err(RenderError::Failed(error)) if error.to_string().contains("must alternate")));
+    fn call(&self, message: Vec<u8>) -> Result<String, RenderError> {
+        let reply = self.fence.call(&message).map_err(RenderError::Fenced)?;
+        drop(message);
+        postcard::from_bytes(&reply).expect("the helper sends a result")
     }
 }

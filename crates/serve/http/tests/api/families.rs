@@ -110,15 +110,11 @@ fn harmonys_answer_gets_its_header_between_the_thoughts_and_the_constraint() {
     let server = start(HARMONY);
     let more = json!({"chat_template_kwargs": {}, "structured_outputs": {"choice": ["yes"]}});
     assert_eq!(server.json(CHAT, request(CHAT, more)).0, 200);
-    let mut guide = server.engine.last.lock().unwrap().take().unwrap().grammar.unwrap().guide(99);
-    for token in "why<|end|>".bytes() {
-        assert!(guide.mask().unwrap().is_some_and(|mask| mask.allows(token.into()) && !mask.allows(256)));
-        guide.accept(token.into()).unwrap();
+    let (thought, rest) = ("why<|end|>", "<|start|>assistant<|channel|>final<|message|>yes");
+    let output: Vec<_> = thought.bytes().chain(rest.bytes()).map(u32::from).chain([256]).collect();
+    for (length, &token) in output.iter().enumerate() {
+        let mask = crate::fixture::mask_after(&server, output[..length].iter().copied()).unwrap();
+        let allowed = Vec::from_iter((0..LIMITS.vocab as u32).filter(|&it| mask.allows(it)));
+        assert!(if length < thought.len() { !mask.allows(256) } else { allowed == [token] }, "after {length}");
     }
-    for token in "<|start|>assistant<|channel|>final<|message|>yes".bytes().map(u32::from) {
-        let mask = guide.mask().unwrap().unwrap();
-        assert_eq!(Vec::from_iter((0..LIMITS.vocab as u32).filter(|&it| mask.allows(it))), [token]);
-        guide.accept(token).unwrap();
-    }
-    assert!(guide.mask().unwrap().unwrap().allows(256));
 }

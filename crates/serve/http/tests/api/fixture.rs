@@ -6,11 +6,17 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use plimsoll_http::{Access, Caps, Config, FrontEnd, Limits, ServeError, Text};
-use plimsoll_request::{Candidate, Engine, Event, Finish, Logprobs, Request, Sink, Stats, Stopped, Ticket};
+use plimsoll_request::{Candidate, Engine, Event, Finish, Logprobs, Mask, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
 pub const LIMITS: Limits =
-    Limits { vocab: 300, weight_bytes: 0, max_model_len: 512, max_num_seqs: 4, caps: Caps::DEFAULT };
+    Limits { vocab: 300, weight_bytes: 0, max_model_len: 512, max_num_seqs: 4, kv_tokens: 512, caps: Caps::DEFAULT };
+
+/// This program is its servers' helper too.
+#[ctor::ctor(unsafe)]
+fn before_main() {
+    plimsoll_http::run_if_helper();
+}
 
 /// A prompt that starts with `~` gets no answer, and its sink is kept.
 #[derive(Default)]
@@ -104,7 +110,7 @@ pub fn text_with(sentencepiece: bool, special_tokens: &[&str]) -> Text {
     for (name, json) in [("tokenizer", tokenizer), ("tokenizer_config", settings), ("generation_config", defaults)] {
         std::fs::write(folder.path().join(format!("{name}.json")), format!("\u{feff}{json}\r\n")).unwrap();
     }
-    Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({})).unwrap()
+    Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({}), &LIMITS).unwrap()
 }
 
 pub fn front_end(engine: Arc<Parrot>, text: Text, limits: Limits) -> FrontEnd {
@@ -121,7 +127,7 @@ pub fn config(limits: Limits) -> Config {
         seed: None,
         parsers: Default::default(),
         kv_blocks: 32,
-        memory: Box::new(|| json!({"fits": true})),
+        memory: Box::new(|_| json!({"fits": true})),
     }
 }
 
@@ -155,6 +161,12 @@ impl Server {
         (status, serde_json::from_str(&body).unwrap())
     }
 
+    pub fn gauge(&self, name: &str) -> f64 {
+        let page = receive(self.send("GET /metrics", "")).1;
+        let line = page.lines().find(|line| line.starts_with(name)).unwrap();
+        line.rsplit_once(' ').unwrap().1.parse().unwrap()
+    }
+
     pub fn open_tickets(&self) -> usize {
         Arc::strong_count(&self.engine.tickets) - 1
     }
@@ -170,6 +182,18 @@ pub fn events(stream: TcpStream) -> Vec<Value> {
     let body = receive(stream).1;
     let events = body.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
     events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+}
+
+/// The mask that follows `tokens`, each of which the last request's grammar must allow.
+pub fn mask_after(server: &Server, tokens: impl IntoIterator<Item = u32>) -> Option<Mask> {
+    let grammar = server.engine.last.lock().unwrap().as_ref().unwrap().grammar.clone().unwrap();
+    let (mut guide, mut mask) = (grammar.guide(0), grammar.first_mask());
+    for token in tokens {
+        let (sender, next) = mask.allows(token).then(std::sync::mpsc::channel)?;
+        guide.advance(token, Box::new(move |mask| sender.send(mask).unwrap()));
+        mask = next.recv().unwrap().unwrap();
+    }
+    Some(mask)
 }
 
 pub fn wait_until(condition: impl Fn() -> bool) {

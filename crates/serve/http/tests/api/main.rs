@@ -4,6 +4,7 @@ mod families;
 mod fixture;
 mod operations;
 mod tools;
+mod waiting;
 
 use std::ops::ControlFlow;
 
@@ -140,10 +141,11 @@ fn a_request_waits_for_room_and_hanging_up_cancels() {
 
 #[test]
 fn a_full_server_says_so_and_a_stopped_engine_ends_every_request() {
-    let server = Server::start(text(false));
+    let caps = plimsoll_http::Caps { queued_requests: Some(132), ..LIMITS.caps };
+    let server = Server::with(text(false), fixture::config(plimsoll_http::Limits { caps, ..LIMITS }));
     let open = |index| server.send(COMPLETE, json!({"prompt": "~", "max_tokens": 511, "stream": index == 0}));
     let mut clients: Vec<_> = (0..136).map(open).collect();
-    wait_until(|| server.open_tickets() == 136);
+    wait_until(|| server.gauge("plimsoll:open_requests") == 136.0 && server.open_tickets() == 68);
     assert_eq!((receive(open(1)).0, server.json("GET /health", "").0), (429, 200));
     *server.engine.stopped.lock().unwrap() = Some(Stopped { reason: "rank 2 stalled".into() });
     let last: Value = events(clients.remove(0)).remove(0);

@@ -165,7 +165,8 @@ fn web_pages_are_refused_and_other_clients_are_not() {
 
 #[test]
 fn metrics_count_requests_and_show_the_ledger() {
-    let memory = Box::new(|| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
+    let memory =
+        Box::new(|_: &[u32]| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
     let server = Server::with(text(false), Config { served_names: vec!["a\"\\\n".into()], memory, ..config(LIMITS) });
     server.json(COMPLETE, json!({"prompt": "abc", "n": 2, "max_tokens": 5}));
     let page = receive(server.send("GET /metrics", "")).1.replace(r#"model_name="a\"\\\n",engine="0""#, "*");

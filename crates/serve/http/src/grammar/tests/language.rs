@@ -2,19 +2,6 @@
 
 use super::*;
 
-/// Whether the bytes of `output`, as a token each, are allowed and may end it.
-fn takes(compiled: &Compiled, output: &str) -> bool {
-    follow(compiled, output).is_some_and(|mut guide| guide.mask().unwrap().is_none_or(|mask| mask.allows(END)))
-}
-
-fn follow(compiled: &Compiled, output: &str) -> Option<Box<dyn Guide>> {
-    let mut guide = compiled.guide(100);
-    for token in output.bytes().map(u32::from) {
-        guide.mask().unwrap().is_none_or(|mask| mask.allows(token)).then(|| guide.accept(token).unwrap())?;
-    }
-    Some(guide)
-}
-
 #[test]
 fn each_shape_takes_its_own_language() {
     let schema = json!({"type": "array", "items": {"type": "integer"}, "x-guidance": {"whitespace_pattern": " *"}});
@@ -40,11 +27,11 @@ fn each_shape_takes_its_own_language() {
         (grammar(nested), &["()", "(abc(abbc))"], &["(ab)", "(()"]),
         (grammar("root ::= | \"ab\" root"), &["", "abab"], &["aba"]),
     ];
-    let text = text(false);
+    let vocabulary = vocabulary();
     for (index, (shape, good, bad)) in cases.into_iter().enumerate() {
-        let compiled = compiled(&text, shape, None).unwrap();
-        good.iter().for_each(|output| assert!(takes(&compiled, output), "case {index} refuses {output:?}"));
-        bad.iter().for_each(|output| assert!(!takes(&compiled, output), "case {index} takes {output:?}"));
+        let compiled = Walker::new(&vocabulary, shape, None).unwrap();
+        good.iter().for_each(|output| assert!(compiled.takes(output), "case {index} refuses {output:?}"));
+        bad.iter().for_each(|output| assert!(!compiled.takes(output), "case {index} takes {output:?}"));
     }
 }
 
@@ -53,54 +40,53 @@ fn any_walk_through_the_masks_meets_the_schema() {
     let schema = json!({"type": "object", "required": ["name", "tags"], "additionalProperties": false, "properties": {
         "name": {"type": "string", "maxLength": 40},
         "tags": {"type": "array", "items": {"enum": ["예", " hi"]}, "minItems": 1, "maxItems": 3}}});
-    for text in [false, true].map(text) {
-        let compiled = compiled(&text, Shape::Json(schema.clone()), None).unwrap();
-        for seed in 0..20 {
-            let (mut guide, mut rng) = (compiled.guide(500), fastrand::Rng::with_seed(seed));
-            let tokens = std::iter::repeat_with(|| draw(&mut *guide, &mut rng, false).unwrap());
-            let tokens: Vec<_> = tokens.take_while(|&token| token != END).collect();
-            assert!(tokens.iter().all(|&token| token != CALL && (token as usize) < KNOWN), "seed {seed}");
-            let bytes: Vec<u8> = tokens.iter().flat_map(|&token| text.spellings.bytes(token)).copied().collect();
-            let value: Value = serde_json::from_slice(&bytes).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-            assert!(value["name"].as_str().unwrap().chars().count() <= 40, "seed {seed}");
-            assert!(value["tags"].as_array().unwrap().iter().all(|tag| tag == "예" || tag == " hi"), "seed {seed}");
-        }
+    let vocabulary = vocabulary();
+    let compiled = Walker::new(&vocabulary, Shape::Json(schema), None).unwrap();
+    for seed in 0..20 {
+        let (mut guide, mut rng) = (compiled.clone(), fastrand::Rng::with_seed(seed));
+        let tokens = std::iter::repeat_with(|| guide.draw(&mut rng));
+        let tokens: Vec<_> = tokens.take_while(|&token| token != END).collect();
+        assert!(tokens.iter().all(|&token| token != CALL && (token as usize) < KNOWN), "seed {seed}");
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| vocabulary.spelling(token)).copied().collect();
+        let value: Value = serde_json::from_slice(&bytes).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        assert!(value["name"].as_str().unwrap().chars().count() <= 40, "seed {seed}");
+        assert!(value["tags"].as_array().unwrap().iter().all(|tag| tag == "예" || tag == " hi"), "seed {seed}");
     }
 }
 
 #[test]
 fn a_mask_inside_a_string_has_just_the_tokens_that_the_parser_takes() {
-    let text = text(true);
-    let compiled = compiled(&text, Shape::Json(json!({"type": "string", "maxLength": 18})), None).unwrap();
+    let vocabulary = vocabulary();
+    let compiled = Walker::new(&vocabulary, Shape::Json(json!({"type": "string", "maxLength": 18})), None).unwrap();
     for output in ["\"", "\"0123456789abcd"] {
-        let mask = follow(&compiled, output).unwrap().mask().unwrap().unwrap();
+        let mask = compiled.follow(output).unwrap().mask();
         for token in (0..400).filter(|&token| token != 0xff) {
-            let mut guide = compiled.guide(100);
-            output.bytes().for_each(|byte| guide.accept(byte.into()).unwrap());
-            assert_eq!(mask.allows(token), guide.accept(token).is_ok(), "token {token} after {output}");
+            let mut guide = compiled.clone();
+            output.bytes().for_each(|byte| guide.read(byte.into()).unwrap());
+            assert_eq!(mask.is_allowed(token), guide.read(token).is_ok(), "token {token} after {output}");
         }
     }
 }
 
 #[test]
 fn a_grammar_may_name_a_special_token_or_wait_for_a_text() {
-    let text = text(false);
-    let mut guide = compiled(&text, grammar("start: <call> \"a\""), None).unwrap().guide(9);
+    let vocabulary = vocabulary();
+    let mut guide = Walker::new(&vocabulary, grammar("start: <call> \"a\""), None).unwrap();
     let rng = &mut fastrand::Rng::with_seed(0);
-    assert_eq!([(); 3].map(|()| draw(&mut *guide, rng, false).unwrap()), [CALL, 97, END]);
+    assert_eq!([(); 3].map(|()| guide.draw(rng)), [CALL, 97, END]);
 
-    let waiting = |after| compiled(&text, Shape::Json(json!({"const": {}})), Some(after)).unwrap();
+    let waiting = |after| Walker::new(&vocabulary, Shape::Json(json!({"const": {}})), Some(after)).unwrap();
     let thinker = waiting("</think>");
-    assert!(takes(&thinker, "so </thin </think>{}") && !takes(&thinker, "so </think>no"));
-    assert!(["", "so", "so </thin", "so </think>"].iter().all(|output| !takes(&thinker, output)));
+    assert!(thinker.takes("so </thin </think>{}") && !thinker.takes("so </think>no"));
+    assert!(["", "so", "so </thin", "so </think>"].iter().all(|output| !thinker.takes(output)));
     let word = |word| CALL + 1 + WORDS.iter().position(|&known| known == word).unwrap() as u32;
-    let mask = follow(&thinker, "</think").unwrap().mask().unwrap().unwrap();
-    assert!(mask.allows(word(" hi")) && !mask.allows(word(">{")));
+    let mask = thinker.follow("</think").unwrap().mask();
+    assert!(mask.is_allowed(word(" hi")) && !mask.is_allowed(word(">{")));
 
     for (after, token, next) in [("<call>", CALL, b'{'), (">", word(">{"), b'}')] {
-        let mut guide = waiting(after).guide(9);
-        guide.accept(token).unwrap();
-        assert!(guide.mask().unwrap().is_some_and(|mask| mask.allows(next.into()) && !mask.allows(97)), "{after}");
+        let mut guide = waiting(after);
+        guide.read(token).unwrap();
+        assert!(guide.mask().is_allowed(next.into()) && !guide.mask().is_allowed(97), "{after}");
     }
 }
 
@@ -119,9 +105,9 @@ fn a_bad_constraint_is_refused_with_its_cause() {
         (grammar("root ::= lost"), "no rule `lost`"),
         (grammar("root ::= \"a\"\n  [b"), "line 2"),
     ];
-    let text = text(false);
+    let vocabulary = vocabulary();
     for (shape, cause) in cases {
-        let complaint = compiled(&text, shape, None).unwrap_err();
+        let complaint = Walker::new(&vocabulary, shape, None).err().unwrap();
         assert!(complaint.contains(cause) && !complaint.contains("x-guidance"), "{complaint}");
     }
 }

@@ -1,0 +1,229 @@
+//! The server's side: the lanes' threads, and who is to blame when the helper ends.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use crate::exit::Cause;
+use crate::process::{Process, Spec, TICK};
+use crate::queue::{Queue, Record};
+use crate::{Allowance, Breach, Flow, Stage};
+
+/// A call that has filled the arena this often, the later times with no other such beside it, is at fault.
+const SUSPICIONS_MAX: u32 = 3;
+/// A lane that one turn has held this much longer than a call may take counts as stuck.
+const HEALTH_MARGIN: Duration = Duration::from_secs(60);
+
+type Task = Box<dyn FnMut(&Fence) -> Flow + Send>;
+
+/// A helper, and the threads that call it. Dropping it ends them, after their present turns.
+pub struct Fence {
+    shared: Arc<Shared>,
+    /// False for the one that each lane lends to its tasks.
+    is_owner: bool,
+}
+
+struct Shared {
+    spec: Spec,
+    queue: Mutex<Queue<Task>>,
+    changed: Condvar,
+    is_closed: AtomicBool,
+    process: Mutex<Option<Arc<Process>>>,
+    /// Zero while there is no helper.
+    process_id: AtomicU32,
+    start_failure: Mutex<Option<String>>,
+    endings: AtomicU64,
+}
+
+thread_local!(static LANE: Cell<(*const Shared, usize)> = const { Cell::new((ptr::null(), 0)) });
+
+impl Fence {
+    /// The helper is this program, run as `name`, and it must then call [`crate::helper::serve`]. It
+    /// starts in the background, and gets `setup` each time that it does.
+    pub fn new(name: &'static str, allowance: Allowance, setup: Vec<u8>) -> io::Result<Self> {
+        assert!(crate::helper::has_been_asked(), "a program that starts helpers must first ask whether it is one");
+        let shared = Arc::new(Shared {
+            spec: Spec { name, allowance, setup },
+            queue: Mutex::new(Queue::new(allowance.lanes)),
+            changed: Condvar::new(),
+            is_closed: AtomicBool::new(false),
+            process: Mutex::new(None),
+            process_id: AtomicU32::new(0),
+            start_failure: Mutex::new(None),
+            endings: AtomicU64::new(0),
+        });
+        let fence = Self { shared, is_owner: true };
+        for lane in 0..allowance.lanes {
+            let fence = Self { shared: fence.shared.clone(), is_owner: false };
+            thread::Builder::new().name(format!("lane-{lane}")).spawn(move || fence.serve(lane))?;
+        }
+        fence.start_helper();
+        Ok(fence)
+    }
+
+    /// Runs `task` on a lane, again and again until it is done. Its first turn should take about `expected`.
+    pub fn spawn(&self, stage: Stage, expected: Duration, task: impl FnMut(&Self) -> Flow + Send + 'static) {
+        self.queue().push(Record::new(stage, expected, Instant::now()), Box::new(task));
+        self.shared.changed.notify_one();
+    }
+
+    /// The helper's reply to a message. Outside a task, it waits for a lane, and is never interrupted.
+    pub fn call(&self, message: &[u8]) -> Result<Vec<u8>, Breach> {
+        if let Some(lane) = self.own_lane() {
+            return self.call_on(lane, message);
+        }
+        let ((sender, reply), message) = (mpsc::channel(), message.to_vec());
+        self.spawn(Stage::New, Duration::ZERO, move |fence| match fence.call(&message) {
+            Err(Breach::Interrupted) => Flow::Again(Duration::ZERO),
+            outcome => sender.send(outcome).map_or(Flow::Done, |()| Flow::Done),
+        });
+        reply.recv().unwrap_or(Err(Breach::Crash))
+    }
+
+    /// Whether a call of this task's turn has been [`Breach::Interrupted`].
+    pub fn is_interrupted(&self) -> bool {
+        self.own_lane().is_some_and(|lane| self.with_record(lane, |record| record.is_interrupted))
+    }
+
+    /// An error while the helper cannot be started, or a task does not end.
+    pub fn health(&self) -> Result<(), String> {
+        if let Some(failure) = lock(&self.shared.start_failure).clone() {
+            // A server that is out of rotation gets no request that would try again.
+            if self.queue().is_empty() {
+                self.start_helper();
+            }
+            return Err(failure);
+        }
+        let limit = self.shared.spec.allowance.call_time + HEALTH_MARGIN;
+        let is_stuck = self.queue().lanes.iter().flatten().any(|record| record.since.elapsed() > limit);
+        if is_stuck { Err(format!("a task of {} has run for over {limit:?}", self.shared.spec.name)) } else { Ok(()) }
+    }
+
+    pub fn process_id(&self) -> Option<u32> {
+        Some(self.shared.process_id.load(Relaxed)).filter(|&id| id != 0)
+    }
+
+    /// How many helpers have exited or been killed.
+    pub fn endings(&self) -> u64 {
+        self.shared.endings.load(Relaxed)
+    }
+
+    fn start_helper(&self) {
+        self.spawn(Stage::New, Duration::ZERO, |fence| fence.process().map_or(Flow::Done, |_| Flow::Done));
+    }
+
+    fn serve(&self, lane: usize) {
+        LANE.set((Arc::as_ptr(&self.shared), lane));
+        while let Some(mut task) = self.next_task(lane) {
+            let flow = catch_unwind(AssertUnwindSafe(|| task(self))).unwrap_or(Flow::Done);
+            let finished = self.queue().finish(lane, task, flow, Instant::now());
+            // Outside the lock, since what it holds may spawn another.
+            drop(finished);
+        }
+    }
+
+    fn next_task(&self, lane: usize) -> Option<Task> {
+        let mut queue = self.queue();
+        while !self.shared.is_closed.load(Relaxed) {
+            if let Some(task) = queue.start(lane, Instant::now()) {
+                if !queue.is_empty() {
+                    self.shared.changed.notify_one();
+                }
+                return Some(task);
+            }
+            // Time alone can let a task start, since it changes the pace of those that run.
+            let patience = if queue.is_empty() { Duration::MAX } else { TICK };
+            queue = self.shared.changed.wait_timeout(queue, patience).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        None
+    }
+
+    fn call_on(&self, lane: usize, message: &[u8]) -> Result<Vec<u8>, Breach> {
+        if self.with_record(lane, |record| record.is_refused) {
+            return Err(Breach::Busy);
+        }
+        let Allowance { call_bytes, call_time, .. } = self.shared.spec.allowance;
+        let asked = Instant::now();
+        let process = self.process();
+        // Waiting for the helper to start does not make a task slow.
+        self.with_record(lane, |record| record.since += asked.elapsed());
+        let (mut is_late, process) = (false, process?);
+        let reply = process.call(lane, message, |waited| {
+            is_late = waited >= call_time;
+            !is_late && !self.queue().is_blocked(Instant::now())
+        });
+        if let Ok(reply) = reply {
+            return Ok(reply);
+        }
+        let blame = self.end(&process).filter(|&(_, blamed)| blamed == lane);
+        Err(self.with_record(lane, |record| match blame {
+            _ if is_late => Breach::Time(call_time),
+            Some((Cause::OverQuota, _)) => Breach::Memory(call_bytes),
+            Some((Cause::Crashed, _)) => Breach::Crash,
+            Some((Cause::Crowded, _)) if record.suspicions + 1 >= SUSPICIONS_MAX => Breach::Memory(call_bytes),
+            Some((Cause::Crowded, _)) | None => {
+                if blame.is_some() {
+                    record.suspect();
+                }
+                record.is_interrupted = true;
+                Breach::Interrupted
+            }
+        }))
+    }
+
+    /// The helper, started if there is none. One that is killed while it starts gets a second try.
+    fn process(&self) -> Result<Arc<Process>, Breach> {
+        let (mut current, spec) = (lock(&self.shared.process), &self.shared.spec);
+        if let Some(process) = &*current {
+            return Ok(process.clone());
+        }
+        let started = Process::start(spec).or_else(|_| Process::start(spec)).map_err(|error| {
+            format!("cannot start the helper process {} ({error}); raise the limits on processes and files", spec.name)
+        });
+        *lock(&self.shared.start_failure) = started.as_ref().err().cloned();
+        let process = started.inspect_err(|failure| tracing::error!("{failure}")).map_err(Breach::Unavailable)?;
+        self.shared.process_id.store(process.id(), Relaxed);
+        Ok(current.insert(Arc::new(process)).clone())
+    }
+
+    /// No other helper starts until this one's memory is free.
+    fn end(&self, process: &Arc<Process>) -> Option<(Cause, usize)> {
+        let blame = process.end();
+        if lock(&self.shared.process).take_if(|current| Arc::ptr_eq(current, process)).is_some() {
+            self.shared.process_id.compare_exchange(process.id(), 0, Relaxed, Relaxed).ok();
+            self.shared.endings.fetch_add(1, Relaxed);
+        }
+        blame
+    }
+
+    fn own_lane(&self) -> Option<usize> {
+        let (fence, lane) = LANE.get();
+        ptr::eq(fence, Arc::as_ptr(&self.shared)).then_some(lane)
+    }
+
+    fn with_record<T>(&self, lane: usize, work: impl FnOnce(&mut Record) -> T) -> T {
+        work(self.queue().lanes[lane].as_mut().expect("the lane has a task"))
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue<Task>> {
+        lock(&self.shared.queue)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        if self.is_owner {
+            let _queue = self.queue();
+            self.shared.is_closed.store(true, Relaxed);
+            self.shared.changed.notify_all();
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,149 @@
+//! A helper, as the server holds it.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::exit::{self, Cause};
+use crate::{Allowance, wire};
+
+/// How often a waiting call looks at its deadline and at the queue.
+pub const TICK: Duration = Duration::from_millis(25);
+const START_TIME: Duration = Duration::from_secs(60);
+/// All that a helper gets of the server's environment, which holds keys and tokens.
+const VARIABLES: [&str; 4] = ["TZ", "TZDIR", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"];
+
+/// How to start one.
+pub struct Spec {
+    /// The name that the program is run under.
+    pub name: &'static str,
+    pub allowance: Allowance,
+    pub setup: Vec<u8>,
+}
+
+pub struct Process {
+    child: Mutex<Child>,
+    /// The helper exits when this closes.
+    control: UnixStream,
+    lanes: Vec<UnixStream>,
+}
+
+impl Process {
+    /// Returns once the helper is ready for calls.
+    pub fn start(spec: &Spec) -> io::Result<Self> {
+        // The link still works when an upgrade has replaced the file.
+        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+        let (control, stdin) = UnixStream::pair()?;
+        let pairs = (0..spec.allowance.lanes).map(|_| UnixStream::pair());
+        let (lanes, theirs): (Vec<_>, Vec<_>) = pairs.collect::<io::Result<_>>()?;
+        let child = Command::new(program)
+            .arg0(spec.name)
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| VARIABLES.iter().any(|kept| name == kept)))
+            .stdin(OwnedFd::from(stdin))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let process = Self { child: Mutex::new(child), control, lanes };
+        for socket in process.lanes.iter().chain([&process.control]) {
+            socket.set_read_timeout(Some(TICK))?;
+            socket.set_write_timeout(Some(TICK))?;
+        }
+        wire::send_sockets(&process.control, &theirs)?;
+        let mut control = Waiting::new(&process.control, |waited| waited < START_TIME && !process.is_suspended());
+        wire::send(&mut control, &postcard::to_allocvec(&spec.allowance).map_err(io::Error::other)?)?;
+        wire::send(&mut control, &spec.setup)?;
+        wire::receive(control)?;
+        Ok(process)
+    }
+
+    /// `goes_on` is asked at each tick, with the time waited so far.
+    pub fn call(&self, lane: usize, message: &[u8], mut goes_on: impl FnMut(Duration) -> bool) -> io::Result<Vec<u8>> {
+        let mut socket = Waiting::new(&self.lanes[lane], |waited| !self.is_suspended() && goes_on(waited));
+        wire::send(&mut socket, message)?;
+        wire::receive(socket)
+    }
+
+    /// Ends the helper, and waits until its memory is free. If it had left by itself, says which lane it blamed.
+    pub fn end(&self) -> Option<(Cause, usize)> {
+        let mut child = self.child();
+        child.kill().ok();
+        exit::decode(child.wait().ok()?.code()?)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child().id()
+    }
+
+    /// By a signal. Its calls would run out of time through no fault of their own.
+    #[allow(unsafe_code)]
+    fn is_suspended(&self) -> bool {
+        // SAFETY: all zeros is a valid `siginfo_t`, and `waitid` only fills it in.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_PID, self.id(), &mut info, libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT);
+            info.si_code == libc::CLD_STOPPED
+        }
+    }
+
+    fn child(&self) -> MutexGuard<'_, Child> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// A socket that asks at each tick whether to go on waiting. It counts ticks rather than read a clock, so that a paused
+/// container or a sleeping laptop uses up no deadline.
+struct Waiting<'a, F> {
+    socket: &'a UnixStream,
+    waited: Duration,
+    goes_on: F,
+}
+
+impl<'a, F: FnMut(Duration) -> bool> Waiting<'a, F> {
+    fn new(socket: &'a UnixStream, goes_on: F) -> Self {
+        Self { socket, waited: Duration::ZERO, goes_on }
+    }
+
+    fn retry(&mut self, mut transfer: impl FnMut(&UnixStream) -> io::Result<usize>) -> io::Result<usize> {
+        loop {
+            match transfer(self.socket) {
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                outcome => return outcome,
+            }
+            self.waited += TICK;
+            if !(self.goes_on)(self.waited) {
+                return Err(ErrorKind::TimedOut.into());
+            }
+        }
+    }
+}
+
+impl<F: FnMut(Duration) -> bool> Read for Waiting<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.retry(|mut socket| socket.read(buffer))
+    }
+}
+
+impl<F: FnMut(Duration) -> bool> Write for Waiting<'_, F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        self.retry(|mut socket| socket.write_vectored(slices))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! The server's side of a grammar: its source and each choice's tokens, from which the helper can make any mask again.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use plimsoll_fence::{Breach, Fence, Flow, Stage};
+use plimsoll_request::{Failure, Grammar, Guide, Mask, MaskReply, Request};
+use tokio::sync::OnceCell;
+
+use super::protocol::{Answer, Output, Question, Recipe, Setup, encode};
+use crate::text::Spellings;
+use crate::worker::on_lane;
+use crate::{ApiError, Limits, helpers};
+
+/// The structures and small allocations that come with a grammar, and with each guide.
+const GRAMMAR_BYTES: usize = 1024;
+const GUIDE_BYTES: usize = 384;
+
+/// A constraint that has not been compiled.
+pub struct Source {
+    field: &'static str,
+    recipe: Box<[u8]>,
+}
+
+/// The grammars of the open requests. Those with the same source are one.
+pub struct Grammars {
+    pub fence: Arc<Fence>,
+    /// The keys are secret, so that nobody can compose a source that lands on another's.
+    hashers: [RandomState; 2],
+    open: Mutex<BTreeMap<u128, Weak<Shared>>>,
+}
+
+struct Shared {
+    fence: Arc<Fence>,
+    key: u128,
+    source: Source,
+    first_mask: OnceCell<Result<Mask, ApiError>>,
+    books: Mutex<Books>,
+}
+
+/// A grammar has one task at a time, so however many choices it has, it takes one lane and one turn.
+#[derive(Default)]
+struct Books {
+    asked: VecDeque<Weak<Choice>>,
+    has_task: bool,
+    last_mask_time: Duration,
+    slots: usize,
+    free_slots: BTreeSet<usize>,
+}
+
+struct Compiled {
+    shared: Arc<Shared>,
+    first_mask: Mask,
+}
+
+struct Choice {
+    id: u64,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    tokens: Vec<u32>,
+    slot: Option<usize>,
+    reply: Option<MaskReply>,
+}
+
+struct RemoteGuide {
+    shared: Arc<Shared>,
+    choice: Arc<Choice>,
+}
+
+enum Fault {
+    Breach(Breach),
+    Complaint(String),
+}
+
+impl Source {
+    pub(super) fn new(field: &'static str, recipe: &Recipe) -> Self {
+        Self { field, recipe: serde_json::to_vec(recipe).expect("a recipe is JSON").into() }
+    }
+
+    /// The most that the server holds for it, and for the guides and masks of these requests.
+    pub fn reserved_bytes<'a>(&self, requests: impl Iterator<Item = &'a Request>, vocab: usize) -> usize {
+        let mask = vocab / 8 + 32;
+        let guides = |request: &Request| {
+            request.choices as usize * (GUIDE_BYTES + mask + size_of::<u32>() * request.max_tokens as usize)
+        };
+        GRAMMAR_BYTES + self.recipe.len() + mask + requests.map(guides).sum::<usize>()
+    }
+}
+
+impl Grammars {
+    /// `ends` are the tokens that end a text, which count as special.
+    pub fn start(spellings: &Spellings, ends: &[u32], limits: &Limits) -> io::Result<Self> {
+        let token = |token| (spellings.bytes(token), spellings.is_special(token) || ends.contains(&token));
+        let tokens = (0..limits.vocab as u32).map(token).collect();
+        let mut setup = encode(&Setup { cache_bytes: helpers::grammar_cache_bytes(limits), tokens });
+        setup.shrink_to_fit();
+        Ok(Self { fence: helpers::start_grammar(limits, setup)?, hashers: Default::default(), open: Mutex::default() })
+    }
+
+    /// Only requests with the same `salt` share a compiled grammar, since its speed would show who has sent what.
+    pub async fn compile(&self, source: Source, salt: u64) -> Result<Arc<dyn Grammar>, ApiError> {
+        let shared = self.share(source, salt);
+        let first_mask = shared.first_mask.get_or_init(async || {
+            let shared = shared.clone();
+            let ask = move || shared.ask_in_full(None).map_err(|fault| shared.error(fault));
+            on_lane(&self.fence, Duration::ZERO, ask).await?
+        });
+        Ok(Arc::new(Compiled { first_mask: first_mask.await.clone()?, shared }))
+    }
+
+    fn share(&self, source: Source, salt: u64) -> Arc<Shared> {
+        let [low, high] = self.hashers.each_ref().map(|hasher| hasher.hash_one((salt, source.field, &source.recipe)));
+        let (key, mut open) = (u128::from(high) << 64 | u128::from(low), lock(&self.open));
+        open.retain(|_, shared| shared.strong_count() > 0);
+        open.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (fence, first_mask, books) = (self.fence.clone(), OnceCell::new(), Mutex::default());
+            let shared = Arc::new(Shared { fence, key, source, first_mask, books });
+            open.insert(key, Arc::downgrade(&shared));
+            shared
+        })
+    }
+}
+
+impl Shared {
+    /// One turn on a lane: the mask of the choice that has waited longest.
+    fn take_turn(&self) -> Flow {
+        let next = lock(&self.books).asked.pop_front();
+        if let Some(choice) = next.as_ref().and_then(Weak::upgrade) {
+            match self.next_mask(&choice) {
+                Err(Fault::Breach(Breach::Interrupted)) => lock(&self.books).asked.push_front(Arc::downgrade(&choice)),
+                outcome => {
+                    let reply = lock(&choice.progress).reply.take().expect("the choice has asked");
+                    reply(outcome.map_err(|fault| self.failure(fault)));
+                }
+            }
+        }
+        let mut books = lock(&self.books);
+        books.has_task = !books.asked.is_empty();
+        if books.has_task { Flow::Again(books.last_mask_time) } else { Flow::Done }
+    }
+
+    fn next_mask(&self, choice: &Choice) -> Result<Mask, Fault> {
+        let output = |is_whole: bool| {
+            let Progress { tokens, slot, .. } = &*lock(&choice.progress);
+            let known = if is_whole { 0 } else { tokens.len() - 1 };
+            let slot = slot.expect("a choice that has asked has a slot");
+            Output { slot, choice: choice.id, known, tokens: tokens[known..].to_vec() }
+        };
+        let began = Instant::now();
+        let Some(mask) = self.ask(None, Some(output(false)))? else { return self.ask_in_full(Some(output(true))) };
+        lock(&self.books).last_mask_time = began.elapsed();
+        Ok(mask)
+    }
+
+    fn ask_in_full(&self, output: Option<Output>) -> Result<Mask, Fault> {
+        Ok(self.ask(Some(&self.source.recipe), output)?.expect("the helper has been told everything"))
+    }
+
+    fn ask(&self, recipe: Option<&[u8]>, output: Option<Output>) -> Result<Option<Mask>, Fault> {
+        let answer = self.fence.call(&encode(&Question { key: self.key, recipe, output })).map_err(Fault::Breach)?;
+        match postcard::from_bytes(&answer).expect("the helper sends answers") {
+            Answer::Mask(bytes) => {
+                Ok(Some(Mask(bytes.as_chunks().0.iter().map(|&it| u32::from_ne_bytes(it)).collect())))
+            }
+            Answer::Unknown => Ok(None),
+            Answer::Complaint(complaint) => Err(Fault::Complaint(complaint.to_owned())),
+        }
+    }
+
+    fn error(&self, fault: Fault) -> ApiError {
+        match fault {
+            Fault::Breach(breach) => crate::worker::refusal(self.source.field, &breach),
+            Fault::Complaint(complaint) => ApiError::field(self.source.field, complaint),
+        }
+    }
+
+    fn failure(&self, fault: Fault) -> Failure {
+        match fault {
+            Fault::Breach(breach @ (Breach::Busy | Breach::Unavailable(_))) => Failure::Server(breach.to_string()),
+            fault => Failure::Request(self.error(fault).to_string()),
+        }
+    }
+}
+
+impl Grammar for Compiled {
+    fn first_mask(&self) -> Mask {
+        self.first_mask.clone()
+    }
+
+    fn guide(&self, max_tokens: usize) -> Box<dyn Guide> {
+        static CHOICES: AtomicU64 = AtomicU64::new(0);
+        let progress = Mutex::new(Progress { tokens: Vec::with_capacity(max_tokens), slot: None, reply: None });
+        let choice = Arc::new(Choice { id: CHOICES.fetch_add(1, Ordering::Relaxed), progress });
+        Box::new(RemoteGuide { shared: self.shared.clone(), choice })
+    }
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Compiled").finish_non_exhaustive()
+    }
+}
+
+impl Guide for RemoteGuide {
+    fn advance(&mut self, token: u32, reply: MaskReply) {
+        let (mut books, mut progress) = (lock(&self.shared.books), lock(&self.choice.progress));
+        progress.tokens.push(token);
+        progress.reply = Some(reply);
+        progress.slot.get_or_insert_with(|| {
+            books.free_slots.pop_first().unwrap_or_else(|| {
+                books.slots += 1;
+                books.slots
+            })
+        });
+        books.asked.push_back(Arc::downgrade(&self.choice));
+        let (needs_task, expected) = (!std::mem::replace(&mut books.has_task, true), books.last_mask_time);
+        // The lane that wakes takes both locks.
+        drop((books, progress));
+        if needs_task {
+            // Weak, so that a task in the queue keeps nothing that its requests have stopped paying for.
+            let shared = Arc::downgrade(&self.shared);
+            let turn = move |_: &Fence| shared.upgrade().map_or(Flow::Done, |shared| shared.take_turn());
+            self.shared.fence.spawn(Stage::Running, expected, turn);
+        }
+    }
+}
+
+impl Drop for RemoteGuide {
+    fn drop(&mut self) {
+        let slot = lock(&self.choice.progress).slot;
+        lock(&self.shared.books).free_slots.extend(slot);
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,59 @@
+//! What the server and the grammar helper say to each other.
+
+use serde::{Deserialize, Serialize};
+
+use super::Shape;
+
+/// The helper's first message.
+#[derive(Serialize, Deserialize)]
+pub struct Setup<'a> {
+    pub cache_bytes: u64,
+    /// For each token, its bytes and whether it is special.
+    #[serde(borrow)]
+    pub tokens: Vec<(&'a [u8], bool)>,
+}
+
+/// All that a grammar's masks depend on. It travels as JSON, since it may hold a schema.
+#[derive(Serialize, Deserialize)]
+pub struct Recipe {
+    pub shape: Shape,
+    pub after: Option<String>,
+    /// The tokens between `after` and the shape.
+    pub bridge: Vec<u32>,
+    pub stop_tokens: Vec<u32>,
+}
+
+/// Asks for a mask. The server first sends only what is new, and everything if the answer is [`Answer::Unknown`].
+#[derive(Serialize, Deserialize)]
+pub struct Question<'a> {
+    /// Names the recipe.
+    pub key: u128,
+    #[serde(borrow)]
+    pub recipe: Option<&'a [u8]>,
+    /// `None` asks for the first mask.
+    pub output: Option<Output>,
+}
+
+/// The end of one choice's output.
+#[derive(Serialize, Deserialize)]
+pub struct Output {
+    /// Where the helper keeps its parser. A choice that has ended leaves its slot to a later one.
+    pub slot: usize,
+    pub choice: u64,
+    /// Tokens before these, which the helper has been told.
+    pub known: usize,
+    pub tokens: Vec<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer<'a> {
+    /// Its words, in this machine's byte order.
+    Mask(&'a [u8]),
+    Unknown,
+    /// It continues a sentence that starts with the field's name.
+    Complaint(&'a str),
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(message).expect("these types have no part that can fail")
+}

@@ -1,0 +1,164 @@
+//! The limited places for requests that have buffers, and the queue of those that wait in their sockets.
+//!
+//! A large upload takes room for its body first, and then a place. Any other request takes a place, and then room.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hyper::StatusCode;
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+
+use super::arrival::Body;
+use crate::budget::{QUEUE_BYTES, QUEUED_BYTES, SMALL_BODY_BYTES, SPARE_PLACES, WHOLE_BODIES_BYTES};
+use crate::pool::{Counted, Lease, Pool};
+use crate::{ApiError, Limits};
+
+pub struct Places {
+    limits: Limits,
+    places: Semaphore,
+    /// For requests that are answered at once, so that a full server still answers `/health`, and says 429.
+    spare: Semaphore,
+    /// What the sockets hold of requests that wait for a place, and of uploads that wait for room.
+    queue: Pool,
+    upload_queue: Pool,
+    whole_bodies: Pool,
+    uploads: Pool,
+    /// Room for one more upload, which goes to the newest. So it does not wait for each stalled one to be found out.
+    express: Pool,
+    express_freed: Arc<Notify>,
+    open: AtomicUsize,
+    waiting: AtomicUsize,
+    waiting_uploads: AtomicUsize,
+}
+
+/// Held until the reply has left.
+pub struct Place<'a> {
+    _permit: SemaphorePermit<'a>,
+    _open: Option<Counted<'a>>,
+}
+
+/// Pays for a body, until it has been parsed.
+#[derive(Default)]
+pub struct BodyRoom {
+    pub bytes: usize,
+    lease: Option<Lease>,
+    freed: Option<Arc<Notify>>,
+}
+
+impl Places {
+    pub fn new(limits: Limits) -> Self {
+        let body_bytes = limits.upload_bytes();
+        Self {
+            limits,
+            places: Semaphore::new(limits.places()),
+            spare: Semaphore::new(SPARE_PLACES),
+            queue: Pool::new(QUEUE_BYTES),
+            upload_queue: Pool::new(QUEUE_BYTES),
+            whole_bodies: Pool::new(WHOLE_BODIES_BYTES),
+            uploads: Pool::new(limits.uploads_bytes() - body_bytes),
+            express: Pool::new(body_bytes),
+            express_freed: Arc::default(),
+            open: AtomicUsize::new(0),
+            waiting: AtomicUsize::new(0),
+            waiting_uploads: AtomicUsize::new(0),
+        }
+    }
+
+    /// Waits for a request's turn. One that is refused gets a place too, in which to be told.
+    pub async fn take(&self, body: Body) -> (Place<'_>, Result<BodyRoom, ApiError>) {
+        let room = match body {
+            Body::Unwanted => Ok(BodyRoom::default()),
+            Body::Late => Err(self.late()),
+            Body::Whole(_) | Body::Streamed(_) => match self.take_with_room(body).await {
+                Ok((place, room)) => return (place, Ok(room)),
+                Err(refusal) => Err(refusal),
+            },
+        };
+        (Place { _permit: self.spare.acquire().await.expect("it is never closed"), _open: None }, room)
+    }
+
+    /// Requests with a body, from their arrival to the end of their replies.
+    pub fn open(&self) -> usize {
+        self.open.load(Relaxed)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
+    }
+
+    /// Whether an upload that has fallen behind keeps another out.
+    pub fn is_upload_waiting(&self) -> bool {
+        self.waiting_uploads.load(Relaxed) > 0
+    }
+
+    pub fn late(&self) -> ApiError {
+        let time = self.limits.caps.client_time;
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {time:?}"))
+    }
+
+    async fn take_with_room(&self, body: Body) -> Result<(Place<'_>, BodyRoom), ApiError> {
+        let bytes = match body {
+            Body::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
+            Body::Whole(bytes) => bytes,
+            _ => self.limits.body_bytes(),
+        };
+        if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.max_num_seqs + queued) {
+            return Err(self.busy());
+        }
+        let (open, _waiting) = (Counted::new(&self.open), Counted::new(&self.waiting));
+        let mut room = BodyRoom { bytes, lease: None, freed: None };
+        if let Body::Streamed(_) = body {
+            self.in_queue(&self.upload_queue, bytes, self.make_room(&mut room)).await?;
+        }
+        let permit = self.in_queue(&self.queue, bytes, self.places.acquire()).await?.expect("it is never closed");
+        if room.lease.is_none() && bytes > SMALL_BODY_BYTES {
+            room.lease = Some(self.whole_bodies.lease(bytes).await);
+        }
+        Ok((Place { _permit: permit, _open: Some(open) }, room))
+    }
+
+    /// The operator's count, where there is one, takes the place of the limit in bytes.
+    async fn in_queue<T>(&self, queue: &Pool, bytes: usize, turn: impl Future<Output = T>) -> Result<T, ApiError> {
+        let lease = queue.try_lease(bytes.clamp(*QUEUED_BYTES.start(), *QUEUED_BYTES.end()));
+        let may_wait = lease.is_some() || self.limits.caps.queued_requests.is_some();
+        tokio::select! {
+            biased;
+            turn = turn => Ok(turn),
+            () = async {}, if !may_wait => Err(self.busy()),
+        }
+    }
+
+    async fn make_room(&self, room: &mut BodyRoom) {
+        let _waiting = Counted::new(&self.waiting_uploads);
+        let express = async {
+            loop {
+                match self.express.try_lease(self.express.total_bytes()) {
+                    Some(lease) => return lease,
+                    None => self.express_freed.notified().await,
+                }
+            }
+        };
+        // However small they are, uploads hold only a few of the places.
+        let bytes = room.bytes.max(self.limits.body_bytes() / 4);
+        (room.lease, room.freed) = tokio::select! {
+            biased;
+            lease = self.uploads.lease(bytes) => (Some(lease), None),
+            lease = express => (Some(lease), Some(self.express_freed.clone())),
+        };
+    }
+
+    fn busy(&self) -> ApiError {
+        let message = format!("{} requests are open already; try again soon", self.open());
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+}
+
+impl Drop for BodyRoom {
+    fn drop(&mut self) {
+        self.lease = None;
+        if let Some(freed) = &self.freed {
+            freed.notify_last();
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Reading a request's body.
+
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use tokio::time::{Instant, timeout_at};
+
+use super::places::BodyRoom;
+use crate::ApiError;
+use crate::front_end::{Caller, State, Upload};
+
+/// An upload that pauses for longer, or is slower on average, gives way to one that waits for its room.
+const PAUSE: Duration = Duration::from_secs(1);
+const BYTES_PER_SECOND: f64 = 32e3;
+const RECHECK_TIME: Duration = Duration::from_millis(100);
+
+pub async fn receive(state: &State, mut body: Incoming, room: BodyRoom, caller: Caller) -> Result<Upload, ApiError> {
+    let limits = &state.config.limits;
+    let (deadline, mut due) = (Instant::now() + limits.caps.client_time, Instant::now() + PAUSE);
+    let mut bytes = Vec::with_capacity(room.bytes);
+    loop {
+        let frame = match timeout_at(due.max(Instant::now() + RECHECK_TIME).min(deadline), body.frame()).await {
+            Ok(None) => return Ok(Upload { bytes, _room: room, caller }),
+            Ok(Some(frame)) => Some(frame.map_err(unreadable)?),
+            Err(_) => None,
+        };
+        let data = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+        limits.check_body_size(bytes.len() + data.len())?;
+        bytes.extend_from_slice(&data);
+        let now = Instant::now();
+        due = (due + Duration::from_secs_f64(data.len() as f64 / BYTES_PER_SECOND)).min(now + PAUSE);
+        if now >= deadline {
+            return Err(state.places.late());
+        }
+        if now >= due && state.places.is_upload_waiting() {
+            let message = "the body stalled while other uploads were waiting; send it again";
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+        }
+    }
+}
+
+fn unreadable(error: hyper::Error) -> ApiError {
+    ApiError::bad_request(format_args!("cannot read the body: {error}"))
+}
