@@ -69,9 +69,15 @@ fn skipped_towers_are_named() {
 
 #[test]
 fn chat_answers_once_and_exits() {
-    let ran = Folder::new("llama").run("chat", "--max-model-len 60 -p hello");
+    let folder = Folder::new("llama");
+    fs::write(folder.path().join("generation_config.json"), r#"{"temperature": 0, "max_new_tokens": 12}"#).unwrap();
+    let ran = folder.run("chat", "--max-model-len 60 -p hello");
     assert_eq!(ran.status, 0, "{}", ran.err);
-    assert!(ran.out.ends_with('\n'));
+    let body = json!({"prompt": "user: hello\nassistant:", "max_tokens": 12, "add_special_tokens": false});
+    let choices = folder.serve("").choices(&body);
+    let answer = choices[0]["text"].as_str().unwrap();
+    assert!(!answer.trim().is_empty());
+    assert_eq!(ran.out, format!("{answer}\n"));
 }
 
 #[test]

@@ -41,6 +41,21 @@ fn defaults_the_template_and_the_tokenizer_can_come_from_elsewhere() {
 }
 
 #[test]
+fn a_template_whose_calls_cannot_be_read_is_warned_of() {
+    let folder = Folder::new("llama");
+    let warns = |call: &str, flags: &str| {
+        let calls = format!("{{% for c in m.tool_calls %}}{call}{{% endfor %}}");
+        let source = format!("{{% for m in messages %}}{{{{ m.content }}}}{calls}{{% endfor %}}");
+        std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
+        let ran = folder.run("chat", &format!("--max-model-len 60 -p hi {flags}"));
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        ran.err.contains("--tool-call-parser")
+    };
+    assert!(warns("(do {{ c.function | tojson }})", ""));
+    assert!(!warns("[TOOL_CALLS]{{ c.function | tojson }}", "") && !warns("", ""));
+}
+
+#[test]
 fn a_limit_shows_in_the_ledger() {
     let folder = Folder::new("llama");
     let host = |flags| folder.plan(flags)["host"]["total"].as_u64().unwrap();

@@ -14,7 +14,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, watch};
 
 use crate::budget::Limits;
-use crate::generation::{End, Generation, reserved_bytes};
+use crate::generation::{End, Generation, reserved_bytes, warn_of_unread_calls};
 use crate::http::{BodyRoom, Places};
 use crate::metrics::Metrics;
 use crate::parse::{Found, Job, Lookup, Parsers, Route, look_up, parse};
@@ -65,6 +65,7 @@ pub struct FrontEnd(Arc<State>);
 
 impl FrontEnd {
     pub fn new(engine: Arc<dyn Engine>, text: Text, config: Config) -> Self {
+        warn_of_unread_calls(&text, &config);
         let limits = config.limits;
         Self(Arc::new(State {
             engine,

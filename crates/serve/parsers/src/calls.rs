@@ -1,217 +1,317 @@
-//! The second stage: calls apart from content.
+//! The second stage: calls apart from text.
+//!
+//! At whatever may start a call, the finder waits, and a copy of it scouts ahead. The scout keeps no text and gives out
+//! nothing: it only finds whether this is a call, and of which function. The finder then reads the same text knowing that.
 
-use crate::format::{MISTRAL_ARGUMENTS, MISTRAL_ID, XML_FUNCTION};
-use crate::json::{self, Nesting, Progress};
+use std::collections::VecDeque;
+
+use crate::envelope::{Envelope, Heading};
+use crate::json::{Done, Event, Reader};
+use crate::lead::{self, Lead};
+use crate::output::Output;
+use crate::reasoning::Channel;
 use crate::scanner::{Scan, Scanner};
-use crate::{Call, Calls, Output, Piece, Syntax, ToolFormat, deepseek, gemma, harmony, xml};
+use crate::{Calls, Ending, Piece, Syntax, xml};
 
-/// What may stand between a marker and its call: layout, a bracket, or a name and an id.
-const LEAD_BYTES: usize = 512;
+/// What a scout has rejected is not searched again, but for this many characters, which may hold the next marker.
+const RESCANNED_CHARS: usize = 64;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Finder {
+    pub out: Output,
+    pub ending: Option<Ending>,
+    /// Text that has yet to be read.
+    queue: VecDeque<(Channel, String)>,
+    channel: Channel,
     state: State,
     scanner: Scanner,
-    /// All that would be content if no call came of it.
-    held: String,
-    /// Where `held` goes on after its marker.
-    lead: usize,
-    /// Without a marker, JSON is a call only if it names a tool.
-    marked: bool,
+    has_answered: bool,
+    is_marked: bool,
+    /// The marker at which the finder waits. It is text, if no call comes of it.
+    doubt: Option<String>,
+    heading: Option<Heading>,
+    /// Characters to come that are known to start no call.
+    plain_chars: usize,
+    /// The calls in the reasoning are known to end the answer, so they are no drafts.
+    trusts_reasoning: bool,
+    mission: Option<Mission>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 enum State {
     #[default]
-    Start,
     Text,
-    /// Before a call's body.
-    Lead,
-    Json {
-        start: usize,
-        nesting: Nesting,
-    },
-    Xml {
-        start: usize,
-    },
-    Gemma {
-        start: usize,
-        nesting: gemma::Nesting,
-    },
-    /// After a call: another may follow, or the end of their list or tag.
-    After,
+    Lead(String),
+    Arguments(Reader),
+    Envelope(Reader, Box<Envelope>),
+    /// With the index of the tool, if it is known.
+    Xml(Box<xml::Parameters>, Option<usize>),
+    /// After a call: another may follow, or the end of their list or tag, of which this is the start.
+    After(String),
     /// Layout after that end.
     Closed,
 }
 
+/// What makes a finder a scout.
+#[derive(Clone)]
+struct Mission {
+    /// It asks whether nothing but calls follows, and not only whether one call starts here.
+    to_the_end: bool,
+    chars: usize,
+    verdict: Option<Verdict>,
+}
+
+#[derive(Clone)]
+pub enum Verdict {
+    Call(Heading),
+    OnlyCallsFollow,
+    Text { chars: usize },
+}
+
 impl Finder {
-    pub fn push(&mut self, c: char, calls: Calls, syntax: &Syntax, out: &mut Output) {
-        let taken = self.held.len() + c.len_utf8() <= syntax.call_bytes_max && self.advance(c, calls, syntax, out);
-        if !taken {
-            self.give_up(calls, out);
-            self.scan(c, calls, out);
+    pub fn enqueue(&mut self, channel: Channel, text: &str) {
+        match self.queue.back_mut() {
+            Some((last, queued)) if *last == channel => queued.push_str(text),
+            _ if text.is_empty() => {}
+            _ => self.queue.push_back((channel, text.into())),
         }
     }
 
-    pub fn finish(&mut self, out: &mut Output) {
-        if !(matches!(self.state, State::After) && self.held.trim().is_empty()) {
-            out.content(&self.held);
+    /// Reads until it runs out of text, must wait for a scout, or is a scout that has its verdict.
+    pub fn run(&mut self, calls: Calls, syntax: &Syntax) {
+        while self.doubt.is_none() && self.verdict().is_none() {
+            match self.queue.front_mut() {
+                Some((_, text)) if text.is_empty() => drop(self.queue.pop_front()),
+                Some((channel, text)) if *channel == self.channel => {
+                    let c = text.remove(0);
+                    self.push(c, calls, syntax);
+                }
+                Some(&mut (channel, _)) => {
+                    if self.settle(Ending::Finished, calls, syntax) {
+                        (self.channel, self.plain_chars) = (channel, 0);
+                    }
+                }
+                None => {
+                    let Some(ending) = self.ending else { return };
+                    if self.settle(ending, calls, syntax) {
+                        self.check_output();
+                        return self.conclude(Verdict::OnlyCallsFollow);
+                    }
+                }
+            }
+            self.check_output();
         }
-        out.content(&self.scanner.take());
-        *self = Self::default();
     }
 
-    /// Whether `c` continues a call, or what surrounds one.
-    fn advance(&mut self, c: char, calls: Calls, syntax: &Syntax, out: &mut Output) -> bool {
-        match self.state {
-            State::Start if calls.may_be_bare() => {
-                self.state = State::Lead;
-                return self.lead_on(c, calls);
-            }
-            State::Closed if c.is_whitespace() => {}
-            State::Start | State::Text | State::Closed => return false,
-            State::Lead => return self.lead_on(c, calls),
-            State::After => return self.close(c, calls),
-            State::Json { start, ref mut nesting } => match nesting.push(c) {
-                Progress::Invalid => return false,
-                Progress::Open => self.held.push(c),
-                Progress::Closed => {
-                    self.held.push(c);
-                    self.conclude(self.json_call(start, calls, syntax), syntax, out);
-                }
-            },
-            State::Xml { start } => {
-                self.held.push(c);
-                if xml::is_complete(&self.held[start..]) {
-                    self.conclude(xml::call(&self.held[start..], syntax), syntax, out);
-                }
-            }
-            State::Gemma { start, ref mut nesting } => {
-                self.held.push(c);
-                match nesting.push(&self.held) {
-                    Progress::Open => {}
-                    Progress::Invalid => self.conclude(None, syntax, out),
-                    Progress::Closed => self.conclude(self.gemma_call(start), syntax, out),
-                }
-            }
-        }
-        true
+    pub fn is_waiting(&self) -> bool {
+        self.doubt.is_some()
     }
 
-    fn scan(&mut self, c: char, calls: Calls, out: &mut Output) {
-        match self.scanner.push(c, calls.openers()) {
-            Scan::Text(text) => out.content(&text),
+    /// Makes a scout of a copy of a finder that waits.
+    pub fn start_scouting(&mut self) {
+        let to_the_end = self.channel == Channel::Reasoning && !self.trusts_reasoning;
+        (self.doubt, self.mission) = (None, Some(Mission { to_the_end, chars: 0, verdict: None }));
+        self.out.pieces = Vec::new();
+    }
+
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.mission.as_ref()?.verdict.as_ref()
+    }
+
+    pub fn learn(&mut self, verdict: Verdict) {
+        match verdict {
+            Verdict::OnlyCallsFollow => self.trusts_reasoning = true,
+            Verdict::Call(heading) => {
+                self.out.start_call(heading.name.clone());
+                (self.doubt, self.heading) = (None, Some(heading));
+            }
+            Verdict::Text { chars } => {
+                self.out.text(self.channel, &self.doubt.take().unwrap_or_default());
+                (self.state, self.plain_chars) = (State::Text, chars.saturating_sub(RESCANNED_CHARS));
+            }
+        }
+    }
+
+    fn push(&mut self, c: char, calls: Calls, syntax: &Syntax) {
+        let is_answer = self.channel == Channel::Answer;
+        if is_answer && !std::mem::replace(&mut self.has_answered, true) && calls.may_be_bare() {
+            self.unread(c.into());
+            return self.open(String::new(), false);
+        }
+        if let Some(mission) = &mut self.mission {
+            mission.chars += 1;
+            if mission.to_the_end && is_answer && !c.is_whitespace() {
+                return self.reject();
+            }
+        }
+        let out = &mut self.out;
+        let done = match &mut self.state {
+            State::Text => return self.scan(c, calls),
+            State::Lead(lead) => {
+                lead.push(c);
+                return self.lead_on(calls, syntax);
+            }
+            State::Arguments(reader) => reader.push(c, &mut |event, depth| member(event, depth, out)),
+            State::Envelope(reader, envelope) => reader.push(c, &mut |it, depth| envelope.take(it, depth, syntax, out)),
+            State::Xml(parameters, tool) => parameters.push(c, tool.map(|index| &syntax.tools[index]), out),
+            State::After(_) => return self.close(c, calls),
+            State::Closed if c.is_whitespace() => return,
+            State::Closed => return self.resume_text(c.into()),
+        };
+        self.advance_body(done);
+    }
+
+    fn scan(&mut self, c: char, calls: Calls) {
+        let openers = if self.plain_chars > 0 { &[] } else { calls.openers() };
+        self.plain_chars = self.plain_chars.saturating_sub(1);
+        match self.scanner.push(c, openers) {
+            Scan::Text(text) => self.out.text(self.channel, &text),
             Scan::Marker { text, space, marker } => {
-                out.content(&text);
-                self.state = if marker == XML_FUNCTION { State::Xml { start: space.len() } } else { State::Lead };
-                self.held = space + marker;
-                (self.lead, self.marked) = (self.held.len(), true);
-            }
-        }
-    }
-
-    fn lead_on(&mut self, c: char, calls: Calls) -> bool {
-        let lead = self.held[self.lead..].trim();
-        let fits = match calls {
-            _ if self.held.len() - self.lead > LEAD_BYTES => false,
-            Calls::Free(ToolFormat::QwenXml) => {
-                let tag = self.held[self.lead..].trim_start();
-                XML_FUNCTION.strip_prefix(tag).is_some_and(|rest| rest.starts_with(c))
-                    || (tag.is_empty() && c.is_whitespace())
-            }
-            // The marker of the list is followed by that of its first call.
-            Calls::Free(ToolFormat::DeepSeek { .. }) if deepseek::CALL.strip_suffix(c) == Some(lead) => {
-                self.lead = self.held.len() + c.len_utf8();
-                true
-            }
-            _ if calls.openers().iter().any(|opener| opener.strip_suffix(c).is_some_and(|it| lead.ends_with(it))) => {
-                false
-            }
-            _ if calls.leads_with_name() => true,
-            Calls::Free(ToolFormat::Mistral) if c.is_alphanumeric() || "_-.[]".contains(c) => true,
-            _ => c.is_whitespace() || c == '{' || (c == '[' && lead.is_empty() && calls != Calls::Arguments),
-        };
-        if fits {
-            self.held.push(c);
-            if c == '{' && calls == Calls::Free(ToolFormat::Gemma) {
-                self.state = State::Gemma { start: self.held.len() - 1, nesting: gemma::Nesting::opened() };
-            } else if c == '{' {
-                self.state = State::Json { start: self.held.len() - 1, nesting: Nesting::opened() };
-            } else if calls == Calls::Free(ToolFormat::QwenXml) && self.held.ends_with(XML_FUNCTION) {
-                self.state = State::Xml { start: self.held.len() - XML_FUNCTION.len() };
-            }
-        }
-        fits
-    }
-
-    fn close(&mut self, c: char, calls: Calls) -> bool {
-        let (tail, closers) = (self.held.trim_start(), calls.closers());
-        let is_json =
-            !(calls.leads_with_name() || matches!(calls, Calls::Arguments | Calls::Free(ToolFormat::QwenXml)));
-        match c {
-            _ if closers.iter().any(|closer| closer.strip_prefix(tail).is_some_and(|rest| rest.starts_with(c))) => {
-                self.held.push(c);
-                if let Some(index) = closers.iter().position(|closer| self.held.ends_with(closer)) {
-                    self.state = if index + 1 == closers.len() { State::Closed } else { State::After };
-                    self.held.clear();
+                self.out.text(self.channel, &text);
+                self.open(space + marker, true);
+                if marker == xml::FUNCTION {
+                    self.state = State::Lead(marker.into());
                 }
             }
-            _ if !tail.is_empty() => return false,
-            _ if c.is_whitespace() => self.held = c.into(),
-            ',' | ';' | ']' if is_json => self.held.clear(),
-            '{' if is_json => return self.lead_on(c, calls),
-            _ => return false,
         }
-        true
     }
 
-    fn json_call(&self, start: usize, calls: Calls, syntax: &Syntax) -> Option<Call> {
-        let (lead, object) = (self.held[self.lead..start].trim(), &self.held[start..]);
-        let name = match calls {
-            Calls::Arguments => return json::named_call(&syntax.tools.first()?.name, object),
-            Calls::Free(ToolFormat::Harmony) => lead.strip_suffix(harmony::MESSAGE)?,
-            Calls::Free(ToolFormat::DeepSeek { .. }) => deepseek::name(lead)?,
-            _ if matches!(lead, "" | "[") => {
-                let is_known = |call: &Call| syntax.tools.iter().any(|tool| tool.name == call.name);
-                return json::call(object, self.marked).filter(|call| self.marked || is_known(call));
+    /// A call may start after `marker`.
+    fn open(&mut self, marker: String, is_marked: bool) {
+        (self.state, self.is_marked) = (State::Lead(String::new()), is_marked);
+        self.doubt = self.mission.is_none().then_some(marker);
+    }
+
+    fn lead_on(&mut self, calls: Calls, syntax: &Syntax) {
+        let State::Lead(lead) = &self.state else { return };
+        let (state, name, start) = match lead::read(lead, self.is_marked, calls, syntax) {
+            Lead::Unfinished => return,
+            Lead::NoCall => return self.reject(),
+            Lead::Envelope => {
+                let envelope = Envelope::new(self.is_marked, self.heading.take());
+                (State::Envelope(Reader::default(), envelope.into()), None, "{")
             }
-            _ => {
-                let name = lead.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(lead);
-                name.split_once(MISTRAL_ID).map_or(name, |(name, _)| name)
+            Lead::Json(name) => (State::Arguments(Reader::default()), Some(name), "{"),
+            Lead::Xml { name, tag } => {
+                (State::Xml(Box::default(), syntax.tools.iter().position(|tool| tool.name == name)), Some(name), tag)
             }
         };
-        json::named_call(plain_name(name)?, object)
-    }
-
-    fn gemma_call(&self, start: usize) -> Option<Call> {
-        let name = self.held[self.lead..start].trim_start().strip_prefix(gemma::NAME)?;
-        json::named_call(plain_name(name)?, &gemma::to_json(&self.held[start..])?)
-    }
-
-    fn conclude(&mut self, call: Option<Call>, syntax: &Syntax, out: &mut Output) {
-        // Escapes can make the arguments longer than their text.
-        let call = call.filter(|call| call.name.len() + call.arguments.len() <= 2 * syntax.call_bytes_max);
-        let held = std::mem::take(&mut self.held);
-        self.lead = 0;
-        self.state = if call.is_some() { State::After } else { State::Text };
-        match call {
-            Some(call) => out.0.push(Piece::Call(call)),
-            None => out.content(&held),
+        let heading = name.map(|name| Heading { name: name.into(), drafts: 0 });
+        (self.state, self.heading) = (state, None);
+        self.unread(start.into());
+        if let Some(heading) = heading {
+            self.conclude(Verdict::Call(heading));
         }
     }
 
-    /// What was held is content, but a short tail may be the start of the next marker.
-    fn give_up(&mut self, calls: Calls, out: &mut Output) {
-        let held = std::mem::take(&mut self.held);
-        let is_short = matches!(self.state, State::Lead | State::After);
-        let (content, tail) = held.split_at(if is_short { self.lead } else { held.len() });
-        out.content(content);
-        (self.state, self.lead) = (State::Text, 0);
-        tail.chars().for_each(|c| self.scan(c, calls, out));
+    fn advance_body(&mut self, mut done: Option<Done>) {
+        if let State::Envelope(_, envelope) = &self.state {
+            let is_whole = envelope.is_whole() && done.as_ref().is_some_and(|done| done.is_whole);
+            let verdict = self.mission.as_ref().and_then(|_| envelope.verdict(done.is_some(), is_whole));
+            done = done.map(|done| Done { is_whole: envelope.is_whole(), ..done });
+            match verdict {
+                Some(Some(heading)) => self.conclude(Verdict::Call(heading)),
+                Some(None) => self.reject(),
+                None => {}
+            }
+        }
+        if let Some(Done { is_whole, rest }) = done {
+            self.out.end_call(is_whole);
+            self.state = State::After(String::new());
+            self.unread(rest);
+        }
+    }
+
+    fn close(&mut self, c: char, calls: Calls) {
+        let State::After(tail) = &mut self.state else { return };
+        let closers = calls.closers();
+        tail.push(c);
+        let tail = std::mem::take(tail);
+        match tail.as_str() {
+            _ if closers.last() == Some(&tail.as_str()) => self.state = State::Closed,
+            _ if closers.contains(&tail.as_str()) || tail.trim().is_empty() => {}
+            _ if closers.iter().any(|closer| closer.starts_with(&tail)) => self.state = State::After(tail),
+            "," | ";" | "]" | "}" => {}
+            "{" if calls.has_envelopes() => {
+                self.unread(tail);
+                self.open(String::new(), self.is_marked);
+            }
+            _ => self.resume_text(tail),
+        }
+    }
+
+    /// Ends whatever is open, since its channel or the answer has ended. Returns whether nothing is left of it.
+    fn settle(&mut self, ending: Ending, calls: Calls, syntax: &Syntax) -> bool {
+        let out = &mut self.out;
+        let done = match &mut self.state {
+            State::Text | State::After(_) | State::Closed => {
+                out.text(self.channel, &self.scanner.take());
+                self.state = State::Text;
+                return true;
+            }
+            State::Lead(lead) if ending == Ending::Finished && lead.trim_end().ends_with('>') => {
+                lead.push_str(xml::FUNCTION_END);
+                self.lead_on(calls, syntax);
+                if matches!(self.state, State::Lead(_)) {
+                    self.reject();
+                }
+                return false;
+            }
+            State::Lead(_) => {
+                self.reject();
+                return false;
+            }
+            _ if ending == Ending::Cut => Done { is_whole: false, rest: String::new() },
+            State::Arguments(reader) => reader.finish(&mut |event, depth| member(event, depth, out)),
+            State::Envelope(reader, envelope) => reader.finish(&mut |it, depth| envelope.take(it, depth, syntax, out)),
+            State::Xml(parameters, tool) => parameters.finish(tool.map(|index| &syntax.tools[index]), out),
+        };
+        self.advance_body(Some(done));
+        false
+    }
+
+    /// A scout gives out nothing. Text after a call in the reasoning shows that the call was a draft.
+    fn check_output(&mut self) {
+        let Some(mission) = &self.mission else { return };
+        let goes_on = |piece: Piece| match piece {
+            Piece::Reasoning(text) | Piece::Content(text) => !text.trim().is_empty(),
+            piece => matches!(piece, Piece::CallEnd { cut: Some(_) }),
+        };
+        if self.out.pieces.drain(..).any(goes_on) && mission.to_the_end {
+            self.reject();
+        }
+    }
+
+    /// Only a scout comes here, since the finder reads as a call only what its scout has read as one.
+    fn reject(&mut self) {
+        self.state = State::Text;
+        self.conclude(Verdict::Text { chars: self.mission.as_ref().map_or(0, |mission| mission.chars) });
+    }
+
+    fn conclude(&mut self, verdict: Verdict) {
+        if let Some(mission) = &mut self.mission
+            && !(mission.to_the_end && matches!(verdict, Verdict::Call(_)))
+        {
+            mission.verdict.get_or_insert(verdict);
+        }
+    }
+
+    fn resume_text(&mut self, text: String) {
+        self.state = State::Text;
+        self.unread(text);
+    }
+
+    fn unread(&mut self, text: String) {
+        if let Some(mission) = &mut self.mission {
+            mission.chars = mission.chars.saturating_sub(text.chars().count());
+        }
+        self.queue.push_front((self.channel, text));
     }
 }
 
-/// A name that has run on into a marker, or into another line, is none.
-fn plain_name(name: &str) -> Option<&str> {
-    Some(name.trim()).filter(|name| !name.contains(['<', '\n']))
+/// The arguments' own braces are written when the call starts and ends.
+fn member(event: Event, depth: usize, out: &mut Output) {
+    if depth > 0 {
+        out.argument(event, depth);
+    }
 }

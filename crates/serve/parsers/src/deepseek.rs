@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
+use crate::format::{FENCE, FENCE_END};
+
 pub const CALLS: &str = "<｜tool▁calls▁begin｜>";
 pub const CALL: &str = "<｜tool▁call▁begin｜>";
 pub const SEPARATOR: &str = "<｜tool▁sep｜>";
-pub const FENCE: &str = "```json";
-pub const FENCE_END: &str = "```";
 pub const CALL_END: &str = "<｜tool▁call▁end｜>";
 pub const CALLS_END: &str = "<｜tool▁calls▁end｜>";
 
 /// The function that is named between a call's marker and its arguments.
 pub fn name(lead: &str) -> Option<&str> {
-    let (before, after) = lead.strip_suffix(FENCE).unwrap_or(lead).split_once(SEPARATOR)?;
+    let (before, after) = lead.split_once(SEPARATOR)?;
     match (before.trim(), after.trim()) {
         (name, "") | ("function", name) => Some(name),
         _ => None,

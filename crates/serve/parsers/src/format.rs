@@ -5,7 +5,9 @@ use serde_json::Value;
 use crate::{deepseek, gemma, harmony, xml};
 
 pub(crate) const TOOL_CALL: &str = "<tool_call>";
-pub(crate) const XML_FUNCTION: &str = "<function=";
+pub(crate) const TOOL_CALL_END: &str = "</tool_call>";
+pub(crate) const FENCE: &str = "```json";
+pub(crate) const FENCE_END: &str = "```";
 pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
 pub(crate) const MISTRAL_ID: &str = "[CALL_ID]";
 pub(crate) const INKLING_THINKING: &str = "<|content_thinking|>";
@@ -90,7 +92,7 @@ impl ToolFormat {
     fn spell_one(self, name: &str, arguments: &Value) -> String {
         let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, Value::from(name));
         match self {
-            Self::Hermes => format!("{TOOL_CALL}\n{}\n</tool_call>", object("arguments")),
+            Self::Hermes => format!("{TOOL_CALL}\n{}\n{TOOL_CALL_END}", object("arguments")),
             Self::QwenXml => xml::spell(name, arguments),
             Self::Llama3 => object("parameters"),
             Self::Mistral => format!("[TOOL_CALLS][{}]", object("arguments")),
@@ -125,10 +127,10 @@ impl ToolFormat {
         let signs: [(&[&str], Self); 10] = [
             (&[harmony::CHANNEL, harmony::CALL_END], Self::Harmony),
             (&[gemma::CALL], Self::Gemma),
-            (&[deepseek::CALL, deepseek::FENCE], Self::DeepSeek { fenced: true }),
+            (&[deepseek::CALL, FENCE], Self::DeepSeek { fenced: true }),
             (&[deepseek::CALL], Self::DeepSeek { fenced: false }),
             (&[INKLING_CALL], Self::Inkling),
-            (&[XML_FUNCTION, "<parameter="], Self::QwenXml),
+            (&[xml::FUNCTION, "<parameter="], Self::QwenXml),
             (&["[TOOL_CALLS]"], Self::Mistral),
             (&["<|tool_call|>"], Self::Granite),
             (&[TOOL_CALL, "\"arguments"], Self::Hermes),
@@ -197,7 +199,7 @@ impl Calls {
         match self {
             Self::Free(ToolFormat::Hermes) => &[TOOL_CALL],
             // These models sometimes forget the outer tag.
-            Self::Free(ToolFormat::QwenXml) => &[TOOL_CALL, XML_FUNCTION],
+            Self::Free(ToolFormat::QwenXml) => &[TOOL_CALL, xml::FUNCTION],
             Self::Free(ToolFormat::Llama3) => &["<|python_tag|>"],
             Self::Free(ToolFormat::Mistral) => &["[TOOL_CALLS]"],
             Self::Free(ToolFormat::Granite) => &["<|tool_call|>", TOOL_CALL],
@@ -212,18 +214,21 @@ impl Calls {
     /// What may follow a call. The last one ends it, or ends its list.
     pub(crate) fn closers(self) -> &'static [&'static str] {
         match self {
-            Self::Free(ToolFormat::Hermes | ToolFormat::QwenXml | ToolFormat::Granite) => &["</tool_call>"],
+            Self::Free(ToolFormat::Hermes | ToolFormat::QwenXml | ToolFormat::Granite) => {
+                &[FENCE_END, xml::FUNCTION_END, TOOL_CALL_END]
+            }
             Self::Free(ToolFormat::Inkling) => &[INKLING_END],
             Self::Free(ToolFormat::Harmony) => &[harmony::CALL_END],
             Self::Free(ToolFormat::Gemma) => &[gemma::CALL_END],
-            Self::Free(ToolFormat::DeepSeek { .. }) => &[deepseek::FENCE_END, deepseek::CALL_END, deepseek::CALLS_END],
+            Self::Free(ToolFormat::DeepSeek { .. }) => &[FENCE_END, deepseek::CALL_END, deepseek::CALLS_END],
             _ => &[],
         }
     }
 
-    /// Whether each call has its name between a marker and the arguments.
-    pub(crate) fn leads_with_name(self) -> bool {
-        matches!(self, Self::Free(ToolFormat::Harmony | ToolFormat::Gemma | ToolFormat::DeepSeek { .. }))
+    /// Whether a call may be an object that holds its own name, so that several can follow one marker.
+    pub(crate) fn has_envelopes(self) -> bool {
+        use ToolFormat::{DeepSeek, Gemma, Harmony};
+        !matches!(self, Self::Free(Harmony | Gemma | DeepSeek { .. }) | Self::Arguments)
     }
 
     /// Whether JSON at the start of an answer may be a call, without any marker.

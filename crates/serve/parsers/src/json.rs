@@ -1,67 +1,346 @@
-//! Calls written as JSON. The arguments keep the model's own spelling.
+//! JSON as models write it, read one character at a time and written again as valid JSON.
+//!
+//! The reader mends slips that have one plain meaning: other quotes, bare keys and words, Python's constants, raw line
+//! breaks, bad escapes, and missing or extra commas and brackets. It gives up at anything else, rather than guess.
 
-use serde::Deserialize;
+use std::fmt::Write;
+
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 
-use crate::Call;
+use crate::gemma::QUOTE;
 
-/// Finds where an object ends, and gives up at the first character that JSON cannot have there.
-#[derive(Clone, Copy)]
-pub struct Nesting {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
+/// The longest number or bare word.
+const WORD_BYTES: usize = 128;
+const DEPTH_MAX: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Event<'a> {
+    Open(char),
+    Close(char),
+    Key,
+    KeyEnd,
+    Text,
+    TextEnd,
+    /// Of a key or a text, with its escape undone.
+    Char(char),
+    /// A number, a boolean or null.
+    Literal(&'a str),
 }
 
-pub enum Progress {
-    Open,
-    Closed,
-    Invalid,
+/// Takes each event, and the number of objects and lists around it.
+pub type Emit<'a> = &'a mut dyn FnMut(Event, usize);
+
+/// Reading has ended.
+pub struct Done {
+    pub is_whole: bool,
+    /// What was read past the end.
+    pub rest: String,
 }
 
-impl Nesting {
-    /// After the first brace.
-    pub fn opened() -> Self {
-        Self { depth: 1, in_string: false, escaped: false }
+/// Reads one object or list.
+#[derive(Clone, Default)]
+pub struct Reader {
+    /// The brackets that have yet to come, the innermost last.
+    closers: Vec<char>,
+    expects: Expect,
+    lexeme: Lexeme,
+    held: String,
+    /// The string has an unescaped quote, whose partner therefore does not end it.
+    has_stray_quote: bool,
+    high_surrogate: Option<u16>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Expect {
+    Key,
+    Colon,
+    #[default]
+    Value,
+    Comma,
+}
+
+/// What is being read. A string carries the quote that closes it.
+#[derive(Clone, Copy, Default)]
+enum Lexeme {
+    #[default]
+    None,
+    Word,
+    String(char),
+    Escape(char),
+    /// After a quote, which ends the string only if what follows it may follow a value.
+    Closing(char),
+    /// Gemma's quote, or the tag that ends the call.
+    Tag,
+    GemmaString,
+}
+
+/// Writes events as JSON.
+#[derive(Clone, Default)]
+pub struct Writer {
+    needs_comma: bool,
+}
+
+impl Event<'_> {
+    pub fn ends_value(self) -> bool {
+        matches!(self, Self::Close(_) | Self::TextEnd | Self::Literal(_))
     }
+}
 
-    pub fn push(&mut self, c: char) -> Progress {
-        match c {
-            '\0'..' ' if self.in_string => return Progress::Invalid,
-            _ if self.escaped => self.escaped = false,
-            '"' => self.in_string = !self.in_string,
-            _ if self.in_string => self.escaped = c == '\\',
-            '{' => self.depth += 1,
-            '}' => self.depth -= 1,
-            _ if c.is_ascii_digit() || " \t\r\n[]:,+-.Etruefalsn".contains(c) => {}
-            _ => return Progress::Invalid,
+impl Reader {
+    pub fn push(&mut self, c: char, emit: Emit) -> Option<Done> {
+        match self.lexeme {
+            Lexeme::None => return self.between(c, emit),
+            Lexeme::Word => return self.in_word(c, emit),
+            Lexeme::Closing(quote) => return self.after_quote(c, quote, emit),
+            Lexeme::Escape(quote) => return self.in_escape(c, quote, emit),
+            Lexeme::String(quote) if c == '\\' => self.lexeme = Lexeme::Escape(quote),
+            Lexeme::String(quote) if c == quote && self.expects == Expect::Key => self.end_string(emit),
+            Lexeme::String(quote) if c == quote && !self.has_stray_quote => self.lexeme = Lexeme::Closing(quote),
+            Lexeme::String(quote) => {
+                self.has_stray_quote &= c != quote;
+                self.emit_char(c, emit);
+            }
+            Lexeme::Tag => {
+                self.held.push(c);
+                if self.held == QUOTE {
+                    self.start_string(Lexeme::GemmaString, emit);
+                } else if !QUOTE.starts_with(&self.held) {
+                    return Some(self.finish(emit));
+                }
+            }
+            Lexeme::GemmaString => {
+                self.held.push(c);
+                while !QUOTE.starts_with(&self.held) {
+                    let first = self.held.remove(0);
+                    self.emit_char(first, emit);
+                }
+                if self.held == QUOTE {
+                    self.end_string(emit);
+                }
+            }
         }
-        if self.depth == 0 { Progress::Closed } else { Progress::Open }
+        None
+    }
+
+    /// The model has moved on. What is open is closed, unless a string or a member is unfinished.
+    pub fn finish(&mut self, emit: Emit) -> Done {
+        match self.lexeme {
+            Lexeme::Closing(_) => self.end_string(emit),
+            Lexeme::Word if self.expects == Expect::Value => self.end_word(emit),
+            Lexeme::None | Lexeme::Tag => {}
+            _ => return self.done(false),
+        }
+        let is_whole = self.may_close();
+        while is_whole && let Some(closer) = self.closers.pop() {
+            emit(Event::Close(closer), self.closers.len());
+        }
+        self.done(is_whole)
+    }
+
+    fn between(&mut self, c: char, emit: Emit) -> Option<Done> {
+        match (c, self.expects) {
+            _ if c.is_whitespace() => {}
+            (':' | '=', Expect::Colon) => self.expects = Expect::Value,
+            (',', Expect::Comma | Expect::Key) => self.expects = self.next_member(),
+            ('}' | ']', _) if self.may_close() => return self.close(c, emit),
+            ('{' | '[', Expect::Value) if self.closers.len() < DEPTH_MAX => {
+                emit(Event::Open(c), self.closers.len());
+                self.closers.push(if c == '{' { '}' } else { ']' });
+                self.expects = self.next_member();
+            }
+            // The marker or the fence after a call that lacks its last brackets.
+            ('`' | '[', Expect::Comma) => {
+                self.held.push(c);
+                return Some(self.finish(emit));
+            }
+            (_, Expect::Colon) => return self.fail(c),
+            ('<', _) => (self.lexeme, self.held) = (Lexeme::Tag, c.into()),
+            _ if let Some(quote) = closing_quote(c) => self.start_string(Lexeme::String(quote), emit),
+            (_, Expect::Comma) | ('{' | '}' | '[' | ']' | ',' | ':', _) => return self.fail(c),
+            _ => (self.lexeme, self.held) = (Lexeme::Word, c.into()),
+        }
+        None
+    }
+
+    /// A bracket also closes all that is still open inside it.
+    fn close(&mut self, bracket: char, emit: Emit) -> Option<Done> {
+        self.expects = Expect::Comma;
+        while let Some(closer) = self.closers.pop() {
+            emit(Event::Close(closer), self.closers.len());
+            if closer == bracket {
+                break;
+            }
+        }
+        self.closers.is_empty().then(|| self.done(true))
+    }
+
+    fn in_word(&mut self, c: char, emit: Emit) -> Option<Done> {
+        let ends = match self.expects {
+            Expect::Key => c == ':',
+            _ => ",}]\n".contains(c) || ("<\"".contains(c) && literal(self.held.trim_end()).is_some()),
+        };
+        if ends {
+            self.end_word(emit);
+            return self.between(c, emit);
+        }
+        if "{}[],<\"\n".contains(c) || self.held.len() >= WORD_BYTES {
+            return self.fail(c);
+        }
+        self.held.push(c);
+        None
+    }
+
+    fn end_word(&mut self, emit: Emit) {
+        let word = std::mem::take(&mut self.held);
+        if let Some(literal) = literal(word.trim_end()).filter(|_| self.expects == Expect::Value) {
+            emit(Event::Literal(literal), self.closers.len());
+            (self.lexeme, self.expects) = (Lexeme::None, Expect::Comma);
+        } else {
+            self.start_string(Lexeme::Word, emit);
+            self.emit_chars(word.trim_end(), emit);
+            self.end_string(emit);
+        }
+    }
+
+    fn after_quote(&mut self, c: char, quote: char, emit: Emit) -> Option<Done> {
+        if ",}]\n".contains(c) || (c == quote && !self.held.is_empty()) || self.held.len() >= WORD_BYTES {
+            self.end_string(emit);
+            return self.between(c, emit);
+        }
+        if c.is_whitespace() {
+            self.held.push(c);
+            return None;
+        }
+        let space = std::mem::take(&mut self.held);
+        self.emit_char(quote, emit);
+        self.emit_chars(&space, emit);
+        // Apostrophes do not come in pairs.
+        (self.lexeme, self.has_stray_quote) = (Lexeme::String(quote), quote == '"');
+        self.push(c, emit)
+    }
+
+    fn in_escape(&mut self, c: char, quote: char, emit: Emit) -> Option<Done> {
+        self.lexeme = Lexeme::String(quote);
+        match (self.held.len(), c) {
+            (0, 'n') => self.emit_char('\n', emit),
+            (0, 't') => self.emit_char('\t', emit),
+            (0, 'r') => self.emit_char('\r', emit),
+            (0, 'b') => self.emit_char('\u{8}', emit),
+            (0, 'f') => self.emit_char('\u{c}', emit),
+            (0, '"' | '\'' | '\\' | '/') => self.emit_char(c, emit),
+            (0, 'u') | (1.., '0'..='9' | 'a'..='f' | 'A'..='F') => {
+                self.held.push(c);
+                match u16::from_str_radix(&self.held[1..], 16) {
+                    Ok(unit) if self.held.len() == 5 => self.emit_utf16(unit, emit),
+                    _ => self.lexeme = Lexeme::Escape(quote),
+                }
+            }
+            // A path or a regex, whose backslash was meant as one.
+            _ => {
+                let unfinished = std::mem::take(&mut self.held);
+                self.emit_char('\\', emit);
+                self.emit_chars(&unfinished, emit);
+                return self.push(c, emit);
+            }
+        }
+        None
+    }
+
+    fn emit_utf16(&mut self, unit: u16, emit: Emit) {
+        self.held.clear();
+        let is_high = (0xd800..0xdc00).contains(&unit);
+        let earlier = self.high_surrogate.take();
+        for decoded in char::decode_utf16(earlier.into_iter().chain((!is_high).then_some(unit))) {
+            self.emit_char(decoded.unwrap_or(char::REPLACEMENT_CHARACTER), emit);
+        }
+        self.high_surrogate = is_high.then_some(unit);
+    }
+
+    fn emit_char(&mut self, c: char, emit: Emit) {
+        self.drop_surrogate(emit);
+        emit(Event::Char(c), self.closers.len());
+    }
+
+    fn emit_chars(&mut self, text: &str, emit: Emit) {
+        for c in text.chars() {
+            self.emit_char(c, emit);
+        }
+    }
+
+    fn drop_surrogate(&mut self, emit: Emit) {
+        if self.high_surrogate.take().is_some() {
+            emit(Event::Char(char::REPLACEMENT_CHARACTER), self.closers.len());
+        }
+    }
+
+    fn start_string(&mut self, lexeme: Lexeme, emit: Emit) {
+        if self.expects == Expect::Comma {
+            self.expects = self.next_member();
+        }
+        emit(if self.expects == Expect::Key { Event::Key } else { Event::Text }, self.closers.len());
+        self.lexeme = lexeme;
+        self.held.clear();
+    }
+
+    fn end_string(&mut self, emit: Emit) {
+        self.drop_surrogate(emit);
+        let is_key = self.expects == Expect::Key;
+        emit(if is_key { Event::KeyEnd } else { Event::TextEnd }, self.closers.len());
+        (self.lexeme, self.expects) = (Lexeme::None, if is_key { Expect::Colon } else { Expect::Comma });
+        self.held.clear();
+    }
+
+    fn next_member(&self) -> Expect {
+        if self.closers.last() == Some(&'}') { Expect::Key } else { Expect::Value }
+    }
+
+    fn may_close(&self) -> bool {
+        self.expects == Expect::Comma || self.expects == self.next_member()
+    }
+
+    fn fail(&mut self, c: char) -> Option<Done> {
+        self.held.push(c);
+        Some(self.done(false))
+    }
+
+    fn done(&mut self, is_whole: bool) -> Done {
+        Done { is_whole, rest: std::mem::take(&mut self.held) }
     }
 }
 
-/// An object with a name and arguments. Only after a marker may the arguments be left out.
-pub fn call(object: &str, marked: bool) -> Option<Call> {
-    #[derive(Deserialize)]
-    struct Written<'a> {
-        name: String,
-        #[serde(borrow, alias = "parameters", alias = "args")]
-        arguments: Option<&'a RawValue>,
-    }
-    let Written { name, arguments } = serde_json::from_str(object).ok()?;
-    match arguments.map(RawValue::get) {
-        Some(quoted) if quoted.starts_with('"') => named_call(&name, &serde_json::from_str::<String>(quoted).ok()?),
-        Some(arguments) => named_call(&name, arguments),
-        None => named_call(&name, "{}").filter(|_| marked),
+impl Writer {
+    pub fn write(&mut self, event: Event, json: &mut String) {
+        if self.needs_comma && !matches!(event, Event::Close(_)) {
+            json.push_str(", ");
+        }
+        self.needs_comma = event.ends_value();
+        match event {
+            Event::Key | Event::Text | Event::TextEnd => json.push('"'),
+            Event::KeyEnd => json.push_str("\": "),
+            Event::Literal(literal) => json.push_str(literal),
+            Event::Char(c @ ('"' | '\\' | '\n' | '\r' | '\t')) => json.extend(c.escape_default()),
+            Event::Char(c @ '\0'..' ') => write!(json, "\\u{:04x}", u32::from(c)).expect("a string takes any text"),
+            Event::Open(c) | Event::Close(c) | Event::Char(c) => json.push(c),
+        }
     }
 }
 
-pub fn named_call(name: &str, arguments: &str) -> Option<Call> {
-    let is_call = !name.is_empty() && arguments.starts_with('{') && is_valid(arguments);
-    is_call.then(|| Call { name: name.into(), arguments: arguments.into() })
+/// A number, a boolean or null, as JSON spells it. Templates print Python's constants, so models write them too.
+pub fn literal(word: &str) -> Option<&str> {
+    match word {
+        "null" | "None" => Some("null"),
+        "true" | "True" => Some("true"),
+        "false" | "False" => Some("false"),
+        _ if word.starts_with(['"', '[', '{']) => None,
+        _ => serde_json::from_str::<IgnoredAny>(word).ok().map(|_| word),
+    }
 }
 
-pub fn is_valid(json: &str) -> bool {
-    serde_json::from_str::<IgnoredAny>(json).is_ok()
+fn closing_quote(c: char) -> Option<char> {
+    match c {
+        '"' | '\'' => Some(c),
+        '“' => Some('”'),
+        '‘' => Some('’'),
+        _ => None,
+    }
 }

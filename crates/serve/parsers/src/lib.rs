@@ -1,42 +1,56 @@
 //! Reasoning and tool calls, read from a model's text as it comes.
 //!
-//! Text passes two stages: `reasoning` takes out the thoughts, and `calls` finds the calls in the rest. Both move one
-//! character at a time, so how the text was cut into pieces cannot matter. A call is held until it is known to be well
-//! formed. One that is not, or that outgrows its limit, comes back as content.
+//! Text passes two stages: `reasoning` takes out the thoughts, and `calls` finds the calls. Both move one character at
+//! a time, so how the text was cut into pieces cannot matter. Neither holds a call: its arguments are given out as they
+//! are read. Where the parser must know what comes later, such as a name after the arguments, it asks to be shown the
+//! text twice. Its memory is therefore small and fixed.
 
+mod argument;
 mod calls;
 mod deepseek;
+mod envelope;
 mod format;
 mod gemma;
 pub mod harmony;
 mod json;
+mod lead;
+mod output;
 mod reasoning;
 mod scanner;
 mod tool;
 mod xml;
 
-use std::sync::Arc;
-
+pub use self::argument::Argument;
 use self::calls::Finder;
 pub use self::format::{Calls, ReasoningFormat, ToolFormat};
-use self::reasoning::{Channel, Splitter};
+use self::reasoning::Splitter;
 pub use self::tool::Tool;
 
-/// The state of both stages, and the few pieces that one token can complete.
-const FIXED_BYTES: usize = 2048;
+/// The most heap that each stage holds, and the most text that the two can release at once.
+const SPLITTER_BYTES: usize = 1024;
+const FINDER_BYTES: usize = 1792;
+const HELD_BYTES: usize = 384;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Piece {
     Reasoning(String),
     Content(String),
-    Call(Call),
+    /// A call of the function with this name starts. Its arguments and its end come next.
+    Call(String),
+    /// The next part of a JSON object.
+    Arguments(String),
+    CallEnd {
+        /// The arguments broke off. This many bytes of them, and a closing brace, are the members that were whole.
+        cut: Option<usize>,
+    },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Call {
-    pub name: String,
-    /// A JSON object.
-    pub arguments: String,
+/// How an answer has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The model was done, so the brackets and tags that it left open are closed.
+    Finished,
+    Cut,
 }
 
 /// What to look for in an answer. By default, all is content.
@@ -47,89 +61,126 @@ pub struct Syntax {
     pub starts_in_reasoning: bool,
     pub calls: Option<Calls>,
     pub tools: Vec<Tool>,
-    pub call_bytes_max: usize,
 }
 
 /// Reads one answer.
+#[derive(Clone)]
 pub struct Parser {
-    syntax: Arc<Syntax>,
+    stages: Stages,
+    scout: Option<Box<Stages>>,
+}
+
+#[derive(Clone)]
+struct Stages {
     splitter: Splitter,
     finder: Finder,
 }
 
 impl Piece {
-    /// The text, or a call's arguments.
+    /// What it adds to the reasoning, the content or the arguments.
     pub fn text(&self) -> &str {
         match self {
-            Self::Reasoning(text) | Self::Content(text) | Self::Call(Call { arguments: text, .. }) => text,
+            Self::Reasoning(text) | Self::Content(text) | Self::Arguments(text) => text,
+            Self::Call(_) | Self::CallEnd { .. } => "",
         }
     }
 }
 
 impl Syntax {
-    /// Whether the parser needs to see this token, although special tokens are hidden from users.
-    pub fn is_marker(&self, token: &[u8]) -> bool {
+    /// The parser needs to see these, although special tokens are hidden from users.
+    pub fn markers(&self) -> impl Iterator<Item = &'static str> {
         let reasoning = self.reasoning.map_or(&[][..], ReasoningFormat::markers);
-        let calls = self.calls.iter().flat_map(|calls| calls.markers());
-        reasoning.iter().copied().chain(calls).any(|marker| marker.as_bytes() == token)
+        reasoning.iter().copied().chain(self.calls.into_iter().flat_map(Calls::markers))
     }
 
-    /// The most that one parser and its latest pieces hold, beyond the text just pushed.
-    pub fn parser_bytes(&self) -> usize {
-        match (self.reasoning, self.calls) {
-            (None, None) => 0,
-            (_, None) => FIXED_BYTES,
-            // A string that grows may have twice the room that it needs.
-            (_, Some(_)) => FIXED_BYTES + 2 * self.call_bytes_max,
+    /// The most heap that one parser holds between two pushes, if no text that it is given is over `text_bytes`.
+    pub fn parser_bytes(&self, text_bytes: usize) -> usize {
+        let splitter = if self.reasoning.is_some() { SPLITTER_BYTES } else { 0 };
+        match self.calls {
+            None => splitter,
+            // A scout is a second parser, beside a first that waits between two calls with the rest of its text.
+            Some(_) => 2 * (splitter + 2 * text_bytes) + FINDER_BYTES + size_of::<Stages>() + HELD_BYTES,
         }
+    }
+
+    /// The most heap that the pieces of one push take.
+    pub fn pieces_bytes(&self, text_bytes: usize) -> usize {
+        // A string that grows may have twice the room that it needs, and JSON spells a character in up to six bytes.
+        2 * (text_bytes + HELD_BYTES) * if self.calls.is_some() { 6 } else { 1 }
     }
 
     pub fn heap_bytes(&self) -> usize {
         self.tools.iter().map(Tool::bytes).sum()
     }
+
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.name == name)
+    }
 }
 
 impl Parser {
-    pub fn new(syntax: Arc<Syntax>) -> Self {
-        Self { splitter: Splitter::new(&syntax), finder: Finder::default(), syntax }
+    pub fn new(syntax: &Syntax) -> Self {
+        Self { stages: Stages { splitter: Splitter::new(syntax), finder: Finder::default() }, scout: None }
     }
 
-    /// Reads more of the answer, and returns what has become certain. With `is_last`, that is all that was held.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
-        let Self { syntax, splitter, finder } = self;
-        let mut out = Output::default();
-        let mut route = |channel, text: &str| match (channel, syntax.calls) {
-            (Channel::Reasoning, _) => out.reasoning(text),
-            (Channel::Answer, None) => out.content(text),
-            (Channel::Answer, Some(calls)) => text.chars().for_each(|c| finder.push(c, calls, syntax, &mut out)),
-        };
-        text.chars().for_each(|c| splitter.push(c, syntax, &mut route));
-        if is_last {
-            splitter.finish(&mut route);
-            finder.finish(&mut out);
+    /// Reads more of the answer, and returns what has become certain. With an `ending`, that is all that was left.
+    /// The parser must not be waiting.
+    pub fn push(&mut self, text: &str, ending: Option<Ending>, syntax: &Syntax) -> Vec<Piece> {
+        debug_assert!(!self.is_waiting());
+        self.stages.push(text, ending, syntax);
+        let mut scout = self.scout.take();
+        while self.stages.finder.is_waiting() {
+            let ahead = scout.take().unwrap_or_else(|| self.stages.scout(syntax));
+            let Some(verdict) = ahead.finder.verdict() else {
+                self.scout = Some(ahead);
+                break;
+            };
+            self.stages.finder.learn(verdict.clone());
+            self.stages.run(syntax);
         }
-        out.0
+        std::mem::take(&mut self.stages.finder.out.pieces)
+    }
+
+    /// Whether it must [`peek`](Self::peek) at what follows the text that it has read, before it can read on.
+    pub fn is_waiting(&self) -> bool {
+        self.scout.as_ref().is_some_and(|scout| scout.finder.verdict().is_none())
+    }
+
+    /// Looks at more of the answer. Once the parser no longer waits, all that it has looked at must be pushed.
+    pub fn peek(&mut self, text: &str, ending: Option<Ending>, syntax: &Syntax) {
+        if let Some(scout) = &mut self.scout {
+            scout.push(text, ending, syntax);
+        }
     }
 }
 
-/// Pieces, of which none is empty and no two texts in a row are of one kind.
-#[derive(Default)]
-struct Output(Vec<Piece>);
+impl Stages {
+    fn push(&mut self, text: &str, ending: Option<Ending>, syntax: &Syntax) {
+        let Self { splitter, finder } = self;
+        finder.ending = ending;
+        let mut route = |channel, text: &str| match syntax.calls {
+            Some(_) => finder.enqueue(channel, text),
+            None => finder.out.text(channel, text),
+        };
+        for c in text.chars() {
+            splitter.push(c, syntax, &mut route);
+        }
+        if ending.is_some() {
+            splitter.finish(&mut route);
+        }
+        self.run(syntax);
+    }
 
-impl Output {
-    fn reasoning(&mut self, text: &str) {
-        match self.0.last_mut() {
-            Some(Piece::Reasoning(last)) => last.push_str(text),
-            _ if text.is_empty() => {}
-            _ => self.0.push(Piece::Reasoning(text.into())),
+    fn run(&mut self, syntax: &Syntax) {
+        if let Some(calls) = syntax.calls {
+            self.finder.run(calls, syntax);
         }
     }
 
-    fn content(&mut self, text: &str) {
-        match self.0.last_mut() {
-            Some(Piece::Content(last)) => last.push_str(text),
-            _ if text.is_empty() => {}
-            _ => self.0.push(Piece::Content(text.into())),
-        }
+    fn scout(&self, syntax: &Syntax) -> Box<Self> {
+        let mut scout = Box::new(self.clone());
+        scout.finder.start_scouting();
+        scout.run(syntax);
+        scout
     }
 }

@@ -8,12 +8,14 @@ use crate::{ReasoningFormat, Syntax};
 /// More than any function's name, with the markers around it.
 const HEADER_BYTES: usize = 384;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Channel {
     Reasoning,
+    #[default]
     Answer,
 }
 
+#[derive(Clone)]
 pub struct Splitter {
     format: Option<ReasoningFormat>,
     state: State,

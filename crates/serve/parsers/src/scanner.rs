@@ -4,7 +4,7 @@
 const SPACE_BYTES: usize = 64;
 
 /// Holds back whatever may turn out to be a marker, or the whitespace before one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scanner {
     held: String,
 }

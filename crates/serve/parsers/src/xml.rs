@@ -1,38 +1,203 @@
 //! Qwen's XML calls. Nothing in them is escaped or typed, so the tool's schema says what a value is.
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::format::{TOOL_CALL, XML_FUNCTION};
-use crate::tool::Kind;
-use crate::{Call, Syntax, json};
+use crate::Tool;
+use crate::envelope::NAME_BYTES;
+use crate::format::{TOOL_CALL, TOOL_CALL_END};
+use crate::json::{self, Done, Event, Reader};
+use crate::output::Output;
+use crate::tool::Types;
 
-const FUNCTION_END: &str = "</function>";
+pub const FUNCTION: &str = "<function=";
+pub const FUNCTION_END: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
+/// What may follow a function's opening tag.
+pub const BODY_STARTS: [&str; 3] = [PARAMETER, FUNCTION_END, TOOL_CALL_END];
 
-/// Whether the function has just closed. A value may hold its end tag, so that tag must follow another.
-pub fn is_complete(text: &str) -> bool {
-    let Some(body) = text.strip_suffix(FUNCTION_END).map(str::trim_end) else { return false };
-    body.ends_with(PARAMETER_END) || body.find('>').is_none_or(|name_end| name_end + 1 == body.len())
+/// The most that is held of tags that may end a value, and of a value whose type is in doubt.
+const HELD_BYTES: usize = NAME_BYTES + 64;
+
+/// Reads what is inside a function's tags.
+#[derive(Clone, Default)]
+pub struct Parameters {
+    /// Text that may be tags.
+    tail: String,
+    value: Option<Parameter>,
 }
 
-pub fn call(text: &str, syntax: &Syntax) -> Option<Call> {
-    let (name, mut rest) = tag(text.strip_suffix(FUNCTION_END)?, XML_FUNCTION)?;
-    let tool = syntax.tools.iter().find(|tool| tool.name == name);
-    let mut arguments = String::from("{");
-    while !rest.trim_start().is_empty() {
-        let (key, body) = tag(rest, PARAMETER)?;
-        let mut ends =
-            body.match_indices(PARAMETER_END).map(|(end, _)| (&body[..end], &body[end + PARAMETER_END.len()..]));
-        let value;
-        (value, rest) =
-            ends.find(|(_, rest)| rest.trim_start().is_empty() || rest.trim_start().starts_with(PARAMETER))?;
-        let kind = tool.map_or(Kind::Text, |tool| tool.kind(key));
-        let comma = if arguments.len() > 1 { ", " } else { "" };
-        arguments += &format!("{comma}{}: {}", Value::from(key), typed(value, kind));
+#[derive(Clone)]
+struct Parameter {
+    types: Types,
+    form: Form,
+    /// A line break after the opening tag is layout.
+    is_new: bool,
+}
+
+#[derive(Clone)]
+enum Form {
+    Undecided(String),
+    Text,
+    Json(Reader),
+    /// Past the end of the JSON.
+    Closed,
+    Broken,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Match {
+    No,
+    Maybe,
+    Yes,
+}
+
+impl Parameters {
+    pub fn push(&mut self, c: char, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
+        self.tail.push(c);
+        self.advance(false, tool, out)
     }
-    arguments.push('}');
-    json::named_call(name, &arguments)
+
+    /// The model has moved on, so the tags that are missing are taken as written.
+    pub fn finish(&mut self, tool: Option<&Tool>, out: &mut Output) -> Done {
+        self.advance(true, tool, out).unwrap_or_else(|| self.done(self.tail.is_empty()))
+    }
+
+    fn advance(&mut self, is_last: bool, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
+        loop {
+            if let Some(value) = &mut self.value {
+                match ends_value(&self.tail, is_last, tool) {
+                    Match::Maybe if self.tail.len() <= HELD_BYTES => return None,
+                    Match::Yes if value.finish(out) => self.value = None,
+                    Match::Yes => return Some(self.done(false)),
+                    _ => value.push(self.tail.remove(0), out),
+                }
+                continue;
+            }
+            self.tail.drain(..self.tail.len() - self.tail.trim_start().len());
+            if let Some((key, rest)) = tag(&self.tail, PARAMETER) {
+                out.string(Event::Key, key, Some(Event::KeyEnd));
+                let types = tool.map_or(Types::TEXT, |tool| tool.types(key));
+                self.value = Some(Parameter { types, form: Form::Undecided(String::new()), is_new: true });
+                self.tail = rest.into();
+            } else if let Some(rest) = self.tail.strip_prefix(PARAMETER_END) {
+                self.tail = rest.into();
+            } else if [FUNCTION_END, TOOL_CALL_END, FUNCTION, TOOL_CALL].iter().any(|it| self.tail.starts_with(it)) {
+                return Some(self.done(true));
+            } else {
+                let is_tag = self.tail.is_empty() || (self.tail.starts_with('<') && !self.tail.contains(['>', '\n']));
+                return (!is_tag || self.tail.len() > HELD_BYTES).then(|| self.done(false));
+            }
+        }
+    }
+
+    fn done(&mut self, is_whole: bool) -> Done {
+        Done { is_whole, rest: std::mem::take(&mut self.tail) }
+    }
+}
+
+/// Whether a value ends where `tail` starts. A value may hold tags, so a closing tag counts only before another tag or
+/// at the answer's end, and an opening tag only if the tool has such a parameter.
+fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
+    let tail = tail.strip_prefix('\n').unwrap_or(tail);
+    let starts = |text: &str, tag: &str| match text {
+        _ if text.starts_with(tag) || (is_last && text.is_empty()) => Match::Yes,
+        _ if tag.starts_with(text) && !is_last => Match::Maybe,
+        _ => Match::No,
+    };
+    let closes = |closer, next: &[&str]| match tail.strip_prefix(closer) {
+        Some(rest) => next.iter().map(|tag| starts(rest.trim_start(), tag)).fold(Match::No, Match::max),
+        None => starts(tail, closer),
+    };
+    let opens = match tag(tail, PARAMETER) {
+        Some((key, _)) if tool.is_none_or(|tool| tool.declares(key)) => Match::Yes,
+        _ if is_last || tail.contains(['>', '\n']) => Match::No,
+        _ => starts(tail, PARAMETER).min(Match::Maybe),
+    };
+    opens
+        .max(closes(PARAMETER_END, &[PARAMETER, PARAMETER_END, FUNCTION_END, TOOL_CALL_END, FUNCTION, TOOL_CALL]))
+        .max(closes(FUNCTION_END, &[TOOL_CALL_END, FUNCTION, TOOL_CALL]))
+        .max(closes(TOOL_CALL_END, &[TOOL_CALL]))
+}
+
+impl Parameter {
+    fn push(&mut self, c: char, out: &mut Output) {
+        match &mut self.form {
+            _ if std::mem::take(&mut self.is_new) && c == '\n' => {}
+            Form::Undecided(held) => {
+                held.push(c);
+                let first = held.trim_start().chars().next();
+                let found = match first {
+                    None => Types::ANY,
+                    Some('{' | '[') => Types::CONTAINER,
+                    Some(_) if ["null", "None"].iter().any(|null| null.starts_with(held.trim())) => Types::NULL,
+                    Some(_) => Types::SCALAR,
+                };
+                let is_declared = found == Types::CONTAINER && !self.types.has(Types::TEXT);
+                if is_declared || held.len() > HELD_BYTES || (first.is_some() && !self.types.prefers(found)) {
+                    self.decide(false, out);
+                }
+            }
+            Form::Text => out.argument(Event::Char(c), 1),
+            Form::Json(reader) => {
+                if let Some(done) = reader.push(c, &mut |event, depth| out.argument(event, depth + 1)) {
+                    self.form = if done.is_whole && done.rest.is_empty() { Form::Closed } else { Form::Broken };
+                }
+            }
+            Form::Closed if c.is_whitespace() => {}
+            Form::Closed | Form::Broken => self.form = Form::Broken,
+        }
+    }
+
+    /// Returns whether the value is whole.
+    fn finish(&mut self, out: &mut Output) -> bool {
+        self.decide(true, out);
+        match &mut self.form {
+            Form::Text => out.argument(Event::TextEnd, 1),
+            Form::Json(reader) => return reader.finish(&mut |event, depth| out.argument(event, depth + 1)).is_whole,
+            Form::Broken => return false,
+            Form::Undecided(_) | Form::Closed => {}
+        }
+        true
+    }
+
+    fn decide(&mut self, is_last: bool, out: &mut Output) {
+        let Form::Undecided(held) = &mut self.form else { return };
+        let held = std::mem::take(held);
+        let word = held.trim();
+        let prefers = |literal: &&str| self.types.prefers(if *literal == "null" { Types::NULL } else { Types::SCALAR });
+        if let Some(literal) = json::literal(word).filter(|it| is_last && prefers(it)) {
+            out.argument(Event::Literal(literal), 1);
+            self.form = Form::Closed;
+        } else if self.types.prefers(Types::CONTAINER) && is_container(word, is_last, self.types) {
+            self.form = Form::Json(Reader::default());
+            for c in held.trim_start().chars() {
+                self.push(c, out);
+            }
+        } else {
+            let unquoted = serde_json::from_str::<String>(word).ok().filter(|_| self.types.prefers(Types::SCALAR));
+            out.string(Event::Text, unquoted.as_ref().filter(|_| is_last).unwrap_or(&held), None);
+            self.form = Form::Text;
+        }
+    }
+}
+
+/// Whether `text` is an object or a list, or the start of one if more follows.
+fn is_container(text: &str, is_last: bool, types: Types) -> bool {
+    let mut reader = Reader::default();
+    match is_last {
+        _ if !text.starts_with(['{', '[']) => false,
+        // Where a string would do, "[note]" is one, and no list that lacks its quotes.
+        true => !types.has(Types::TEXT) || serde_json::from_str::<IgnoredAny>(text).is_ok(),
+        false => text.chars().all(|c| reader.push(c, &mut |_, _| {}).is_none()),
+    }
+}
+
+/// The name in a tag such as `<function=name>`, and what follows the tag.
+pub fn tag<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
+    let (name, rest) = text.strip_prefix(opening)?.split_once('>')?;
+    (!name.contains(['<', '\n'])).then_some((name.trim().trim_matches(['"', '\'']), rest))
 }
 
 pub fn spell(name: &str, arguments: &Value) -> String {
@@ -41,23 +206,5 @@ pub fn spell(name: &str, arguments: &Value) -> String {
         format!("{PARAMETER}{key}>\n{text}\n{PARAMETER_END}\n")
     };
     let parameters: String = arguments.as_object().into_iter().flatten().map(parameter).collect();
-    format!("{TOOL_CALL}\n{XML_FUNCTION}{name}>\n{parameters}{FUNCTION_END}\n</tool_call>")
-}
-
-/// The name in a tag such as `<function=name>`, and what follows the tag.
-fn tag<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
-    let (name, rest) = text.trim_start().strip_prefix(opening)?.split_once('>')?;
-    (!name.contains(['<', '\n'])).then_some((name.trim(), rest))
-}
-
-/// The value as JSON. Templates print Python's constants, so models write them too.
-fn typed(value: &str, kind: Kind) -> String {
-    let value = value.strip_prefix('\n').unwrap_or(value);
-    let value = value.strip_suffix('\n').unwrap_or(value);
-    match (kind, value.trim()) {
-        (Kind::TextOrNull | Kind::Json, "None" | "null") => "null".into(),
-        (Kind::Json, constant @ ("True" | "False")) => constant.to_lowercase(),
-        (Kind::Json, json) if json::is_valid(json) => json.into(),
-        _ => Value::from(value).to_string(),
-    }
+    format!("{TOOL_CALL}\n{FUNCTION}{name}>\n{parameters}{FUNCTION_END}\n{TOOL_CALL_END}")
 }

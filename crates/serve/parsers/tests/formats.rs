@@ -1,12 +1,13 @@
 //! Every format on composed answers, whole, in pieces, and damaged.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use plimsoll_parsers::ToolFormat::{DeepSeek, Gemma, Granite, Harmony, Hermes, Inkling, Llama3, Mistral, QwenXml};
-use plimsoll_parsers::{Calls, Parser, Piece, ReasoningFormat, Syntax, Tool, ToolFormat, harmony};
-use serde_json::{Value, json};
+use plimsoll_parsers::{Argument, Calls, Ending, Parser, Piece, ReasoningFormat, Syntax, Tool, ToolFormat, harmony};
+use serde::de::IgnoredAny;
+use serde_json::json;
 
-const CALL_BYTES: usize = 400;
+const FINISHED: Option<Ending> = Some(Ending::Finished);
 
 /// Answers, and their pieces as [`read`] spells them.
 const CASES: &[(Calls, &str, &str)] = &[
@@ -19,13 +20,9 @@ const CASES: &[(Calls, &str, &str)] = &[
     (
         Calls::Free(Hermes),
         r#"<tool_call>{"arguments": "{\"n\":1}", "name": "f"}</tool_call> {"name": "f"}"#,
-        r#"f{"n":1}|{"name": "f"}"#,
+        r#"f{"n": 1}|{"name": "f"}"#,
     ),
-    (
-        Calls::Free(Hermes),
-        r#"<tool_call>{"name": "f"</tool_call><tool_call>{"name": "g"}"#,
-        r#"<tool_call>{"name": "f"</tool_call>|g{}"#,
-    ),
+    (Calls::Free(Hermes), "<tool_call>{\"name\": \"f\"\n</tool_call><tool_call>{\"name\": \"g\"}", "f{}|g{}"),
     (Calls::Free(Hermes), r#"<tool_call>{"name": "f"}<tool_call>{"name": "g"}"#, "f{}|g{}"),
     (Calls::Free(Hermes), "Write <think> and </think>.", "Write <think> and </think>."),
     (Calls::Free(Hermes), "<think>cut </thi", "(cut </thi)"),
@@ -48,13 +45,13 @@ const CASES: &[(Calls, &str, &str)] = &[
     (
         Calls::Free(Granite),
         r#"<|tool_call|>[{"name": "f", "arguments": {"n": [1]}}, {"name": "g"#,
-        r#"f{"n": [1]}| {"name": "g"#,
+        r#"f{"n": [1]}|{"name": "g"#,
     ),
     (Calls::Free(Granite), "[1] is a list", "[1] is a list"),
     (
         Calls::Free(Inkling),
         r#"<|content_thinking|>why <|end_message|><|message_model|><|content_text|>So<|end_message|><|message_model|>f<|content_invoke_tool_json|>{"name":"f","args":{"n":1}}<|end_message|><|message_model|><|content_thinking|>more<|content_model_end_sampling|>"#,
-        r#"(why )|So|f{"n":1}|(more)"#,
+        r#"(why )|So|f{"n": 1}|(more)"#,
     ),
     (
         Calls::Free(Harmony),
@@ -73,11 +70,7 @@ const CASES: &[(Calls, &str, &str)] = &[
     ),
     (Calls::Free(Harmony), "<|channel|>analysis<|message|>cut<|end|><|start|>assistant<|channel|>fin", "(cut)"),
     (Calls::Free(Harmony), " to go on, to=", " to go on, to="),
-    (
-        Calls::Free(Harmony),
-        r#"<|channel|>commentary to=functions.f json<|message|>{"n": one}"#,
-        r#"<|channel|>commentary to=functions.f<|message|>{"n": one}"#,
-    ),
+    (Calls::Free(Harmony), r#"<|channel|>commentary to=functions.f json<|message|>{"n": one}"#, r#"f{"n": "one"}"#),
     (
         Calls::Free(Gemma),
         "<|channel>thought\nwhy\n<channel|>So <|tool_call>call:f{a b:[1e-05,{1:true},[]],o:None,s:<|\"|>}<tool_call|>\\\"안\n<|\"|>}<tool_call|><|tool_call>call:n.g{}<tool_call|>",
@@ -91,9 +84,9 @@ const CASES: &[(Calls, &str, &str)] = &[
     (
         Calls::Free(Gemma),
         "<|tool_call>call:f{n:{<tool_call|><|tool_call>call:f{n}<tool_call|><|tool_call>call:g{}",
-        "<|tool_call>call:f{n:{<tool_call|><|tool_call>call:f{n}<tool_call|>|g{}",
+        r#"f{"n": {}}|f{✂1|n}<tool_call|>|g{}"#,
     ),
-    (Calls::Free(Gemma), "<|channel>thought\n<channel|><channel|>a <|channel>thought\nhm<channel|>b", "a|(hm)| b"),
+    (Calls::Free(Gemma), "<|channel>thought\n<channel|><channel|>a <|channel>thought\nhm<channel|>b", "a |(hm)|b"),
     (
         Calls::Free(DeepSeek { fenced: true }),
         "<think>why</think>So<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{\"s\": \"```\"}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>```",
@@ -111,7 +104,100 @@ const CASES: &[(Calls, &str, &str)] = &[
     ),
     (Calls::List, r#"<think></think>[{"name": "f", "arguments": {}}, {"name": "f", "arguments": {}}]"#, "f{}|f{}"),
     (Calls::Arguments, r#" {"name": "x"}"#, r#"f{"name": "x"}"#),
-    (Calls::Arguments, r#"{"s": "cut"#, r#"{"s": "cut"#),
+    (Calls::Arguments, r#"{"s": "cut"#, r#"f{"s": "cut✂1"#),
+];
+
+/// What models get wrong.
+const SLIPS: &[(Calls, &str, &str)] = &[
+    // Keys that come twice, or late.
+    (Calls::Free(Granite), r#"<tool_call>[{"arguments": {}, "name": "f", "arguments": {"n": 1}}]"#, r#"f{"n": 1}"#),
+    (Calls::Free(Granite), r#"[{"arguments": {"s": ""}, "name": "f", "arguments": {"n": 1}}]"#, r#"f{"n": 1}"#),
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": {"n": 1}, "name": "f"}"#, r#"f{"n": 1}"#),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "function", "name": "f", "args": {}, "args": {"n": 1}}"#,
+        r#"f{"n": 1}"#,
+    ),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "f", "args": {"n": 1}, "args": {"b": true}}"#,
+        r#"f{"n": 1, "b": true}"#,
+    ),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "g", "args": {"n": 1}, "name": "f", "args": {"n": 2}}"#,
+        r#"g{"n": 1}|f{"n": 2}"#,
+    ),
+    // Other shapes.
+    (
+        Calls::Free(Llama3),
+        r#"{"type": "function", "function": {"name": "f", "arguments": "{\"n\": 1}"}}"#,
+        r#"f{"n": 1}"#,
+    ),
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "n": [1], "why": 2}"#, r#"f{"n": [1]}"#),
+    (Calls::Free(Hermes), "<tool_call>```json\n{\"name\": \"f\"}\n```</tool_call>", "f{}"),
+    (Calls::Free(Hermes), "<tool_call><function=f><parameter=n>1</parameter></function></tool_call>", r#"f{"n": 1}"#),
+    (
+        Calls::Free(QwenXml),
+        r#"<tool_call>{"name": "f"}</tool_call><function=g>{"n": 1}</function>"#,
+        r#"f{}|g{"n": 1}"#,
+    ),
+    // Quotes, escapes and commas.
+    (
+        Calls::Free(Hermes),
+        "<tool_call>{'name': 'f', 'arguments': {'s': 'it's \"so\"', b: True,}}",
+        r#"f{"s": "it's \"so\"", "b": true}"#,
+    ),
+    (Calls::Free(Hermes), "<tool_call>{“name”: “f”, “arguments”: {“s”: ‘a’}}", r#"f{"s": "a"}"#),
+    (
+        Calls::Arguments,
+        r#"{"s": "say "hi", x["k"]" "n": 1 "o": None}"#,
+        r#"f{"s": "say \"hi\", x[\"k\"]", "n": 1, "o": null}"#,
+    ),
+    (
+        Calls::Arguments,
+        "{\"s\": \"\\d\\users\n\\ud83d\\ude42\\ud83d\\u0001\"}",
+        "f{\"s\": \"\\\\d\\\\users\\n🙂\u{fffd}\\u0001\"}",
+    ),
+    // Brackets and tags that are missing or extra.
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "f", "arguments": {"n": [1, 2}}}</tool_call>So"#,
+        r#"f{"n": [1, 2]}|So"#,
+    ),
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": {"n": 1"#, r#"f{"n": 1}"#),
+    (Calls::Free(Mistral), r#"[TOOL_CALLS]f[ARGS]{"n": {}[TOOL_CALLS]g[ARGS]{}"#, r#"f{"n": {}}|g{}"#),
+    (
+        Calls::Free(QwenXml),
+        "<function=f>\n<parameter=s>\na <parameter=x>\n<parameter=n>\n1\n</function>\n</tool_call>",
+        r#"f{"s": "a <parameter=x>", "n": 1}"#,
+    ),
+    (
+        Calls::Free(QwenXml),
+        "<function=f><parameter=n>1</parameter></tool_call><tool_call><function=\"g\">",
+        r#"f{"n": 1}|g{}"#,
+    ),
+    (
+        Calls::Free(QwenXml),
+        "<function=f><parameter=n>{'a': [None]}<parameter=s>[x]\n",
+        r#"f{"n": {"a": [null]}, "s": "[x]"}"#,
+    ),
+    // What has no one meaning is left unclosed.
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": {"n": 1, "s" "b"}}"#, r#"f{"n": 1, "s": ✂7|"b"}}"#),
+    // A call in the reasoning counts only if nothing follows it.
+    (
+        Calls::Free(QwenXml),
+        "<think>why\n<tool_call><function=f></function></tool_call>\n<function=g></function>",
+        "(why)|f{}|g{}",
+    ),
+    (Calls::Free(Hermes), r#"<think>why <tool_call>{"name": "f"}</tool_call></think>"#, "(why)|f{}"),
+    (Calls::Free(Gemma), "<|channel>thought\nwhy<|tool_call>call:f{n:1}<tool_call|>", r#"(why)|f{"n": 1}"#),
+    (Calls::Free(Hermes), r#"<think><tool_call>{"name": "f"} no.</think>So"#, r#"(<tool_call>{"name": "f"} no.)|So"#),
+    (
+        Calls::Free(Hermes),
+        r#"<think><tool_call>{"name": "f"}</think><tool_call>{"name": "g"}"#,
+        r#"(<tool_call>{"name": "f"})|g{}"#,
+    ),
 ];
 
 fn syntax(calls: Calls) -> Syntax {
@@ -127,52 +213,129 @@ fn syntax(calls: Calls) -> Syntax {
         starts_in_reasoning: false,
         calls: Some(calls),
         tools: vec![Tool::new("f", &json!({"properties": properties}))],
-        call_bytes_max: CALL_BYTES,
     }
 }
 
-fn parse(syntax: Syntax, mut text: &str, mut piece_bytes: impl FnMut() -> usize) -> Vec<Piece> {
-    let (mut parser, mut pieces) = (Parser::new(Arc::new(syntax)), Vec::new());
-    while !text.is_empty() {
-        let part;
-        (part, text) = text.split_at(text.ceil_char_boundary(piece_bytes()));
-        for piece in parser.push(part, text.is_empty()) {
-            match (pieces.last_mut(), piece) {
-                (Some(Piece::Content(last)), Piece::Content(more))
-                | (Some(Piece::Reasoning(last)), Piece::Reasoning(more)) => last.push_str(&more),
-                (_, piece) => pieces.push(piece),
-            }
+/// Gives the text to a parser in parts, and returns how many bytes of it the parser has peeked at.
+fn feed(
+    syntax: &Syntax,
+    text: &str,
+    ending: Option<Ending>,
+    mut part_bytes: impl FnMut() -> usize,
+    mut take: impl FnMut(Piece),
+) -> usize {
+    let mut next = |rest: &mut &'_ str| {
+        let start = text.len() - rest.len();
+        *rest = &rest[rest.ceil_char_boundary(part_bytes())..];
+        (&text[start..text.len() - rest.len()], ending.filter(|_| rest.is_empty()))
+    };
+    let (mut parser, mut rest, mut peeked) = (Parser::new(syntax), text, 0);
+    while !rest.is_empty() && !parser.is_waiting() {
+        let (part, ending) = next(&mut rest);
+        parser.push(part, ending, syntax).into_iter().for_each(&mut take);
+        let mut ahead = rest;
+        while parser.is_waiting() && !ahead.is_empty() {
+            let (part, ending) = next(&mut ahead);
+            parser.peek(part, ending, syntax);
+            peeked += part.len();
         }
     }
+    peeked
+}
+
+fn parse(syntax: &Syntax, text: &str, ending: Option<Ending>, part_bytes: impl FnMut() -> usize) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    feed(syntax, text, ending, part_bytes, |piece| match (pieces.last_mut(), piece) {
+        (Some(Piece::Content(last)), Piece::Content(more))
+        | (Some(Piece::Reasoning(last)), Piece::Reasoning(more))
+        | (Some(Piece::Arguments(last)), Piece::Arguments(more)) => last.push_str(&more),
+        (_, piece) => pieces.push(piece),
+    });
     pieces
 }
 
-fn read(syntax: Syntax, text: &str) -> String {
+fn spell(pieces: Vec<Piece>) -> String {
     let spell = |piece| match piece {
-        Piece::Reasoning(text) => format!("({text})"),
-        Piece::Content(text) => text,
-        Piece::Call(call) => call.name + &call.arguments,
+        Piece::Reasoning(text) => format!("|({text})"),
+        Piece::Content(text) | Piece::Call(text) => format!("|{text}"),
+        Piece::Arguments(text) => text,
+        Piece::CallEnd { cut } => cut.map(|bytes| format!("✂{bytes}")).unwrap_or_default(),
     };
-    parse(syntax, text, || 1).into_iter().map(spell).collect::<Vec<_>>().join("|")
+    pieces.into_iter().map(spell).collect::<String>().chars().skip(1).collect()
+}
+
+fn read(syntax: Syntax, text: &str) -> String {
+    spell(parse(&syntax, text, FINISHED, || 1))
 }
 
 #[test]
-fn each_format_is_read() {
-    for &(calls, text, expected) in CASES {
-        assert_eq!(read(syntax(calls), text), expected, "{calls:?}");
-    }
+fn each_format_is_read_and_so_are_the_usual_slips() {
+    let cases = CASES.iter().chain(SLIPS);
+    let read = cases.map(|&(calls, text, expected)| (text, read(syntax(calls), text), expected));
+    let wrong = Vec::from_iter(read.filter(|(_, got, expected)| got != expected));
+    assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
 #[test]
 fn each_format_reads_what_it_spells() {
     let arguments = json!({"s": "7\n\"안\"", "n": [7], "o": null});
+    let call = r#"f{"s": "7\n\"안\"", "n": [7], "o": null}"#;
     for &(name, format) in ToolFormat::NAMES {
-        let pieces = parse(syntax(Calls::Free(format)), &format.spell(&[("f", &arguments); 2]), || 3);
-        let pieces = Vec::from_iter(pieces.into_iter().filter(|piece| piece.text() != "\n"));
-        let [Piece::Call(call), Piece::Call(second)] = &pieces[..] else { panic!("{name}: {pieces:?}") };
-        assert_eq!(call, second);
-        assert_eq!((&*call.name, &serde_json::from_str::<Value>(&call.arguments).unwrap()), ("f", &arguments));
+        let text = format.spell(&[("f", &arguments); 2]);
+        assert_eq!(read(syntax(Calls::Free(format)), &text).replace("|\n", ""), format!("{call}|{call}"), "{name}");
     }
+}
+
+#[test]
+fn arguments_are_given_out_as_they_come_and_stay_open_if_cut() {
+    for &(name, format) in ToolFormat::NAMES {
+        let text = format.spell(&[("f", &json!({"n": 1, "s": "early, late"}))]);
+        let (syntax, start) = (syntax(Calls::Free(format)), &text[..text.find(" late").unwrap()]);
+        assert_eq!(spell(parse(&syntax, start, None, || 1)), r#"f{"n": 1, "s": "early,"#, "{name}");
+        assert_eq!(spell(parse(&syntax, start, Some(Ending::Cut), || 1)), r#"f{"n": 1, "s": "early,✂7"#, "{name}");
+    }
+}
+
+#[test]
+fn xml_values_are_typed_through_any_schema() {
+    let reference = |name: &str| json!({"$ref": format!("#/$defs/{name}")});
+    let mut definitions = json!({"text": {"type": "string"}, "loop": {"anyOf": [reference("loop"), reference("text")]},
+        "void": reference("void"), "fork40": {"const": "2"}});
+    for level in 0..40 {
+        definitions[format!("fork{level}")] = json!({"allOf": vec![reference(&format!("fork{}", level + 1)); 9]});
+    }
+    for level in 0..5000 {
+        definitions[format!("chain{level}")] = reference(&format!("chain{}", level + 1));
+    }
+    let cases = [
+        (reference("text"), "3.10", json!("3.10")),
+        (reference("loop"), "true", json!("true")),
+        (reference("fork20"), "2", json!("2")),
+        (json!({"allOf": [{"type": ["string", "integer"]}, {"type": "integer"}]}), "2", json!(2)),
+        (json!({"anyOf": [reference("text"), {"type": "null"}]}), "None", json!(null)),
+        (json!({"anyOf": [reference("text"), {"type": "array"}]}), "[1]", json!([1])),
+        (json!({"enum": ["auto", 1]}), "1", json!(1)),
+        (json!({"enum": ["auto", 1]}), "auto", json!("auto")),
+        (json!({}), "[note]", json!("[note]")),
+        (reference("void"), "1", json!(1)),
+        (reference("chain0"), "1", json!(1)),
+    ];
+    for (schema, text, expected) in cases {
+        let mut root = json!({"allOf": [reference("root")], "$defs": definitions});
+        root["$defs"]["root"] = json!({"properties": {"p": schema}, "anyOf": [{"$ref": "#"}]});
+        let syntax = Syntax { tools: vec![Tool::new("f", &root)], ..syntax(Calls::Free(QwenXml)) };
+        let call = read(syntax, &format!("<function=f><parameter=p>\n{text}\n</parameter></function>"));
+        assert_eq!(call, format!(r#"f{{"p": {expected}}}"#), "{schema}");
+    }
+}
+
+#[test]
+fn one_argument_is_picked_out() {
+    let pick = |mut argument: Argument| {
+        let parts = [r#"{"n": {"a": 1}, "s": "x\"#, r#"ny", "a": ["#, r#"2], "t": "z", "a": 3}"#];
+        parts.map(|part| argument.push(part)).concat()
+    };
+    assert_eq!([Argument::text(), Argument::json("a"), Argument::json("b")].map(pick), ["x\ny", "[2]", ""]);
 }
 
 #[test]
@@ -192,58 +355,64 @@ fn a_forced_call_is_read_under_harmonys_header() {
 }
 
 #[test]
-fn no_more_than_the_limit_is_held() {
-    let openings = [
-        "<tool_call>{\"",
-        "<tool_call>",
-        "<function=f>",
-        "[TOOL_CALLS]",
-        "{",
-        "<think",
-        "",
-        "<|channel|>",
-        "to=",
-        "<|channel|>commentary to=functions.f<|message|>{\"",
-        "<|tool_call>",
-        "<|tool_call>call:f{s:<|\"|>",
-        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
-    ];
-    let mut kinds = Vec::from_iter(CASES.iter().map(|case| case.0));
-    kinds.dedup();
-    for (calls, opening) in kinds.into_iter().flat_map(|calls| openings.map(|opening| (calls, opening))) {
-        for filler in ["a", " ", "{"] {
-            let text = opening.to_owned() + &filler.repeat(3 * CALL_BYTES);
-            let pieces = Parser::new(Arc::new(syntax(calls))).push(&text, false);
-            let [Piece::Content(content)] = &pieces[..] else { panic!("{calls:?} {opening}: {pieces:?}") };
-            assert!(text.starts_with(content) && text.len() - content.len() <= CALL_BYTES, "{calls:?} {opening}");
+fn memory_is_fixed_and_no_text_is_read_more_than_a_few_times() {
+    const PART_BYTES: usize = 8;
+    let fillers = ["a", " ", "{", "[", "<", "\u{1}", r#"<tool_call>{"arguments": {"s": '"#, "</parameter> "];
+    for (seed, &(calls, text, _)) in CASES.iter().chain(SLIPS).enumerate() {
+        let mut rng = fastrand::Rng::with_seed(seed as u64);
+        for filler in fillers {
+            let (start, end) = text.split_at(text.floor_char_boundary(rng.usize(..text.len())));
+            let (syntax, text) = (syntax(calls), [start, &filler.repeat(3000 / filler.len()), end].concat());
+            let mut peeked = 0;
+            let heap = allocation_counter::measure(|| peeked = feed(&syntax, &text, FINISHED, || PART_BYTES, drop));
+            // Only control characters take the room that is kept for their escapes.
+            let pieces = syntax.pieces_bytes(PART_BYTES) / if filler == "\u{1}" { 1 } else { 6 };
+            assert!(heap.bytes_max as usize <= syntax.parser_bytes(PART_BYTES) + pieces, "{heap:?} {start} {filler}");
+            assert!(peeked <= 4 * text.len(), "{peeked} {start} {filler}");
         }
     }
 }
 
 #[test]
+fn a_call_of_any_length_is_read_even_with_its_name_last() {
+    let arguments = format!(r#"{{"s": "{}"}}"#, "a".repeat(20_000));
+    let text = format!(r#"<think><tool_call>{{"arguments": {arguments}, "name": "f"}}"#);
+    assert_eq!(read(syntax(Calls::Free(Hermes)), &text), format!("f{arguments}"));
+}
+
+#[test]
 fn damaged_answers_read_alike_in_any_pieces_and_lose_nothing() {
+    let cases = [CASES, SLIPS].concat();
     for seed in 0..5000 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (calls, text, _) = CASES[rng.usize(..CASES.len())];
+        let (calls, text, _) = cases[rng.usize(..cases.len())];
         let mut text: Vec<char> = text.chars().collect();
         for _ in 0..rng.usize(1..4) {
-            let donor = CASES[rng.usize(..CASES.len())].1.chars();
+            let donor = cases[rng.usize(..cases.len())].1.chars();
             let graft: Vec<_> = donor.skip(rng.usize(..2) * rng.usize(..120)).take(rng.usize(..30)).collect();
             let start = rng.usize(..=text.len());
             text.splice(start..text.len().min(start + rng.usize(..6)), graft);
         }
-        let text = String::from_iter(text);
-        let whole = parse(syntax(calls), &text, || usize::MAX);
-        assert_eq!(parse(syntax(calls), &text, || rng.usize(1..9)), whole, "seed {seed}");
+        let (text, ending) = (String::from_iter(text), if rng.bool() { FINISHED } else { Some(Ending::Cut) });
+        let whole = parse(&syntax(calls), &text, ending, || text.len());
+        assert_eq!(parse(&syntax(calls), &text, ending, || rng.usize(1..9)), whole, "seed {seed}: {text}");
 
-        match &parse(Syntax { reasoning: None, ..syntax(calls) }, &text, || 7)[..] {
+        match &parse(&Syntax { reasoning: None, ..syntax(calls) }, &text, ending, || 7)[..] {
             [Piece::Content(content)] => assert_eq!(content, &text, "seed {seed}"),
             pieces => assert!(text.is_empty() || pieces.iter().any(|it| matches!(it, Piece::Call(_))), "seed {seed}"),
         }
-        for piece in whole {
-            if let Piece::Call(call) = piece {
-                assert!(serde_json::from_str::<Value>(&call.arguments).is_ok_and(|it| it.is_object()), "seed {seed}");
-            }
+        let mut pieces = whole.into_iter();
+        while let Some(piece) = pieces.next() {
+            let json = match (piece, pieces.as_slice()) {
+                (Piece::Reasoning(_) | Piece::Content(_), _) => continue,
+                (Piece::Call(_), [Piece::Arguments(json), Piece::CallEnd { cut }, ..]) => {
+                    cut.map_or(json.clone(), |bytes| format!("{}}}", &json[..bytes]))
+                }
+                other => panic!("seed {seed}: {text}: {other:?}"),
+            };
+            let members = serde_json::from_str::<HashMap<String, IgnoredAny>>(&json);
+            assert!(members.is_ok(), "seed {seed}: {text}: {json}");
+            pieces.nth(1);
         }
     }
 }

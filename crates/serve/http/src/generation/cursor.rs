@@ -1,133 +1,270 @@
-//! One choice's tokens, read as text up to where the choice ends.
+//! One choice's tokens, read as sections of reasoning, content and calls, up to where the choice ends.
 
-use plimsoll_parsers::Syntax;
+use std::ops::Range;
+
+use plimsoll_parsers::{Argument, Ending, Parser, Piece};
 use plimsoll_request::Request;
 
-use crate::parse::Stops;
+use super::stops::{StopScanner, StopSet};
+use crate::parse::{Job, ToolKind};
 use crate::text::{Spellings, Utf8Stream};
 
+/// Why a choice has ended. Each API only spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Length,
+    /// The model has called tools, and waits for their results.
+    Calls,
     Token(u32),
     /// The stop string with this index.
     String(usize),
 }
 
-/// All that decides a choice's text, besides its tokens.
-#[derive(Clone, Copy)]
-pub struct Rules<'a> {
-    pub request: &'a Request,
-    pub stops: &'a Stops,
-    pub spellings: &'a Spellings,
-    pub syntax: &'a Syntax,
+/// A choice's progress by one token, or its end.
+pub struct Step {
+    pub choice: usize,
+    /// Positions in the choice's output.
+    pub tokens: Range<usize>,
+    /// As the model wrote it.
+    pub text: String,
+    pub changes: Vec<Change>,
+    pub end: Option<End>,
 }
 
-#[derive(Default)]
+/// An answer is a run of sections. Each starts, gets its text, and ends before the next starts.
+#[derive(Clone)]
+pub struct Change {
+    pub section: usize,
+    pub kind: SectionKind,
+    pub edit: Edit,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SectionKind {
+    Reasoning,
+    Content,
+    /// Its text is the arguments as JSON, or a custom tool's input. `index` counts the choice's calls.
+    Call {
+        index: usize,
+        tool: ToolKind,
+    },
+}
+
+#[derive(Clone)]
+pub enum Edit {
+    /// With the name of a call's tool.
+    Start(String),
+    Text(String),
+    /// A section that broke off has `cut`: for a call, the bytes of the arguments' whole members.
+    End {
+        cut: Option<usize>,
+    },
+}
+
+/// All that decides a choice's sections, besides its tokens.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    pub job: &'a Job,
+    pub request: &'a Request,
+    pub raw_stops: &'a StopSet,
+    pub content_stops: &'a StopSet,
+    pub spellings: &'a Spellings,
+}
+
+#[derive(Clone)]
 pub struct Cursor {
-    /// Tokens read so far.
-    pub tokens: usize,
+    pub choice: usize,
     pub end: Option<End>,
+    pub tally: Tally,
+    decoder: Decoder,
+    /// Runs ahead while the parser peeks. The log has the tokens, so no text needs to be kept for it.
+    ahead: Option<Decoder>,
+    parser: Parser,
+    stops: StopScanner,
+    open: Option<SectionKind>,
+    /// Takes a custom tool's input out of the arguments.
+    input: Option<Box<Argument>>,
+}
+
+/// What a choice has had so far.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub tokens: usize,
+    /// Tokens that have added to the reasoning's text, shown or not.
+    pub reasoning_tokens: usize,
+    pub has_reasoning: bool,
+    pub has_content: bool,
+    pub calls: usize,
+    sections: usize,
+}
+
+/// From tokens to the text that the model wrote.
+#[derive(Clone, Default)]
+struct Decoder {
+    tokens: usize,
     utf8: Utf8Stream,
-    /// Text that may yet turn out to start a stop string.
-    held: String,
+    stops: StopScanner,
 }
 
 impl Cursor {
-    /// Reads the next token, and returns the text that has become certain.
-    pub fn push(&mut self, token: u32, rules: Rules) -> String {
-        let Rules { request, stops, spellings, syntax } = rules;
-        self.tokens += 1;
-        let is_stop = request.sampling.stop_tokens.contains(&token);
-        let is_special = spellings.is_special(token) && !syntax.is_marker(spellings.bytes(token));
-        let hidden = (is_stop && !stops.include) || (stops.skip_special_tokens && is_special);
-        let mut text = std::mem::take(&mut self.held);
-        let seen = text.len();
-        if !hidden {
-            self.utf8.push(spellings.bytes(token), &mut text);
+    pub fn new(choice: usize, job: &Job) -> Self {
+        Self {
+            choice,
+            end: None,
+            tally: Tally::default(),
+            decoder: Decoder::default(),
+            ahead: None,
+            parser: Parser::new(&job.syntax),
+            stops: StopScanner::default(),
+            open: None,
+            input: None,
         }
-        if self.tokens > request.sampling.min_tokens as usize
-            && let Some((end, start, index)) = first_stop(&text, seen, &stops.strings)
-        {
-            self.end = Some(End::String(index));
-            text.truncate(if stops.include { end } else { start });
-        } else if is_stop || self.tokens == request.max_tokens as usize {
-            self.end = Some(if is_stop { End::Token(token) } else { End::Length });
-            self.utf8.finish(&mut text);
+    }
+
+    /// The position of the token that it takes next.
+    pub fn position(&self) -> usize {
+        self.ahead.as_ref().unwrap_or(&self.decoder).tokens
+    }
+
+    /// Takes that token, or `None` if the engine has finished the choice before it.
+    pub fn push(&mut self, token: Option<u32>, rules: Rules) -> Step {
+        let start = self.decoder.tokens;
+        let (mut text, mut changes) = (String::new(), Vec::new());
+        if let Some(ahead) = &mut self.ahead {
+            let (text, end) = ahead.push(token, rules);
+            self.parser.peek(&text, end.map(End::ending), &rules.job.syntax);
         } else {
-            self.held = text.split_off(certain_bytes(&text, &stops.strings));
-        }
-        text
-    }
-
-    /// Ends a choice that the engine has finished short of `max_tokens`, and returns the rest of its text.
-    pub fn finish(&mut self) -> String {
-        self.end.get_or_insert(End::Length);
-        self.utf8.finish(&mut self.held);
-        std::mem::take(&mut self.held)
-    }
-}
-
-/// The end, start and index of the stop string that is completed first after `seen` bytes.
-fn first_stop(text: &str, seen: usize, stops: &[String]) -> Option<(usize, usize, usize)> {
-    let find = |(index, stop): (usize, &String)| {
-        let from = text.ceil_char_boundary((seen + 1).saturating_sub(stop.len()));
-        let start = from + text[from..].find(stop.as_str())?;
-        Some((start + stop.len(), start, index))
-    };
-    stops.iter().enumerate().filter_map(find).min()
-}
-
-/// Where the longest end of `text` begins that a stop string starts with.
-fn certain_bytes(text: &str, stops: &[String]) -> usize {
-    let mut starts = text.char_indices().map(|(start, _)| start);
-    starts.find(|&start| stops.iter().any(|stop| stop.starts_with(&text[start..]))).unwrap_or(text.len())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The text and the end that a search of the whole output gives.
-    fn expected(whole: &str, stops: &Stops) -> (String, End) {
-        let found = stops
-            .strings
-            .iter()
-            .enumerate()
-            .filter_map(|(index, stop)| whole.find(stop.as_str()).map(|start| (start + stop.len(), start, index)));
-        match found.min() {
-            Some((end, start, index)) => (whole[..if stops.include { end } else { start }].into(), End::String(index)),
-            None => (whole.into(), End::Length),
-        }
-    }
-
-    #[test]
-    fn any_split_into_tokens_stops_where_a_search_of_the_whole_text_does() {
-        for seed in 0..3000 {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let mut word = |letters| (0..letters).map(|_| ['a', 'b', '안'][rng.usize(..3)]).collect::<String>();
-            let (whole, strings) = (word(24), vec![word(3), word(5)]);
-            let stops = Stops { strings, include: rng.bool(), skip_special_tokens: true };
-            let mut spellings = Spellings::new(false);
-            let pieces = whole.as_bytes().chunks(rng.usize(1..7));
-            let max_tokens = pieces.map(|piece| spellings.push(piece, false)).count() as u32;
-            let request = Request {
-                prompt: [0].into(),
-                max_tokens,
-                choices: 1,
-                sampling: Default::default(),
-                logprobs: None,
-                prompt_logprobs: None,
-                beams: None,
-                grammar: None,
-                cache_salt: 0,
-            };
-            let rules = Rules { request: &request, stops: &stops, spellings: &spellings, syntax: &Syntax::default() };
-            let (mut cursor, mut text) = (Cursor::default(), String::new());
-            while cursor.end.is_none() {
-                text += &cursor.push(cursor.tokens as u32, rules);
+            let end;
+            (text, end) = self.decoder.push(token, rules);
+            let pieces = self.parser.push(&text, end.map(End::ending), &rules.job.syntax);
+            self.tally.tokens = self.decoder.tokens;
+            self.tally.reasoning_tokens += usize::from(pieces.iter().any(|it| matches!(it, Piece::Reasoning(_))));
+            let stop = pieces.into_iter().find_map(|piece| self.take(piece, rules, &mut changes));
+            if let Some(end) = stop.or(end) {
+                self.finish(end, &mut changes);
+                // A replay takes over its memory.
+                self.parser = Parser::new(&rules.job.syntax);
             }
-            assert_eq!((text, cursor.end.unwrap()), expected(&whole, &stops), "seed {seed}");
         }
+        self.ahead = self.parser.is_waiting().then(|| self.ahead.take().unwrap_or_else(|| self.decoder.clone()));
+        Step { choice: self.choice, tokens: start..self.decoder.tokens, text, changes, end: self.end }
+    }
+
+    /// Returns the choice's end, if this piece brings it.
+    fn take(&mut self, piece: Piece, rules: Rules, changes: &mut Vec<Change>) -> Option<End> {
+        let Rules { job, .. } = rules;
+        if !matches!(piece, Piece::Content(_)) {
+            self.release_content(changes);
+        }
+        match piece {
+            Piece::Reasoning(_) if !job.format.reasoning => {}
+            Piece::Reasoning(text) => self.add_text(SectionKind::Reasoning, text, changes),
+            Piece::Content(text) => {
+                let may_stop = self.decoder.may_stop(rules);
+                let (text, stop) = self.stops.push(&text, rules.content_stops, &job.stops, may_stop);
+                self.add_text(SectionKind::Content, text, changes);
+                return stop.map(End::String);
+            }
+            // The model is stopped, rather than left to write calls that nobody gets.
+            Piece::Call(_) if self.tally.calls > 0 && !job.format.parallel_calls => return Some(End::Calls),
+            Piece::Call(name) => {
+                let tool = job.format.settings.tool_kind(&name);
+                self.input = (tool == ToolKind::Custom).then(|| Argument::text().into());
+                self.start(SectionKind::Call { index: self.tally.calls, tool }, name, changes);
+                self.tally.calls += 1;
+            }
+            Piece::Arguments(json) => {
+                let text = self.input.as_mut().map(|input| input.push(&json)).unwrap_or(json);
+                self.add_text(self.open?, text, changes);
+            }
+            Piece::CallEnd { cut } => self.close(cut, changes),
+        }
+        None
+    }
+
+    fn finish(&mut self, end: End, changes: &mut Vec<Change>) {
+        self.release_content(changes);
+        self.close((end == End::Length).then_some(0), changes);
+        self.end = Some(if end != End::Length && self.tally.calls > 0 { End::Calls } else { end });
+    }
+
+    fn release_content(&mut self, changes: &mut Vec<Change>) {
+        let held = self.stops.take();
+        self.add_text(SectionKind::Content, held, changes);
+    }
+
+    fn add_text(&mut self, kind: SectionKind, text: String, changes: &mut Vec<Change>) {
+        if text.is_empty() {
+            return;
+        }
+        if self.open != Some(kind) {
+            self.start(kind, String::new(), changes);
+        }
+        changes.push(Change { section: self.tally.sections, kind, edit: Edit::Text(text) });
+    }
+
+    fn start(&mut self, kind: SectionKind, name: String, changes: &mut Vec<Change>) {
+        self.close(None, changes);
+        self.tally.has_reasoning |= kind == SectionKind::Reasoning;
+        self.tally.has_content |= kind == SectionKind::Content;
+        self.open = Some(kind);
+        changes.push(Change { section: self.tally.sections, kind, edit: Edit::Start(name) });
+    }
+
+    fn close(&mut self, cut: Option<usize>, changes: &mut Vec<Change>) {
+        if let Some(kind) = self.open.take() {
+            changes.push(Change { section: self.tally.sections, kind, edit: Edit::End { cut } });
+            self.tally.sections += 1;
+        }
+    }
+}
+
+impl Decoder {
+    /// Returns the text that has become certain, and whether that was all.
+    fn push(&mut self, token: Option<u32>, rules: Rules) -> (String, Option<End>) {
+        let Rules { job, request, spellings, .. } = rules;
+        let (mut text, mut end) = (String::new(), Some(End::Length));
+        if let Some(token) = token {
+            self.tokens += 1;
+            let (bytes, is_stop) = (spellings.bytes(token), request.sampling.stop_tokens.contains(&token));
+            let is_special = spellings.is_special(token) && !job.syntax.markers().any(|it| it.as_bytes() == bytes);
+            if !((is_stop && !job.stops.include) || (is_special && job.stops.skip_special_tokens)) {
+                self.utf8.push(bytes, &mut text);
+            }
+            end = if is_stop { Some(End::Token(token)) } else { end.filter(|_| self.is_full(request)) };
+        }
+        if end.is_some() {
+            self.utf8.finish(&mut text);
+        }
+        let (mut text, stop) = self.stops.push(&text, rules.raw_stops, &job.stops, self.may_stop(rules));
+        if end.is_some() {
+            text += &self.stops.take();
+        }
+        (text, stop.map(End::String).or(end))
+    }
+
+    fn is_full(&self, request: &Request) -> bool {
+        self.tokens == request.max_tokens as usize
+    }
+
+    fn may_stop(&self, rules: Rules) -> bool {
+        self.tokens > rules.request.sampling.min_tokens as usize
+    }
+}
+
+impl End {
+    fn ending(self) -> Ending {
+        if self == Self::Length { Ending::Cut } else { Ending::Finished }
+    }
+}
+
+impl Change {
+    /// Whether it shows in an API that has no sections.
+    pub fn is_visible(&self) -> bool {
+        !matches!(self.edit, Edit::End { .. })
+    }
+
+    pub fn into_text(self) -> String {
+        if let Edit::Text(text) = self.edit { text } else { String::new() }
     }
 }

@@ -2,27 +2,30 @@
 
 mod cursor;
 mod log;
-mod reader;
+mod replay;
+mod stops;
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_parsers::Piece;
 use plimsoll_request::{Logprobs, Ticket};
 
-pub use self::cursor::{Cursor, End, Rules};
+use self::cursor::Rules;
+pub use self::cursor::{Change, Cursor, Edit, End, SectionKind, Step};
 use self::log::Log;
-use self::reader::Reader;
-use crate::ApiError;
+pub use self::replay::Section;
+use self::stops::{Scope, StopSet};
 use crate::front_end::{Caller, State};
 use crate::parse::{Job, Prompt, Route};
 use crate::pool::Lease;
 use crate::text::Spellings;
+use crate::{ApiError, Config, Text};
 
 /// The structures and small allocations that come with a job, with each prompt, and with each choice.
 const JOB_BYTES: usize = 1024;
 const PROMPT_BYTES: usize = 896;
-const CHOICE_BYTES: usize = 384;
+const CHOICE_BYTES: usize = 256;
+/// What takes a custom tool's input out of its arguments.
+const INPUT_BYTES: usize = 1024;
 
 /// Dropping it cancels the work.
 pub struct Generation {
@@ -30,42 +33,54 @@ pub struct Generation {
     pub state: Arc<State>,
     tickets: Vec<Box<dyn Ticket>>,
     cursors: Vec<Cursor>,
-    readers: Vec<Reader>,
+    raw_stops: StopSet,
+    content_stops: StopSet,
     /// The choice to look at first, so that all get their turn.
     turn: usize,
     log: Arc<Log>,
-}
-
-/// A choice's progress by one token, or its end.
-pub struct Step {
-    pub choice: usize,
-    /// Positions in the choice's output.
-    pub tokens: Range<usize>,
-    pub text: String,
-    /// What the text so far has turned out to be.
-    pub pieces: Vec<Piece>,
-    pub end: Option<End>,
 }
 
 pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    pub reasoning_tokens: usize,
 }
 
 /// The most memory that a job takes, in the engine and here, until its reply has been sent.
 pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
-    let stops = job.stops.strings.iter().map(String::len);
-    // The Responses API reads a choice again while it is still being read.
-    let readers = if job.format.route == Route::Responses { 2 } else { 1 };
-    let reading = readers * (size_of::<Reader>() + job.syntax.parser_bytes());
-    let choice = CHOICE_BYTES + reading + stops.clone().max().unwrap_or(0) + 2 * spellings.longest_bytes();
+    let Job { stops, syntax, format, .. } = job;
+    let [raw, content] = [Scope::Raw, Scope::Content].map(|it| StopSet::new(stops, syntax, it).longest_bytes(stops));
+    let text = spellings.longest_bytes() + raw;
+    let input = if format.settings.has_custom_tools() { INPUT_BYTES } else { 0 };
+    let cursor = size_of::<Cursor>() + syntax.parser_bytes(text) + input + 2 * (raw + content);
+    // A reply reads one choice again at a time. The cursor that finds its sections takes the place of the choice's own,
+    // which has ended, and another reads a section. A response reads each several times, so it also keeps their start.
+    let replay = match format.route {
+        Route::Responses => 2 * cursor,
+        _ if format.stream => 0,
+        _ => cursor,
+    };
     let prompts = job.prompts.iter().map(|Prompt { request, text }| {
         let echo = text.as_ref().map_or(0, String::capacity);
-        PROMPT_BYTES + request.engine_bytes() + Log::array_bytes(request) + echo + job.n * choice
+        PROMPT_BYTES + request.engine_bytes() + Log::array_bytes(request) + echo + job.n * (CHOICE_BYTES + cursor)
     });
-    let kept = job.syntax.heap_bytes() + job.format.settings.heap_bytes();
-    JOB_BYTES + kept + stops.map(|bytes| 64 + bytes).sum::<usize>() + prompts.sum::<usize>()
+    let strings = stops.strings.iter().map(|stop| 64 + stop.len()).sum::<usize>();
+    let kept = strings + syntax.heap_bytes() + format.settings.heap_bytes();
+    JOB_BYTES + kept + replay + syntax.pieces_bytes(text) + prompts.sum::<usize>()
+}
+
+/// A template that teaches calls in a format which no parser reads would have them come back as content.
+pub fn warn_of_unread_calls(text: &Text, config: &Config) {
+    if let Ok(template) = text.template_for(true)
+        && (template.capabilities.shows_tools || template.capabilities.shows_calls)
+        && config.parsers.tool_calls.or(template.capabilities.tool_format).is_none()
+    {
+        tracing::warn!(
+            "the chat template's format of tool calls is unknown, so calls under `tool_choice: auto` may come back as \
+             content; name the format with --tool-call-parser, or send `tool_choice: required`"
+        );
+    }
 }
 
 impl Generation {
@@ -81,13 +96,16 @@ impl Generation {
             let sink = state.metrics.requests.watch(request, caller.arrived, log.sink(index));
             tickets.push(state.engine.submit(request.clone(), sink)?);
         }
-        let cursors = (0..job.prompts.len() * job.n).map(|_| Cursor::default()).collect();
-        let readers = (0..job.prompts.len() * job.n).map(|_| Reader::new(&job)).collect();
-        Ok(Self { job, state, tickets, cursors, readers, turn: 0, log })
+        let cursors = (0..job.prompts.len() * job.n).map(|choice| Cursor::new(choice, &job)).collect();
+        let [raw_stops, content_stops] =
+            [Scope::Raw, Scope::Content].map(|it| StopSet::new(&job.stops, &job.syntax, it));
+        Ok(Self { job, state, tickets, cursors, raw_stops, content_stops, turn: 0, log })
     }
 
     /// The next step of any choice, or `None` once all have ended.
     pub async fn next(&mut self) -> Result<Option<Step>, ApiError> {
+        // The log may be far ahead, and all connections share this thread.
+        tokio::task::coop::consume_budget().await;
         while self.cursors.iter().any(|cursor| cursor.end.is_none()) {
             if let Some(step) = self.ready()? {
                 return Ok(Some(step));
@@ -109,21 +127,8 @@ impl Generation {
         &self.cursors[choice]
     }
 
-    pub fn reader(&self, choice: usize) -> &Reader {
-        &self.readers[choice]
-    }
-
     pub fn prompt(&self, choice: usize) -> &Prompt {
         &self.job.prompts[choice / self.job.n]
-    }
-
-    pub fn rules(&self, choice: usize) -> Rules<'_> {
-        Rules {
-            request: &self.prompt(choice).request,
-            stops: &self.job.stops,
-            spellings: &self.state.text.spellings,
-            syntax: &self.job.syntax,
-        }
     }
 
     /// A token that the choice's cursor has passed.
@@ -142,7 +147,8 @@ impl Generation {
         Usage {
             prompt_tokens: prompts.iter().map(|prompt| prompt.request.prompt.len()).sum(),
             cached_tokens: (0..prompts.len()).map(|index| self.log.record(index).cached_tokens as usize).sum(),
-            completion_tokens: self.cursors.iter().map(|cursor| cursor.tokens).sum(),
+            completion_tokens: self.cursors.iter().map(|cursor| cursor.tally.tokens).sum(),
+            reasoning_tokens: self.cursors.iter().map(|cursor| cursor.tally.reasoning_tokens).sum(),
         }
     }
 
@@ -159,27 +165,38 @@ impl Generation {
     }
 
     fn advance(&mut self, choice: usize) -> Result<Option<Step>, ApiError> {
-        let (prompt, own) = (choice / self.job.n, choice % self.job.n);
-        let position = self.cursors[choice].tokens;
-        let record = self.log.record(prompt);
-        let token = record.outputs[own].tokens.get(position).copied();
-        if token.is_none() && !record.outputs[own].finished {
-            return record.failure.as_ref().map_or(Ok(None), |failure| Err(failure.into()));
+        let Some(token) = self.token_for(&self.cursors[choice])? else { return Ok(None) };
+        let mut cursors = std::mem::take(&mut self.cursors);
+        let step = cursors[choice].push(token, self.rules(choice));
+        if let Some(end) = step.end {
+            let stop_tokens = &self.prompt(choice).request.sampling.stop_tokens;
+            if end != End::Length && token.is_some_and(|token| !stop_tokens.contains(&token)) {
+                self.tickets[choice / self.job.n].stop((choice % self.job.n) as u32);
+            }
+            self.state.metrics.finished(end);
         }
-        drop(record);
-
-        let mut cursor = std::mem::take(&mut self.cursors[choice]);
-        let text = match token {
-            Some(token) => cursor.push(token, self.rules(choice)),
-            None => cursor.finish(),
-        };
-        if let Some(End::String(_)) = cursor.end {
-            self.tickets[prompt].stop(own as u32);
-        }
-        cursor.end.into_iter().for_each(|end| self.state.metrics.finished(end));
-        let pieces = self.readers[choice].push(&text, cursor.end.is_some(), &self.job);
-        let step = Step { choice, tokens: position..cursor.tokens, text, pieces, end: cursor.end };
-        self.cursors[choice] = cursor;
+        self.cursors = cursors;
         Ok(Some(step))
+    }
+
+    /// What the cursor takes next, if the engine has got that far: a token, or the end of the choice.
+    fn token_for(&self, cursor: &Cursor) -> Result<Option<Option<u32>>, ApiError> {
+        let record = self.log.record(cursor.choice / self.job.n);
+        let output = &record.outputs[cursor.choice % self.job.n];
+        match (output.tokens.get(cursor.position()), &record.failure) {
+            (token, _) if token.is_some() || output.finished => Ok(Some(token.copied())),
+            (_, Some(failure)) => Err(failure.into()),
+            _ => Ok(None),
+        }
+    }
+
+    fn rules(&self, choice: usize) -> Rules<'_> {
+        Rules {
+            job: &self.job,
+            request: &self.prompt(choice).request,
+            raw_stops: &self.raw_stops,
+            content_stops: &self.content_stops,
+            spellings: &self.state.text.spellings,
+        }
     }
 }

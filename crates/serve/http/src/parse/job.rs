@@ -68,8 +68,8 @@ pub struct Format {
 /// What a reply needs to know of its request, to answer in the client's own terms.
 #[derive(Default)]
 pub struct Settings {
-    /// What a response repeats: members of a JSON object, each after a comma.
-    pub members: String,
+    /// What a response repeats: the request's fields, as JSON.
+    pub(super) repeated: Vec<(&'static str, Box<str>)>,
     /// Names, each followed by a comma, which none of them has.
     pub(super) namespaces: String,
     /// The tools that were not declared as functions, by the names that the model calls them.
@@ -88,9 +88,18 @@ impl Settings {
         self.tool_kinds.iter().find(|(own, _)| own == name).map_or(ToolKind::Function, |&(_, kind)| kind)
     }
 
+    pub fn has_custom_tools(&self) -> bool {
+        self.tool_kinds.iter().any(|&(_, kind)| kind == ToolKind::Custom)
+    }
+
+    pub fn repeated(&self, field: &str) -> Option<&str> {
+        self.repeated.iter().find(|(name, _)| *name == field).map(|(_, json)| &**json)
+    }
+
     pub fn heap_bytes(&self) -> usize {
         const ENTRY_BYTES: usize = 128;
         let kinds = self.tool_kinds.iter().map(|(name, _)| ENTRY_BYTES + name.len());
-        self.members.capacity() + self.namespaces.capacity() + kinds.sum::<usize>()
+        let repeated = self.repeated.iter().map(|(_, json)| ENTRY_BYTES + json.len());
+        self.namespaces.capacity() + kinds.chain(repeated).sum::<usize>()
     }
 }

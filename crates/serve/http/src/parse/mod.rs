@@ -43,11 +43,6 @@ pub use self::render::Parsers;
 use self::request::{ApiRequest, Input};
 use crate::{ApiError, Config, Text};
 
-/// Room for a call: twice what its tokens would take as prose, up to a limit.
-const CALL_BYTES_PER_TOKEN: usize = 8;
-const CALL_BYTES_MIN: usize = 4 << 10;
-const CALL_BYTES_MAX: usize = 256 << 10;
-
 /// Fields that we cannot honour yet. Dropping one would give an answer to another question.
 const UNSUPPORTED_FIELDS: &[&str] = &[
     "audio",
@@ -150,8 +145,6 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
         };
         prompts.push(Prompt { request, text: written });
     }
-    let call_bytes = CALL_BYTES_PER_TOKEN * prompts[0].request.max_tokens as usize;
-    syntax.call_bytes_max = call_bytes.clamp(CALL_BYTES_MIN, CALL_BYTES_MAX);
     let Options { seeded, n, stops, format, constraint, .. } = options;
     let mut job = Job { prompts, seeded, n: n as usize, stops, syntax: syntax.into(), format, grammar: None };
     if let Some(constraint) = constraint {

@@ -51,13 +51,15 @@ pub fn chat(
         return Err(ApiError::field(name, "needs `add_generation_prompt` to be false"));
     }
 
+    // A model that makes several calls all the same has them all delivered.
+    let parallel_calls = tools.parallel;
     tools.parallel &= !capabilities.takes_one_call;
     let forced = tools.forced_schema(body)?;
     let is_forced_call = forced.is_some();
     if let Some(schema) = forced {
         *constraint = Some(Constraint::new("tools", Shape::Json(schema.into())));
     }
-    let (calls, callable, parallel_calls) = (tools.calls(format), tools.callable(body)?, tools.parallel);
+    let (calls, callable) = (tools.calls(format), tools.callable(body)?);
     let function = tools.named().map(str::to_owned);
 
     let mut messages = history::fit(messages, &tools, body, template, format)?;
@@ -103,7 +105,7 @@ pub fn chat(
         }
     }
     let starts_in_reasoning = is_reasoning(&prompt);
-    let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable, call_bytes_max: 0 };
+    let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable };
     let tokens = prompt::tokenize(name, &prompt, conversation.add_special_tokens, text, limits)?;
     Ok(Chat { tokens: prompt::checked(name, tokens, limits)?, syntax, parallel_calls })
 }

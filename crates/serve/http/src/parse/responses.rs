@@ -1,5 +1,7 @@
 //! OpenAI's Responses API, without stored state.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -93,7 +95,7 @@ pub fn read(body: &Body, mut options: Options) -> Result<ApiRequest, ApiError> {
     let value = fields.max_output_tokens.or(options.max_tokens.value);
     options.max_tokens = Named { name: "max_output_tokens", value };
     add_format(&mut options.constraint, "text.format", fields.text.and_then(|text| text.format))?;
-    options.format.settings.members = repeated(body);
+    options.format.settings.repeated = repeated(body);
 
     let mut conversation = Conversation::new(body, NAME)?;
     if let Some(value) = fields.reasoning.and_then(|reasoning| reasoning.effort) {
@@ -124,17 +126,32 @@ pub fn read(body: &Body, mut options: Options) -> Result<ApiRequest, ApiError> {
     Ok(ApiRequest { input: Input::Conversation(conversation.into()), options })
 }
 
-fn repeated(body: &Body) -> String {
-    let defaults = [("tools", "[]"), ("tool_choice", "\"auto\""), ("parallel_tool_calls", "true")];
-    let optional = ["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"];
-    let mut members = String::new();
-    for (name, default) in defaults.into_iter().chain(optional.map(|name| (name, "null"))) {
-        members.extend([",\"", name, "\":", body.raw(name).map_or(default, RawValue::get)]);
+fn repeated(body: &Body) -> Vec<(&'static str, Box<str>)> {
+    let of_tools = ["tools", "tool_choice", "parallel_tool_calls"];
+    let others = ["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"];
+    let mut fields = Vec::new();
+    for name in of_tools.into_iter().chain(others) {
+        let Some(json) = body.raw(name) else { continue };
+        let completed = (name == "tools").then(|| complete_tools(json).ok()).flatten();
+        // An event is one line. JSON has line breaks only between its tokens.
+        fields.push((name, completed.as_deref().unwrap_or(json.get()).replace(['\n', '\r'], "").into()));
     }
-    // An event is one line. JSON has line breaks only between its tokens.
-    members.retain(|letter| !matches!(letter, '\n' | '\r'));
-    members.shrink_to_fit();
-    members
+    fields
+}
+
+/// In a response, a function has `parameters` and `strict` even if they are null.
+fn complete_tools(tools: &RawValue) -> serde_json::Result<String> {
+    let mut completed = Vec::new();
+    for tool in serde_json::from_str::<Vec<&RawValue>>(tools.get())? {
+        let mut members: BTreeMap<String, &RawValue> = serde_json::from_str(tool.get())?;
+        if members.get("type").is_some_and(|kind| kind.get() == "\"function\"") {
+            for key in ["parameters", "strict"] {
+                members.entry(key.into()).or_insert(RawValue::NULL);
+            }
+        }
+        completed.push(serde_json::value::to_raw_value(&members)?);
+    }
+    serde_json::to_string(&completed)
 }
 
 fn add_item(body: &Body, messages: &mut Vec<ChatMessage>, item: ItemParam) -> Result<(), ApiError> {

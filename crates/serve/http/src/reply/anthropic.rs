@@ -1,130 +1,190 @@
-//! Replies of Anthropic's Messages API.
+//! Replies of Anthropic's Messages API. A member of type `()` is one that the API requires, and that is always null here.
 
-use plimsoll_parsers::Piece;
-use serde_json::{Value, json};
+use std::iter;
 
-use super::blocks::{Block, Blocks, Kind, Place};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
 use super::body::Out;
+use super::deferred::{Deferred, Holes};
+use super::new_id;
 use crate::ApiError;
-use crate::generation::{End, Generation};
+use crate::generation::{Change, Edit, End, Generation, Section, SectionKind};
 
-pub async fn write_whole(generation: &Generation, out: &Out) {
-    out.open(&message(generation, stop(generation)));
-    out.raw(",\"content\":[");
-    let mut blocks = Blocks::default();
-    for piece in generation.replay(0) {
-        let Place { ended, block, is_new } = blocks.place(&piece);
-        out.raw(if ended.is_some() { "\"}" } else { "" });
-        if is_new {
-            out.raw(if block.index > 0 { "," } else { "" });
-            out.open(&heading(&piece));
-            out.key(body_key(block));
-            out.raw(if block.kind == Kind::Call { "" } else { "\"" });
-        }
-        if block.kind == Kind::Call {
-            out.long(piece.text()).await;
-            out.raw("}");
-        } else {
-            out.string_part(piece.text()).await;
-        }
-    }
-    out.raw(if blocks.open().is_some() { "\"}]}" } else { "]}" });
+#[derive(Serialize, JsonSchema)]
+pub struct MessageReply {
+    id: String,
+    r#type: &'static str,
+    role: &'static str,
+    model: String,
+    content: Deferred<Vec<ContentBlock>>,
+    #[serde(flatten)]
+    outcome: Outcome,
+    usage: MessageUsage,
+    diagnostics: (),
 }
 
-pub async fn write_stream(generation: &mut Generation, out: &Out) {
-    if let Err(error) = write_events(generation, out).await {
-        out.raw(&format!("event: error\ndata: {}\n\n", error.to_anthropic_json()));
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Outcome {
+    /// `end_turn`, `max_tokens`, `stop_sequence` or `tool_use`.
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<String>,
+    stop_details: (),
+    container: (),
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+pub struct MessageUsage {
+    /// Without the cached ones.
+    input_tokens: usize,
+    cache_read_input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    output_tokens: usize,
+    cache_creation: (),
+    inference_geo: (),
+    output_tokens_details: (),
+    server_tool_use: (),
+    service_tier: (),
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ContentBlock {
+    Thinking { thinking: Deferred<String>, signature: &'static str },
+    Text { text: Deferred<String>, citations: () },
+    ToolUse { id: String, name: String, input: Deferred<Map<String, Value>> },
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type")]
+pub enum BlockDelta {
+    #[serde(rename = "thinking_delta")]
+    Thinking { thinking: String },
+    #[serde(rename = "text_delta")]
+    Text { text: String },
+    #[serde(rename = "input_json_delta")]
+    InputJson { partial_json: String },
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum MessageEvent {
+    MessageStart { message: MessageReply },
+    ContentBlockStart { index: usize, content_block: ContentBlock },
+    ContentBlockDelta { index: usize, delta: BlockDelta },
+    ContentBlockStop { index: usize },
+    MessageDelta { delta: Outcome, usage: MessageUsage },
+    MessageStop,
+}
+
+pub async fn write_whole(generation: Generation, out: Out) {
+    let generation = &generation;
+    out.json(|holes| {
+        let content = holes.nested(generation.sections(0), |section, holes| {
+            let section: Section = section?;
+            let (text, input) = (section.text(generation), section.object(generation));
+            Some(ContentBlock::new(section.kind, section.name, text, input, holes))
+        });
+        MessageReply::new(generation, content)
+    })
+    .await;
+}
+
+pub async fn write_stream(mut generation: Generation, out: Out) {
+    if let Err(error) = write_events(&mut generation, &out).await {
+        out.event(Some("error"), |_| error.to_anthropic_json()).await;
     }
 }
 
 async fn write_events(generation: &mut Generation, out: &Out) -> Result<(), ApiError> {
-    let start = message(generation, json!({"stop_reason": null, "stop_sequence": null, "content": []}));
-    event(out, "message_start", json!({"message": start}));
-    let end_block = |block: Block| event(out, "content_block_stop", json!({"index": block.index}));
-    let mut blocks = Blocks::default();
+    let start = |holes: &Holes| MessageReply::new(generation, holes.list(iter::empty()));
+    out.event(Some("message_start"), |holes| MessageEvent::MessageStart { message: start(holes) }).await;
     while let Some(step) = generation.next().await? {
-        for piece in &step.pieces {
-            let Place { ended, block, is_new } = blocks.place(piece);
-            ended.map(end_block);
-            if is_new {
-                let mut empty = heading(piece);
-                empty[body_key(block)] = if block.kind == Kind::Call { json!({}) } else { json!("") };
-                event(out, "content_block_start", json!({"index": block.index, "content_block": empty}));
-            }
-            write_delta(out, block, piece.text()).await;
-            if block.kind == Kind::Call {
-                end_block(block);
-            }
+        for change in step.changes {
+            write_change(change, out).await;
         }
     }
-    blocks.open().map(end_block);
-    event(out, "message_delta", json!({"delta": stop(generation), "usage": usage(generation)}));
-    event(out, "message_stop", json!({}));
+    let (delta, usage) = (Outcome::new(generation), MessageUsage::new(generation));
+    out.event(Some("message_delta"), |_| MessageEvent::MessageDelta { delta, usage }).await;
+    out.event(Some("message_stop"), |_| MessageEvent::MessageStop).await;
     Ok(())
 }
 
-async fn write_delta(out: &Out, block: Block, text: &str) {
-    let (kind, key) = match block.kind {
-        Kind::Reasoning => ("thinking_delta", "thinking"),
-        Kind::Text => ("text_delta", "text"),
-        Kind::Call => ("input_json_delta", "partial_json"),
-    };
-    out.open_event("content_block_delta", json!({"index": block.index}));
-    out.key("delta");
-    out.open(&json!({"type": kind}));
-    out.string_member(key, text).await;
-    out.raw("}");
-    out.close_event();
+async fn write_change(Change { section: index, kind, edit }: Change, out: &Out) {
+    match edit {
+        Edit::Start(name) => {
+            out.event(Some("content_block_start"), |holes| {
+                let content_block = ContentBlock::new(kind, name, iter::empty(), iter::once("{}".into()), holes);
+                MessageEvent::ContentBlockStart { index, content_block }
+            })
+            .await;
+        }
+        Edit::Text(text) => {
+            let delta = match kind {
+                SectionKind::Reasoning => BlockDelta::Thinking { thinking: text },
+                SectionKind::Content => BlockDelta::Text { text },
+                SectionKind::Call { .. } => BlockDelta::InputJson { partial_json: text },
+            };
+            out.event(Some("content_block_delta"), |_| MessageEvent::ContentBlockDelta { index, delta }).await;
+        }
+        Edit::End { .. } => out.event(Some("content_block_stop"), |_| MessageEvent::ContentBlockStop { index }).await,
+    }
 }
 
-fn event(out: &Out, name: &str, members: Value) {
-    out.open_event(name, members);
-    out.close_event();
-}
-
-/// A block, less its body.
-fn heading(piece: &Piece) -> Value {
-    match piece {
-        Piece::Reasoning(_) => json!({"type": "thinking", "signature": ""}),
-        Piece::Content(_) => json!({"type": "text"}),
-        Piece::Call(call) => {
-            json!({"type": "tool_use", "id": format!("toolu_{:032x}", fastrand::u128(..)), "name": call.name})
+impl MessageReply {
+    fn new(generation: &Generation, content: Deferred<Vec<ContentBlock>>) -> Self {
+        Self {
+            id: new_id("msg_"),
+            r#type: "message",
+            role: "assistant",
+            model: generation.state.model_name().into(),
+            content,
+            outcome: Outcome::new(generation),
+            usage: MessageUsage::new(generation),
+            diagnostics: (),
         }
     }
 }
 
-fn body_key(block: Block) -> &'static str {
-    match block.kind {
-        Kind::Reasoning => "thinking",
-        Kind::Text => "text",
-        Kind::Call => "input",
+impl ContentBlock {
+    /// A call has `input`, and any other block `text`.
+    fn new<'a>(
+        kind: SectionKind,
+        name: String,
+        text: impl Iterator<Item = String> + 'a,
+        input: impl Iterator<Item = String> + 'a,
+        holes: &Holes<'a>,
+    ) -> Self {
+        match kind {
+            SectionKind::Reasoning => Self::Thinking { thinking: holes.text(text), signature: "" },
+            SectionKind::Content => Self::Text { text: holes.text(text), citations: () },
+            SectionKind::Call { .. } => Self::ToolUse { id: new_id("toolu_"), name, input: holes.json(input) },
+        }
     }
 }
 
-fn message(generation: &Generation, mut message: Value) -> Value {
-    message["id"] = format!("msg_{:032x}", fastrand::u128(..)).into();
-    (message["type"], message["role"]) = (json!("message"), json!("assistant"));
-    (message["model"], message["usage"]) = (generation.state.model_name().into(), usage(generation));
-    message
+impl Outcome {
+    fn new(generation: &Generation) -> Self {
+        let (reason, stop_sequence) = match generation.cursor(0).end {
+            None => return Self::default(),
+            Some(End::Length) => ("max_tokens", None),
+            Some(End::Calls) => ("tool_use", None),
+            Some(End::Token(_)) => ("end_turn", None),
+            Some(End::String(index)) => ("stop_sequence", Some(generation.job.stops.strings[index].clone())),
+        };
+        Self { stop_reason: Some(reason), stop_sequence, ..Self::default() }
+    }
 }
 
-fn stop(generation: &Generation) -> Value {
-    let (reason, sequence) = match generation.cursor(0).end {
-        Some(End::Length) => ("max_tokens", None),
-        _ if generation.reader(0).calls > 0 => ("tool_use", None),
-        Some(End::String(index)) => ("stop_sequence", Some(&generation.job.stops.strings[index])),
-        _ => ("end_turn", None),
-    };
-    json!({"stop_reason": reason, "stop_sequence": sequence})
-}
-
-/// Here the input's tokens do not include the cached ones.
-fn usage(generation: &Generation) -> Value {
-    let usage = generation.usage();
-    json!({
-        "input_tokens": usage.prompt_tokens.saturating_sub(usage.cached_tokens),
-        "cache_read_input_tokens": usage.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": usage.completion_tokens,
-    })
+impl MessageUsage {
+    fn new(generation: &Generation) -> Self {
+        let usage = generation.usage();
+        Self {
+            input_tokens: usage.prompt_tokens.saturating_sub(usage.cached_tokens),
+            cache_read_input_tokens: usage.cached_tokens,
+            output_tokens: usage.completion_tokens,
+            ..Self::default()
+        }
+    }
 }

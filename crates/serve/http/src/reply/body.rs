@@ -1,6 +1,6 @@
 //! A response body that is written by a future, which runs only as fast as the client reads.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -10,11 +10,14 @@ use std::time::Duration;
 
 use hyper::body::{Body, Bytes, Frame};
 use serde::Serialize;
-use serde_json::Value;
 use tokio::time::{Instant, Sleep, sleep};
 
+use super::deferred::{self, Holes};
+
 const PIECE_BYTES: usize = 4096;
-/// A proxy drops a stream that is silent for long, as one is through a long prompt or a tool call.
+/// All connections share a thread. A fragment is about a token's work, and others get a turn after this many.
+const FRAGMENTS_PER_TURN: usize = 256;
+/// A proxy drops a stream that is silent for long, as one is through a long prompt.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 const COMMENT: &[u8] = b": keep-alive\n\n";
 
@@ -28,7 +31,14 @@ pub struct Pieces {
 
 /// Where the writer puts its JSON.
 #[derive(Clone, Default)]
-pub struct Out(Rc<RefCell<Vec<u8>>>);
+pub struct Out(Rc<Buffer>);
+
+#[derive(Default)]
+struct Buffer {
+    unsent: RefCell<Vec<u8>>,
+    /// The writer is in the middle of a value, and goes on as soon as others have had their turn.
+    is_yielding: Cell<bool>,
+}
 
 impl Pieces {
     pub fn new<F: Future<Output = ()> + 'static>(writer: impl FnOnce(Out) -> F) -> Self {
@@ -50,96 +60,52 @@ impl Body for Pieces {
         if self.writer.as_mut().is_some_and(|writer| writer.as_mut().poll(context).is_ready()) {
             self.writer = None;
         }
-        let piece = match self.out.0.take() {
+        if self.out.0.is_yielding.get() {
+            return Poll::Pending;
+        }
+        let piece = match self.out.0.unsent.take() {
             piece if !piece.is_empty() => piece.into_boxed_slice().into(),
             _ if self.writer.is_none() => return Poll::Ready(None),
             _ if self.silence.as_mut().is_some_and(|it| it.as_mut().poll(context).is_ready()) => COMMENT.into(),
             _ => return Poll::Pending,
         };
-        self.silence.iter_mut().for_each(|it| it.as_mut().reset(Instant::now() + LONGEST_SILENCE));
+        if let Some(silence) = &mut self.silence {
+            silence.as_mut().reset(Instant::now() + LONGEST_SILENCE);
+        }
         Poll::Ready(Some(Ok(Frame::data(piece))))
     }
 }
 
 impl Out {
-    pub fn raw(&self, json: &str) {
-        self.0.borrow_mut().extend_from_slice(json.as_bytes());
+    pub fn raw(&self, text: &str) {
+        self.0.unsent.borrow_mut().extend_from_slice(text.as_bytes());
     }
 
-    pub fn value(&self, value: impl Serialize) {
-        serde_json::to_writer(&mut *self.0.borrow_mut(), &value).expect("replies have only strings for keys");
-    }
-
-    /// Starts a member that is not its object's first.
-    pub fn key(&self, name: &str) {
-        [",\"", name, "\":"].into_iter().for_each(|json| self.raw(json));
-    }
-
-    pub fn member(&self, name: &str, value: impl Serialize) {
-        self.key(name);
-        self.value(value);
-    }
-
-    /// An object with at least one member, less its closing brace.
-    pub fn open(&self, object: &Value) {
-        self.value(object);
-        self.0.borrow_mut().pop();
-    }
-
-    /// A server-sent event whose data repeats its name, less its end.
-    pub fn open_event(&self, name: &str, mut members: Value) {
-        members["type"] = name.into();
-        self.raw(&format!("event: {name}\ndata: "));
-        self.open(&members);
-    }
-
-    pub fn close_event(&self) {
-        self.raw("}\n\n");
-    }
-
-    /// JSON of any length.
-    pub async fn long(&self, json: &str) {
-        for part in json.as_bytes().chunks(PIECE_BYTES / 2) {
-            self.0.borrow_mut().extend_from_slice(part);
+    pub async fn json<'a, T: Serialize>(&self, build: impl FnOnce(&Holes<'a>) -> T) {
+        for (fragment, count) in deferred::fragments(build).zip(1_usize..) {
+            self.0.unsent.borrow_mut().extend_from_slice(&fragment);
             self.pause().await;
+            if count.is_multiple_of(FRAGMENTS_PER_TURN) {
+                self.0.is_yielding.set(true);
+                tokio::task::yield_now().await;
+                self.0.is_yielding.set(false);
+            }
         }
     }
 
-    pub async fn string(&self, text: &str) {
-        self.raw("\"");
-        self.string_part(text).await;
-        self.raw("\"");
-    }
-
-    pub async fn string_member(&self, name: &str, text: &str) {
-        self.key(name);
-        self.string(text).await;
-    }
-
-    pub async fn list(&self, items: impl Iterator<Item: Serialize>) {
-        self.raw("[");
-        for (index, item) in items.enumerate() {
-            self.raw(if index > 0 { "," } else { "" });
-            self.value(item);
-            self.pause().await;
+    /// A server-sent event.
+    pub async fn event<'a, T: Serialize>(&self, name: Option<&str>, build: impl FnOnce(&Holes<'a>) -> T) {
+        if let Some(name) = name {
+            self.raw(&format!("event: {name}\n"));
         }
-        self.raw("]");
-    }
-
-    /// Continues a string whose opening quote has been written.
-    pub async fn string_part(&self, mut text: &str) {
-        while !text.is_empty() {
-            let part;
-            (part, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES / 8));
-            let quoted = Value::from(part).to_string();
-            self.raw(&quoted[1..quoted.len() - 1]);
-            self.pause().await;
-        }
+        self.raw("data: ");
+        self.json(build).await;
+        self.raw("\n\n");
     }
 
     /// Waits while a whole piece lies unsent. It needs no waker: a body that has yielded data is polled again.
     pub async fn pause(&self) {
-        poll_fn(|_| if self.0.borrow().len() < PIECE_BYTES { Poll::Ready(()) } else { Poll::Pending }).await;
+        poll_fn(|_| if self.0.unsent.borrow().len() < PIECE_BYTES { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 }
 

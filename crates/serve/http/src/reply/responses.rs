@@ -1,237 +1,266 @@
 //! Replies of OpenAI's Responses API. Its events repeat each text four times, so texts are read again, never kept.
 
-use plimsoll_parsers::{Call, Piece};
-use serde_json::{Value, json};
+use std::cell::Cell;
+use std::collections::VecDeque;
 
-use super::blocks::{Block, Blocks, Kind, Place};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
 use super::body::Out;
-use super::message::write_text;
+use super::deferred::{Deferred, Holes, parts};
+use super::items::{Item, OutputItem, OutputPart, Status};
 use crate::ApiError;
 use crate::front_end::unix_seconds;
-use crate::generation::{End, Generation};
+use crate::generation::{Edit, End, Generation, Section, SectionKind};
+use crate::parse::ToolKind;
 
-pub struct Writer {
+#[derive(Serialize, JsonSchema)]
+pub struct ResponseReply {
+    id: String,
+    object: &'static str,
+    created_at: u64,
+    model: String,
+    status: Status,
+    error: Option<ResponseError>,
+    incomplete_details: Option<IncompleteDetails>,
+    output: Deferred<Vec<OutputItem>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<ResponseUsage>,
+    store: bool,
+    access_programs: (),
+    // The rest is as the request had it.
+    instructions: Deferred<Option<String>>,
+    max_output_tokens: Deferred<Option<u64>>,
+    metadata: Deferred<Value>,
+    parallel_tool_calls: Deferred<bool>,
+    reasoning: Deferred<Value>,
+    temperature: Deferred<Option<f64>>,
+    text: Deferred<Value>,
+    tool_choice: Deferred<Value>,
+    tools: Deferred<Vec<Value>>,
+    top_p: Deferred<Option<f64>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ResponseError {
+    code: &'static str,
+    message: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct IncompleteDetails {
+    reason: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ResponseUsage {
+    input_tokens: usize,
+    input_tokens_details: InputTokens,
+    output_tokens: usize,
+    output_tokens_details: OutputTokens,
+    total_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct InputTokens {
+    cached_tokens: usize,
+    cache_write_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct OutputTokens {
+    reasoning_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ResponseEvent {
+    r#type: String,
+    sequence_number: usize,
+    #[serde(flatten)]
+    place: Option<EventPlace>,
+    #[serde(flatten)]
+    body: EventBody,
+}
+
+/// The item that an event is about, and the part of it.
+#[derive(Serialize, JsonSchema)]
+struct EventPlace {
+    output_index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    item_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<[(); 0]>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum EventBody {
+    Response { response: Box<ResponseReply> },
+    Item { item: OutputItem },
+    Part { part: OutputPart },
+    Delta { delta: String },
+    Text { text: Deferred<String> },
+    Arguments { name: String, arguments: Deferred<String> },
+    Input { input: Deferred<String> },
+}
+
+struct ResponseWriter {
     generation: Generation,
     out: Out,
     id: u64,
-    created_unix_s: u64,
-    events: usize,
+    created_at: u64,
+    events: Cell<usize>,
 }
 
-impl Writer {
-    pub fn new(generation: Generation, out: Out) -> Self {
-        Self { generation, out, id: fastrand::u64(..), created_unix_s: unix_seconds(), events: 0 }
+pub async fn write_whole(generation: Generation, out: Out) {
+    let writer = ResponseWriter::new(generation, out);
+    writer.out.json(|holes| writer.response(writer.outcome(), None, holes)).await;
+}
+
+pub async fn write_stream(generation: Generation, out: Out) {
+    let mut writer = ResponseWriter::new(generation, out);
+    writer.write_state("created", Status::InProgress, None).await;
+    writer.write_state("in_progress", Status::InProgress, None).await;
+    match writer.write_items().await.map(|()| writer.outcome()) {
+        Ok(Status::Completed) => writer.write_state("completed", Status::Completed, None).await,
+        Ok(status) => writer.write_state("incomplete", status, None).await,
+        Err(error) => writer.write_state("failed", Status::Failed, Some(error)).await,
+    }
+}
+
+impl ResponseWriter {
+    fn new(generation: Generation, out: Out) -> Self {
+        Self { generation, out, id: fastrand::u64(..), created_at: unix_seconds(), events: Cell::new(0) }
     }
 
-    pub async fn write_whole(&self) {
-        let (out, usage) = (&self.out, self.generation.usage());
-        let details = self.is_cut().then(|| json!({"reason": "max_output_tokens"}));
-        let usage = json!({
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.generation.reader(0).reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        });
-        self.open_response(json!({"status": self.status(), "incomplete_details": details, "usage": usage})).await;
-        out.raw(",\"output\":[");
-        let mut blocks = Blocks::default();
-        for piece in self.generation.replay(0) {
-            let Place { ended, block, is_new } = blocks.place(&piece);
-            if ended.is_some() {
-                out.raw(r#""}],"status":"completed"}"#);
-            }
-            out.raw(if is_new && block.index > 0 { "," } else { "" });
-            match &piece {
-                Piece::Call(call) => self.write_call(block, call, true).await,
-                text if is_new => {
-                    self.open_item(block);
-                    self.open_part(block);
-                    out.raw("\"");
-                    out.string_part(text.text()).await;
-                }
-                text => out.string_part(text.text()).await,
-            }
-        }
-        if blocks.open().is_some() {
-            out.raw(&format!(r#""}}],"status":"{}"}}"#, self.status()));
-        }
-        out.raw("]}");
+    fn outcome(&self) -> Status {
+        if self.generation.cursor(0).end == Some(End::Length) { Status::Incomplete } else { Status::Completed }
     }
 
-    pub async fn write_stream(&mut self) {
-        for name in ["response.created", "response.in_progress"] {
-            self.write_state(name, json!({"status": "in_progress", "output": []})).await;
+    fn response<'a>(&'a self, status: Status, error: Option<ApiError>, holes: &Holes<'a>) -> ResponseReply {
+        let (usage, has_ended) = (self.generation.usage(), matches!(status, Status::Completed | Status::Incomplete));
+        let sections = has_ended.then(|| self.generation.sections(0)).into_iter().flatten();
+        let sent = |name, default| parts(self.generation.job.format.settings.repeated(name).unwrap_or(default));
+        ResponseReply {
+            id: format!("resp_{:016x}", self.id),
+            object: "response",
+            created_at: self.created_at,
+            model: self.generation.state.model_name().into(),
+            status,
+            error: error.map(|error| ResponseError { code: "server_error", message: error.to_string() }),
+            incomplete_details: (status == Status::Incomplete)
+                .then_some(IncompleteDetails { reason: "max_output_tokens" }),
+            output: holes.nested(sections, |section, holes| Some(self.item(&section?, true).output(holes))),
+            usage: has_ended.then_some(ResponseUsage {
+                input_tokens: usage.prompt_tokens,
+                input_tokens_details: InputTokens { cached_tokens: usage.cached_tokens, cache_write_tokens: 0 },
+                output_tokens: usage.completion_tokens,
+                output_tokens_details: OutputTokens { reasoning_tokens: usage.reasoning_tokens },
+                total_tokens: usage.prompt_tokens + usage.completion_tokens,
+            }),
+            store: false,
+            access_programs: (),
+            instructions: holes.json(sent("instructions", "null")),
+            max_output_tokens: holes.json(sent("max_output_tokens", "null")),
+            metadata: holes.json(sent("metadata", "null")),
+            parallel_tool_calls: holes.json(sent("parallel_tool_calls", "true")),
+            reasoning: holes.json(sent("reasoning", "null")),
+            temperature: holes.json(sent("temperature", "null")),
+            text: holes.json(sent("text", r#"{"format":{"type":"text"}}"#)),
+            tool_choice: holes.json(sent("tool_choice", r#""auto""#)),
+            tools: holes.json(sent("tools", "[]")),
+            top_p: holes.json(sent("top_p", "null")),
         }
-        if let Err(error) = self.write_items().await {
-            let error = json!({"code": "server_error", "message": error.to_string()});
-            return self
-                .write_state("response.failed", json!({"status": "failed", "error": error, "output": []}))
-                .await;
-        }
-        self.open_event(&format!("response.{}", self.status()), json!({}), "response");
-        self.write_whole().await;
-        self.out.close_event();
     }
 
-    async fn write_state(&mut self, name: &str, members: Value) {
-        self.open_event(name, json!({}), "response");
-        self.open_response(members).await;
-        self.out.raw("}");
-        self.out.close_event();
+    fn item<'a, 'b>(&'a self, section: &'b Section, has_ended: bool) -> Item<'a, 'b> {
+        Item { generation: &self.generation, response_id: self.id, section, has_ended }
+    }
+
+    async fn write_state(&self, name: &str, status: Status, error: Option<ApiError>) {
+        self.write(name, None, |holes| EventBody::Response { response: self.response(status, error, holes).into() })
+            .await;
     }
 
     async fn write_items(&mut self) -> Result<(), ApiError> {
-        let mut blocks = Blocks::default();
+        let mut open = None;
         while let Some(step) = self.generation.next().await? {
-            for piece in &step.pieces {
-                let Place { ended, block, is_new } = blocks.place(piece);
-                if let Some(ended) = ended {
-                    self.end_text(ended, "completed").await;
-                }
-                match piece {
-                    Piece::Call(call) => self.stream_call(block, call).await,
-                    text => self.stream_text(block, text, is_new).await,
+            let mut changes = VecDeque::from(step.changes);
+            while let Some(change) = changes.pop_front() {
+                open = open.or_else(|| Section::started_by(&change, self.generation.cursor(0), &changes));
+                let Some(section) = &mut open else { continue };
+                match (change.edit, subject(section.kind)) {
+                    (Edit::Start(_), Some(_)) => self.start_item(self.item(section, false)).await,
+                    (Edit::Text(delta), Some(subject)) => {
+                        let item = Some(self.item(section, false));
+                        self.write(&format!("{subject}.delta"), item, |_| EventBody::Delta { delta }).await;
+                    }
+                    (Edit::End { cut }, _) => {
+                        section.cut = cut;
+                        self.end_item(self.item(section, true)).await;
+                        open = None;
+                    }
+                    (_, None) => {}
                 }
             }
-        }
-        if let Some(open) = blocks.open() {
-            self.end_text(open, self.status()).await;
         }
         Ok(())
     }
 
-    async fn stream_call(&mut self, block: Block, call: &Call) {
-        self.open_item_event("added", block);
-        self.write_call(block, call, false).await;
-        self.out.close_event();
-        for (stage, key) in [("delta", "delta"), ("done", "arguments")] {
-            let name = self.generation.job.format.settings.split_name(&call.name).1;
-            let members = json!({"item_id": self.item_id(block), "output_index": block.index, "name": name});
-            self.open_event(&format!("response.function_call_arguments.{stage}"), members, key);
-            self.out.string(&call.arguments).await;
-            self.out.close_event();
+    async fn start_item(&self, item: Item<'_, '_>) {
+        self.write("output_item.added", Some(item), |holes| EventBody::Item { item: item.output(holes) }).await;
+        if !matches!(item.section.kind, SectionKind::Call { .. }) {
+            self.write("content_part.added", Some(item), |holes| EventBody::Part { part: item.part(holes) }).await;
         }
-        self.open_item_event("done", block);
-        self.write_call(block, call, true).await;
-        self.out.close_event();
     }
 
-    async fn stream_text(&mut self, block: Block, piece: &Piece, is_new: bool) {
-        if is_new {
-            self.open_item_event("added", block);
-            self.open_item(block);
-            self.out.raw(r#"],"status":"in_progress"}"#);
-            self.out.close_event();
-            self.open_part_event(block, "content_part", "added", "part");
-            self.open_part(block);
-            self.out.raw("\"\"}");
-            self.out.close_event();
+    async fn end_item(&self, item: Item<'_, '_>) {
+        let kind = item.section.kind;
+        if let Some(subject) = subject(kind) {
+            self.write(&format!("{subject}.done"), Some(item), |holes| match kind {
+                SectionKind::Reasoning | SectionKind::Content => EventBody::Text { text: item.text(holes) },
+                SectionKind::Call { tool: ToolKind::Custom, .. } => EventBody::Input { input: item.text(holes) },
+                SectionKind::Call { .. } => {
+                    let name = self.generation.job.format.settings.split_name(&item.section.name).1.into();
+                    EventBody::Arguments { name, arguments: item.text(holes) }
+                }
+            })
+            .await;
+        } else {
+            self.start_item(item).await;
         }
-        self.open_part_event(block, part_type(block), "delta", "delta");
-        self.out.string(piece.text()).await;
-        self.out.close_event();
-    }
-
-    async fn end_text(&mut self, block: Block, status: &str) {
-        self.open_part_event(block, part_type(block), "done", "text");
-        self.write_text_of(block, "").await;
-        self.open_part_event(block, "content_part", "done", "part");
-        self.open_part(block);
-        self.write_text_of(block, "}").await;
-        self.open_item_event("done", block);
-        self.open_item(block);
-        self.open_part(block);
-        self.write_text_of(block, &format!(r#"}}],"status":"{status}"}}"#)).await;
-    }
-
-    /// Ends an event with the block's text, and the JSON that closes around it.
-    async fn write_text_of(&self, block: Block, closing: &str) {
-        let mut blocks = Blocks::default();
-        let placed = self.generation.replay(0).map(|piece| (blocks.place(&piece).block.index, piece));
-        let own = placed.take_while(|(index, _)| *index <= block.index).filter(|(index, _)| *index == block.index);
-        write_text(&self.out, own.map(|(_, piece)| piece)).await;
-        self.out.raw(closing);
-        self.out.close_event();
-    }
-
-    async fn write_call(&self, block: Block, call: &Call, is_done: bool) {
-        let (namespace, name) = self.generation.job.format.settings.split_name(&call.name);
-        let (status, arguments) = if is_done { ("completed", &*call.arguments) } else { ("in_progress", "") };
-        let (id, call_id) = (self.item_id(block), self.id_of("call", block));
-        self.out.open(&json!({"type": "function_call", "id": id, "call_id": call_id, "name": name, "status": status}));
-        if let Some(namespace) = namespace {
-            self.out.member("namespace", namespace);
+        if !matches!(kind, SectionKind::Call { .. }) {
+            self.write("content_part.done", Some(item), |holes| EventBody::Part { part: item.part(holes) }).await;
         }
-        self.out.string_member("arguments", arguments).await;
-        self.out.raw("}");
+        self.write("output_item.done", Some(item), |holes| EventBody::Item { item: item.output(holes) }).await;
     }
 
-    async fn open_response(&self, mut members: Value) {
-        (members["id"], members["object"]) = (format!("resp_{:016x}", self.id).into(), json!("response"));
-        (members["created_at"], members["store"]) = (self.created_unix_s.into(), json!(false));
-        members["model"] = self.generation.state.model_name().into();
-        self.out.open(&members);
-        self.out.long(&self.generation.job.format.settings.members).await;
-    }
-
-    /// A text's item, up to its parts.
-    fn open_item(&self, block: Block) {
-        self.out.open(&match block.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "id": self.item_id(block), "summary": []}),
-            _ => json!({"type": "message", "id": self.item_id(block), "role": "assistant"}),
+    async fn write<'a>(&self, name: &str, item: Option<Item<'_, '_>>, body: impl FnOnce(&Holes<'a>) -> EventBody) {
+        let place = item.map(|item| {
+            let is_inside = !name.starts_with("output_item");
+            EventPlace {
+                output_index: item.section.index,
+                item_id: is_inside.then(|| item.id()),
+                content_index: (is_inside && !matches!(item.section.kind, SectionKind::Call { .. })).then_some(0),
+                logprobs: name.starts_with("output_text").then_some([]),
+            }
         });
-        self.out.raw(",\"content\":[");
-    }
-
-    /// A text's only part, up to the text.
-    fn open_part(&self, block: Block) {
-        self.out.open(&json!({"type": part_type(block)}));
-        self.out.raw(if block.kind == Kind::Text { r#","annotations":[],"text":"# } else { r#","text":"# });
-    }
-
-    /// An event, up to the value of its last member.
-    fn open_event(&mut self, name: &str, mut members: Value, last_key: &str) {
-        members["sequence_number"] = self.events.into();
-        self.events += 1;
-        self.out.open_event(name, members);
-        self.out.key(last_key);
-    }
-
-    fn open_item_event(&mut self, stage: &str, block: Block) {
-        self.open_event(&format!("response.output_item.{stage}"), json!({"output_index": block.index}), "item");
-    }
-
-    fn open_part_event(&mut self, block: Block, subject: &str, stage: &str, last_key: &str) {
-        let mut members = json!({"item_id": self.item_id(block), "output_index": block.index, "content_index": 0});
-        if subject == "output_text" {
-            members["logprobs"] = json!([]);
-        }
-        self.open_event(&format!("response.{subject}.{stage}"), members, last_key);
-    }
-
-    fn item_id(&self, block: Block) -> String {
-        let prefix = match block.kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call => "fc",
-        };
-        self.id_of(prefix, block)
-    }
-
-    fn id_of(&self, prefix: &str, block: Block) -> String {
-        format!("{prefix}_{:016x}{:02x}", self.id, block.index)
-    }
-
-    fn is_cut(&self) -> bool {
-        self.generation.cursor(0).end == Some(End::Length)
-    }
-
-    fn status(&self) -> &'static str {
-        if self.is_cut() { "incomplete" } else { "completed" }
+        let (name, sequence_number) = (format!("response.{name}"), self.events.replace(self.events.get() + 1));
+        let event = |holes: &_| ResponseEvent { r#type: name.clone(), sequence_number, place, body: body(holes) };
+        self.out.event(Some(&name), event).await;
     }
 }
 
-fn part_type(block: Block) -> &'static str {
-    if block.kind == Kind::Reasoning { "reasoning_text" } else { "output_text" }
+/// What the events of a section's text are named for. A call whose arguments are no text is sent once it has ended.
+fn subject(kind: SectionKind) -> Option<&'static str> {
+    match kind {
+        SectionKind::Reasoning => Some("reasoning_text"),
+        SectionKind::Content => Some("output_text"),
+        SectionKind::Call { tool: ToolKind::Function, .. } => Some("function_call_arguments"),
+        SectionKind::Call { tool: ToolKind::Custom, .. } => Some("custom_tool_call_input"),
+        SectionKind::Call { .. } => None,
+    }
 }

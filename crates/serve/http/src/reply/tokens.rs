@@ -2,51 +2,68 @@
 
 use std::sync::Arc;
 
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
-use super::body::{Out, Pieces};
+use super::body::Pieces;
+use super::deferred::Deferred;
 use crate::front_end::State;
 use crate::parse::{Found, Lookup};
 use crate::pool::Lease;
 use crate::text::{Spellings, Utf8Stream};
 
+#[derive(Serialize, JsonSchema)]
+pub struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Deferred<Vec<u32>>,
+    token_strs: Option<Deferred<Vec<Option<String>>>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Detokenized {
+    prompt: Deferred<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct TokenCount {
+    input_tokens: usize,
+}
+
 /// `claims` pay for `found`, and are held until it has been sent.
 pub fn found(state: Arc<State>, lookup: Lookup, found: Found, claims: Lease) -> Pieces {
     Pieces::new(|out| async move {
-        let Found { tokens, with_names } = found;
+        let (Found { tokens, with_names }, text) = (&found, &state.text);
         match lookup {
-            Lookup::CountTokens => out.open(&json!({"input_tokens": tokens.len()})),
+            Lookup::CountTokens => out.json(|_| TokenCount { input_tokens: tokens.len() }).await,
             Lookup::Detokenize => {
-                out.raw("{\"prompt\":\"");
-                write_decoded(&out, &tokens, &state.text.spellings).await;
-                out.raw("\"");
+                out.json(|holes| Detokenized { prompt: holes.text(decoded(tokens, &text.spellings)) }).await;
             }
             Lookup::Tokenize => {
-                out.open(&json!({"count": tokens.len(), "max_model_len": state.config.limits.max_model_len}));
-                out.key("tokens");
-                out.list(tokens.iter()).await;
-                out.key("token_strs");
-                match with_names {
-                    true => out.list(tokens.iter().map(|&token| state.text.tokenizer.name(token))).await,
-                    false => out.raw("null"),
-                }
+                let names = tokens.iter().map(|&token| text.tokenizer.name(token));
+                out.json(|holes| Tokenized {
+                    count: tokens.len(),
+                    max_model_len: state.config.limits.max_model_len,
+                    tokens: holes.list(tokens.iter().copied()),
+                    token_strs: with_names.then(|| holes.list(names)),
+                })
+                .await;
             }
         }
-        out.raw("}");
         drop(claims);
     })
 }
 
-/// Continues a string with the text that starts with these tokens.
-pub async fn write_decoded(out: &Out, tokens: &[u32], spellings: &Spellings) {
-    let (mut utf8, mut text, mut strip) = (Utf8Stream::default(), String::new(), spellings.strips_first_space);
-    for &token in tokens {
-        let bytes = spellings.bytes(token);
-        let stripped = bytes.strip_prefix(b" ").filter(|_| strip);
-        strip = false;
+/// The text that starts with these tokens, in parts.
+pub fn decoded(tokens: &[u32], spellings: &Spellings) -> impl Iterator<Item = String> {
+    let mut utf8 = Utf8Stream::default();
+    tokens.iter().enumerate().map(move |(position, &token)| {
+        let (bytes, mut text) = (spellings.bytes(token), String::new());
+        let stripped = bytes.strip_prefix(b" ").filter(|_| position == 0 && spellings.strips_first_space);
         utf8.push(stripped.unwrap_or(bytes), &mut text);
-        out.string_part(&std::mem::take(&mut text)).await;
-    }
-    utf8.finish(&mut text);
-    out.string_part(&text).await;
+        if position + 1 == tokens.len() {
+            utf8.finish(&mut text);
+        }
+        text
+    })
 }

@@ -48,7 +48,7 @@ impl Spellings {
 }
 
 /// Turns bytes into whole characters as they come. The pieces add up to the lossy decoding of all the bytes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Utf8Stream {
     unfinished: Vec<u8>,
 }

@@ -53,7 +53,7 @@ fn special_tokens_reach_the_parsers_and_end_the_turn_in_every_api() {
         assert_eq!(message["tool_calls"][0]["function"], function);
         let chunks = events(server.send(CHAT, merged(body(CHAT), json!({"stream": true}))));
         assert_eq!(join(&chunks, "/choices/0/delta/reasoning") + &join(&chunks, "/choices/0/delta/content"), "why");
-        assert_eq!(gather(&chunks, "/choices/0/delta/tool_calls/0/function"), json!([function]));
+        assert_eq!(join(&chunks, "/choices/0/delta/tool_calls/0/function/arguments"), function["arguments"]);
 
         let items = server.json(RESPONSES, body(RESPONSES)).1["output"].take();
         assert_eq!(gather(items.as_array().unwrap(), "/type"), json!(["reasoning", "function_call"]));

@@ -3,6 +3,7 @@
 mod families;
 mod fixture;
 mod operations;
+mod replies;
 mod tools;
 mod waiting;
 
@@ -61,7 +62,7 @@ fn logprobs_come_in_each_shape() {
     let reply = server.json(CHAT, body).1;
     let entry = json!({"token": "token_id:120", "logprob": -2.0, "bytes": [120], "top_logprobs": []});
     assert_eq!(reply["choices"][0]["logprobs"]["content"][0], entry);
-    assert_eq!(reply["choices"][0]["message"], json!({"role": "assistant", "content": "x!"}));
+    assert_eq!(reply["choices"][0]["message"], json!({"role": "assistant", "content": "x!", "refusal": null}));
     assert_eq!(reply["prompt_token_ids"], json!([120, 33, 256]));
 
     let long = server.json(COMPLETE, json!({"prompt": vec![65; 490], "echo": true, "logprobs": 20})).1;

@@ -53,8 +53,8 @@ pub fn prompt(server: &Server, target: &str, more: Value) -> String {
     server.json("POST /detokenize", json!({"tokens": tokens[1..]})).1["prompt"].as_str().unwrap().to_owned()
 }
 
-fn named_events(server: &Server, target: &str) -> Vec<Value> {
-    let body = receive(server.send(target, request(target, json!({"stream": true})))).1;
+pub fn named_events(server: &Server, target: &str, more: Value) -> Vec<Value> {
+    let body = receive(server.send(target, request(target, merged(more, json!({"stream": true}))))).1;
     let read = |event: &str| {
         let (name, data) = event.split_once("\ndata: ").unwrap();
         let data: Value = serde_json::from_str(data).unwrap();
@@ -76,7 +76,7 @@ pub fn join(values: &[Value], pointer: &str) -> String {
 fn a_chat_has_the_same_calls_whole_and_streamed() {
     let server = start(RICH);
     let choice = |more| server.json(CHAT, request(CHAT, more)).1["choices"][0].take();
-    let functions = json!([{"name": "f", "arguments": "{\"p\":1}"}, {"name": "g", "arguments": "{}"}]);
+    let functions = json!([{"name": "f", "arguments": "{\"p\": 1}"}, {"name": "g", "arguments": "{}"}]);
     let whole = choice(json!({}));
     let message = &whole["message"];
     assert_eq!(
@@ -89,8 +89,13 @@ fn a_chat_has_the_same_calls_whole_and_streamed() {
     for (key, text) in [("delta/reasoning", "why"), ("delta/content", "So \"안\""), ("finish_reason", "tool_calls")] {
         assert_eq!(join(&chunks, &format!("/choices/0/{key}")), text);
     }
-    assert_eq!(gather(&chunks, "/choices/0/delta/tool_calls/0/function"), functions);
-    assert_eq!(gather(&chunks, "/choices/0/delta/tool_calls/0/index"), json!([0, 1]));
+    let deltas = gather(&chunks, "/choices/0/delta/tool_calls/0");
+    for (index, function) in functions.as_array().unwrap().iter().enumerate() {
+        let own = Vec::from_iter(deltas.as_array().unwrap().iter().filter(|delta| delta["index"] == index).cloned());
+        let (name, arguments) = (join(&own, "/function/name"), join(&own, "/function/arguments"));
+        assert_eq!(json!({"name": name, "arguments": arguments}), *function);
+        assert_eq!(gather(&own, "/id"), json!([own[0]["id"]]));
+    }
 
     let single = choice(json!({"parallel_tool_calls": false, "include_reasoning": false}))["message"].take();
     assert!(single["tool_calls"].as_array().unwrap().len() == 1 && single["reasoning"].is_null());
@@ -102,7 +107,7 @@ fn a_chat_has_the_same_calls_whole_and_streamed() {
 #[test]
 fn a_response_ends_with_the_items_that_it_streamed() {
     let server = start(RICH);
-    let events = named_events(&server, RESPONSES);
+    let events = named_events(&server, RESPONSES, json!({}));
     assert_eq!(gather(&events, "/sequence_number"), Value::from_iter(0..events.len()));
     let of_type = |name: &str| Vec::from_iter(events.iter().filter(|event| event["type"] == name).cloned());
     let output = &of_type("response.completed")[0]["response"]["output"];
@@ -112,7 +117,7 @@ fn a_response_ends_with_the_items_that_it_streamed() {
         let items = output.as_array().unwrap();
         assert_eq!(gather(items, "/type"), json!(["reasoning", "message", "function_call", "function_call"]));
         assert_eq!(gather(items, "/content/0/text"), json!(["why", "So \"안\""]));
-        assert_eq!(gather(items, "/arguments"), json!(["{\"p\":1}", "{}"]));
+        assert_eq!(gather(items, "/arguments"), json!(["{\"p\": 1}", "{}"]));
     }
     let grouped = json!({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}],
         "chat_template_kwargs": {"script": r#"<tool_call>{"name":"n__f"}"#}});
@@ -123,7 +128,8 @@ fn a_response_ends_with_the_items_that_it_streamed() {
 #[test]
 fn a_message_has_the_same_blocks_whole_and_streamed() {
     let server = start(RICH);
-    let (whole, events) = (server.json(MESSAGES, request(MESSAGES, json!({}))).1, named_events(&server, MESSAGES));
+    let (whole, events) =
+        (server.json(MESSAGES, request(MESSAGES, json!({}))).1, named_events(&server, MESSAGES, json!({})));
     let blocks = whole["content"].as_array().unwrap();
     assert_eq!(gather(blocks, "/type"), json!(["thinking", "text", "tool_use", "tool_use"]));
     assert_eq!(gather(&events, "/content_block/type"), gather(blocks, "/type"));
@@ -131,7 +137,7 @@ fn a_message_has_the_same_blocks_whole_and_streamed() {
         assert_eq!(join(&events, &format!("/delta{key}")), join(blocks, key));
     }
     assert_eq!(gather(blocks, "/input"), json!([{"p": 1}, {}]));
-    assert_eq!(join(&events, "/delta/partial_json"), "{\"p\":1}{}");
+    assert_eq!(join(&events, "/delta/partial_json"), "{\"p\": 1}{}");
     assert_eq!((&*join(&events, "/delta/stop_reason"), &whole["stop_reason"]), ("tool_use", &json!("tool_use")));
     let count = server.json("POST /v1/messages/count_tokens", request(MESSAGES, json!({}))).1;
     assert_eq!(count["input_tokens"], whole["usage"]["input_tokens"]);
