@@ -27,7 +27,7 @@ const PRECISIONS: [(&str, WeightType, CacheType); 5] = [
 fn main() -> Result<(), Box<dyn Error>> {
     let source = Source::open(&std::env::args().nth(1).ok_or("name a model")?, None)?;
     let weights = source.weights()?;
-    let hints = Hints { has: &|name| weights.shape(name).is_some(), context: TOKENS };
+    let hints = Hints { has: &|name| weights.shape(name).is_some(), context: TOKENS, ..Hints::default() };
     let graph = Model::for_checkpoint(&source.config()?, hints)?.graph;
     let text = Traffic::sequences(&[TOKENS; SEQUENCES], graph.vocab);
     let mut runs = Vec::new();

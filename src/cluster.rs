@@ -6,6 +6,7 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use plimsoll_collective::{Collective, Mpi, exchange_text};
+use plimsoll_cpu::Path;
 use plimsoll_cuda_driver::GroupId;
 use plimsoll_engine::{Backend, Rank};
 use plimsoll_graph::Values;
@@ -17,7 +18,7 @@ use crate::flags::{Device, EngineFlags};
 use crate::gpu::{self, Gpus, Seating, Started};
 use crate::launch::Launch;
 use crate::process;
-use crate::target::{Target, cores};
+use crate::target::{Target, cores, usable_kernels};
 use crate::weights::Checkpoint;
 
 /// Another host may be downloading the model. A rank that fails ends the job, so only a hung one takes this long.
@@ -87,7 +88,28 @@ impl Cluster {
         let library_bytes = all.iter().map(|rank| rank.library_bytes).fold(library_bytes, u64::max);
         target.host.mpi = Some(Line::new("mpi", library_bytes, Known::Measured));
         target.gpus = self.start_gpus(target, flags)?;
+        if target.gpus.is_none() {
+            target.path = self.agree_on_kernels()?;
+        }
         Ok(())
+    }
+
+    /// Kernel sets round differently, so ranks that ran different ones could route a token to different experts.
+    fn agree_on_kernels(&mut self) -> Result<Path, Failure> {
+        let mine = usable_kernels()?;
+        let all: Vec<Vec<String>> = self.exchange(&mine.iter().map(|path| path.name().into()).collect())?;
+        let common = all[0].iter().find(|name| all.iter().all(|names| names.contains(name)));
+        let Some(&path) = common.and_then(|name| mine.iter().find(|path| path.name() == name)) else {
+            let offers = all.iter().enumerate().map(|(rank, names)| format!("rank {rank} has {}", names.join(" or ")));
+            return Err(self.once(Failure::BadInput(format!(
+                "the ranks disagree on their CPU kernels: {}; give them all the same PLIMSOLL_CPU_KERNELS, or unset it",
+                Vec::from_iter(offers).join(", ")
+            ))));
+        };
+        if path != mine[0] {
+            tracing::info!("another rank cannot use the {} kernels, so all use {}", mine[0].name(), path.name());
+        }
+        Ok(path)
     }
 
     /// Every rank gets a card, or none does.

@@ -58,6 +58,14 @@ impl<'a> Launch<'a> {
         Ok(launch)
     }
 
+    /// Downloads the weights, and plans again if they need more than their config implies. Says whether they do.
+    pub fn fetch_weights(mut self) -> Result<(Self, bool), Failure> {
+        if self.flags.files.has_random_weights() || !self.target.inspect_weights()? {
+            return Ok((self, false));
+        }
+        Ok((Self::plan(self.target, self.flags)?, true))
+    }
+
     pub fn report(&self) -> String {
         Report { target: &self.target, ledger: &self.fitted.ledger }.to_string()
     }

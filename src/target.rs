@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use plimsoll_cpu::{CpuSizing, Path};
-use plimsoll_families::Model;
+use plimsoll_families::{Findings, Hints, Model};
 use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
 use plimsoll_planner::{Budget, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
@@ -28,6 +28,8 @@ pub struct Target {
     pub source: Source,
     pub config: Value,
     pub model: Model,
+    /// What the weights show that the config does not, once they have been inspected.
+    pub findings: Option<Findings>,
     pub path: Path,
     pub ranks: usize,
     /// For each of this process's ranks. Under MPI, other processes may have more, and the plan is for the most.
@@ -73,7 +75,50 @@ impl Target {
             gather_logits: false,
         };
         let budget = Budget { limit: flags.memory_limit.map(|size| size.0), available: machine::available_bytes() };
-        Ok(Self { name: name.into(), source, config, model, path, ranks, threads, host, budget, settings, gpus: None })
+        let (name, findings, gpus) = (name.to_owned(), None, None);
+        let mut target =
+            Self { name, source, config, model, findings, path, ranks, threads, host, budget, settings, gpus };
+        // A window that held the model's own context does not hold a longer one.
+        if settings.max_model_len.is_some_and(|context| context > target.model.max_context) {
+            target.rebuild()?;
+        }
+        // A plan needs no weights, so what is wrong with them is reported only when they are loaded.
+        if !flags.files.has_random_weights() && std::path::Path::new(&target.name).exists() {
+            let _ = target.inspect_weights();
+        }
+        Ok(target)
+    }
+
+    /// Downloads the weights, and lets them overrule the config. Says whether that changes the model.
+    pub fn inspect_weights(&mut self) -> Result<bool, Failure> {
+        if self.findings.is_some() {
+            return Ok(false);
+        }
+        let mut findings = Findings::default();
+        if self.model.tied_head.is_some() || self.model.quantization.is_some() {
+            let weights = self.source.weights()?;
+            let hints = Hints { has: &|name| plimsoll_weights::has(&weights, name), ..Hints::default() };
+            findings = plimsoll_weights::findings(&weights, &Model::for_checkpoint(&self.config, hints)?)?;
+        }
+        self.findings = Some(findings);
+        let overrules = findings != Findings::default();
+        if overrules {
+            self.rebuild()?;
+        }
+        Ok(overrules)
+    }
+
+    fn rebuild(&mut self) -> Result<(), Failure> {
+        let (context, findings) = (self.settings.max_model_len.unwrap_or(0), self.findings.unwrap_or_default());
+        self.model = Model::for_checkpoint(&self.config, Hints { context, findings, ..Hints::default() })?;
+        Ok(())
+    }
+
+    /// The longest context that a plan may choose. LongRoPE's long factors change short prompts' answers, so only
+    /// `--max-model-len` goes past its short ones.
+    pub fn max_context(&self) -> usize {
+        let asked = self.settings.max_model_len.unwrap_or(0);
+        self.model.short_context.filter(|&short| asked <= short).unwrap_or(self.model.max_context)
     }
 
     /// Starts a card for each rank of this process, if the flags and the machine come to that.
@@ -94,7 +139,7 @@ impl Target {
     pub fn fit(&self) -> Fitted {
         let beside_cards = |plan: &RankPlan, context| self.host.lines_beside_cards(plan, context);
         let mut fitted = match &self.gpus {
-            Some(gpus) => gpus.fit((&self.model.graph, self.model.max_context), self.settings, &beside_cards),
+            Some(gpus) => gpus.fit((&self.model.graph, self.max_context()), self.settings, &beside_cards),
             None => self.with_problem(|problem| problem.fit()),
         };
         fitted.ledger.notes.extend(self.notes());
@@ -105,7 +150,7 @@ impl Target {
     pub fn with_problem<T>(&self, ask: impl FnOnce(Problem) -> T) -> T {
         ask(Problem {
             graph: &self.model.graph,
-            max_context: self.model.max_context,
+            max_context: self.max_context(),
             sizing: &self.host.sizing,
             default_step: DEFAULT_STEP,
             ranks: self.ranks,
@@ -117,10 +162,34 @@ impl Target {
 
     /// Where the model is served otherwise than it is published.
     pub fn notes(&self) -> impl Iterator<Item = String> {
-        let towers = self.model.skipped_towers.join(" and ");
-        let towers = (!towers.is_empty()).then(|| format!("Only the text model is served, without its {towers}."));
-        let activations = self.model.quantization.as_ref().filter(|quantization| quantization.activations);
-        towers.into_iter().chain(activations.map(|_| "The checkpoint's scheme for activations is not used.".into()))
+        let Model { skipped_towers, quantization, short_context, max_context, .. } = &self.model;
+        let (mut notes, findings) = (Vec::new(), self.findings.unwrap_or_default());
+        if !skipped_towers.is_empty() {
+            notes.push(format!("Only the text model is served, without its {}.", skipped_towers.join(" and ")));
+        }
+        if quantization.as_ref().is_some_and(|quantization| quantization.activations) {
+            notes.push("The checkpoint's scheme for activations is not used.".into());
+        }
+        if findings.own_head {
+            notes.push("The config ties the head to the embedding, but the stored head differs, so it is used.".into());
+        }
+        if findings.zero_points {
+            notes.push(
+                "The config implies symmetric weights, but the stored zero points vary, so they are used.".into(),
+            );
+        }
+        match *short_context {
+            Some(short) if self.max_context() == short => notes.push(format!(
+                "LongRoPE's short factors reach {short} tokens. A larger --max-model-len, up to {max_context}, gives \
+                 every request the long factors, which changes the answers to short prompts."
+            )),
+            Some(short) => notes.push(format!(
+                "Every request gets LongRoPE's long factors. For the model's own answers to short prompts, keep \
+                 --max-model-len to {short}."
+            )),
+            None => {}
+        }
+        notes.into_iter()
     }
 
     /// The first line of a report.
@@ -140,10 +209,15 @@ pub fn cores() -> usize {
 
 /// The fastest kernels that this CPU can run, unless the environment names others.
 pub fn kernels() -> Result<Path, Failure> {
+    Ok(usable_kernels()?[0])
+}
+
+/// Fastest first.
+pub fn usable_kernels() -> Result<Vec<Path>, Failure> {
     let Some(name) = std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) else {
-        return Ok(Path::best());
+        return Ok(Path::available());
     };
-    Path::available().into_iter().find(|path| name == path.name()).ok_or_else(|| {
+    Path::available().into_iter().find(|path| name == path.name()).map(|path| vec![path]).ok_or_else(|| {
         let names: Vec<_> = Path::available().into_iter().map(Path::name).collect();
         Failure::BadInput(format!("{KERNELS_VARIABLE} is {name:?}; unset it, or name one of: {}", names.join(", ")))
     })

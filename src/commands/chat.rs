@@ -12,7 +12,7 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
     if flags.distributed_executor_backend == Executor::Mpi {
         return Err(Failure::bad_input("`chat` runs in one process; use `serve` for an MPI job"));
     }
-    let launch = Launch::plan(Target::open(model, flags)?.on_device(flags)?, flags)?;
+    let (launch, _) = Launch::plan(Target::open(model, flags)?.on_device(flags)?, flags)?.fetch_weights()?;
     let interactive = prompt.is_none() && io::stdin().is_terminal();
     if interactive {
         say(launch.report());

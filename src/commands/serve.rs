@@ -39,6 +39,7 @@ fn serve_rank(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
     } else {
         // Every rank comes to the same verdict, and rank 0 prints it.
         let launch = launch.map_err(|failure| cluster.once(failure))?;
+        let (launch, _) = launch.fetch_weights()?;
         let rank = cluster.load(&launch)?;
         // A launcher passes SIGTERM to every rank. Rank 0 needs the others while it drains, and then stops them.
         process::ignore_sigterm();
@@ -55,6 +56,10 @@ fn lead<'a>(launch: Launch<'a>, load: impl FnOnce(&Launch<'a>) -> Result<Vec<Ran
     let (listener, text) = (listen(launch.flags)?, launch.text()?);
     if let Some(warning) = launch.flags.access.exposure(listener.local_addr().map_err(Failure::failed)?) {
         tracing::warn!("{warning}");
+    }
+    let (launch, is_replanned) = launch.fetch_weights()?;
+    if is_replanned {
+        say(launch.report());
     }
     allow_connections(&launch, &listener);
     let ranks = load(&launch)?;

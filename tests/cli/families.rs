@@ -12,8 +12,10 @@ fn assert_agrees(name: &str, flags: &str, tolerance: f64) {
 
 /// A token at which two experts nearly tie may go to the other one, and be far off; so the test is of the bulk.
 pub fn assert_folder_agrees(folder: &Folder, name: &str, flags: &str, tolerance: f64) {
-    let (expected, server) =
-        (folder.json("expected.json"), folder.serve(&format!("--max-num-batched-tokens 23 {flags}")));
+    let (expected, server) = (
+        folder.json("expected.json"),
+        folder.serve(&format!("--max-model-len 128 --max-num-batched-tokens 23 {flags}")),
+    );
     let choices =
         server.choices(&json!({ "prompt": expected["prompt"], "max_tokens": 0, "echo": true, "logprobs": 0 }));
     let got = &choices[0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..];

@@ -47,7 +47,7 @@ fn every_family_agrees_with_the_cpu_on_one_card_and_on_two() {
     let names = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma3_text phi3 granite granitemoe inkling qwen3_5_moe";
     for name in names.split(' ').chain(["gpt_oss", "gemma4", "gemma4_text", "deepseek_v3"]) {
         let folder = Folder::new(name);
-        let cpu = folder.serve("");
+        let cpu = folder.serve("--max-model-len 128");
         for ranks in [1, 2] {
             assert_agrees(&folder.serve(&format!("{FLAGS} -tp {ranks}")), &cpu, 0.1, &format!("{name}, {ranks} ranks"));
         }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::bad_input::assert_refused;
 use crate::families::assert_folder_agrees;
-use crate::harness::{Folder, fixtures};
+use crate::harness::{Folder, fixtures, line};
 
 const TOLERANCE: f64 = 0.04;
 
@@ -68,6 +68,18 @@ fn the_second_version_of_gptq_stores_its_zeros_as_they_are() {
 }
 
 #[test]
+fn stored_zero_points_are_planned_and_used_whatever_the_config_says() {
+    let weights = |folder: &Folder| line(&folder.plan("--max-model-len 64"), "weights");
+    for (name, key) in [("gptq-8-zeros", "sym"), ("compressed-w4a16-zeros", "config_groups.group_0.weights.symmetric")]
+    {
+        let mislabelled = changed(name, key, json!(true));
+        assert_eq!(weights(&mislabelled), weights(&folder(name)), "{name}");
+        assert_folder_agrees(&mislabelled, name, "", TOLERANCE);
+    }
+    assert!(!folder("gptq-4").plan("")["notes"].to_string().contains("zero points"));
+}
+
+#[test]
 fn the_plan_keeps_packed_what_the_config_does_not_exempt() {
     let weights = |settings: Value| {
         let config = json!({"hidden_size": 1024, "intermediate_size": 4096, "quantization_config": settings});
@@ -88,6 +100,13 @@ fn a_variant_that_we_lack_is_refused_by_name_before_any_weight_is_read() {
         ("gptq-4", "bits".into(), json!(3), ["bits` is 3", "4 and 8 bits"]),
         ("gptq-4", "checkpoint_format".into(), json!("marlin"), ["\"marlin\"", "gptq_v2"]),
         ("gptq-4", "dynamic".into(), json!({"-:(?!x)": {}}), ["(?!x)", "by name"]),
+        ("gptq-4", "rotation".into(), json!("hadamard"), ["quantization_config.rotation", "could change"]),
+        (
+            "compressed-w4a16",
+            format!("{weights}.sub_block_structure"),
+            json!([1, 8]),
+            ["weights.sub_block", "skipping"],
+        ),
         ("awq", "version".into(), json!("gemv"), ["\"gemv\"", "gemm"]),
         ("awq", "group_size".into(), json!(8), ["group_size", "16 columns"]),
         ("awq", "quant_method".into(), json!("bitsandbytes"), ["\"bitsandbytes\"", "--quantization int8"]),
@@ -124,10 +143,6 @@ fn tensors_that_do_not_match_the_config_are_refused() {
         (damaged("fp8-tensor", "mlp.up_proj.weight", |it, _| it["dtype"] = json!("F8_E5M2")), ["F8_E5M2", "F8_E4M3"]),
         (changed("awq", "group_size", json!(64)), ["scales", "implies [1, 64]"]),
         (changed("fp8-tensor", "modules_to_not_convert", json!([])), ["o_proj", "modules_to_not_convert"]),
-        (
-            changed("compressed-w4a16-zeros", "config_groups.group_0.weights.symmetric", json!(true)),
-            ["account", "zero_point"],
-        ),
     ];
     for (folder, words) in cases {
         assert_refused(&folder.run("serve", "--device cpu --port 0"), 2, &words);

@@ -38,7 +38,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
     let overheads = |plan: &RankPlan, context, case| sizing.overheads(plan, context, case);
     let host = |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context);
     let memory = Memory::Cards(budget(card, flags, &overheads));
-    let (graph, max_context) = (&target.model.graph, target.model.max_context);
+    let (graph, max_context) = (&target.model.graph, target.max_context());
     let (default_step, ranks, settings) = (sizing.default_step(), target.ranks, target.settings);
     let problem = Problem { graph, max_context, sizing: &sizing, default_step, ranks, host: &host, memory, settings };
 

@@ -1,8 +1,8 @@
 //! The blocks that families share. Each names its weights as checkpoints do, and says how they divide among ranks.
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, EXPERT, Experts, Factor, Form, Graph, Linear, Norm, Op, Part, Rope, Route, Span,
-    Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, EXPERT, Experts, Factor, Form, Graph, Linear, Norm, Op, Part, Route, Span, Split,
+    TensorId, Weight, WeightId,
 };
 
 /// A graph under construction, with what all of its blocks share.
@@ -11,7 +11,7 @@ pub(crate) struct Builder {
     hidden: usize,
     eps: f32,
     /// Added to every norm's weights.
-    pub norm_offset: f32,
+    norm_offset: f32,
 }
 
 /// How a checkpoint stores projections that are computed as one.
@@ -57,22 +57,14 @@ impl Projections {
 }
 
 impl Builder {
-    pub fn new(vocab: usize, hidden: usize, eps: f64) -> Self {
-        Self { graph: Graph::new(vocab), hidden, eps: eps as f32, norm_offset: 0.0 }
+    pub fn new(vocab: usize, hidden: usize, eps: f64, norm_offset: f32) -> Self {
+        Self { graph: Graph::new(vocab), hidden, eps: eps as f32, norm_offset }
     }
 
     /// The embedding, or an untied head. The checkpoint's tensor may have more rows than there are tokens.
-    pub fn token_table(&mut self, name: &str, stored_rows: usize) -> WeightId {
-        let part = Part::new(format!("{name}.weight"), vec![stored_rows, self.hidden], Span::even(self.graph.vocab));
+    pub fn token_table(&mut self, tensor: &str, stored_rows: usize) -> WeightId {
+        let part = Part::new(tensor.into(), vec![stored_rows, self.hidden], Span::even(self.graph.vocab));
         self.graph.weight(Weight::new(Form::Matrix, vec![part], Span::replicated(self.hidden)))
-    }
-
-    pub fn embed(&mut self, table: WeightId) -> TensorId {
-        self.graph.push("embedding", Op::Embed { table }, &[])
-    }
-
-    pub fn angles(&mut self, name: &str, rope: Rope) -> TensorId {
-        self.graph.push(name, Op::Angles(rope), &[])
     }
 
     pub fn norm(&mut self, name: &str, x: TensorId) -> TensorId {
@@ -121,16 +113,16 @@ impl Builder {
         op: Attention,
         stored: Projections,
     ) -> TensorId {
-        let qkv = self.widen(name, "qkv", x, &head_spans(op)[..=op.given()], stored);
+        let qkv = self.column_parallel(name, "qkv", x, &head_spans(op)[..=op.given()], stored);
         let mixed = self.graph.push(name, Op::Attention(op), &[qkv, angles]);
-        self.narrow(name, mixed, head_spans(op)[0], stored)
+        self.row_parallel(name, mixed, head_spans(op)[0], stored)
     }
 
     pub fn mlp(&mut self, name: &str, x: TensorId, mlp: Mlp) -> TensorId {
         let width = Span::even(mlp.width);
-        let both = self.widen(name, "gate_up", x, &[width; 2], mlp.projections);
+        let both = self.column_parallel(name, "gate_up", x, &[width; 2], mlp.projections);
         let gated = self.graph.push(format!("{name}.gated"), Op::Gate(mlp.activation), &[both]);
-        self.narrow(name, gated, width, mlp.projections)
+        self.row_parallel(name, gated, width, mlp.projections)
     }
 
     /// `name` is the router's weight, which has a row for each routed and shared expert.
@@ -179,17 +171,15 @@ impl Builder {
         Experts::new(gate_up, down, mlp.activation, picks)
     }
 
-    pub fn head(self, table: WeightId, x: TensorId) -> Graph {
-        self.capped_head(table, x, None)
-    }
-
-    pub fn capped_head(mut self, table: WeightId, x: TensorId, cap: Option<f32>) -> Graph {
-        self.graph.push("logits", Op::Head(Linear { cap, ..Linear::new(table, None) }), &[x]);
-        self.graph
-    }
-
     /// A block's projections of the hidden state as one, each rank computing its own outputs.
-    pub fn widen(&mut self, block: &str, name: &str, x: TensorId, rows: &[Span], stored: Projections) -> TensorId {
+    pub fn column_parallel(
+        &mut self,
+        block: &str,
+        name: &str,
+        x: TensorId,
+        rows: &[Span],
+        stored: Projections,
+    ) -> TensorId {
         let parts = parts(block, stored.up, rows, self.hidden);
         let bias = stored.up_bias.then(|| parts.iter().map(|part| (bias_of(part), part.rows)).collect());
         self.linear(format!("{block}.{name}"), x, Weight::new(Form::Matrix, parts, Span::replicated(self.hidden)), bias)
@@ -208,7 +198,7 @@ impl Builder {
     }
 
     /// Back to the hidden width, each rank summing over its own inputs.
-    pub fn narrow(&mut self, block: &str, x: TensorId, columns: Span, stored: Projections) -> TensorId {
+    pub fn row_parallel(&mut self, block: &str, x: TensorId, columns: Span, stored: Projections) -> TensorId {
         let parts = parts(block, Stored::Stacked(stored.down), &[Span::replicated(self.hidden)], columns.len);
         let bias = stored.down_bias.then(|| vec![(bias_of(&parts[0]), Span::new(self.hidden, Split::FirstRank))]);
         self.linear(format!("{block}.out"), x, Weight::new(Form::Matrix, parts, columns), bias)

@@ -1,8 +1,14 @@
-//! Typed, range-checked reading of a config. A null counts as a missing key, unless a method says otherwise.
+//! Typed, range-checked reading of a config, which keeps track of the keys that it reads.
+//!
+//! As in Python, a null switch is off. Any other null counts as a missing key, unless a method says otherwise.
+
+use std::cell::RefCell;
+use std::rc::Rc;
 
 use serde_json::Value;
 
 use crate::Error;
+use crate::keys::{ReadKeys, Reading};
 
 /// Ceilings far above any real model, and low enough that no weight's size overflows.
 pub(crate) mod most {
@@ -24,37 +30,78 @@ pub(crate) struct Config<'a> {
     value: &'a Value,
     /// The keys that lead to it, each followed by a dot.
     path: String,
+    /// Shared by all of the config's objects.
+    read_keys: Rc<RefCell<ReadKeys>>,
 }
 
 impl<'a> Config<'a> {
     pub fn new(value: &'a Value) -> Self {
-        Self { value, path: String::new() }
+        Self { value, path: String::new(), read_keys: Rc::default() }
     }
 
+    pub fn into_read_keys(self) -> ReadKeys {
+        self.read_keys.take()
+    }
+
+    /// Whether the key has a value. Asking does not count as reading it.
     pub fn has(&self, key: &str) -> bool {
-        self.get(key).is_some()
+        self.value.get(key).is_some_and(|value| !is_blank(value))
+    }
+
+    /// Whether the key is there at all, if only as null.
+    pub fn sets(&self, key: &str) -> bool {
+        self.value.get(key).is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        is_blank(self.value)
+    }
+
+    /// The first of a key's two names if that has a value, or else the second.
+    pub fn spelling<'k>(&self, [first, second]: [&'k str; 2]) -> &'k str {
+        if self.has(first) { first } else { second }
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         self.value.as_object().into_iter().flat_map(|object| object.keys().map(String::as_str))
     }
 
-    pub fn object(&self, key: &str) -> Result<Option<Self>, Error> {
-        self.read(key, "an object", |value| {
-            value.is_object().then(|| Self { value, path: format!("{}{key}.", self.path) })
+    /// Counts keys as read that are known to change no answer.
+    pub fn accept<'k>(&self, keys: impl IntoIterator<Item = &'k str>) {
+        for key in keys {
+            self.record(key, Reading::Whole);
+        }
+    }
+
+    /// Fails if a key of this object, or of one inside it, has a value that nothing has read.
+    pub fn refuse_unread(&self) -> Result<(), Error> {
+        let unread = self.read_keys.borrow().unread(&self.path, self.value);
+        let Some((path, value)) = unread.into_iter().find(|(_, value)| !is_blank(value)) else { return Ok(()) };
+        Err(Error::Unsupported {
+            key: path.escape_debug().to_string(),
+            found: quote(value),
+            cure:
+                "skipping it could change the answers, so use another checkpoint, or remove the key if you know that \
+                   it changes nothing"
+                    .into(),
         })
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>, Error> {
+        let value = self.read(key, "an object", |value| value.is_object().then_some(value))?;
+        self.record(key, Reading::KeyByKey);
+        Ok(value.map(|value| self.inner(key, value)))
     }
 
     /// An object that is empty where the key is missing.
     pub fn section(&self, key: &str) -> Result<Self, Error> {
-        Ok(self.object(key)?.unwrap_or_else(|| Self { value: &Value::Null, path: format!("{}{key}.", self.path) }))
+        Ok(self.object(key)?.unwrap_or_else(|| self.inner(key, &Value::Null)))
     }
 
     /// The objects inside one, by their keys.
     pub fn objects(&self, key: &str) -> Result<Vec<(&'a str, Self)>, Error> {
         let outer = self.section(key)?;
-        let keys = outer.value.as_object().into_iter().flat_map(|inner| inner.keys());
-        keys.map(|key| Ok((key.as_str(), outer.section(key)?))).collect()
+        outer.keys().map(|key| Ok((key, outer.section(key)?))).collect()
     }
 
     /// A string, or those in a list, or in a list of lists.
@@ -65,7 +112,7 @@ impl<'a> Config<'a> {
 
     /// `default` where the key is missing, but `None` where it is null.
     pub fn nullable_size(&self, key: &str, default: Option<usize>, most: usize) -> Result<Option<usize>, Error> {
-        if self.value.get(key).is_none() { Ok(default) } else { self.optional_size(key, most) }
+        if self.sets(key) { self.optional_size(key, most) } else { Ok(default) }
     }
 
     pub fn window(&self, default: Option<usize>) -> Result<Option<usize>, Error> {
@@ -93,7 +140,8 @@ impl<'a> Config<'a> {
         let Some(list) = self.read(key, &format!("a list of {layers} names, one for each layer"), list)? else {
             return Ok(None);
         };
-        let kind = |(layer, name): (usize, &Value)| match kinds.iter().position(|kind| name == kind) {
+        let kind = |(layer, name): (usize, &Value)| match kinds.iter().position(|&kind| layer_type(name) == Some(kind))
+        {
             Some(position) => Ok(position == 1),
             None => Err(Error::Unsupported {
                 key: format!("{}{key}[{layer}]", self.path),
@@ -132,15 +180,16 @@ impl<'a> Config<'a> {
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool, Error> {
-        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
+        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default && !self.sets(key)))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&'a str>, Error> {
         self.read(key, "a string", Value::as_str)
     }
 
-    /// Fails where the key is set at all.
+    /// Fails where the key has a value.
     pub fn refuse(&self, key: &str, cure: &str) -> Result<(), Error> {
+        self.accept([key]);
         if self.has(key) { Err(self.unsupported(key, cure)) } else { Ok(()) }
     }
 
@@ -162,7 +211,16 @@ impl<'a> Config<'a> {
         Error::Unsupported { key: format!("{}{key}", self.path), found: self.quote(key), cure: cure.into() }
     }
 
+    fn inner(&self, key: &str, value: &'a Value) -> Self {
+        Self { value, path: format!("{}{key}.", self.path), read_keys: self.read_keys.clone() }
+    }
+
+    fn record(&self, key: &str, reading: Reading) {
+        self.read_keys.borrow_mut().record(format!("{}{key}", self.path), reading);
+    }
+
     fn get(&self, key: &str) -> Option<&'a Value> {
+        self.record(key, Reading::Whole);
         self.value.get(key).filter(|value| !value.is_null())
     }
 
@@ -171,8 +229,21 @@ impl<'a> Config<'a> {
     }
 
     fn quote(&self, key: &str) -> String {
-        self.get(key).map_or("missing".into(), quote)
+        self.value.get(key).map_or("missing".into(), quote)
     }
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || value.as_object().is_some_and(|object| object.is_empty())
+}
+
+/// Older configs have other names for two kinds of layer.
+fn layer_type(name: &Value) -> Option<&str> {
+    Some(match name.as_str()? {
+        "attention" => "full_attention",
+        "mamba" => "linear_attention",
+        name => name,
+    })
 }
 
 fn as_index(value: &Value) -> Option<usize> {

@@ -4,32 +4,13 @@ use plimsoll_graph::{Activation, Attention, Factor, Heads, Route, Scoring, Tenso
 
 use crate::blocks::{Builder, Mlp, Projections, Stored};
 use crate::config::{Config, most};
-use crate::rope::{self, Positions};
+use crate::rope::{self, Context, Positions};
+use crate::stack::{Blocks, Defaults, Layer, Stack};
 use crate::{Error, Hints, Model};
 
-/// A family's values in transformers, for keys that a config leaves out.
-#[derive(Clone, Copy)]
-pub(crate) struct Defaults {
-    pub vocab: usize,
-    pub hidden: usize,
-    pub width: usize,
-    pub layers: usize,
-    pub heads: usize,
-    /// `None` is one for each query head.
-    pub kv_heads: Option<usize>,
-    /// `None` divides the hidden width among the heads.
-    pub head_dim: Option<usize>,
-    pub eps: f64,
-    pub theta: f64,
-    pub max_positions: usize,
-}
-
 pub(crate) struct Decoder {
-    pub vocab: usize,
-    pub hidden: usize,
-    pub eps: f64,
-    pub tied: bool,
-    pub positions: Positions,
+    pub stack: Stack,
+    pub context: Context,
     pub attention: Attention,
     pub attention_stored: Projections,
     pub head_norms: bool,
@@ -37,8 +18,8 @@ pub(crate) struct Decoder {
     /// For each layer.
     pub windows: Vec<Option<usize>>,
     pub experts: Vec<Option<Moe>>,
-    /// Of the embedding, of each block's output, and of the logits.
-    pub multipliers: [f32; 3],
+    /// Of each block's output.
+    pub residual_scale: f32,
 }
 
 /// Routed experts in place of a layer's MLP.
@@ -55,69 +36,64 @@ pub(crate) struct Moe {
 impl Decoder {
     /// With full attention and a plain MLP in every layer.
     pub fn read(config: &Config, defaults: Defaults, rope: rope::Options) -> Result<Self, Error> {
-        let hidden = config.size("hidden_size", defaults.hidden, most::HIDDEN)?;
-        let layers = config.size("num_hidden_layers", defaults.layers, most::LAYERS)?;
-        let attention = read_attention(config, "", hidden, defaults)?;
-        let width = config.size("intermediate_size", defaults.width, most::WIDTH)?;
+        Self::with_positions(config, defaults, |head_dim| rope::read(config, head_dim, defaults, rope))
+    }
+
+    /// The same, with the rotations that `positions` gives for the size of a head.
+    pub fn with_positions(
+        config: &Config,
+        defaults: Defaults,
+        positions: impl FnOnce(usize) -> Result<Positions, Error>,
+    ) -> Result<Self, Error> {
+        let stack = Stack::read(config, defaults, config.flag("tie_word_embeddings", false)?)?;
+        let attention = read_attention(config, "", stack.hidden, defaults)?;
+        let Positions { rope, context } = positions(attention.head_dim)?;
         Ok(Self {
-            vocab: config.size("vocab_size", defaults.vocab, most::VOCAB)?,
-            hidden,
-            eps: config.positive("rms_norm_eps", defaults.eps)?,
-            tied: config.flag("tie_word_embeddings", false)?,
-            positions: rope::read(config, attention.head_dim, defaults, rope)?,
+            context,
             attention,
             attention_stored: Projections::ATTENTION,
             head_norms: false,
             mlp: Mlp {
                 projections: Projections::MLP,
-                width,
+                width: config.size("intermediate_size", defaults.width, most::WIDTH)?,
                 activation: read_activation(config, "hidden_act", "silu")?,
             },
-            windows: vec![None; layers],
-            experts: vec![None; layers],
-            multipliers: [1.0; 3],
+            windows: vec![None; stack.layers],
+            experts: vec![None; stack.layers],
+            residual_scale: 1.0,
+            stack: Stack { ropes: vec![("rope_angles", rope)], ..stack },
         })
     }
 
-    /// Gives `window` to the layers that `layer_types` calls sliding, or without that key to those from `first` on.
-    pub fn slide(&mut self, config: &Config, window: Option<usize>, first: usize) -> Result<(), Error> {
-        let layers = self.windows.len();
-        let sliding = config.layer_kinds("layer_types", layers, ["full_attention", "sliding_attention"])?;
+    /// Gives `window` to the layers that `slides` picks.
+    pub fn slide(&mut self, window: Option<usize>, hints: Hints, slides: impl Fn(usize) -> bool) {
         // A window that holds the longest context is no window.
-        let window = window.filter(|&window| window < self.positions.max_context);
+        let window = window.filter(|&window| window < self.context.max.max(hints.context));
         for (layer, slot) in self.windows.iter_mut().enumerate() {
-            *slot = window.filter(|_| sliding.as_ref().map_or(layer >= first, |sliding| sliding[layer]));
+            *slot = window.filter(|_| slides(layer));
         }
-        Ok(())
     }
 
-    pub fn build(self) -> Model {
-        let [embedding_scale, block_scale, logits_scale] = self.multipliers.map(Factor::Constant);
-        let mut b = Builder::new(self.vocab, self.hidden, self.eps);
-        let embedding = b.token_table("model.embed_tokens", self.vocab);
-        let angles = b.angles("rope_angles", self.positions.rope.clone());
-        let x = b.embed(embedding);
-        let mut h = b.scale(x, embedding_scale);
-        for (index, (&window, &moe)) in self.windows.iter().zip(&self.experts).enumerate() {
-            let name = |part: &str| format!("model.layers.{index}.{part}");
-            let x = b.norm(&name("input_layernorm"), h);
-            let norms = self.head_norms.then(|| b.head_norms(&name("self_attn"), self.attention.head_dim));
-            let attention = Attention { window, norms, ..self.attention };
-            let x = b.attention(&name("self_attn"), x, angles, attention, self.attention_stored);
-            let x = b.scale(x, block_scale);
-            h = b.add(h, x);
-            let x = b.norm(&name("post_attention_layernorm"), h);
-            let x = match moe {
-                Some(moe) => moe.build(&mut b, name, x),
-                None => b.mlp(&name("mlp"), x, self.mlp),
-            };
-            let x = b.scale(x, block_scale);
-            h = b.add(h, x);
-        }
-        let h = b.norm("model.norm", h);
-        let h = b.scale(h, logits_scale);
-        let head = if self.tied { embedding } else { b.token_table("lm_head", self.vocab) };
-        Model::new(b.head(head, h), self.positions.max_context)
+    pub fn build(&self, hints: Hints) -> Model {
+        self.stack.build(self, self.context, hints)
+    }
+}
+
+impl Blocks for &Decoder {
+    fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let block = layer.name("self_attn");
+        let norms = self.head_norms.then(|| b.head_norms(&block, self.attention.head_dim));
+        let op = Attention { window: self.windows[layer.index], norms, ..self.attention };
+        let x = b.attention(&block, x, layer.angles[0], op, self.attention_stored);
+        b.scale(x, Factor::Constant(self.residual_scale))
+    }
+
+    fn mlp(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let x = match self.experts[layer.index] {
+            Some(moe) => moe.build(b, layer, x),
+            None => b.mlp(&layer.name("mlp"), x, self.mlp),
+        };
+        b.scale(x, Factor::Constant(self.residual_scale))
     }
 }
 
@@ -125,28 +101,35 @@ impl Moe {
     /// How transformers keeps experts in memory, and saves them when asked not to restore the published layout.
     pub const FUSED: Projections = Projections::new(Stored::Stacked("gate_up_proj"), "down_proj");
 
+    /// How most checkpoints are published, with tensors for each expert.
+    pub const APART: Projections =
+        Projections::new(Stored::Apart(&["*.gate_proj.weight", "*.up_proj.weight"]), "*.down_proj.weight");
+
+    /// Whichever of those two the checkpoint has, for the experts of this name in a layer.
+    pub fn layout(stack: &Stack, hints: Hints, experts_name: &str) -> Projections {
+        if stack.has(hints, &format!("{experts_name}.gate_up_proj")) { Self::FUSED } else { Self::APART }
+    }
+
     /// A softmax router. `defaults` are the counts of all experts and of those chosen.
     pub fn read(config: &Config, defaults: [usize; 2], mlp: Mlp, renormalise: bool) -> Result<Self, Error> {
-        let key = if config.has("num_experts") { "num_experts" } else { "num_local_experts" };
-        let count = config.size(key, defaults[0], most::EXPERTS)?;
+        let count = config.size(config.spelling(["num_experts", "num_local_experts"]), defaults[0], most::EXPERTS)?;
         let chosen = read_chosen(config, defaults[1], count)?;
         let route = Route { chosen, shared: 0, scoring: Scoring::Softmax { renormalise } };
         Ok(Self { count, route, mlp, router_name: "mlp.gate", experts_name: "mlp.experts" })
     }
 
     /// The fused layout under these names, if that is what the checkpoint has.
-    pub fn or_fused(self, hints: Hints, layers: usize, router_name: &'static str, experts_name: &'static str) -> Self {
-        let fused = (0..layers).any(|layer| (hints.has)(&format!("model.layers.{layer}.{experts_name}.gate_up_proj")));
-        if fused {
+    pub fn or_fused(self, stack: &Stack, hints: Hints, router_name: &'static str, experts_name: &'static str) -> Self {
+        if stack.has(hints, &format!("{experts_name}.gate_up_proj")) {
             Self { mlp: Mlp { projections: Self::FUSED, ..self.mlp }, router_name, experts_name, ..self }
         } else {
             self
         }
     }
 
-    pub fn build(self, b: &mut Builder, name: impl Fn(&str) -> String, x: TensorId) -> TensorId {
-        let route = b.route(&name(self.router_name), x, self.count, self.route);
-        b.experts(&name(self.experts_name), [x, route], self.mlp, self.count, 0..self.route.chosen)
+    pub fn build(self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let route = b.route(&layer.name(self.router_name), x, self.count, self.route);
+        b.experts(&layer.name(self.experts_name), [x, route], self.mlp, self.count, 0..self.route.chosen)
     }
 }
 
@@ -164,7 +147,7 @@ pub(crate) fn read_attention(
     if !queries.is_multiple_of(kv) {
         return Err(config.invalid(&kv_key, &format!("a divisor of the {queries} attention heads")));
     }
-    let head_dim = config.size(&dim_key, defaults.head_dim.unwrap_or(hidden / queries), most::HEAD_DIM)?;
+    let head_dim = config.nullable_size(&dim_key, defaults.head_dim, most::HEAD_DIM)?.unwrap_or(hidden / queries);
     if head_dim % 2 == 1 || !(2..=most::HEAD_DIM).contains(&head_dim) {
         let expected = format!("an even number from 2 to {} (it works out as {head_dim})", most::HEAD_DIM);
         return Err(config.invalid(&dim_key, &expected));
@@ -172,10 +155,17 @@ pub(crate) fn read_attention(
     Ok(Attention::new(Heads { queries, kv }, head_dim))
 }
 
+/// For each layer, whether `layer_types` gives it a window. `None` without that key.
+pub(crate) fn read_sliding(config: &Config, layers: usize) -> Result<Option<Vec<bool>>, Error> {
+    config.layer_kinds("layer_types", layers, ["full_attention", "sliding_attention"])
+}
+
 pub(crate) fn read_activation(config: &Config, key: &str, default: &str) -> Result<Activation, Error> {
     match config.text(key)?.unwrap_or(default) {
         "silu" | "swish" => Ok(Activation::Silu),
-        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+        "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" | "gelu_accurate" => {
+            Ok(Activation::GeluTanh)
+        }
         _ => Err(config.unsupported(key, "the activations that work are silu and gelu_pytorch_tanh")),
     }
 }

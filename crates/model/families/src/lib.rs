@@ -4,8 +4,10 @@ mod blocks;
 mod config;
 mod decoder;
 mod families;
+mod keys;
 mod quantization;
 mod rope;
+mod stack;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -15,7 +17,9 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::families::FAMILIES;
+use crate::keys::ReadKeys;
 pub use crate::quantization::{Quantization, Scheme, Spelling};
+use crate::rope::Context;
 
 /// The longest context that is planned for, whatever a config claims.
 pub const MAX_CONTEXT: usize = 1 << 24;
@@ -26,6 +30,9 @@ pub struct Model {
     pub graph: Graph,
     /// The longest context that the model is made for.
     pub max_context: usize,
+    /// With LongRoPE, the longest context that keeps the short factors. A longer one gives every request the long ones.
+    pub short_context: Option<usize>,
+    pub tied_head: Option<TiedHead>,
     /// The towers for images and sound, which are not served.
     pub skipped_towers: Vec<&'static str>,
     pub quantization: Option<Quantization>,
@@ -33,14 +40,39 @@ pub struct Model {
     skipped: Vec<&'static str>,
     /// The same, by how their names start.
     skipped_modules: Vec<String>,
+    read_keys: ReadKeys,
 }
 
-/// What is known only after planning. It picks among spellings and constants, and never changes a size.
+/// The tensor that serves as both embedding and head, and the name under which a checkpoint may have a head anyway.
+#[derive(Clone, Debug)]
+pub struct TiedHead {
+    pub embedding: String,
+    pub head: String,
+}
+
+/// What a config does not say. The default is enough to plan.
 #[derive(Clone, Copy)]
 pub struct Hints<'a> {
-    /// Whether the checkpoint has a tensor of this name.
+    /// Whether the checkpoint has a tensor of this name. It picks among spellings, and never changes a size.
     pub has: &'a dyn Fn(&str) -> bool,
+    /// The context that is served. It changes sizes only where it is past the model's own.
     pub context: usize,
+    pub findings: Findings,
+}
+
+/// Where a checkpoint's tensors overrule its config. Each takes more memory than the config implies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Findings {
+    /// The config ties the head to the embedding, but the stored one differs.
+    pub own_head: bool,
+    /// The config implies symmetric quantisation, but the stored zero points vary.
+    pub zero_points: bool,
+}
+
+impl Default for Hints<'_> {
+    fn default() -> Self {
+        Self { has: &|_| false, context: 0, findings: Findings::default() }
+    }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -68,17 +100,33 @@ pub enum Error {
 impl Model {
     /// Reads a config as transformers does, with its defaults for missing keys. That is enough to plan.
     pub fn from_config(config: &Value) -> Result<Self, Error> {
-        Self::for_checkpoint(config, Hints { has: &|_| false, context: 0 })
+        Self::for_checkpoint(config, Hints::default())
     }
 
     /// The same model, ready to load.
     pub fn for_checkpoint(config: &Value, hints: Hints) -> Result<Self, Error> {
-        let name = config.get("model_type").and_then(Value::as_str).ok_or(Error::NoFamily)?;
+        let config = Config::new(config);
+        let name = config.text("model_type").ok().flatten().ok_or(Error::NoFamily)?;
         let (_, build) =
             FAMILIES.iter().find(|(family, _)| *family == name).ok_or_else(|| Error::UnknownFamily(name.into()))?;
-        let mut model = Self { quantization: Quantization::read(config)?, ..build(&Config::new(config), hints)? };
-        model.quantization.iter().try_for_each(|quantization| quantization.mark(&mut model.graph))?;
-        Ok(model)
+        let mut quantization = Quantization::from_config(&config)?;
+        let mut model = build(&config, hints)?;
+        if !name.starts_with("gemma4") {
+            for place in [&config, &config.section("text_config")?] {
+                place.refuse("per_layer_config", "all of this family's layers must have the same settings")?;
+            }
+        }
+        if let Some(quantization) = &mut quantization {
+            quantization.stores_zeros = hints.findings.zero_points;
+            quantization.mark(&mut model.graph)?;
+        }
+        Ok(Self { quantization, read_keys: config.into_read_keys(), ..model })
+    }
+
+    /// Takes a part of this model's config, such as `--hf-overrides`, and gives those of its keys that had no say in
+    /// the model, as paths like `text_config.rope_theta`. A key that another overrules is among them.
+    pub fn unread_keys(&self, part: &Value) -> Vec<String> {
+        self.read_keys.unread("", part).into_iter().map(|(path, _)| path).collect()
     }
 
     /// The name and shape of every tensor that the graph reads from a checkpoint.
@@ -91,21 +139,25 @@ impl Model {
         let read: HashSet<Cow<str>> = self.tensors().map(|(name, _)| name).collect();
         let needless = |name: &str| {
             self.skipped.iter().any(|part| name.contains(part))
+                || self.tied_head.as_ref().is_some_and(|tied| tied.head == name)
                 || self.skipped_modules.iter().any(|start| name.starts_with(start))
         };
         let unused: Vec<&str> = names.filter(|&name| !read.contains(name) && !needless(name)).collect();
         unused.iter().min().map_or(Ok(()), |first| Err(Error::Unused { first: first.to_string(), count: unused.len() }))
     }
 
-    fn new(graph: Graph, max_context: usize) -> Self {
-        // Old checkpoints store their frequencies, and some keep a copy of a tied head.
+    fn new(graph: Graph, context: Context, tied_head: Option<TiedHead>) -> Self {
         Self {
             graph,
-            max_context,
+            max_context: context.max,
+            short_context: context.short,
+            tied_head,
             skipped_towers: Vec::new(),
             quantization: None,
+            // Old checkpoints store their frequencies.
+            skipped: vec!["rotary_emb.inv_freq"],
             skipped_modules: Vec::new(),
-            skipped: vec!["rotary_emb.inv_freq", "lm_head.weight"],
+            read_keys: ReadKeys::default(),
         }
     }
 

@@ -1,199 +1,261 @@
-//! Rotary frequencies, from either spelling of a config.
+//! Rotary frequencies, from `rope_parameters`, or from the older `rope_theta` with `rope_scaling`.
 
 use std::f64::consts::TAU;
 
 use plimsoll_graph::Rope;
 
 use crate::config::{Config, most};
-use crate::decoder::Defaults;
+use crate::stack::Defaults;
 use crate::{Error, MAX_CONTEXT};
 
-/// A model's rotations, and the longest context that they reach.
+const THETA: &str = "rope_theta";
+const PARTIAL: &str = "partial_rotary_factor";
+const ORIGINAL: &str = "original_max_position_embeddings";
+/// Known keys that change nothing: an image's patches rotate along three axes, but text has one position on all three.
+/// The rest are other spellings of what was read, or say how the model was trained.
+const INERT: [&str; 5] = ["mrope_section", "mrope_interleaved", "type", "finetuned", ORIGINAL];
+
+/// A model's rotations, and the contexts that they reach.
 pub(crate) struct Positions {
     pub rope: Rope,
-    pub max_context: usize,
+    pub context: Context,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub max: usize,
+    /// With LongRoPE, the longest that the short factors serve.
+    pub short: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
-    /// Set for the family that has LongRoPE and turns a part of each head: the context that is to be served.
+    /// Set for the family that has LongRoPE: the context that is to be served.
     pub long_rope_for: Option<usize>,
-    /// Set for the other families that turn a part of each head: that part, unless the config says otherwise.
-    pub turned: Option<f64>,
+    /// Set for the families that may rotate a part of each head: that part, unless the config says otherwise.
+    pub partial: Option<f64>,
 }
 
-/// Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`.
+/// One kind of layer's settings.
+struct Parameters<'a> {
+    config: &'a Config<'a>,
+    /// At least one. The first that has a key decides it.
+    objects: Vec<Config<'a>>,
+    /// Whether they are all layers', which lets the config's own `original_max_position_embeddings` overrule theirs.
+    is_flat: bool,
+    theta: f64,
+}
+
+/// The object that counts. As in transformers, the older one wins unless it is empty.
+fn flat_object<'a>(config: &Config<'a>) -> Result<Config<'a>, Error> {
+    let older = config.section("rope_scaling")?;
+    if older.is_empty() { config.section("rope_parameters") } else { Ok(older) }
+}
+
 pub(crate) fn read(config: &Config, head_dim: usize, defaults: Defaults, options: Options) -> Result<Positions, Error> {
-    let objects = [config.object("rope_parameters")?, config.object("rope_scaling")?];
-    let theta = config.positive("rope_theta", defaults.theta)?;
-    positions(config, objects, head_dim, Defaults { theta, ..defaults }, options)
+    read_flat(config, flat_object(config)?, head_dim, defaults, options)
 }
 
-/// For a family whose two kinds of layer turn differently. The older spelling scales only the global ones.
-pub(crate) fn read_global_and_local(
+pub(crate) fn read_flat(
     config: &Config,
-    head_dim: usize,
-    defaults: Defaults,
-) -> Result<[Positions; 2], Error> {
-    let (newer, older) = (config.section("rope_parameters")?, config.object("rope_scaling")?);
-    let read =
-        |objects, theta| positions(config, objects, head_dim, Defaults { theta, ..defaults }, Options::default());
-    let global = read([newer.object("full_attention")?, older], config.positive("rope_theta", defaults.theta)?)?;
-    let local = read([newer.object("sliding_attention")?, None], config.positive("rope_local_base_freq", 1e4)?)?;
-    // Gemma 3's context already allows for its scaling.
-    Ok([Positions { max_context: local.max_context, ..global }, local])
-}
-
-/// From one object. Its type may also be `proportional`, where a head's slowest pairs do not turn at all.
-pub(crate) fn read_from(
-    config: &Config,
-    parameters: Config,
-    head_dim: usize,
-    defaults: Defaults,
-) -> Result<Positions, Error> {
-    if parameters.text("rope_type")? != Some("proportional") {
-        return positions(config, [Some(parameters), None], head_dim, defaults, Options::default());
-    }
-    let (share, factor) = (parameters.positive("partial_rotary_factor", 1.0)?, parameters.positive("factor", 1.0)?);
-    if share > 1.0 {
-        return Err(parameters.invalid("partial_rotary_factor", "at most 1"));
-    }
-    let theta = parameters.positive("rope_theta", defaults.theta)?;
-    let mut positions = positions(config, [None, None], head_dim, Defaults { theta, ..defaults }, Options::default())?;
-    let turning = (share * head_dim as f64 / 2.0) as usize;
-    for (pair, frequency) in positions.rope.frequencies.iter_mut().enumerate() {
-        *frequency = if pair < turning { *frequency / factor as f32 } else { 0.0 };
-    }
-    Ok(positions)
-}
-
-/// What DeepSeek multiplies its scores by, to make up for a stretched context.
-pub(crate) fn sharpness(config: &Config) -> Result<f64, Error> {
-    let parameters = config.object("rope_scaling")?.unwrap_or(config.section("rope_parameters")?);
-    let weight = parameters.number("mscale_all_dim", 0.0)?;
-    if weight == 0.0 || parameters.text("rope_type")?.or(parameters.text("type")?).is_none_or(|it| it == "default") {
-        return Ok(1.0);
-    }
-    Ok((1.0 + 0.1 * weight * parameters.required_positive("factor")?.max(1.0).ln()).powi(2))
-}
-
-/// Where a config has both objects, the older wins, as in transformers: it is the one that people add by hand.
-fn positions(
-    config: &Config,
-    objects: [Option<Config>; 2],
+    object: Config,
     head_dim: usize,
     defaults: Defaults,
     options: Options,
 ) -> Result<Positions, Error> {
-    let pairs_in = |fraction: f64| (head_dim as f64 * fraction) as usize / 2;
-    let (mut theta, mut pairs) = (defaults.theta, pairs_in(options.turned.unwrap_or(1.0)));
-    let turns_part = options.long_rope_for.is_some() || options.turned.is_some();
-    for object in std::iter::once(config).chain(objects.iter().flatten()) {
-        let Some(fraction) = object.optional_positive("partial_rotary_factor")? else { continue };
-        pairs = pairs_in(fraction);
-        if fraction != 1.0 && (!turns_part || fraction > 1.0 || pairs == 0) {
-            return Err(object.unsupported("partial_rotary_factor", "this model cannot turn that part of a head"));
-        }
-    }
-    if pairs == 0 {
-        return Err(config.invalid("head_dim", "large enough for the part of it that turns to hold a pair"));
-    }
-    for object in objects.iter().flatten() {
-        theta = object.positive("rope_theta", theta)?;
-    }
-    let context = config.size("max_position_embeddings", defaults.max_positions, most::POSITIONS)? as f64;
-    let frequencies = (0..pairs).map(|pair| theta.powf(-(pair as f64) / pairs as f64)).collect();
-    let mut table = Table { frequencies, theta, magnitude: 1.0, context };
-    if let Some(parameters) = objects.iter().flatten().last() {
-        table.scale(config, parameters, options)?;
-    }
-    let frequencies = table.frequencies.iter().map(|&frequency| frequency as f32).collect();
-    Ok(Positions {
-        rope: Rope { frequencies, magnitude: table.magnitude as f32 },
-        max_context: (table.context as usize).clamp(1, MAX_CONTEXT),
-    })
+    // Someone who adds `rope_scaling` to a newer config means to keep the model's base, which transformers would lose.
+    let theta = match [&object, config].into_iter().find(|place| place.has(THETA)) {
+        Some(place) => place.required_positive(THETA)?,
+        None => config.section("rope_parameters")?.positive(THETA, defaults.theta)?,
+    };
+    Parameters { config, objects: vec![object], is_flat: true, theta }.positions(head_dim, defaults, options)
 }
 
-struct Table {
-    frequencies: Vec<f64>,
-    theta: f64,
+/// For one kind of layer, where each has its own. Without a base in `objects`, the config's `theta_key` gives it.
+pub(crate) fn read_nested(
+    config: &Config,
+    objects: Vec<Config>,
+    theta_key: &str,
+    head_dim: usize,
+    defaults: Defaults,
+) -> Result<Positions, Error> {
+    let theta = match objects.iter().find(|object| object.has(THETA)) {
+        Some(object) => object.required_positive(THETA)?,
+        None => config.positive(theta_key, defaults.theta)?,
+    };
+    Parameters { config, objects, is_flat: false, theta }.positions(head_dim, defaults, Options::default())
+}
+
+/// What DeepSeek multiplies its scores by, to make up for a stretched context.
+pub(crate) fn score_scale(config: &Config) -> Result<f64, Error> {
+    let object = flat_object(config)?;
+    let weight = object.number("mscale_all_dim", 0.0)?;
+    if weight == 0.0 || object.text(object.spelling(["rope_type", "type"]))?.is_none_or(|it| it == "default") {
+        return Ok(1.0);
+    }
+    Ok(mscale(object.required_positive("factor")?, weight).powi(2))
+}
+
+fn mscale(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
+impl<'a> Parameters<'a> {
+    /// The object that decides a key.
+    fn of(&self, key: &str) -> &Config<'a> {
+        self.objects.iter().find(|object| object.sets(key)).unwrap_or(&self.objects[0])
+    }
+
+    fn optional(&self, key: &str) -> Result<Option<f64>, Error> {
+        self.of(key).optional_positive(key)
+    }
+
+    fn required(&self, key: &str) -> Result<f64, Error> {
+        self.of(key).required_positive(key)
+    }
+
+    /// Python's `or`, for which zero is unset too.
+    fn nonzero(&self, key: &str) -> Result<Option<f64>, Error> {
+        if self.of(key).number(key, 0.0)? == 0.0 { Ok(None) } else { self.optional(key) }
+    }
+
+    fn original(&self, default: f64) -> Result<f64, Error> {
+        let place = if self.is_flat && self.config.has(ORIGINAL) { self.config } else { self.of(ORIGINAL) };
+        place.positive(ORIGINAL, default)
+    }
+
+    fn positions(&self, head_dim: usize, defaults: Defaults, options: Options) -> Result<Positions, Error> {
+        let typed = self.objects.iter().find(|it| it.has("rope_type") || it.has("type")).unwrap_or(&self.objects[0]);
+        let type_key = typed.spelling(["rope_type", "type"]);
+        let kind = typed.text(type_key)?.unwrap_or("default");
+
+        let place = if self.of(PARTIAL).has(PARTIAL) { self.of(PARTIAL) } else { self.config };
+        let unset = if place.sets(PARTIAL) { 1.0 } else { options.partial.unwrap_or(1.0) };
+        let share = place.positive(PARTIAL, unset)?;
+        let (rotated, is_proportional) = ((head_dim as f64 * share) as usize, kind == "proportional");
+        if share > 1.0 || rotated == 0 || (share < 1.0 && options.partial.is_none() && !is_proportional) {
+            return Err(place.unsupported(PARTIAL, "this model cannot rotate that part of a head"));
+        }
+        let dim = if is_proportional { head_dim } else { rotated };
+        let mut table = Frequencies {
+            values: (0..dim).step_by(2).map(|at| self.theta.powf(-(at as f64) / dim as f64)).collect(),
+            dim: dim as f64,
+            magnitude: 1.0,
+            context: self.config.size("max_position_embeddings", defaults.max_positions, most::POSITIONS)? as f64,
+            short_context: None,
+        };
+        match (kind, options.long_rope_for) {
+            ("default", _) if self.optional("factor")?.is_some_and(|factor| factor != 1.0) => {
+                return Err(self.of("factor").unsupported("factor", "give the `rope_type` that it is for"));
+            }
+            ("default", _) => {}
+            ("longrope" | "su" | "yarn", Some(context)) => table.long(self, context)?,
+            ("linear", _) => table.linear(self)?,
+            ("llama3", _) => table.llama3(self)?,
+            ("yarn", _) => table.yarn(self)?,
+            ("proportional", _) => table.proportional(self, rotated / 2)?,
+            _ => {
+                let cure = "the RoPE types that work are default, linear, llama3, yarn and proportional, and longrope \
+                            for phi3";
+                return Err(typed.unsupported(type_key, cure));
+            }
+        }
+        for (index, object) in self.objects.iter().enumerate() {
+            object.accept(INERT);
+            object.accept(self.objects[..index].iter().flat_map(Config::keys));
+            if index > 0 {
+                object.accept(["rope_type"]);
+            }
+            object.refuse_unread()?;
+        }
+        let frequencies = table.values.iter().map(|&frequency| frequency as f32).collect();
+        Ok(Positions {
+            rope: Rope { frequencies, magnitude: table.magnitude as f32 },
+            context: Context { max: (table.context as usize).clamp(1, MAX_CONTEXT), short: table.short_context },
+        })
+    }
+}
+
+struct Frequencies {
+    values: Vec<f64>,
+    /// How many of a head's values rotate.
+    dim: f64,
     magnitude: f64,
     context: f64,
+    short_context: Option<usize>,
 }
 
-impl Table {
-    fn scale(&mut self, config: &Config, parameters: &Config, options: Options) -> Result<(), Error> {
-        let key = if parameters.has("rope_type") { "rope_type" } else { "type" };
-        match (parameters.text(key)?.unwrap_or("default"), options.long_rope_for) {
-            ("default", _) => Ok(()),
-            ("longrope" | "su" | "yarn", Some(context)) => self.long(config, parameters, context),
-            ("linear", _) => self.linear(parameters),
-            ("llama3", _) => self.llama3(parameters),
-            ("yarn", _) => self.yarn(parameters),
-            _ => Err(parameters.unsupported(
-                key,
-                "the RoPE types that work are default, linear, llama3 and yarn, and longrope for phi3",
-            )),
-        }
-    }
-
+impl Frequencies {
     /// Each frequency has a factor of its own, from one of two lists. transformers changes lists as a sequence grows,
-    /// which would spoil cached keys; like vLLM, we choose once, by the context that is served.
-    fn long(&mut self, config: &Config, parameters: &Config, context: usize) -> Result<(), Error> {
-        const ORIGINAL: &str = "original_max_position_embeddings";
-        let original = config.positive(ORIGINAL, parameters.positive(ORIGINAL, 4096.0)?)?;
-        let [short, long] =
-            ["short_factor", "long_factor"].map(|key| parameters.positives(key, self.frequencies.len()));
-        let (short, long) = (short?, long?);
-        let factors = if context as f64 > original { long } else { short };
-        self.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
-        let factor = parameters.positive("factor", self.context / original)?;
-        self.magnitude =
-            parameters.positive("attention_factor", (1.0 + factor.max(1.0).ln() / original.ln()).sqrt())?;
+    /// which would spoil cached keys, so we choose once, by the context that is served.
+    fn long(&mut self, parameters: &Parameters, context: usize) -> Result<(), Error> {
+        // Phi-3's config has a default for this key, which overrules the object's own.
+        let original = parameters.config.size(ORIGINAL, 4096, most::POSITIONS)?;
+        let list = |key| parameters.of(key).positives(key, self.values.len());
+        let (short, long) = (list("short_factor")?, list("long_factor")?);
+        self.short_context = (short != long && (original as f64) < self.context).then_some(original);
+        for (frequency, factor) in self.values.iter_mut().zip(if context > original { long } else { short }) {
+            *frequency /= factor;
+        }
+        let factor = parameters.optional("factor")?.unwrap_or(self.context / original as f64);
+        let implied = (1.0 + factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
+        self.magnitude = parameters.optional("attention_factor")?.unwrap_or(implied);
         Ok(())
     }
 
-    fn linear(&mut self, parameters: &Config) -> Result<(), Error> {
-        let factor = parameters.required_positive("factor")?;
-        self.slow_down(factor, |_, _| 1.0);
+    fn linear(&mut self, parameters: &Parameters) -> Result<(), Error> {
+        let factor = parameters.required("factor")?;
+        self.interpolate(factor, |_, _| 1.0);
         self.context *= factor;
         Ok(())
     }
 
-    /// Slows the rotations that turned only a few times over the original context, and keeps the fast ones.
-    fn llama3(&mut self, parameters: &Config) -> Result<(), Error> {
-        let factor = parameters.required_positive("factor")?;
-        let few = parameters.required_positive("low_freq_factor")?;
-        let many = parameters.required_positive("high_freq_factor")?;
-        let original = parameters.positive("original_max_position_embeddings", self.context)?;
-        self.slow_down(factor, |_, frequency| 1.0 - ramp(original * frequency / TAU, few, many));
+    /// Only the fastest `pairs` rotate.
+    fn proportional(&mut self, parameters: &Parameters, pairs: usize) -> Result<(), Error> {
+        self.interpolate(parameters.optional("factor")?.unwrap_or(1.0), |_, _| 1.0);
+        self.values[pairs..].fill(0.0);
+        Ok(())
+    }
+
+    /// Slows the pairs that rotated only a few times over the original context, and keeps the fast ones.
+    fn llama3(&mut self, parameters: &Parameters) -> Result<(), Error> {
+        let (few, many) = (parameters.required("low_freq_factor")?, parameters.required("high_freq_factor")?);
+        let (factor, original) = (parameters.required("factor")?, parameters.original(self.context)?);
+        self.interpolate(factor, |_, frequency| 1.0 - ramp(original * frequency / TAU, few, many));
         Ok(())
     }
 
     /// The same idea, with the blend linear in the pair's index, and with sharper attention to make up for it.
-    fn yarn(&mut self, parameters: &Config) -> Result<(), Error> {
-        let original = parameters.positive("original_max_position_embeddings", self.context)?;
-        let factor = parameters.positive("factor", self.context / original)?;
-        let pairs = self.frequencies.len() as f64;
-        let pair_that_turns = |times: f64| pairs * (original / (times * TAU)).ln() / self.theta.ln();
-        let mut first = pair_that_turns(parameters.positive("beta_fast", 32.0)?);
-        let mut last = pair_that_turns(parameters.positive("beta_slow", 1.0)?);
-        if parameters.flag("truncate", true)? {
+    fn yarn(&mut self, parameters: &Parameters) -> Result<(), Error> {
+        let (original, dim) = (parameters.original(self.context)?, self.dim);
+        let factor = parameters.optional("factor")?.unwrap_or(self.context / original);
+        let pair_that_rotates = |times: f64| dim / 2.0 * (original / (times * TAU)).ln() / parameters.theta.ln();
+        let mut first = pair_that_rotates(parameters.nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut last = pair_that_rotates(parameters.nonzero("beta_slow")?.unwrap_or(1.0));
+        if parameters.of("truncate").flag("truncate", true)? {
             (first, last) = (first.floor(), last.ceil());
         }
-        self.slow_down(factor, |pair, _| ramp(pair as f64, first.max(0.0), last.min(2.0 * pairs - 1.0)));
+        self.interpolate(factor, |pair, _| ramp(pair as f64, first.max(0.0), last.min(dim - 1.0)));
 
-        let sharpness = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-        let (above, below) = (parameters.number("mscale", 0.0)?, parameters.number("mscale_all_dim", 0.0)?);
-        let implied = if above != 0.0 && below != 0.0 { sharpness(above) / sharpness(below) } else { sharpness(1.0) };
-        self.magnitude = parameters.positive("attention_factor", implied)?;
+        let implied = match (parameters.nonzero("mscale")?, parameters.nonzero("mscale_all_dim")?) {
+            (Some(above), Some(below)) => mscale(factor, above) / mscale(factor, below),
+            _ => mscale(factor, 1.0),
+        };
+        // `attn_factor` is from YaRN's own code. transformers skips it, but models are published that rely on it.
+        self.magnitude = match parameters.optional("attention_factor")? {
+            Some(magnitude) => magnitude,
+            None => implied * parameters.optional("attn_factor")?.unwrap_or(1.0),
+        };
+        if parameters.of("extrapolation_factor").number("extrapolation_factor", 1.0)? != 1.0 {
+            return Err(parameters.of("extrapolation_factor").unsupported("extrapolation_factor", "only 1 works"));
+        }
         self.context = self.context.max(original * factor);
         Ok(())
     }
 
     /// Moves each frequency the given share of the way to `frequency / factor`.
-    fn slow_down(&mut self, factor: f64, share: impl Fn(usize, f64) -> f64) {
-        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+    fn interpolate(&mut self, factor: f64, share: impl Fn(usize, f64) -> f64) {
+        for (pair, frequency) in self.values.iter_mut().enumerate() {
             let share = share(pair, *frequency);
             *frequency *= 1.0 - share + share / factor;
         }

@@ -1,10 +1,10 @@
 //! A checkpoint's tensors under the names and shapes that a model gives them, however they are quantised.
 
+mod findings;
 mod grid;
 mod layout;
 mod matrix;
 
-pub use crate::matrix::reading_bytes;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
@@ -12,8 +12,10 @@ use plimsoll_families::{Model, Quantization, Spelling};
 use plimsoll_graph::{Values, WeightType};
 use plimsoll_hub::{Error, Weights};
 
+pub use crate::findings::findings;
 use crate::grid::Files;
 use crate::matrix::Matrix;
+pub use crate::matrix::reading_bytes;
 
 /// How the names end of what only engines that quantise activations or the cache need, and of repeated shapes.
 const NEEDLESS: [&str; 16] = [

@@ -1,10 +1,11 @@
 //! Gemma 3's text model: local and global layers with rotations of their own, and a norm on each side of every block.
 
-use plimsoll_graph::{Attention, Factor};
+use plimsoll_graph::{Attention, TensorId};
 
 use crate::blocks::{Builder, Mlp, Projections};
 use crate::config::{Config, most};
-use crate::decoder::{Defaults, read_activation, read_attention};
+use crate::decoder::{read_activation, read_attention, read_sliding};
+use crate::stack::{Blocks, Defaults, Layer, Names, Stack};
 use crate::{Error, Hints, MAX_CONTEXT, Model, rope};
 
 const DEFAULTS: Defaults = Defaults {
@@ -20,62 +21,81 @@ const DEFAULTS: Defaults = Defaults {
     max_positions: 131_072,
 };
 
-pub(super) fn text(config: &Config, _: Hints) -> Result<Model, Error> {
-    build(config, config.flag("tie_word_embeddings", true)?, "model", "lm_head")
+/// Gemma's `post_attention_layernorm` is on the attention's output.
+pub(super) const NAMES: Names = Names { mlp_norm: "pre_feedforward_layernorm", ..Names::USUAL };
+
+struct Gemma3 {
+    attention: Attention,
+    attention_stored: Projections,
+    window: usize,
+    /// For each layer.
+    local: Vec<bool>,
+    mlp: Mlp,
+}
+
+pub(super) fn text(config: &Config, hints: Hints) -> Result<Model, Error> {
+    build(config, hints, config.flag("tie_word_embeddings", true)?, NAMES)
 }
 
 pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> {
-    let (body, head) = match (hints.has)("model.language_model.norm.weight") {
-        true => ("model.language_model", "lm_head"),
-        false => ("language_model.model", "language_model.lm_head"),
+    let names = match (hints.has)("model.language_model.norm.weight") {
+        true => Names { body: "model.language_model", ..NAMES },
+        false => Names { body: "language_model.model", head: "language_model.lm_head", ..NAMES },
     };
-    let model = build(&config.section("text_config")?, config.flag("tie_word_embeddings", true)?, body, head)?;
+    let model = build(&config.section("text_config")?, hints, config.flag("tie_word_embeddings", true)?, names)?;
     Ok(model.without("vision tower", &["vision_tower.", "multi_modal_projector."]))
 }
 
-fn build(config: &Config, tied: bool, body: &str, head: &str) -> Result<Model, Error> {
+fn build(config: &Config, hints: Hints, tied: bool, names: Names) -> Result<Model, Error> {
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         config.refuse(key, "the published Gemma 3 models have no soft cap")?;
     }
     config.require("use_bidirectional_attention", false, "only models that generate text are served")?;
-    let vocab = config.size("vocab_size", DEFAULTS.vocab, most::VOCAB)?;
-    let hidden = config.size("hidden_size", DEFAULTS.hidden, most::HIDDEN)?;
-    let layers = config.size("num_hidden_layers", DEFAULTS.layers, most::LAYERS)?;
+    let stack = Stack::read(config, DEFAULTS, tied)?;
     let scale = config.positive("query_pre_attn_scalar", 256.0)?.sqrt().recip() as f32;
-    let attention = Attention { scale, ..read_attention(config, "", hidden, DEFAULTS)? };
-    let stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
-    let mlp = Mlp {
-        projections: Projections::MLP,
-        width: config.size("intermediate_size", DEFAULTS.width, most::WIDTH)?,
-        activation: read_activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
+    let blocks = Gemma3 {
+        attention: Attention { scale, ..read_attention(config, "", stack.hidden, DEFAULTS)? },
+        attention_stored: Projections::ATTENTION.biased(config.flag("attention_bias", false)?),
+        window: config.size("sliding_window", 4096, MAX_CONTEXT)?,
+        local: match read_sliding(config, stack.layers)? {
+            Some(local) => local,
+            None => {
+                let period = config.size("sliding_window_pattern", 6, most::LAYERS)?;
+                (1..=stack.layers).map(|layer| !layer.is_multiple_of(period)).collect()
+            }
+        },
+        mlp: Mlp {
+            projections: Projections::MLP,
+            width: config.size("intermediate_size", DEFAULTS.width, most::WIDTH)?,
+            activation: read_activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
+        },
     };
-    let window = config.size("sliding_window", 4096, MAX_CONTEXT)?;
-    let period = config.size("sliding_window_pattern", 6, most::LAYERS)?;
-    let local = config.layer_kinds("layer_types", layers, ["full_attention", "sliding_attention"])?;
-    let local = local.unwrap_or_else(|| (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect());
-    let [global_positions, local_positions] = rope::read_global_and_local(config, attention.head_dim, DEFAULTS)?;
+    // The older spelling changes only the global layers.
+    let (kinds, head_dim) = (config.section("rope_parameters")?, blocks.attention.head_dim);
+    let global = vec![config.section("rope_scaling")?, kinds.section("full_attention")?];
+    let global = rope::read_nested(config, global, "rope_theta", head_dim, DEFAULTS)?;
+    let local = vec![kinds.section("sliding_attention")?];
+    let local =
+        rope::read_nested(config, local, "rope_local_base_freq", head_dim, Defaults { theta: 1e4, ..DEFAULTS })?;
+    kinds.refuse_unread()?;
 
-    let mut b = Builder::new(vocab, hidden, config.positive("rms_norm_eps", DEFAULTS.eps)?);
-    b.norm_offset = 1.0;
-    let embedding = b.token_table(&format!("{body}.embed_tokens"), vocab);
-    let global_angles = b.angles("global_rope_angles", global_positions.rope);
-    let local_angles = b.angles("local_rope_angles", local_positions.rope);
-    let x = b.embed(embedding);
-    let mut h = b.scale(x, Factor::Constant((hidden as f32).sqrt()));
-    for (index, local) in local.into_iter().enumerate() {
-        let name = |part: &str| format!("{body}.layers.{index}.{part}");
-        let (window, angles) = if local { (Some(window), local_angles) } else { (None, global_angles) };
-        let x = b.norm(&name("input_layernorm"), h);
-        let norms = Some(b.head_norms(&name("self_attn"), attention.head_dim));
-        let x = b.attention(&name("self_attn"), x, angles, Attention { window, norms, ..attention }, stored);
-        let x = b.norm(&name("post_attention_layernorm"), x);
-        h = b.add(h, x);
-        let x = b.norm(&name("pre_feedforward_layernorm"), h);
-        let x = b.mlp(&name("mlp"), x, mlp);
-        let x = b.norm(&name("post_feedforward_layernorm"), x);
-        h = b.add(h, x);
+    let ropes = vec![("global_rope_angles", global.rope), ("local_rope_angles", local.rope)];
+    let stack = Stack { names, ropes, norm_offset: 1.0, embedding_scale: (stack.hidden as f32).sqrt(), ..stack };
+    // Gemma 3's context already allows for the global layers' scaling.
+    Ok(stack.build(blocks, local.context, hints))
+}
+
+impl Blocks for Gemma3 {
+    fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let (block, local) = (layer.name("self_attn"), self.local[layer.index]);
+        let norms = Some(b.head_norms(&block, self.attention.head_dim));
+        let op = Attention { window: local.then_some(self.window), norms, ..self.attention };
+        let x = b.attention(&block, x, layer.angles[usize::from(local)], op, self.attention_stored);
+        b.norm(&layer.name("post_attention_layernorm"), x)
     }
-    let h = b.norm(&format!("{body}.norm"), h);
-    let head = if tied { embedding } else { b.token_table(head, vocab) };
-    Ok(Model::new(b.head(head, h), global_positions.max_context))
+
+    fn mlp(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let x = b.mlp(&layer.name("mlp"), x, self.mlp);
+        b.norm(&layer.name("post_feedforward_layernorm"), x)
+    }
 }

@@ -2,7 +2,8 @@
 
 use crate::blocks::Projections;
 use crate::config::Config;
-use crate::decoder::{Decoder, Defaults};
+use crate::decoder::Decoder;
+use crate::stack::Defaults;
 use crate::{Error, Hints, Model, rope};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
@@ -18,8 +19,8 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     max_positions: 2048,
 };
 
-pub(super) fn build(config: &Config, _: Hints) -> Result<Model, Error> {
-    Ok(read(config)?.build())
+pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
+    Ok(read(config)?.build(hints))
 }
 
 pub(super) fn read(config: &Config) -> Result<Decoder, Error> {

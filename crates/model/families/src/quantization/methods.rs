@@ -2,7 +2,7 @@
 
 use plimsoll_graph::Packed;
 
-use super::{Modules, Quantization, SERVED, Scheme, Spelling};
+use super::{Modules, Quantization, SERVED, Scheme, Spelling, inert};
 use crate::Error;
 use crate::config::{Config, most};
 
@@ -11,7 +11,7 @@ const FP8_ROWS: Scheme = Scheme { rows: Some(1), ..FP8 };
 const MXFP8: Scheme = Scheme { group: Some(32), ..FP8_ROWS };
 const MXFP4: Scheme = Scheme { bits: 4, ..MXFP8 };
 const NVFP4: Scheme = Scheme { group: Some(16), ..MXFP4 };
-const INT4: Scheme = Scheme { float: false, bits: 4, ..FP8_ROWS };
+const INT4: Scheme = Scheme { float: false, bits: 4, group: Some(128), ..FP8_ROWS };
 
 /// The `format`s of compressed-tensors whose matrices are dense.
 const COMPRESSED: [&str; 8] = [
@@ -33,10 +33,12 @@ impl Quantization {
             "fp8" | "fbgemm_fp8" => {
                 self.activations = true;
                 self.expect(settings, "fmt", &["e4m3"])?;
+                self.expect(settings, "scale_fmt", &["float", "ue8m0"])?;
+                self.expect(settings, "expert_dtype", &["fp8"])?;
                 let whole = if self.method == "fp8" { FP8 } else { FP8_ROWS };
                 Some(self.blocked(settings, "weight_block_size", whole)?)
             }
-            "mxfp8" => Some(MXFP8),
+            "mxfp8" => Some(self.blocked(settings, "weight_block_size", MXFP8)?),
             "mxfp4" => Some(Scheme { spelling: Spelling::Blocks, ..MXFP4 }),
             "awq" => {
                 for key in ["version", "format", "checkpoint_format"] {
@@ -45,7 +47,8 @@ impl Quantization {
                 if settings.text("backend")? == Some("llm-awq") {
                     self.lacks(settings.unsupported("backend", SERVED));
                 }
-                Some(self.integers(settings, Scheme { spelling: Spelling::Awq, ..INT4 })?)
+                // GPTQModel and transformers write GPTQ's keys for AWQ too.
+                Some(self.gptq_rules(settings, Spelling::Awq)?)
             }
             "gptq" => Some(self.gptq(settings)?),
             "auto-round" | "intel/auto-round" => Some(self.auto_round(settings)?),
@@ -61,22 +64,24 @@ impl Quantization {
     }
 
     fn gptq(&mut self, settings: &Config) -> Result<Scheme, Error> {
-        let key = if settings.has("checkpoint_format") { "checkpoint_format" } else { "format" };
+        let key = settings.spelling(["checkpoint_format", "format"]);
         self.expect(settings, key, &["gptq", "gptq_v2"])?;
+        settings.accept(["format"]);
+        let is_second_version = settings.text(key)?.is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
+        self.gptq_rules(settings, Spelling::Gptq { zero_offset: (!is_second_version).into() })
+    }
+
+    fn gptq_rules(&mut self, settings: &Config, spelling: Spelling) -> Result<Scheme, Error> {
         self.expect(settings, "pack_dtype", &["int32"])?;
         if settings.flag("is_marlin_format", false)? {
             self.lacks(settings.unsupported("is_marlin_format", SERVED));
         }
-        let spelling = Spelling::Gptq { zero_offset: (settings.text(key)? != Some("gptq_v2")).into() };
         let usual = self.integers(settings, Scheme { spelling, ..INT4 })?;
-        // With fixed groups, or only one, the order in which columns were rounded leaves no trace.
-        if settings.flag("desc_act", false)? && !settings.flag("static_groups", false)? && usual.group.is_some() {
-            self.lacks(reordered(settings, "desc_act"));
-        }
         self.head = settings.flag("lm_head", false)?;
         self.restrict(settings.names("modules_in_block_to_quantize"));
         for (pattern, changes) in settings.objects("dynamic")? {
             if let Some(pattern) = pattern.strip_prefix("-:") {
+                changes.accept(changes.keys());
                 self.exempt.add(&format!("re:{pattern}"));
             } else {
                 let scheme = self.integers(&changes, usual)?;
@@ -87,8 +92,7 @@ impl Quantization {
     }
 
     fn auto_round(&mut self, settings: &Config) -> Result<Scheme, Error> {
-        self.expect(settings, "data_type", &["int", "int_sym", "int_asym"])?;
-        let key = if settings.has("packing_format") { "packing_format" } else { "backend" };
+        let key = settings.spelling(["packing_format", "backend"]);
         let spelling = match settings.text(key)?.unwrap_or("auto_round:auto_gptq") {
             packing if packing.contains("awq") => Spelling::Awq,
             packing if packing.contains("gptq") && !packing.contains("gptqmodel") => Spelling::Gptq { zero_offset: 1 },
@@ -100,6 +104,7 @@ impl Quantization {
             let is_pattern = name.contains(['*', '+', '\\', '[', '(', '|', '^', '$']);
             let entry = if is_pattern { format!("re:.*(?:{name})") } else { name.into() };
             if changes.index("bits", usual.bits)? >= 16 {
+                changes.accept(changes.keys());
                 self.exempt.add(&entry);
                 continue;
             }
@@ -113,6 +118,8 @@ impl Quantization {
 
     fn modelopt(&mut self, settings: &Config) -> Result<(), Error> {
         self.activations = settings.text("quant_algo")? != Some("W4A16_NVFP4");
+        // It repeats the algorithm in the words of compressed-tensors.
+        settings.accept(["config_groups"]);
         if settings.text("quant_algo")? != Some("MIXED_PRECISION") {
             self.usual = self.algorithm(settings)?;
             return Ok(());
@@ -125,6 +132,13 @@ impl Quantization {
     }
 
     fn algorithm(&mut self, settings: &Config) -> Result<Option<Scheme>, Error> {
+        // The algorithm settles it, and the scales' shapes are checked.
+        settings.accept(["group_size"]);
+        for key in ["has_zero_point", "pre_quant_scale"] {
+            if let Err(reason) = settings.require(key, false, SERVED) {
+                self.lacks(reason);
+            }
+        }
         Ok(Some(match settings.text("quant_algo")?.unwrap_or_default().to_uppercase().as_str() {
             "FP8" => FP8,
             "FP8_PER_CHANNEL_PER_TOKEN" => FP8_ROWS,
@@ -144,9 +158,16 @@ impl Quantization {
         if !settings.section("transform_config")?.objects("config_groups")?.is_empty() {
             self.lacks(settings.unsupported("transform_config", SERVED));
         }
+        // Dense matrices hold their zeros, so the pattern of those does not matter.
+        settings.accept(["sparsity_config"]);
         self.head = true;
         for (_, group) in settings.objects("config_groups")? {
-            let Some(weights) = group.object("weights")? else { continue };
+            group.accept(inert::GROUP);
+            let Some(weights) = group.object("weights")? else {
+                group.accept(["targets", "format"]);
+                continue;
+            };
+            self.expect(&group, "format", &COMPRESSED)?;
             self.activations |= group.has("input_activations");
             let (scheme, targets) = (self.described(&weights)?, group.names("targets"));
             if targets.is_empty() || targets.contains(&"Linear") {
@@ -159,12 +180,16 @@ impl Quantization {
 
     /// A format as compressed-tensors spells it out.
     fn described(&mut self, weights: &Config) -> Result<Scheme, Error> {
+        weights.accept(inert::WEIGHTS);
+        if let Err(reason) = weights.require("dynamic", false, SERVED) {
+            self.lacks(reason);
+        }
         self.expect(weights, "type", &["int", "float"])?;
         self.expect(weights, "strategy", &["tensor", "channel", "group", "block", "tensor_group"])?;
         let (float, bits) = (weights.text("type")? == Some("float"), self.bits(weights, "num_bits", 8)?);
         let (group, zeros) = (self.group(weights, None)?, !weights.flag("symmetric", true)?);
         let is_reordered = weights.flag("actorder", false).unwrap_or(false)
-            || weights.names("actorder").iter().any(|order| ["group", "dynamic"].contains(order));
+            || weights.names("actorder").iter().any(|order| ["group", "dynamic"].contains(&&*order.to_lowercase()));
         if is_reordered && group.is_some() {
             self.lacks(reordered(weights, "actorder"));
         }
@@ -185,8 +210,14 @@ impl Quantization {
         if is_awq && bits != 4 {
             self.lacks(settings.unsupported("bits", &format!("AWQ works with 4 bits, so {SERVED}")));
         }
-        let zeros = is_awq || !settings.flag("sym", !usual.zeros)?;
-        Ok(Scheme { bits, group: self.group(settings, usual.group)?, zeros, ..usual })
+        settings.accept(inert::settings());
+        self.expect(settings, "data_type", &["int", "int_sym", "int_asym"])?;
+        let (zeros, group) = (!settings.flag("sym", !usual.zeros)? || is_awq, self.group(settings, usual.group)?);
+        // With fixed groups, or only one, the order in which columns were rounded leaves no trace.
+        if settings.flag("desc_act", false)? && !settings.flag("static_groups", false)? && group.is_some() && !is_awq {
+            self.lacks(reordered(settings, "desc_act"));
+        }
+        Ok(Scheme { bits, group, zeros, ..usual })
     }
 
     fn bits(&mut self, settings: &Config, key: &str, default: usize) -> Result<usize, Error> {

@@ -1,5 +1,6 @@
 //! A config's `quantization_config`: which format, and for which tensors.
 
+mod inert;
 mod mark;
 mod methods;
 mod modules;
@@ -35,6 +36,8 @@ pub struct Quantization {
     only: Vec<Modules>,
     /// Whether the head is like any other matrix.
     head: bool,
+    /// Whether every integer matrix has zero points, whatever the config says.
+    pub(crate) stores_zeros: bool,
     /// The first reason why it cannot be served.
     lack: Option<Error>,
 }
@@ -69,15 +72,18 @@ pub enum Spelling {
 impl Quantization {
     /// `None` if the checkpoint is not quantised.
     pub fn read(config: &Value) -> Result<Option<Self>, Error> {
-        let config = Config::new(config);
+        Self::from_config(&Config::new(config))
+    }
+
+    pub(crate) fn from_config(config: &Config) -> Result<Option<Self>, Error> {
         let places = [
-            config.object("quantization_config")?,
-            config.section("text_config")?.object("quantization_config")?,
-            config.object("compression_config")?,
+            config.section("quantization_config")?,
+            config.section("text_config")?.section("quantization_config")?,
+            config.section("compression_config")?,
         ];
-        let Some(outer) = places.into_iter().flatten().next() else { return Ok(None) };
+        let Some(outer) = places.into_iter().find(|place| !place.is_empty()) else { return Ok(None) };
         // ModelOpt's own file nests them once more.
-        let settings = outer.object("quantization")?.unwrap_or(outer);
+        let settings = outer.object("quantization")?.unwrap_or_else(|| outer.clone());
         let unnamed = if settings.has("quant_algo") { "modelopt" } else { "unnamed" };
         let mut this = Self {
             method: settings.text("quant_method")?.unwrap_or(unnamed).to_lowercase(),
@@ -91,6 +97,7 @@ impl Quantization {
             exempt: Modules::new(EXEMPTIONS.iter().flat_map(|key| settings.names(key))),
             only: Vec::new(),
             head: false,
+            stores_zeros: false,
             lack: None,
         };
         this.read_method(&settings)?;
@@ -98,6 +105,11 @@ impl Quantization {
         if let Some(entry) = lists.collect::<Vec<_>>().into_iter().find_map(|list| list.unread.clone()) {
             let cure = "list those modules by name, with --hf-overrides or in the file".into();
             this.lacks(Error::Unsupported { key: "a list of modules".into(), found: format!("{entry:.60?}"), cure });
+        }
+        settings.accept(inert::settings());
+        outer.accept(["producer", "quant_method"]);
+        if let Err(unknown) = outer.refuse_unread() {
+            this.lacks(unknown);
         }
         Ok(Some(this))
     }
@@ -118,7 +130,9 @@ impl Quantization {
     /// The same for a matrix whose tensors show that it is quantised.
     pub fn scheme_if_quantised(&self, tensor: &str) -> Option<Scheme> {
         let module = &module(tensor);
-        self.rules.iter().find(|(targets, _)| targets.contains(module)).map(|&(_, scheme)| scheme).or(self.usual)
+        let rule = self.rules.iter().find(|(targets, _)| targets.contains(module));
+        let scheme = rule.map(|&(_, scheme)| scheme).or(self.usual)?;
+        Some(Scheme { zeros: scheme.zeros || (self.stores_zeros && !scheme.float), ..scheme })
     }
 
     fn lacks(&mut self, reason: Error) {

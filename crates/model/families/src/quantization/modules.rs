@@ -24,8 +24,9 @@ impl Modules {
     }
 
     pub fn add(&mut self, entry: &str) {
+        // Python's `\Z` is the end of the text.
         let expression = match entry.strip_prefix("re:") {
-            Some(expression) => format!("^(?:{})", unnested(expression)),
+            Some(expression) => format!("^(?:{})", unnested(expression).replace(r"\Z", "$")),
             None if entry.contains('*') => {
                 format!(r"^{}(\.|$)", regex_lite::escape(&unnested(entry)).replace(r"\*", ".*"))
             }

@@ -1,103 +1,89 @@
 //! Inkling's text model: no rotations but a learned bias by distance, four short convolutions in each layer, and
 //! shared experts that take part in the routing.
 
+mod config;
 mod names;
-mod sizes;
 
 use plimsoll_graph::{Attention, Factor, Op, Route, Scoring, Span, Split, TensorId};
 
-use self::names::Names;
-use self::sizes::Sizes;
+use self::config::InklingConfig;
+use self::names::InklingNames;
 use crate::blocks::{Builder, Mlp, head_spans};
 use crate::config::Config;
+use crate::stack::{Blocks, Layer};
 use crate::{Error, Hints, Model};
 
+struct Inkling<'a> {
+    config: &'a InklingConfig,
+    names: InklingNames,
+}
+
 pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> {
-    let model = build(Sizes::read(&config.section("text_config")?)?, Names::find(hints, names::RELEASED));
-    Ok(model
+    Ok(build(&config.section("text_config")?, hints, names::RELEASED)?
         .without("vision tower", &["model.visual.", "model.vision_tower."])
         .without("audio tower", &["model.audio.", "model.audio_tower."]))
 }
 
 pub(super) fn text(config: &Config, hints: Hints) -> Result<Model, Error> {
-    Ok(build(Sizes::read(config)?, Names::find(hints, names::TRANSFORMERS)))
+    build(config, hints, names::TRANSFORMERS)
 }
 
-fn build(sizes: Sizes, names: Names) -> Model {
-    let mut b = Builder::new(sizes.vocab, sizes.hidden, sizes.eps);
-    let outside = |part: &str| format!("{}.{part}", names.body);
-    let embedding = b.token_table(&outside(names.embedding), sizes.stored_vocab);
-    let x = b.embed(embedding);
-    let mut h = b.norm(&outside(names.embedding_norm), x);
-    for index in 0..sizes.local.len() {
-        h = Layer { b: &mut b, sizes: &sizes, names, index }.build(h);
-    }
-    let h = b.norm(&outside("norm"), h);
-    let h = b.scale(h, Factor::Constant(sizes.logits_divisor.recip()));
-    let head = b.token_table(names.head, sizes.stored_vocab);
-    let mut model = Model::new(b.head(head, h), sizes.max_context);
+fn build(config: &Config, hints: Hints, usual: InklingNames) -> Result<Model, Error> {
+    let names = InklingNames::find(hints, usual);
+    let config = &InklingConfig::read(config, names.stack)?;
+    let mut model = config.stack.build(Inkling { config, names }, config.context, hints);
     // The layers that draft tokens for speculative decoding.
     model.skipped.push("model.mtp.");
-    model
+    Ok(model)
 }
 
-struct Layer<'a> {
-    b: &'a mut Builder,
-    sizes: &'a Sizes,
-    names: Names,
-    index: usize,
-}
-
-impl Layer<'_> {
-    fn build(&mut self, h: TensorId) -> TensorId {
-        let x = self.b.norm(&self.name(self.names.attention_norm), h);
-        let x = self.attention(x);
-        let x = self.conv("attn_sconv", x);
-        let h = self.b.add(h, x);
-        let x = self.b.norm(&self.name(self.names.mlp_norm), h);
-        let x = if self.sizes.sparse[self.index] { self.experts(x) } else { self.dense(x) };
-        let x = self.conv("mlp_sconv", x);
-        self.b.add(h, x)
+impl Blocks for Inkling<'_> {
+    fn before_layers(&mut self, b: &mut Builder, embedded: TensorId) -> TensorId {
+        b.norm(&format!("{}.{}", self.names.stack.body, self.names.embedding_norm), embedded)
     }
 
-    fn attention(&mut self, x: TensorId) -> TensorId {
-        let (block, stored, sizes) = (self.name(self.names.attention), self.names.attention_stored, self.sizes);
-        let (op, extent) = if sizes.local[self.index] { sizes.local_attention } else { sizes.global_attention };
+    fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let (block, stored, config) = (layer.name(self.names.attention), self.names.attention_stored, self.config);
+        let (op, extent) = if config.local[layer.index] { config.local_attention } else { config.global_attention };
         let [queries, keys, values] = head_spans(op);
-        let relative = Span::new(op.heads.queries * sizes.relative, Split::Queries(op.heads));
-        let x = self.b.widen(&block, "qkvr", x, &[queries, keys, values, relative], stored);
+        let relative = Span::new(op.heads.queries * config.relative, Split::Queries(op.heads));
+        let x = b.column_parallel(&block, "qkvr", x, &[queries, keys, values, relative], stored);
         let channels = ["k_sconv", "v_sconv"].map(|conv| (format!("{block}.{conv}.{}", self.names.taps), keys));
-        let x = self.b.conv(x, queries, &channels, sizes.taps);
-        let norms = Some(self.b.head_norms(&block, op.head_dim));
-        let relative = Some(self.b.table(format!("{block}.rel_logits_proj.proj"), &[sizes.relative, extent]));
-        let x = self.b.graph.push(&block, Op::Attention(Attention { norms, relative, ..op }), &[x]);
-        self.b.narrow(&block, x, queries, stored)
+        let x = b.conv(x, queries, &channels, config.taps);
+        let norms = Some(b.head_norms(&block, op.head_dim));
+        let relative = Some(b.table(format!("{block}.rel_logits_proj.proj"), &[config.relative, extent]));
+        let x = b.graph.push(&block, Op::Attention(Attention { norms, relative, ..op }), &[x]);
+        let x = b.row_parallel(&block, x, queries, stored);
+        self.conv(b, &layer.name("attn_sconv"), x)
     }
 
-    fn dense(&mut self, x: TensorId) -> TensorId {
-        let x = self.b.mlp(&self.name("mlp"), x, Mlp { projections: self.names.dense, ..self.sizes.dense });
-        let global_scale = self.b.table(self.name("mlp.global_scale"), &[1]);
-        self.b.scale(x, Factor::Learned(global_scale))
+    fn mlp(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let x = if self.config.sparse[layer.index] { self.experts(b, layer, x) } else { self.dense(b, layer, x) };
+        self.conv(b, &layer.name("mlp_sconv"), x)
+    }
+}
+
+impl Inkling<'_> {
+    fn dense(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let x = b.mlp(&layer.name("mlp"), x, Mlp { projections: self.names.dense, ..self.config.dense });
+        let global_scale = b.table(layer.name("mlp.global_scale"), &[1]);
+        b.scale(x, Factor::Learned(global_scale))
     }
 
-    fn experts(&mut self, x: TensorId) -> TensorId {
-        let Sizes { routed, chosen, shared, route_scale: scale, expert, .. } = *self.sizes;
-        let bias = self.b.table(self.name(self.names.router_bias), &[routed]);
-        let learned_scale = self.b.table(self.name("mlp.gate.global_scale"), &[1]);
+    fn experts(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let InklingConfig { routed, chosen, shared, route_scale: scale, expert, .. } = *self.config;
+        let bias = b.table(layer.name(self.names.router_bias), &[routed]);
+        let learned_scale = b.table(layer.name("mlp.gate.global_scale"), &[1]);
         let route = Route { chosen, shared, scoring: Scoring::Sigmoid { bias, scale, learned_scale } };
-        let inputs = [x, self.b.route(&self.name("mlp.gate"), x, routed, route)];
+        let inputs = [x, b.route(&layer.name("mlp.gate"), x, routed, route)];
         let [mlp, sink] = [self.names.routed, self.names.shared].map(|projections| Mlp { projections, ..expert });
-        let out = self.b.experts(&self.name("mlp.experts"), inputs, mlp, routed, 0..chosen);
-        let sink_out = self.b.experts(&self.name("mlp.shared_experts"), inputs, sink, shared, chosen..chosen + shared);
-        self.b.add(out, sink_out)
+        let out = b.experts(&layer.name("mlp.experts"), inputs, mlp, routed, 0..chosen);
+        let sink_out = b.experts(&layer.name("mlp.shared_experts"), inputs, sink, shared, chosen..chosen + shared);
+        b.add(out, sink_out)
     }
 
-    fn conv(&mut self, name: &str, x: TensorId) -> TensorId {
-        let channels = (self.name(&format!("{name}.{}", self.names.taps)), Span::even(self.sizes.hidden));
-        self.b.conv(x, Span::replicated(0), &[channels], self.sizes.taps)
-    }
-
-    fn name(&self, part: &str) -> String {
-        format!("{}.layers.{}.{part}", self.names.body, self.index)
+    fn conv(&self, b: &mut Builder, name: &str, x: TensorId) -> TensorId {
+        let channels = (format!("{name}.{}", self.names.taps), Span::even(self.config.stack.hidden));
+        b.conv(x, Span::replicated(0), &[channels], self.config.taps)
     }
 }

@@ -3,15 +3,12 @@
 use crate::Hints;
 use crate::blocks::{Projections, Stored};
 use crate::decoder::Moe;
+use crate::stack::Names;
 
 #[derive(Clone, Copy)]
-pub(super) struct Names {
-    pub body: &'static str,
-    pub head: &'static str,
-    pub embedding: &'static str,
+pub(super) struct InklingNames {
+    pub stack: Names,
     pub embedding_norm: &'static str,
-    pub attention_norm: &'static str,
-    pub mlp_norm: &'static str,
     pub attention: &'static str,
     pub taps: &'static str,
     pub router_bias: &'static str,
@@ -21,13 +18,15 @@ pub(super) struct Names {
     pub shared: Projections,
 }
 
-pub(super) const RELEASED: Names = Names {
-    body: "model.llm",
-    head: "model.llm.unembed",
-    embedding: "embed",
+pub(super) const RELEASED: InklingNames = InklingNames {
+    stack: Names {
+        body: "model.llm",
+        head: "model.llm.unembed",
+        embedding: "embed",
+        attention_norm: "attn_norm",
+        mlp_norm: "mlp_norm",
+    },
     embedding_norm: "embed_norm",
-    attention_norm: "attn_norm",
-    mlp_norm: "mlp_norm",
     attention: "attn",
     taps: "weight",
     router_bias: "mlp.gate.bias",
@@ -40,13 +39,9 @@ pub(super) const RELEASED: Names = Names {
     shared: Projections::new(Stored::Interleaved("shared_w13_weight"), "shared_w2_weight"),
 };
 
-pub(super) const TRANSFORMERS: Names = Names {
-    body: "model",
-    head: "lm_head",
-    embedding: "embed_tokens",
+pub(super) const TRANSFORMERS: InklingNames = InklingNames {
+    stack: Names::USUAL,
     embedding_norm: "embed_tokens.embed_norm",
-    attention_norm: "input_layernorm",
-    mlp_norm: "post_attention_layernorm",
     attention: "self_attn",
     taps: "conv1d.weight",
     router_bias: "mlp.gate.e_score_correction_bias",
@@ -59,10 +54,14 @@ pub(super) const TRANSFORMERS: Names = Names {
     shared: Projections::new(Stored::Apart(&["gate_proj", "up_proj"]), "down_proj"),
 };
 
-impl Names {
+impl InklingNames {
     /// Those that the checkpoint uses, or `usual` where it is not at hand.
     pub fn find(hints: Hints, usual: Self) -> Self {
-        let all = [RELEASED, TRANSFORMERS, Self { body: "model.language_model", ..TRANSFORMERS }];
-        all.into_iter().find(|names| (hints.has)(&format!("{}.norm.weight", names.body))).unwrap_or(usual)
+        let all = [
+            RELEASED,
+            TRANSFORMERS,
+            Self { stack: Names { body: "model.language_model", ..Names::USUAL }, ..TRANSFORMERS },
+        ];
+        all.into_iter().find(|names| (hints.has)(&format!("{}.norm.weight", names.stack.body))).unwrap_or(usual)
     }
 }

@@ -72,6 +72,6 @@ impl DeltaNet {
         let norm = Norm { offset: 0.0, ..b.norm_of(&format!("{block}.norm"), value_dim) };
         let x =
             b.graph.push(block, Op::Delta(Delta { heads, key_dim, value_dim, log_rate, step_bias, norm }), &[x, ba]);
-        b.narrow(block, x, values, Projections { down: "out_proj.weight", ..Projections::ATTENTION })
+        b.row_parallel(block, x, values, Projections { down: "out_proj.weight", ..Projections::ATTENTION })
     }
 }

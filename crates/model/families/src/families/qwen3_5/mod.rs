@@ -6,10 +6,11 @@ mod delta_net;
 use plimsoll_graph::{Attention, Op, Span, TensorId};
 
 use self::delta_net::DeltaNet;
-use super::qwen::{EXPERTS, sparse_layers};
+use super::qwen::sparse_layers;
 use crate::blocks::{Builder, Mlp, Projections, Stored, head_spans, parts};
 use crate::config::{Config, most};
-use crate::decoder::{Decoder, Defaults, Moe};
+use crate::decoder::{Decoder, Moe};
+use crate::stack::{Blocks, Defaults, Layer};
 use crate::{Error, Hints, Model, rope};
 
 const DENSE: Defaults = Defaults {
@@ -57,18 +58,17 @@ pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
 /// A text model that was saved from a multimodal checkpoint keeps its names.
 fn text(config: &Config, hints: Hints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.language_model.norm.weight") { "model.language_model" } else { "model" };
-    Ok(Hybrid::read(config, hints, variant, body)?.build())
+    Ok(Hybrid::read(config, hints, variant, body)?.build(hints))
 }
 
 fn multimodal(config: &Config, hints: Hints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.norm.weight") { "model" } else { "model.language_model" };
     let mut hybrid = Hybrid::read(&config.section("text_config")?, hints, variant, body)?;
-    hybrid.decoder.tied = config.flag("tie_word_embeddings", hybrid.decoder.tied)?;
-    Ok(hybrid.build().without("vision tower", &[]))
+    hybrid.decoder.stack.tied = config.flag("tie_word_embeddings", hybrid.decoder.stack.tied)?;
+    Ok(hybrid.build(hints).without("vision tower", &[]))
 }
 
 struct Hybrid {
-    body: &'static str,
     decoder: Decoder,
     delta_net: DeltaNet,
     /// For each layer.
@@ -85,66 +85,42 @@ impl Hybrid {
             Variant::Sparse => (SPARSE, Some([256, 8])),
             Variant::Next => (NEXT, Some([512, 10])),
         };
-        // An image's patches turn along three axes, but for text all three have the same position.
-        let rope = rope::Options { turned: Some(0.25), ..rope::Options::default() };
+        let rope = rope::Options { partial: Some(0.25), ..rope::Options::default() };
         let (mut decoder, is_next) = (Decoder::read(config, defaults, rope)?, variant == Variant::Next);
-        let layers = decoder.experts.len();
+        decoder.stack.names.body = body;
+        decoder.stack.norm_offset = 1.0;
+        let layers = decoder.stack.layers;
         if let Some(counts) = experts {
-            let fused =
-                (0..layers).any(|layer| (hints.has)(&format!("{body}.layers.{layer}.mlp.experts.gate_up_proj")));
             let width = config.size("moe_intermediate_size", 512, most::WIDTH)?;
-            let mlp = Mlp { projections: if fused { Moe::FUSED } else { EXPERTS }, width, ..decoder.mlp };
+            let mlp = Mlp { projections: Moe::layout(&decoder.stack, hints, "mlp.experts"), width, ..decoder.mlp };
             let moe = Moe::read(config, counts, mlp, !is_next || config.flag("norm_topk_prob", true)?)?;
             decoder.experts = if is_next { sparse_layers(config, layers, moe)? } else { vec![Some(moe); layers] };
         }
-        let period = config.size("full_attention_interval", 4, most::LAYERS)?;
-        let attends = config.layer_kinds("layer_types", layers, ["linear_attention", "full_attention"])?;
+        let attends = match config.layer_kinds("layer_types", layers, ["linear_attention", "full_attention"])? {
+            Some(attends) => attends,
+            None => {
+                let period = config.size("full_attention_interval", 4, most::LAYERS)?;
+                (1..=layers).map(|layer| layer.is_multiple_of(period)).collect()
+            }
+        };
         Ok(Self {
-            body,
             delta_net: DeltaNet::read(config, decoder.mlp.activation, is_next)?,
-            attends: attends.unwrap_or_else(|| (1..=layers).map(|layer| layer.is_multiple_of(period)).collect()),
+            attends,
             shared_width: config.size("shared_expert_intermediate_size", 512, most::WIDTH)?,
             decoder,
         })
     }
 
-    fn build(&self) -> Model {
-        let Self { body, decoder, .. } = self;
-        let mut b = Builder::new(decoder.vocab, decoder.hidden, decoder.eps);
-        b.norm_offset = 1.0;
-        let embedding = b.token_table(&format!("{body}.embed_tokens"), decoder.vocab);
-        let angles = b.angles("rope_angles", decoder.positions.rope.clone());
-        let mut h = b.embed(embedding);
-        for (index, (&attends, &moe)) in self.attends.iter().zip(&decoder.experts).enumerate() {
-            let name = |part: &str| format!("{body}.layers.{index}.{part}");
-            let x = b.norm(&name("input_layernorm"), h);
-            let x = match attends {
-                true => self.attention(&mut b, &name("self_attn"), x, angles),
-                false => self.delta_net.build(&mut b, &name("linear_attn"), x),
-            };
-            h = b.add(h, x);
-            let x = b.norm(&name("post_attention_layernorm"), h);
-            let x = match moe {
-                Some(moe) => {
-                    let routed = moe.build(&mut b, name, x);
-                    let shared = self.shared_expert(&mut b, &name("mlp.shared_expert"), x);
-                    b.add(routed, shared)
-                }
-                None => b.mlp(&name("mlp"), x, decoder.mlp),
-            };
-            h = b.add(h, x);
-        }
-        let h = b.norm(&format!("{body}.norm"), h);
-        let head = if decoder.tied { embedding } else { b.token_table("lm_head", decoder.vocab) };
-        let mut model = Model::new(b.head(head, h), decoder.positions.max_context);
+    fn build(&self, hints: Hints) -> Model {
+        let mut model = self.decoder.stack.build(self, self.decoder.context, hints);
         // The layers that draft tokens for speculative decoding, and the tower, which a text config may come with too.
         model.skipped.extend(["mtp.", "visual."]);
         model
     }
 
     /// `q_proj` holds each head's query and then its gate.
-    fn attention(&self, b: &mut Builder, block: &str, x: TensorId, angles: TensorId) -> TensorId {
-        let (op, hidden) = (self.decoder.attention, self.decoder.hidden);
+    fn gated_attention(&self, b: &mut Builder, block: &str, x: TensorId, angles: TensorId) -> TensorId {
+        let (op, hidden) = (self.decoder.attention, self.decoder.stack.hidden);
         let [queries, keys, values] = head_spans(op);
         let mut qkv = parts(block, Stored::ByHead("q_proj.weight", op.heads.queries), &[queries; 2], hidden);
         let gates = qkv.split_off(1);
@@ -154,17 +130,35 @@ impl Hybrid {
         let mixed = b.graph.push(block, Op::Attention(Attention { norms, ..op }), &[qkv, angles]);
         let gates = b.project(format!("{block}.gates"), x, gates, false);
         let gated = b.graph.push(format!("{block}.gated"), Op::SigmoidGate, &[mixed, gates]);
-        b.narrow(block, gated, queries, Projections::ATTENTION)
+        b.row_parallel(block, gated, queries, Projections::ATTENTION)
     }
 
     /// Its gate is one number, so it can go before the last projection, where rows are short.
     fn shared_expert(&self, b: &mut Builder, block: &str, x: TensorId) -> TensorId {
         let (width, gate) = (Span::even(self.shared_width), format!("{block}_gate"));
-        let both = b.widen(block, "gate_up", x, &[width; 2], Projections::MLP);
+        let both = b.column_parallel(block, "gate_up", x, &[width; 2], Projections::MLP);
         let inner = b.graph.push(format!("{block}.gated"), Op::Gate(self.decoder.mlp.activation), &[both]);
-        let row = parts(&gate, Stored::Stacked("weight"), &[Span::replicated(1)], self.decoder.hidden);
+        let row = parts(&gate, Stored::Stacked("weight"), &[Span::replicated(1)], self.decoder.stack.hidden);
         let gate = b.project(gate, x, row, true);
         let weighed = b.graph.push(format!("{block}.weighed"), Op::SigmoidGate, &[inner, gate]);
-        b.narrow(block, weighed, width, Projections::MLP)
+        b.row_parallel(block, weighed, width, Projections::MLP)
+    }
+}
+
+impl Blocks for &Hybrid {
+    fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        match self.attends[layer.index] {
+            true => self.gated_attention(b, &layer.name("self_attn"), x, layer.angles[0]),
+            false => self.delta_net.build(b, &layer.name("linear_attn"), x),
+        }
+    }
+
+    fn mlp(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
+        let Some(moe) = self.decoder.experts[layer.index] else {
+            return b.mlp(&layer.name("mlp"), x, self.decoder.mlp);
+        };
+        let routed = moe.build(b, layer, x);
+        let shared = self.shared_expert(b, &layer.name("mlp.shared_expert"), x);
+        b.add(routed, shared)
     }
 }

@@ -5,9 +5,11 @@ use serde_json::json;
 
 use crate::blocks::{Mlp, Projections};
 use crate::config::{Config, most};
-use crate::decoder::{Defaults, Moe, read_activation, read_attention};
-use crate::rope::{self, Positions};
-use crate::{Error, MAX_CONTEXT};
+use crate::decoder::{Moe, read_activation, read_attention, read_sliding};
+use crate::families::gemma3;
+use crate::rope::{self, Context, Positions};
+use crate::stack::{Defaults, Names, Stack};
+use crate::{Error, Hints, MAX_CONTEXT};
 
 const DEFAULTS: Defaults = Defaults {
     vocab: 262_144,
@@ -22,15 +24,13 @@ const DEFAULTS: Defaults = Defaults {
     max_positions: 131_072,
 };
 
-pub(super) struct Sizes {
-    pub vocab: usize,
-    pub hidden: usize,
-    pub eps: f64,
+pub(super) struct Gemma4Config {
+    pub stack: Stack,
+    pub context: Context,
     /// For each layer.
     pub local: Vec<bool>,
     /// Of global layers, and of local ones.
     pub attention: [Attention; 2],
-    pub positions: [Positions; 2],
     pub attention_stored: Projections,
     /// From this layer on, keys and values are those of earlier layers.
     pub first_sharing: usize,
@@ -38,19 +38,15 @@ pub(super) struct Sizes {
     pub mlp: [Mlp; 2],
     pub experts: Option<Moe>,
     /// The width of each layer's own embedding, and the rows of their table.
-    pub own_inputs: Option<[usize; 2]>,
-    pub cap: Option<f32>,
+    pub per_layer_inputs: Option<[usize; 2]>,
 }
 
-impl Sizes {
-    pub fn read(config: &Config) -> Result<Self, Error> {
+impl Gemma4Config {
+    pub fn read(config: &Config, hints: Hints, tied: bool, body: &'static str) -> Result<Self, Error> {
         config.require_text("use_bidirectional_attention", "vision", "only models that generate text are served")?;
-        let vocab = config.size("vocab_size", DEFAULTS.vocab, most::VOCAB)?;
-        let hidden = config.size("hidden_size", DEFAULTS.hidden, most::HIDDEN)?;
-        let layers = config.size("num_hidden_layers", DEFAULTS.layers, most::LAYERS)?;
-        let eps = config.positive("rms_norm_eps", DEFAULTS.eps)?;
-        let local = config.layer_kinds("layer_types", layers, ["full_attention", "sliding_attention"])?;
-        let mut local = local.unwrap_or_else(|| (1..=layers).map(|layer| layer % 6 > 0).collect());
+        let mut stack = Stack { names: Names { body, ..gemma3::NAMES }, ..Stack::read(config, DEFAULTS, tied)? };
+        let Stack { vocab, hidden, layers, eps, .. } = stack;
+        let mut local = read_sliding(config, layers)?.unwrap_or_else(|| (1..=layers).map(|it| it % 6 > 0).collect());
         local[layers - 1] = false;
         let first_sharing = layers.saturating_sub(config.index("num_kv_shared_layers", 0)?);
         if local[first_sharing..].iter().any(|kind| !local[..first_sharing].contains(kind)) {
@@ -64,19 +60,21 @@ impl Sizes {
             width: config.size("intermediate_size", DEFAULTS.width, most::WIDTH)?,
             activation: read_activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
         };
+        let [global_positions, local_positions] = read_positions(config, attention)?;
+        stack.ropes = vec![("global_rope_angles", global_positions.rope), ("local_rope_angles", local_positions.rope)];
+        stack.embedding_scale = (hidden as f32).sqrt();
+        stack.logits_cap = config.optional_positive("final_logit_softcapping")?.map(|cap| cap as f32);
+        let expert = Mlp { projections: Moe::layout(&stack, hints, "experts"), ..mlp };
         Ok(Self {
-            vocab,
-            hidden,
-            eps,
+            stack,
+            context: global_positions.context,
             local,
             attention,
-            positions: read_positions(config, attention)?,
             attention_stored: Projections::ATTENTION.biased(config.flag("attention_bias", false)?),
             first_sharing,
             mlp: [mlp, Mlp { width: mlp.width << u8::from(config.flag("use_double_wide_mlp", false)?), ..mlp }],
-            experts: config.flag("enable_moe_block", false)?.then(|| read_experts(config, mlp)).transpose()?,
-            own_inputs: read_own_inputs(config, vocab)?,
-            cap: config.optional_positive("final_logit_softcapping")?.map(|cap| cap as f32),
+            experts: config.flag("enable_moe_block", false)?.then(|| read_experts(config, expert)).transpose()?,
+            per_layer_inputs: read_per_layer_inputs(config, vocab)?,
         })
     }
 }
@@ -84,9 +82,9 @@ impl Sizes {
 /// The published configs have keys for the global layers' heads, and transformers saves them layer by layer.
 fn read_kinds(config: &Config, usual: Attention, local: &[bool]) -> Result<[Attention; 2], Error> {
     let keys_are_values = config.flag("attention_k_eq_v", false)?;
-    let [global, sliding] = match config.object("per_layer_config")? {
-        Some(layers) => read_by_layer(config, &layers, usual, local)?,
-        None => {
+    let [global, sliding] = match config.sets("per_layer_config") {
+        true => read_by_layer(config, &config.section("per_layer_config")?, usual, local)?,
+        false => {
             let kv_key = keys_are_values.then_some("num_global_key_value_heads");
             [resized(config, Attention { head_dim: 512, ..usual }, "global_head_dim", kv_key)?, usual]
         }
@@ -133,8 +131,15 @@ fn read_positions(config: &Config, [global, local]: [Attention; 2]) -> Result<[P
     let usual =
         json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}});
     let kinds = config.object("rope_parameters")?.unwrap_or(Config::new(&usual));
-    let read = |kind, op: Attention| rope::read_from(config, kinds.section(kind)?, op.head_dim, DEFAULTS);
-    Ok([read("full_attention", global)?, read("sliding_attention", local)?])
+    let read = |kind, op: Attention| {
+        rope::read_nested(config, vec![kinds.section(kind)?], "rope_theta", op.head_dim, DEFAULTS)
+    };
+    let positions = [read("full_attention", global)?, read("sliding_attention", local)?];
+    kinds.refuse_unread()?;
+    if !kinds.has("full_attention") {
+        return Err(kinds.invalid("full_attention", "the global layers' parameters"));
+    }
+    Ok(positions)
 }
 
 fn read_experts(config: &Config, mlp: Mlp) -> Result<Moe, Error> {
@@ -144,13 +149,13 @@ fn read_experts(config: &Config, mlp: Mlp) -> Result<Moe, Error> {
     Ok(Moe {
         count,
         route: Route { chosen, shared: 0, scoring: Scoring::Softmax { renormalise: true } },
-        mlp: Mlp { projections: Moe::FUSED, width: size("moe_intermediate_size", most::WIDTH)?, ..mlp },
+        mlp: Mlp { width: size("moe_intermediate_size", most::WIDTH)?, ..mlp },
         router_name: "router.proj",
         experts_name: "experts",
     })
 }
 
-fn read_own_inputs(config: &Config, vocab: usize) -> Result<Option<[usize; 2]>, Error> {
+fn read_per_layer_inputs(config: &Config, vocab: usize) -> Result<Option<[usize; 2]>, Error> {
     const WIDTH: &str = "hidden_size_per_layer_input";
     const TOKENS: &str = "vocab_size_per_layer_input";
     if config.index(WIDTH, 1)? == 0 {

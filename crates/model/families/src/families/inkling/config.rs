@@ -4,7 +4,9 @@ use plimsoll_graph::{Attention, Sharpening};
 
 use crate::blocks::{Mlp, Projections};
 use crate::config::{Config, most};
-use crate::decoder::{Defaults, read_activation, read_attention, read_chosen};
+use crate::decoder::{read_activation, read_attention, read_chosen};
+use crate::rope::Context;
+use crate::stack::{Defaults, Names, Stack};
 use crate::{Error, MAX_CONTEXT};
 
 const DEFAULTS: Defaults = Defaults {
@@ -26,13 +28,9 @@ const ALWAYS_ON: [&str; 6] =
 const ALWAYS_OFF: [&str; 2] = ["q_bias", "o_bias"];
 const CURE: &str = "no released Inkling is built that way";
 
-pub(super) struct Sizes {
-    pub vocab: usize,
-    pub stored_vocab: usize,
-    pub hidden: usize,
-    pub eps: f64,
-    pub max_context: usize,
-    pub logits_divisor: f32,
+pub(super) struct InklingConfig {
+    pub stack: Stack,
+    pub context: Context,
     pub taps: usize,
     /// For each layer.
     pub local: Vec<bool>,
@@ -50,15 +48,13 @@ pub(super) struct Sizes {
     pub route_scale: f32,
 }
 
-impl Sizes {
-    pub fn read(config: &Config) -> Result<Self, Error> {
+impl InklingConfig {
+    pub fn read(config: &Config, names: Names) -> Result<Self, Error> {
         check_switches(config)?;
-        let either = |release: &'static str, transformers| if config.has(release) { release } else { transformers };
-        let stored_vocab = config.size("vocab_size", DEFAULTS.vocab, most::VOCAB)?;
-        let hidden = config.size("hidden_size", DEFAULTS.hidden, most::HIDDEN)?;
-        let routed = config.size("n_routed_experts", 256, most::EXPERTS)?;
-        let [local, sparse] = read_layers(config)?;
-        let [local_attention, global_attention] = read_attentions(config, hidden)?;
+        let stack = Stack::read(config, DEFAULTS, false)?;
+        let routed = config.size(config.spelling(["num_local_experts", "n_routed_experts"]), 256, most::EXPERTS)?;
+        let [local, sparse] = read_layers(config, stack.layers)?;
+        let [local_attention, global_attention] = read_attentions(config, stack.hidden)?;
         // The two spellings give `intermediate_size` different meanings.
         let [dense_key, expert_key] = match config.has("dense_intermediate_size") {
             true => ["dense_intermediate_size", "intermediate_size"],
@@ -66,15 +62,15 @@ impl Sizes {
         };
         let activation = read_activation(config, "hidden_act", "silu")?;
         let mlp = |width| Mlp { projections: Projections::MLP, width, activation };
-        let context_key = either("model_max_length", "max_position_embeddings");
+        let context_key = config.spelling(["model_max_length", "max_position_embeddings"]);
+        let max = config.size(context_key, DEFAULTS.max_positions, most::POSITIONS)?.min(MAX_CONTEXT);
+        let divisor =
+            config.positive(config.spelling(["embedding_multiplier", "logits_mup_width_multiplier"]), 24.0)?;
+        let vocab = config.size("unpadded_vocab_size", stack.vocab, stack.vocab)?;
         Ok(Self {
-            vocab: config.size("unpadded_vocab_size", stored_vocab, stored_vocab)?,
-            stored_vocab,
-            hidden,
-            eps: config.positive("rms_norm_eps", DEFAULTS.eps)?,
-            max_context: config.size(context_key, DEFAULTS.max_positions, most::POSITIONS)?.min(MAX_CONTEXT),
-            logits_divisor: config.positive("logits_mup_width_multiplier", 24.0)? as f32,
-            taps: config.size(either("sconv_kernel_size", "conv_kernel_size"), 4, most::TAPS)?,
+            stack: Stack { vocab, names, logits_scale: (divisor as f32).recip(), ..stack },
+            context: Context { max, short: None },
+            taps: config.size(config.spelling(["sconv_kernel_size", "conv_kernel_size"]), 4, most::TAPS)?,
             local,
             sparse,
             local_attention,
@@ -93,15 +89,12 @@ impl Sizes {
 fn check_switches(config: &Config) -> Result<(), Error> {
     ALWAYS_ON.iter().try_for_each(|key| config.require(key, true, CURE))?;
     ALWAYS_OFF.iter().try_for_each(|key| config.require(key, false, CURE))?;
-    if config.text("gate_activation")?.is_some_and(|name| name != "sigmoid") {
-        return Err(config.unsupported("gate_activation", CURE));
-    }
+    config.require_text("gate_activation", "sigmoid", CURE)?;
     config.refuse("final_logit_softcapping", CURE)
 }
 
 /// Which layers are local, and which have experts.
-fn read_layers(config: &Config) -> Result<[Vec<bool>; 2], Error> {
-    let layers = config.size("num_hidden_layers", DEFAULTS.layers, most::LAYERS)?;
+fn read_layers(config: &Config, layers: usize) -> Result<[Vec<bool>; 2], Error> {
     let (ids, dense) = (config.indices("local_layer_ids")?, config.index("dense_mlp_idx", 0)?);
     let is_local = |layer: usize| ids.as_ref().map_or(layer % 6 != 5, |ids| ids.contains(&layer));
     let local = config.layer_kinds("layer_types", layers, ["hybrid", "hybrid_sliding"])?;
@@ -118,7 +111,7 @@ fn read_attentions(config: &Config, hidden: usize) -> Result<[(Attention, usize)
         let attention = read_attention(config, prefix, hidden, Defaults { kv_heads, ..DEFAULTS })?;
         Ok::<_, Error>(Attention { scale: (attention.head_dim as f32).recip(), ..attention })
     };
-    let window = config.size("sliding_window_size", 512, MAX_CONTEXT)?;
+    let window = config.size(config.spelling(["sliding_window", "sliding_window_size"]), 512, MAX_CONTEXT)?;
     let rate = config.number("log_scaling_alpha", 0.1)? as f32;
     let sharpening =
         config.optional_positive("log_scaling_n_floor")?.map(|from| Sharpening { from: from as f32, rate });

@@ -1,0 +1,78 @@
+//! Looks for the two things that transformers takes from a checkpoint's tensors, whatever its config says.
+
+use plimsoll_families::{Findings, Model, Quantization, TiedHead};
+use plimsoll_hub::{Error, Weights};
+
+use crate::layout::has_codes;
+
+const PIECE_BYTES: usize = 256 << 10;
+
+/// `model` has the checkpoint's names, and was built with no findings.
+pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
+    let mut findings = Findings::default();
+    if let Some(tied) = &model.tied_head {
+        findings.own_head = has_own_head(weights, tied)?;
+    }
+    if let Some(quantization) = &model.quantization {
+        findings.zero_points = has_zero_points(weights, quantization)?;
+    }
+    Ok(findings)
+}
+
+/// Many checkpoints store a copy of the tied tensor, so only the values can tell.
+fn has_own_head(weights: &Weights, TiedHead { embedding, head }: &TiedHead) -> Result<bool, Error> {
+    let kind = |tensor| (weights.shape(tensor), weights.type_name(tensor));
+    if weights.shape(head).is_none() || kind(head) != kind(embedding) {
+        return Ok(weights.shape(head).is_some() || has_codes(weights, head));
+    }
+    let (bytes, mut embedded) = (tensor_bytes(weights, head)?, vec![0; PIECE_BYTES]);
+    any_piece(weights, head, |start, piece| {
+        let embedded = &mut embedded[..piece.len()];
+        weights.read_bytes(embedding, bytes, 0..1, start..start + piece.len(), embedded)?;
+        Ok(piece != embedded)
+    })
+}
+
+/// A symmetric matrix's zero points are all alike, though tools differ in the value that they write.
+fn has_zero_points(weights: &Weights, quantization: &Quantization) -> Result<bool, Error> {
+    for tensor in weights.names() {
+        let Some(module) = tensor.strip_suffix(".qzeros").or(tensor.strip_suffix(".weight_zero_point")) else {
+            continue;
+        };
+        if quantization.scheme_if_quantised(module).is_none_or(|scheme| scheme.zeros || scheme.float) {
+            continue;
+        }
+        let mut first = None;
+        let varies = |_, piece: &[u8]| {
+            let first = *first.get_or_insert(piece[0]);
+            Ok(piece.iter().any(|&byte| byte != first))
+        };
+        if any_piece(weights, tensor, varies)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// `test` takes each piece of a tensor's bytes, with its offset.
+fn any_piece(
+    weights: &Weights,
+    tensor: &str,
+    mut test: impl FnMut(usize, &[u8]) -> Result<bool, Error>,
+) -> Result<bool, Error> {
+    let bytes = tensor_bytes(weights, tensor)?;
+    let mut buffer = vec![0; PIECE_BYTES.min(bytes)];
+    for start in (0..bytes).step_by(PIECE_BYTES) {
+        let piece = &mut buffer[..PIECE_BYTES.min(bytes - start)];
+        weights.read_bytes(tensor, bytes, 0..1, start..start + piece.len(), piece)?;
+        if test(start, piece)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn tensor_bytes(weights: &Weights, tensor: &str) -> Result<usize, Error> {
+    let (shape, stored) = (weights.shape(tensor).unwrap_or_default(), weights.type_name(tensor).unwrap_or_default());
+    Ok(weights.check_stored(tensor, &[stored], shape)? * shape.iter().product::<usize>())
+}
