@@ -69,7 +69,7 @@ fn load(graph: Graph, weights: &Weights, text: &[Vec<u32>]) -> Result<(Cpu, Traf
     cpu.load(&|tensor, rows, columns, out| match out {
         Values::Bf16(out) => weights.read_bf16(tensor, rows, columns, out),
         Values::F32(out) => weights.read_f32(tensor, rows, columns, out),
-        Values::Packed(_) => unreachable!("the checkpoint is not quantised"),
+        Values::F16(_) | Values::Packed(_) => unreachable!("every weight is read as BF16 or F32"),
     })?;
     Ok((cpu, traffic))
 }

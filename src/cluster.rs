@@ -205,11 +205,13 @@ fn identity(target: &Target, flags: &EngineFlags) -> Identity {
 
 /// A hash of the start of every tensor, which tells fine-tunes of one model apart.
 fn fingerprint(checkpoint: &Checkpoint) -> Result<String, Failure> {
-    let (mut hasher, mut values) = (DefaultHasher::new(), [0; 64]);
+    let (mut hasher, mut values) = (DefaultHasher::new(), [0f32; 64]);
     for (name, shape) in checkpoint.whole.weights.iter().flat_map(|weight| weight.tensors()) {
         let values = &mut values[..shape.last().map_or(1, |&columns| columns.min(64))];
-        checkpoint.read(&name, 0..1, 0..values.len(), Values::Bf16(values))?;
-        values.hash(&mut hasher);
+        checkpoint.read(&name, 0..1, 0..values.len(), Values::F32(values))?;
+        for value in values {
+            value.to_bits().hash(&mut hasher);
+        }
     }
     Ok(format!("a fingerprint of {:016x}", hasher.finish()))
 }

@@ -44,11 +44,12 @@ impl Checkpoint {
         }
         let tensors = Tensors::open(weights, &model)?;
         model.check_unused(tensors.names())?;
-        let is_rounded = |name: &str| matches!(tensors.weights().dtype(name), Some(Dtype::F16 | Dtype::F32));
-        if model.tensors().any(|(name, shape)| shape.len() == 2 && is_rounded(&name)) {
-            tracing::info!("the checkpoint's F16 or F32 matrices are rounded to BF16");
+        let has_type = |name: &str, dtype| tensors.weights().dtype(name) == Some(dtype);
+        if model.tensors().any(|(name, shape)| shape.len() == 2 && has_type(&name, Dtype::F32)) {
+            tracing::info!("the checkpoint's F32 matrices are rounded to BF16");
         }
-        Ok(Self { whole: model.graph.with_precision(precision), store: Store::Files(tensors) })
+        let whole = model.graph.with_precision(precision).keeping_f16(|name| has_type(name, Dtype::F16));
+        Ok(Self { whole, store: Store::Files(tensors) })
     }
 
     pub fn random(whole: Graph) -> Self {

@@ -153,6 +153,16 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         let graph = cases.iter().find(|case| case.name == like).expect("it is listed above").graph.clone();
         cases.push(Case { name, graph: graph.with_precision(precision), tolerance: 0.15 });
     }
+    for (name, like) in [
+        ("F16 linear + residual", "linear + residual"),
+        ("F16 norm + SwiGLU", "norm + linear + SwiGLU"),
+        ("F16 biased experts", "biased, clamped experts"),
+        ("F16 latent attention", "latent attention"),
+        ("F16 delta rule", "gated delta rule"),
+    ] {
+        let like = cases.iter().find(|case| case.name == like).expect("it is listed above");
+        cases.push(Case { name, graph: like.graph.clone().keeping_f16(|_| true), ..*like });
+    }
     cases
 }
 

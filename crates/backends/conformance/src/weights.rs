@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use half::bf16;
+use half::{bf16, f16};
 use plimsoll_graph::{Code, Graph, Packed, Values, WeightType};
 
 /// Matrices keep their input's scale, and vectors lie near 1, so that every value matters.
@@ -21,7 +21,7 @@ impl RandomWeights {
         Self { tensors: tensors.collect() }
     }
 
-    /// As a checkpoint is read, with the last dimension as the columns. Every value that is not packed is exact in BF16.
+    /// As a checkpoint is read, with the last dimension as the columns. A 16-bit value is exact in its type.
     pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Infallible> {
         let (shape, stored) = &self.tensors[tensor];
         let width = shape[shape.len() - 1];
@@ -41,8 +41,12 @@ impl RandomWeights {
         let group = |packed: Packed, (row, column)| {
             random_group(packed, reach, rng(row, packed.group.map_or(0, |group| column / group * group)).fork())
         };
+        let round = |value| match stored {
+            WeightType::F16 => f16::from_f32(value).to_f32(),
+            _ => bf16::from_f32(value).to_f32(),
+        };
         let values = places(1).map(|(row, column)| match packed {
-            None => bf16::from_f32(middle + reach * (2.0 * rng(row, column).f32() - 1.0)).to_f32(),
+            None => round(middle + reach * (2.0 * rng(row, column).f32() - 1.0)),
             Some(packed) => {
                 let (scale, zero) = group(packed, (row, column));
                 (packed.code.number(random_code(packed.code, rng(row, column))) - f32::from(zero)) * scale
@@ -51,6 +55,9 @@ impl RandomWeights {
         match out {
             Values::Bf16(out) => {
                 out.iter_mut().zip(values).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits())
+            }
+            Values::F16(out) => {
+                out.iter_mut().zip(values).for_each(|(out, value)| *out = f16::from_f32(value).to_bits())
             }
             Values::F32(out) => out.iter_mut().zip(values).for_each(|(out, value)| *out = value),
             Values::Packed(out) => {

@@ -35,7 +35,9 @@ pub(crate) fn load<I: Isa, E: Send + Sync>(
         let (first, all) = (expert * height + first, (0..part.rows.len, 0..width));
         let values = first * width..(first + part.rows.len) * width;
         match weight.form {
-            Form::Vector => part.read(expert, all, Values::Bf16(&mut bytemuck::cast_slice_mut(place)[values]), read)?,
+            Form::Vector => {
+                part.read(expert, all, weight.values(&mut bytemuck::cast_slice_mut(place)[values]), read)?
+            }
             Form::Table => part.read(expert, all, Values::F32(&mut bytemuck::cast_slice_mut(place)[values]), read)?,
             _ => {
                 let (rows, out) = (shift(all.0, part.row_of(0, 0)), &mut bytemuck::cast_slice_mut(place)[first..]);
@@ -82,6 +84,7 @@ fn load_matrix<I: Isa, E: Send + Sync>(
             let strip = Strip { weight, expert: task / packing.strips, index: task % packing.strips, read };
             let packed = match packing.stored {
                 WeightType::Bf16 => strip.pack(&mut buffer, bytes),
+                WeightType::F16 => strip.pack_f16(&mut buffer, bytes),
                 WeightType::Int8 => strip.quantise::<I>(&mut buffer, bytes),
                 WeightType::Int4 => strip.quantise_to_nibbles::<I>(packing.runs, &mut buffer, bytes),
                 WeightType::Packed(format) => strip.repack(format, packing.runs, &mut buffer, bytes),
@@ -109,6 +112,15 @@ impl<E> Strip<'_, E> {
             let ((pairs, odd), lines) = (values.as_chunks(), &mut lines[depth / 2..]);
             lines.iter_mut().zip(pairs).for_each(|(line, &pair)| line[lane] = pair);
             odd.iter().for_each(|&last| lines[pairs.len()][lane][0] = last);
+        })
+    }
+
+    fn pack_f16(&self, buffer: &mut [u16], bytes: &mut [u8]) -> Result<(), E> {
+        let columns: &mut [[u16; LANES]] = bytemuck::cast_slice_mut(bytes);
+        self.each_piece(buffer, |lane, depth, values| {
+            for (column, &value) in columns[depth..].iter_mut().zip(values) {
+                column[lane] = value;
+            }
         })
     }
 
@@ -158,7 +170,7 @@ impl<E> Strip<'_, E> {
                 part.read(
                     expert,
                     (some.clone(), shift(depths.clone(), weight.columns.start)),
-                    Values::Bf16(piece),
+                    weight.values(piece),
                     read,
                 )?;
                 let lanes = first_lane + some.start - rows.start..;

@@ -17,7 +17,7 @@ use crate::kernels::delta::Delta;
 use crate::kernels::experts::{self, Experts};
 use crate::kernels::kv::Cache;
 use crate::kernels::linear::Linear;
-use crate::kernels::matrix::Matrix;
+use crate::kernels::matrix::{Matrix, WeightVector};
 use crate::kernels::per_head::PerHead;
 use crate::kernels::route::{self, Scoring};
 use crate::kernels::rows::{self, Norm};
@@ -135,8 +135,8 @@ impl<'a> Operands<'a> {
         Matrix::new(&self.plan.graph[id], &self.weights[self.plan.weights[id.0].range()])
     }
 
-    fn vector(&self, id: WeightId) -> &'a [u16] {
-        self.dense(id)
+    fn vector(&self, id: WeightId) -> WeightVector<'a> {
+        WeightVector { bits: self.dense(id), is_f16: self.plan.graph[id].is_f16() }
     }
 
     fn table(&self, id: WeightId) -> &'a [f32] {

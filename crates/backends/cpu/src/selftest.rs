@@ -95,7 +95,7 @@ impl Setup {
         let arithmetic = match stored {
             WeightType::Bf16 => Arithmetic::of_halves(self.path),
             WeightType::Int8 | WeightType::Int4 => Arithmetic::Int8,
-            WeightType::Packed(_) => Arithmetic::F32,
+            WeightType::F16 | WeightType::Packed(_) => Arithmetic::F32,
         };
         Ok(Timing { seconds, operations, arithmetic, bytes })
     }

@@ -107,7 +107,7 @@ KERNEL(128) delta_rule(const bf16* x, const float* ba, const float* log_rate, co
 }
 
 // Normalises and gates the heads in place. The grid is rows by heads, of which a warp takes one.
-KERNEL(128) gate_heads(const bf16* x, const bf16* weight, bf16* out, Delta shape, float eps, float offset) {
+KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16) {
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), dim = shape.value_dim;
     if (head >= shape.value_heads) return;
     const bf16* gates = x + u64(blockIdx.x + 1) * width_of(shape) - (shape.value_heads - head) * dim;
@@ -120,7 +120,8 @@ KERNEL(128) gate_heads(const bf16* x, const bf16* weight, bf16* out, Delta shape
     float scale = rsqrtf(warp_sum(squares) / float(dim) + eps);
     for (u32 column = lane_index() * LANE_COLUMNS; column < dim; column += WARP * LANE_COLUMNS) {
         auto run_of = [&](const bf16* from) { return read_run<LANE_COLUMNS>(from + column, dim - column); };
-        Floats<LANE_COLUMNS> values = run_of(out), weights = run_of(weight), gate = run_of(gates);
+        Floats<LANE_COLUMNS> values = run_of(out), gate = run_of(gates);
+        Floats<LANE_COLUMNS> weights = read_weights<LANE_COLUMNS>(weight + column, dim - column, is_f16);
         UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) {
             values.at[i] = gated(SILU, gate.at[i], values.at[i] * scale * (weights.at[i] + offset));
         }

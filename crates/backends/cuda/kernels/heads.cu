@@ -9,12 +9,14 @@ struct Preparation {
     // Of keys and values: how many the input has, and how many the cache gets.
     u32 given, stored;
     u32 pairs, interleaved;
+    // The types of the norms' weights.
+    u32 f16_query, f16_key;
 };
 
 // The grid is rows by heads, and a warp takes a head, counted through queries, keys and values. Queries go to `out`.
 // With `latent`, that is the key, and a head's last values turn while the key's others are normalised.
-KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* angles, const bf16* query_weight,
-                          const bf16* key_weight, bf16* out, u8* cache, const Row* rows, const u32* tables,
+KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* angles, const u16* query_weight,
+                          const u16* key_weight, bf16* out, u8* cache, const Row* rows, const u32* tables,
                           Planes planes, Attention shape, Preparation how) {
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), pairs = how.pairs;
     bool is_query = head < shape.queries, is_value = head >= shape.queries + shape.kv;
@@ -29,7 +31,8 @@ KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* an
         if (latent) input = latent + u64(blockIdx.x) * shape.head_dim;
     }
 
-    const bf16* weight = is_value ? nullptr : is_query ? query_weight : key_weight;
+    bool is_f16 = is_query ? how.f16_query : how.f16_key;
+    const u16* weight = is_value ? nullptr : is_query ? query_weight : key_weight;
     float eps = is_value ? how.value.eps : is_query ? how.query.eps : how.key.eps;
     float scale = 1.0f, offset = is_query ? how.query.offset : how.key.offset;
     u32 first_turned = latent ? shape.head_dim - 2 * pairs : 0, normed_dim = latent ? first_turned : shape.head_dim;
@@ -42,7 +45,7 @@ KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* an
     }
     auto normed = [&](u32 dim) {
         if (dim >= normed_dim) return to_float(input[dim]);
-        return to_float(input[dim]) * (weight ? scale * (to_float(weight[dim]) + offset) : scale);
+        return to_float(input[dim]) * (weight ? scale * (weight_value(weight[dim], is_f16) + offset) : scale);
     };
     auto keep = [&](u32 place, float value) {
         if (shape.fp8) reinterpret_cast<e4m3*>(block)[place] = to_e4m3(value);
@@ -79,7 +82,7 @@ KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* an
 }
 
 // A head has `width` values, and its matrix `outputs` rows of `depth`, which lie `stride` apart.
-struct PerHead { u32 rows, width, depth, stride, outputs, kept; };
+struct PerHead { u32 rows, width, depth, stride, outputs, kept, is_f16; };
 
 constexpr u32 HEAD_ROWS = 32, HEAD_WARPS = 4;
 
@@ -100,10 +103,15 @@ KERNEL(HEAD_WARPS * WARP) per_head(const bf16* x, const bf16* weights, bf16* out
         UNROLL for (u32 tile = 0; tile < 4; tile++) {
             u32 output = min(first_output + lane / 8 * RUN + 2 * tile + lane / 4 % 2, shape.outputs - 1);
             Piece row = read_pairs<RUN>(weights + (u64(blockIdx.z) * shape.outputs + output) * shape.stride + at, left);
+            Piece rest = {};
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                if (shape.is_f16) rest.at[i] = split_f16(row.at[i]);
+            }
             UNROLL for (u32 i = 0; i < HEAD_ROWS / 8; i++) {
                 const Piece &upper = inputs[i / 2 * 2], &lower = inputs[i / 2 * 2 + 1];
                 u32 pair = i % 2 * 2;
                 u32 tall[4] = {upper.at[pair], lower.at[pair], upper.at[pair + 1], lower.at[pair + 1]};
+                if (shape.is_f16) mma(sums[i / 2][tile], tall, rest.at[pair], rest.at[pair + 1]);
                 mma(sums[i / 2][tile], tall, row.at[pair], row.at[pair + 1]);
             }
         }

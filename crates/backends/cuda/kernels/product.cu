@@ -1,6 +1,6 @@
-// The products that cuBLASLt lacks: with weights of 4 or 8 bits, which are widened in registers, and with rows that
-// each have their own expert. Both matrices are row-major, with rows of whole pieces and whole 16 values. Grids are
-// groups of rows, by stretches of outputs, by splits of the sums.
+// The products that cuBLASLt lacks: with weights in F16 or of 4 or 8 bits, which are converted in registers, and with
+// rows that each have their own expert. Both matrices are row-major, with rows of whole pieces and whole 16 values.
+// Grids are groups of rows, by stretches of outputs, by splits of the sums.
 #include "experts.cuh"
 #include "weights.cuh"
 
@@ -15,11 +15,12 @@ struct Product {
     u32 precise;
     // For each token. `sources` counts picks, and `x` has a row for each token.
     u32 picks;
+    u32 f16_bias;
 };
 
 // What becomes of sums. Every pointer but `out` may be null.
 struct Output {
-    const bf16* bias;
+    const u16* bias;
     const bf16* added;
     void* out;
     const u32* targets;
@@ -28,7 +29,7 @@ struct Output {
         if (column >= shape.stride) return;
         u64 place = (u64(blockIdx.z) * shape.rows + (targets ? targets[row] : row)) * shape.stride + column;
         u32 real = shape.outputs - min(shape.outputs, column);
-        if (bias) add_to(values, read_run<N>(bias + column, real));
+        if (bias) add_to(values, read_weights<N>(bias + column, real, shape.f16_bias));
         if (added) add_to(values, read_run<N>(added + place, real));
         UNROLL for (u32 i = 0; i < N; i++) values.at[i] = i < real ? values.at[i] : 0.0f;
         if (shape.precise) write_run(static_cast<float*>(out) + place, values, shape.stride - column);
@@ -50,8 +51,8 @@ DEVICE u32 weight_row(const Product& shape, Group group, bool is_up, u32 output)
 }
 
 // Experts have a bias for each row of their weights, which comes before the gate.
-DEVICE float expert_bias(const Group* groups, const bf16* bias, u32 row) {
-    return groups && bias ? to_float(bias[row]) : 0.0f;
+DEVICE float expert_bias(const Product& shape, const Group* groups, const u16* bias, u32 row) {
+    return groups && bias ? weight_value(bias[row], shape.f16_bias) : 0.0f;
 }
 
 constexpr u32 FEW_ROWS = 16, FEW_WEIGHT_ROWS = 32;
@@ -61,7 +62,7 @@ constexpr u32 FEW_SUMS_STRIDE = FEW_WEIGHT_ROWS + 4;
 // For few rows, where the weights' bandwidth is all. A block takes 32 rows of weights, which its warps divide by
 // depth and load straight into registers. The weights are the instruction's taller operand.
 template <class W>
-KERNEL(256, 2) few_rows(const bf16* x, const u8* weights, const float* scales, const bf16* bias, const bf16* added,
+KERNEL(256, 2) few_rows(const bf16* x, const u8* weights, const float* scales, const u16* bias, const bf16* added,
                         void* out, const Group* groups, const u32* sources, const u32* targets, Product shape) {
     constexpr u32 BITS = Bits<W>::COUNT, VALUES = sizeof(Piece) * 8 / BITS, ROUNDS = 2, SPAN = ROUNDS * 4 * VALUES;
     Group group = group_of<FEW_ROWS>(groups, shape);
@@ -111,8 +112,13 @@ KERNEL(256, 2) few_rows(const bf16* x, const u8* weights, const float* scales, c
                         if constexpr (BITS == 16) tall[i] = piece.at[2 * step + i / 2];
                         else tall[i] = widen<W>(piece.at[step], take % TAKES * 2 + i / 2, scalings[2 * tile + i % 2]);
                     }
+                    u32 rest[4] = {};
+                    UNROLL for (u32 i = 0; i < 4 && IsF16<W>::VALUE; i++) rest[i] = split_f16(tall[i]);
                     UNROLL for (u32 i = 0; i < 2; i++) {
                         if (i == 1 && group.count <= 8) continue;
+                        if constexpr (IsF16<W>::VALUE) {
+                            mma(sums[tile][i], rest, inputs[i][0].at[2 * step], inputs[i][0].at[2 * step + 1]);
+                        }
                         if constexpr (BITS < 16) mma(sums[tile][i], tall, inputs[i][0].at[step], inputs[i][1].at[step]);
                         else mma(sums[tile][i], tall, inputs[i][0].at[2 * step], inputs[i][0].at[2 * step + 1]);
                     }
@@ -135,7 +141,7 @@ KERNEL(256, 2) few_rows(const bf16* x, const u8* weights, const float* scales, c
         for (u32 warp = 0; warp < warps; warp++) add_to(values, read_run<4>(part(warp, row, output), 4));
         UNROLL for (u32 i = 0; i < 4; i++) {
             values.at[i] *= row_factor<W>(weights, scales, shape.lines, row_of(output + i));
-            values.at[i] += expert_bias(groups, bias, row_of(output + i));
+            values.at[i] += expert_bias(shape, groups, bias, row_of(output + i));
         }
         return values;
     };
@@ -176,7 +182,7 @@ template <u32 ROWS, u32 PIECES> struct Stage {
 // For many rows. Each of four warps takes all the block's rows and 32 rows of weights, so each weight is widened once.
 // Those rows are dealt out so that a lane ends with neighbouring outputs. Only blocks of 64 rows can gate.
 template <class W, u32 ROWS>
-KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float* scales, const bf16* bias,
+KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float* scales, const u16* bias,
                                   const bf16* added, void* out, const Group* groups, const u32* sources,
                                   const u32* targets, Product shape) {
     constexpr u32 BITS = Bits<W>::COUNT;
@@ -241,11 +247,14 @@ KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float*
                     load_matrices(narrow[i], staged[step % 2].at(row, 2 * part + lane / 8 % 2));
                 }
             }
+            u32 rest[8] = {};
+            UNROLL for (u32 i = 0; i < 8 && IsF16<W>::VALUE; i++) rest[i] = split_f16(narrow[i / 4][i % 4]);
             UNROLL for (u32 tile = 0; tile < ROWS / 16; tile++) {
                 u32 tall[4];
                 load_matrices(tall, inputs[step % 2].at(16 * tile + lane % 16, 2 * part + lane / 16));
                 if (ROWS == 64 && 16 * tile >= group.count) continue;
                 UNROLL for (u32 i = 0; i < 4; i++) {
+                    if constexpr (IsF16<W>::VALUE) mma(sums[tile][i], tall, rest[2 * i], rest[2 * i + 1]);
                     mma(sums[tile][i], tall, narrow[i / 2][i % 2 * 2], narrow[i / 2][i % 2 * 2 + 1]);
                 }
             }
@@ -257,7 +266,7 @@ KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float*
         factors.at[i] = row_factor<W>(weights, scales, shape.lines, row_of(warp, lane % 4, i));
     }
     Floats<RUN> offsets;
-    UNROLL for (u32 i = 0; i < RUN; i++) offsets.at[i] = expert_bias(groups, bias, row_of(warp, lane % 4, i));
+    UNROLL for (u32 i = 0; i < RUN; i++) offsets.at[i] = expert_bias(shape, groups, bias, row_of(warp, lane % 4, i));
     Output output{groups ? nullptr : bias, added, out, targets};
     UNROLL for (u32 eighth = 0; eighth < ROWS / 8; eighth++) {
         u32 row = 8 * eighth + lane / 4;
@@ -277,7 +286,7 @@ KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float*
 }
 
 // Adds up a product whose sums were split. The grid is rows by stretches of columns.
-KERNEL(256) add_splits(const float* parts, const bf16* bias, const bf16* added, void* out, Product shape, u32 splits) {
+KERNEL(256) add_splits(const float* parts, const u16* bias, const bf16* added, void* out, Product shape, u32 splits) {
     u32 column = run_column();
     if (column >= shape.outputs) return;
     Floats<RUN> values = {};
@@ -290,5 +299,6 @@ KERNEL(256) add_splits(const float* parts, const bf16* bias, const bf16* added, 
 
 EXPORT(few_rows<bf16>) EXPORT(few_rows<u8>) EXPORT(add_splits)
 EXPORT(many_rows<bf16, 64>) EXPORT(many_rows<u8, 64>) EXPORT(many_rows<u8, 128>)
+EXPORT(few_rows<f16>) EXPORT(many_rows<f16, 64>)
 EXPORT(few_rows<Uint4>) EXPORT(few_rows<Uint8>) EXPORT(few_rows<Fp4>) EXPORT(few_rows<Fp8>)
 EXPORT(many_rows<Uint4, 64>) EXPORT(many_rows<Uint8, 64>) EXPORT(many_rows<Fp4, 64>) EXPORT(many_rows<Fp8, 64>)

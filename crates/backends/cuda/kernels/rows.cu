@@ -8,7 +8,7 @@ DEVICE u32 left_of(u64 count, u64 index) { return u32(min(count - index, u64(RUN
 
 // The table has `count` tokens from `first` on. With `scales`, it is int8.
 KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, bf16* out, u32 first, u32 count, u32 width,
-                  u32 stride) {
+                  u32 stride, u32 is_f16) {
     u32 column = run_column(), local = rows[blockIdx.x].token - first;
     if (column >= width) return;
     Floats<RUN> values = {};
@@ -17,7 +17,7 @@ KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, bf16* o
             values.at[i] = (float(table[u64(local) * stride + int8_place(column + i)]) - INT8_BIAS) * scales[local];
         }
     } else if (local < count) {
-        values = read_run<RUN>(reinterpret_cast<const bf16*>(table) + u64(local) * stride + column, RUN);
+        values = read_weights<RUN>(reinterpret_cast<const u16*>(table) + u64(local) * stride + column, RUN, is_f16);
     }
     write_run(out + u64(blockIdx.x) * width + column, values, width - column);
 }
@@ -36,8 +36,8 @@ KERNEL(256) angles(const float* frequencies, const Row* rows, float* out, u32 pa
 
 // A block takes a row. With `added`, it first writes `x + added` to `sum`, and then normalises that. A thread writes
 // only columns that it has read itself, so any two of the tensors may be one.
-KERNEL(512) rms_norm(const bf16* x, const bf16* added, bf16* sum, const bf16* weight, bf16* out, u32 width,
-                     float eps, float offset) {
+KERNEL(512) rms_norm(const bf16* x, const bf16* added, bf16* sum, const u16* weight, bf16* out, u32 width,
+                     float eps, float offset, u32 is_f16) {
     SHARED(float[WARP], totals);
     u64 start = u64(blockIdx.x) * width;
     float squares = 0.0f;
@@ -58,7 +58,7 @@ KERNEL(512) rms_norm(const bf16* x, const bf16* added, bf16* sum, const bf16* we
     float scale = rsqrtf(squares / float(width) + eps);
     for (u32 column = threadIdx.x * RUN; column < width; column += blockDim.x * RUN) {
         Floats<RUN> values = read_run<RUN>((added ? sum : x) + start + column, width - column);
-        Floats<RUN> weights = read_run<RUN>(weight + column, width - column);
+        Floats<RUN> weights = read_weights<RUN>(weight + column, width - column, is_f16);
         UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] *= scale * (weights.at[i] + offset);
         write_run(out + start + column, values, width - column);
     }

@@ -54,6 +54,24 @@ template <int N> DEVICE Pack<u32, N / 2> rounded(Floats<N> values) {
 
 template <int N> DEVICE Floats<N> read_run(const bf16* from, u32 count) { return widened(read_pairs<N>(from, count)); }
 
+// Weights of 16 bits, which are BF16 unless `is_f16`.
+DEVICE float weight_value(u16 bits, bool is_f16) { return is_f16 ? to_float(f16{bits}) : to_float(bf16{bits}); }
+
+template <int N> DEVICE Floats<N> read_weights(const u16* from, u32 count, bool is_f16) {
+    Pack<u32, N / 2> pairs = read_pairs<N>(reinterpret_cast<const bf16*>(from), count);
+    Floats<N> values;
+    UNROLL for (u32 i = 0; i < N; i++) values.at[i] = weight_value(u16(pairs.at[i / 2] >> (i % 2 * 16)), is_f16);
+    return values;
+}
+
+// Tensor cores take one type on both sides, and activations are BF16. So a pair of F16 becomes two pairs of BF16 whose
+// sum it is, exactly: the larger takes its place, and the rest is returned.
+DEVICE u32 split_f16(u32& pair) {
+    float low = to_float(f16{u16(pair)}), high = to_float(f16{u16(pair >> 16)});
+    pair = pack_bf16(low, high);
+    return pack_bf16(low - low_bf16(pair), high - high_bf16(pair));
+}
+
 template <int N> DEVICE void write_run(bf16* to, Floats<N> values, u32 count) {
     write_pairs(to, rounded(values), count);
 }

@@ -14,6 +14,9 @@ using Fp8 = Packed<FP8>;
 template <class W> struct Bits { static constexpr u32 CODE = NOT_PACKED, COUNT = 8 * sizeof(W); };
 template <u32 C> struct Bits<Packed<C>> { static constexpr u32 CODE = C, COUNT = C == UINT4 || C == FP4 ? 4 : 8; };
 
+template <class W> struct IsF16 { static constexpr bool VALUE = false; };
+template <> struct IsF16<f16> { static constexpr bool VALUE = true; };
+
 // The rows of a matrix.
 struct Lines {
     // In values, and in bytes.

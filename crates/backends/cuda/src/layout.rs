@@ -38,7 +38,7 @@ impl Packing {
         let (lines, width, value_bytes) = match (weight.form, weight.stored) {
             (Form::Vector, _) => (columns, rows, BF16),
             (Form::Table | Form::Taps, _) => (columns, rows, WORD),
-            (Form::Matrix | Form::GatedMatrix, WeightType::Bf16) => (rows, columns, BF16),
+            (Form::Matrix | Form::GatedMatrix, WeightType::Bf16 | WeightType::F16) => (rows, columns, BF16),
             (Form::Matrix | Form::GatedMatrix, _) => (rows, columns, 1),
         };
         let packed = Line::of(weight);

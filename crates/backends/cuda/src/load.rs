@@ -75,7 +75,7 @@ impl Piece<'_> {
         }
         let columns = weight.columns.start..weight.columns.start + weight.columns.len;
         let out =
-            if is_f32(weight) { Values::F32(cast_slice_mut(buffer)) } else { Values::Bf16(cast_slice_mut(buffer)) };
+            if is_f32(weight) { Values::F32(cast_slice_mut(buffer)) } else { weight.values(cast_slice_mut(buffer)) };
         self.part.read(self.expert, (self.rows.clone(), columns), out, read)
     }
 

@@ -49,7 +49,7 @@ impl Line {
         let format = match weight.stored {
             WeightType::Packed(format) => format,
             WeightType::Int4 => INT4,
-            WeightType::Bf16 | WeightType::Int8 => return None,
+            WeightType::Bf16 | WeightType::F16 | WeightType::Int8 => return None,
         };
         Some(Self { format, stride: weight.columns.padded.next_multiple_of(PIECE_BYTES * 8 / format.code.bits()) })
     }

@@ -144,6 +144,7 @@ fn our_own_products_agree_with_the_reference_at_the_edges_of_their_tiles() {
     for (name, stored) in [
         ("int8 MLP", None),
         ("int8 MLP", packed(Code::Uint4, 48, true)),
+        ("int8 MLP", Some(WeightType::F16)),
         ("experts of many rows", None),
         ("int8 experts of many rows", None),
         ("int8 experts of many rows", packed(Code::Fp4, 32, false)),

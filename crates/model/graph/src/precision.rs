@@ -12,6 +12,8 @@ pub struct Precision {
 pub enum WeightType {
     #[default]
     Bf16,
+    /// What [`Graph::keeping_f16`] makes of BF16 once the checkpoint is at hand. No size differs between the two.
+    F16,
     /// Made while loading.
     Int8,
     /// Made while loading too, with a scale for each group.
@@ -29,7 +31,25 @@ pub enum CacheType {
     Fp8,
 }
 
+impl WeightType {
+    pub fn has_16_bits(self) -> bool {
+        matches!(self, Self::Bf16 | Self::F16)
+    }
+}
+
 impl Graph {
+    /// Keeps in F16 each 16-bit weight whose tensors all have that type, since BF16 would drop three of their bits.
+    #[must_use]
+    pub fn keeping_f16(mut self, is_f16: impl Fn(&str) -> bool) -> Graph {
+        for weight in &mut self.weights {
+            let has_16_bits = weight.stored == WeightType::Bf16 && !matches!(weight.form, Form::Table | Form::Taps);
+            if has_16_bits && weight.tensors().all(|(name, _)| is_f16(&name)) {
+                weight.stored = WeightType::F16;
+            }
+        }
+        self
+    }
+
     /// Applies to every layer's keys and values, and to every matrix that is not packed already. Routers stay as they
     /// are, since their choices are too sensitive, and so do the matrices of single heads. The embedding and the head
     /// keep at least 8 bits.

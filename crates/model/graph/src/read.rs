@@ -23,6 +23,9 @@ impl Part {
             Values::Bf16(out) => {
                 self.gather(expert, rows, columns, out, &|r, c, out| read(&name, r, c, Values::Bf16(out)))
             }
+            Values::F16(out) => {
+                self.gather(expert, rows, columns, out, &|r, c, out| read(&name, r, c, Values::F16(out)))
+            }
             Values::Packed(_) => {
                 assert!(!self.transposed && (self.row_step == 1 || rows.len() == 1), "packed rows are neighbours");
                 let first = self.row_of(expert, rows.start);

@@ -57,6 +57,8 @@ pub struct Part {
 /// Room for values of a checkpoint, in the type that they are wanted in.
 pub enum Values<'a> {
     Bf16(&'a mut [u16]),
+    /// Only from a tensor of that type.
+    F16(&'a mut [u16]),
     F32(&'a mut [f32]),
     Packed(PackedValues<'a>),
 }
@@ -135,6 +137,15 @@ impl Weight {
             let count = if part.tensor.contains(EXPERT) { self.experts } else { 1 };
             (0..count).map(|expert| (part.tensor_of(expert), &part.shape[..]))
         })
+    }
+
+    pub fn is_f16(&self) -> bool {
+        self.stored == WeightType::F16
+    }
+
+    /// Room for its values in 16 bits: F16 if it is kept so, and otherwise BF16.
+    pub fn values<'a>(&self, out: &'a mut [u16]) -> Values<'a> {
+        if self.is_f16() { Values::F16(out) } else { Values::Bf16(out) }
     }
 
     pub fn splits_rows(&self) -> bool {

@@ -8,9 +8,10 @@ mod matrix;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use plimsoll_families::{Model, Quantization, Spelling};
 use plimsoll_graph::{Values, WeightType};
-use plimsoll_hub::{Error, Weights};
+use plimsoll_hub::{Dtype, Error, Weights};
 
 pub use crate::findings::findings;
 use crate::grid::Files;
@@ -80,6 +81,12 @@ impl Tensors {
         match (self.quantised.get(tensor), out) {
             (Some(matrix), out) => matrix.read(&self.files, rows, columns, out),
             (None, Values::Bf16(out)) => self.files.weights.read_bf16(tensor, rows, columns, out),
+            (None, Values::F16(out)) => {
+                let weights = &self.files.weights;
+                assert_eq!(weights.dtype(tensor), Some(Dtype::F16), "{tensor} is not in F16");
+                let width = weights.shape(tensor).and_then(<[usize]>::last).map_or(1, |&width| width);
+                weights.read_bytes(tensor, 2 * width, rows, 2 * columns.start..2 * columns.end, cast_slice_mut(out))
+            }
             (None, Values::F32(out)) => self.files.weights.read_f32(tensor, rows, columns, out),
             (None, Values::Packed(_)) => unreachable!("every packed weight's tensors were found quantised"),
         }

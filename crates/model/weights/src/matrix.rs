@@ -68,6 +68,7 @@ impl Matrix {
             _ if rows.is_empty() || columns.is_empty() => Ok(()),
             Values::Packed(out) => self.read_packed(files, rows, columns, out),
             Values::Bf16(out) => self.widen(files, rows, columns, out, |value| bf16::from_f32(value).to_bits()),
+            Values::F16(out) => self.widen(files, rows, columns, out, |value| f16::from_f32(value).to_bits()),
             Values::F32(out) => self.widen(files, rows, columns, out, |value| value),
         }
     }

@@ -24,6 +24,7 @@ macro_rules! halves {
 impl Isa for Avx2 {
     type V = YmmPair;
     type Weights = Widened<Self>;
+    type F16 = Halves<Avx2>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 

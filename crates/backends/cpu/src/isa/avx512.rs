@@ -28,6 +28,7 @@ macro_rules! shapes {
 impl Isa for Avx512 {
     type V = Zmm;
     type Weights = Widened<Self>;
+    type F16 = Halves<Avx512>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 
@@ -62,6 +63,7 @@ impl Isa for Avx512 {
 impl Isa for Avx512Vnni {
     type V = Zmm;
     type Weights = Widened<Avx512>;
+    type F16 = Halves<Avx512>;
     type Cache = Halves<Avx512>;
     type Bytes = Quads<Self>;
 
@@ -80,6 +82,7 @@ impl Isa for Avx512Vnni {
 impl Isa for Avx512Bf16 {
     type V = Zmm;
     type Weights = Paired<Self>;
+    type F16 = Halves<Avx512>;
     type Cache = Paired<Self>;
     type Bytes = Quads<Avx512Vnni>;
 

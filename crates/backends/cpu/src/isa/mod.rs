@@ -14,7 +14,7 @@ pub(crate) mod neon;
 pub(crate) mod portable;
 mod vector;
 
-pub(crate) use self::vector::{LANES, Vector, operators};
+pub(crate) use self::vector::{LANES, Vector, first_lanes, operators};
 use crate::kernels::dot::{CacheDot, Dot, FloatDot};
 use crate::kernels::product::Tile;
 
@@ -124,9 +124,10 @@ pub(crate) use with_isa;
 pub(crate) trait Isa: Sized + 'static {
     type V: Vector;
 
-    /// How it multiplies by BF16 weights, by the cache, and by 8-bit weights. Each may borrow the tiles of an
-    /// instruction set that this one includes.
+    /// How it multiplies by BF16 weights, by F16 ones, by the cache, and by 8-bit weights. Each may borrow the tiles of
+    /// an instruction set that this one includes.
     type Weights: FloatDot<V = Self::V>;
+    type F16: FloatDot<V = Self::V>;
     type Cache: CacheDot<V = Self::V>;
     type Bytes: Dot<V = Self::V>;
 

@@ -38,6 +38,7 @@ macro_rules! quarters {
 impl Isa for Neon {
     type V = Quarters;
     type Weights = Widened<Self>;
+    type F16 = Halves<Neon>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 
@@ -60,6 +61,7 @@ impl Isa for Neon {
 impl Isa for NeonDot {
     type V = Quarters;
     type Weights = Widened<Neon>;
+    type F16 = Halves<Neon>;
     type Cache = Halves<Neon>;
     type Bytes = Quads<Self>;
 
@@ -77,6 +79,7 @@ impl Isa for NeonDot {
 impl Isa for NeonBf16 {
     type V = Quarters;
     type Weights = Paired<Self>;
+    type F16 = Halves<Neon>;
     type Cache = Paired<Self>;
     type Bytes = Quads<NeonDot>;
 

@@ -1,7 +1,7 @@
 //! Plain Rust, for the compiler to vectorise as it can.
 
 use super::{Isa, LANES, Vector, operators, tile_shapes};
-use crate::kernels::dot::{Paired, Quads, Widened};
+use crate::kernels::dot::{Halves, Paired, Quads, Widened};
 
 pub(crate) struct Portable;
 
@@ -15,6 +15,7 @@ macro_rules! portable {
         impl Isa for $isa {
             type V = Lanes;
             type Weights = $dot<Self>;
+            type F16 = Halves<Portable>;
             // Half precision is slow to widen without an instruction for it.
             type Cache = $dot<Self>;
             type Bytes = Quads<Self>;

@@ -103,7 +103,7 @@ pub(crate) trait Vector:
 }
 
 #[inline(always)]
-fn first_lanes<T: Copy + Default>(values: &[T]) -> [T; LANES] {
+pub(crate) fn first_lanes<T: Copy + Default>(values: &[T]) -> [T; LANES] {
     match values.first_chunk() {
         Some(whole) => *whole,
         None => {

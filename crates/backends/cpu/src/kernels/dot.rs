@@ -68,6 +68,12 @@ pub(crate) fn paired_index(lane: usize, depth: usize) -> usize {
     (depth / 2 * LANES + lane) * 2 + depth % 2
 }
 
+/// Where [`Halves`] has the same value.
+#[inline(always)]
+pub(crate) fn f16_index(lane: usize, depth: usize) -> usize {
+    depth * LANES + lane
+}
+
 /// Each lane is two BF16 values, which are widened; the left operand stays in F32.
 pub(crate) struct Widened<I>(PhantomData<I>);
 
@@ -164,7 +170,7 @@ impl<I: Isa> CacheDot for Halves<I> {
 
     #[inline(always)]
     fn index(lane: usize, depth: usize) -> usize {
-        depth * LANES + lane
+        f16_index(lane, depth)
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::ops::Range;
 use plimsoll_graph::{Activation, Graph};
 
 use super::linear::{self, Linear, Scatter, Worker};
-use super::matrix::{Matrix, Packing};
+use super::matrix::{Matrix, Packing, WeightVector};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::Isa;
 use crate::pool::Pool;
@@ -23,7 +23,7 @@ pub(crate) struct Experts<'a> {
     /// Those of the first expert, with the others after them.
     pub gate_up: Matrix<'a>,
     pub down: Matrix<'a>,
-    pub biases: Option<[&'a [u16]; 2]>,
+    pub biases: Option<[WeightVector<'a>; 2]>,
     pub scales: Option<&'a [f32]>,
     pub activation: Activation,
     pub first_pick: usize,
@@ -88,8 +88,9 @@ impl Experts<'_> {
         }
     }
 
-    fn bias(&self, role: usize, expert: usize) -> Option<&[u16]> {
-        self.biases?[role].chunks_exact(self.biases?[role].len() / self.shape.experts).nth(expert)
+    fn bias(&self, role: usize, expert: usize) -> Option<WeightVector<'_>> {
+        let all = self.biases?[role];
+        Some(WeightVector { bits: all.bits.chunks_exact(all.bits.len() / self.shape.experts).nth(expert)?, ..all })
     }
 
     /// A counting sort. Gives the count of busy experts.

@@ -11,7 +11,7 @@ use plimsoll_graph::{Activation, Code, WeightType};
 use super::dot::{Dot, FloatDot};
 use super::int4::Int4;
 use super::int8;
-use super::matrix::{Matrix, Packing, byte_bias};
+use super::matrix::{Matrix, Packing, WeightVector, byte_bias};
 use super::narrow::{self, Narrow, WIDE_VALUES};
 use super::packed::{Codes, Layout, Unpacked};
 use super::product::{CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len};
@@ -35,7 +35,7 @@ pub(crate) struct Linear<'a> {
     pub picked: Option<&'a [u32]>,
     pub norm: Option<Norm<'a>>,
     pub matrix: Matrix<'a>,
-    pub bias: Option<&'a [u16]>,
+    pub bias: Option<WeightVector<'a>>,
     pub gate: Option<Activation>,
     pub residual: Option<Grid<'a>>,
     pub scatter: Option<Scatter<'a>>,
@@ -102,6 +102,7 @@ impl Blocking {
     fn new<I: Isa>(packing: Packing, rows: usize) -> Self {
         let slots = match packing.stored {
             WeightType::Bf16 => I::Weights::SLOTS,
+            WeightType::F16 => I::F16::SLOTS,
             WeightType::Int8 | WeightType::Int4 => I::Bytes::SLOTS,
             WeightType::Packed(_) => Unpacked::<I>::SLOTS,
         };
@@ -186,6 +187,7 @@ impl<'a, I: Isa> Worker<'a, I> {
             let (count, part) = (rows.len(), (&all[..strips.len()], runs));
             match matrix.packing.stored {
                 WeightType::Bf16 => self.product::<I::Weights>(count, part),
+                WeightType::F16 => self.product::<I::F16>(count, part),
                 WeightType::Int8 => self.product::<I::Bytes>(count, part),
                 WeightType::Int4 => self.narrow_product(Int4::<I>::new(matrix.packing.runs), count, part),
                 WeightType::Packed(format) => {
@@ -246,6 +248,7 @@ impl<'a, I: Isa> Worker<'a, I> {
                 WeightType::Bf16 => {
                     put::<I::Weights>(source, Left::new(self.left, rows.len(), runs.len()), index, &runs)
                 }
+                WeightType::F16 => put::<I::F16>(source, Left::new(self.left, rows.len(), runs.len()), index, &runs),
                 _ => put::<Unpacked<I>>(source, Left::new(self.left, rows.len(), runs.len()), index, &runs),
             }
         }
@@ -288,13 +291,13 @@ impl<'a, I: Isa> Worker<'a, I> {
         let product = if INT8 {
             let units: I::V = int8::to_float(sums, row.units.wrapping_mul(byte_bias::<I>().into()));
             units * I::V::splat(row.unit) * I::V::load(self.linear.matrix.scales(strip))
-        } else if self.linear.matrix.packing.stored == WeightType::Bf16 {
+        } else if self.linear.matrix.packing.stored.has_16_bits() {
             I::V::load(sums)
         } else {
             I::V::load(sums) * I::V::load(self.linear.matrix.scales(strip))
         };
         match self.linear.bias {
-            Some(bias) => product + I::V::widen(&bias[bias_column..]),
+            Some(bias) => product + bias.load::<I::V>(bias_column),
             None => product,
         }
     }

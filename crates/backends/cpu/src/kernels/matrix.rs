@@ -1,14 +1,14 @@
 //! A weight matrix in strips, as [`super::product`] reads it. A strip's 16 columns are 16 of the weight's rows.
 //!
-//! In BF16 a strip is just its runs. Every other strip ends with a line that has the scale of each of its rows.
+//! In 16 bits a strip is just its runs. Every other strip ends with a line that has the scale of each of its rows.
 
 use plimsoll_graph::{Form, Weight, WeightType};
 
-use super::dot::{Dot, paired_index};
+use super::dot::{Dot, f16_index, paired_index};
 use super::packed::Layout;
 use super::product::{LINE_BYTES, RUN_BYTES};
 use super::{int4, int8};
-use crate::isa::{Isa, LANES, Vector};
+use crate::isa::{Isa, LANES, Vector, first_lanes};
 
 /// The shape of a packed matrix. Whatever rounding adds is zero.
 #[derive(Clone, Copy)]
@@ -23,6 +23,22 @@ pub(crate) struct Matrix<'a> {
     pub packing: Packing,
     strip_bytes: usize,
     bytes: &'a [u8],
+}
+
+/// A norm's weights, or a bias.
+#[derive(Clone, Copy)]
+pub(crate) struct WeightVector<'a> {
+    pub bits: &'a [u16],
+    pub is_f16: bool,
+}
+
+impl WeightVector<'_> {
+    /// The 16 values from `first` on, with zeros past the end.
+    #[inline(always)]
+    pub fn load<V: Vector>(self, first: usize) -> V {
+        let bits = &self.bits[first..];
+        if self.is_f16 { V::from_f16(first_lanes(bits)) } else { V::widen(bits) }
+    }
 }
 
 impl Packing {
@@ -48,7 +64,7 @@ impl Packing {
 
     pub fn strip_bytes(self) -> usize {
         let bytes = match self.stored {
-            WeightType::Bf16 => return self.runs * RUN_BYTES,
+            WeightType::Bf16 | WeightType::F16 => return self.runs * RUN_BYTES,
             WeightType::Int8 => self.runs * RUN_BYTES,
             WeightType::Int4 => self.runs * (int4::CODE_BYTES + LANES),
             WeightType::Packed(format) => Layout::new(format, self.runs).bytes(),
@@ -82,13 +98,13 @@ impl<'a> Matrix<'a> {
         &self.bytes[strip * self.strip_bytes..][..self.strip_bytes]
     }
 
-    /// Of a strip that is not BF16. Those of integers are already divided by [`int8::GAIN`].
+    /// Of a strip of fewer than 16 bits. Those of integers are already divided by [`int8::GAIN`].
     #[inline(always)]
     pub fn scales(self, strip: usize) -> &'a [f32] {
         bytemuck::cast_slice(&self.strip(strip)[self.strip_bytes - LINE_BYTES..])
     }
 
-    /// One row of an embedding, which is in BF16 or 8 bits.
+    /// One row of an embedding, which is in 16 or 8 bits.
     #[inline(always)]
     pub fn read_row<I: Isa>(self, row: usize, out: &mut [f32]) {
         let (strip, lane) = (self.strip(row / LANES), row % LANES);
@@ -96,6 +112,13 @@ impl<'a> Matrix<'a> {
             let strip: &[u16] = bytemuck::cast_slice(strip);
             for (depth, out) in out.iter_mut().enumerate() {
                 *out = f32::from_bits(u32::from(strip[paired_index(lane, depth)]) << 16);
+            }
+            return;
+        }
+        if self.packing.stored == WeightType::F16 {
+            let strip: &[u16] = bytemuck::cast_slice(strip);
+            for (first, out) in (0..).step_by(LANES).zip(out.chunks_mut(LANES)) {
+                I::V::from_f16(std::array::from_fn(|at| strip[f16_index(lane, first + at)])).store(out);
             }
             return;
         }

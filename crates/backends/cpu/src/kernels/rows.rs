@@ -2,7 +2,7 @@
 
 use plimsoll_graph::{Activation, Rope, Span};
 
-use super::matrix::Matrix;
+use super::matrix::{Matrix, WeightVector};
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
 use crate::pool::Pool;
@@ -12,7 +12,7 @@ const TASK_VALUES: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Norm<'a> {
-    pub weight: &'a [u16],
+    pub weight: WeightVector<'a>,
     pub eps: f32,
     pub offset: f32,
 }
@@ -25,7 +25,7 @@ impl Norm<'_> {
 
     #[inline(always)]
     pub fn apply<V: Vector>(self, values: V, scale: f32, column: usize) -> V {
-        values * V::splat(scale) * (V::widen(&self.weight[column..]) + V::splat(self.offset))
+        values * V::splat(scale) * (self.weight.load::<V>(column) + V::splat(self.offset))
     }
 
     #[inline(always)]

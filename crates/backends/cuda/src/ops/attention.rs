@@ -48,6 +48,7 @@ struct Preparation {
     stored: u32,
     pairs: u32,
     interleaved: u32,
+    f16_norms: [u32; 2],
 }
 
 pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
@@ -82,6 +83,7 @@ impl Runner<'_> {
             stored: op.stored() as u32,
             pairs: angles.map_or(0, |angles| angles.width as u32 / 2),
             interleaved: op.latent().is_some_and(|latent| latent.interleaved).into(),
+            f16_norms: norms.map(|norm| norm.is_some_and(|norm| self.is_f16(norm.weight)).into()),
         };
         let ([latent, angles], rows) = ([latent, angles].map(|it| it.map(|it| it.span)), self.inputs.rows);
         self.device.launch(
@@ -117,7 +119,8 @@ impl Runner<'_> {
     pub(super) fn per_head(&self, op: PerHead, x: Tensor, out: Tensor) -> Result<()> {
         let weight = &self.plan.graph[op.weight];
         let (heads, depth, stride) = (weight.experts, weight.columns.padded, Packing::of(weight).stride);
-        let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept].map(|count| count as u32);
+        let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept, weight.is_f16().into()];
+        let shape = shape.map(|count| count as u32);
         let blocks = [x.rows.div_ceil(HEAD_ROWS), weight.rows().div_ceil(THREADS / WARP * SLAB), heads];
         let launch = self.kernels.per_head.over(blocks, THREADS);
         self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])

@@ -42,9 +42,10 @@ impl Runner<'_> {
                 out.rows - self.inputs.chunks,
             ],
         )?;
+        let is_f16 = u32::from(self.is_f16(op.norm.weight));
         self.device.launch(
             self.kernels.gate_heads.over(grid(out.rows, heads), BLOCK_WARPS * WARP),
-            args![x.span, self.weight(op.norm.weight), out.span, Arg::of(&shape), op.norm.eps, op.norm.offset],
+            args![x.span, self.weight(op.norm.weight), out.span, Arg::of(&shape), op.norm.eps, op.norm.offset, is_f16],
         )
     }
 }

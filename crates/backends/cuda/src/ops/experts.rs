@@ -103,7 +103,7 @@ impl Runner<'_> {
         )?;
 
         let sorted = |sources, targets| Some(Sorted { groups, sources, targets, picks: op.picks });
-        let [up_bias, bias] = [0, 1].map(|role| op.biases.map(|biases| self.weight(biases[role])));
+        let [up_bias, bias] = [0, 1].map(|role| op.biases.map(|biases| biases[role]));
         let up = Product {
             x,
             rows: count,

@@ -9,8 +9,8 @@ use crate::fault;
 use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, PRODUCT, ROWS, SAMPLER, WIDE};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
 
-/// The kernels' names for BF16, for int8, and for each packed code.
-const WEIGHTS: [&str; 6] = ["bf16", "u8", "Uint4", "Uint8", "Fp4", "Fp8"];
+/// The kernels' names for BF16, for F16, for int8, and for each packed code.
+const WEIGHTS: [&str; 7] = ["bf16", "f16", "u8", "Uint4", "Uint8", "Fp4", "Fp8"];
 
 pub(crate) struct Kernels {
     pub embed: Kernel,

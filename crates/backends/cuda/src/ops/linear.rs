@@ -1,4 +1,4 @@
-//! Linear layers and the head: cuBLASLt for BF16 weights, and our own kernels for narrower ones.
+//! Linear layers and the head: cuBLASLt for BF16 weights, and our own kernels for the other types.
 
 use plimsoll_cuda_driver::{Matmul, Number, Result, Span};
 use plimsoll_graph::{Element, Linear, Weight};
@@ -35,18 +35,19 @@ impl Runner<'_> {
         let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
         let (packing, rows) = (Packing::of(weight), out.rows);
         let x = self.operand(x, picked, room.take(copy_bytes(weight, rows, picked.is_some())), packing)?;
-        let (bias, added) = (op.bias.map(|bias| self.weight(bias)), added.map(|added| added.span));
+        let (bias, added) = (op.bias, added.map(|added| added.span));
         assert!(!precise || added.is_none(), "no tensor is added to logits");
         let (weight, outputs, out) = (op.weight, out.width, out.span);
         let product = Product { x, rows, weight, gate: None, bias, added, out, stride: outputs, precise, sorted: None };
-        if packing.is_narrow() {
-            return self.multiply_narrow(product, packing, room.rest());
+        if packing.is_narrow() || self.is_f16(weight) || bias.is_some_and(|bias| self.is_f16(bias)) {
+            return self.multiply_converting(product, packing, room.rest());
         }
         // cuBLASLt wants a bias in the type of its output. A router has few outputs, so small blocks suit it.
         if precise && bias.is_some() {
             return self.multiply(product, Height::Few, 1);
         }
         let (weight, inputs, workspace) = (self.weight(weight), packing.stride, room.rest());
+        let bias = bias.map(|bias| self.weight(bias));
         let number = if precise { Number::F32 } else { Number::Bf16 };
         self.device.matmul(&Matmul { rows, inputs, outputs, x, weight, bias, added, out, number, workspace })
     }
@@ -56,12 +57,14 @@ impl Runner<'_> {
         if copy.bytes() == 0 { Ok(x.span) } else { self.pad_rows(x, picked, copy, weight.stride).map(|()| copy) }
     }
 
-    fn multiply_narrow(&self, product: Product, packing: Packing, room: Span) -> Result<()> {
+    fn multiply_converting(&self, product: Product, packing: Packing, room: Span) -> Result<()> {
         let blocks =
             |height: Height| product.rows.div_ceil(height as usize) * product.stride.div_ceil(MANY_WEIGHT_ROWS);
         // Each multiprocessor holds at least two blocks.
         let wanted = 2 * self.inputs.multiprocessors;
         let splits = (wanted.min(MOST_SPLIT_BLOCKS) / blocks(Height::Many)).min(packing.stride / LEAST_SPLIT_DEPTH);
+        // F16 has only the room that was planned for cuBLASLt.
+        let splits = splits.min(room.bytes() / (product.rows * product.stride * WORD));
         if product.rows <= Height::Few as usize {
             self.multiply(product, Height::Few, 1)
         } else if packing.is_int8() && product.rows > Height::Many as usize && blocks(Height::Most) >= wanted {

@@ -161,6 +161,10 @@ impl Runner<'_> {
         self.matrix(id).0
     }
 
+    fn is_f16(&self, id: WeightId) -> bool {
+        self.plan.graph[id].is_f16()
+    }
+
     fn planes(&self, node: usize) -> Planes {
         let (cache, first) = (&self.plan.cache, self.plan.cache.plane(node, 0));
         Planes {

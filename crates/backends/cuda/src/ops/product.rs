@@ -32,7 +32,7 @@ pub(super) struct Product {
     pub rows: usize,
     pub weight: WeightId,
     pub gate: Option<Activation>,
-    pub bias: Option<Span>,
+    pub bias: Option<WeightId>,
     pub added: Option<Span>,
     pub out: Span,
     pub stride: usize,
@@ -64,6 +64,7 @@ struct Shape {
     activation: u32,
     precise: u32,
     picks: u32,
+    f16_bias: u32,
 }
 
 impl Runner<'_> {
@@ -75,7 +76,12 @@ impl Runner<'_> {
         // The blocks cover the zeros that end each row of `out` too.
         let covered = product.stride * if product.gate.is_some() { 2 } else { 1 };
         let grid = |weight_rows| [groups, covered.div_ceil(weight_rows), splits];
-        let kind = packing.packed.map_or(packing.is_int8().into(), |line| 2 + line.format.code as usize);
+        let bias = bias.map(|bias| self.weight(bias));
+        let kind = match packing.packed {
+            Some(line) => 3 + line.format.code as usize,
+            None if packing.is_int8() => 2,
+            None => self.is_f16(weight).into(),
+        };
         let launch = match height {
             Height::Few => {
                 let warps = packing.line_bytes().div_ceil(FEW_WARP_BYTES).min(FEW_MOST_WARPS);
@@ -95,9 +101,10 @@ impl Runner<'_> {
     pub(super) fn multiply_in_splits(&self, product: Product, splits: usize, room: Span) -> Result<()> {
         let parts = room.first(splits * product.rows * product.stride * WORD);
         self.multiply(Product { bias: None, added: None, out: parts, precise: true, ..product }, Height::Many, splits)?;
+        let bias = product.bias.map(|bias| self.weight(bias));
         self.device.launch(
             over_runs(self.kernels.add_splits, product.rows, product.stride),
-            args![parts, product.bias, product.added, product.out, Arg::of(&self.product_shape(product)), splits],
+            args![parts, bias, product.added, product.out, Arg::of(&self.product_shape(product)), splits],
         )
     }
 
@@ -111,6 +118,7 @@ impl Runner<'_> {
             activation: activation_code(product.gate),
             precise: product.precise.into(),
             picks: product.sorted.map_or(1, |sorted| sorted.picks as u32),
+            f16_bias: product.bias.is_some_and(|bias| self.is_f16(bias)).into(),
         }
     }
 }

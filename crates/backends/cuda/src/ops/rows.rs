@@ -21,10 +21,10 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
 impl Runner<'_> {
     pub(super) fn embed(&self, table: WeightId, out: Tensor) -> Result<()> {
         let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
-        let (tokens, stride) = (weight.parts[0].rows, Packing::of(weight).stride);
+        let (tokens, stride, is_f16) = (weight.parts[0].rows, Packing::of(weight).stride, u32::from(weight.is_f16()));
         self.device.launch(
             over_runs(self.kernels.embed, out.rows, out.width),
-            args![values, scales, self.inputs.rows, out.span, tokens.start, tokens.len, out.width, stride],
+            args![values, scales, self.inputs.rows, out.span, tokens.start, tokens.len, out.width, stride, is_f16],
         )
     }
 
@@ -37,10 +37,11 @@ impl Runner<'_> {
     /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.
     pub(super) fn norm(&self, norm: Norm, x: Tensor, sum: Option<[Tensor; 2]>, out: Tensor) -> Result<()> {
         let [added, sum] = [0, 1].map(|role| sum.map(|tensors| tensors[role].span));
+        let is_f16 = u32::from(self.is_f16(norm.weight));
         let threads = out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS);
         self.device.launch(
             self.kernels.rms_norm.over([out.rows, 1, 1], threads),
-            args![x.span, added, sum, self.weight(norm.weight), out.span, out.width, norm.eps, norm.offset],
+            args![x.span, added, sum, self.weight(norm.weight), out.span, out.width, norm.eps, norm.offset, is_f16],
         )
     }
 

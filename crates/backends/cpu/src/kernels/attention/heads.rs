@@ -33,7 +33,7 @@ impl Attention<'_> {
         if let Some((latent, norm)) = self.latent.filter(|_| is_key) {
             // SAFETY: nothing writes the input.
             out.copy_from_slice(unsafe { latent.row(row) });
-            norm.apply_in_place::<V>(&mut out[..norm.weight.len()]);
+            norm.apply_in_place::<V>(&mut out[..norm.weight.bits.len()]);
         } else {
             out.copy_from_slice(self.input(row, head));
         }
