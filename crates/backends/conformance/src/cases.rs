@@ -1,8 +1,8 @@
 //! Small graphs around one kernel each, and random graphs of them all.
 
 use plimsoll_graph::{
-    Activation, Attention, CacheType, Code, Factor, Graph, Grouped, Heads, Op, Packed, Precision, Route, Scoring,
-    Sharpening, Source, Span, Split, TensorId, WeightType,
+    Activation, Attention, CacheType, Code, Factor, Graph, Grouped, Heads, KvSource, LogScaling, Op, Packed, Precision,
+    Route, Scoring, Span, Split, TensorId, WeightType,
 };
 
 use crate::sketch::{Sketch, queries};
@@ -76,8 +76,8 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         }),
         case("window + relative bias", hidden, &|s, x| {
             let (x, norms) = (s.norm(x), Some([0.0, -0.5].map(|offset| s.norm_of(attention.head_dim, offset))));
-            let (relative, sharpening) = (Some(s.table(3, 41)), Some(Sharpening { from: 30.0, rate: 0.2 }));
-            s.attended(x, Attention { window: Some(2 * hidden), norms, relative, sharpening, ..attention }, false)
+            let (relative, log_scaling) = (Some(s.table(3, 41)), Some(LogScaling { from: 30.0, rate: 0.2 }));
+            s.attended(x, Attention { window: Some(2 * hidden), norms, relative, log_scaling, ..attention }, false)
         }),
         case("scale + GeGLU", hidden, &|s, x| {
             let x = s.push(Op::Scale(Factor::Constant(9.0)), &[x]);
@@ -126,10 +126,10 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         case("shared keys + sinks", hidden, &|s, x| {
             // Larger heads come between, so that two of the smaller share a plane.
             let (x, small) = (s.norm(x), Attention { window: Some(21), ..attention });
-            let x = s.attention(x, Attention { source: Source::Keys, value_norm: Some(1e-6), ..small }, false);
+            let x = s.attention(x, Attention { source: KvSource::Keys, value_norm: Some(1e-6), ..small }, false);
             let y = s.attention(x, Attention::new(Heads { queries: 1, kv: 1 }, 2 * attention.head_dim + 6), false);
             let (x, sinks) = (s.push(Op::Add, &[x, y]), Some(s.sinks(attention.heads)));
-            s.attended(x, Attention { source: Source::Earlier, sinks, ..small }, false)
+            s.attended(x, Attention { source: KvSource::Earlier, sinks, ..small }, false)
         }),
         case("latent attention", hidden, &|s, x| {
             let (x, sizes) = (s.norm(x), if scale == Scale::Awkward { [11, 21, 6] } else { [128, 512, 64] });

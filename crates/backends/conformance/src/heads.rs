@@ -1,7 +1,7 @@
 //! The reference's attention, and its product for each head.
 
 use half::{bf16, f16};
-use plimsoll_graph::{Attention, CacheType, Latent, PerHead, Source};
+use plimsoll_graph::{Attention, CacheType, KvSource, Latent, PerHead};
 
 use crate::Half;
 use crate::reference::{Interpreter, Rows, dot};
@@ -15,7 +15,7 @@ pub(crate) struct Cached {
 impl Interpreter<'_> {
     pub fn attend(&mut self, op: Attention, inputs: &[&Rows]) -> Rows {
         let (Attention { heads, head_dim, window, .. }, input) = (op, inputs[0]);
-        if op.source != Source::Earlier {
+        if op.source != KvSource::Earlier {
             let kept = |head| self.keys_and_values(op, inputs, head).map(|rows| cached(op.cache, self.half, rows));
             self.cache.push(Cached { window, heads: (0..heads.kv).map(kept).collect() });
         }
@@ -26,10 +26,10 @@ impl Interpreter<'_> {
             let [keys, values] = &cache.heads[head / heads.group()];
             let relatives = columns(input, (heads.queries + 2 * heads.kv) * head_dim + head * table.len(), table.len());
             let sink = op.sinks.map_or(f64::NEG_INFINITY, |sinks| self.rows(sinks)[head][0]);
-            let queries = self.turned(op, inputs, columns(input, head * head_dim, head_dim), 0);
+            let queries = self.rotated(op, inputs, columns(input, head * head_dim, head_dim), 0);
             for (token, query) in queries.iter().enumerate() {
                 let seen = window.map_or(0, |window| (token + 1).saturating_sub(window))..token + 1;
-                let sharpness = op.sharpening.map_or(1.0, |sharpening| f64::from(sharpening.at(token)));
+                let sharpness = op.log_scaling.map_or(1.0, |log_scaling| f64::from(log_scaling.at(token)));
                 let score = |at: usize| {
                     let column: Vec<f64> = table.iter().filter_map(|row| row.get(token - at).copied()).collect();
                     sharpness * (f64::from(op.scale) * dot(query, &keys[at]) + dot(&relatives[token], &column))
@@ -54,21 +54,21 @@ impl Interpreter<'_> {
             let rank = op.head_dim - inputs[1][0].len();
             let normed = self.norm(norm, &columns(inputs[2], 0, rank));
             let joined = normed.iter().zip(inputs[2]).map(|(normed, raw)| [normed, &raw[rank..]].concat()).collect();
-            let keys = self.turned(op, inputs, joined, 1);
+            let keys = self.rotated(op, inputs, joined, 1);
             return [keys.clone(), keys];
         }
         let nth =
             |nth: usize| columns(inputs[0], (op.heads.queries + nth * op.heads.kv + head) * op.head_dim, op.head_dim);
-        let mut values = nth(usize::from(op.source == Source::Apart));
+        let mut values = nth(usize::from(op.source == KvSource::Apart));
         for row in &mut values {
             let root = op.value_norm.map_or(1.0, |eps| (dot(row, row) / row.len() as f64 + f64::from(eps)).sqrt());
             row.iter_mut().for_each(|value| *value /= root);
         }
-        [self.turned(op, inputs, nth(0), 1), values]
+        [self.rotated(op, inputs, nth(0), 1), values]
     }
 
     /// Queries have the role 0, and keys 1.
-    fn turned(&self, op: Attention, inputs: &[&Rows], raw: Rows, role: usize) -> Rows {
+    fn rotated(&self, op: Attention, inputs: &[&Rows], raw: Rows, role: usize) -> Rows {
         let mut rows = op.norms.map_or(raw.clone(), |norms| self.norm(norms[role], &raw));
         for (head, angles) in rows.iter_mut().zip(inputs.get(1).copied().into_iter().flatten()) {
             let (pairs, last) = (angles.len() / 2, op.head_dim - angles.len());

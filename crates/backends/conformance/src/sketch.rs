@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, Delta, EXPERT, Experts, Factor, Form, Graph, Heads, Latent, Linear, Norm, Op, Part,
-    PerHead, Rope, Route, Scoring, Source, Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, Delta, EXPERT, Experts, Factor, Form, Graph, Heads, KvSource, Latent, Linear, Norm,
+    Op, Part, PerHead, Rope, Route, Scoring, Span, Split, TensorId, Weight, WeightId,
 };
 
 pub(crate) struct Sketch {
@@ -119,13 +119,13 @@ impl Sketch {
         &mut self,
         x: TensorId,
         queries: usize,
-        [plain, rank, turned]: [usize; 3],
+        [plain, rank, rotated]: [usize; 3],
         interleaved: bool,
     ) -> TensorId {
         let heads = Heads { queries, kv: 1 };
         let each = |len: usize| Span::new(queries * len, Split::Queries(heads));
-        let (angles, latent) = (self.angles(turned / 2), self.linear(x, rank + turned, false));
-        let x = self.project(x, &[each(plain + turned)], self.whole(x), false);
+        let (angles, latent) = (self.angles(rotated / 2), self.linear(x, rank + rotated, false));
+        let x = self.project(x, &[each(plain + rotated)], self.whole(x), false);
         let part = Part::new(
             format!("w{}", self.graph.weights.len()),
             vec![queries * (plain + 3), rank],
@@ -135,10 +135,10 @@ impl Sketch {
         let weight = self
             .graph
             .weight(Weight { experts: queries, ..Weight::new(Form::Matrix, vec![part], Span::replicated(plain)) });
-        let x = self.push(Op::PerHead(PerHead { weight, kept: turned }), &[x]);
-        let source = Source::Latent(Latent { norm: self.norm_of(rank, 0.0), interleaved });
-        let op = Attention { source, ..Attention::new(heads, plain + turned) };
-        self.push(Op::Attention(Attention { head_dim: rank + turned, ..op }), &[x, angles, latent])
+        let x = self.push(Op::PerHead(PerHead { weight, kept: rotated }), &[x]);
+        let source = KvSource::Latent(Latent { norm: self.norm_of(rank, 0.0), interleaved });
+        let op = Attention { source, ..Attention::new(heads, plain + rotated) };
+        self.push(Op::Attention(Attention { head_dim: rank + rotated, ..op }), &[x, angles, latent])
     }
 
     /// A projection that every rank computes in full.

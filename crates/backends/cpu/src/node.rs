@@ -11,16 +11,16 @@ use plimsoll_scheduler::Step;
 use crate::exchange;
 use crate::grid::Grid;
 use crate::isa::Isa;
-use crate::kernels::attention::Attention;
-use crate::kernels::conv::Conv;
-use crate::kernels::delta::Delta;
-use crate::kernels::experts::{self, Experts};
+use crate::kernels::attention::AttentionKernel;
+use crate::kernels::conv::ConvKernel;
+use crate::kernels::delta::DeltaKernel;
+use crate::kernels::experts::{self, ExpertsKernel};
 use crate::kernels::kv::Cache;
-use crate::kernels::linear::Linear;
+use crate::kernels::linear::LinearKernel;
 use crate::kernels::matrix::{Matrix, WeightVector};
-use crate::kernels::per_head::PerHead;
-use crate::kernels::route::{self, Scoring};
-use crate::kernels::rows::{self, Norm};
+use crate::kernels::per_head::PerHeadKernel;
+use crate::kernels::route::{self, RouterScoring};
+use crate::kernels::rows::{self, RmsNorm};
 use crate::pool::Pool;
 
 /// A rank's memory during one step.
@@ -52,9 +52,11 @@ impl<'a> Operands<'a> {
             }
             Op::Angles(ref rope) => rows::angles::<I>(pool, rope, self.positions, out),
             Op::Norm(norm) => rows::norm::<I>(pool, self.norm(norm), input(0), out),
-            Op::Linear(op) => Linear { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch),
+            Op::Linear(op) => {
+                LinearKernel { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
+            }
             Op::Head(op) => {
-                Linear { picked: Some(self.tile), ..self.linear(op, input(0), out) }.run::<I>(pool, scratch);
+                LinearKernel { picked: Some(self.tile), ..self.linear(op, input(0), out) }.run::<I>(pool, scratch);
                 op.cap.into_iter().for_each(|cap| rows::soft_cap::<I>(pool, cap, out));
             }
             Op::Gate(activation) => rows::gate::<I>(pool, activation, input(0), second, out),
@@ -66,23 +68,35 @@ impl<'a> Operands<'a> {
                 let relative = shape.relative.map(|table| (self.table(table), graph[table].columns.len));
                 let latent = shape.latent().map(|latent| (input(2), self.norm(latent.norm)));
                 let (qkv, angles, sinks) = (input(0), second, shape.sinks.map(|table| self.table(table)));
-                Attention { shape, node: index, step, cache, qkv, angles, latent, norms, relative, sinks, out }
+                AttentionKernel { shape, node: index, step, cache, qkv, angles, latent, norms, relative, sinks, out }
                     .run::<I>(pool, scratch);
             }
             Op::PerHead(graph::PerHead { weight, kept }) => {
                 let (heads, depth) = (graph[weight].experts, graph[weight].columns.padded);
-                PerHead { matrix: self.matrix(weight), heads, depth, kept, x: input(0), out }.run::<I>(pool, scratch);
+                PerHeadKernel { matrix: self.matrix(weight), heads, depth, kept, x: input(0), out }
+                    .run::<I>(pool, scratch);
             }
             Op::Conv(op) => {
                 let (taps, channels, x) = (self.table(op.taps), graph[op.taps].rows(), moved(input(0), out));
                 let (first_column, activation) = (op.skipped.padded, op.activation);
-                Conv { node: index, step, cache, taps, channels, first_column, activation, x }.run::<I>(pool);
+                ConvKernel { node: index, step, cache, taps, channels, first_column, activation, x }.run::<I>(pool);
             }
             Op::Delta(op) => {
                 let (log_rate, step_bias, norm) =
                     (self.table(op.log_rate), self.table(op.step_bias), self.norm(op.norm));
-                Delta { op, node: index, step, cache, log_rate, step_bias, norm, qkvz: input(0), ba: input(1), out }
-                    .run::<I>(pool, scratch);
+                DeltaKernel {
+                    op,
+                    node: index,
+                    step,
+                    cache,
+                    log_rate,
+                    step_bias,
+                    norm,
+                    qkvz: input(0),
+                    ba: input(1),
+                    out,
+                }
+                .run::<I>(pool, scratch);
             }
             Op::SigmoidGate => rows::sigmoid_gate::<I>(pool, input(0), input(1), out),
             Op::Route(op) => route::route::<I>(pool, self.scoring(op.scoring), op.chosen, input(0), out),
@@ -104,31 +118,31 @@ impl<'a> Operands<'a> {
         self.activations.view(region.offset as usize, rows, tensor.width)
     }
 
-    fn linear(&self, linear: graph::Linear, x: Grid<'a>, out: Grid<'a>) -> Linear<'a> {
+    fn linear(&self, linear: graph::Linear, x: Grid<'a>, out: Grid<'a>) -> LinearKernel<'a> {
         let (norm, bias) = (linear.norm.map(|norm| self.norm(norm)), linear.bias.map(|bias| self.vector(bias)));
-        Linear { norm, bias, gate: linear.gate, ..Linear::new(x, self.matrix(linear.weight), out) }
+        LinearKernel { norm, bias, gate: linear.gate, ..LinearKernel::new(x, self.matrix(linear.weight), out) }
     }
 
-    fn experts(&self, op: graph::Experts, x: Grid<'a>, routes: Grid<'a>, out: Grid<'a>) -> Experts<'a> {
+    fn experts(&self, op: graph::Experts, x: Grid<'a>, routes: Grid<'a>, out: Grid<'a>) -> ExpertsKernel<'a> {
         let (shape, gate_up, down) =
-            (experts::Shape::of(&self.plan.graph, op), self.matrix(op.gate_up), self.matrix(op.down));
+            (experts::ExpertSizes::of(&self.plan.graph, op), self.matrix(op.gate_up), self.matrix(op.down));
         let (biases, scales) = (op.biases.map(|ids| ids.map(|id| self.vector(id))), op.scales.map(|id| self.table(id)));
         let graph::Experts { activation, first_pick, .. } = op;
-        Experts { shape, gate_up, down, biases, scales, activation, first_pick, x, routes, out }
+        ExpertsKernel { shape, gate_up, down, biases, scales, activation, first_pick, x, routes, out }
     }
 
-    fn scoring(&self, scoring: graph::Scoring) -> Scoring<'a> {
+    fn scoring(&self, scoring: graph::Scoring) -> RouterScoring<'a> {
         match scoring {
-            graph::Scoring::Softmax { renormalise } => Scoring::Softmax { renormalise },
+            graph::Scoring::Softmax { renormalise } => RouterScoring::Softmax { renormalise },
             graph::Scoring::Sigmoid { bias, scale, learned_scale } => {
-                Scoring::Sigmoid { bias: self.table(bias), scale: scale * self.table(learned_scale)[0] }
+                RouterScoring::Sigmoid { bias: self.table(bias), scale: scale * self.table(learned_scale)[0] }
             }
-            graph::Scoring::Grouped(op) => Scoring::Grouped { bias: self.table(op.bias), op },
+            graph::Scoring::Grouped(op) => RouterScoring::Grouped { bias: self.table(op.bias), op },
         }
     }
 
-    fn norm(&self, norm: graph::Norm) -> Norm<'a> {
-        Norm { weight: self.vector(norm.weight), eps: norm.eps, offset: norm.offset }
+    fn norm(&self, norm: graph::Norm) -> RmsNorm<'a> {
+        RmsNorm { weight: self.vector(norm.weight), eps: norm.eps, offset: norm.offset }
     }
 
     fn matrix(&self, id: WeightId) -> Matrix<'a> {

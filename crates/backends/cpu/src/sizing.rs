@@ -62,7 +62,7 @@ impl Sizing for CpuSizing {
             }
             Op::Attention(shape) => attention::scratch_bytes(shape, self.threads),
             Op::Delta(op) => self.threads * delta::thread_bytes(op),
-            Op::Experts(op) => experts::Shape::of(graph, op).scratch_bytes(rows, self.threads),
+            Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),
             Op::ReduceScatter { piece } => exchange::scratch_bytes(input(), piece * graph.ranks, rows),
             Op::AllGather { width } => exchange::scratch_bytes(width, input() * graph.ranks, rows),
             _ => 0,

@@ -14,7 +14,7 @@ struct Preparation {
 };
 
 // The grid is rows by heads, and a warp takes a head, counted through queries, keys and values. Queries go to `out`.
-// With `latent`, that is the key, and a head's last values turn while the key's others are normalised.
+// With `latent`, that is the key, and a head's last values rotate while the key's others are normalised.
 KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* angles, const u16* query_weight,
                           const u16* key_weight, bf16* out, u8* cache, const Row* rows, const u32* tables,
                           Planes planes, Attention shape, Preparation how) {
@@ -35,7 +35,7 @@ KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* an
     const u16* weight = is_value ? nullptr : is_query ? query_weight : key_weight;
     float eps = is_value ? how.value.eps : is_query ? how.query.eps : how.key.eps;
     float scale = 1.0f, offset = is_query ? how.query.offset : how.key.offset;
-    u32 first_turned = latent ? shape.head_dim - 2 * pairs : 0, normed_dim = latent ? first_turned : shape.head_dim;
+    u32 first_rotated = latent ? shape.head_dim - 2 * pairs : 0, normed_dim = latent ? first_rotated : shape.head_dim;
     if (eps > 0.0f) {
         float squares = 0.0f;
         for (u32 dim = lane_index(); dim < normed_dim; dim += WARP) {
@@ -67,16 +67,16 @@ KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* an
         keep(place(token), value);
         NO_UNROLL for (u32 later = token + 1; later < cleared_end; later++) keep(place(later), 0.0f);
     };
-    u32 turned = is_value ? 0 : pairs;
-    for (u32 pair = lane_index(); pair < turned; pair += WARP) {
+    u32 rotated = is_value ? 0 : pairs;
+    for (u32 pair = lane_index(); pair < rotated; pair += WARP) {
         const float* angle = angles + u64(blockIdx.x) * 2 * pairs + pair;
-        u32 low = first_turned + (how.interleaved ? 2 * pair : pair), high = low + (how.interleaved ? 1 : pairs);
+        u32 low = first_rotated + (how.interleaved ? 2 * pair : pair), high = low + (how.interleaved ? 1 : pairs);
         float x = normed(low), y = normed(high), cosine = angle[0], sine = angle[pairs];
         put(low, x * cosine - y * sine);
         put(high, y * cosine + x * sine);
     }
-    for (u32 nth = lane_index(); nth + 2 * turned < shape.stored_dim; nth += WARP) {
-        u32 dim = nth < first_turned ? nth : nth + 2 * turned;
+    for (u32 nth = lane_index(); nth + 2 * rotated < shape.stored_dim; nth += WARP) {
+        u32 dim = nth < first_rotated ? nth : nth + 2 * rotated;
         put(dim, dim < shape.head_dim ? normed(dim) : 0.0f);
     }
 }

@@ -62,7 +62,7 @@ constexpr u32 FEW_SUMS_STRIDE = FEW_WEIGHT_ROWS + 4;
 // For few rows, where the weights' bandwidth is all. A block takes 32 rows of weights, which its warps divide by
 // depth and load straight into registers. The weights are the instruction's taller operand.
 template <class W>
-KERNEL(256, 2) few_rows(const bf16* x, const u8* weights, const float* scales, const u16* bias, const bf16* added,
+KERNEL(256, 2) skinny_gemm(const bf16* x, const u8* weights, const float* scales, const u16* bias, const bf16* added,
                         void* out, const Group* groups, const u32* sources, const u32* targets, Product shape) {
     constexpr u32 BITS = Bits<W>::COUNT, VALUES = sizeof(Piece) * 8 / BITS, ROUNDS = 2, SPAN = ROUNDS * 4 * VALUES;
     Group group = group_of<FEW_ROWS>(groups, shape);
@@ -182,7 +182,7 @@ template <u32 ROWS, u32 PIECES> struct Stage {
 // For many rows. Each of four warps takes all the block's rows and 32 rows of weights, so each weight is widened once.
 // Those rows are dealt out so that a lane ends with neighbouring outputs. Only blocks of 64 rows can gate.
 template <class W, u32 ROWS>
-KERNEL(MANY_THREADS, 2) many_rows(const bf16* x, const u8* weights, const float* scales, const u16* bias,
+KERNEL(MANY_THREADS, 2) tiled_gemm(const bf16* x, const u8* weights, const float* scales, const u16* bias,
                                   const bf16* added, void* out, const Group* groups, const u32* sources,
                                   const u32* targets, Product shape) {
     constexpr u32 BITS = Bits<W>::COUNT;
@@ -297,8 +297,8 @@ KERNEL(256) add_splits(const float* parts, const u16* bias, const bf16* added, v
     Output{bias, added, out, nullptr}.emit(shape, blockIdx.x, column, values);
 }
 
-EXPORT(few_rows<bf16>) EXPORT(few_rows<u8>) EXPORT(add_splits)
-EXPORT(many_rows<bf16, 64>) EXPORT(many_rows<u8, 64>) EXPORT(many_rows<u8, 128>)
-EXPORT(few_rows<f16>) EXPORT(many_rows<f16, 64>)
-EXPORT(few_rows<Uint4>) EXPORT(few_rows<Uint8>) EXPORT(few_rows<Fp4>) EXPORT(few_rows<Fp8>)
-EXPORT(many_rows<Uint4, 64>) EXPORT(many_rows<Uint8, 64>) EXPORT(many_rows<Fp4, 64>) EXPORT(many_rows<Fp8, 64>)
+EXPORT(skinny_gemm<bf16>) EXPORT(skinny_gemm<u8>) EXPORT(add_splits)
+EXPORT(tiled_gemm<bf16, 64>) EXPORT(tiled_gemm<u8, 64>) EXPORT(tiled_gemm<u8, 128>)
+EXPORT(skinny_gemm<f16>) EXPORT(tiled_gemm<f16, 64>)
+EXPORT(skinny_gemm<Uint4>) EXPORT(skinny_gemm<Uint8>) EXPORT(skinny_gemm<Fp4>) EXPORT(skinny_gemm<Fp8>)
+EXPORT(tiled_gemm<Uint4, 64>) EXPORT(tiled_gemm<Uint8, 64>) EXPORT(tiled_gemm<Fp4, 64>) EXPORT(tiled_gemm<Fp8, 64>)

@@ -4,7 +4,7 @@ use plimsoll_cuda_driver::Span;
 use plimsoll_graph::{Attention, CacheType, Form, Weight, WeightType};
 use plimsoll_scheduler::BLOCK_TOKENS;
 
-use crate::packed::{Line, Lines};
+use crate::packed::{Lines, PackedRow};
 
 pub(crate) const BF16: usize = 2;
 pub(crate) const WORD: usize = 4;
@@ -21,18 +21,18 @@ pub(crate) const LARGEST_DIM: usize = 1024;
 /// A weight on the card, as lines of `stride` values that end in zeros. A matrix has a line for each row, one expert
 /// after another, and if it is int8 then a scale for each. The other forms have a line for each column.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Packing {
+pub(crate) struct WeightLayout {
     pub lines: usize,
     pub stride: usize,
     pub value_bytes: usize,
     /// Such a line has its own scales after its values.
-    pub packed: Option<Line>,
+    pub packed: Option<PackedRow>,
 }
 
 /// Deals out an operator's scratch, in the order of the sizes that [`scratch_bytes`] was given.
 pub(crate) struct Scratch(pub Span);
 
-impl Packing {
+impl WeightLayout {
     pub fn of(weight: &Weight) -> Self {
         let (rows, columns) = (weight.experts * weight.rows(), weight.columns.padded);
         let (lines, width, value_bytes) = match (weight.form, weight.stored) {
@@ -41,7 +41,7 @@ impl Packing {
             (Form::Matrix | Form::GatedMatrix, WeightType::Bf16 | WeightType::F16) => (rows, columns, BF16),
             (Form::Matrix | Form::GatedMatrix, _) => (rows, columns, 1),
         };
-        let packed = Line::of(weight);
+        let packed = PackedRow::of(weight);
         Self { lines, stride: packed.map_or(padded_depth(width), |line| line.stride), value_bytes, packed }
     }
 
@@ -55,12 +55,12 @@ impl Packing {
     }
 
     pub fn line_bytes(self) -> usize {
-        self.packed.map_or(self.stride * self.value_bytes, Line::bytes)
+        self.packed.map_or(self.stride * self.value_bytes, PackedRow::bytes)
     }
 
     pub fn for_kernels(self) -> Lines {
         let plain = Lines { depth: self.stride as u32, bytes: self.line_bytes() as u32, ..Lines::default() };
-        self.packed.map_or(plain, Line::for_kernels)
+        self.packed.map_or(plain, PackedRow::for_kernels)
     }
 
     pub fn bytes(self) -> usize {

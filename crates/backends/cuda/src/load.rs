@@ -8,13 +8,13 @@ use plimsoll_engine::Fault;
 use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
 
 use crate::fault;
-use crate::layout::{BF16, Packing, WORD};
+use crate::layout::{BF16, WORD, WeightLayout};
 use crate::ops::{Runner, Tensor, WARP};
-use crate::packed::Line;
+use crate::packed::PackedRow;
 use crate::staging::Staging;
 
 /// Rows that follow one another in a weight.
-struct Piece<'a> {
+struct WeightRows<'a> {
     id: WeightId,
     part: &'a Part,
     expert: usize,
@@ -45,14 +45,14 @@ where
     Ok(runner.device.finish().map_err(fault)?)
 }
 
-fn pieces(id: WeightId, weight: &Weight, height: usize) -> impl Iterator<Item = Piece<'_>> {
+fn pieces(id: WeightId, weight: &Weight, height: usize) -> impl Iterator<Item = WeightRows<'_>> {
     // A rank's share may be all padding.
     let experts = if height == 0 { 0 } else { weight.experts };
     let parts = (0..experts).flat_map(|expert| stacked(&weight.parts).map(move |(first, part)| (expert, first, part)));
     parts.flat_map(move |(expert, first, part)| {
         (0..part.rows.len).step_by(height).map(move |start| {
             let (rows, first) = (start..part.rows.len.min(start + height), expert * weight.rows() + first + start);
-            Piece { id, part, expert, rows, first }
+            WeightRows { id, part, expert, rows, first }
         })
     })
 }
@@ -62,15 +62,15 @@ fn is_f32(weight: &Weight) -> bool {
 }
 
 fn row_bytes(weight: &Weight) -> usize {
-    match Line::of(weight) {
+    match PackedRow::of(weight) {
         Some(line) if weight.columns.len > 0 => line.bytes(),
         _ => weight.columns.len * if is_f32(weight) { WORD } else { BF16 },
     }
 }
 
-impl Piece<'_> {
+impl WeightRows<'_> {
     fn read<E>(&self, weight: &Weight, buffer: &mut [u8], read: &ReadWeights<E>) -> Result<(), E> {
-        if let Some(line) = Line::of(weight) {
+        if let Some(line) = PackedRow::of(weight) {
             return line.read((weight, self.part), (self.expert, self.rows.clone()), buffer, read);
         }
         let columns = weight.columns.start..weight.columns.start + weight.columns.len;
@@ -81,7 +81,7 @@ impl Piece<'_> {
 
     fn place(&self, runner: &Runner, staging: &mut Staging) -> plimsoll_cuda_driver::Result<()> {
         let weight = &runner.plan.graph[self.id];
-        let (packing, rows, columns) = (Packing::of(weight), self.rows.len(), weight.columns.len);
+        let (packing, rows, columns) = (WeightLayout::of(weight), self.rows.len(), weight.columns.len);
         let ((values, scales), bytes) = (runner.matrix(self.id), rows * row_bytes(weight));
         let lines = || values.part(self.first * packing.line_bytes(), rows * packing.line_bytes());
         let waiting: Span = runner.arenas.activations.first(bytes);

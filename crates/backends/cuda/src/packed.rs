@@ -20,7 +20,7 @@ const READ_VALUES: usize = 1 << 18;
 pub(crate) const HEAP_BYTES: u64 = 4 * READ_VALUES as u64;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Line {
+pub(crate) struct PackedRow {
     pub format: Packed,
     /// In codes, padding included.
     pub stride: usize,
@@ -38,13 +38,13 @@ pub(crate) struct Lines {
 }
 
 /// One row as it was read, with a byte for each code.
-struct Row<'a> {
+struct CodeRow<'a> {
     codes: &'a [u8],
     scales: &'a [f32],
     zeros: &'a [u8],
 }
 
-impl Line {
+impl PackedRow {
     pub fn of(weight: &Weight) -> Option<Self> {
         let format = match weight.stored {
             WeightType::Packed(format) => format,
@@ -99,7 +99,7 @@ impl Line {
             for (row, out) in out.chunks_exact_mut(self.bytes()).enumerate() {
                 let of = |each: usize| row * each..(row + 1) * each;
                 self.write(
-                    Row { codes: &codes[of(width)], scales: &scales[of(groups)], zeros: &zeros[of(zeros_each)] },
+                    CodeRow { codes: &codes[of(width)], scales: &scales[of(groups)], zeros: &zeros[of(zeros_each)] },
                     out,
                 );
             }
@@ -107,7 +107,7 @@ impl Line {
         Ok(())
     }
 
-    fn write(self, row: Row, line: &mut [u8]) {
+    fn write(self, row: CodeRow, line: &mut [u8]) {
         let (code, groups) = (self.format.code, self.groups());
         line.fill(0);
         let (codes, rest) = line.split_at_mut(self.code_bytes());

@@ -3,7 +3,7 @@
 use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{MIB, Sizing, StepLimits};
 
-use crate::layout::{ALIGNMENT, BF16, Packing, WORD, head_block_bytes, scratch_bytes};
+use crate::layout::{ALIGNMENT, BF16, WORD, WeightLayout, head_block_bytes, scratch_bytes};
 use crate::ops::{attention, conv, exchange, experts, linear};
 use crate::{CudaSizing, sampler};
 
@@ -14,7 +14,7 @@ impl Sizing for CudaSizing<'_> {
     }
 
     fn weight_bytes(&self, weight: &Weight) -> u64 {
-        Packing::of(weight).bytes().next_multiple_of(ALIGNMENT) as u64
+        WeightLayout::of(weight).bytes().next_multiple_of(ALIGNMENT) as u64
     }
 
     fn element_bytes(&self, element: Element) -> u64 {

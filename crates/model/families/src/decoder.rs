@@ -4,13 +4,13 @@ use plimsoll_graph::{Activation, Attention, Factor, Heads, Route, Scoring, Tenso
 
 use crate::blocks::{Builder, Mlp, Projections, Stored};
 use crate::config::{Config, most};
-use crate::rope::{self, Context, Positions};
+use crate::rope::{self, ContextLimits, Positions};
 use crate::stack::{Blocks, Defaults, Layer, Stack};
 use crate::{Error, Hints, Model};
 
 pub(crate) struct Decoder {
     pub stack: Stack,
-    pub context: Context,
+    pub context: ContextLimits,
     pub attention: Attention,
     pub attention_stored: Projections,
     pub head_norms: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Moe {
 
 impl Decoder {
     /// With full attention and a plain MLP in every layer.
-    pub fn read(config: &Config, defaults: Defaults, rope: rope::Options) -> Result<Self, Error> {
+    pub fn read(config: &Config, defaults: Defaults, rope: rope::RopeOptions) -> Result<Self, Error> {
         Self::with_positions(config, defaults, |head_dim| rope::read(config, head_dim, defaults, rope))
     }
 

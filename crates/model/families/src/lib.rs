@@ -19,7 +19,7 @@ use crate::config::Config;
 use crate::families::FAMILIES;
 use crate::keys::ReadKeys;
 pub use crate::quantization::{Quantization, Scheme, Spelling};
-use crate::rope::Context;
+use crate::rope::ContextLimits;
 
 /// The longest context that is planned for, whatever a config claims.
 pub const MAX_CONTEXT: usize = 1 << 24;
@@ -146,7 +146,7 @@ impl Model {
         unused.iter().min().map_or(Ok(()), |first| Err(Error::Unused { first: first.to_string(), count: unused.len() }))
     }
 
-    fn new(graph: Graph, context: Context, tied_head: Option<TiedHead>) -> Self {
+    fn new(graph: Graph, context: ContextLimits, tied_head: Option<TiedHead>) -> Self {
         Self {
             graph,
             max_context: context.max,

@@ -18,18 +18,18 @@ const INERT: [&str; 5] = ["mrope_section", "mrope_interleaved", "type", "finetun
 /// A model's rotations, and the contexts that they reach.
 pub(crate) struct Positions {
     pub rope: Rope,
-    pub context: Context,
+    pub context: ContextLimits,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Context {
+pub(crate) struct ContextLimits {
     pub max: usize,
     /// With LongRoPE, the longest that the short factors serve.
     pub short: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Options {
+pub(crate) struct RopeOptions {
     /// Set for the family that has LongRoPE: the context that is to be served.
     pub long_rope_for: Option<usize>,
     /// Set for the families that may rotate a part of each head: that part, unless the config says otherwise.
@@ -37,7 +37,7 @@ pub(crate) struct Options {
 }
 
 /// One kind of layer's settings.
-struct Parameters<'a> {
+struct RopeParameters<'a> {
     config: &'a Config<'a>,
     /// At least one. The first that has a key decides it.
     objects: Vec<Config<'a>>,
@@ -52,7 +52,12 @@ fn flat_object<'a>(config: &Config<'a>) -> Result<Config<'a>, Error> {
     if older.is_empty() { config.section("rope_parameters") } else { Ok(older) }
 }
 
-pub(crate) fn read(config: &Config, head_dim: usize, defaults: Defaults, options: Options) -> Result<Positions, Error> {
+pub(crate) fn read(
+    config: &Config,
+    head_dim: usize,
+    defaults: Defaults,
+    options: RopeOptions,
+) -> Result<Positions, Error> {
     read_flat(config, flat_object(config)?, head_dim, defaults, options)
 }
 
@@ -61,14 +66,14 @@ pub(crate) fn read_flat(
     object: Config,
     head_dim: usize,
     defaults: Defaults,
-    options: Options,
+    options: RopeOptions,
 ) -> Result<Positions, Error> {
     // Someone who adds `rope_scaling` to a newer config means to keep the model's base, which transformers would lose.
     let theta = match [&object, config].into_iter().find(|place| place.has(THETA)) {
         Some(place) => place.required_positive(THETA)?,
         None => config.section("rope_parameters")?.positive(THETA, defaults.theta)?,
     };
-    Parameters { config, objects: vec![object], is_flat: true, theta }.positions(head_dim, defaults, options)
+    RopeParameters { config, objects: vec![object], is_flat: true, theta }.positions(head_dim, defaults, options)
 }
 
 /// For one kind of layer, where each has its own. Without a base in `objects`, the config's `theta_key` gives it.
@@ -83,7 +88,7 @@ pub(crate) fn read_nested(
         Some(object) => object.required_positive(THETA)?,
         None => config.positive(theta_key, defaults.theta)?,
     };
-    Parameters { config, objects, is_flat: false, theta }.positions(head_dim, defaults, Options::default())
+    RopeParameters { config, objects, is_flat: false, theta }.positions(head_dim, defaults, RopeOptions::default())
 }
 
 /// What DeepSeek multiplies its scores by, to make up for a stretched context.
@@ -100,7 +105,7 @@ fn mscale(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
-impl<'a> Parameters<'a> {
+impl<'a> RopeParameters<'a> {
     /// The object that decides a key.
     fn of(&self, key: &str) -> &Config<'a> {
         self.objects.iter().find(|object| object.sets(key)).unwrap_or(&self.objects[0])
@@ -124,7 +129,7 @@ impl<'a> Parameters<'a> {
         place.positive(ORIGINAL, default)
     }
 
-    fn positions(&self, head_dim: usize, defaults: Defaults, options: Options) -> Result<Positions, Error> {
+    fn positions(&self, head_dim: usize, defaults: Defaults, options: RopeOptions) -> Result<Positions, Error> {
         let typed = self.objects.iter().find(|it| it.has("rope_type") || it.has("type")).unwrap_or(&self.objects[0]);
         let type_key = typed.spelling(["rope_type", "type"]);
         let kind = typed.text(type_key)?.unwrap_or("default");
@@ -171,7 +176,7 @@ impl<'a> Parameters<'a> {
         let frequencies = table.values.iter().map(|&frequency| frequency as f32).collect();
         Ok(Positions {
             rope: Rope { frequencies, magnitude: table.magnitude as f32 },
-            context: Context { max: (table.context as usize).clamp(1, MAX_CONTEXT), short: table.short_context },
+            context: ContextLimits { max: (table.context as usize).clamp(1, MAX_CONTEXT), short: table.short_context },
         })
     }
 }
@@ -188,7 +193,7 @@ struct Frequencies {
 impl Frequencies {
     /// Each frequency has a factor of its own, from one of two lists. transformers changes lists as a sequence grows,
     /// which would spoil cached keys, so we choose once, by the context that is served.
-    fn long(&mut self, parameters: &Parameters, context: usize) -> Result<(), Error> {
+    fn long(&mut self, parameters: &RopeParameters, context: usize) -> Result<(), Error> {
         // Phi-3's config has a default for this key, which overrules the object's own.
         let original = parameters.config.size(ORIGINAL, 4096, most::POSITIONS)?;
         let list = |key| parameters.of(key).positives(key, self.values.len());
@@ -203,7 +208,7 @@ impl Frequencies {
         Ok(())
     }
 
-    fn linear(&mut self, parameters: &Parameters) -> Result<(), Error> {
+    fn linear(&mut self, parameters: &RopeParameters) -> Result<(), Error> {
         let factor = parameters.required("factor")?;
         self.interpolate(factor, |_, _| 1.0);
         self.context *= factor;
@@ -211,14 +216,14 @@ impl Frequencies {
     }
 
     /// Only the fastest `pairs` rotate.
-    fn proportional(&mut self, parameters: &Parameters, pairs: usize) -> Result<(), Error> {
+    fn proportional(&mut self, parameters: &RopeParameters, pairs: usize) -> Result<(), Error> {
         self.interpolate(parameters.optional("factor")?.unwrap_or(1.0), |_, _| 1.0);
         self.values[pairs..].fill(0.0);
         Ok(())
     }
 
     /// Slows the pairs that rotated only a few times over the original context, and keeps the fast ones.
-    fn llama3(&mut self, parameters: &Parameters) -> Result<(), Error> {
+    fn llama3(&mut self, parameters: &RopeParameters) -> Result<(), Error> {
         let (few, many) = (parameters.required("low_freq_factor")?, parameters.required("high_freq_factor")?);
         let (factor, original) = (parameters.required("factor")?, parameters.original(self.context)?);
         self.interpolate(factor, |_, frequency| 1.0 - ramp(original * frequency / TAU, few, many));
@@ -226,7 +231,7 @@ impl Frequencies {
     }
 
     /// The same idea, with the blend linear in the pair's index, and with sharper attention to make up for it.
-    fn yarn(&mut self, parameters: &Parameters) -> Result<(), Error> {
+    fn yarn(&mut self, parameters: &RopeParameters) -> Result<(), Error> {
         let (original, dim) = (parameters.original(self.context)?, self.dim);
         let factor = parameters.optional("factor")?.unwrap_or(self.context / original);
         let pair_that_rotates = |times: f64| dim / 2.0 * (original / (times * TAU)).ln() / parameters.theta.ln();

@@ -4,7 +4,7 @@ use plimsoll_graph::{Factor, Linear, Op, Rope, TensorId};
 
 use crate::blocks::Builder;
 use crate::config::{Config, most};
-use crate::rope::Context;
+use crate::rope::ContextLimits;
 use crate::{Error, Hints, Model, TiedHead};
 
 /// A family's values in transformers, for keys that a config leaves out.
@@ -127,7 +127,7 @@ impl Stack {
         (0..self.layers).any(|layer| (hints.has)(&self.name(layer, part)))
     }
 
-    pub fn build(&self, mut blocks: impl Blocks, context: Context, hints: Hints) -> Model {
+    pub fn build(&self, mut blocks: impl Blocks, context: ContextLimits, hints: Hints) -> Model {
         let Names { body, head, embedding, attention_norm, mlp_norm } = self.names;
         let (embedding, head) = (format!("{body}.{embedding}.weight"), format!("{head}.weight"));
         let tied = self.tied && !hints.findings.own_head;

@@ -10,15 +10,15 @@ pub struct Attention {
     pub scale: f32,
     /// How many positions a token sees, its own among them.
     pub window: Option<usize>,
-    pub source: Source,
-    /// For each query head and each key head, before they turn.
+    pub source: KvSource,
+    /// For each query head and each key head, before they rotate.
     pub norms: Option<[Norm; 2]>,
     /// The epsilon of a norm of each value head, which has no weights.
     pub value_norm: Option<f32>,
     /// A table with a column for each distance. The bias is the dot product of that column with the query head's
     /// relative values, and zero past the last column.
     pub relative: Option<WeightId>,
-    pub sharpening: Option<Sharpening>,
+    pub log_scaling: Option<LogScaling>,
     /// A table with one more score for each query head. It takes its share of the softmax, and has no value.
     pub sinks: Option<WeightId>,
     pub cache: CacheType,
@@ -26,10 +26,10 @@ pub struct Attention {
 
 /// Where the keys and values come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
+pub enum KvSource {
     /// The input has both.
     Apart,
-    /// The input has only keys. Before their norm and their turn, they serve as values too.
+    /// The input has only keys. Before their norm and their rotation, they serve as values too.
     Keys,
     /// The input has neither. They are those of the latest attention that has this window and another source.
     Earlier,
@@ -37,18 +37,18 @@ pub enum Source {
     Latent(Latent),
 }
 
-/// Here it is the last values of a head that turn.
+/// Here it is the last values of a head that rotate.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Latent {
     /// For the key's other values.
     pub norm: Norm,
-    /// Whether neighbours turn together, in place of halves.
+    /// Whether neighbours rotate together, in place of halves.
     pub interleaved: bool,
 }
 
 /// At position `p`, the sharpness is `1 + rate · ln(max(1, (p + 1) / from))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sharpening {
+pub struct LogScaling {
     pub from: f32,
     pub rate: f32,
 }
@@ -69,11 +69,11 @@ impl Attention {
             head_dim,
             scale: (head_dim as f32).sqrt().recip(),
             window: None,
-            source: Source::Apart,
+            source: KvSource::Apart,
             norms: None,
             value_norm: None,
             relative: None,
-            sharpening: None,
+            log_scaling: None,
             sinks: None,
             cache: CacheType::Half,
         }
@@ -82,23 +82,23 @@ impl Attention {
     /// How many of keys and values follow the queries in the input.
     pub fn given(self) -> usize {
         match self.source {
-            Source::Apart => 2,
-            Source::Keys => 1,
-            Source::Earlier | Source::Latent(_) => 0,
+            KvSource::Apart => 2,
+            KvSource::Keys => 1,
+            KvSource::Earlier | KvSource::Latent(_) => 0,
         }
     }
 
     /// How many vectors it stores for each KV head of a token.
     pub fn stored(self) -> usize {
         match self.source {
-            Source::Apart | Source::Keys => 2,
-            Source::Latent(_) => 1,
-            Source::Earlier => 0,
+            KvSource::Apart | KvSource::Keys => 2,
+            KvSource::Latent(_) => 1,
+            KvSource::Earlier => 0,
         }
     }
 
     pub fn latent(self) -> Option<Latent> {
-        if let Source::Latent(latent) = self.source { Some(latent) } else { None }
+        if let KvSource::Latent(latent) = self.source { Some(latent) } else { None }
     }
 
     pub(crate) fn output_width(self, graph: &Graph, inputs: &[usize]) -> Option<usize> {
@@ -118,7 +118,7 @@ impl Attention {
     }
 }
 
-impl Sharpening {
+impl LogScaling {
     pub fn at(self, position: usize) -> f32 {
         1.0 + self.rate * ((position + 1) as f32 / self.from).max(1.0).ln()
     }

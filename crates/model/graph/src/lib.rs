@@ -16,7 +16,7 @@ mod weight;
 
 use std::ops::Index;
 
-pub use attention::{Attention, Latent, PerHead, Sharpening, Source};
+pub use attention::{Attention, KvSource, Latent, LogScaling, PerHead};
 pub use delta::Delta;
 pub use fuse::Fusions;
 pub use op::{Activation, Conv, Experts, Factor, Grouped, Linear, Norm, Op, Rope, Route, Scoring};

@@ -19,7 +19,7 @@ pub enum Op {
     Gate(Activation),
     Add,
     Scale(Factor),
-    /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they turn. It stores the keys and
+    /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they rotate. It stores the keys and
     /// values in the cache, and attends causally to what the sequence has there. Its source may leave some out.
     Attention(Attention),
     PerHead(PerHead),
@@ -85,7 +85,7 @@ pub enum Factor {
     Learned(WeightId),
 }
 
-/// Rotary positions: value `i` of a head turns with value `i + frequencies.len()`. Any values after those stay.
+/// Rotary positions: value `i` of a head rotates with value `i + frequencies.len()`. Any values after those stay.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians for each position.

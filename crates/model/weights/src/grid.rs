@@ -24,19 +24,19 @@ type BandName = (String, usize);
 
 #[derive(Default)]
 struct Bands {
-    kept: HashMap<BandName, Arc<Window>>,
+    kept: HashMap<BandName, Arc<ByteRectangle>>,
     oldest_first: VecDeque<BandName>,
     bytes: usize,
 }
 
 /// A rectangle of a tensor's bytes.
-struct Window {
+struct ByteRectangle {
     first_line: usize,
     span: Range<usize>,
     bytes: Vec<u8>,
 }
 
-pub(crate) struct Grid {
+pub(crate) struct BitGrid {
     pub tensor: String,
     pub bits: usize,
     /// The tensor, as lines of bytes.
@@ -58,7 +58,7 @@ pub(crate) enum Order {
     Awq,
 }
 
-impl Grid {
+impl BitGrid {
     /// Fills `out` with a number for each of `rows` and `columns`, which never fall and are not empty. The rows lie in
     /// `band`. `decode` takes the bytes from a number's first on, and the bit at which it starts.
     pub fn read<T>(
@@ -114,11 +114,11 @@ impl Grid {
     }
 
     /// The whole words that hold these indices of each line.
-    fn window(&self, files: &Files, lines: Range<usize>, along: Range<usize>) -> Result<Window, Error> {
+    fn window(&self, files: &Files, lines: Range<usize>, along: Range<usize>) -> Result<ByteRectangle, Error> {
         let span = self.bit(along.start) / 32 * 4..self.line_bytes.min(self.bit(along.end - 1) / 32 * 4 + 4);
         let mut bytes = vec![0; lines.len() * span.len()];
         files.weights.read_bytes(&self.tensor, self.line_bytes, lines.clone(), span.clone(), &mut bytes)?;
-        Ok(Window { first_line: lines.start, span, bytes })
+        Ok(ByteRectangle { first_line: lines.start, span, bytes })
     }
 }
 
@@ -127,7 +127,11 @@ impl Files {
         Self { weights, bands: Mutex::default() }
     }
 
-    fn band(&self, name: BandName, read: impl FnOnce() -> Result<Window, Error>) -> Result<Arc<Window>, Error> {
+    fn band(
+        &self,
+        name: BandName,
+        read: impl FnOnce() -> Result<ByteRectangle, Error>,
+    ) -> Result<Arc<ByteRectangle>, Error> {
         let lock = || self.bands.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(window) = lock().kept.get(&name) {
             return Ok(window.clone());

@@ -4,8 +4,8 @@ use plimsoll_families::{Scheme, Spelling};
 use plimsoll_graph::Code;
 use plimsoll_hub::{Error, Weights};
 
-use crate::grid::{Grid, Order};
-use crate::matrix::{Float, Floats, Integers, Matrix};
+use crate::grid::{BitGrid, Order};
+use crate::matrix::{Float, FloatGrid, IntegerGrid, QuantisedMatrix};
 
 const WIDE_FLOATS: [&str; 3] = ["F32", "F16", "BF16"];
 const POWERS: [&str; 2] = ["U8", "F8_E8M0"];
@@ -30,7 +30,7 @@ pub(crate) fn has_codes(weights: &Weights, name: &str) -> bool {
 }
 
 /// `shape` has at least two dimensions.
-pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Scheme) -> Result<Matrix, Error> {
+pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Scheme) -> Result<QuantisedMatrix, Error> {
     let (experts, &[rows, columns]) = shape.split_last_chunk().expect("it is a matrix");
     let (blocks, groups) = (scheme.rows.map_or(1, |height| rows.div_ceil(height)), scheme.packed().groups(columns));
     let finder = Finder { weights, name, scheme, experts, rows, columns, blocks, groups };
@@ -50,7 +50,7 @@ fn sibling(name: &str, last: &str) -> String {
 
 impl Finder<'_> {
     /// AWQ and GPTQ.
-    fn transposed(&self) -> Result<Matrix, Error> {
+    fn transposed(&self) -> Result<QuantisedMatrix, Error> {
         let (rows, columns, bits) = (self.rows, self.columns, self.scheme.bits);
         let (codes_shape, orders, offset) = match self.scheme.spelling {
             Spelling::Gptq { zero_offset } => {
@@ -59,13 +59,13 @@ impl Finder<'_> {
             _ => ([columns, self.words(rows)], [Order::Awq; 2], 0),
         };
         let [codes, zeros, scales, order] = ["qweight", "qzeros", "scales", "g_idx"].map(|it| sibling(self.name, it));
-        let codes = Integers { grid: self.grid(codes, &["I32"], codes_shape, bits, orders[0])?, offset: 0 };
+        let codes = IntegerGrid { grid: self.grid(codes, &["I32"], codes_shape, bits, orders[0])?, offset: 0 };
         let scales = self.floats(scales, &WIDE_FLOATS, [self.groups, rows], Order::Columns)?;
         let mut matrix = self.matrix(codes, scales);
         let grid = self.grid(zeros, &["I32"], [self.groups, self.words(rows)], bits, orders[1])?;
         // A symmetric checkpoint's are all the middle code, though not all tools agree on how to write that.
         if self.scheme.zeros {
-            matrix.zeros = Some(Integers { grid, offset });
+            matrix.zeros = Some(IntegerGrid { grid, offset });
         } else {
             matrix.others.push(grid.tensor);
         }
@@ -91,19 +91,22 @@ impl Finder<'_> {
         )))
     }
 
-    fn blocks(&self) -> Result<Matrix, Error> {
+    fn blocks(&self) -> Result<QuantisedMatrix, Error> {
         let [codes, scales] = ["_blocks", "_scales"].map(|ending| format!("{}{ending}", self.name));
         self.weights.check_stored(&codes, &["U8"], &[self.experts, &[self.rows, self.groups, 16]].concat())?;
-        let grid = Grid { tensor: codes, bits: 4, lines: self.rows, line_bytes: self.groups * 16, order: Order::Rows };
-        Ok(self
-            .matrix(Integers { grid, offset: 0 }, self.floats(scales, &POWERS, [self.rows, self.groups], Order::Rows)?))
+        let grid =
+            BitGrid { tensor: codes, bits: 4, lines: self.rows, line_bytes: self.groups * 16, order: Order::Rows };
+        Ok(self.matrix(
+            IntegerGrid { grid, offset: 0 },
+            self.floats(scales, &POWERS, [self.rows, self.groups], Order::Rows)?,
+        ))
     }
 
     /// FP8, compressed-tensors and ModelOpt.
-    fn beside(&self) -> Result<Matrix, Error> {
+    fn beside(&self) -> Result<QuantisedMatrix, Error> {
         let (code, codes) = (self.scheme.packed().code, self.named(&["", "_packed"]));
         let floats = |types, width| {
-            Ok(Integers {
+            Ok(IntegerGrid {
                 grid: self.grid(codes.clone(), types, [self.rows, width], code.bits(), Order::Rows)?,
                 offset: 0,
             })
@@ -147,19 +150,19 @@ impl Finder<'_> {
     }
 
     /// compressed-tensors has signed bytes, or codes in words.
-    fn integers(&self, tensor: String, [rows, columns]: [usize; 2], in_words: Order) -> Result<Integers, Error> {
+    fn integers(&self, tensor: String, [rows, columns]: [usize; 2], in_words: Order) -> Result<IntegerGrid, Error> {
         if self.weights.type_name(&tensor) == Some("I8") {
             let grid = self.grid(tensor, &["I8"], [rows, columns], 8, Order::Rows)?;
-            return Ok(Integers { grid, offset: self.scheme.packed().code.middle() });
+            return Ok(IntegerGrid { grid, offset: self.scheme.packed().code.middle() });
         }
         let shape = if in_words == Order::Rows { [rows, self.words(columns)] } else { [self.words(rows), columns] };
         // One expert's rows must not share a word with the next one's.
         let fills_words = in_words == Order::Rows || self.experts.is_empty() || rows.is_multiple_of(8);
         let types: &[&str] = if fills_words { &["I32", "I8"] } else { &["I8"] };
-        Ok(Integers { grid: self.grid(tensor, types, shape, self.scheme.bits, in_words)?, offset: 0 })
+        Ok(IntegerGrid { grid: self.grid(tensor, types, shape, self.scheme.bits, in_words)?, offset: 0 })
     }
 
-    fn floats(&self, tensor: String, types: &[&str], shape: [usize; 2], order: Order) -> Result<Floats, Error> {
+    fn floats(&self, tensor: String, types: &[&str], shape: [usize; 2], order: Order) -> Result<FloatGrid, Error> {
         let (kind, bits) = match self.weights.type_name(&tensor) {
             Some("F32") => (Float::F32, 32),
             Some("F16") => (Float::F16, 16),
@@ -167,7 +170,7 @@ impl Finder<'_> {
             Some("F8_E4M3") => (Float::E4m3, 8),
             _ => (Float::E8m0, 8),
         };
-        Ok(Floats { grid: self.grid(tensor, types, shape, bits, order)?, kind })
+        Ok(FloatGrid { grid: self.grid(tensor, types, shape, bits, order)?, kind })
     }
 
     /// `shape` is one expert's, in the tensor's own elements.
@@ -178,15 +181,25 @@ impl Finder<'_> {
         shape: [usize; 2],
         bits: usize,
         order: Order,
-    ) -> Result<Grid, Error> {
+    ) -> Result<BitGrid, Error> {
         let element_bytes = self.weights.check_stored(&tensor, types, &[self.experts, &shape].concat())?;
-        Ok(Grid { tensor, bits, lines: shape[0], line_bytes: shape[1] * element_bytes, order })
+        Ok(BitGrid { tensor, bits, lines: shape[0], line_bytes: shape[1] * element_bytes, order })
     }
 
-    fn matrix(&self, codes: Integers, scales: Floats) -> Matrix {
+    fn matrix(&self, codes: IntegerGrid, scales: FloatGrid) -> QuantisedMatrix {
         let Self { scheme, rows, columns, .. } = *self;
         let all_rows = self.experts.iter().product::<usize>() * rows;
-        Matrix { scheme, rows, all_rows, columns, codes, scales, zeros: None, global: None, others: Vec::new() }
+        QuantisedMatrix {
+            scheme,
+            rows,
+            all_rows,
+            columns,
+            codes,
+            scales,
+            zeros: None,
+            global: None,
+            others: Vec::new(),
+        }
     }
 
     /// The matrix's name with whichever ending the checkpoint has, or else with the first.

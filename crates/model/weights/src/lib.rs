@@ -15,7 +15,7 @@ use plimsoll_hub::{Dtype, Error, Weights};
 
 pub use crate::findings::findings;
 use crate::grid::Files;
-use crate::matrix::Matrix;
+use crate::matrix::QuantisedMatrix;
 pub use crate::matrix::reading_bytes;
 
 /// How the names end of what only engines that quantise activations or the cache need, and of repeated shapes.
@@ -41,7 +41,7 @@ const NEEDLESS: [&str; 16] = [
 /// Any number of threads may read at once.
 pub struct Tensors {
     files: Files,
-    quantised: HashMap<String, Matrix>,
+    quantised: HashMap<String, QuantisedMatrix>,
 }
 
 /// Whether the checkpoint has this tensor, quantised or not.
@@ -66,7 +66,7 @@ impl Tensors {
 
     /// The checkpoint's tensors, with those of a quantised matrix under that matrix's name.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        let parts: HashSet<&str> = self.quantised.values().flat_map(Matrix::tensors).collect();
+        let parts: HashSet<&str> = self.quantised.values().flat_map(QuantisedMatrix::tensors).collect();
         let is_needless = |name: &str| !self.quantised.is_empty() && NEEDLESS.iter().any(|end| name.ends_with(end));
         let others = self.files.weights.names().filter(move |name| !parts.contains(name) && !is_needless(name));
         others.filter(|name| !self.is_empty_bias(name)).chain(self.quantised.keys().map(String::as_str))

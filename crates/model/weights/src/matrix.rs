@@ -7,7 +7,7 @@ use plimsoll_families::Scheme;
 use plimsoll_graph::{Code, Packed, PackedValues, Values};
 use plimsoll_hub::Error;
 
-use crate::grid::{Files, Grid, KEPT_BYTES};
+use crate::grid::{BitGrid, Files, KEPT_BYTES};
 
 /// About what the codes of a band of rows take in a file. Its height is a multiple of the least.
 const BAND_BYTES: usize = 1 << 20;
@@ -19,29 +19,29 @@ pub fn reading_bytes(threads: usize) -> u64 {
     (KEPT_BYTES + threads * 3 * BAND_BYTES) as u64
 }
 
-pub(crate) struct Matrix {
+pub(crate) struct QuantisedMatrix {
     pub scheme: Scheme,
     /// Of one expert, and of all that share its tensors.
     pub rows: usize,
     pub all_rows: usize,
     pub columns: usize,
-    pub codes: Integers,
-    pub scales: Floats,
-    pub zeros: Option<Integers>,
+    pub codes: IntegerGrid,
+    pub scales: FloatGrid,
+    pub zeros: Option<IntegerGrid>,
     /// One for each expert, and whether the scales are divided by it.
-    pub global: Option<(Floats, bool)>,
+    pub global: Option<(FloatGrid, bool)>,
     /// Tensors that were checked and need no reading.
     pub others: Vec<String>,
 }
 
-pub(crate) struct Integers {
-    pub grid: Grid,
+pub(crate) struct IntegerGrid {
+    pub grid: BitGrid,
     /// What a stored number is short of its code.
     pub offset: u8,
 }
 
-pub(crate) struct Floats {
-    pub grid: Grid,
+pub(crate) struct FloatGrid {
+    pub grid: BitGrid,
     pub kind: Float,
 }
 
@@ -55,7 +55,7 @@ pub(crate) enum Float {
     E8m0,
 }
 
-impl Matrix {
+impl QuantisedMatrix {
     pub fn tensors(&self) -> impl Iterator<Item = &str> {
         let optional = [self.zeros.as_ref().map(|zeros| &zeros.grid), self.global.as_ref().map(|(it, _)| &it.grid)];
         let grids = [&self.codes.grid, &self.scales.grid].into_iter().chain(optional.into_iter().flatten());
@@ -119,7 +119,7 @@ impl Matrix {
 
     fn check(&self, scales: &[f32], codes: &[u8]) -> Result<(), Error> {
         let code = self.scheme.packed().code;
-        let refuse = |grid: &Grid, what: String| {
+        let refuse = |grid: &BitGrid, what: String| {
             Err(Error::BadInput(format!(
                 "tensor {:?} holds {what}, so the model's answers would be nonsense; download the model again, or \
                  use another checkpoint of it",
@@ -165,7 +165,7 @@ impl Matrix {
     }
 }
 
-impl Integers {
+impl IntegerGrid {
     fn read(
         &self,
         files: &Files,
@@ -178,7 +178,7 @@ impl Integers {
     }
 }
 
-impl Floats {
+impl FloatGrid {
     fn read(&self, files: &Files, band: Range<usize>, at: [&[usize]; 2], out: &mut [f32]) -> Result<(), Error> {
         self.grid.read(files, band, at, out, |bytes, _| match self.kind {
             Float::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),

@@ -4,7 +4,7 @@
 //! pool is stored plane by plane, so the blocks that one head reads in turn lie side by side whenever their pages do.
 //! Each kind of layer fills as many pages as it needs, and each of those is a group with its own block table.
 
-use plimsoll_graph::{Attention, Graph, Node, Op, Source};
+use plimsoll_graph::{Attention, Graph, KvSource, Node, Op};
 use plimsoll_scheduler::GroupKind;
 
 use crate::{Sizing, Strips};
@@ -44,7 +44,7 @@ impl CacheLayout {
         let need = |node: &Node| match node.op {
             Op::Attention(Attention { heads, window, source, .. }) => {
                 let kind = window.map_or(GroupKind::Full, |window| GroupKind::Sliding { window: window as u32 });
-                Some((kind, if source == Source::Earlier { 0 } else { heads.kv.div_ceil(per_plane(node)) }))
+                Some((kind, if source == KvSource::Earlier { 0 } else { heads.kv.div_ceil(per_plane(node)) }))
             }
             Op::Delta(delta) => Some((GroupKind::State, Strips::new(delta, plane_bytes).planes)),
             _ => Some((GroupKind::State, sizing.state_planes(graph, node, plane_bytes)))

@@ -1,7 +1,7 @@
 //! The footprint of a model that Plimsoll serves, read off its graph.
 
 use plimsoll_families::Model;
-use plimsoll_graph::{Graph, Op, Source, Span, Weight, WeightId};
+use plimsoll_graph::{Graph, KvSource, Op, Span, Weight, WeightId};
 use serde_json::Value;
 
 use crate::config::Config;
@@ -124,9 +124,9 @@ fn describe(layer: &mut Layer, graph: &Graph, op: &Op) {
             layer.heads = attention.heads.queries as u64;
             let (heads, head_dim) = (attention.heads.kv as u64, attention.head_dim as u64);
             layer.cache = match attention.source {
-                Source::Apart | Source::Keys => Cache::Heads { heads, head_dim, window },
-                Source::Latent(_) => Cache::Latent { width: head_dim },
-                Source::Earlier => Cache::None,
+                KvSource::Apart | KvSource::Keys => Cache::Heads { heads, head_dim, window },
+                KvSource::Latent(_) => Cache::Latent { width: head_dim },
+                KvSource::Earlier => Cache::None,
             };
         }
         Op::Linear(linear) if graph[linear.weight].columns.split == plimsoll_graph::Split::Even => {

@@ -10,7 +10,7 @@ use crate::isa::{Isa, LANES, Vector};
 use crate::pool::Pool;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Conv<'a> {
+pub(crate) struct ConvKernel<'a> {
     pub node: usize,
     pub step: &'a Step,
     pub cache: Cache<'a>,
@@ -35,7 +35,7 @@ fn ring_len(taps: usize) -> usize {
     (taps - 1).max(1)
 }
 
-impl Conv<'_> {
+impl ConvKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &Pool) {
         let planes = planes(self.channels, self.taps.len() / self.channels, self.cache.layout.plane_bytes as usize);
         pool.run(self.step.chunks.len() * planes, &|tasks| {

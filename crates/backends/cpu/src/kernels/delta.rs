@@ -8,7 +8,7 @@ use plimsoll_scheduler::Step;
 
 use super::kv::Cache;
 use super::route::log_sigmoid;
-use super::rows::{Norm, gated};
+use super::rows::{RmsNorm, gated};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
 use crate::pool::Pool;
@@ -23,14 +23,14 @@ const CHAINS: usize = 4;
 const LEAST_LOG_DECAY: f32 = -40.0;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Delta<'a> {
+pub(crate) struct DeltaKernel<'a> {
     pub op: graph::Delta,
     pub node: usize,
     pub step: &'a Step,
     pub cache: Cache<'a>,
     pub log_rate: &'a [f32],
     pub step_bias: &'a [f32],
-    pub norm: Norm<'a>,
+    pub norm: RmsNorm<'a>,
     pub qkvz: Grid<'a>,
     pub ba: Grid<'a>,
     pub out: Grid<'a>,
@@ -50,7 +50,7 @@ pub(crate) fn thread_bytes(op: graph::Delta) -> usize {
     carved_bytes::<f32>(TILE_TOKENS * 2 * op.key_dim)
 }
 
-impl Delta<'_> {
+impl DeltaKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &Pool, scratch: &mut [u8]) {
         let heads = self.op.heads.queries;
         pool.run_with(self.step.chunks.len() * heads, scratch, thread_bytes(self.op), |tasks, mut bytes| {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use plimsoll_graph::{Activation, Graph};
 
-use super::linear::{self, Linear, Scatter, Worker};
+use super::linear::{self, LinearKernel, Scatter, Worker};
 use super::matrix::{Matrix, Packing, WeightVector};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::Isa;
@@ -18,8 +18,8 @@ use crate::pool::Pool;
 const TILE_TOKENS: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Experts<'a> {
-    pub shape: Shape,
+pub(crate) struct ExpertsKernel<'a> {
+    pub shape: ExpertSizes,
     /// Those of the first expert, with the others after them.
     pub gate_up: Matrix<'a>,
     pub down: Matrix<'a>,
@@ -34,7 +34,7 @@ pub(crate) struct Experts<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct ExpertSizes {
     experts: usize,
     picks: usize,
     width: usize,
@@ -51,7 +51,7 @@ struct Sorted<'a> {
     weights: &'a mut [f32],
 }
 
-impl Shape {
+impl ExpertSizes {
     pub fn of(graph: &Graph, op: plimsoll_graph::Experts) -> Self {
         let (gate_up, down) = (&graph[op.gate_up], &graph[op.down]);
         Self {
@@ -73,9 +73,9 @@ impl Shape {
     }
 }
 
-impl Experts<'_> {
+impl ExpertsKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &Pool, mut scratch: &mut [u8]) {
-        let (Shape { experts, picks, width, .. }, tokens) = (self.shape, self.out.rows);
+        let (ExpertSizes { experts, picks, width, .. }, tokens) = (self.shape, self.out.rows);
         let rows = tokens.min(TILE_TOKENS) * picks;
         let [ends, busy, picked] = [experts, experts, rows].map(|len| carve(&mut scratch, len));
         let mut sorted = Sorted { ends, busy, tokens: picked, weights: carve(&mut scratch, rows) };
@@ -122,8 +122,8 @@ impl Experts<'_> {
         let bands = linear::bands(self.gate_up.packing, pool.threads().div_ceil(busy.len()));
         let layer = |task: usize| {
             let (expert, rows) = sorted.rows(busy[task / bands]);
-            let layer = Linear::new(self.x, self.gate_up.expert(expert), gated.slice(rows.clone()));
-            Linear {
+            let layer = LinearKernel::new(self.x, self.gate_up.expert(expert), gated.slice(rows.clone()));
+            LinearKernel {
                 picked: Some(&sorted.tokens[rows]),
                 bias: self.bias(0, expert),
                 gate: Some(self.activation),
@@ -160,8 +160,8 @@ impl Experts<'_> {
                 for (expert, rows) in busy.iter().map(|&expert| sorted.rows(expert)) {
                     let scatter =
                         Scatter { rows: &sorted.tokens[rows.clone()], weights: &sorted.weights[rows.clone()] };
-                    let layer = Linear::new(gated.slice(rows), self.down.expert(expert), self.out);
-                    let layer = Linear { bias: self.bias(1, expert), scatter: Some(scatter), ..layer };
+                    let layer = LinearKernel::new(gated.slice(rows), self.down.expert(expert), self.out);
+                    let layer = LinearKernel { bias: self.bias(1, expert), scatter: Some(scatter), ..layer };
                     Worker::<I>::new(layer, bands, scratch).run_band(band);
                 }
             }

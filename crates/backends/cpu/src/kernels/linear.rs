@@ -15,7 +15,7 @@ use super::matrix::{Matrix, Packing, WeightVector, byte_bias};
 use super::narrow::{self, Narrow, WIDE_VALUES};
 use super::packed::{Codes, Layout, Unpacked};
 use super::product::{CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len};
-use super::rows::{Norm, gated};
+use super::rows::{RmsNorm, gated};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
 use crate::pool::Pool;
@@ -29,11 +29,11 @@ const TASK_STRIPS: usize = 16;
 const SUMS_STRIDE: usize = (TASK_STRIPS + 1) * LANES;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Linear<'a> {
+pub(crate) struct LinearKernel<'a> {
     pub x: Grid<'a>,
     /// The rows of `x` to take, where not all of them in order.
     pub picked: Option<&'a [u32]>,
-    pub norm: Option<Norm<'a>>,
+    pub norm: Option<RmsNorm<'a>>,
     pub matrix: Matrix<'a>,
     pub bias: Option<WeightVector<'a>>,
     pub gate: Option<Activation>,
@@ -114,7 +114,7 @@ impl Blocking {
     }
 }
 
-impl<'a> Linear<'a> {
+impl<'a> LinearKernel<'a> {
     pub fn new(x: Grid<'a>, matrix: Matrix<'a>, out: Grid<'a>) -> Self {
         Self { x, picked: None, norm: None, matrix, bias: None, gate: None, residual: None, scatter: None, out }
     }
@@ -135,7 +135,7 @@ impl<'a> Linear<'a> {
 
 /// One thread's work on one layer.
 pub(crate) struct Worker<'a, I> {
-    linear: Linear<'a>,
+    linear: LinearKernel<'a>,
     blocking: Blocking,
     bands: usize,
     left: &'a mut [f32],
@@ -149,7 +149,7 @@ pub(crate) struct Worker<'a, I> {
 }
 
 impl<'a, I: Isa> Worker<'a, I> {
-    pub fn new(linear: Linear<'a>, bands: usize, mut scratch: &'a mut [u8]) -> Self {
+    pub fn new(linear: LinearKernel<'a>, bands: usize, mut scratch: &'a mut [u8]) -> Self {
         let (packing, rows) = (linear.matrix.packing, linear.rows());
         let [left, sums, mixed, wide] = scratch_lens(packing, rows).map(|len| carve(&mut scratch, len));
         let (blocking, rows) = (Blocking::new::<I>(packing, rows), [Copied::default(); MOST_BLOCK_ROWS]);
@@ -230,7 +230,7 @@ impl<'a, I: Isa> Worker<'a, I> {
 
     #[inline(always)]
     fn copy<const INT8: bool>(&mut self, rows: Range<usize>, runs: Range<usize>, new_block: bool) {
-        let Linear { x, picked, norm, .. } = self.linear;
+        let LinearKernel { x, picked, norm, .. } = self.linear;
         for (index, row) in rows.clone().enumerate() {
             // SAFETY: the output does not overlap `x`, so nothing writes it.
             let values = unsafe { x.row(picked.map_or(row, |picked| picked[row] as usize)) };
@@ -238,7 +238,7 @@ impl<'a, I: Isa> Worker<'a, I> {
             if let Some(norm) = norm.filter(|_| new_block) {
                 copied.norm_scale = norm.scale::<I::V>(values);
             }
-            let source = Source { values, norm, scale: copied.norm_scale };
+            let source = InputRow { values, norm, scale: copied.norm_scale };
             if INT8 {
                 let left = Left::<I::Bytes>::new(self.left, rows.len(), runs.len());
                 quantise(source, self.mixed, copied, left, index, runs.clone());
@@ -256,7 +256,7 @@ impl<'a, I: Isa> Worker<'a, I> {
 
     #[inline(always)]
     fn finish<const INT8: bool>(&self, rows: Range<usize>, strips: Range<usize>) {
-        let Linear { gate, residual, scatter, out, .. } = self.linear;
+        let LinearKernel { gate, residual, scatter, out, .. } = self.linear;
         let together = if gate.is_some() { 2 } else { 1 };
         for ((row, sums), copied) in rows.zip(self.sums.chunks(SUMS_STRIDE)).zip(&self.rows) {
             let (row, weight) = scatter.map_or((row, None), |to| (to.rows[row] as usize, Some(to.weights[row])));
@@ -305,13 +305,13 @@ impl<'a, I: Isa> Worker<'a, I> {
 
 /// A row of the input, as the product is to see it.
 #[derive(Clone, Copy)]
-struct Source<'a> {
+struct InputRow<'a> {
     values: &'a [f32],
-    norm: Option<Norm<'a>>,
+    norm: Option<RmsNorm<'a>>,
     scale: f32,
 }
 
-impl Source<'_> {
+impl InputRow<'_> {
     #[inline(always)]
     fn at<V: Vector>(self, column: usize) -> V {
         let values = V::load(&self.values[column..]);
@@ -324,7 +324,7 @@ impl Source<'_> {
 
 /// Puts some runs of a row into the block.
 #[inline(always)]
-fn put<D: FloatDot>(source: Source, mut left: Left<D>, row: usize, runs: &Range<usize>) {
+fn put<D: FloatDot>(source: InputRow, mut left: Left<D>, row: usize, runs: &Range<usize>) {
     let place = left.place(row);
     for run in runs.clone() {
         D::put(source.at(run * LANES), left.slots(place, run - runs.start));
@@ -334,7 +334,7 @@ fn put<D: FloatDot>(source: Source, mut left: Left<D>, row: usize, runs: &Range<
 /// The same in bytes. The first runs need the whole row, for its unit; later ones only themselves.
 #[inline(always)]
 fn quantise<D: Dot>(
-    source: Source,
+    source: InputRow,
     mixed: &mut [f32],
     copied: &mut Copied,
     mut left: Left<D>,

@@ -1,12 +1,12 @@
 //! A product for each head, on the kernel of linear layers.
 
-use super::linear::{self, Linear, Worker};
+use super::linear::{self, LinearKernel, Worker};
 use super::matrix::Matrix;
 use crate::grid::Grid;
 use crate::isa::Isa;
 use crate::pool::Pool;
 
-pub(crate) struct PerHead<'a> {
+pub(crate) struct PerHeadKernel<'a> {
     /// The first head's, with the others after it.
     pub matrix: Matrix<'a>,
     pub heads: usize,
@@ -18,7 +18,7 @@ pub(crate) struct PerHead<'a> {
     pub out: Grid<'a>,
 }
 
-impl PerHead<'_> {
+impl PerHeadKernel<'_> {
     /// A task is one head of every row.
     pub fn run<I: Isa>(&self, pool: &Pool, scratch: &mut [u8]) {
         let Self { matrix, heads, depth, kept, x, out } = *self;
@@ -26,7 +26,7 @@ impl PerHead<'_> {
         pool.run_with(heads, scratch, linear::scratch_bytes(matrix.packing, x.rows), |tasks, scratch| {
             for head in tasks {
                 let (x, out) = (x.columns(head * from, from), out.columns(head * to, to));
-                let layer = Linear::new(x.columns(0, depth), matrix.expert(head), out.columns(0, to - kept));
+                let layer = LinearKernel::new(x.columns(0, depth), matrix.expert(head), out.columns(0, to - kept));
                 let mut worker = Worker::<I>::new(layer, bands, scratch);
                 (0..bands).for_each(|band| worker.run_band(band));
                 for row in 0..x.rows {

@@ -8,27 +8,27 @@ use crate::isa::Isa;
 use crate::pool::Pool;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Scoring<'a> {
+pub(crate) enum RouterScoring<'a> {
     Softmax { renormalise: bool },
     Sigmoid { bias: &'a [f32], scale: f32 },
     Grouped { bias: &'a [f32], op: Grouped },
 }
 
 /// Each row of `out` is the picks' indices, then their weights. Even logits of NaN give indices in range.
-pub(crate) fn route<I: Isa>(pool: &Pool, scoring: Scoring, chosen: usize, logits: Grid, out: Grid) {
+pub(crate) fn route<I: Isa>(pool: &Pool, scoring: RouterScoring, chosen: usize, logits: Grid, out: Grid) {
     each_row::<I>(pool, logits, |row| {
         // SAFETY: the row is this task's alone, and the output overlaps no input.
         let (logits, out) = unsafe { (logits.row(row), out.row_mut(row)) };
         let (picks, weights) = out.split_at_mut(out.len() / 2);
         let (routed, shared) = logits.split_at(logits.len() - (picks.len() - chosen));
         let score = |expert: usize| match scoring {
-            Scoring::Softmax { .. } => routed[expert],
-            Scoring::Sigmoid { bias, .. } | Scoring::Grouped { bias, .. } => {
+            RouterScoring::Softmax { .. } => routed[expert],
+            RouterScoring::Sigmoid { bias, .. } | RouterScoring::Grouped { bias, .. } => {
                 log_sigmoid(routed[expert]).exp() + bias[expert]
             }
         };
         let (size, open) = match scoring {
-            Scoring::Grouped { op, .. } if op.kept < op.groups => {
+            RouterScoring::Grouped { op, .. } if op.kept < op.groups => {
                 (routed.len() / op.groups, best_groups(op, routed.len() / op.groups, score))
             }
             _ => (routed.len(), 1),
@@ -74,13 +74,13 @@ fn choose(among: impl Iterator<Item = usize>, score: impl Fn(usize) -> f32, pick
 }
 
 /// Turns the picks' logits into their weights.
-fn weigh(scoring: Scoring, weights: &mut [f32], all: &[f32]) {
+fn weigh(scoring: RouterScoring, weights: &mut [f32], all: &[f32]) {
     let (scale, others) = match scoring {
-        Scoring::Softmax { renormalise } => (1.0, (!renormalise).then_some(all)),
-        Scoring::Grouped { op: Grouped { renormalise: false, scale, .. }, .. } => {
+        RouterScoring::Softmax { renormalise } => (1.0, (!renormalise).then_some(all)),
+        RouterScoring::Grouped { op: Grouped { renormalise: false, scale, .. }, .. } => {
             return weights.iter_mut().for_each(|weight| *weight = log_sigmoid(*weight).exp() * scale);
         }
-        Scoring::Sigmoid { scale, .. } | Scoring::Grouped { op: Grouped { scale, .. }, .. } => {
+        RouterScoring::Sigmoid { scale, .. } | RouterScoring::Grouped { op: Grouped { scale, .. }, .. } => {
             weights.iter_mut().for_each(|weight| *weight = log_sigmoid(*weight));
             (scale, None)
         }

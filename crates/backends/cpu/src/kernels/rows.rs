@@ -11,13 +11,13 @@ use crate::pool::Pool;
 const TASK_VALUES: usize = 8192;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Norm<'a> {
+pub(crate) struct RmsNorm<'a> {
     pub weight: WeightVector<'a>,
     pub eps: f32,
     pub offset: f32,
 }
 
-impl Norm<'_> {
+impl RmsNorm<'_> {
     #[inline(always)]
     pub fn scale<V: Vector>(self, row: &[f32]) -> f32 {
         norm_scale::<V>(row, self.eps)
@@ -82,7 +82,7 @@ pub(crate) fn rotate<V: Vector>(head: &mut [f32], angles: &[f32]) {
     }
 }
 
-/// The same, where neighbours turn together.
+/// The same, where neighbours rotate together.
 #[inline(always)]
 pub(crate) fn rotate_neighbours(head: &mut [f32], angles: &[f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
@@ -119,7 +119,7 @@ pub(crate) fn angles<I: Isa>(pool: &Pool, rope: &Rope, positions: &[u32], out: G
     });
 }
 
-pub(crate) fn norm<I: Isa>(pool: &Pool, norm: Norm, x: Grid, out: Grid) {
+pub(crate) fn norm<I: Isa>(pool: &Pool, norm: RmsNorm, x: Grid, out: Grid) {
     each_row::<I>(
         pool,
         out,

@@ -2,12 +2,12 @@
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Result, args};
-use plimsoll_graph::{Attention, CacheType, Norm, PerHead, Sharpening};
+use plimsoll_graph::{Attention, CacheType, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
 use super::{MOST_THREADS, Runner, Tensor, WARP};
 use crate::inputs::Shares;
-use crate::layout::{Packing, SLAB, Scratch, WORD, head_block_bytes, is_wide, stored_dim};
+use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{Kind, Merge, SEGMENT_QUERIES, Segment, TILE_QUERIES, Tile};
 
 const THREADS: usize = 4 * WARP;
@@ -21,7 +21,7 @@ const NO_WINDOW: usize = i32::MAX as usize;
 /// `Attention` in `kernels/attention.cuh`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-struct Shape {
+struct AttentionArgs {
     queries: u32,
     kv: u32,
     head_dim: u32,
@@ -118,7 +118,7 @@ impl Runner<'_> {
 
     pub(super) fn per_head(&self, op: PerHead, x: Tensor, out: Tensor) -> Result<()> {
         let weight = &self.plan.graph[op.weight];
-        let (heads, depth, stride) = (weight.experts, weight.columns.padded, Packing::of(weight).stride);
+        let (heads, depth, stride) = (weight.experts, weight.columns.padded, WeightLayout::of(weight).stride);
         let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept, weight.is_f16().into()];
         let shape = shape.map(|count| count as u32);
         let blocks = [x.rows.div_ceil(HEAD_ROWS), weight.rows().div_ceil(THREADS / WARP * SLAB), heads];
@@ -126,10 +126,10 @@ impl Runner<'_> {
         self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])
     }
 
-    fn attention_shape(&self, node: usize, op: Attention, x: Tensor) -> Shape {
+    fn attention_shape(&self, node: usize, op: Attention, x: Tensor) -> AttentionArgs {
         let table = op.relative.map(|id| &self.plan.graph[id]);
-        let Sharpening { from, rate } = op.sharpening.unwrap_or(Sharpening { from: 1.0, rate: 0.0 });
-        Shape {
+        let LogScaling { from, rate } = op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0 });
+        AttentionArgs {
             queries: op.heads.queries as u32,
             kv: op.heads.kv as u32,
             head_dim: op.head_dim as u32,
@@ -141,7 +141,7 @@ impl Runner<'_> {
             window: op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) as u32,
             depth: table.map_or(0, |table| table.rows() as u32),
             extent: table.map_or(0, |table| table.columns.len as u32),
-            table_stride: table.map_or(0, |table| Packing::of(table).stride as u32),
+            table_stride: table.map_or(0, |table| WeightLayout::of(table).stride as u32),
             scale: op.scale,
             sharpen_from: from,
             sharpen_rate: rate,

@@ -6,11 +6,11 @@ use plimsoll_graph::{Conv, Weight};
 use super::exchange::Side;
 use super::rows::activation_code;
 use super::{RUN, Runner, Tensor, over_runs};
-use crate::layout::{BF16, Packing, Scratch};
+use crate::layout::{BF16, Scratch, WeightLayout};
 
 /// A row needs the inputs before its own, which other threads overwrite, so it reads a copy.
 pub(crate) fn scratch(taps: &Weight, rows: usize) -> usize {
-    rows * Packing::of(taps).stride * BF16
+    rows * WeightLayout::of(taps).stride * BF16
 }
 
 pub(crate) fn plane_channels(taps: &Weight, plane_bytes: u64) -> usize {
@@ -20,7 +20,7 @@ pub(crate) fn plane_channels(taps: &Weight, plane_bytes: u64) -> usize {
 impl Runner<'_> {
     pub(super) fn conv(&self, node: usize, op: Conv, x: Tensor, out: Tensor, mut room: Scratch) -> Result<()> {
         let (weight, skipped) = (&self.plan.graph[op.taps], op.skipped.padded * BF16);
-        let (channels, stride) = (weight.rows(), Packing::of(weight).stride);
+        let (channels, stride) = (weight.rows(), WeightLayout::of(weight).stride);
         let (mut from, mut from_stride) = (x.span.skip(skipped), x.width);
         self.bring(x, out)?;
         if x.span == out.span && !self.inputs.is_decode {

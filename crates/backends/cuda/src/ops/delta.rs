@@ -14,7 +14,7 @@ const BLOCK_WARPS: usize = 4;
 /// `Delta` in `kernels/delta.cu`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-struct Shape {
+struct DeltaArgs {
     sizes: [u32; 6],
     length_eps: f32,
 }
@@ -24,7 +24,7 @@ impl Runner<'_> {
         let (strips, planes, heads) =
             (Strips::new(op, self.plan.cache.plane_bytes), self.planes(node), op.heads.queries);
         let sizes = [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane];
-        let shape = Shape { sizes: sizes.map(|size| size as u32), length_eps: Delta::LENGTH_EPS };
+        let shape = DeltaArgs { sizes: sizes.map(|size| size as u32), length_eps: Delta::LENGTH_EPS };
         let grid = |first, warps: usize| [first, warps.div_ceil(BLOCK_WARPS), 1];
         self.device.launch(
             self.kernels.delta_rule.over(grid(self.inputs.chunks, heads * strips.per_head), BLOCK_WARPS * WARP),

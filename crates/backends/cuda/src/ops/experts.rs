@@ -8,7 +8,7 @@ use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, Product, Sorted};
 use super::{Runner, Tensor, WARP, over_runs};
 use crate::inputs::Row;
-use crate::layout::{BF16, Packing, Scratch, WORD};
+use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
 /// Each expert's weights are read once for each tile of tokens.
 const TILE_TOKENS: usize = 2048;
@@ -44,7 +44,7 @@ pub(crate) fn scratch(graph: &Graph, op: Experts, tokens: usize) -> [usize; 5] {
     let (tokens, down) = (tokens.min(TILE_TOKENS), &graph[op.down]);
     let (copy, picks) = (copy_bytes(&graph[op.gate_up], tokens, false), tokens * op.picks);
     let groups = most_groups(down.experts, picks, Height::Few as usize) * GROUP_BYTES;
-    [copy, picks * WORD, groups, picks * Packing::of(down).stride * BF16, picks * down.rows() * BF16]
+    [copy, picks * WORD, groups, picks * WeightLayout::of(down).stride * BF16, picks * down.rows() * BF16]
 }
 
 /// At worst, each expert's last group has one row.
@@ -90,7 +90,7 @@ impl Runner<'_> {
     ) -> Result<()> {
         let (graph, tokens, count) = (&self.plan.graph, out.rows, out.rows * op.picks);
         let [copy, order, groups, gated, outputs] = scratch(graph, op, tokens).map(|bytes| room.take(bytes));
-        let x = self.operand(x, None, copy, Packing::of(&graph[op.gate_up]))?;
+        let x = self.operand(x, None, copy, WeightLayout::of(&graph[op.gate_up]))?;
 
         let experts = graph[op.down].experts;
         let height = if tokens <= FEW_TOKENS || count <= FEW_PICKS * experts { Height::Few } else { Height::Many };
@@ -112,7 +112,7 @@ impl Runner<'_> {
             bias: up_bias,
             added: None,
             out: gated,
-            stride: Packing::of(&graph[op.down]).stride,
+            stride: WeightLayout::of(&graph[op.down]).stride,
             precise: false,
             sorted: sorted(Some(order), None),
         };

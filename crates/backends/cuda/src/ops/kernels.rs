@@ -34,15 +34,15 @@ pub(crate) struct Kernels {
     pub sort_picks: Kernel,
     pub mix_picks: Kernel,
     /// For each of [`WEIGHTS`].
-    pub few_rows: Vec<Kernel>,
-    pub many_rows: Vec<Kernel>,
-    pub most_rows_int8: Kernel,
+    pub skinny_gemm: Vec<Kernel>,
+    pub tiled_gemm: Vec<Kernel>,
+    pub tall_int8_gemm: Kernel,
     pub add_splits: Kernel,
-    attention: Vec<(Variant, [Kernel; 2])>,
+    attention: Vec<(CacheFormat, [Kernel; 2])>,
 }
 
 /// The head's size in the cache, and whether it is in FP8, and latent.
-type Variant = (usize, bool, bool);
+type CacheFormat = (usize, bool, bool);
 
 /// Refuses a model that the kernels cannot run. It needs no card.
 pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
@@ -115,9 +115,9 @@ impl Kernels {
             route: device.kernel(&EXPERTS, "route")?,
             sort_picks: device.kernel(&EXPERTS, "sort_picks")?,
             mix_picks: device.kernel(&EXPERTS, "mix_picks")?,
-            few_rows: for_weights(|kind| format!("few_rows<{kind}>"))?,
-            many_rows: for_weights(|kind| format!("many_rows<{kind},64>"))?,
-            most_rows_int8: product("many_rows<u8,128>")?,
+            skinny_gemm: for_weights(|kind| format!("skinny_gemm<{kind}>"))?,
+            tiled_gemm: for_weights(|kind| format!("tiled_gemm<{kind},64>"))?,
+            tall_int8_gemm: product("tiled_gemm<u8,128>")?,
             add_splits: product("add_splits")?,
             attention,
         })
@@ -129,7 +129,7 @@ impl Kernels {
     }
 }
 
-fn variant(attention: Attention) -> Variant {
+fn variant(attention: Attention) -> CacheFormat {
     (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some())
 }
 

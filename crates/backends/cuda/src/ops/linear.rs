@@ -5,7 +5,7 @@ use plimsoll_graph::{Element, Linear, Weight};
 
 use super::product::{Height, MANY_WEIGHT_ROWS, Product};
 use super::{Runner, Tensor};
-use crate::layout::{BF16, Packing, Scratch, WORD};
+use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
 /// Sums are split only as far as this many thread blocks, and this little depth.
 const MOST_SPLIT_BLOCKS: usize = 256;
@@ -15,11 +15,11 @@ const LEAST_SPLIT_DEPTH: usize = 256;
 /// of split sums.
 pub(crate) fn scratch(weight: &Weight, rows: usize, picked: bool, workspace: usize) -> [usize; 2] {
     let parts = MOST_SPLIT_BLOCKS * Height::Many as usize * MANY_WEIGHT_ROWS * WORD;
-    [copy_bytes(weight, rows, picked), if Packing::of(weight).is_narrow() { parts } else { workspace }]
+    [copy_bytes(weight, rows, picked), if WeightLayout::of(weight).is_narrow() { parts } else { workspace }]
 }
 
 pub(super) fn copy_bytes(weight: &Weight, rows: usize, picked: bool) -> usize {
-    let stride = Packing::of(weight).stride;
+    let stride = WeightLayout::of(weight).stride;
     if picked || stride > weight.columns.padded { rows * stride * BF16 } else { 0 }
 }
 
@@ -33,7 +33,7 @@ impl Runner<'_> {
         mut room: Scratch,
     ) -> Result<()> {
         let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
-        let (packing, rows) = (Packing::of(weight), out.rows);
+        let (packing, rows) = (WeightLayout::of(weight), out.rows);
         let x = self.operand(x, picked, room.take(copy_bytes(weight, rows, picked.is_some())), packing)?;
         let (bias, added) = (op.bias, added.map(|added| added.span));
         assert!(!precise || added.is_none(), "no tensor is added to logits");
@@ -53,11 +53,11 @@ impl Runner<'_> {
     }
 
     /// `x` itself, unless [`copy_bytes`] has made room for a copy.
-    pub(super) fn operand(&self, x: Tensor, picked: Option<Span>, copy: Span, weight: Packing) -> Result<Span> {
+    pub(super) fn operand(&self, x: Tensor, picked: Option<Span>, copy: Span, weight: WeightLayout) -> Result<Span> {
         if copy.bytes() == 0 { Ok(x.span) } else { self.pad_rows(x, picked, copy, weight.stride).map(|()| copy) }
     }
 
-    fn multiply_converting(&self, product: Product, packing: Packing, room: Span) -> Result<()> {
+    fn multiply_converting(&self, product: Product, packing: WeightLayout, room: Span) -> Result<()> {
         let blocks =
             |height: Height| product.rows.div_ceil(height as usize) * product.stride.div_ceil(MANY_WEIGHT_ROWS);
         // Each multiprocessor holds at least two blocks.

@@ -20,7 +20,7 @@ use plimsoll_planner::{RankPlan, Region};
 pub(crate) use self::kernels::Kernels;
 pub use self::kernels::{check, load_kernels};
 use crate::inputs::Inputs;
-use crate::layout::{Packing, Scratch, WORD};
+use crate::layout::{Scratch, WORD, WeightLayout};
 use crate::sizing::element_bytes;
 
 pub(crate) const WARP: usize = 32;
@@ -106,7 +106,7 @@ impl Runner<'_> {
 
     /// Its values, and its scales if it is int8.
     pub fn matrix(&self, id: WeightId) -> (Span, Option<Span>) {
-        Packing::of(&self.plan.graph[id]).split(part(self.arenas.weights, self.plan.weights[id.0]))
+        WeightLayout::of(&self.plan.graph[id]).split(part(self.arenas.weights, self.plan.weights[id.0]))
     }
 
     fn run_node(&self, index: usize) -> Result<()> {

@@ -6,7 +6,7 @@ use plimsoll_graph::{Activation, WeightId};
 
 use super::rows::activation_code;
 use super::{Runner, WARP, over_runs};
-use crate::layout::{Packing, WORD};
+use crate::layout::{WORD, WeightLayout};
 use crate::packed::Lines;
 
 /// The rows of `x` that a block takes.
@@ -56,7 +56,7 @@ pub(super) const GROUP_BYTES: usize = 3 * WORD;
 /// `Product` in `kernels/product.cu`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-struct Shape {
+struct ProductArgs {
     lines: Lines,
     rows: u32,
     outputs: u32,
@@ -71,7 +71,7 @@ impl Runner<'_> {
     /// With several `splits`, `out` is as many matrices, which add up to the product.
     pub(super) fn multiply(&self, product: Product, height: Height, splits: usize) -> Result<()> {
         let Product { x, rows, weight, bias, added, out, sorted, .. } = product;
-        let (packing, (weights, scales)) = (Packing::of(&self.plan.graph[weight]), self.matrix(weight));
+        let (packing, (weights, scales)) = (WeightLayout::of(&self.plan.graph[weight]), self.matrix(weight));
         let groups = sorted.map_or(rows.div_ceil(height as usize), |sorted| sorted.groups.bytes() / GROUP_BYTES);
         // The blocks cover the zeros that end each row of `out` too.
         let covered = product.stride * if product.gate.is_some() { 2 } else { 1 };
@@ -86,10 +86,10 @@ impl Runner<'_> {
             Height::Few => {
                 let warps = packing.line_bytes().div_ceil(FEW_WARP_BYTES).min(FEW_MOST_WARPS);
                 let sums = warps * Height::Few as usize * (FEW_WEIGHT_ROWS + 4) * WORD;
-                self.kernels.few_rows[kind].over(grid(FEW_WEIGHT_ROWS), warps * WARP).shared(sums)
+                self.kernels.skinny_gemm[kind].over(grid(FEW_WEIGHT_ROWS), warps * WARP).shared(sums)
             }
-            Height::Many => self.kernels.many_rows[kind].over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
-            Height::Most => self.kernels.most_rows_int8.over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
+            Height::Many => self.kernels.tiled_gemm[kind].over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
+            Height::Most => self.kernels.tall_int8_gemm.over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
         };
         let (groups, shape) = (sorted.map(|sorted| sorted.groups), self.product_shape(product));
         let (sources, targets) = sorted.map_or((None, None), |sorted| (sorted.sources, sorted.targets));
@@ -108,10 +108,10 @@ impl Runner<'_> {
         )
     }
 
-    fn product_shape(&self, product: Product) -> Shape {
+    fn product_shape(&self, product: Product) -> ProductArgs {
         let weight = &self.plan.graph[product.weight];
-        Shape {
-            lines: Packing::of(weight).for_kernels(),
+        ProductArgs {
+            lines: WeightLayout::of(weight).for_kernels(),
             rows: product.rows as u32,
             outputs: (weight.rows() / if product.gate.is_some() { 2 } else { 1 }) as u32,
             stride: product.stride as u32,

@@ -4,7 +4,7 @@ use plimsoll_cuda_driver::{Result, args};
 use plimsoll_graph::{Activation, Element, Factor, Norm, Rope, WeightId};
 
 use super::{MOST_THREADS, RUN, Runner, Tensor, WARP, over_runs};
-use crate::layout::{BF16, Packing};
+use crate::layout::{BF16, WeightLayout};
 
 const MOST_NORM_THREADS: usize = 512;
 
@@ -21,7 +21,8 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
 impl Runner<'_> {
     pub(super) fn embed(&self, table: WeightId, out: Tensor) -> Result<()> {
         let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
-        let (tokens, stride, is_f16) = (weight.parts[0].rows, Packing::of(weight).stride, u32::from(weight.is_f16()));
+        let (tokens, stride, is_f16) =
+            (weight.parts[0].rows, WeightLayout::of(weight).stride, u32::from(weight.is_f16()));
         self.device.launch(
             over_runs(self.kernels.embed, out.rows, out.width),
             args![values, scales, self.inputs.rows, out.span, tokens.start, tokens.len, out.width, stride, is_f16],

@@ -4,7 +4,7 @@
 //! instead, so that every head attends to the one latent that the cache holds.
 
 use plimsoll_graph::{
-    Attention, Form, Grouped, Heads, Latent, Norm, Op, Part, PerHead, Route, Scoring, Source, Span, Split, TensorId,
+    Attention, Form, Grouped, Heads, KvSource, Latent, Norm, Op, Part, PerHead, Route, Scoring, Span, Split, TensorId,
     Weight,
 };
 
@@ -64,7 +64,7 @@ struct SparseMlp {
 pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
     let mut stack = Stack::read(config, DEFAULTS, config.flag("tie_word_embeddings", false)?)?;
     let mla = Mla::read(config)?;
-    let positions = rope::read(config, mla.rope_dim, DEFAULTS, rope::Options::default())?;
+    let positions = rope::read(config, mla.rope_dim, DEFAULTS, rope::RopeOptions::default())?;
     stack.ropes.push(("rope_angles", positions.rope));
     let dense = Mlp {
         projections: Projections::MLP,
@@ -186,7 +186,7 @@ impl Mla {
         });
         let queries =
             b.graph.push(name("queries"), Op::PerHead(PerHead { weight: for_keys, kept: rope_dim }), &[queries]);
-        let source = Source::Latent(Latent { norm: norm_of(b, "kv_a_layernorm", rank), interleaved });
+        let source = KvSource::Latent(Latent { norm: norm_of(b, "kv_a_layernorm", rank), interleaved });
         let op = Attention { scale, source, ..Attention::new(heads, rank + rope_dim) };
         let x = b.graph.push(block, Op::Attention(op), &[queries, angles, latent]);
         let x = b.graph.push(name("values"), Op::PerHead(PerHead { weight: for_values, kept: 0 }), &[x]);

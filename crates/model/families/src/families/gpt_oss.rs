@@ -36,7 +36,7 @@ pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
         }
     }
     let mut decoder = Decoder::with_positions(config, DEFAULTS, |head_dim| {
-        let options = rope::Options::default();
+        let options = rope::RopeOptions::default();
         if config.object("rope_parameters")?.is_some() || !config.section("rope_scaling")?.is_empty() {
             return rope::read(config, head_dim, DEFAULTS, options);
         }

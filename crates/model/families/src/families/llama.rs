@@ -24,7 +24,7 @@ pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
 }
 
 pub(super) fn read(config: &Config) -> Result<Decoder, Error> {
-    let mut decoder = Decoder::read(config, DEFAULTS, rope::Options::default())?;
+    let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
     decoder.mlp.projections = Projections::MLP.biased(config.flag("mlp_bias", false)?);
     Ok(decoder)

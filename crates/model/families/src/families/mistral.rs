@@ -12,14 +12,15 @@ const DEFAULTS: Defaults = Defaults { width: 14336, kv_heads: Some(8), max_posit
 const EXPERTS: Projections = Projections::new(Stored::Apart(&["*.w1.weight", "*.w3.weight"]), "*.w2.weight");
 
 pub(super) fn dense(config: &Config, hints: Hints) -> Result<Model, Error> {
-    let mut decoder = Decoder::read(config, DEFAULTS, rope::Options::default())?;
+    let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     let sliding = read_sliding(config, decoder.stack.layers)?;
     decoder.slide(config.window(Some(4096))?, hints, |layer| sliding.as_ref().is_none_or(|sliding| sliding[layer]));
     Ok(decoder.build(hints))
 }
 
 pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
-    let mut decoder = Decoder::read(config, Defaults { eps: 1e-5, theta: 1e6, ..DEFAULTS }, rope::Options::default())?;
+    let mut decoder =
+        Decoder::read(config, Defaults { eps: 1e-5, theta: 1e6, ..DEFAULTS }, rope::RopeOptions::default())?;
     decoder.slide(config.window(None)?, hints, |_| true);
     let moe = Moe::read(config, [8, 2], Mlp { projections: EXPERTS, ..decoder.mlp }, true)?;
     let moe = Moe { router_name: "block_sparse_moe.gate", experts_name: "block_sparse_moe.experts", ..moe };

@@ -56,7 +56,7 @@ fn read_third(config: &Config, defaults: Defaults) -> Result<Decoder, Error> {
 
 fn read(config: &Config, defaults: Defaults) -> Result<Decoder, Error> {
     config.refuse("dual_chunk_attention_config", "remove the key, and keep to the model's original context")?;
-    Decoder::read(config, defaults, rope::Options::default())
+    Decoder::read(config, defaults, rope::RopeOptions::default())
 }
 
 fn read_window(config: &Config) -> Result<Option<usize>, Error> {

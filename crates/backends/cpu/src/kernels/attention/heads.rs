@@ -1,9 +1,9 @@
 //! What happens to a head before the product, and to its scores after it.
 
-use plimsoll_graph::Attention as Shape;
+use plimsoll_graph::Attention;
 use plimsoll_scheduler::BLOCK_TOKENS;
 
-use super::{Attention, Task};
+use super::{AttentionKernel, Task};
 use crate::isa::{LANES, Vector};
 use crate::kernels::dot::CacheDot;
 use crate::kernels::kv;
@@ -18,7 +18,7 @@ pub(super) struct Query {
     position: usize,
 }
 
-impl Attention<'_> {
+impl AttentionKernel<'_> {
     /// One of a row's heads, counted through queries, keys and values.
     #[inline(always)]
     fn input(&self, row: usize, head: usize) -> &[f32] {
@@ -26,7 +26,7 @@ impl Attention<'_> {
         unsafe { self.qkv.part(row, head * self.shape.head_dim..(head + 1) * self.shape.head_dim) }
     }
 
-    /// A query or key head, normalised and turned.
+    /// A query or key head, normalised and rotated.
     #[inline(always)]
     pub(super) fn prepared<V: Vector>(&self, row: usize, head: usize, out: &mut [f32]) {
         let is_key = head >= self.shape.heads.queries;
@@ -71,7 +71,7 @@ impl Attention<'_> {
 
     #[inline(always)]
     pub(super) fn sharpness(&self, query: Query) -> f32 {
-        self.shape.sharpening.map_or(1.0, |sharpening| sharpening.at(query.position))
+        self.shape.log_scaling.map_or(1.0, |log_scaling| log_scaling.at(query.position))
     }
 
     #[inline(always)]
@@ -87,7 +87,7 @@ impl Attention<'_> {
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);
         let Some((table, extent)) = self.relative else { return };
-        let (Shape { heads, head_dim, .. }, depth) = (self.shape, table.len() / extent);
+        let (Attention { heads, head_dim, .. }, depth) = (self.shape, table.len() / extent);
         let first = (heads.queries + 2 * heads.kv) * head_dim + query.head * depth;
         // SAFETY: nothing writes the input.
         let values = unsafe { self.qkv.part(query.token, first..first + depth) };

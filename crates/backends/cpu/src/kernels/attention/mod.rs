@@ -10,13 +10,13 @@ mod segment;
 
 use std::ops::Range;
 
-use plimsoll_graph::Attention as Shape;
+use plimsoll_graph::Attention;
 use plimsoll_planner::Plane;
 use plimsoll_scheduler::{BLOCK_TOKENS, Step};
 
 use self::segment::{SEGMENT_BLOCKS, Scratch, clear, fold, folded_width};
 use super::kv::{Cache, Piece};
-use super::rows::Norm;
+use super::rows::RmsNorm;
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES};
 use crate::pool::Pool;
@@ -30,17 +30,17 @@ const FEW_TASKS: usize = 4;
 const WAVE_SEGMENTS: usize = 32;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Attention<'a> {
-    pub shape: Shape,
+pub(crate) struct AttentionKernel<'a> {
+    pub shape: Attention,
     pub node: usize,
     pub step: &'a Step,
     pub cache: Cache<'a>,
     pub qkv: Grid<'a>,
     pub angles: Option<Grid<'a>>,
     /// The latent head, and the norm of its first values.
-    pub latent: Option<(Grid<'a>, Norm<'a>)>,
+    pub latent: Option<(Grid<'a>, RmsNorm<'a>)>,
     /// Of queries, and of keys.
-    pub norms: Option<[Norm<'a>; 2]>,
+    pub norms: Option<[RmsNorm<'a>; 2]>,
     /// A table, and its count of columns.
     pub relative: Option<(&'a [f32], usize)>,
     pub sinks: Option<&'a [f32]>,
@@ -61,21 +61,21 @@ struct Task<'a> {
     blocks: Range<usize>,
 }
 
-pub(crate) fn scratch_bytes(shape: Shape, threads: usize) -> usize {
+pub(crate) fn scratch_bytes(shape: Attention, threads: usize) -> usize {
     shared_lens(shape, threads).map(carved_bytes::<f32>).iter().sum::<usize>() + threads * thread_bytes(shape)
 }
 
-fn thread_bytes(shape: Shape) -> usize {
+fn thread_bytes(shape: Attention) -> usize {
     Scratch::bytes(shape) + carved_bytes::<f32>(BLOCK_TOKENS * token_len(shape))
 }
 
 /// For sharing by segments: the tasks' softmaxes, and those of a wave.
-fn shared_lens(shape: Shape, threads: usize) -> [usize; 2] {
+fn shared_lens(shape: Attention, threads: usize) -> [usize; 2] {
     [FEW_TASKS, WAVE_SEGMENTS].map(|each| threads * each * token_len(shape))
 }
 
 /// The softmaxes of one token's queries for one KV head.
-fn token_len(shape: Shape) -> usize {
+fn token_len(shape: Attention) -> usize {
     shape.heads.group() * folded_width(shape)
 }
 
@@ -89,7 +89,7 @@ impl Task<'_> {
     }
 }
 
-impl Attention<'_> {
+impl AttentionKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &Pool, mut scratch: &mut [u8]) {
         let (pieces, threads) = (Piece::count(self.step), pool.threads());
         let count = pieces * self.shape.heads.kv;

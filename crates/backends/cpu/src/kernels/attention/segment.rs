@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use plimsoll_graph::{Attention as Shape, CacheType};
+use plimsoll_graph::{Attention, CacheType};
 use plimsoll_scheduler::BLOCK_TOKENS;
 
 use super::heads::Query;
-use super::{Attention, Task};
+use super::{AttentionKernel, Task};
 use crate::grid::{carve, carved_bytes};
 use crate::isa::{LANES, Vector};
 use crate::kernels::dot::CacheDot;
@@ -45,31 +45,31 @@ struct Segment<'a> {
 }
 
 /// A row's softmax so far: its weighted values, and then a vector with the largest score and the weights' sum.
-pub(super) fn folded_width(shape: Shape) -> usize {
+pub(super) fn folded_width(shape: Attention) -> usize {
     shape.head_dim.next_multiple_of(LANES) + LANES
 }
 
-fn block_runs(shape: Shape) -> usize {
+fn block_runs(shape: Attention) -> usize {
     head_block_bytes(shape).div_ceil(RUN_BYTES)
 }
 
-fn is_widened(shape: Shape) -> bool {
+fn is_widened(shape: Attention) -> bool {
     shape.cache == CacheType::Fp8 || shape.latent().is_some()
 }
 
 impl<'a> Scratch<'a> {
-    pub fn bytes(shape: Shape) -> usize {
+    pub fn bytes(shape: Attention) -> usize {
         Self::lens(shape).map(carved_bytes::<f32>).iter().sum::<usize>()
             + carved_bytes::<usize>(SEGMENT_BLOCKS * block_runs(shape))
     }
 
-    pub fn carve(scratch: &mut &'a mut [u8], shape: Shape) -> Self {
+    pub fn carve(scratch: &mut &'a mut [u8], shape: Attention) -> Self {
         let [head, value, queries, widened, scores, weights, mixed] = Self::lens(shape).map(|len| carve(scratch, len));
         let ahead = carve(scratch, SEGMENT_BLOCKS * block_runs(shape));
         Self { head, value, queries, widened, ahead, tile: TileScratch { scores, weights, mixed } }
     }
 
-    fn lens(shape: Shape) -> [usize; 7] {
+    fn lens(shape: Attention) -> [usize; 7] {
         let (rows, runs) = (BLOCK_TOKENS * shape.heads.group(), shape.head_dim.div_ceil(LANES));
         let widened = if is_widened(shape) { SEGMENT_BLOCKS * head_block_values(shape.head_dim) / 2 } else { 0 };
         let [scores, weights, mixed] =
@@ -78,7 +78,7 @@ impl<'a> Scratch<'a> {
     }
 }
 
-impl Attention<'_> {
+impl AttentionKernel<'_> {
     /// Gives the task's rows of `folded` the softmax over some of its segments. `next` is the task that its thread is
     /// likely to take after it.
     #[inline(always)]

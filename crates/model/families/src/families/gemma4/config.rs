@@ -1,13 +1,13 @@
 //! What a Gemma 4 config says.
 
-use plimsoll_graph::{Attention, Heads, Route, Scoring, Source};
+use plimsoll_graph::{Attention, Heads, KvSource, Route, Scoring};
 use serde_json::json;
 
 use crate::blocks::{Mlp, Projections};
 use crate::config::{Config, most};
 use crate::decoder::{Moe, read_activation, read_attention, read_sliding};
 use crate::families::gemma3;
-use crate::rope::{self, Context, Positions};
+use crate::rope::{self, ContextLimits, Positions};
 use crate::stack::{Defaults, Names, Stack};
 use crate::{Error, Hints, MAX_CONTEXT};
 
@@ -26,7 +26,7 @@ const DEFAULTS: Defaults = Defaults {
 
 pub(super) struct Gemma4Config {
     pub stack: Stack,
-    pub context: Context,
+    pub context: ContextLimits,
     /// For each layer.
     pub local: Vec<bool>,
     /// Of global layers, and of local ones.
@@ -89,7 +89,7 @@ fn read_kinds(config: &Config, usual: Attention, local: &[bool]) -> Result<[Atte
             [resized(config, Attention { head_dim: 512, ..usual }, "global_head_dim", kv_key)?, usual]
         }
     };
-    let source = if keys_are_values { Source::Keys } else { Source::Apart };
+    let source = if keys_are_values { KvSource::Keys } else { KvSource::Apart };
     let window = Some(config.size("sliding_window", 512, MAX_CONTEXT)?);
     Ok([Attention { source, ..global }, Attention { window, ..sliding }])
 }

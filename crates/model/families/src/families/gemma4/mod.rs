@@ -3,7 +3,7 @@
 
 mod config;
 
-use plimsoll_graph::{Attention, Experts, Factor, Form, Norm, Op, Part, Source, Span, TensorId, Weight};
+use plimsoll_graph::{Attention, Experts, Factor, Form, KvSource, Norm, Op, Part, Span, TensorId, Weight};
 
 use self::config::Gemma4Config;
 use crate::blocks::Builder;
@@ -66,7 +66,7 @@ impl Blocks for Gemma4<'_> {
         let (block, kind) = (layer.name("self_attn"), usize::from(self.config.local[layer.index]));
         let op = self.config.attention[kind];
         let (source, norms) = match layer.index >= self.config.first_sharing {
-            true => (Source::Earlier, [b.norm_of(&format!("{block}.q_norm"), op.head_dim); 2]),
+            true => (KvSource::Earlier, [b.norm_of(&format!("{block}.q_norm"), op.head_dim); 2]),
             false => (op.source, b.head_norms(&block, op.head_dim)),
         };
         let op = Attention { source, norms: Some(norms), ..op };

@@ -1,11 +1,11 @@
 //! Inkling's config, in the release's spelling or that of transformers.
 
-use plimsoll_graph::{Attention, Sharpening};
+use plimsoll_graph::{Attention, LogScaling};
 
 use crate::blocks::{Mlp, Projections};
 use crate::config::{Config, most};
 use crate::decoder::{read_activation, read_attention, read_chosen};
-use crate::rope::Context;
+use crate::rope::ContextLimits;
 use crate::stack::{Defaults, Names, Stack};
 use crate::{Error, MAX_CONTEXT};
 
@@ -30,7 +30,7 @@ const CURE: &str = "no released Inkling is built that way";
 
 pub(super) struct InklingConfig {
     pub stack: Stack,
-    pub context: Context,
+    pub context: ContextLimits,
     pub taps: usize,
     /// For each layer.
     pub local: Vec<bool>,
@@ -69,7 +69,7 @@ impl InklingConfig {
         let vocab = config.size("unpadded_vocab_size", stack.vocab, stack.vocab)?;
         Ok(Self {
             stack: Stack { vocab, names, logits_scale: (divisor as f32).recip(), ..stack },
-            context: Context { max, short: None },
+            context: ContextLimits { max, short: None },
             taps: config.size(config.spelling(["sconv_kernel_size", "conv_kernel_size"]), 4, most::TAPS)?,
             local,
             sparse,
@@ -113,10 +113,10 @@ fn read_attentions(config: &Config, hidden: usize) -> Result<[(Attention, usize)
     };
     let window = config.size(config.spelling(["sliding_window", "sliding_window_size"]), 512, MAX_CONTEXT)?;
     let rate = config.number("log_scaling_alpha", 0.1)? as f32;
-    let sharpening =
-        config.optional_positive("log_scaling_n_floor")?.map(|from| Sharpening { from: from as f32, rate });
+    let log_scaling =
+        config.optional_positive("log_scaling_n_floor")?.map(|from| LogScaling { from: from as f32, rate });
     Ok([
         (Attention { window: Some(window), ..read("swa_", Some(16))? }, window),
-        (Attention { sharpening, ..read("", DEFAULTS.kv_heads)? }, config.size("rel_extent", 1024, MAX_CONTEXT)?),
+        (Attention { log_scaling, ..read("", DEFAULTS.kv_heads)? }, config.size("rel_extent", 1024, MAX_CONTEXT)?),
     ])
 }

@@ -85,7 +85,7 @@ impl Hybrid {
             Variant::Sparse => (SPARSE, Some([256, 8])),
             Variant::Next => (NEXT, Some([512, 10])),
         };
-        let rope = rope::Options { partial: Some(0.25), ..rope::Options::default() };
+        let rope = rope::RopeOptions { partial: Some(0.25), ..rope::RopeOptions::default() };
         let (mut decoder, is_next) = (Decoder::read(config, defaults, rope)?, variant == Variant::Next);
         decoder.stack.names.body = body;
         decoder.stack.norm_offset = 1.0;
