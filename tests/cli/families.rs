@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use serde_json::json;
+use plimsoll_families::Model;
+use plimsoll_graph::Op;
+use serde_json::{Value, json};
 
 use crate::harness::{Folder, fixtures};
 
@@ -10,7 +12,27 @@ fn assert_agrees(name: &str, flags: &str, tolerance: f64) {
     assert_folder_agrees(&Folder::new(name), name, flags, tolerance);
 }
 
-/// A token at which two experts nearly tie may go to the other one, and be far off; so the test is of the bulk.
+/// Three quarters of the errors are within `tolerance`, and a dense model's worst is within a few times that. Where
+/// two experts nearly tie, a token may go to the other one and be far off, though still not by any amount.
+pub fn assert_small(mut errors: Vec<f64>, tolerance: f64, folder: &Folder, case: &str) {
+    assert!(errors.iter().all(|error| error.is_finite()), "{case}: a logprob is not a number");
+    errors.sort_by(f64::total_cmp);
+    let (bulk, worst) = (errors[errors.len() * 3 / 4], errors[errors.len() - 1]);
+    assert!(bulk < tolerance, "{case}: a quarter of the logprobs are off by {bulk} or more");
+    let most = if has_experts(folder) { 4.0 } else { 4.0 * tolerance };
+    assert!(worst < most, "{case}: a logprob is off by {worst}");
+}
+
+fn has_experts(folder: &Folder) -> bool {
+    let model = Model::from_config(&folder.json("config.json")).unwrap();
+    model.graph.nodes.iter().any(|node| matches!(node.op, Op::Route(_)))
+}
+
+/// JSON has null for NaN.
+pub fn numbers(list: &Value) -> Vec<f64> {
+    list.as_array().unwrap().iter().map(|number| number.as_f64().unwrap_or(f64::NAN)).collect()
+}
+
 pub fn assert_folder_agrees(folder: &Folder, name: &str, flags: &str, tolerance: f64) {
     let (expected, server) = (
         folder.json("expected.json"),
@@ -18,14 +40,10 @@ pub fn assert_folder_agrees(folder: &Folder, name: &str, flags: &str, tolerance:
     );
     let choices =
         server.choices(&json!({ "prompt": expected["prompt"], "max_tokens": 0, "echo": true, "logprobs": 0 }));
-    let got = &choices[0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..];
-    let expected = expected["logprobs"].as_array().unwrap();
-    assert_eq!(got.len(), expected.len());
-    let mut errors: Vec<f64> =
-        got.iter().zip(expected).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()).collect();
-    errors.sort_by(f64::total_cmp);
-    let error = errors[errors.len() * 3 / 4];
-    assert!(error < tolerance, "{name} {flags}: a quarter of the logprobs are off by {error} or more");
+    let (got, expected) = (numbers(&choices[0]["logprobs"]["token_logprobs"]), numbers(&expected["logprobs"]));
+    assert_eq!(got.len() - 1, expected.len());
+    let errors = got[1..].iter().zip(expected).map(|(got, expected)| (got - expected).abs()).collect();
+    assert_small(errors, tolerance, folder, &format!("{name} {flags}"));
 }
 
 fn names() -> Vec<String> {

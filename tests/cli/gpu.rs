@@ -2,13 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::families::{assert_small, numbers};
 use crate::harness::{Folder, Server, line, random_prompt, together};
 
 const FLAGS: &str = "--device cuda-sim --max-num-seqs 4 --max-num-batched-tokens 23 --max-model-len 128";
-
-fn numbers(list: &Value) -> Vec<f64> {
-    list.as_array().unwrap().iter().filter_map(Value::as_f64).collect()
-}
 
 /// How far the logprobs of a choice, which follows `before`, are from those that the CPU gives the same tokens.
 fn errors(cpu: &Server, before: &[u32], choice: &Value) -> Vec<f64> {
@@ -17,29 +14,25 @@ fn errors(cpu: &Server, before: &[u32], choice: &Value) -> Vec<f64> {
     let tokens: Vec<u32> = before.iter().copied().chain(tokens).collect();
     let expected = cpu.choices(&json!({ "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0 }));
     let [got, expected] = [choice, &expected[0]].map(|it| numbers(&it["logprobs"]["token_logprobs"]));
+    // A text's first token has no logprob.
+    let got = &got[usize::from(before.is_empty())..];
     got.iter().zip(&expected[expected.len() - got.len()..]).map(|(a, b)| (a - b).abs()).collect()
 }
 
-/// As in `families`, the test is of the bulk.
-fn assert_small(mut errors: Vec<f64>, tolerance: f64, case: &str) {
-    errors.sort_by(f64::total_cmp);
-    let error = errors[errors.len() * 3 / 4];
-    assert!(error < tolerance, "{case}: a quarter of the logprobs are off by {error} or more");
-}
-
 /// The GPU writes several texts at once, and the CPU scores them.
-fn assert_agrees(gpu: &Server, cpu: &Server, tolerance: f64, case: &str) {
+fn assert_agrees(folder: &Folder, flags: &str, cpu: &Server, tolerance: f64, case: &str) {
+    let gpu = folder.serve(&format!("{FLAGS} {flags}"));
     let (prompts, decoded): (Vec<_>, Vec<_>) = together(3, |index| {
         let prompt = random_prompt(index, 5 + 19 * index);
         let request = json!({ "prompt": prompt, "max_tokens": 6, "seed": 1, "echo": true, "logprobs": 0 });
         let mut errors = errors(cpu, &[], &gpu.choices(&request)[0]);
-        let decoded = errors.split_off(prompt.len());
+        let decoded = errors.split_off(prompt.len() - 1);
         (errors, decoded)
     })
     .into_iter()
     .unzip();
-    assert_small(prompts.concat(), tolerance, &format!("{case}, prompts"));
-    assert_small(decoded.concat(), tolerance, &format!("{case}, decoding"));
+    assert_small(prompts.concat(), tolerance, folder, &format!("{case}, prompts"));
+    assert_small(decoded.concat(), tolerance, folder, &format!("{case}, decoding"));
 }
 
 #[test]
@@ -49,7 +42,7 @@ fn every_family_agrees_with_the_cpu_on_one_card_and_on_two() {
         let folder = Folder::new(name);
         let cpu = folder.serve("--max-model-len 128");
         for ranks in [1, 2] {
-            assert_agrees(&folder.serve(&format!("{FLAGS} -tp {ranks}")), &cpu, 0.1, &format!("{name}, {ranks} ranks"));
+            assert_agrees(&folder, &format!("-tp {ranks}"), &cpu, 0.1, &format!("{name}, {ranks} ranks"));
         }
     }
 }
@@ -59,7 +52,7 @@ fn eight_bits_and_random_weights_agree_too() {
     let folder = Folder::new("qwen3");
     std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
     let flags = "--load-format dummy --quantization int8 --kv-cache-dtype fp8";
-    assert_agrees(&folder.serve(&format!("{FLAGS} {flags} -tp 3")), &folder.serve(flags), 0.2, flags);
+    assert_agrees(&folder, &format!("{flags} -tp 3"), &folder.serve(flags), 0.2, flags);
 }
 
 #[test]
@@ -130,7 +123,7 @@ fn prefix_hits_forks_and_preemption_agree_with_the_cpu() {
         for (choices, tokens) in [(1, 4), (4, 27)] {
             let request = json!({ "prompt": prompt, "n": choices, "max_tokens": tokens, "seed": 1, "logprobs": 0 });
             for choice in gpu.choices(&request).as_array().unwrap() {
-                assert_small(errors(&cpu, &prompt, choice), 0.1, name);
+                assert_small(errors(&cpu, &prompt, choice), 0.1, &folder, name);
             }
         }
         let measured = &gpu.memory()["measured"];

@@ -1,6 +1,7 @@
 //! The binary, as a user runs it, on the tiny checkpoints that `scripts/make_fixtures.py` writes.
 
 mod bad_input;
+mod checkpoints;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;

@@ -50,6 +50,25 @@ fn ranks_that_disagree_refuse_to_start_and_say_on_what() {
 
 #[test]
 #[ignore = "needs mpiexec"]
+fn ranks_take_one_kernel_set_that_all_may_use_or_refuse_to_start() {
+    let folder = Folder::new("mixtral");
+    let job = |kernels: [&str; 2]| {
+        let mut command = Command::new(std::env::var("MPIEXEC").unwrap_or("mpiexec".into()));
+        for (rank, name) in kernels.into_iter().enumerate() {
+            command.args((rank > 0).then_some(":")).args(["-n", "1", "env", &format!("PLIMSOLL_CPU_KERNELS={name}")]);
+            command.arg(BINARY).args(folder.serve_arguments("--distributed-executor-backend mpi"));
+        }
+        command
+    };
+    let request = json!({ "prompt": "A ship floats", "max_tokens": 8, "seed": 3, "logprobs": 3 });
+    let [mixed, alike] = ["", "portable-bf16"].map(|first| Server::start(&mut job([first, "portable-bf16"])));
+    assert_eq!(mixed.choices(&request), alike.choices(&request));
+    let ran = run(&mut job(["portable", "portable-bf16"]));
+    assert!(ran.status != 0 && ran.err.contains("rank 0 has portable, rank 1 has portable-bf16"), "{}", ran.err);
+}
+
+#[test]
+#[ignore = "needs mpiexec"]
 fn with_no_gpu_every_rank_takes_the_cpu_or_the_job_is_refused_once() {
     let folder = Folder::new("llama");
     let server = Server::start(job([(&folder, "--device auto"); 2]).env("CUDA_VISIBLE_DEVICES", ""));

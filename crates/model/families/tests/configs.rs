@@ -1,0 +1,139 @@
+//! Configs as transformers reads them: spellings that mean the same, and keys that must not be skipped.
+
+use plimsoll_families::{Hints, Model};
+use plimsoll_graph::{Graph, Op, Rope};
+use serde_json::{Value, json};
+
+fn config(family: &str, mut keys: Value) -> Value {
+    (keys["model_type"], keys["num_hidden_layers"]) = (json!(family), json!(4));
+    keys
+}
+
+fn model(family: &str, keys: Value, context: usize) -> Model {
+    Model::for_checkpoint(&config(family, keys), Hints { context, ..Hints::default() }).unwrap()
+}
+
+fn graph(family: &str, keys: Value) -> Graph {
+    model(family, keys, 0).graph
+}
+
+fn rope(model: &Model) -> &Rope {
+    model.graph.nodes.iter().find_map(|node| if let Op::Angles(rope) = &node.op { Some(rope) } else { None }).unwrap()
+}
+
+fn yarn(mut keys: Value) -> Value {
+    (keys["rope_type"], keys["factor"]) = (json!("yarn"), json!(4));
+    keys
+}
+
+#[test]
+fn each_odd_spelling_gives_the_model_of_the_usual_one() {
+    let original = json!({"original_max_position_embeddings": 128});
+    let linear = json!({"rope_type": "linear", "factor": 2});
+    let sliding = json!({"sliding_window": 9});
+    let cases = [
+        ("deepseek_v3", json!({"norm_topk_prob": null}), json!({"norm_topk_prob": false})),
+        ("deepseek_v3", json!({"rope_interleave": null}), json!({"rope_interleave": false})),
+        ("deepseek_v3", json!({"num_local_experts": 64}), json!({"n_routed_experts": 64})),
+        ("gemma3_text", json!({"tie_word_embeddings": null}), json!({"tie_word_embeddings": false})),
+        ("gemma4_text", json!({"per_layer_config": null}), json!({"global_head_dim": 256})),
+        ("gpt_oss", json!({"rope_parameters": {}}), json!({"rope_parameters": {"rope_type": "default"}})),
+        ("inkling_text", json!({"embedding_multiplier": 3}), json!({"logits_mup_width_multiplier": 3})),
+        ("inkling_text", sliding.clone(), json!({"sliding_window_size": 9})),
+        ("llama", json!({"rope_scaling": {}, "rope_parameters": linear}), json!({"rope_scaling": linear})),
+        ("llama", json!({"rope_scaling": {"type": "linear", "factor": 2}}), json!({"rope_parameters": linear})),
+        (
+            "llama",
+            json!({"rope_scaling": linear, "rope_theta": 9, "rope_parameters": {"rope_theta": 7}}),
+            json!({"rope_scaling": linear, "rope_theta": 9}),
+        ),
+        ("mixtral", json!({"sliding_window": 9, "layer_types": vec!["full_attention"; 4]}), sliding),
+        (
+            "qwen3",
+            json!({"rope_scaling": yarn(json!({})), "original_max_position_embeddings": 128}),
+            json!({"rope_scaling": yarn(original)}),
+        ),
+        (
+            "qwen3",
+            json!({"rope_scaling": yarn(json!({"truncate": null, "beta_fast": 0}))}),
+            json!({"rope_scaling": yarn(json!({"truncate": false}))}),
+        ),
+        ("qwen3_next", json!({"partial_rotary_factor": null}), json!({"partial_rotary_factor": 1})),
+        ("qwen3_next", json!({"layer_types": vec!["attention"; 4]}), json!({"full_attention_interval": 1})),
+    ];
+    for (family, odd, usual) in cases {
+        let got = graph(family, odd.clone());
+        assert!(got == graph(family, usual) && got != graph(family, json!({})), "{family}: {odd}");
+    }
+}
+
+#[test]
+fn an_empty_object_sets_nothing() {
+    for (family, key) in [("gpt_oss", "rope_scaling"), ("llama", "quantization_config"), ("qwen2", "per_layer_config")]
+    {
+        assert!(graph(family, json!({key: {}})) == graph(family, json!({})), "{family}: {key}");
+    }
+}
+
+#[test]
+fn a_key_that_could_change_the_answers_is_refused_by_name() {
+    let quantised = |settings: Value| json!({"quantization_config": settings});
+    let cases = [
+        ("qwen2", json!({"is_causal": false}), "is_causal"),
+        ("gemma3", json!({"text_config": {"is_causal": false}}), "text_config.is_causal"),
+        ("llama", json!({"per_layer_config": {"1": {"rms_norm_eps": 1}}}), "per_layer_config"),
+        ("llama", json!({"rope_scaling": {"factor": 4}}), "rope_scaling.factor"),
+        ("llama", json!({"rope_scaling": {"type": "linear", "factor": 4, "alpha": 9}}), "rope_scaling.alpha"),
+        ("mistral", json!({"rope_parameters": yarn(json!({"llama_4_scaling_beta": 0.1}))}), "llama_4_scaling_beta"),
+        ("qwen3", json!({"rope_parameters": {"full_attention": {"rope_theta": 9}}}), "rope_parameters.full_attention"),
+        ("gemma3_text", json!({"rope_parameters": {"rope_theta": 9}}), "rope_parameters.rope_theta"),
+        ("gemma3_text", json!({"rope_parameters": {"sliding_attention": {"new": 1}}}), "sliding_attention.new"),
+        ("llama", quantised(json!({"quant_method": "fp8", "new": 1})), "quantization_config.new"),
+        ("llama", quantised(json!({"quant_method": "gptq", "dynamic": {"+:.*": {"new": 1}}})), "new"),
+        ("llama", quantised(json!({"quantization": {"quant_algo": "FP8", "pre_quant_scale": true}})), "pre_quant"),
+    ];
+    for (family, keys, name) in cases {
+        let message = Model::from_config(&config(family, keys)).err().map(|error| error.to_string());
+        assert!(message.as_ref().is_some_and(|message| message.contains(name)), "{name}: {message:?}");
+    }
+}
+
+#[test]
+fn the_model_knows_which_keys_had_no_say_in_it() {
+    let text =
+        json!({"rope_parameters": {"rope_theta": 9, "mrope_section": [1]}, "rope_theta": 7, "num_hiden_layers": 2});
+    let keys = json!({"text_config": text, "tie_word_embeddings": true, "head_dim": 8});
+    let unread = model("qwen3_5", keys.clone(), 0).unread_keys(&keys);
+    assert_eq!(unread, ["text_config.rope_theta", "text_config.num_hiden_layers", "head_dim"]);
+}
+
+#[test]
+fn yarns_own_factor_multiplies_its_magnitude() {
+    let magnitude = |keys| rope(&model("qwen3", json!({"rope_scaling": yarn(keys)}), 0)).magnitude;
+    assert_eq!(magnitude(json!({"attn_factor": 0.5})), magnitude(json!({})) / 2.0);
+}
+
+#[test]
+fn a_window_is_dropped_only_if_it_holds_the_context_that_is_served() {
+    let has_window = |context| {
+        let graph = model("mistral", json!({"sliding_window": 128, "max_position_embeddings": 128}), context).graph;
+        graph.nodes.iter().any(|node| matches!(node.op, Op::Attention(op) if op.window == Some(128)))
+    };
+    assert_eq!([128, 129].map(has_window), [false, true]);
+}
+
+#[test]
+fn long_rope_has_its_short_factors_up_to_the_original_context() {
+    let scaling = json!({"type": "longrope", "short_factor": vec![2; 48], "long_factor": vec![8; 48]});
+    let phi = |context| model("phi3", json!({"max_position_embeddings": 8192, "rope_scaling": scaling}), context);
+    assert_eq!([4096, 4097].map(|context| rope(&phi(context)).frequencies[0]), [0.5, 0.125]);
+    assert_eq!((phi(0).short_context, phi(0).max_context), (Some(4096), 8192));
+}
+
+#[test]
+fn a_pattern_may_end_as_python_writes_it() {
+    let settings = json!({"quant_method": "fp8", "ignore": [r"re:.*\.1\.mlp\.up_proj\Z"]});
+    let quantization = model("llama", json!({"quantization_config": settings}), 0).quantization.unwrap();
+    let is_packed = |module| quantization.scheme(&format!("model.layers.1.mlp.{module}.weight"), false).is_some();
+    assert_eq!(["up_proj", "up_proj_2"].map(is_packed), [false, true]);
+}
