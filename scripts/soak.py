@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Load a server with good, bad, cancelled and slow requests, and check that it keeps its promises.
+"""Load a server with good, bad, costly, cancelled and slow requests, and check that it keeps its promises.
 
     PLIMSOLL=target/release/plimsoll scripts/soak.py MODEL --seconds 1800 [SERVE FLAGS]
 
-A burst of clients comes first, and then rounds of mixed traffic. After each round the server must hold no KV block
-and no request. Its peak must stay inside its plan, and its memory at rest must not grow. It needs Linux.
+A burst of clients comes first, and then rounds of mixed traffic, in which the helper processes are killed at random.
+Meanwhile a plain request must never wait long, and a structured one must always get the same answer. After each round
+the server must hold no KV block and no request. The peak of all its processes must stay inside its plan, and its memory
+at rest must not grow. It needs Linux.
 """
 
 import argparse
@@ -16,15 +18,19 @@ import random
 import re
 import resource
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import soak_inputs
+from soak_inputs import Json
 
 MIB = 1 << 20
 CONTEXT = 512
@@ -33,8 +39,8 @@ ROUNDS = 12
 GROWTH_BYTES = 2 * MIB
 PATIENCE_SECONDS = 600
 COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 
-Json = dict[str, Any]
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -57,7 +63,7 @@ class Reply:
 def encode(path: str, body: Json | bytes | None = None) -> bytes:
     data = json.dumps(body).encode() if isinstance(body, dict) else body or b""
     method = "GET" if body is None else "POST"
-    return f"{method} {path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    return f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
 
 
 async def receive(reader: asyncio.StreamReader, pause_seconds: float = 0) -> Reply:
@@ -113,9 +119,38 @@ def invalid(rng: random.Random) -> Json | bytes:
     return rng.choice(bodies)
 
 
+class Processes:
+    """The server and its helpers, as the kernel sees them."""
+
+    def __init__(self, server: int) -> None:
+        self.server, self.peak_bytes = server, 0
+        threading.Thread(target=self.watch, daemon=True).start()
+
+    def helpers(self) -> list[int]:
+        """Until a child has its own name, it is a view of its parent's memory."""
+        found = []
+        for path in Path(f"/proc/{self.server}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                children = map(int, path.read_text().split())
+                found += [it for it in children if Path(f"/proc/{it}/cmdline").read_text().startswith("plimsoll-")]
+        return found
+
+    def watch(self) -> None:
+        """This counts the program's pages, which all three share, once for each."""
+        while True:
+            with contextlib.suppress(OSError):
+                self.peak_bytes = max(self.peak_bytes, sum(status(it, "VmHWM") for it in [self.server, *self.helpers()]))
+            time.sleep(0.005)
+
+
+def status(process: int, key: str) -> int:
+    found = re.search(rf"{key}:\s+(\d+) kB", Path(f"/proc/{process}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
 class Soak:
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, port: int, processes: Processes) -> None:
+        self.port, self.processes, self.longest_wait_seconds = port, processes, 0.0
         self.counts: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
@@ -145,12 +180,14 @@ class Soak:
                 await asyncio.sleep(0.05)
             for reply in await replies:
                 check_served(reply, body)
+                require(reply.status == 200, "a burst of short requests waits, and is served")
         print(f"burst: {dict(Counter(reply.status for reply in await replies))}; slowest /health {slowest:.2f} s")
         return slowest
 
     async def client(self, rng: random.Random, until: float) -> None:
+        acts = [self.polite, self.mistaken, self.cancelled, self.slow, self.structured, self.costly, self.templated]
         while time.monotonic() < until:
-            (act,) = rng.choices([self.polite, self.mistaken, self.cancelled, self.slow], [5, 2, 2, 1])
+            (act,) = rng.choices(acts, [20, 8, 8, 4, 8, 1, 1])
             async with self.connect() as connection:
                 await act(rng, *connection)
             self.counts[act.__name__] += 1
@@ -180,6 +217,53 @@ class Soak:
         writer.write(request[cut:])
         check_served(await receive(reader, rng.uniform(0, 1)), body)
 
+    async def structured(self, rng: random.Random, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        constraint = soak_inputs.modest_constraint(rng)
+        body = {"prompt": "a", "max_tokens": 32, "n": rng.choice([1, 1, 4]), "structured_outputs": constraint}
+        writer.write(encode(COMPLETIONS, body))
+        reply = await receive(reader)
+        require(reply.status == 200, f"{body} is served, but got {reply}")
+
+    async def costly(self, rng: random.Random, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        body = {"prompt": "a", "max_tokens": 24, "structured_outputs": soak_inputs.costly_constraint(rng)}
+        writer.write(encode(COMPLETIONS, body))
+        self.check_costly(await receive(reader))
+
+    async def templated(self, rng: random.Random, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        messages, variables = [{"role": "user", "content": "Hello"}], soak_inputs.template_variables(rng)
+        writer.write(encode(CHAT, {"messages": messages, "max_tokens": 4, "chat_template_kwargs": variables}))
+        self.check_costly(await receive(reader))
+
+    def check_costly(self, reply: Reply) -> None:
+        require(reply.status in (200, 400, 429), f"a costly request is served or gets a 4xx, but got {reply}")
+        self.counts["fenced"] += b"--fence-" in reply.body
+
+    async def plain_requests(self, until: float) -> None:
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        while (start := time.monotonic()) < until:
+            reply = await self.ask(CHAT, body)
+            require(reply.status == 200, f"a plain request is served, but got {reply}")
+            self.longest_wait_seconds = max(self.longest_wait_seconds, time.monotonic() - start)
+            await asyncio.sleep(0.1)
+
+    async def seeded_answer(self) -> str:
+        shape = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 99}
+        body = {"prompt": "a", "max_tokens": 48, "seed": 1, "structured_outputs": {"json": shape}}
+        reply = await self.ask(COMPLETIONS, body)
+        require(reply.status == 200, f"a structured request is served, but got {reply}")
+        return str(json.loads(reply.body)["choices"][0]["text"])
+
+    async def same_answers(self, expected: str, until: float) -> None:
+        while time.monotonic() < until:
+            require(await self.seeded_answer() == expected, "a structured answer does not depend on its company")
+
+    async def kill_helpers(self, rng: random.Random, until: float) -> None:
+        while (left := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, rng.uniform(0, 4)))
+            with contextlib.suppress(IndexError, ProcessLookupError):
+                os.kill(rng.choice(self.processes.helpers()), signal.SIGKILL)
+                self.counts["kills"] += 1
+
     async def at_rest(self) -> Json:
         """The ledger, once the server has let go of everything."""
         for _ in range(600):
@@ -195,27 +279,33 @@ class Soak:
 
     async def run(self, options: argparse.Namespace) -> None:
         slowest_seconds, resting = await self.burst(options.clients), []
+        expected, killer = await self.seeded_answer(), random.Random(options.seed)
         for number in range(ROUNDS):
             until = time.monotonic() + options.seconds / ROUNDS
             seeds = (f"{options.seed} {number} {index}" for index in range(options.workers))
-            await asyncio.gather(*(self.client(random.Random(seed), until) for seed in seeds))
+            clients = (self.client(random.Random(seed), until) for seed in seeds)
+            checks = self.plain_requests(until), self.same_answers(expected, until), self.kill_helpers(killer, until)
+            await asyncio.gather(*clients, *checks)
             ledger = await self.at_rest()
             peak, planned = (
-                ledger["measured"]["peak_bytes"],
+                self.processes.peak_bytes,
                 sum(it["total"] for it in [ledger["host"], *ledger["ranks"]]),
             )
-            resting.append(ledger["measured"]["resident_bytes"])
+            resting.append(status(self.processes.server, "RssAnon"))
             figures = f"at rest {resting[-1] / MIB:.1f} MiB, peak {peak / MIB:.1f} of {planned / MIB:.1f} planned"
-            print(f"round {number + 1}: {figures}; {dict(self.counts)}", flush=True)
+            wait = f"longest plain wait {self.longest_wait_seconds:.2f} s"
+            print(f"round {number + 1}: {figures}, {wait}; {dict(self.counts)}", flush=True)
             require(peak <= planned <= options.limit_mib * MIB, "the peak is inside the plan, and that in the limit")
         growth = min(resting[-ROUNDS // 4 :]) - max(resting[: ROUNDS // 2])
         require(growth <= GROWTH_BYTES, f"memory is flat, but it grew by {growth} bytes")
+        require(self.longest_wait_seconds <= options.wait_seconds, "a plain request never waits long")
+        require(self.counts["fenced"] > 0 and self.counts["kills"] > 0, "the soak is long enough to reach the fence")
         require(slowest_seconds <= options.health_seconds, "/health answers in time under a burst")
 
 
 @contextlib.contextmanager
-def serving(arguments: list[str]) -> Iterator[int]:
-    """Gives the port. Afterwards the server must stop cleanly when it is asked to."""
+def serving(arguments: list[str]) -> Iterator[Soak]:
+    """Afterwards the server must stop cleanly when it is asked to."""
     program = shlex.split(os.environ.get("PLIMSOLL", "target/release/plimsoll"))
     with tempfile.NamedTemporaryFile() as log:
         server = subprocess.Popen([*program, "serve", *arguments], stderr=log)
@@ -223,7 +313,7 @@ def serving(arguments: list[str]) -> Iterator[int]:
             while not (found := re.search(r"serving at http://127\.0\.0\.1:(\d+)", Path(log.name).read_text())):
                 require(server.poll() is None, "the server starts")
                 time.sleep(0.1)
-            yield int(found[1])
+            yield Soak(int(found[1]), Processes(server.pid))
             server.terminate()
             require(server.wait(60) == 0, "SIGTERM ends the server cleanly")
         except Exception:
@@ -245,6 +335,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=16, help="clients in the mixed traffic")
     parser.add_argument("--limit-mib", type=int, default=640, help="the server's --memory-limit")
     parser.add_argument("--health-seconds", type=float, default=1, help="the longest that /health may take")
+    parser.add_argument("--wait-seconds", type=float, default=10, help="the longest that a plain request may take")
     options, more = parser.parse_known_args()
     files, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, options.clients + options.workers + 64), files_max))
@@ -252,8 +343,9 @@ def main() -> None:
         f"--port 0 --memory-limit {options.limit_mib}MiB --preallocate --max-model-len {CONTEXT} --disable-access-log"
     )
     try:
-        with serving([options.model, *flags.split(), *more]) as port:
-            asyncio.run(Soak(port).run(options))
+        template = soak_inputs.template(random.Random(options.seed))
+        with serving([options.model, *flags.split(), "--chat-template", template, *more]) as soak:
+            asyncio.run(soak.run(options))
     except (Broken, OSError, EOFError) as error:
         sys.exit(f"FAILED with seed {options.seed}: {error!r}")
     print("passed")

@@ -55,15 +55,16 @@ pub fn physical_bytes() -> u64 {
     pages.max(0) as u64 * page_bytes.max(0) as u64
 }
 
-/// Of this process and its helpers together. Linux only, like the next two.
+/// Of this process and its helpers together, with the code that they share counted once. Linux only, like the next two.
 pub fn resident_bytes(helpers: &[u32]) -> Option<u64> {
-    with_helpers("VmRSS:", helpers)
+    Some(status("self", "VmRSS:")? + helpers_bytes(helpers))
 }
 
-/// The sum of each one's peak. That of a helper that has ended counts only if it was read in time.
+/// A helper keeps its pages until it ends, and then counts only if it was read in time.
 pub fn peak_bytes(helpers: &[u32]) -> Option<u64> {
     static PEAK: AtomicU64 = AtomicU64::new(0);
-    with_helpers("VmHWM:", helpers).map(|bytes| PEAK.fetch_max(bytes, Ordering::Relaxed).max(bytes))
+    let bytes = status("self", "VmHWM:")? + helpers_bytes(helpers);
+    Some(PEAK.fetch_max(bytes, Ordering::Relaxed).max(bytes))
 }
 
 /// What this process has resident, less the pages of the program's own files.
@@ -71,8 +72,8 @@ pub fn anonymous_bytes() -> Option<u64> {
     status("self", "RssAnon:")
 }
 
-fn with_helpers(key: &str, helpers: &[u32]) -> Option<u64> {
-    Some(status("self", key)? + helpers.iter().filter_map(|id| status(&id.to_string(), key)).sum::<u64>())
+fn helpers_bytes(helpers: &[u32]) -> u64 {
+    helpers.iter().filter_map(|id| status(&id.to_string(), "RssAnon:")).sum()
 }
 
 fn status(process: &str, key: &str) -> Option<u64> {

@@ -58,7 +58,7 @@ pub struct LimitFlags {
     #[arg(long, value_name = "N", default_value_t = Caps::DEFAULT.client_time.as_secs() as usize)]
     #[arg(value_parser = count::<86_400>)]
     client_timeout_seconds: usize,
-    /// What rendering one chat template, or compiling one grammar, may take [default: from 4MiB and 9MiB, with L]
+    /// What rendering one chat template, or compiling one grammar, may take [default: from 4MiB and 7MiB, with L]
     #[arg(long, value_name = "SIZE", value_parser = within::<{ 1 << 20 }, { 1 << 34 }>)]
     fence_memory: Option<usize>,
     /// How long each of those, or one token's mask, may take

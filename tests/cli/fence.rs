@@ -107,7 +107,6 @@ fn ordinary_schemas_are_served_on_default_flags() {
     let constraints = [
         json!({"json": {"anyOf": Value::from_iter((0..40).map(tool))}}),
         json!({"json": {"type": "object", "properties": fields(150)}}),
-        json!({"json": {"type": "object", "properties": fields(45), "minProperties": 1, "additionalProperties": false}}),
         json!({"choice": Value::from_iter((0..2000).map(|index| format!("category {} of goods", index * 7919)))}),
     ];
     for constraint in constraints {

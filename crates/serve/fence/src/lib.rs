@@ -55,10 +55,10 @@ pub enum Breach {
 }
 
 impl Allowance {
-    /// The pages of the program and its libraries that a helper touches, and its main thread. An estimate.
-    const PROGRAM_BYTES: u64 = 5 << 20;
+    /// An estimate of a helper's data, main thread and page tables. It shares the program's code with the server.
+    const PROGRAM_BYTES: u64 = 2 << 20;
 
-    /// The most that the helper's process has resident.
+    /// The most that the helper adds to the server's memory.
     pub fn resident_bytes(&self) -> u64 {
         self.heap_bytes.saturating_add(Self::PROGRAM_BYTES + self.lanes as u64 * self.stack_bytes)
     }

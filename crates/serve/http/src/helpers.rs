@@ -16,9 +16,11 @@ pub(crate) const TEXT_LANES: usize = 2;
 /// One for quick masks, one for slow ones, and one for a grammar that may never end.
 pub(crate) const GRAMMAR_LANES: usize = 3;
 
+const STACK_BYTES: u64 = 512 * KIB;
+
 /// For each token of the vocabulary: what the tries keep, and the peak while they are built.
 const TRIE_BYTES: u64 = 64;
-const TRIE_BUILD_BYTES: u64 = 208;
+const TRIE_BUILD_BYTES: u64 = 224;
 /// What a parser typically keeps for each token that it has read.
 const CHART_BYTES: u64 = 128;
 
@@ -54,19 +56,21 @@ pub(crate) fn grammar_cache_bytes(limits: &Limits) -> u64 {
 fn text_allowance(limits: &Limits) -> Allowance {
     let call_bytes = limits.caps.fence_bytes.unwrap_or(2 * MIB + 6 * limits.body_bytes() as u64);
     let (heap_bytes, call_time) = (with_slack(call_bytes), limits.caps.fence_time);
-    Allowance { heap_bytes, call_bytes, call_time, lanes: TEXT_LANES, stack_bytes: 512 * KIB }
+    Allowance { heap_bytes, call_bytes, call_time, lanes: TEXT_LANES, stack_bytes: STACK_BYTES }
 }
 
 fn grammar_allowance(limits: &Limits) -> Allowance {
     let (call_bytes, vocab) = (grammar_call_bytes(limits), limits.vocab as u64);
     let serving = with_slack(call_bytes).saturating_add(grammar_cache_bytes(limits)).saturating_add(TRIE_BYTES * vocab);
     let (heap_bytes, call_time) = (serving.max(with_slack(TRIE_BUILD_BYTES * vocab)), limits.caps.fence_time);
-    Allowance { heap_bytes, call_bytes, call_time, lanes: GRAMMAR_LANES, stack_bytes: MIB }
+    // llguidance recurses as deep as a grammar's rules refer to each other.
+    let stack_bytes = (call_bytes / 16).max(STACK_BYTES);
+    Allowance { heap_bytes, call_bytes, call_time, lanes: GRAMMAR_LANES, stack_bytes }
 }
 
 /// Reading a whole output again is one call. A large model's server has room to match.
 fn grammar_call_bytes(limits: &Limits) -> u64 {
-    let default = 8 * MIB + 2 * CHART_BYTES * limits.max_model_len as u64 + limits.weight_bytes / 256;
+    let default = 6 * MIB + 2 * CHART_BYTES * limits.max_model_len as u64 + limits.weight_bytes / 256;
     limits.caps.fence_bytes.unwrap_or(default)
 }
 
