@@ -139,7 +139,9 @@ class Processes:
         """This counts the program's pages, which all three share, once for each."""
         while True:
             with contextlib.suppress(OSError):
-                self.peak_bytes = max(self.peak_bytes, sum(status(it, "VmHWM") for it in [self.server, *self.helpers()]))
+                self.peak_bytes = max(
+                    self.peak_bytes, sum(status(it, "VmHWM") for it in [self.server, *self.helpers()])
+                )
             time.sleep(0.005)
 
 
