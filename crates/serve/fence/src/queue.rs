@@ -114,7 +114,7 @@ impl<T> Queue<T> {
         let oldest = candidates.next()?;
         let takes_newest = !self.took_newest && now - self.waiting[oldest].0.since >= STUCK;
         let index = if takes_newest {
-            candidates.last().unwrap_or(oldest)
+            candidates.filter(|&index| self.waiting[index].0.interruptions == 0).last().unwrap_or(oldest)
         } else {
             drop(candidates);
             oldest

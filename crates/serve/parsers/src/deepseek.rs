@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::format::{FENCE, FENCE_END};
+use crate::markers::{FENCE, FENCE_END};
 
 pub const CALLS: &str = "<｜tool▁calls▁begin｜>";
 pub const CALL: &str = "<｜tool▁call▁begin｜>";

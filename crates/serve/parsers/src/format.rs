@@ -1,21 +1,12 @@
 //! The formats: their names, their markers, and how a chat template gives them away.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::markers::*;
 use crate::{deepseek, gemma, harmony, xml};
 
-pub(crate) const TOOL_CALL: &str = "<tool_call>";
-pub(crate) const TOOL_CALL_END: &str = "</tool_call>";
-pub(crate) const FENCE: &str = "```json";
-pub(crate) const FENCE_END: &str = "```";
-pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
-pub(crate) const MISTRAL_ID: &str = "[CALL_ID]";
-pub(crate) const INKLING_THINKING: &str = "<|content_thinking|>";
-pub(crate) const INKLING_TEXT: &str = "<|content_text|>";
-pub(crate) const INKLING_CALL: &str = "<|content_invoke_tool_json|>";
-pub(crate) const INKLING_END: &str = "<|end_message|>";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToolFormat {
     /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`
     Hermes,
@@ -104,6 +95,11 @@ impl ToolFormat {
         }
     }
 
+    /// Whether JSON at the start of an answer may be a call, without any marker.
+    pub fn may_be_bare(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Granite)
+    }
+
     /// Tokens that end the model's turn, although some checkpoints do not list them.
     pub fn stop_tokens(self) -> &'static [&'static str] {
         match self {
@@ -131,8 +127,8 @@ impl ToolFormat {
             (&[deepseek::CALL], Self::DeepSeek { fenced: false }),
             (&[INKLING_CALL], Self::Inkling),
             (&[xml::FUNCTION, "<parameter="], Self::QwenXml),
-            (&["[TOOL_CALLS]"], Self::Mistral),
-            (&["<|tool_call|>"], Self::Granite),
+            (&[MISTRAL_CALLS], Self::Mistral),
+            (&[GRANITE_CALLS], Self::Granite),
             (&[TOOL_CALL, "\"arguments"], Self::Hermes),
             (&["<|start_header_id|>", "ipython"], Self::Llama3),
         ];
@@ -175,6 +171,11 @@ impl ReasoningFormat {
         if self == Self::Harmony { harmony::END } else { self.markers()[1] }
     }
 
+    /// The marker that ends one thought. An answer need not come next.
+    pub fn end_of_thought(self) -> &'static str {
+        if self == Self::Inkling { INKLING_END } else { self.closer() }
+    }
+
     pub(crate) fn markers(self) -> &'static [&'static str] {
         match self {
             Self::Think => &["<think>", "</think>"],
@@ -187,7 +188,7 @@ impl ReasoningFormat {
                 INKLING_TEXT,
                 INKLING_CALL,
                 INKLING_END,
-                "<|message_model|>",
+                INKLING_MODEL,
                 "<|content_model_end_sampling|>",
             ],
         }
@@ -200,9 +201,9 @@ impl Calls {
             Self::Free(ToolFormat::Hermes) => &[TOOL_CALL],
             // These models sometimes forget the outer tag.
             Self::Free(ToolFormat::QwenXml) => &[TOOL_CALL, xml::FUNCTION],
-            Self::Free(ToolFormat::Llama3) => &["<|python_tag|>"],
-            Self::Free(ToolFormat::Mistral) => &["[TOOL_CALLS]"],
-            Self::Free(ToolFormat::Granite) => &["<|tool_call|>", TOOL_CALL],
+            Self::Free(ToolFormat::Llama3) => &[PYTHON_TAG],
+            Self::Free(ToolFormat::Mistral) => &[MISTRAL_CALLS],
+            Self::Free(ToolFormat::Granite) => &[GRANITE_CALLS, TOOL_CALL],
             Self::Free(ToolFormat::Inkling) => &[INKLING_CALL],
             Self::Free(ToolFormat::Harmony) => &[harmony::CALL],
             Self::Free(ToolFormat::Gemma) => &[gemma::CALL],
@@ -233,7 +234,7 @@ impl Calls {
 
     /// Whether JSON at the start of an answer may be a call, without any marker.
     pub(crate) fn may_be_bare(self) -> bool {
-        matches!(self, Self::Free(ToolFormat::Llama3 | ToolFormat::Granite) | Self::List | Self::Arguments)
+        if let Self::Free(format) = self { format.may_be_bare() } else { true }
     }
 
     pub(crate) fn markers(self) -> impl Iterator<Item = &'static str> {

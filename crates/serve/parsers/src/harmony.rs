@@ -3,9 +3,9 @@
 use crate::{Calls, Syntax};
 
 pub(crate) const START: &str = "<|start|>";
-pub(crate) const CHANNEL: &str = "<|channel|>";
-pub(crate) const CONSTRAIN: &str = "<|constrain|>";
-pub(crate) const MESSAGE: &str = "<|message|>";
+pub const CHANNEL: &str = "<|channel|>";
+pub const CONSTRAIN: &str = "<|constrain|>";
+pub const MESSAGE: &str = "<|message|>";
 pub(crate) const END: &str = "<|end|>";
 pub(crate) const CALL_END: &str = "<|call|>";
 pub(crate) const RETURN: &str = "<|return|>";

@@ -7,18 +7,19 @@
 
 mod argument;
 mod calls;
-mod deepseek;
+pub mod deepseek;
 mod envelope;
 mod format;
-mod gemma;
+pub mod gemma;
 pub mod harmony;
 mod json;
 mod lead;
+pub mod markers;
 mod output;
 mod reasoning;
 mod scanner;
 mod tool;
-mod xml;
+pub mod xml;
 
 pub use self::argument::Argument;
 use self::calls::Finder;

@@ -1,7 +1,7 @@
 //! The first stage: thoughts apart from the answer.
 
-use crate::format::{INKLING_CALL, INKLING_END, INKLING_TEXT, INKLING_THINKING};
 use crate::harmony::{self, Body};
+use crate::markers::{INKLING_CALL, INKLING_END, INKLING_TEXT, INKLING_THINKING};
 use crate::scanner::{Scan, Scanner};
 use crate::{ReasoningFormat, Syntax};
 

@@ -5,15 +5,15 @@ use serde_json::Value;
 
 use crate::Tool;
 use crate::envelope::NAME_BYTES;
-use crate::format::{TOOL_CALL, TOOL_CALL_END};
 use crate::json::{self, Done, Event, Reader};
+use crate::markers::{TOOL_CALL, TOOL_CALL_END};
 use crate::output::Output;
 use crate::tool::Types;
 
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
-const PARAMETER: &str = "<parameter=";
-const PARAMETER_END: &str = "</parameter>";
+pub const PARAMETER: &str = "<parameter=";
+pub const PARAMETER_END: &str = "</parameter>";
 /// What may follow a function's opening tag.
 pub const BODY_STARTS: [&str; 3] = [PARAMETER, FUNCTION_END, TOOL_CALL_END];
 
@@ -22,7 +22,7 @@ const HELD_BYTES: usize = NAME_BYTES + 64;
 
 /// Reads what is inside a function's tags.
 #[derive(Clone, Default)]
-pub struct Parameters {
+pub(crate) struct Parameters {
     /// Text that may be tags.
     tail: String,
     value: Option<Parameter>,

@@ -55,7 +55,7 @@ impl Cache {
             (Some(entry), _) => entry,
             (None, None) => return Ok(None),
             (None, Some(recipe)) => {
-                let recipe = serde_json::from_slice(recipe).map_err(|error| format!("cannot be read: {error}"))?;
+                let recipe = postcard::from_bytes(recipe).expect("the server sends recipes");
                 Entry { key, start: Follower::compile(recipe, &self.vocabulary)?, slots: HashMap::new(), bytes: 0 }
             }
         };

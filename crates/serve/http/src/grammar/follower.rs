@@ -9,93 +9,225 @@ use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::earley::{BiasComputer, Parser};
 use llguidance::toktrie::{INVALID_TOKEN, SimpleVob};
 
+use super::calls::{self, ANSWER, BARE, CallGrammar, FIRST_OPENER};
 use super::protocol::Recipe;
-use super::source::to_lark;
+use super::source::{Lark, to_lark};
+use super::thinking::Meter;
 use super::trigger::Trigger;
+use super::unique::UniqueItems;
 use super::vocabulary::Vocabulary;
 
 /// Clones share a lexer, so what one output teaches it speeds up the others.
 #[derive(Clone)]
 pub struct Follower {
-    parser: Parser,
-    /// Until it fires.
-    trigger: Option<Trigger>,
-    bridge: Arc<[u32]>,
-    /// Tokens of the bridge so far.
-    bridged: usize,
-    stop_tokens: Arc<[u32]>,
+    rules: Arc<Rules>,
+    stage: Stage,
+    /// `None` where only the reasoning is limited.
+    parser: Option<Parser>,
+    /// Each starts a call, wherever the output is free.
+    openers: Vec<Trigger>,
+    meter: Option<Meter>,
+    unique: Option<UniqueItems>,
+}
+
+struct Rules {
+    bridge: Vec<u32>,
+    stop_tokens: Vec<u32>,
+    has_shape: bool,
+    /// The grammar is one of `calls`.
+    has_entrances: bool,
+    may_call_bare: bool,
+}
+
+#[derive(Clone)]
+enum Stage {
+    /// Free, until this text.
+    Waiting(Trigger),
+    /// After this many tokens of the bridge.
+    Bridge(usize),
+    /// Free. So far the answer is blank, or not.
+    Free {
+        is_blank: bool,
+    },
+    Parsing,
 }
 
 impl Follower {
     /// Before the first token.
-    pub fn compile(
-        Recipe { shape, after, bridge, stop_tokens }: Recipe,
-        vocabulary: &Vocabulary,
-    ) -> Result<Self, String> {
-        // llguidance's own limits count the work that its caches have not saved, so they would make an output depend on
-        // its company. The fence bounds the work instead.
-        let unlimited = u32::MAX as usize;
-        let limits = ParserLimits {
-            max_items_in_row: unlimited,
-            initial_lexer_fuel: unlimited as u64,
-            step_lexer_fuel: unlimited as u64,
-            step_max_items: unlimited,
-            max_lexer_states: unlimited,
-            max_grammar_size: unlimited,
-            precompute_large_lexemes: false,
-            verbose_errors: false,
+    pub fn compile(recipe: Recipe, vocabulary: &Vocabulary) -> Result<Self, String> {
+        let Recipe { shape, calls, after, bridge, budget, stop_tokens } = recipe;
+        let (has_shape, has_entrances) = (shape.is_some(), calls.is_some());
+        let (answer, unique) = shape.map(to_lark).transpose()?.map(|Lark { text, unique }| (text, unique)).unzip();
+        let (lark, openers) = match &calls {
+            Some(rules) => {
+                let answer = answer.as_deref().and_then(|lark| lark.strip_prefix("start: ")).map(str::to_owned);
+                let CallGrammar { lark, openers } = calls::grammar(rules, answer, after.is_some(), vocabulary)?;
+                (Some(lark), openers)
+            }
+            None => (answer, Vec::new()),
         };
-        let tokens = vocabulary.tokens();
-        let mut parser = GrammarInit::Serialized(TopLevelGrammar::from_lark(to_lark(shape)?))
-            .to_cgrammar(Some(tokens.clone()), &mut Logger::new(0, 0), limits.clone(), Vocabulary::extra_lexemes())
-            .and_then(|grammar| Parser::new(tokens, grammar, limits, Arc::default()))
-            .map_err(|error| format!("cannot be compiled: {}", cause(&format!("{error:#}"))))?;
-        allowed(&mut parser, vocabulary, &stop_tokens)?;
-        let (bridge, stop_tokens) = (bridge.into(), stop_tokens.into());
-        Ok(Self { parser, trigger: after.map(Trigger::new), bridge, bridged: 0, stop_tokens })
+        let mut parser = lark.map(|lark| parser(lark, vocabulary)).transpose()?;
+        if let Some(parser) = parser.as_mut().filter(|_| !has_entrances) {
+            allowed(parser, vocabulary, &stop_tokens)?;
+        }
+        let may_call_bare = calls.is_some_and(|rules| rules.format.may_be_bare());
+        let mut follower = Self {
+            rules: Arc::new(Rules { bridge, stop_tokens, has_shape, has_entrances, may_call_bare }),
+            stage: Stage::Parsing,
+            parser,
+            openers: openers.into_iter().map(|opener| Trigger::new(opener.to_owned())).collect(),
+            meter: budget.map(|(budget, closing)| Meter::new(budget, closing)),
+            unique: unique.flatten(),
+        };
+        match after {
+            Some(text) => follower.stage = Stage::Waiting(Trigger::new(text)),
+            None => follower.cross_bridge(0)?,
+        }
+        Ok(follower)
     }
 
     /// The tokens that may come next.
     pub fn mask(&mut self, vocabulary: &Vocabulary) -> Result<SimpleVob, String> {
-        match (&self.trigger, self.bridge.get(self.bridged)) {
-            (Some(trigger), _) => Ok(while_waiting(trigger, vocabulary, &self.stop_tokens)),
-            (None, Some(&token)) => Ok(vocabulary.trie().singleton_token_set(token)),
-            (None, None) => allowed(&mut self.parser, vocabulary, &self.stop_tokens),
+        let (trie, rules) = (vocabulary.trie(), self.rules.clone());
+        let mut tokens = match (&self.stage, self.meter.as_ref().and_then(Meter::forced_token)) {
+            (&Stage::Bridge(crossed), _) => return Ok(trie.singleton_token_set(rules.bridge[crossed])),
+            (Stage::Waiting(_) | Stage::Free { .. }, Some(token)) => return Ok(trie.singleton_token_set(token)),
+            (Stage::Waiting(_) | Stage::Free { .. }, None) => self.free_tokens(vocabulary),
+            (Stage::Parsing, _) => allowed(self.parser(), vocabulary, &rules.stop_tokens)?,
+        };
+        if let Some(unique) = self.unique.as_ref().filter(|unique| unique.is_in_set()) {
+            for token in tokens.clone().iter().filter(|&token| unique.rules_out(vocabulary.spelling(token))) {
+                tokens.disallow_token(token);
+            }
+            if tokens.is_zero() {
+                return Err(
+                    "has `uniqueItems`, and the list can go on only with an item that it has already".to_owned()
+                );
+            }
         }
+        Ok(tokens)
     }
 
     pub fn read(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<(), String> {
-        let Some(trigger) = &mut self.trigger else {
-            if self.bridged < self.bridge.len() {
-                self.bridged += 1;
-                return Ok(());
-            }
-            return self.parse(&vocabulary.trie().decode_raw(&[token]), token);
+        let spelling = vocabulary.spelling(token);
+        if let Some(meter) = &mut self.meter {
+            meter.read(token, spelling);
+        }
+        match self.stage {
+            Stage::Parsing => self.parse(&vocabulary.trie().decode_raw(&[token]), token),
+            Stage::Bridge(crossed) => self.cross_bridge(crossed + 1),
+            Stage::Waiting(_) | Stage::Free { .. } => self.read_free(spelling),
+        }
+    }
+
+    /// A token that ends the free text and goes on must go on as the grammar allows.
+    fn free_tokens(&self, vocabulary: &Vocabulary) -> SimpleVob {
+        let waited = if let Stage::Waiting(trigger) = &self.stage { Some(trigger) } else { None };
+        let under_way = Vec::from_iter(self.openers.iter().chain(waited).filter(|trigger| trigger.is_under_way()));
+        let may_be_bare = self.rules.may_call_bare && matches!(self.stage, Stage::Free { is_blank: true });
+        let goes_on = |token: &[u8]| {
+            (may_be_bare && starts_bare_call(token)) || under_way.iter().any(|trigger| trigger.is_overshot_by(token))
         };
-        let Some(rest) = trigger.push(vocabulary.spelling(token)) else { return Ok(()) };
-        self.trigger = None;
-        if rest.is_empty() || !self.bridge.is_empty() { Ok(()) } else { self.parse(rest, INVALID_TOKEN) }
+        let mut tokens = match may_be_bare || !under_way.is_empty() {
+            true => vocabulary.select(|token| !goes_on(token) || self.takes_overshoot(token)),
+            false => SimpleVob::alloc_ones(vocabulary.trie().vocab_size()),
+        };
+        // An output that ended here would have no answer.
+        if self.rules.has_shape {
+            for &token in &self.rules.stop_tokens {
+                tokens.disallow_token(token);
+            }
+        }
+        tokens
+    }
+
+    fn takes_overshoot(&self, spelling: &[u8]) -> bool {
+        let mut trial = self.clone();
+        trial.read_free(spelling).is_ok() && !matches!(trial.stage, Stage::Bridge(_))
+    }
+
+    fn read_free(&mut self, spelling: &[u8]) -> Result<(), String> {
+        let fired = (FIRST_OPENER..).zip(&mut self.openers).filter_map(|(digit, it)| Some((digit, it.push(spelling)?)));
+        if let Some((digit, rest)) = fired.max_by_key(|(_, rest)| rest.len()) {
+            return self.enter(digit, rest);
+        }
+        match &mut self.stage {
+            Stage::Waiting(trigger) => {
+                let Some(rest) = trigger.push(spelling) else { return Ok(()) };
+                self.cross_bridge(0)?;
+                match self.stage {
+                    Stage::Parsing if !rest.is_empty() => self.parse(rest, INVALID_TOKEN),
+                    _ => Ok(()),
+                }
+            }
+            Stage::Free { is_blank: true } if self.rules.may_call_bare && starts_bare_call(spelling) => {
+                self.enter(BARE, spelling)
+            }
+            Stage::Free { is_blank } => {
+                *is_blank &= spelling.trim_ascii().is_empty();
+                Ok(())
+            }
+            Stage::Bridge(_) | Stage::Parsing => unreachable!("the output is free"),
+        }
+    }
+
+    /// Stands after that many tokens of the bridge, and at its end starts the answer.
+    fn cross_bridge(&mut self, crossed: usize) -> Result<(), String> {
+        self.stage = match *self.rules {
+            _ if crossed < self.rules.bridge.len() => Stage::Bridge(crossed),
+            Rules { has_shape: false, .. } => Stage::Free { is_blank: true },
+            Rules { has_entrances: false, .. } => Stage::Parsing,
+            _ => return self.enter(ANSWER, &[]),
+        };
+        Ok(())
+    }
+
+    fn enter(&mut self, entrance: u8, rest: &[u8]) -> Result<(), String> {
+        self.stage = Stage::Parsing;
+        self.unique.take_if(|_| entrance != ANSWER);
+        self.parse(&[&[entrance], rest].concat(), INVALID_TOKEN)
     }
 
     fn parse(&mut self, bytes: &[u8], token: u32) -> Result<(), String> {
-        match self.parser.apply_token(bytes, token) {
+        if let Some(unique) = &mut self.unique {
+            unique.read(bytes);
+        }
+        match self.parser().apply_token(bytes, token) {
             Ok(0) => Ok(()),
             Ok(_) => Err("has a rule with `stop=`, which would take back text; use `suffix=`".to_owned()),
             Err(error) => Err(format!("cannot be followed: {error}")),
         }
     }
+
+    fn parser(&mut self) -> &mut Parser {
+        self.parser.as_mut().expect("only a shape or a call leads to parsing")
+    }
 }
 
-/// An output that ended here would have no answer.
-fn while_waiting(trigger: &Trigger, vocabulary: &Vocabulary, stop_tokens: &[u32]) -> SimpleVob {
-    let mut tokens = match trigger.is_under_way() {
-        true => vocabulary.select(|token| !trigger.is_overshot_by(token)),
-        false => SimpleVob::alloc_ones(vocabulary.trie().vocab_size()),
+fn parser(lark: String, vocabulary: &Vocabulary) -> Result<Parser, String> {
+    // llguidance's own limits count the work that its caches have not saved, so they would make an output depend on its
+    // company. The fence bounds the work instead.
+    let unlimited = u32::MAX as usize;
+    let limits = ParserLimits {
+        max_items_in_row: unlimited,
+        initial_lexer_fuel: unlimited as u64,
+        step_lexer_fuel: unlimited as u64,
+        step_max_items: unlimited,
+        max_lexer_states: unlimited,
+        max_grammar_size: unlimited,
+        precompute_large_lexemes: false,
+        verbose_errors: false,
     };
-    for &token in stop_tokens {
-        tokens.disallow_token(token);
-    }
-    tokens
+    let tokens = vocabulary.tokens();
+    GrammarInit::Serialized(TopLevelGrammar::from_lark(lark))
+        .to_cgrammar(Some(tokens.clone()), &mut Logger::new(0, 0), limits.clone(), Vocabulary::extra_lexemes())
+        .and_then(|grammar| Parser::new(tokens, grammar, limits, Arc::default()))
+        .map_err(|error| format!("cannot be compiled: {}", cause(&format!("{error:#}"))))
+}
+
+/// In formats whose calls need no opener, any answer that starts like JSON is read as one.
+fn starts_bare_call(token: &[u8]) -> bool {
+    matches!(token.trim_ascii_start().first(), Some(b'{' | b'['))
 }
 
 fn allowed(parser: &mut Parser, vocabulary: &Vocabulary, stop_tokens: &[u32]) -> Result<SimpleVob, String> {

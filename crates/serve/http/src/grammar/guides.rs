@@ -80,7 +80,7 @@ enum Fault {
 
 impl Source {
     pub(super) fn new(field: &'static str, recipe: &Recipe) -> Self {
-        Self { field, recipe: serde_json::to_vec(recipe).expect("a recipe is JSON").into() }
+        Self { field, recipe: encode(recipe).into() }
     }
 
     /// The most that the server holds for it, and for the guides and masks of these requests.

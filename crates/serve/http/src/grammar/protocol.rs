@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Shape;
+use super::{CallRules, Shape, ThinkingBudget};
 
 /// The helper's first message.
 #[derive(Serialize, Deserialize)]
@@ -13,13 +13,16 @@ pub struct Setup<'a> {
     pub tokens: Vec<(&'a [u8], bool)>,
 }
 
-/// All that a grammar's masks depend on. It travels as JSON, since it may hold a schema.
+/// All that a grammar's masks depend on.
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
-    pub shape: Shape,
+    pub shape: Option<Shape>,
+    pub calls: Option<CallRules>,
     pub after: Option<String>,
     /// The tokens between `after` and the shape.
     pub bridge: Vec<u32>,
+    /// With the tokens of its closer.
+    pub budget: Option<(ThinkingBudget, Vec<u32>)>,
     pub stop_tokens: Vec<u32>,
 }
 

@@ -3,16 +3,25 @@
 use llguidance::regex_to_lark;
 use serde_json::{Deserializer, Value, json};
 
-use super::{Shape, gbnf};
+use super::schema::simplify;
+use super::unique::UniqueItems;
+use super::{Shape, calls, gbnf};
 
 /// Between two JSON tokens: a space, or a new line and its indent. Left free, a model may write blanks for ever.
 const WHITESPACE: &str = r" |\n[ \t]{0,20}";
 
+/// Its first rule is `start`.
+pub struct Lark {
+    pub text: String,
+    /// What a schema asks for beyond that.
+    pub unique: Option<UniqueItems>,
+}
+
 /// An error continues a sentence that starts with the field's name.
-pub fn to_lark(shape: Shape) -> Result<String, String> {
-    match shape {
-        Shape::Json(Value::String(json)) => to_lark(Shape::Json(serde_json::from_str(&json).map_err(bad_schema)?)),
-        Shape::Json(schema) => Ok(format!("start: {}", embedded(schema)?)),
+pub fn to_lark(shape: Shape) -> Result<Lark, String> {
+    let text = match shape {
+        Shape::Json(json) => return schema_to_lark(serde_json::from_str(&json).map_err(bad_schema)?),
+        Shape::Calls { functions, parallel } => return schema_to_lark(calls::list_schema(&functions, parallel)?),
         Shape::Regex(regex) if regex.is_empty() => Ok(r#"start: """#.to_owned()),
         Shape::Regex(regex) => Ok(format!("start: /{}/", regex_to_lark(&regex, "dw"))),
         Shape::Choice(choices) if choices.is_empty() => Err("must have at least one choice".to_owned()),
@@ -22,11 +31,18 @@ pub fn to_lark(shape: Shape) -> Result<String, String> {
         }
         Shape::Grammar(text) if gbnf::is_gbnf(&text) => gbnf::to_lark(&text),
         Shape::Grammar(text) => with_our_options(&text),
-    }
+    };
+    Ok(Lark { text: text?, unique: None })
+}
+
+fn schema_to_lark(mut schema: Value) -> Result<Lark, String> {
+    let unique = UniqueItems::of(&mut schema);
+    simplify(&mut schema, true);
+    Ok(Lark { text: format!("start: {}", embedded(schema)?), unique })
 }
 
 /// A schema inside Lark. Our options replace any that it brings.
-fn embedded(schema: Value) -> Result<String, String> {
+pub fn embedded(schema: Value) -> Result<String, String> {
     let mut schema = match schema {
         Value::Bool(true) => json!({}),
         Value::Object(_) => schema,
@@ -42,7 +58,9 @@ fn with_our_options(mut rest: &str) -> Result<String, String> {
     while let Some(first) = rest.chars().next() {
         if let Some(json) = rest.strip_prefix("%json") {
             let mut values = Deserializer::from_str(json).into_iter();
-            lark += &embedded(values.next().ok_or("has a %json without a schema")?.map_err(bad_schema)?)?;
+            let mut schema = values.next().ok_or("has a %json without a schema")?.map_err(bad_schema)?;
+            simplify(&mut schema, false);
+            lark += &embedded(schema)?;
             rest = &json[values.byte_offset()..];
             continue;
         }
@@ -59,7 +77,7 @@ fn with_our_options(mut rest: &str) -> Result<String, String> {
     Ok(lark)
 }
 
-fn bad_schema(error: serde_json::Error) -> String {
+pub fn bad_schema(error: serde_json::Error) -> String {
     format!("has a schema that is not JSON: {error}")
 }
 

@@ -47,6 +47,10 @@ impl Vocabulary {
         tokens
     }
 
+    pub(super) fn special_token(&self, spelling: &str) -> Option<u32> {
+        self.trie().get_special_token(spelling)
+    }
+
     /// The text of any token, special or not.
     pub(super) fn spelling(&self, token: u32) -> &[u8] {
         let word = self.trie().token(token);

@@ -5,7 +5,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -101,15 +101,9 @@ async fn exchange(
         Poll::Pending if progress.get() == Phase::Sent => Poll::Ready(None),
         poll => poll.map(Some),
     });
-    tokio::select! {
-        ended = pin!(rested) => match ended {
-            Some(outcome) => outcome.map(|()| Next::Close),
-            None => Ok(if connection.into_parts().read_buf.is_empty() { Next::Rest } else { Next::Close }),
-        },
-        _ = state.closed() => {
-            Pin::new(&mut connection).graceful_shutdown();
-            connection.await.map(|()| Next::Close)
-        }
+    match rested.await {
+        Some(outcome) => outcome.map(|()| Next::Close),
+        None => Ok(if connection.into_parts().read_buf.is_empty() { Next::Rest } else { Next::Close }),
     }
 }
 

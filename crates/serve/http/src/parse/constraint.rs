@@ -2,7 +2,6 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::body::{is_set, members};
@@ -102,7 +101,12 @@ pub fn add_format(only: &mut Option<Constraint>, name: Name, format: Option<Resp
         (FormatType::JsonObject, None) => Some(Shape::Json(ANY_OBJECT.into())),
         (FormatType::JsonSchema, None) => return Err(ApiError::field(name, "needs a `schema`")),
     };
-    add(only, name, shape)
+    let is_format = shape.is_some();
+    add(only, name, shape)?;
+    if let Some(constraint) = only {
+        constraint.allows_calls |= is_format;
+    }
+    Ok(())
 }
 
 fn add(only: &mut Option<Constraint>, name: Name, shape: Option<Shape>) -> Result<(), ApiError> {
@@ -116,5 +120,5 @@ fn add(only: &mut Option<Constraint>, name: Name, shape: Option<Shape>) -> Resul
 
 /// A schema, or a string that holds one. It stays text, since only the grammar's compiler needs its tree.
 fn schema(json: &RawValue) -> Shape {
-    Shape::Json(Value::String(serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned())))
+    Shape::Json(serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned()))
 }

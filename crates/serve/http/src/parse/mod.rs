@@ -10,6 +10,7 @@ mod client_tools;
 mod completions;
 mod constraint;
 mod field;
+mod guidance;
 mod history;
 mod job;
 mod lookup;
@@ -55,7 +56,6 @@ const UNSUPPORTED_FIELDS: &[&str] = &[
     "prompt_embeds",
     "structural_tag",
     "suffix",
-    "thinking_token_budget",
     "truncate_prompt_tokens",
     "web_search_options",
 ];

@@ -8,9 +8,10 @@ use super::body::Body;
 use super::field::Name;
 use super::request::Conversation;
 use super::thinking::{self, Outlook};
+use super::tools::ToolChoice;
 use super::variables::Variables;
-use super::{history, prompt, quirks};
-use crate::grammar::{Constraint, Shape};
+use super::{guidance, history, prompt, quirks};
+use crate::grammar::Constraint;
 use crate::text::RenderError;
 use crate::{ApiError, Config, Text};
 
@@ -54,11 +55,8 @@ pub fn chat(
     // A model that makes several calls all the same has them all delivered.
     let parallel_calls = tools.parallel;
     tools.parallel &= !capabilities.takes_one_call;
-    let forced = tools.forced_schema(body)?;
-    let is_forced_call = forced.is_some();
-    if let Some(schema) = forced {
-        *constraint = Some(Constraint::new("tools", Shape::Json(schema.into())));
-    }
+    guidance::add_calls(constraint, &tools, format, body)?;
+    let is_forced_call = matches!(tools.choice, ToolChoice::Required | ToolChoice::Named(_));
     let (calls, callable) = (tools.calls(format), tools.callable(body)?);
     let function = tools.named().map(str::to_owned);
 
@@ -95,13 +93,16 @@ pub fn chat(
             thinking::skip(&mut prompt, format);
         }
         match constraint {
-            Some(constraint) if opens_answer => {
+            Some(constraint) if opens_answer && constraint.shape.is_some() => {
                 let outlook =
                     Outlook { format, capabilities, may_think, is_forced_call, function: function.as_deref() };
                 outlook.settle(&mut prompt, constraint);
             }
             Some(constraint) => constraint.after = is_reasoning(&prompt).then(|| format.closer().to_owned()),
             None => {}
+        }
+        if let Some(budget) = conversation.thinking_budget {
+            guidance::add_budget(constraint, budget, format, is_reasoning(&prompt));
         }
     }
     let starts_in_reasoning = is_reasoning(&prompt);

@@ -81,6 +81,11 @@ impl Outlook<'_> {
             // After its thoughts the model might open a call of its own instead of a text.
             ReasoningFormat::Inkling if self.is_forced_call => (closer.into(), false),
             ReasoningFormat::Inkling => (String::new(), true),
+            // The model chooses between the channels of an answer and of a call.
+            ReasoningFormat::Harmony if constraint.calls.is_some() => {
+                constraint.bridge = [if self.may_think { harmony::ROLE } else { "" }, harmony::CHANNEL].concat();
+                (if self.may_think { opener.into() } else { String::new() }, self.may_think)
+            }
             ReasoningFormat::Harmony if !self.may_think => (harmony::header(self.function), false),
             ReasoningFormat::Harmony => {
                 constraint.bridge = harmony::ROLE.to_owned() + &harmony::header(self.function);

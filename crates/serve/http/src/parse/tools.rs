@@ -127,53 +127,12 @@ impl Tools {
         self.allowed().first().filter(|_| matches!(self.choice, ToolChoice::Named(_))).map(|function| &*function.name)
     }
 
-    /// The schema of an answer that must be a call.
-    pub fn forced_schema(&self, body: &Body) -> Result<Option<String>, ApiError> {
-        Ok(match self.choice {
-            ToolChoice::None | ToolChoice::Auto => None,
-            ToolChoice::Named(index) => Some(self.declared[index].arguments_schema(body)?.to_string()),
-            ToolChoice::Required => Some(self.list_schema(body)?),
-        })
-    }
-
     fn allowed(&self) -> &[Function] {
         match self.choice {
             ToolChoice::None => &[],
             ToolChoice::Named(index) => &self.declared[index..=index],
             ToolChoice::Auto | ToolChoice::Required => &self.declared,
         }
-    }
-
-    /// Only one function's schema is a tree at a time.
-    fn list_schema(&self, body: &Body) -> Result<String, ApiError> {
-        #[derive(Serialize)]
-        #[serde(tag = "type", rename = "array", rename_all = "camelCase")]
-        struct CallList {
-            min_items: usize,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            max_items: Option<usize>,
-            items: Alternatives,
-        }
-        #[derive(Serialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Alternatives {
-            any_of: Vec<Box<RawValue>>,
-        }
-        let mut any_of = Vec::new();
-        for (index, function) in self.declared.iter().enumerate() {
-            let mut arguments = function.arguments_schema(body)?;
-            rebase_references(&mut arguments, &format!("#/items/anyOf/{index}/properties/arguments"));
-            let mut call = json!({
-                "type": "object",
-                "properties": {"name": {"const": function.name}},
-                "required": ["name", "arguments"],
-                "additionalProperties": false,
-            });
-            call["properties"]["arguments"] = arguments;
-            any_of.push(body.keep(&call, function.parameters.as_ref().map_or(0, |json| json.get().len()))?);
-        }
-        let list = CallList { min_items: 1, max_items: (!self.parallel).then_some(1), items: Alternatives { any_of } };
-        serde_json::to_string(&list).map_err(ApiError::internal)
     }
 }
 
@@ -184,7 +143,7 @@ impl Function {
     }
 
     /// Arguments are an object, and a function that declares none takes none.
-    fn arguments_schema(&self, body: &Body) -> Result<Value, ApiError> {
+    pub fn arguments_schema(&self, body: &Body) -> Result<Value, ApiError> {
         let mut schema = self.schema(body)?;
         if schema.as_object().is_none_or(Object::is_empty) {
             schema = json!({"properties": {}});
@@ -194,19 +153,5 @@ impl Function {
             schema["additionalProperties"] = json!(false);
         }
         Ok(schema)
-    }
-}
-
-/// A schema that moves into another must go on pointing into itself.
-fn rebase_references(schema: &mut Value, base: &str) {
-    if let Some(Value::String(reference)) = schema.get_mut("$ref")
-        && let Some(pointer) = reference.strip_prefix('#').filter(|it| it.is_empty() || it.starts_with('/'))
-    {
-        *reference = format!("{base}{pointer}");
-    }
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| rebase_references(item, base)),
-        Value::Object(members) => members.values_mut().for_each(|member| rebase_references(member, base)),
-        _ => {}
     }
 }

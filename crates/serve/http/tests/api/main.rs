@@ -2,6 +2,7 @@
 
 mod families;
 mod fixture;
+mod guided;
 mod operations;
 mod replies;
 mod tools;

@@ -8,8 +8,12 @@ fn each_shape_takes_its_own_language() {
     let nested =
         "# Lists\nroot ::= \"(\" Item_1* \")\"\nItem_1 ::= root\n  | (\"a\" | \"ab\") \"bc\" # greedy would fail";
     let cases: [(Shape, &[&str], &[&str]); 10] = [
-        (Shape::Json(schema.clone()), &["[]", "[1, 2]", "[\n  1\n]"], &["[1,  2]", "[\n\n1]", "[1", "[] ", "[1.5]"]),
-        (Shape::Json(schema.to_string().into()), &["[7]"], &["7"]),
+        (
+            Shape::Json(schema.to_string()),
+            &["[]", "[1, 2]", "[\n  1\n]"],
+            &["[1,  2]", "[\n\n1]", "[1", "[] ", "[1.5]"],
+        ),
+        (Shape::Json(schema.to_string()), &["[7]"], &["7"]),
         (Shape::Regex(r"\d{2}/[a-c]".into()), &["12/c"], &["12/", "١٢/c", "12/cc"]),
         (Shape::Regex(String::new()), &[""], &["a"]),
         (
@@ -41,7 +45,7 @@ fn any_walk_through_the_masks_meets_the_schema() {
         "name": {"type": "string", "maxLength": 40},
         "tags": {"type": "array", "items": {"enum": ["예", " hi"]}, "minItems": 1, "maxItems": 3}}});
     let vocabulary = vocabulary();
-    let compiled = Walker::new(&vocabulary, Shape::Json(schema), None).unwrap();
+    let compiled = Walker::new(&vocabulary, super::schema(schema), None).unwrap();
     for seed in 0..20 {
         let (mut guide, mut rng) = (compiled.clone(), fastrand::Rng::with_seed(seed));
         let tokens = std::iter::repeat_with(|| guide.draw(&mut rng));
@@ -57,7 +61,7 @@ fn any_walk_through_the_masks_meets_the_schema() {
 #[test]
 fn a_mask_inside_a_string_has_just_the_tokens_that_the_parser_takes() {
     let vocabulary = vocabulary();
-    let compiled = Walker::new(&vocabulary, Shape::Json(json!({"type": "string", "maxLength": 18})), None).unwrap();
+    let compiled = Walker::new(&vocabulary, super::schema(json!({"type": "string", "maxLength": 18})), None).unwrap();
     for output in ["\"", "\"0123456789abcd"] {
         let mask = compiled.follow(output).unwrap().mask();
         for token in (0..400).filter(|&token| token != 0xff) {
@@ -75,13 +79,15 @@ fn a_grammar_may_name_a_special_token_or_wait_for_a_text() {
     let rng = &mut fastrand::Rng::with_seed(0);
     assert_eq!([(); 3].map(|()| guide.draw(rng)), [CALL, 97, END]);
 
-    let waiting = |after| Walker::new(&vocabulary, Shape::Json(json!({"const": {}})), Some(after)).unwrap();
+    let waiting = |after| Walker::new(&vocabulary, super::schema(json!({"const": {}})), Some(after)).unwrap();
     let thinker = waiting("</think>");
     assert!(thinker.takes("so </thin </think>{}") && !thinker.takes("so </think>no"));
     assert!(["", "so", "so </thin", "so </think>"].iter().all(|output| !thinker.takes(output)));
     let word = |word| CALL + 1 + WORDS.iter().position(|&known| known == word).unwrap() as u32;
     let mask = thinker.follow("</think").unwrap().mask();
-    assert!(mask.is_allowed(word(" hi")) && !mask.is_allowed(word(">{")));
+    assert!(mask.is_allowed(word(" hi")) && mask.is_allowed(word(">{")));
+    let number = Walker::new(&vocabulary, super::schema(json!({"const": 1})), Some("</think>")).unwrap();
+    assert!(!number.follow("</think").unwrap().mask().is_allowed(word(">{")));
 
     for (after, token, next) in [("<call>", CALL, b'{'), (">", word(">{"), b'}')] {
         let mut guide = waiting(after);
@@ -93,11 +99,11 @@ fn a_grammar_may_name_a_special_token_or_wait_for_a_text() {
 #[test]
 fn a_bad_constraint_is_refused_with_its_cause() {
     let cases = [
-        (Shape::Json(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
-        (Shape::Json(json!({"$ref": "#/$defs/gone"})), "/$defs/gone"),
-        (Shape::Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
-        (Shape::Json(json!(7)), "JSON object"),
-        (Shape::Json(json!("{")), "not JSON"),
+        (super::schema(json!({"type": "array", "contains": {}})), "contains"),
+        (super::schema(json!({"$ref": "#/$defs/gone"})), "/$defs/gone"),
+        (super::schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
+        (super::schema(json!(7)), "JSON object"),
+        (Shape::Json("{".into()), "not JSON"),
         (Shape::Regex("(a".into()), "unclosed group"),
         (Shape::Choice(Vec::new()), "at least one"),
         (grammar("start: lost"), "lost"),

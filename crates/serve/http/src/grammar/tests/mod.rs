@@ -1,9 +1,11 @@
 //! Grammars against a small vocabulary, in this process.
 
+mod calls;
 mod language;
+mod schemas;
 
 use llguidance::toktrie::SimpleVob;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::follower::Follower;
 use super::vocabulary::Vocabulary;
@@ -34,7 +36,14 @@ fn tokens(words: &[Vec<u8>]) -> Vec<(&[u8], bool)> {
 }
 
 fn recipe(shape: Shape, after: Option<&str>) -> Recipe {
-    Recipe { shape, after: after.map(str::to_owned), bridge: Vec::new(), stop_tokens: vec![END] }
+    Recipe {
+        shape: Some(shape),
+        calls: None,
+        after: after.map(str::to_owned),
+        bridge: Vec::new(),
+        budget: None,
+        stop_tokens: vec![END],
+    }
 }
 
 #[derive(Clone)]
@@ -78,6 +87,10 @@ impl<'a> Walker<'a> {
 
 fn vocabulary() -> Vocabulary {
     Vocabulary::new(tokens(&words()))
+}
+
+fn schema(schema: Value) -> Shape {
+    Shape::Json(schema.to_string())
 }
 
 fn grammar(text: impl Into<String>) -> Shape {

@@ -1,0 +1,384 @@
+//! The grammar of tool calls that the model chooses to make, in its own format.
+//!
+//! It is one grammar with several entrances, each behind a digit that the follower reads for it. Entrance 0 is an
+//! answer that must be either JSON of a schema, or calls. The next is a bare call, and each later one is what follows
+//! one of the format's openers. Once a call has begun, the rest of the output is calls.
+
+use std::fmt::Write;
+
+use llguidance::regex_to_lark;
+use plimsoll_parsers::{ToolFormat, deepseek, gemma, harmony, markers, xml};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::schema::{listed_values, rebase_references, resolve, simplify, string_regexes};
+use super::source::{bad_schema, embedded, literal};
+use super::vocabulary::Vocabulary;
+
+pub const ANSWER: u8 = b'0';
+pub const BARE: u8 = b'1';
+pub const FIRST_OPENER: u8 = b'2';
+
+/// What may stand between the parts of a call.
+const BLANKS: &str = "GAP: /[ \\n]{1,4}/\n";
+/// Text that would end a value in Qwen's XML.
+const XML_TAGS: &[&str] = &[xml::PARAMETER, xml::PARAMETER_END, xml::FUNCTION_END, markers::TOOL_CALL_END];
+
+#[derive(Serialize, Deserialize)]
+pub struct CallRules {
+    pub format: ToolFormat,
+    pub functions: Vec<FunctionRule>,
+    pub parallel: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FunctionRule {
+    pub name: String,
+    /// The JSON schema of its arguments, if they are held to one.
+    pub schema: Option<String>,
+}
+
+pub struct CallGrammar {
+    pub lark: String,
+    pub openers: Vec<&'static str>,
+}
+
+struct Writer<'a> {
+    rules: &'a CallRules,
+    vocabulary: &'a Vocabulary,
+    lark: String,
+    names: usize,
+}
+
+/// `answer` is the Lark of an answer that is no call, if that has a shape. Blanks may come first if reasoning has.
+pub fn grammar(
+    rules: &CallRules,
+    answer: Option<String>,
+    follows_reasoning: bool,
+    vocabulary: &Vocabulary,
+) -> Result<CallGrammar, String> {
+    let mut writer = Writer { rules, vocabulary, lark: BLANKS.to_owned(), names: 0 };
+    let Layout { lead, call, separator, tail, bare, openers, answer_lead } = writer.layout()?;
+    let more = match separator.filter(|_| rules.parallel) {
+        Some(separator) => writer.rule(format!("({separator} {call})* {tail} GAP?")),
+        None => writer.rule(format!("{tail} GAP?")),
+    };
+    let gap = if follows_reasoning && rules.format != ToolFormat::Harmony { "GAP?" } else { "" };
+    let either = answer.map(|answer| {
+        let answer = writer.rule(answer);
+        format!("{gap} ({answer_lead} {answer} | {lead} {call} {more})")
+    });
+    let calls =
+        bare.map(|bare| (BARE, bare)).into_iter().chain((FIRST_OPENER..).zip(openers.iter().map(|it| it.1.clone())));
+    let entrances =
+        either.map(|it| (ANSWER, it)).into_iter().chain(calls.map(|(digit, it)| (digit, format!("{it} {more}"))));
+    let entrances = Vec::from_iter(entrances.map(|(digit, rest)| format!("\"{}\" {rest}", char::from(digit))));
+    let lark = format!("start: {}\n{}", entrances.join("\n  | "), writer.lark);
+    Ok(CallGrammar { lark, openers: openers.into_iter().map(|(opener, _)| opener).collect() })
+}
+
+/// A format's parts, as Lark.
+#[derive(Default)]
+struct Layout {
+    /// Before the first call, and after the last.
+    lead: String,
+    tail: String,
+    /// One call, with its opener.
+    call: String,
+    /// `None` where a turn has one call.
+    separator: Option<String>,
+    /// A call without any opener.
+    bare: Option<String>,
+    /// Each opener, and the rest of its call.
+    openers: Vec<(&'static str, String)>,
+    /// Before an answer that is no call.
+    answer_lead: String,
+}
+
+impl Writer<'_> {
+    fn layout(&mut self) -> Result<Layout, String> {
+        let vocabulary = self.vocabulary;
+        let mark = |marker: &str| special(vocabulary, marker).unwrap_or_else(|| literal(marker));
+        let after = |opener: &'static str, rest: String| Layout {
+            call: format!("{} {rest}", mark(opener)),
+            separator: Some("GAP?".to_owned()),
+            openers: vec![(opener, rest)],
+            ..Layout::default()
+        };
+        Ok(match self.rules.format {
+            ToolFormat::Hermes => after(
+                markers::TOOL_CALL,
+                format!("GAP? {} GAP? {}", self.envelope("arguments")?, mark(markers::TOOL_CALL_END)),
+            ),
+            ToolFormat::QwenXml => {
+                let function = self.each_function(|writer, function| {
+                    Ok(format!("{} {}", literal(&format!("{}>\n", function.name)), writer.members(function)?))
+                })?;
+                let rest = format!("{function} {} {}", literal("</function>\n"), mark(markers::TOOL_CALL_END));
+                let mut layout = after(markers::TOOL_CALL, format!("GAP? {} {rest}", literal(xml::FUNCTION)));
+                layout.openers.push((xml::FUNCTION, rest));
+                layout
+            }
+            ToolFormat::Llama3 => {
+                let call = self.envelope("parameters")?;
+                let (opener, bare) = (markers::PYTHON_TAG, Some(format!("GAP? {call}")));
+                Layout {
+                    call: format!("{}? {call}", mark(opener)),
+                    bare,
+                    separator: None,
+                    ..after(opener, format!("GAP? {call}"))
+                }
+            }
+            ToolFormat::Mistral => {
+                let lead = format!(
+                    "({} /[a-zA-Z0-9]{{1,16}}/)? {}",
+                    mark(markers::MISTRAL_ID),
+                    mark(markers::MISTRAL_ARGUMENTS)
+                );
+                let named = self.named(|name| format!("{} {lead}", literal(name)))?;
+                after(markers::MISTRAL_CALLS, format!("(GAP? {} | {named})", self.list()?))
+            }
+            ToolFormat::Granite => {
+                let list = self.list()?;
+                let mut layout = after(markers::GRANITE_CALLS, format!("GAP? {list}"));
+                layout.openers.push((markers::TOOL_CALL, format!("GAP? {list}")));
+                layout.call =
+                    format!("(({} | {}) GAP?)? {list}", mark(markers::GRANITE_CALLS), mark(markers::TOOL_CALL));
+                Layout { bare: Some(format!("GAP? {list}")), separator: None, ..layout }
+            }
+            ToolFormat::Inkling => {
+                let rest = format!("{} {}", self.envelope("args")?, mark(markers::INKLING_END));
+                let separator = Some(format!("{} /[a-zA-Z0-9_.-]{{1,64}}/?", mark(markers::INKLING_MODEL)));
+                Layout { separator, ..after(markers::INKLING_CALL, rest) }
+            }
+            ToolFormat::Harmony => {
+                let [channel, constrain, message] = [harmony::CHANNEL, harmony::CONSTRAIN, harmony::MESSAGE].map(mark);
+                let header = self
+                    .rule(format!("({channel} \"commentary\")? (\" \"? {constrain} \"json\" | \" json\")? {message}"));
+                let rest = self.named(|name| format!("{} {header}", literal(name)))?;
+                Layout {
+                    call: format!("\"commentary to=functions.\" {rest}"),
+                    openers: vec![
+                        ("to=functions.", rest.clone()),
+                        ("commentary to=", format!("\"functions.\" {rest}")),
+                    ],
+                    answer_lead: format!("\"final\" {message}"),
+                    ..Layout::default()
+                }
+            }
+            ToolFormat::Gemma => {
+                let function = self.each_function(|writer, function| {
+                    Ok(format!(
+                        "{} {}",
+                        literal(&format!("{}{}{{", gemma::NAME, function.name)),
+                        writer.members(function)?
+                    ))
+                })?;
+                after(gemma::CALL, function)
+            }
+            ToolFormat::DeepSeek { fenced } => {
+                let separator = mark(deepseek::SEPARATOR);
+                let named = self.named(|name| match fenced {
+                    true => format!("\"function\" {separator} {}", literal(&format!("{name}\n```json\n"))),
+                    false => format!("{} {separator}", literal(name)),
+                })?;
+                let fence = if fenced { literal("\n```") } else { String::new() };
+                let layout = after(deepseek::CALL, format!("{named} {fence} {}", mark(deepseek::CALL_END)));
+                Layout { lead: mark(deepseek::CALLS), tail: mark(deepseek::CALLS_END) + "?", ..layout }
+            }
+        })
+    }
+
+    fn envelope(&mut self, key: &str) -> Result<String, String> {
+        self.json(envelope_schema(&self.rules.functions, key)?)
+    }
+
+    fn list(&mut self) -> Result<String, String> {
+        self.json(list_schema(&self.rules.functions, self.rules.parallel)?)
+    }
+
+    fn json(&mut self, mut schema: Value) -> Result<String, String> {
+        simplify(&mut schema, false);
+        Ok(self.rule(embedded(schema)?))
+    }
+
+    /// What `head` makes of a function's name, and then its arguments as JSON.
+    fn named(&mut self, head: impl Fn(&str) -> String) -> Result<String, String> {
+        self.each_function(|writer, function| Ok(format!("{} {}", head(&function.name), writer.arguments(function)?)))
+    }
+
+    fn each_function(
+        &mut self,
+        call: impl Fn(&mut Self, &FunctionRule) -> Result<String, String>,
+    ) -> Result<String, String> {
+        let calls: Result<Vec<_>, _> = self.rules.functions.iter().map(|function| call(self, function)).collect();
+        Ok(self.rule(calls?.join(" | ")))
+    }
+
+    fn arguments(&mut self, function: &FunctionRule) -> Result<String, String> {
+        self.json(function.arguments()?)
+    }
+
+    /// The arguments in Qwen's or Gemma's own spelling, and in Gemma's the end of the call.
+    fn members(&mut self, function: &FunctionRule) -> Result<String, String> {
+        let is_xml = self.rules.format == ToolFormat::QwenXml;
+        if function.schema.is_none() {
+            let value = self.text(Vec::new());
+            return Ok(match is_xml {
+                true => format!("(/<parameter=[^<>\\n]{{1,256}}>\\n/ {value})*"),
+                false => format!("{value}* {}", self.text_until(Vec::new(), gemma::CALL_END)),
+            });
+        }
+        let mut root = function.arguments()?;
+        simplify(&mut root, false);
+        let object = resolve(&root, &root);
+        let combines = ["anyOf", "oneOf", "allOf", "minProperties"].into_iter().find(|key| object.get(key).is_some());
+        if let Some(keyword) = combines {
+            return Err(format!(
+                "has `{keyword}` at the top of the strict function {:?}; list its properties",
+                function.name
+            ));
+        }
+        let mut properties = Vec::from_iter(object["properties"].as_object().into_iter().flatten());
+        if !is_xml {
+            // As its template sorts them.
+            properties.sort_by_key(|&(key, _)| key);
+        }
+        // The members from each one on: at the start, and after an earlier member.
+        let [mut first, mut later] = ["\"\""; 2].map(str::to_owned);
+        for (key, schema) in properties.into_iter().rev() {
+            let (head, comma) =
+                if is_xml { (format!("<parameter={key}>\n"), "") } else { (format!("{key}:"), "\",\"") };
+            let value = self.value(schema, &root)?;
+            let member = self.rule(format!("{} {value} {later}", literal(&head)));
+            let is_required = object["required"].as_array().is_some_and(|required| required.contains(&json!(key)));
+            [first, later] = [("", first), (comma, later)].map(|(comma, without)| match is_required {
+                true => self.rule(format!("{comma} {member}")),
+                false => self.rule(format!("{comma} {member} | {without}")),
+            });
+        }
+        let end = special(self.vocabulary, gemma::CALL_END).unwrap_or_else(|| literal(gemma::CALL_END));
+        Ok(if is_xml { first } else { format!("{first} \"}}\" {end}") })
+    }
+
+    /// A member's value, to its end. A string stands as it is, and anything else as JSON.
+    fn value(&mut self, schema: &Value, root: &Value) -> Result<String, String> {
+        let (is_xml, resolved) = (self.rules.format == ToolFormat::QwenXml, resolve(schema, root));
+        let typed = |kind: &Value| {
+            let mut typed = resolved.clone();
+            typed["type"] = kind.clone();
+            typed
+        };
+        let branches = match (listed_values(resolved), &resolved["type"]) {
+            (Some(listed @ [_, _, ..]), _) => listed.iter().map(|value| json!({"const": value})).collect(),
+            (None, Value::Array(kinds)) => kinds.iter().map(typed).collect(),
+            (None, Value::Null) => {
+                let one = resolved["allOf"].as_array().filter(|all| all.len() == 1);
+                resolved["anyOf"].as_array().or(resolved["oneOf"].as_array()).or(one).cloned().unwrap_or_default()
+            }
+            _ => Vec::new(),
+        };
+        if !branches.is_empty() {
+            let values: Result<Vec<_>, _> = branches.iter().map(|branch| self.value(branch, root)).collect();
+            return Ok(self.rule(values?.join(" | ")));
+        }
+        let is_any =
+            resolved.as_object().is_none_or(|it| it.keys().all(|key| matches!(&**key, "title" | "description")));
+        let patterns = match listed_values(resolved) {
+            Some([Value::String(text)]) => vec![literal(text)],
+            None if resolved["type"] == "string" || (is_xml && is_any) => {
+                string_regexes(resolved).iter().map(|regex| format!("/{}/", regex_to_lark(regex, "dw"))).collect()
+            }
+            _ => {
+                let json = self.json(standing_alone(schema, root))?;
+                return Ok(if is_xml { format!("{json} {}", literal("\n</parameter>\n")) } else { json });
+            }
+        };
+        let quote = special(self.vocabulary, gemma::QUOTE).unwrap_or_else(|| literal(gemma::QUOTE));
+        Ok(if is_xml { self.text(patterns) } else { format!("{quote} {}", self.text(patterns)) })
+    }
+
+    /// A string that matches all these patterns, and what ends it.
+    fn text(&mut self, patterns: Vec<String>) -> String {
+        let end = if self.rules.format == ToolFormat::QwenXml { "\n</parameter>\n" } else { gemma::QUOTE };
+        self.text_until(patterns, end)
+    }
+
+    /// The lexer never goes back, so an end that is plain text is part of the same lexeme.
+    fn text_until(&mut self, mut patterns: Vec<String>, end: &str) -> String {
+        let tags = if self.rules.format == ToolFormat::QwenXml { XML_TAGS } else { &[gemma::QUOTE, gemma::CALL_END] };
+        let tags = Vec::from_iter(tags.iter().map(|tag| literal(tag))).join(" | ");
+        patterns.extend(["/(?s:.*)/".to_owned(), format!("~(/(?s:.*)/ ({tags}) /(?s:.*)/)")]);
+        let text = patterns.join(" & ");
+        match special(self.vocabulary, end) {
+            Some(end) => format!("({} {end})", self.terminal(text)),
+            None => self.terminal(format!("({text}) {}", literal(end))),
+        }
+    }
+
+    fn rule(&mut self, body: String) -> String {
+        self.define('r', body)
+    }
+
+    fn terminal(&mut self, body: String) -> String {
+        self.define('T', body)
+    }
+
+    fn define(&mut self, letter: char, body: String) -> String {
+        self.names += 1;
+        let name = format!("{letter}{}", self.names);
+        writeln!(self.lark, "{name}: {body}").expect("a string takes any text");
+        name
+    }
+}
+
+impl FunctionRule {
+    fn arguments(&self) -> Result<Value, String> {
+        self.schema.as_deref().map_or(Ok(json!({"type": "object"})), serde_json::from_str).map_err(bad_schema)
+    }
+}
+
+/// A list of one or more calls.
+pub fn list_schema(functions: &[FunctionRule], parallel: bool) -> Result<Value, String> {
+    let mut call = envelope_schema(functions, "arguments")?;
+    rebase_references(&mut call, "#/items");
+    let mut list = json!({"type": "array", "minItems": 1});
+    list["items"] = call;
+    if !parallel {
+        list["maxItems"] = 1.into();
+    }
+    Ok(list)
+}
+
+/// `{"name": "f", "arguments": {}}`, with the arguments under `key`.
+fn envelope_schema(functions: &[FunctionRule], key: &str) -> Result<Value, String> {
+    let envelope = |(index, function): (usize, &FunctionRule)| {
+        let mut arguments = function.arguments()?;
+        rebase_references(&mut arguments, &format!("#/anyOf/{index}/properties/{key}"));
+        let mut call = json!({"type": "object", "required": ["name", key], "additionalProperties": false});
+        if key == "parameters" {
+            // Llama's larger models start with this.
+            call["properties"]["type"] = json!({"const": "function"});
+        }
+        call["properties"]["name"] = json!({"const": function.name});
+        call["properties"][key] = arguments;
+        Ok(call)
+    };
+    let calls: Result<Value, String> = functions.iter().enumerate().map(envelope).collect();
+    Ok(Value::from_iter([("anyOf", calls?)]))
+}
+
+/// The Lark of a marker that is a special token, which its spelling does not match.
+fn special(vocabulary: &Vocabulary, marker: &str) -> Option<String> {
+    vocabulary.special_token(marker).map(|token| format!("<[{token}]>"))
+}
+
+/// A part of `root`, with all that it may refer to.
+fn standing_alone(schema: &Value, root: &Value) -> Value {
+    if !schema.to_string().contains("\"$ref\"") {
+        return schema.clone();
+    }
+    let mut whole = json!({"allOf": [schema], "$defs": {"root": root}});
+    rebase_references(&mut whole, "#/$defs/root");
+    whole
+}
