@@ -23,7 +23,7 @@ pub struct CompletionFields<'a> {
 }
 
 pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiRequest, ApiError> {
-    body.refuse(&["tools"], UNSUPPORTED)?;
+    body.refuse(&["tools", "thinking_token_budget"], UNSUPPORTED)?;
     if body.raw("tool_choice").is_some_and(|json| !matches!(json.get(), "\"none\"" | "\"auto\"")) {
         return Err(ApiError::field("tool_choice", UNSUPPORTED));
     }
