@@ -26,7 +26,8 @@ pub struct Body<'a> {
     members: Members<'a>,
     /// The strings, lists and objects in its lists.
     pub items: usize,
-    values_left: Cell<usize>,
+    /// What is left of the allowance, as bytes of text.
+    text_room: Cell<usize>,
     limits: &'a Limits,
 }
 
@@ -34,13 +35,14 @@ impl<'a> Body<'a> {
     pub fn new(bytes: &'a [u8], limits: &'a Limits) -> Result<Self, ApiError> {
         let json = str::from_utf8(bytes).map_err(not_an_object)?.trim_start_matches('\u{feff}');
         let Census { items, depth, .. } = Census::of(json);
-        let values_left = limits.json_values().checked_sub(items).ok_or_else(|| too_many_values(limits))?.into();
+        let values_left = limits.json_values().checked_sub(items).ok_or_else(|| too_many_values(limits))?;
+        let text_room = Cell::new(values_left * TEXT_BYTES_FOR_A_VALUE);
         if depth > limits.caps.json_depth {
             let depth_max = limits.caps.json_depth;
             let message = format!("the body is nested over {depth_max} levels deep (--max-json-depth); flatten it");
             return Err(ApiError::bad_request(message));
         }
-        Ok(Self { json, members: members(json)?, items, values_left, limits })
+        Ok(Self { json, members: members(json)?, items, text_room, limits })
     }
 
     /// A group of the body's fields.
@@ -70,13 +72,16 @@ impl<'a> Body<'a> {
 
     /// Takes values from the allowance, for something that is kept until the prompt is made.
     pub fn spend(&self, values: usize) -> Result<(), ApiError> {
-        let left = self.values_left.get().checked_sub(values).ok_or_else(|| too_many_values(self.limits))?;
-        self.values_left.set(left);
-        Ok(())
+        self.spend_on_text(values * TEXT_BYTES_FOR_A_VALUE)
     }
 
     pub fn spend_on_text(&self, bytes: usize) -> Result<(), ApiError> {
-        self.spend(bytes / TEXT_BYTES_FOR_A_VALUE)
+        self.text_room.set(self.text_room().checked_sub(bytes).ok_or_else(|| too_many_values(self.limits))?);
+        Ok(())
+    }
+
+    pub fn text_room(&self) -> usize {
+        self.text_room.get()
     }
 
     /// Free-form JSON as a tree, which must be dropped before the next one is built.
@@ -86,7 +91,7 @@ impl<'a> Body<'a> {
 
     /// Tells JSON that is too large, in the outer error, from JSON that is not valid.
     pub fn try_tree<T: DeserializeOwned>(&self, json: &str) -> Result<serde_json::Result<T>, ApiError> {
-        let fits = Census::of(json).nodes <= self.values_left.get();
+        let fits = Census::of(json).nodes * TEXT_BYTES_FOR_A_VALUE <= self.text_room();
         fits.then(|| serde_json::from_str(json)).ok_or_else(|| too_many_values(self.limits))
     }
 

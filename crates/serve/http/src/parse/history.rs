@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::body::Body;
 use super::field::{Name, Named};
 use super::quirks;
+use super::quoting::Quoter;
 use super::request::{ChatMessage, Role, append};
 use super::tools::{ToolChoice, Tools};
 use crate::ApiError;
@@ -17,17 +18,18 @@ const OTHER_ROLES_MAX: usize = 8;
 pub fn fit(
     Named { name, value: mut messages }: Named<Vec<ChatMessage>>,
     tools: &Tools,
-    body: &Body,
+    quoter: &Quoter,
     template: &Template,
     format: ToolFormat,
 ) -> Result<Vec<ChatMessage>, ApiError> {
-    let capabilities = &template.capabilities;
+    let (capabilities, body) = (&template.capabilities, quoter.body);
     messages.shrink_to_fit();
     refuse_unshown(name, &messages, template)?;
     for message in &mut messages {
         if format == ToolFormat::Mistral {
             quirks::shorten_ids(message);
         }
+        quoter.message(name, message)?;
         if !capabilities.shows_calls && !message.calls.is_empty() {
             spell_calls(name, message, body, format)?;
         }

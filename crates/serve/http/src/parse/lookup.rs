@@ -9,6 +9,7 @@ use super::anthropic::MessagesFields;
 use super::chat::ChatFields;
 use super::sampling::check_ids;
 use super::{Settings, open, prompt, render};
+use crate::text::Reading;
 use crate::{ApiError, Config, Text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +53,8 @@ pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &Config) -> Res
                 tokens_of(body.read::<ChatFields>()?.conversation(&body, &mut Settings::default())?)?
             } else {
                 let prompt = fields.prompt.ok_or_else(|| ApiError::field("prompt", "or `messages` is required"))?;
-                prompt::tokenize("prompt", &prompt, fields.add_special_tokens != Some(false), text, limits)?.into()
+                let reading = Reading { add_special_tokens: fields.add_special_tokens != Some(false), gap: None };
+                prompt::tokenize("prompt", &prompt, reading, text, limits)?.into()
             }
         }
         Lookup::Detokenize => {

@@ -17,6 +17,7 @@ mod lookup;
 mod options;
 mod prompt;
 mod quirks;
+mod quoting;
 mod render;
 mod request;
 mod responses;
@@ -42,6 +43,7 @@ pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
 pub use self::render::Parsers;
 use self::request::{ApiRequest, Input};
+use crate::text::Reading;
 use crate::{ApiError, Config, Text};
 
 /// Fields that we cannot honour yet. Dropping one would give an answer to another question.
@@ -113,7 +115,8 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
     match input {
         Input::Texts { texts, add_special_tokens } => {
             for written in texts {
-                let tokens = prompt::tokenize("prompt", &written, add_special_tokens, text, limits)?;
+                let tokens =
+                    prompt::tokenize("prompt", &written, Reading { add_special_tokens, gap: None }, text, limits)?;
                 inputs.push((prompt::checked("prompt", tokens, limits)?, options.format.echo.then_some(written)));
             }
         }

@@ -4,14 +4,20 @@ use std::sync::Arc;
 
 use super::field::Name;
 use super::sampling::check_ids;
-use crate::text::EncodeError;
+use crate::text::{EncodeError, Reading};
 use crate::{ApiError, Limits, Text};
 
-pub fn tokenize(name: Name, prompt: &str, special: bool, text: &Text, limits: &Limits) -> Result<Vec<u32>, ApiError> {
+pub fn tokenize(
+    name: Name,
+    prompt: &str,
+    reading: Reading,
+    text: &Text,
+    limits: &Limits,
+) -> Result<Vec<u32>, ApiError> {
     if prompt.len() > limits.prompt_bytes() {
         return Err(too_many_bytes(limits));
     }
-    match text.tokenizer.encode_long(prompt, special, limits.max_model_len, limits.scratch_bytes()) {
+    match text.tokenizer.encode_long(prompt, reading, limits.max_model_len, limits.scratch_bytes()) {
         Ok(tokens) => Ok(tokens),
         Err(EncodeError::TooLong) => Err(too_many_tokens(limits)),
         Err(EncodeError::Unbroken { bytes }) => {

@@ -6,13 +6,14 @@ use plimsoll_parsers::{ReasoningFormat, Syntax, ToolFormat};
 
 use super::body::Body;
 use super::field::Name;
+use super::quoting::Quoter;
 use super::request::Conversation;
 use super::thinking::{self, Outlook};
 use super::tools::ToolChoice;
 use super::variables::Variables;
 use super::{guidance, history, prompt, quirks};
 use crate::grammar::Constraint;
-use crate::text::RenderError;
+use crate::text::{ChatPrompt, ControlTokens, Reading, RenderError};
 use crate::{ApiError, Config, Text};
 
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
@@ -40,7 +41,7 @@ pub fn chat(
     config: &Config,
     constraint: &mut Option<Constraint>,
 ) -> Result<Chat, ApiError> {
-    let Conversation { messages, mut tools, variables, effort, continued_by, .. } = conversation;
+    let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;
     let (name, limits) = (messages.name, &config.limits);
     let template = text.template_for(!tools.declared.is_empty());
     let template = template.map_err(|reason| ApiError::bad_request(format_args!("{reason}; use /v1/completions")))?;
@@ -60,11 +61,14 @@ pub fn chat(
     let (calls, callable) = (tools.calls(format), tools.callable(body)?);
     let function = tools.named().map(str::to_owned);
 
-    let mut messages = history::fit(messages, &tools, body, template, format)?;
+    let (quoter, unmarked_room) = (Quoter { control: &text.control, body }, body.text_room());
+    tools.declared.iter_mut().try_for_each(|function| quoter.function(function))?;
+    let mut messages = history::fit(messages, &tools, &quoter, template, format)?;
     quirks::fit_tools(&mut tools.declared, body, capabilities)?;
     if let Some(last) = messages.last_mut().filter(|_| continued_by.is_some()) {
         last.content.extend([UNFINISHED, " "]);
     }
+    variables.get_mut("documents").map_or(Ok(()), |documents| quoter.tree(documents))?;
     let others = thinking::variables(variables, effort, &text.template_defaults, capabilities)?;
     let may_think = !thinking::is_off(&others);
     let variables = Variables {
@@ -74,10 +78,13 @@ pub fn chat(
         others: &others,
         capabilities,
     };
-    let mut prompt = template.render(&variables, limits.prompt_bytes()).map_err(|error| match error {
+    // The marks do not count against the prompt's length.
+    let marks_bytes = unmarked_room - body.text_room();
+    let mut prompt = template.render(&variables, limits.prompt_bytes() + marks_bytes).map_err(|error| match error {
         RenderError::TooLong => prompt::too_many_bytes(limits),
         RenderError::Fenced(breach) => crate::worker::refusal(name, &breach),
         RenderError::Failed(error) => {
+            let error = ControlTokens::unmark(&error.to_string());
             ApiError::field(name, format_args!("cannot go into the model's template: {error}"))
         }
     })?;
@@ -86,6 +93,8 @@ pub fn chat(
     if let Some(name) = continued_by {
         reopen(name, &mut prompt)?;
     }
+    let crowded = || ApiError::field(name, "has too many characters that Unicode does not define; send text");
+    let ChatPrompt { text: mut prompt, gap } = text.control.resolve(prompt).ok_or_else(crowded)?;
 
     let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
     if let Some(format) = reasoning {
@@ -107,7 +116,8 @@ pub fn chat(
     }
     let starts_in_reasoning = is_reasoning(&prompt);
     let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable };
-    let tokens = prompt::tokenize(name, &prompt, conversation.add_special_tokens, text, limits)?;
+    let reading = Reading { add_special_tokens: conversation.add_special_tokens, gap: Some(gap) };
+    let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
     Ok(Chat { tokens: prompt::checked(name, tokens, limits)?, syntax, parallel_calls })
 }
 

@@ -1,9 +1,11 @@
 //! A model's tokenizer, chat template and generation defaults.
 
 mod capabilities;
+mod control;
 mod cuts;
 mod defaults;
 mod jinja;
+mod pipeline;
 mod spelling;
 mod template;
 mod tojson;
@@ -17,12 +19,13 @@ use plimsoll_fence::Fence;
 use serde_json::{Map, Value};
 
 pub(crate) use self::capabilities::{Capabilities, EFFORTS};
+pub(crate) use self::control::{ChatPrompt, ControlTokens, MARK_BYTES};
 pub use self::defaults::GenerationConfig;
 pub(crate) use self::jinja::render_message;
 pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
 pub(crate) use self::tojson::dumps;
-pub(crate) use self::tokenizer::{EncodeError, Tokenizer};
+pub(crate) use self::tokenizer::{EncodeError, Reading, Tokenizer};
 use crate::grammar::Grammars;
 use crate::{Limits, LoadError, helpers};
 
@@ -39,6 +42,7 @@ pub struct Text {
     /// The text helper.
     pub(crate) fence: Arc<Fence>,
     pub(crate) grammars: Grammars,
+    pub(crate) control: ControlTokens,
     /// Or why there is none. Completions need no template, so that is no reason not to start.
     template: Result<Template, String>,
     /// For conversations with tools, where the model has a template of their own.
@@ -59,14 +63,16 @@ impl Text {
     /// `config` is its `config.json`.
     pub fn load(file: Fetch, config: &Value, limits: &Limits) -> Result<Self, LoadError> {
         let fence = helpers::start_text(limits)?;
-        let mut tokenizer = read(file, "tokenizer.json", Tokenizer::from_json)?.ok_or(LoadError::NoTokenizer)?;
-        let settings = read_object(file, "tokenizer_config.json")?;
+        let mut settings = read_object(file, "tokenizer_config.json")?;
+        if !named_tokens(&settings).contains_key("eos_token") {
+            settings.extend(read_object(file, "special_tokens_map.json")?);
+        }
+        let built =
+            read(file, "tokenizer.json", |json| pipeline::build(json, &settings, config["model_type"].as_str()))?;
+        let mut tokenizer = Tokenizer::new(built.ok_or(LoadError::NoTokenizer)?);
         let defaults = defaults::of_model(read_object(file, "generation_config.json")?);
 
-        let mut special_tokens = named_tokens(&settings);
-        if !special_tokens.contains_key("eos_token") {
-            special_tokens.extend(named_tokens(&read_object(file, "special_tokens_map.json")?));
-        }
+        let special_tokens = named_tokens(&settings);
 
         let mut eos_tokens = eos_ids(&defaults);
         if eos_tokens.is_empty() {
@@ -78,7 +84,9 @@ impl Text {
                 .map_err(|error| format!("this model's chat template does not compile ({error})"))
                 .inspect_err(|reason| tracing::warn!("{reason}; chats that need it will be refused"))
         };
-        let [template, tool_template] = template_sources(file, &settings)?.map(|source| source.map(compile));
+        let sources = template_sources(file, &settings)?;
+        let control = tokenizer.control_tokens(&sources.each_ref().map(|source| source.as_deref().unwrap_or_default()));
+        let [template, tool_template] = sources.map(|source| source.map(compile));
         fence.health().map_err(LoadError::Helper)?;
         let spellings = tokenizer.spellings();
         tokenizer.find_cuts(&spellings);
@@ -86,6 +94,7 @@ impl Text {
             grammars: Grammars::start(&spellings, &eos_tokens, limits)?,
             fence,
             spellings,
+            control,
             tokenizer,
             template: template.unwrap_or_else(|| Err(NO_TEMPLATE.to_owned())),
             tool_template,
@@ -116,6 +125,7 @@ impl Text {
         let template = Template::compile(self.fence.clone(), source, self.special_tokens.clone());
         self.template = Ok(template.map_err(|error| error.to_string())?);
         self.tool_template = None;
+        self.control = self.tokenizer.control_tokens(&[source]);
         self.stop_at_end_of_turn();
         Ok(())
     }
@@ -129,7 +139,7 @@ impl Text {
     }
 }
 
-fn read<T, E: Display>(file: Fetch, name: &str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, LoadError> {
+fn read<T, E: Display>(file: Fetch, name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>, LoadError> {
     let Some(path) = file(name).map_err(LoadError::Fetch)? else { return Ok(None) };
     let content = plimsoll_hub::read_text(&path, FILE_BYTES_MAX).map_err(|error| unreadable(&path, error))?;
     parse(&content).map(Some).map_err(|error| unreadable(&path, error))

@@ -1,14 +1,9 @@
-//! The one module that knows the `tokenizers` crate.
+//! From text to tokens, within a bound on memory.
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
-use tokenizers::models::bpe::BPE;
-use tokenizers::{
-    AddedToken, Decoder, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
-};
+use tokenizers::{Decoder, Encoding, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
 
-use super::Spellings;
 use super::cuts::Cuts;
+use super::{ControlTokens, Spellings};
 use crate::budget::TOKENISING_BYTES;
 
 /// Long text is tokenised in pieces of about this size.
@@ -35,35 +30,35 @@ pub enum EncodeError {
     Failed(tokenizers::Error),
 }
 
-/// `tokenizer.json`, less its truncation and padding, which are left over from training.
-#[derive(Deserialize)]
-struct File<'a> {
-    #[serde(borrow)]
-    model: &'a RawValue,
-    added_tokens: Option<Vec<AddedToken>>,
-    normalizer: Option<NormalizerWrapper>,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
-    post_processor: Option<PostProcessorWrapper>,
-    decoder: Option<DecoderWrapper>,
+/// How a text is to be read.
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    /// Put the tokens around it that the model expects, such as a first `<s>`.
+    pub add_special_tokens: bool,
+    /// For a chat's prompt: the character that stands inside each control token that is to stay text.
+    pub gap: Option<char>,
+}
+
+impl From<tokenizers::Error> for EncodeError {
+    fn from(error: tokenizers::Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 impl Tokenizer {
-    pub fn from_json(json: &str) -> tokenizers::Result<Self> {
-        tokenizers::parallelism::set_parallelism(false);
-        let file: File = serde_json::from_str(json)?;
-        // The general parser builds the model as a JSON tree twice over, so the usual kind is read directly.
-        let mut model = match serde_json::from_str::<BPE>(file.model.get()) {
-            Ok(bpe) => ModelWrapper::BPE(bpe),
-            Err(_) => serde_json::from_str(file.model.get())?,
+    pub fn new(inner: tokenizers::Tokenizer) -> Self {
+        Self { inner, cuts: None }
+    }
+
+    /// The special tokens, and those such as DeepSeek's `<｜User｜>`, which a template uses alike.
+    pub fn control_tokens(&self, templates: &[&str]) -> ControlTokens {
+        let is_marker = |token: &str| {
+            (token.starts_with("<|") || token.starts_with("<｜"))
+                && templates.iter().any(|source| source.contains(token))
         };
-        model.resize_cache(0);
-        let mut tokenizer = tokenizers::Tokenizer::new(model);
-        tokenizer.with_normalizer(file.normalizer)?;
-        tokenizer.with_pre_tokenizer(file.pre_tokenizer);
-        tokenizer.with_post_processor(file.post_processor);
-        tokenizer.with_decoder(file.decoder);
-        tokenizer.add_tokens(file.added_tokens.unwrap_or_default())?;
-        Ok(Self { inner: tokenizer, cuts: None })
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        let control = added.filter(|token| token.special || is_marker(&token.content));
+        ControlTokens::new(&Vec::from_iter(control.map(|token| &*token.content)))
     }
 
     /// As the vocabulary spells it.
@@ -77,7 +72,7 @@ impl Tokenizer {
 
     /// For a text of no more than a few thousand bytes.
     pub fn encode(&self, text: &str, add_special_tokens: bool, tokens_max: usize) -> Result<Vec<u32>, EncodeError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(EncodeError::Failed)?;
+        let encoding = self.inner.encode_fast(text, add_special_tokens)?;
         if encoding.len() > tokens_max { Err(EncodeError::TooLong) } else { Ok(encoding.get_ids().to_vec()) }
     }
 
@@ -85,23 +80,53 @@ impl Tokenizer {
     pub fn encode_long(
         &self,
         text: &str,
-        add_special_tokens: bool,
+        reading: Reading,
         tokens_max: usize,
         scratch_bytes: usize,
     ) -> Result<Vec<u32>, EncodeError> {
-        if text.len() <= PIECE_BYTES {
-            return self.encode(text, add_special_tokens, tokens_max);
-        }
-        let mut ids = self.encode_pieces(text, PIECE_BYTES, tokens_max, scratch_bytes)?;
-        if add_special_tokens {
-            let framed = self.inner.encode_fast("a", true).map_err(EncodeError::Failed)?;
-            let (frame, is_added) = (framed.get_ids(), framed.get_special_tokens_mask());
-            let before = is_added.iter().take_while(|&&mark| mark == 1).count();
-            let after = is_added[before..].iter().rev().take_while(|&&mark| mark == 1).count();
-            ids = [&frame[..before], &ids, &frame[frame.len() - after..]].concat();
+        const TEXT: u32 = u32::MAX;
+        let mut ids = self.encode_pieces(text, reading.gap, PIECE_BYTES, tokens_max, scratch_bytes)?;
+        if reading.add_special_tokens {
+            let stand_in = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+            let frame = self.inner.post_process(stand_in, None, true)?;
+            let parts = frame.get_ids().iter().map(|id| if *id == TEXT { &ids[..] } else { std::slice::from_ref(id) });
+            ids = Vec::from_iter(parts).concat();
         }
         ids.shrink_to_fit();
         if ids.len() > tokens_max { Err(EncodeError::TooLong) } else { Ok(ids) }
+    }
+
+    /// The library's own steps, between which the gaps are closed.
+    fn encode_piece(&self, text: &str, gap: Option<char>) -> tokenizers::Result<Vec<u32>> {
+        let (added, model) = (self.inner.get_added_vocabulary(), self.inner.get_model());
+        let mut words = added.extract_and_normalize(self.inner.get_normalizer(), text);
+        if let Some(gap) = gap.filter(|&gap| text.contains(gap)) {
+            words.normalize(|part| {
+                part.filter(|letter| letter != gap);
+                Ok(())
+            })?;
+        }
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words)?;
+        }
+        let mut ids = Vec::new();
+        for (word, (start, end), found) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+            for token in found.clone().map_or_else(|| model.tokenize(word), Ok)? {
+                // A normaliser or a merge can make a special token of text that does not spell one.
+                let is_forged = added.get_added_tokens_decoder().get(&token.id).is_some_and(|own| {
+                    let is_spelled = text.get(start..end).is_none_or(|source| source.contains(&own.content));
+                    gap.is_some() && own.special && word.contains(&token.value) && !is_spelled
+                });
+                if is_forged {
+                    for letter in token.value.split_inclusive(|_| true) {
+                        ids.extend(model.tokenize(letter)?.iter().map(|token| token.id));
+                    }
+                } else {
+                    ids.push(token.id);
+                }
+            }
+        }
+        Ok(ids)
     }
 
     pub fn find_cuts(&mut self, spellings: &Spellings) {
@@ -111,7 +136,8 @@ impl Tokenizer {
         }
         self.inner.get_added_vocabulary().get_vocab().keys().for_each(|token| cuts.keep_closed(token));
         self.cuts = Some(cuts);
-        if self.encode_pieces(PROBE, 1, usize::MAX, usize::MAX).ok() != self.encode(PROBE, false, usize::MAX).ok() {
+        if self.encode_pieces(PROBE, None, 1, usize::MAX, usize::MAX).ok() != self.encode(PROBE, false, usize::MAX).ok()
+        {
             self.cuts = None;
         }
     }
@@ -119,6 +145,7 @@ impl Tokenizer {
     fn encode_pieces(
         &self,
         text: &str,
+        gap: Option<char>,
         piece_bytes: usize,
         tokens_max: usize,
         scratch_bytes: usize,
@@ -128,9 +155,9 @@ impl Tokenizer {
             let end =
                 self.cuts.as_ref().map_or(text.len(), |cuts| start + cuts.piece_bytes(&text[start..], piece_bytes));
             let anchor = text.floor_char_boundary(start.saturating_sub(1));
-            self.check_cost(&text[start..end], tokens_max - ids.len(), scratch_bytes)?;
-            let repeated = self.encode(&text[anchor..start], false, usize::MAX)?.len();
-            ids.extend(self.encode(&text[anchor..end], false, usize::MAX)?.into_iter().skip(repeated));
+            self.check_cost(&text[start..end], gap, tokens_max - ids.len(), scratch_bytes)?;
+            let repeated = self.encode_piece(&text[anchor..start], gap)?.len();
+            ids.extend(self.encode_piece(&text[anchor..end], gap)?.into_iter().skip(repeated));
             if ids.len() > tokens_max {
                 return Err(EncodeError::TooLong);
             }
@@ -140,7 +167,13 @@ impl Tokenizer {
     }
 
     /// A stretch that may be too large for the scratch has its tokens estimated first, by cutting it anywhere.
-    fn check_cost(&self, stretch: &str, tokens_max: usize, scratch_bytes: usize) -> Result<(), EncodeError> {
+    fn check_cost(
+        &self,
+        stretch: &str,
+        gap: Option<char>,
+        tokens_max: usize,
+        scratch_bytes: usize,
+    ) -> Result<(), EncodeError> {
         let [per_byte, per_token] = TOKENISING_BYTES;
         let fits = |tokens| per_byte * stretch.len() + per_token * tokens <= scratch_bytes;
         let (mut rest, mut least, mut tokens) = (stretch, 0, 0);
@@ -150,7 +183,7 @@ impl Tokenizer {
             }
             let piece;
             (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-            let count = self.encode(piece, false, usize::MAX)?.len();
+            let count = self.encode_piece(piece, gap)?.len();
             (tokens, least) = (tokens + count, least + count.saturating_sub(CUT_TOKENS));
             if least > tokens_max {
                 return Err(EncodeError::TooLong);
@@ -209,11 +242,13 @@ fn byte_level_byte(letter: char) -> Option<u8> {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
+    use tokenizers::AddedToken;
     use tokenizers::models::TrainerWrapper;
     use tokenizers::models::bpe::BpeTrainer;
     use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
     use super::*;
+    use crate::text::{Object, pipeline};
 
     const WORDS: &str =
         "a|b|ab|The|'s|'| | |  |\n|\r\n|\t|1|234|.|,|_|(|é|e\u{301}|中|文|，|。|か|한|हि|🙂|<|x>|<x>|<y";
@@ -234,7 +269,7 @@ mod tests {
         file["post_processor"] = json!({"type": "TemplateProcessing", "single": single, "pair": single,
             "special_tokens": {"s": {"id": "s", "ids": [0], "tokens": ["s"]}}});
         file["model"] = json!({"type": "BPE", "vocab": {}, "merges": []});
-        let mut tokenizer = Tokenizer::from_json(&file.to_string()).unwrap();
+        let mut tokenizer = Tokenizer::new(pipeline::build(&file.to_string(), &Object::new(), None).unwrap());
         let alphabet = ByteLevel::alphabet().into_iter().chain(PROBE.chars()).collect();
         let trainer = BpeTrainer::builder().vocab_size(600).initial_alphabet(alphabet).show_progress(false).build();
         tokenizer.inner.train(&mut TrainerWrapper::from(trainer), (0..100).map(|seed| sample(seed, 20))).unwrap();
@@ -243,8 +278,7 @@ mod tests {
         tokenizer
     }
 
-    #[test]
-    fn pieces_give_the_ids_of_the_whole() {
+    fn tokenizers() -> [Tokenizer; 4] {
         let bytes = |own| json!({"type": "ByteLevel", "add_prefix_space": own, "trim_offsets": true, "use_regex": own});
         let split = json!({"type": "Split", "pattern": {"Regex": PATTERN}, "behavior": "Isolated", "invert": false});
         let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
@@ -252,22 +286,71 @@ mod tests {
             json!({"pre_tokenizer": bytes(true), "decoder": bytes(true)}),
             json!({"normalizer": {"type": "NFC"}, "decoder": bytes(true),
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes(false)]}}),
+            json!({"decoder": replace("▁", " "),
+                "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false}}),
             json!({"decoder": replace("▁", " "), "normalizer": {"type": "Sequence",
                 "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]}}),
         ];
-        for (kind, tokenizer) in pipelines.map(trained).iter().enumerate() {
+        pipelines.map(trained)
+    }
+
+    #[test]
+    fn pieces_give_the_ids_of_the_whole() {
+        for (kind, tokenizer) in tokenizers().iter().enumerate() {
             assert!(tokenizer.cuts.is_some(), "pipeline {kind}");
             for seed in 100..130 {
                 let text = sample(seed, 100);
-                let pieces = tokenizer.encode_pieces(&text, 1, usize::MAX, usize::MAX).unwrap();
+                let pieces = tokenizer.encode_pieces(&text, None, 1, usize::MAX, usize::MAX).unwrap();
                 assert_eq!(pieces, tokenizer.encode(&text, false, usize::MAX).unwrap(), "pipeline {kind}, seed {seed}");
             }
             let (long, run) = (sample(0, 3000), "ab".repeat(4000));
+            let framed = Reading { add_special_tokens: true, gap: None };
             let whole = tokenizer.encode(&long, true, usize::MAX).unwrap();
-            assert_eq!(tokenizer.encode_long(&long, true, whole.len(), 2 << 20).unwrap(), whole);
-            assert!(matches!(tokenizer.encode_long(&long, true, whole.len() - 1, 2 << 20), Err(EncodeError::TooLong)));
-            let refused = tokenizer.encode_long(&run, true, 9000, 1 << 20);
+            assert_eq!(tokenizer.encode_long(&long, framed, whole.len(), 2 << 20).unwrap(), whole);
+            assert!(matches!(
+                tokenizer.encode_long(&long, framed, whole.len() - 1, 2 << 20),
+                Err(EncodeError::TooLong)
+            ));
+            let refused = tokenizer.encode_long(&run, framed, 9000, 1 << 20);
             assert!(matches!(refused, Err(EncodeError::Unbroken { bytes: 8000 })));
         }
+    }
+
+    /// The ids of a chat's prompt that is all a user's text.
+    fn quoted(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+        let (control, mut text) = (tokenizer.control_tokens(&["<|user|>"]), text.to_owned());
+        control.mark_ends(&mut text);
+        control.mark(&mut text);
+        let prompt = control.resolve(text).unwrap();
+        tokenizer.encode_pieces(&prompt.text, Some(prompt.gap), 1, usize::MAX, usize::MAX).unwrap()
+    }
+
+    #[test]
+    fn quoted_text_has_the_ids_that_it_would_have_without_special_tokens() {
+        for (kind, tokenizer) in tokenizers().iter().enumerate() {
+            let mut plain = tokenizer.inner.clone();
+            plain.set_encode_special_tokens(true);
+            for seed in 200..260 {
+                let text = sample(seed, 1 + seed as usize % 30);
+                let (ids, expected) = (quoted(tokenizer, &text), plain.encode(&*text, false).unwrap());
+                // The trainer has merges that make these tokens' ids, which only spelling them out avoids.
+                if expected.get_tokens().iter().all(|token| token != "<x>" && token != "<y") {
+                    assert_eq!(ids, expected.get_ids(), "pipeline {kind}, {text:?}");
+                }
+                assert!(["<x>", "<y"].iter().all(|token| !ids.contains(&tokenizer.id(token).unwrap())), "{text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_normaliser_or_merge_makes_a_control_token_and_other_added_tokens_stay() {
+        let file = json!({"normalizer": {"type": "NFKC"},
+            "model": {"type": "BPE", "vocab": {"<": 0, "s": 1, ">": 2, "<s": 3, "<s>": 4, "|": 5}, "merges": ["< s", "<s >"]}});
+        let settings = json!({"added_tokens_decoder": {"4": {"content": "<s>", "special": true, "normalized": true},
+            "6": {"content": "<|user|>"}, "7": {"content": "<|other|>"}}});
+        let built = pipeline::build(&file.to_string(), settings.as_object().unwrap(), None).unwrap();
+        let tokenizer = Tokenizer::new(built);
+        assert_eq!(tokenizer.encode("＜s＞<s><|user|>", false, 9).unwrap(), [4, 4, 6]);
+        assert_eq!(quoted(&tokenizer, "＜s＞<s><|user|><|other|>"), [0, 1, 2, 0, 1, 2, 0, 5, 1, 5, 2, 7]);
     }
 }

@@ -78,6 +78,15 @@ pub fn text(sentencepiece: bool) -> Text {
 
 /// These special tokens come after the others.
 pub fn text_with(sentencepiece: bool, special_tokens: &[&str]) -> Text {
+    load(sentencepiece, special_tokens, json!({}))
+}
+
+/// With these members in `tokenizer_config.json`.
+pub fn text_with_settings(settings: Value) -> Text {
+    load(false, &[], settings)
+}
+
+fn load(sentencepiece: bool, special_tokens: &[&str], own_settings: Value) -> Text {
     let mut shifted = '\u{100}'..;
     let spell = |byte: u8| match byte {
         _ if sentencepiece => format!("<0x{byte:02X}>"),
@@ -105,6 +114,7 @@ pub fn text_with(sentencepiece: bool, special_tokens: &[&str]) -> Text {
     let template = "{% for m in messages %}{{ m.content }}{{ mark }}{{ eos_token }}{% endfor %}";
     let templates = (!sentencepiece).then(|| json!([{"name": "default", "template": template}]));
     let settings = json!({"eos_token": {"content": "</s>"}, "bos_token": null, "chat_template": templates});
+    let settings = crate::tools::merged(settings, own_settings);
     let folder = tempfile::tempdir().unwrap();
     let defaults = json!({"temperature": 0.5, "top_p": null});
     for (name, json) in [("tokenizer", tokenizer), ("tokenizer_config", settings), ("generation_config", defaults)] {

@@ -4,7 +4,9 @@ mod families;
 mod fixture;
 mod guided;
 mod operations;
+mod quoting;
 mod replies;
+mod requests;
 mod tools;
 mod waiting;
 

@@ -1,0 +1,120 @@
+//! Keeps control tokens that a user typed from acting as the template's own.
+//!
+//! A template may trim, join, escape or repeat a text, so where that text lands in the prompt is unknown. Before the
+//! template runs, a mark goes wherever a control token would be made of it. The mark is all digits, which every
+//! filter leaves alone. Afterwards a mark inside a control token becomes a gap, which the tokenizer closes only once
+//! it has picked out the control tokens, and every other mark is taken out again.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+
+pub const MARK_BYTES: usize = 16;
+/// Unicode has assigned none of these.
+const GAPS: Range<char> = '\u{40000}'..'\u{e0000}';
+const GAP_TRIES: usize = 64;
+
+/// Random, so that no text has it. Only its first digit is 9, so it cannot overlap itself.
+static MARK: LazyLock<String> =
+    LazyLock::new(|| std::iter::once('9').chain((1..MARK_BYTES).map(|_| fastrand::digit(9))).collect());
+
+pub struct ControlTokens {
+    finder: AhoCorasick,
+    /// Their spellings, a line each.
+    spellings: String,
+    firsts: Vec<char>,
+    lasts: Vec<char>,
+    longest_bytes: usize,
+}
+
+/// A rendered conversation.
+pub struct ChatPrompt {
+    pub text: String,
+    /// Stands inside each control token that is to stay text.
+    pub gap: char,
+}
+
+impl ControlTokens {
+    pub fn new(tokens: &[&str]) -> Self {
+        let letters = |pick: fn(&str) -> Option<char>| {
+            let mut letters = Vec::from_iter(tokens.iter().filter_map(|token| pick(token)));
+            letters.sort_unstable();
+            letters.dedup();
+            letters
+        };
+        let mut builder = AhoCorasick::builder();
+        builder.kind(Some(AhoCorasickKind::ContiguousNFA)).match_kind(MatchKind::LeftmostLongest);
+        Self {
+            finder: builder.build(tokens).expect("the tokenizer has built a finder of more tokens"),
+            spellings: tokens.join("\n"),
+            firsts: letters(|token| token.chars().next()),
+            lasts: letters(|token| token.chars().next_back()),
+            longest_bytes: tokens.iter().map(|token| token.len()).max().unwrap_or(0),
+        }
+    }
+
+    /// How many control tokens the text spells.
+    pub fn count(&self, text: &str) -> usize {
+        self.find(text).count()
+    }
+
+    /// Marks the control tokens that the text spells.
+    pub fn mark(&self, text: &mut String) {
+        let places = Vec::from_iter(self.find(text).map(|token| text.ceil_char_boundary(token.start + 1)));
+        insert(text, &places, &MARK);
+    }
+
+    /// Marks each end of the text that could form a control token with whatever the template puts beside it.
+    pub fn mark_ends(&self, text: &mut String) {
+        let (trimmed, end) = (text.trim(), text.trim_end().len());
+        let is_fragment = |part: &str| (1..self.longest_bytes).contains(&part.len()) && self.spellings.contains(part);
+        let head = trimmed.split_inclusive(&self.lasts[..]).next().unwrap_or_default();
+        let tail = &trimmed[trimmed.rfind(&self.firsts[..]).unwrap_or(0)..];
+        let ends = [(head, end - trimmed.len()), (tail, end)];
+        let places = Vec::from_iter(ends.into_iter().filter_map(|(part, place)| is_fragment(part).then_some(place)));
+        insert(text, &places, &MARK);
+    }
+
+    /// `None` for a text that has nearly every character that could be a gap.
+    pub fn resolve(&self, marked: String) -> Option<ChatPrompt> {
+        let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
+        for part in marked.split(MARK.as_str()) {
+            text.push_str(part);
+            places.push(text.len());
+        }
+        let mut tokens = self.find(&text).peekable();
+        places.retain(|&place| {
+            while tokens.next_if(|token| token.end <= place).is_some() {}
+            tokens.peek().is_some_and(|token| token.start < place)
+        });
+        drop(tokens);
+        let gap = (0..GAP_TRIES).map(|_| fastrand::char(GAPS)).find(|&gap| !text.contains(gap))?;
+        insert(&mut text, &places, gap.encode_utf8(&mut [0; 4]));
+        Some(ChatPrompt { text, gap })
+    }
+
+    /// For a message that may quote marked text.
+    pub fn unmark(text: &str) -> String {
+        text.replace(MARK.as_str(), "")
+    }
+
+    /// The longest token at each place where one starts, so they may overlap.
+    fn find<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+        let from = move |start| self.finder.find(Input::new(text).range(start..)).map(|token| token.range());
+        std::iter::successors(from(0), move |token| from(token.start + 1))
+    }
+}
+
+/// `places` is sorted.
+fn insert(text: &mut String, places: &[usize], filler: &str) {
+    if places.is_empty() {
+        return;
+    }
+    let (mut longer, mut start) = (String::with_capacity(text.len() + places.len() * filler.len()), 0);
+    for &place in places {
+        longer.extend([&text[start..place], filler]);
+        start = place;
+    }
+    *text = longer + &text[start..];
+}
