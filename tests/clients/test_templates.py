@@ -160,8 +160,7 @@ def test_no_part_of_a_turn_is_dropped(model):
     turn = {**calls(json.dumps, 2), "content": "One moment."}
     prompt = model.prompt([*CHAT, turn, *results(2)], [bare, order])
     assert (prompt.count("quay"), prompt.count("noon")) == (2, 2)
-    # Llama's templates have no place for text beside a call.
-    assert model.name.startswith("llama") or prompt.index("One moment.") < prompt.index("quay")
+    assert prompt.index("One moment.") < prompt.index("quay")
 
 
 @only(TURNS)

@@ -17,7 +17,7 @@ use crate::{ApiError, Limits};
 /// Of the body, or of a message.
 const MEMBERS_MAX: usize = 512;
 /// Text that the server adds to a request is copied a few times on its way into the prompt.
-const TEXT_BYTES_FOR_A_VALUE: usize = 64;
+const TEXT_BYTES_FOR_A_VALUE: usize = 32;
 
 pub type Members<'a> = BTreeMap<String, &'a RawValue>;
 

@@ -23,6 +23,8 @@ mod request;
 mod responses;
 mod sampling;
 mod schema;
+#[cfg(test)]
+mod tests;
 mod thinking;
 mod tools;
 mod variables;

@@ -22,9 +22,10 @@ pub fn fit_calls(
     body: &Body,
     capabilities: &Capabilities,
 ) -> Result<Vec<ChatMessage>, ApiError> {
-    let calls = messages.iter().map(|message| message.calls.len()).sum::<usize>();
     if capabilities.takes_one_call {
-        messages = one_call_a_turn(messages, calls);
+        let added_turns = messages.iter().map(|message| message.calls.len().saturating_sub(1)).sum();
+        body.spend(added_turns)?;
+        messages = one_call_a_turn(messages, added_turns);
     }
     let is_beside_calls = |message: &ChatMessage| !message.calls.is_empty() && !message.content.is_empty();
     let texts = messages.iter().filter(|message| is_beside_calls(message)).count();
@@ -86,8 +87,8 @@ pub fn shorten_ids(message: &mut ChatMessage) {
 }
 
 /// Each call gets a turn of its own, followed by its result: the one with its id, or else the next.
-fn one_call_a_turn(messages: Vec<ChatMessage>, calls: usize) -> Vec<ChatMessage> {
-    let mut turns = Vec::with_capacity(messages.len() + calls);
+fn one_call_a_turn(messages: Vec<ChatMessage>, added_turns: usize) -> Vec<ChatMessage> {
+    let mut turns = Vec::with_capacity(messages.len() + added_turns);
     let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
         if message.calls.is_empty() {

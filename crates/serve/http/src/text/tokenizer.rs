@@ -1,6 +1,6 @@
 //! From text to tokens, within a bound on memory.
 
-use tokenizers::{Decoder, Encoding, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
+use tokenizers::{Decoder, Encoding, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
 use super::cuts::Cuts;
 use super::{ControlTokens, Spellings};
@@ -97,9 +97,8 @@ impl Tokenizer {
     }
 
     /// The library's own steps, between which the gaps are closed.
-    fn encode_piece(&self, text: &str, gap: Option<char>) -> tokenizers::Result<Vec<u32>> {
-        let (added, model) = (self.inner.get_added_vocabulary(), self.inner.get_model());
-        let mut words = added.extract_and_normalize(self.inner.get_normalizer(), text);
+    fn words(&self, text: &str, gap: Option<char>) -> tokenizers::Result<PreTokenizedString> {
+        let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         if let Some(gap) = gap.filter(|&gap| text.contains(gap)) {
             words.normalize(|part| {
                 part.filter(|letter| letter != gap);
@@ -109,7 +108,12 @@ impl Tokenizer {
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words)?;
         }
-        let mut ids = Vec::new();
+        Ok(words)
+    }
+
+    fn encode_piece(&self, text: &str, gap: Option<char>) -> tokenizers::Result<Vec<u32>> {
+        let (added, model) = (self.inner.get_added_vocabulary(), self.inner.get_model());
+        let (words, mut ids) = (self.words(text, gap)?, Vec::new());
         for (word, (start, end), found) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
             for token in found.clone().map_or_else(|| model.tokenize(word), Ok)? {
                 // A normaliser or a merge can make a special token of text that does not spell one.
@@ -184,7 +188,9 @@ impl Tokenizer {
             let piece;
             (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
             let count = self.encode_piece(piece, gap)?.len();
-            (tokens, least) = (tokens + count, least + count.saturating_sub(CUT_TOKENS));
+            // A word of letters that the vocabulary lacks has no token, and takes memory all the same.
+            let words = self.words(piece, gap)?.get_splits(OffsetReferential::Original, OffsetType::None).len();
+            (tokens, least) = (tokens + count.max(words), least + count.saturating_sub(CUT_TOKENS));
             if least > tokens_max {
                 return Err(EncodeError::TooLong);
             }
