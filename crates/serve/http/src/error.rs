@@ -2,7 +2,8 @@ use std::fmt::Display;
 
 use hyper::StatusCode;
 use plimsoll_request::Stopped;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 /// Messages may quote a request, and must not grow with it.
 const MESSAGE_BYTES: usize = 1024;
@@ -16,6 +17,31 @@ pub struct ApiError {
     message: String,
     param: Option<Box<str>>,
     code: Option<&'static str>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorReply {
+    error: ErrorDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ErrorDetails {
+    message: String,
+    r#type: &'static str,
+    param: Option<Box<str>>,
+    code: Option<&'static str>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AnthropicErrorReply {
+    r#type: &'static str,
+    error: AnthropicErrorDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct AnthropicErrorDetails {
+    r#type: &'static str,
+    message: String,
 }
 
 /// Why a model's tokenizer or its settings could not be loaded.
@@ -85,16 +111,17 @@ impl ApiError {
         self.status
     }
 
-    pub(crate) fn to_json(&self) -> Value {
+    pub(crate) fn to_json(&self) -> ErrorReply {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        let Self { message, param, code, .. } = self.clone();
+        ErrorReply { error: ErrorDetails { message, r#type: kind, param, code } }
     }
 
-    pub(crate) fn to_anthropic_json(&self) -> Value {
+    pub(crate) fn to_anthropic_json(&self) -> AnthropicErrorReply {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::NOT_FOUND => "not_found_error",
@@ -105,7 +132,8 @@ impl ApiError {
         };
         // This shape has no code, so clients know by these words that they should compact their history.
         let lead = if self.is_context_too_long() { "prompt is too long: " } else { "" };
-        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{self}")}})
+        let error = AnthropicErrorDetails { r#type: kind, message: format!("{lead}{self}") };
+        AnthropicErrorReply { r#type: "error", error }
     }
 }
 

@@ -2,158 +2,114 @@
 
 use std::sync::LazyLock;
 
-use schemars::generate::SchemaSettings;
-use schemars::{Schema, SchemaGenerator};
-use serde_json::{Value, json};
+use schemars::generate::{Contract, SchemaSettings};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::{Map, Value, json};
 
+use crate::error::{AnthropicErrorReply, ErrorReply};
+use crate::metrics::Exposition;
 use crate::parse::{Lookup, Route};
+use crate::reply::{
+    ChatChoice, Completion, Detokenized, MessageEvent, MessageReply, ResponseEvent, ResponseReply, TextChoice,
+    TokenCount, Tokenized,
+};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const JSON: &str = "application/json";
 
 pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
-    let info = json!({"title": "Plimsoll", "version": VERSION, "description": "Null means the default. Unknown fields are ignored."});
-    let schemes = json!({"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}});
-    let settings = SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
-    let mut types = settings.into_generator();
-    let paths = paths(&mut types);
-    let mut schemas = types.take_definitions(true);
-    schemas.extend(replies().as_object().cloned().unwrap_or_default());
-    json!({
+    let generator = |contract| {
+        let mut settings = SchemaSettings::draft2020_12();
+        (settings.definitions_path, settings.contract) = ("/components/schemas".into(), contract);
+        settings.into_generator()
+    };
+    let mut types = Types { requests: generator(Contract::Deserialize), replies: generator(Contract::Serialize) };
+    let paths = types.paths();
+    let mut schemas = types.requests.take_definitions(true);
+    for (name, schema) in types.replies.take_definitions(true) {
+        assert!(schemas.insert(name, schema).is_none(), "a request's type and a reply's have one name");
+    }
+    let description = "Null means the default. Unknown fields are ignored.";
+    let key = json!({"type": "apiKey", "in": "header", "name": "x-api-key"});
+    let document = json!({
         "openapi": "3.1.0",
-        "info": info,
+        "info": {"title": "Plimsoll", "version": VERSION, "description": description},
         "paths": paths,
         "security": [{}, {"bearer": []}, {"key": []}],
-        "components": {"schemas": schemas, "securitySchemes": schemes},
-    })
-    .to_string()
+        "components": {"schemas": schemas, "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}, "key": key}},
+    });
+    document.to_string()
 });
 
-fn paths(types: &mut SchemaGenerator) -> Value {
-    let mut model = get("One served model", named("Model"));
-    model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": string()}]);
-    let mut metrics = get("Prometheus metrics, under vLLM's names", Value::Null);
-    metrics["get"]["responses"]["200"]["content"] = json!({});
-    for format in [crate::metrics::Exposition::OpenMetrics, crate::metrics::Exposition::Classic] {
-        metrics["get"]["responses"]["200"]["content"][format.content_type()] = json!({"schema": string()});
+/// A member that a request may leave out is one that a reply has as null, so each has a generator of its own.
+struct Types {
+    requests: SchemaGenerator,
+    replies: SchemaGenerator,
+}
+
+impl Types {
+    fn paths(&mut self) -> Value {
+        type Chat = Completion<ChatChoice>;
+        type Text = Completion<TextChoice>;
+        let object = |properties: Value| json!({"type": "object", "properties": properties});
+        let string = json!({"type": "string"});
+        let card = object(json!({"id": string, "root": string, "max_model_len": {"type": "integer"}}));
+        let mut model = self.get("One served model", card.clone());
+        model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": string}]);
+        let mut metrics = self.get("Prometheus metrics, under vLLM's names", Value::Null);
+        let formats = [Exposition::OpenMetrics, Exposition::Classic].into_iter();
+        metrics["get"]["responses"]["200"]["content"] =
+            Map::from_iter(formats.map(|format| (format.content_type().into(), json!({"schema": string})))).into();
+
+        let mut messages = self.generate::<MessageReply, MessageEvent>("Anthropic's Messages API", Route::Messages);
+        let mut count = self.look_up::<TokenCount>("Count a prompt's tokens", Lookup::CountTokens);
+        for route in [&mut messages, &mut count] {
+            route["post"]["responses"]["default"] = self.refusal::<AnthropicErrorReply>();
+        }
+        json!({
+            "/v1/chat/completions": self.generate::<Chat, Chat>("Answer a conversation", Route::Chat),
+            "/v1/completions": self.generate::<Text, Text>("Continue a prompt", Route::Completion),
+            "/v1/responses": self.generate::<ResponseReply, ResponseEvent>("OpenAI's Responses API", Route::Responses),
+            "/v1/messages": messages,
+            "/v1/messages/count_tokens": count,
+            "/tokenize": self.look_up::<Tokenized>("The tokens of a text or a conversation", Lookup::Tokenize),
+            "/detokenize": self.look_up::<Detokenized>("The text of tokens", Lookup::Detokenize),
+            "/v1/models": self.get("The served models", object(json!({"data": {"type": "array", "items": card}}))),
+            "/v1/models/{name}": model,
+            "/health": self.get("Whether requests can be served", object(json!({"status": string}))),
+            "/memory": self.get("The ledger, and what the server uses now", object(json!({}))),
+            "/metrics": metrics,
+            "/version": self.get("The server's version", object(json!({"version": string}))),
+            "/openapi.json": self.get("This document", object(json!({}))),
+        })
     }
-    let tokens = json!({"count": integer(0), "max_model_len": integer(1), "tokens": list(integer(0))});
-    let mut messages = generate("Anthropic's Messages API", Route::Messages.body_schema(types), "AnthropicMessage");
-    let mut count = post(
-        "Count a prompt's tokens",
-        Lookup::CountTokens.body_schema(types),
-        object(json!({"input_tokens": integer(0)}), json!({})),
-    );
-    for route in [&mut messages, &mut count] {
-        route["post"]["responses"]["default"] = reply("A refusal or a failure", named("AnthropicError"));
+
+    fn generate<Reply: JsonSchema, Event: JsonSchema>(&mut self, summary: &str, route: Route) -> Value {
+        let body = route.body_schema(&mut self.requests);
+        let mut path = self.post::<Reply>(summary, body);
+        let events = json!({"schema": self.replies.subschema_for::<Event>()});
+        path["post"]["responses"]["200"]["content"]["text/event-stream"] = events;
+        path
     }
-    json!({
-        "/v1/chat/completions": generate("Answer a conversation", Route::Chat.body_schema(types), "ChatCompletion"),
-        "/v1/completions": generate("Continue a prompt", Route::Completion.body_schema(types), "Completion"),
-        "/v1/responses": generate("OpenAI's Responses API, without stored state", Route::Responses.body_schema(types), "Response"),
-        "/v1/messages": messages,
-        "/v1/messages/count_tokens": count,
-        "/tokenize": post("The tokens of a text or a conversation", Lookup::Tokenize.body_schema(types), object(tokens, json!({"token_strs": list(string())}))),
-        "/detokenize": post("The text of tokens", Lookup::Detokenize.body_schema(types), object(json!({"prompt": string()}), json!({}))),
-        "/v1/models": get("The served models", object(json!({"data": list(named("Model"))}), json!({}))),
-        "/v1/models/{name}": model,
-        "/health": get("Whether the engine runs", object(json!({"status": string()}), json!({}))),
-        "/memory": get("The ledger, and what the process uses now", any_object()),
-        "/metrics": metrics,
-        "/version": get("The server's version", object(json!({"version": string()}), json!({}))),
-        "/openapi.json": get("This document", any_object()),
-    })
-}
 
-fn replies() -> Value {
-    let counts = |names: &[&str]| object(names.iter().map(|&name| (name, integer(0))).collect(), json!({}));
-    let completion = |key: &str, value: Value| {
-        let choice =
-            json!({"index": integer(0), key: value, "finish_reason": words(&["stop", "length", "tool_calls"])});
-        let choices = list(object(choice, json!({"logprobs": any_object()})));
-        let usage = counts(&["prompt_tokens", "completion_tokens", "total_tokens"]);
-        object(
-            json!({"id": string(), "created": integer(0), "model": string(), "choices": choices, "usage": usage}),
-            json!({}),
-        )
-    };
-    let message = json!({"content": string(), "reasoning": string(), "tool_calls": list(any_object())});
-    let (error, usage) = (json!({"message": string(), "type": string()}), counts(&["input_tokens", "output_tokens"]));
-    json!({
-        "Completion": completion("text", string()),
-        "ChatCompletion": completion("message", object(json!({"role": words(&["assistant"])}), message)),
-        "Response": object(
-            json!({"id": string(), "status": words(&["completed", "incomplete"]), "output": list(any_object()), "usage": usage}),
-            json!({"incomplete_details": any_object()}),
-        ),
-        "AnthropicMessage": tagged("message", json!({
-            "id": string(), "content": list(any_object()), "usage": usage,
-            "stop_reason": words(&["end_turn", "max_tokens", "stop_sequence", "tool_use"]),
-        })),
-        "Model": object(json!({"id": string(), "root": string(), "max_model_len": integer(1)}), json!({})),
-        "Error": object(json!({"error": object(error.clone(), json!({"param": string(), "code": string()}))}), json!({})),
-        "AnthropicError": tagged("error", json!({"error": object(error, json!({}))})),
-    })
-}
+    fn look_up<Reply: JsonSchema>(&mut self, summary: &str, lookup: Lookup) -> Value {
+        let body = lookup.body_schema(&mut self.requests);
+        self.post::<Reply>(summary, body)
+    }
 
-fn generate(summary: &str, request: Schema, answer: &str) -> Value {
-    let mut route = post(summary, request, named(answer));
-    route["post"]["responses"]["200"]["content"]["text/event-stream"] = json!({});
-    route
-}
+    fn post<Reply: JsonSchema>(&mut self, summary: &str, body: Schema) -> Value {
+        let reply = self.replies.subschema_for::<Reply>().into();
+        let mut operation = self.get(summary, reply)["get"].take();
+        operation["requestBody"] = json!({"required": true, "content": {JSON: {"schema": body}}});
+        json!({"post": operation})
+    }
 
-fn post(summary: &str, request: Schema, answer: Value) -> Value {
-    let mut operation = get(summary, answer)["get"].take();
-    operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": request}}});
-    json!({"post": operation})
-}
+    fn get(&mut self, summary: &str, reply: Value) -> Value {
+        let done = json!({"description": "Done", "content": {JSON: {"schema": reply}}});
+        json!({"get": {"summary": summary, "responses": {"200": done, "default": self.refusal::<ErrorReply>()}}})
+    }
 
-fn get(summary: &str, answer: Value) -> Value {
-    let responses = json!({"200": reply("Done", answer), "default": reply("A refusal or a failure", named("Error"))});
-    json!({"get": {"summary": summary, "responses": responses}})
-}
-
-fn reply(description: &str, schema: Value) -> Value {
-    json!({"description": description, "content": {"application/json": {"schema": schema}}})
-}
-
-/// Members that must be there, and members that may be absent or null.
-fn object(required: Value, optional: Value) -> Value {
-    let members = |object: Value| serde_json::from_value::<serde_json::Map<_, _>>(object).unwrap_or_default();
-    let mut properties = members(required);
-    let names: Vec<_> = properties.keys().cloned().collect();
-    properties.extend(members(optional).into_iter().map(|(name, it)| (name, one_of([it, json!({"type": "null"})]))));
-    json!({"type": "object", "properties": properties, "required": names})
-}
-
-fn tagged(kind: &str, mut required: Value) -> Value {
-    required["type"] = words(&[kind]);
-    object(required, json!({}))
-}
-
-fn named(name: &str) -> Value {
-    json!({"$ref": format!("#/components/schemas/{name}")})
-}
-
-fn one_of<const N: usize>(schemas: [Value; N]) -> Value {
-    json!({"anyOf": schemas.as_slice()})
-}
-
-fn list(items: Value) -> Value {
-    json!({"type": "array", "items": items})
-}
-
-fn words(words: &[&str]) -> Value {
-    json!({"type": "string", "enum": words})
-}
-
-fn integer(minimum: i32) -> Value {
-    json!({"type": "integer", "minimum": minimum})
-}
-
-fn string() -> Value {
-    json!({"type": "string"})
-}
-
-fn any_object() -> Value {
-    json!({"type": "object"})
+    fn refusal<Reply: JsonSchema>(&mut self) -> Value {
+        json!({"description": "A refusal or a failure", "content": {JSON: {"schema": self.replies.subschema_for::<Reply>()}}})
+    }
 }

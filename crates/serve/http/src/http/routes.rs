@@ -140,12 +140,12 @@ fn model_card(state: &State, name: &str) -> Value {
 /// Gives a refusal the shape of the API that `path` belongs to.
 pub fn reshape_refusal(path: &str, response: &mut Response) {
     if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| path.starts_with("/v1/messages")) {
-        *response.body_mut() = json_response(&error.to_anthropic_json()).into_body();
+        *response.body_mut() = json_response(&json!(error.to_anthropic_json())).into_body();
     }
 }
 
 fn refusal(error: &ApiError) -> Response {
-    let mut response = json_response(&error.to_json());
+    let mut response = json_response(&json!(error.to_json()));
     *response.status_mut() = error.status();
     response.extensions_mut().insert(error.clone());
     if error.status() == StatusCode::TOO_MANY_REQUESTS { with(response, RETRY_AFTER, "1") } else { response }

@@ -1,12 +1,10 @@
 //! OpenAI's Responses API, without stored state.
 
-use std::collections::BTreeMap;
-
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::body::Body;
+use super::body::{self, Body};
 use super::client_tools::{self, CustomFormat, ToolKind};
 use super::constraint::{ResponseFormat, add_format};
 use super::field::{Integer, Lazy, Name, Named, TextOr};
@@ -143,7 +141,7 @@ fn repeated(body: &Body) -> Vec<(&'static str, Box<str>)> {
 fn complete_tools(tools: &RawValue) -> serde_json::Result<String> {
     let mut completed = Vec::new();
     for tool in serde_json::from_str::<Vec<&RawValue>>(tools.get())? {
-        let mut members: BTreeMap<String, &RawValue> = serde_json::from_str(tool.get())?;
+        let mut members = body::members(tool.get()).map_err(serde::de::Error::custom)?;
         if members.get("type").is_some_and(|kind| kind.get() == "\"function\"") {
             for key in ["parameters", "strict"] {
                 members.entry(key.into()).or_insert(RawValue::NULL);

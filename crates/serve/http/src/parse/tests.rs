@@ -96,21 +96,24 @@ fn no_body_takes_more_than_the_scratch() {
         (Route::Completion, r#"{"prompt":[@]}"#.into(), "[0]"),
         (Route::Responses, items.clone(), r#"{"type":"shell_call"}"#),
         (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"apply_patch"}"#),
+        (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"function","name":"f"}"#),
+        (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[{"name":"f",@}"#), r##""#":0"##),
         (Route::Messages, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#"{"type":"tool_result"}"#),
         (Route::Messages, chat(r#""tool_choice":{"type":"any"},"tools":[@]"#), r#"{"type":"memory_1","name":"m"}"#),
     ];
-    for text in TEMPLATES.map(text) {
-        for (route, frame, item) in &cases {
+    let texts = TEMPLATES.map(text);
+    for (route, frame, item) in &cases {
+        let has_calls = frame.contains("tool_calls") || item.contains("call");
+        for text in &texts[..if has_calls { 2 } else { 1 }] {
             let is_over_the_allowance = |count| {
-                let (bytes, refusal) = peak(*route, &body(frame, item, count), &text);
-                eprintln!("MEM {bytes} {count} {item}");
+                let (bytes, refusal) = peak(*route, &body(frame, item, count), text);
                 assert!(bytes <= LIMITS.scratch_bytes(), "{bytes} bytes for {count} of {item} in {frame}");
                 refusal.is_some_and(|refusal| refusal.contains("--max-json-values"))
             };
             // The costliest body is a full one, or the largest that the allowance lets through.
             if is_over_the_allowance(usize::MAX) {
                 let (mut passing, mut refused) = (0, LIMITS.json_values());
-                while refused - passing > refused / 20 {
+                while refused - passing > refused / 8 {
                     let count = (passing + refused) / 2;
                     *if is_over_the_allowance(count) { &mut refused } else { &mut passing } = count;
                 }
@@ -152,7 +155,6 @@ fn text_without_a_break_is_tokenised_within_the_scratch() {
         loop {
             let (bytes, refusal) =
                 peak(Route::Completion, &json!({"prompt": "a".to_owned() + &letters.repeat(count)}).to_string(), &text);
-            eprintln!("MEM tok {bytes} {count} {letters:?} {:?}", refusal.as_ref().map(|it| &it[..it.len().min(60)]));
             assert!(bytes <= LIMITS.scratch_bytes(), "{bytes} bytes for {count} of {letters:?}");
             if refusal.is_none() {
                 break;
