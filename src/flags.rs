@@ -6,6 +6,7 @@ mod config_file;
 mod foreign;
 mod gpu;
 mod model;
+mod overrides;
 mod precision;
 mod reading;
 #[cfg(test)]

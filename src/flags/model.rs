@@ -7,12 +7,12 @@ use plimsoll_http::{GenerationConfig, Text};
 use plimsoll_hub::{HubSettings, Source};
 use serde_json::{Map, Value};
 
+use super::overrides::{self, EOS};
 use crate::failure::Failure;
 
 type Object = Map<String, Value>;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
-const EOS: &str = "eos_token_id";
 /// vLLM's ways of reading safetensors all give the same weights.
 const LOAD_FORMATS: [&str; 7] =
     ["auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy"];
@@ -62,13 +62,9 @@ impl ModelFlags {
         Ok(Source::open_with(name, revision, &HubSettings::from_env().with_cache(self.download_dir.clone()))?)
     }
 
-    /// As in vLLM, a section such as `text_config` is updated, and any other value is replaced whole.
+    /// With `--hf-overrides` applied.
     pub fn config(&self, source: &Source) -> Result<Value, Failure> {
-        let mut config = source.model_config()?;
-        let mut overrides = Value::Object(Object::new());
-        self.hf_overrides.iter().for_each(|more| merge(&mut overrides, more, |_| true));
-        overrides.as_object().into_iter().for_each(|all| merge(&mut config, all, |key| key.ends_with("_config")));
-        Ok(config)
+        overrides::apply(&source.model_config()?, &overrides::combine(&self.hf_overrides)).map_err(Failure::BadInput)
     }
 
     pub fn text(&self, model: &Source, config: &Value, limits: &plimsoll_http::Limits) -> Result<Text, Failure> {
@@ -82,12 +78,12 @@ impl ModelFlags {
         if !matches!(self.generation_config, DefaultsSource::Model) {
             text.clear_defaults();
         }
-        text.override_defaults(&self.generation(config)?);
+        text.override_defaults(&self.generation(limits.vocab)?);
         Ok(text)
     }
 
     /// All that the operator said about generation, from the weakest source to the strongest.
-    fn generation(&self, config: &Value) -> Result<GenerationConfig, Failure> {
+    fn generation(&self, vocab: usize) -> Result<GenerationConfig, Failure> {
         let sections =
             self.hf_overrides.iter().flat_map(|keys| [keys.get("text_config").and_then(Value::as_object), Some(keys)]);
         let eos = sections.flatten().filter_map(|keys| Some((EOS.to_owned(), keys.get(EOS)?.clone())));
@@ -99,8 +95,7 @@ impl ModelFlags {
         for later in &self.override_generation_config {
             keys.update(later);
         }
-        let vocab = [&config["text_config"], config].into_iter().find_map(|section| section["vocab_size"].as_u64());
-        keys.check_stop_tokens(vocab.map_or(usize::MAX, |vocab| vocab as usize))
+        keys.check_stop_tokens(vocab)
             .map_err(|fault| Failure::BadInput(format!("the generation config that the flags give {fault}")))?;
         Ok(keys)
     }
@@ -115,17 +110,6 @@ fn defaults_source(given: &str) -> Result<DefaultsSource, String> {
         _ => {
             let keys = plimsoll_hub::read_object(&path).map_err(|error| error.to_string())?;
             GenerationConfig::new(keys).map(DefaultsSource::Folder)
-        }
-    }
-}
-
-fn merge(into: &mut Value, changes: &Object, is_section: fn(&str) -> bool) {
-    for (key, value) in changes {
-        match value {
-            Value::Object(inner) if is_section(key) && into[key].is_object() => {
-                merge(&mut into[key], inner, is_section)
-            }
-            _ => into[key] = value.clone(),
         }
     }
 }

@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn overrides_update_sections_and_replace_other_values() {
+    fn overrides_may_be_json_or_dotted_keys() {
         let folder = tempfile::tempdir().unwrap();
         let config = json!({"rope": {"old": 1}, "text_config": {"a": 1, "b": 2}});
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
