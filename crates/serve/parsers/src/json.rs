@@ -7,6 +7,7 @@ use std::fmt::Write;
 
 use serde::de::IgnoredAny;
 
+use crate::format::TOOL_CALL_END;
 use crate::gemma::QUOTE;
 
 /// The longest number or bare word.
@@ -175,15 +176,17 @@ impl Reader {
     }
 
     fn in_word(&mut self, c: char, emit: Emit) -> Option<Done> {
+        let is_full = self.held.len() >= WORD_BYTES;
         let ends = match self.expects {
             Expect::Key => c == ':',
-            _ => ",}]\n".contains(c) || ("<\"".contains(c) && literal(self.held.trim_end()).is_some()),
+            _ if ",}]\n".contains(c) => true,
+            _ => ("<\"".contains(c) || (is_full && c.is_whitespace())) && literal(self.held.trim_end()).is_some(),
         };
         if ends {
             self.end_word(emit);
             return self.between(c, emit);
         }
-        if "{}[],<\"\n".contains(c) || self.held.len() >= WORD_BYTES {
+        if "{}[],<\"\n".contains(c) || is_full {
             return self.fail(c);
         }
         self.held.push(c);
@@ -203,17 +206,22 @@ impl Reader {
     }
 
     fn after_quote(&mut self, c: char, quote: char, emit: Emit) -> Option<Done> {
-        if ",}]\n".contains(c) || (c == quote && !self.held.is_empty()) || self.held.len() >= WORD_BYTES {
+        let tag = self.held.trim_start();
+        let may_follow = ",}]\n".contains(c) || (c == quote && !self.held.is_empty()) || self.held.len() >= WORD_BYTES;
+        if tag.is_empty() && may_follow {
             self.end_string(emit);
             return self.between(c, emit);
         }
-        if c.is_whitespace() {
+        if (tag.is_empty() && c.is_whitespace()) || TOOL_CALL_END[tag.len()..].starts_with(c) {
             self.held.push(c);
-            return None;
+            return self
+                .held
+                .ends_with(TOOL_CALL_END)
+                .then(|| Done { rest: TOOL_CALL_END.into(), ..self.finish(emit) });
         }
-        let space = std::mem::take(&mut self.held);
+        let held = std::mem::take(&mut self.held);
         self.emit_char(quote, emit);
-        self.emit_chars(&space, emit);
+        self.emit_chars(&held, emit);
         // Apostrophes do not come in pairs.
         (self.lexeme, self.has_stray_quote) = (Lexeme::String(quote), quote == '"');
         self.push(c, emit)

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use plimsoll_parsers::ToolFormat::{DeepSeek, Gemma, Granite, Harmony, Hermes, Inkling, Llama3, Mistral, QwenXml};
 use plimsoll_parsers::{Argument, Calls, Ending, Parser, Piece, ReasoningFormat, Syntax, Tool, ToolFormat, harmony};
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 const FINISHED: Option<Ending> = Some(Ending::Finished);
 
@@ -182,6 +182,11 @@ const SLIPS: &[(Calls, &str, &str)] = &[
         "<function=f><parameter=n>{'a': [None]}<parameter=s>[x]\n",
         r#"f{"n": {"a": [null]}, "s": "[x]"}"#,
     ),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "f", "arguments": {"s": "<b>"a"</b>"</tool_call>So"#,
+        r#"f{"s": "<b>\"a\"</b>"}|So"#,
+    ),
     // What has no one meaning is left unclosed.
     (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": {"n": 1, "s" "b"}}"#, r#"f{"n": 1, "s": ✂7|"b"}}"#),
     // A call in the reasoning counts only if nothing follows it.
@@ -293,6 +298,34 @@ fn arguments_are_given_out_as_they_come_and_stay_open_if_cut() {
         let (syntax, start) = (syntax(Calls::Free(format)), &text[..text.find(" late").unwrap()]);
         assert_eq!(spell(parse(&syntax, start, None, || 1)), r#"f{"n": 1, "s": "early,"#, "{name}");
         assert_eq!(spell(parse(&syntax, start, Some(Ending::Cut), || 1)), r#"f{"n": 1, "s": "early,✂7"#, "{name}");
+    }
+}
+
+fn random_value(rng: &mut fastrand::Rng, depth: usize) -> Value {
+    let words = ["\"", "'", "\\", ",", ":", "}", "]", " ", "\n", "\u{1}", "🙂", "</tool_call>", "name", "arguments"];
+    let text = |rng: &mut fastrand::Rng| String::from_iter((0..rng.usize(..4)).map(|_| rng.choice(words).unwrap()));
+    match if depth == 0 { 5 } else { rng.usize(..if depth < 4 { 6 } else { 4 }) } {
+        0 => json!(rng.choice([None, Some(true), Some(false)]).unwrap()),
+        1 => json!(f64::from(rng.i8(..)) / 4.0),
+        2 | 3 => text(rng).into(),
+        4 => (0..rng.usize(..3)).map(|_| random_value(rng, depth + 1)).collect(),
+        _ => (0..rng.usize(..4)).map(|_| (text(rng), random_value(rng, depth + 1))).collect(),
+    }
+}
+
+#[test]
+fn valid_json_is_never_mended() {
+    for seed in 0..500 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let arguments = random_value(&mut rng, 0);
+        let call = json!({"name": "f", "arguments": arguments});
+        let padded = format!("{call:#}").replace('\n', &" ".repeat(rng.usize(..200)));
+        let quoted =
+            json!({"arguments": arguments.to_string(), "name": "f"}).to_string().replace('🙂', r"\ud83d\ude42");
+        for text in [call.to_string(), padded, quoted] {
+            let read = spell(parse(&syntax(Calls::List), &text, FINISHED, || 16));
+            assert_eq!(serde_json::from_str::<Value>(&read[1..]).ok().as_ref(), Some(&arguments), "{text}");
+        }
     }
 }
 
