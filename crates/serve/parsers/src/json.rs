@@ -7,8 +7,8 @@ use std::fmt::Write;
 
 use serde::de::IgnoredAny;
 
-use crate::format::TOOL_CALL_END;
 use crate::gemma::QUOTE;
+use crate::markers::TOOL_CALL_END;
 
 /// The longest number or bare word.
 const WORD_BYTES: usize = 128;

@@ -47,7 +47,8 @@ impl StopScanner {
         let mut text = self.take() + more;
         let find = |(index, stop): (usize, &str)| {
             let from = text.ceil_char_boundary((seen + 1).saturating_sub(stop.len()));
-            let start = from + text[from..].find(stop)?;
+            // A search first studies the stop string, which is too much to do at every token.
+            let start = from + Some(&text[from..]).filter(|rest| rest.len() >= stop.len())?.find(stop)?;
             Some((start + stop.len(), start, index))
         };
         if let Some((end, start, index)) = set.strings(stops).filter_map(find).min().filter(|_| may_stop) {
