@@ -74,7 +74,7 @@ impl<'a> Jobs<'a> {
         });
         let sequences = job.sequences_at_start();
         for branch in 0..sequences {
-            self.scheduler.add(SequenceId { request: number, branch }, job.sequence(branch));
+            self.scheduler.add(job.request.owner.0, SequenceId { request: number, branch }, job.sequence(branch));
         }
         if sequences == 0 {
             job.start(0, &mut self.counters);

@@ -6,7 +6,7 @@ mod request;
 
 pub use event::{Candidate, Event, Failure, Finish, Logprobs};
 pub use guide::{Grammar, Guide, Mask, MaskReply};
-pub use request::{Beams, Request, Sampling, limits};
+pub use request::{Beams, OwnerId, Request, Sampling, limits};
 
 /// The engine, as a front end sees it.
 pub trait Engine: Send + Sync {

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,18 @@ pub struct Request {
     pub grammar: Option<Arc<dyn Grammar>>,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: u64,
+    /// Requests with the same owner take their turns as one, as the prompts of a batch do.
+    pub owner: OwnerId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnerId(pub u64);
+
+impl OwnerId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -20,7 +20,7 @@ pub(crate) struct Cache {
 }
 
 /// The pages of one running sequence.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Lease {
     /// One for each group.
     pub tables: Vec<Vec<u32>>,
@@ -44,6 +44,12 @@ impl Key {
 
     fn in_group(self, group: usize) -> Self {
         Self([self.0[0].wrapping_add(group as u64), self.0[1]])
+    }
+}
+
+impl Lease {
+    pub fn pages(&self) -> impl Iterator<Item = u32> + Clone {
+        self.tables.iter().flatten().copied().filter(|&page| page != NO_PAGE)
     }
 }
 

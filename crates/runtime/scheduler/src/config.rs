@@ -2,7 +2,8 @@
 
 use crate::cache::Key;
 use crate::pool::Pool;
-use crate::scheduler::Seat;
+use crate::scheduler::Running;
+use crate::shares::Share;
 use crate::{BLOCK_TOKENS, Chunk, GroupKind, Input, PageCopy, Work};
 
 /// Every count is above zero, and `pages` is at least [`Config::pages_per_sequence`].
@@ -35,8 +36,8 @@ impl Config {
     pub fn books_bytes(&self) -> u64 {
         let keys = u64::from(blocks(self.max_model_len)) * size_of::<Key>() as u64;
         let lists = (self.groups.len() as u64 + 1) * (size_of::<Vec<u32>>() as u64 + ALLOCATION_BYTES);
-        let seat = (size_of::<Seat>() + size_of::<u32>()) as u64 + lists + self.tables_bytes();
-        u64::from(self.pages) * Pool::PAGE_BYTES + keys + u64::from(self.max_num_seqs) * seat
+        let slot = (size_of::<Running>() + size_of::<Share>() + size_of::<u32>()) as u64 + lists + self.tables_bytes();
+        u64::from(self.pages) * Pool::PAGE_BYTES + keys + u64::from(self.max_num_seqs) * slot
     }
 
     /// The most heap that one [`crate::Scheduled`] takes.

@@ -3,9 +3,11 @@
 
 mod cache;
 mod config;
+mod owner;
 mod pool;
 mod scheduler;
 mod sequence;
+mod shares;
 mod step;
 
 pub use config::{ALLOCATION_BYTES, Config};

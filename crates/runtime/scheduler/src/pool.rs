@@ -114,6 +114,19 @@ impl Pool {
         }
     }
 
+    /// How many pages would become available if each of `pages` were released, as often as it is listed.
+    pub fn freed_by(&mut self, pages: impl Iterator<Item = u32> + Clone) -> u32 {
+        let mut freed = 0;
+        for page in pages.clone() {
+            self.page(page).holders -= 1;
+            freed += u32::from(self.page(page).holders == 0);
+        }
+        for page in pages {
+            self.page(page).holders += 1;
+        }
+        freed
+    }
+
     pub fn is_shared(&self, page: u32) -> bool {
         self.pages[page as usize].holders > 1
     }

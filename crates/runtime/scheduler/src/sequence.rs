@@ -1,10 +1,12 @@
 //! A sequence's tokens, which outlast its pages.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use crate::config::BLOCK;
+use crate::owner::is_much_shorter;
 
-/// The lower id goes first, and is preempted last. Sequences of one request have the same prompt.
+/// Of one owner's sequences, the lower id goes first. Sequences of one request have the same prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SequenceId {
     pub request: u64,
@@ -18,6 +20,10 @@ pub struct Sequence {
     output: Vec<u32>,
     max_tokens: u32,
     steered: bool,
+    pub(crate) owner: u64,
+    /// It has been forked, or is a fork.
+    pub(crate) is_beam: bool,
+    pub(crate) was_preempted: bool,
     pub(crate) salt: u64,
     /// Draws that are scheduled and not committed.
     pub(crate) pending: u32,
@@ -25,11 +31,29 @@ pub struct Sequence {
     pub(crate) unscored: u32,
 }
 
+impl SequenceId {
+    /// Every id of its request.
+    pub(crate) fn siblings(self) -> RangeInclusive<Self> {
+        Self { branch: 0, ..self }..=Self { branch: u32::MAX, ..self }
+    }
+}
+
 impl Sequence {
     /// `prompt` is not empty. With no `max_tokens`, the sequence must be [`Self::scored`] and have a token to score.
     pub fn new(prompt: Arc<[u32]>, max_tokens: u32) -> Self {
         let unscored = prompt.len() as u32;
-        Self { unscored, prompt, output: Vec::new(), max_tokens, steered: false, salt: 0, pending: 0 }
+        Self {
+            unscored,
+            prompt,
+            output: Vec::new(),
+            max_tokens,
+            steered: false,
+            owner: 0,
+            is_beam: false,
+            was_preempted: false,
+            salt: 0,
+            pending: 0,
+        }
     }
 
     /// It shares cached prefixes only with sequences of the same salt.
@@ -91,6 +115,11 @@ impl Sequence {
     /// The end of the prompt's last full block that leaves a token to run.
     pub(crate) fn shareable_prompt_len(&self) -> u32 {
         (self.prompt_len() - 1) / BLOCK * BLOCK
+    }
+
+    /// Whether it may go ahead of a prompt of `tokens`. One preemption ends that, which bounds the work that is wasted.
+    pub(crate) fn may_overtake(&self, tokens: u32) -> bool {
+        !self.was_preempted && is_much_shorter(self.known_len(), tokens)
     }
 
     pub(crate) fn is_resting(&self) -> bool {

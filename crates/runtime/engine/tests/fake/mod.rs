@@ -56,6 +56,7 @@ pub fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: u32) -> Reques
         beams: None,
         grammar: None,
         cache_salt: 0,
+        owner: plimsoll_request::OwnerId::unique(),
     }
 }
 

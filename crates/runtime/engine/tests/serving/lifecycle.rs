@@ -97,6 +97,21 @@ fn arrivals_during_the_first_step_join_the_second() {
 }
 
 #[test]
+fn a_short_request_ends_within_a_few_steps_of_a_large_one_that_has_every_slot() {
+    let large = request(0..5, 200);
+    let search = Request { choices: 4, beams: Some(Beams { length_penalty: 1.0 }), ..large.clone() };
+    for requests in [vec![Request { choices: 100, ..large.clone() }], vec![search], vec![large; 100]] {
+        let (turnstile, engine) = Turnstile::engine();
+        let _large: Vec<Call> = requests.iter().map(|request| call(&engine, request)).collect();
+        turnstile.arrival();
+        while turnstile.next().step.chunks.len() < 4 {}
+        let short = call(&engine, &request(7..9, 1));
+        (0..5).for_each(|_| drop(turnstile.next()));
+        assert!(short.events.try_iter().any(|event| matches!(event, Event::Finished { .. })));
+    }
+}
+
+#[test]
 fn stats_are_current_at_the_last_event() {
     struct Probe(Arc<Handle>, Sender<Stats>);
     impl Sink for Probe {

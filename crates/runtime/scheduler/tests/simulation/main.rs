@@ -3,4 +3,5 @@
 mod device;
 mod random;
 mod scenes;
+mod turns;
 mod world;

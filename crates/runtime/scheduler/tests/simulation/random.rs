@@ -73,11 +73,12 @@ fn arrive(world: &mut World, request: u64, stem: &[u32], rng: &mut Rng) {
     let scored = max_tokens == 0 || rng.u32(..5) == 0;
     let steered = max_tokens > 0 && rng.u32(..4) == 0;
     let choices = if max_tokens == 0 || steered { 1 } else { rng.choice([1, 1, 2, 5]).unwrap() };
+    let owner = rng.bool().then(|| REQUESTS + rng.u64(1..3));
     world.add(
         request,
         choices,
         &prompt,
-        Wish { max_tokens: max_tokens.min(if steered { 8 } else { 50 }), scored, steered },
+        Wish { max_tokens: max_tokens.min(if steered { 8 } else { 50 }), scored, steered, owner },
     );
 }
 

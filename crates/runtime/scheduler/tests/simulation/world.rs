@@ -14,7 +14,6 @@ pub struct World {
     pub rows: usize,
     pub skipped_tokens: u32,
     pub copies: usize,
-    newest_admitted: u64,
 }
 
 #[derive(Clone)]
@@ -34,23 +33,26 @@ pub struct Wish {
     pub max_tokens: u32,
     pub scored: bool,
     pub steered: bool,
+    /// By default, each request is its own.
+    pub owner: Option<u64>,
 }
 
 impl World {
     pub fn new(config: Config) -> Self {
         let (device, scheduler) = (Device::new(&config), Scheduler::new(config));
         let (live, in_flight) = Default::default();
-        Self { scheduler, device, live, in_flight, rows: 0, skipped_tokens: 0, copies: 0, newest_admitted: 0 }
+        Self { scheduler, device, live, in_flight, rows: 0, skipped_tokens: 0, copies: 0 }
     }
 
-    pub fn add(&mut self, request: u64, choices: u32, prompt: &[u32], Wish { max_tokens, scored, steered }: Wish) {
+    pub fn add(&mut self, request: u64, choices: u32, prompt: &[u32], wish: Wish) {
+        let Wish { max_tokens, scored, steered, owner } = wish;
         let (mut truth, prompt_len) = (Truth::default(), prompt.len() as u32);
         prompt.iter().for_each(|&token| truth.push(token));
         for branch in 0..choices {
             let (id, scored) = (SequenceId { request, branch }, scored && branch == 0);
             let sequence = Sequence::new(prompt.into(), max_tokens);
             let sequence = if scored { sequence.scored() } else { sequence };
-            self.scheduler.add(id, if steered { sequence.steered() } else { sequence });
+            self.scheduler.add(owner.unwrap_or(request), id, if steered { sequence.steered() } else { sequence });
             let (full_len, next_score) = (prompt_len + max_tokens, if scored { 1 } else { prompt_len });
             let truth = truth.clone();
             let live =
@@ -77,10 +79,12 @@ impl World {
 
     /// Steps run in order, so the device may as well run this one at once. Only its commit comes late.
     pub fn launch(&mut self) -> Option<Step> {
+        let mut unblocked = 0;
         let Scheduled { step, work } = loop {
+            assert!(unblocked < 100, "livelock");
             match self.scheduler.schedule(|_, _| true) {
                 Some(scheduled) => break scheduled,
-                None if self.in_flight.is_empty() && self.scheduler.unblock() => {}
+                None if self.in_flight.is_empty() && self.scheduler.unblock() => unblocked += 1,
                 None => return None,
             }
         };
@@ -134,7 +138,6 @@ impl World {
         if work.admitted {
             assert_eq!(live.committed_len as usize, live.truth.0.len(), "admitted with a token in flight");
             self.skipped_tokens += start;
-            self.newest_admitted = self.newest_admitted.max(work.id.request);
         }
         assert_eq!(work.draws, end as usize == live.truth.0.len());
         assert!(!work.draws || live.next_score == live.prompt_len, "a draw before the last score");
@@ -158,12 +161,5 @@ impl World {
         let in_tables = step.pages.iter().filter(|&&page| page != NO_PAGE).collect::<BTreeSet<_>>().len() as u32;
         assert!(in_tables <= census.held);
         assert!(in_tables == census.held || work.len() < self.scheduler.running(), "a page is held by nobody");
-
-        let mut newcomers = work.iter().filter(|work| work.admitted && work.id.request > self.newest_admitted);
-        if let Some(newest) = newcomers.next_back() {
-            let mut passed =
-                self.live.keys().filter(|id| (self.newest_admitted + 1..newest.id.request).contains(&id.request));
-            assert!(passed.all(|id| work.iter().any(|work| work.id == *id)), "a newcomer overtook an elder");
-        }
     }
 }

@@ -87,7 +87,9 @@ impl Generation {
     pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
         let log = Log::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());
+        let owner = plimsoll_request::OwnerId::unique();
         for (index, Prompt { request, .. }) in job.prompts.iter_mut().enumerate() {
+            request.owner = owner;
             if !job.seeded {
                 Arc::make_mut(&mut request.sampling).seed = state.next_seed();
             }

@@ -147,6 +147,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
             beams: options.beams,
             grammar: None,
             cache_salt: options.cache_salt,
+            owner: plimsoll_request::OwnerId::unique(),
         };
         prompts.push(Prompt { request, text: written });
     }

@@ -1,0 +1,363 @@
+//! Who runs in each step. Owners take turns: see [`Priority`].
+
+mod admission;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::cache::{Cache, Lease};
+use crate::owner::{Owner, Priority};
+use crate::shares::{self, Share};
+use crate::{Census, Chunk, Config, Input, Sequence, SequenceId, Step};
+
+/// A step, and whose it is.
+#[derive(Debug)]
+pub struct Scheduled {
+    pub step: Step,
+    /// One for each chunk.
+    pub work: Vec<Work>,
+}
+
+/// What a chunk means for its sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Work {
+    pub id: SequenceId,
+    pub slot: u32,
+    /// This is the sequence's first chunk in its slot, so whatever lies before the chunk came from the prefix cache.
+    pub admitted: bool,
+    /// Positions of prompt tokens to score, each from the row of the position before it.
+    pub scores: Range<u32>,
+    /// The last row yields the next token, which is owed to [`Scheduler::commit`].
+    pub draws: bool,
+}
+
+pub struct Scheduler {
+    cache: Cache,
+    /// Trees, because they shrink again: a waiting sequence is paid for by its request, and only while that lasts.
+    sequences: BTreeMap<SequenceId, Box<Sequence>>,
+    owners: BTreeMap<u64, Owner>,
+    /// By owner, and then by id.
+    running: Vec<Running>,
+    free_slots: Vec<u32>,
+    turns: u64,
+    steps: u64,
+    preemptions: u64,
+}
+
+/// A sequence that has a slot.
+pub(crate) struct Running {
+    owner: u64,
+    id: SequenceId,
+    slot: u32,
+    lease: Lease,
+    /// Whether it has had a chunk in this slot.
+    started: bool,
+    /// As the step began: the tokens that it could run, and the pages that those have yet to take.
+    wanted: u32,
+    promised: u32,
+    is_resting_beam: bool,
+}
+
+impl Scheduler {
+    /// # Panics
+    /// If `config` is outside the bounds that it documents.
+    pub fn new(config: Config) -> Self {
+        assert!(config.max_chunks() > 0, "a step has room for no token: {config:?}");
+        assert!(config.pages >= config.pages_per_sequence().max(1), "the pool cannot hold one sequence: {config:?}");
+        Self {
+            sequences: BTreeMap::new(),
+            owners: BTreeMap::new(),
+            running: Vec::with_capacity(config.max_num_seqs as usize),
+            free_slots: (0..config.max_num_seqs).rev().collect(),
+            turns: 0,
+            steps: 0,
+            preemptions: 0,
+            cache: Cache::new(config),
+        }
+    }
+
+    /// Queues a sequence under an unused id. Sequences of one owner take their turns as one, in the order of their ids.
+    pub fn add(&mut self, owner: u64, id: SequenceId, mut sequence: Sequence) {
+        assert!((1..self.config().max_model_len).contains(&sequence.final_len()), "{id:?} is empty or too long");
+        sequence.owner = owner;
+        self.sequences.insert(id, Box::new(sequence));
+        self.turns += 1;
+        let owner = self.owners.entry(owner).or_insert_with(|| Owner::new(self.turns));
+        owner.sequences += 1;
+        owner.waiting.insert(id);
+    }
+
+    /// Ends a sequence, if it is still there. Its pages are free for the next step, whatever is in flight.
+    pub fn remove(&mut self, id: SequenceId) {
+        if let Some(index) = self.index_of(id) {
+            self.vacate(index);
+        }
+        let Some(sequence) = self.sequences.remove(&id) else { return };
+        // Beams end in every round, but a search's turn lasts until it is over.
+        let ends_turn = !sequence.is_beam || self.sequences.range(id.siblings()).next().is_none();
+        self.turns += 1;
+        let (turn, owner) = (self.turns, self.owner_mut(sequence.owner));
+        owner.waiting.remove(&id);
+        owner.sequences -= 1;
+        if owner.sequences == 0 {
+            self.owners.remove(&sequence.owner);
+        } else if ends_turn {
+            owner.turn = turn;
+        }
+    }
+
+    /// The next step, if anything can run. Every step that is given out must be run, and all but the latest must
+    /// have been committed. `may_start` can hold a sequence's first chunk in a slot over to a later step.
+    pub fn schedule(&mut self, may_start: impl FnMut(SequenceId, &Sequence) -> bool) -> Option<Scheduled> {
+        self.settle();
+        self.rotate_beams();
+        self.admit();
+        let mut scheduled = Scheduled::with_room(self.config());
+        self.add_chunks(&mut scheduled, may_start);
+        self.write_tables(&mut scheduled);
+        self.steps += u64::from(!scheduled.work.is_empty());
+        (!scheduled.work.is_empty()).then_some(scheduled)
+    }
+
+    /// Settles a sequence's oldest open draw.
+    pub fn commit(&mut self, id: SequenceId, token: u32) {
+        let index = self.index_of(id);
+        let sequence = self.sequences.get_mut(&id).expect("a removed sequence takes no token");
+        sequence.commit(token);
+        if let Some(index) = index {
+            self.cache.publish_blocks(&mut self.running[index].lease, sequence);
+        } else if sequence.has_draws_left() {
+            let owner = sequence.owner;
+            self.owner_mut(owner).waiting.insert(id);
+        }
+    }
+
+    /// Copies a resting sequence under a new branch of its request. Each then needs a commit of its own. They share
+    /// their pages until one writes; a child that finds no slot waits, as if preempted.
+    pub fn fork(&mut self, parent: SequenceId, branch: u32) -> SequenceId {
+        let sequence = self.sequences.get_mut(&parent).expect("a removed sequence is not forked");
+        assert!(sequence.is_resting(), "{parent:?} is forked while it runs");
+        sequence.is_beam = true;
+        let (id, owner, child) = (SequenceId { branch, ..parent }, sequence.owner, sequence.clone());
+        self.sequences.insert(id, child);
+        self.owner_mut(owner).sequences += 1;
+        if self.index_of(parent).is_some()
+            && self.free_slots.is_empty()
+            && let Some(victim) = self.victim(self.owners[&owner].next_priority())
+        {
+            self.displace(victim);
+        }
+        if let Some(index) = self.index_of(parent).filter(|_| !self.free_slots.is_empty()) {
+            let lease = self.cache.share(&self.running[index].lease);
+            self.occupy(id, lease, true);
+        }
+        id
+    }
+
+    /// For when nothing is in flight and yet nothing can be scheduled, as when resting beams hold the room that the
+    /// others of their search need. Preempts one sequence, and says whether there was one.
+    pub fn unblock(&mut self) -> bool {
+        let last = self.priorities().max_by_key(|(priority, it)| (self.sequences[&it.id].is_resting(), *priority));
+        last.and_then(|(_, running)| self.index_of(running.id)).map(|index| self.preempt(index)).is_some()
+    }
+
+    pub fn sequence(&self, id: SequenceId) -> Option<&Sequence> {
+        self.sequences.get(&id).map(Box::as_ref)
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.cache.config
+    }
+
+    pub fn census(&self) -> Census {
+        self.cache.pool.census()
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.owners.values().map(|owner| owner.waiting.len()).sum()
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
+    /// A sequence whose last chunk has been scheduled gives up its slot without waiting for the answer.
+    fn settle(&mut self) {
+        for index in (0..self.running.len()).rev() {
+            let running = &mut self.running[index];
+            let sequence = &self.sequences[&running.id];
+            if running.started {
+                self.cache.settle(&mut running.lease, sequence);
+            }
+            running.measure(sequence, &self.cache);
+            if running.lease.computed == sequence.final_len() {
+                self.vacate(index);
+            }
+        }
+    }
+
+    /// Resting beams take their owner's last places, so that they never keep the rest of their search from running.
+    fn priorities(&self) -> impl Iterator<Item = (Priority, &Running)> {
+        self.running.chunk_by(|a, b| a.owner == b.owner).flat_map(|all| {
+            let turn = self.owners[&all[0].owner].turn;
+            let those = |resting: bool| all.iter().filter(move |running| running.is_resting_beam == resting);
+            (0..).map(move |place| Priority { place, turn }).zip(those(false).chain(those(true)))
+        })
+    }
+
+    /// Goes by priority, so that a sequence that is preempted for its pages is never part of the step.
+    fn add_chunks(&mut self, scheduled: &mut Scheduled, mut may_start: impl FnMut(SequenceId, &Sequence) -> bool) {
+        let mut shares = Vec::with_capacity(self.running.len());
+        for (priority, &Running { id, wanted, started, .. }) in self.priorities() {
+            let follows = !started && self.sibling_is_prefilling(id);
+            shares.push(Share { id, priority, wanted, follows, tokens: 0 });
+        }
+        shares.sort_unstable_by_key(|share| share.priority);
+        // What one sequence leaves of its share passes on to the next.
+        let mut tokens = shares::divide(&mut shares, self.config().max_num_batched_tokens, self.steps);
+        let mut next = 0;
+        while let Some(&Share { id, tokens: share, .. }) = shares.get(next) {
+            next += 1;
+            tokens += share;
+            let index = self.index_of(id).expect("a share is a running sequence's");
+            if tokens == 0 || !(self.running[index].started || self.prepare(index, &mut may_start)) {
+                continue;
+            }
+            let lease = &self.running[index].lease;
+            let (start, end) = (lease.computed, self.cache.chunk_end(lease, &self.sequences[&id], tokens));
+            while !self.has_pages(id, end) {
+                // The last keeps its pages while it waits, because another may finish and free enough.
+                let Some(last) = shares.pop_if(|last| last.id != id) else { return };
+                self.preempt(self.index_of(last.id).expect("a share is a running sequence's"));
+            }
+            if end > start {
+                self.add_chunk(scheduled, id, end);
+                tokens -= end - start;
+            }
+        }
+    }
+
+    /// Before a first chunk. The prefix cache may have gained since the sequence took its slot, even in this step.
+    fn prepare(&mut self, index: usize, may_start: &mut impl FnMut(SequenceId, &Sequence) -> bool) -> bool {
+        let id = self.running[index].id;
+        if self.sibling_is_prefilling(id) || !may_start(id, &self.sequences[&id]) {
+            return false;
+        }
+        let lease = &mut self.running[index].lease;
+        self.cache.release(std::mem::take(lease));
+        *lease = self.cache.lease(&self.sequences[&id]);
+        true
+    }
+
+    fn has_pages(&self, id: SequenceId, end: u32) -> bool {
+        let running = &self.running[self.index_of(id).expect("the sequence is running")];
+        self.cache.pages_needed(&running.lease, end) <= self.cache.pool.available()
+    }
+
+    /// Waiting for it shares its work, and puts a prompt's scores before any of the request's draws.
+    fn sibling_is_prefilling(&self, id: SequenceId) -> bool {
+        let sequence = &self.sequences[&id];
+        let (Ok(index) | Err(index)) = self.search(sequence.owner, id);
+        let before = self.running[..index].last();
+        before.is_some_and(|other| other.id.request == id.request && other.lease.computed < sequence.prompt_len())
+    }
+
+    fn add_chunk(&mut self, scheduled: &mut Scheduled, id: SequenceId, end: u32) {
+        let index = self.index_of(id).expect("the sequence is running");
+        let Running { slot, ref mut lease, ref mut started, .. } = self.running[index];
+        let admitted = !std::mem::replace(started, true);
+        let sequence = self.sequences.get_mut(&id).expect("a slot has a sequence");
+        let position = lease.computed;
+        self.cache.extend(lease, end, &mut scheduled.step.copies);
+        self.cache.publish_blocks(lease, sequence);
+
+        let scores = sequence.unscored..(end + 1).clamp(sequence.unscored, sequence.prompt_len());
+        let draws = end == sequence.known_len() + sequence.pending;
+        sequence.unscored = scores.end;
+        sequence.pending += u32::from(draws);
+
+        let input = |position| sequence.token(position).map_or(Input::LastDrawn { slot }, Input::Token);
+        scheduled.step.inputs.extend((position..end).map(input));
+        scheduled.step.chunks.push(Chunk { position, tokens: end - position });
+        scheduled.work.push(Work { id, slot, admitted, scores, draws });
+    }
+
+    fn write_tables(&self, Scheduled { step, work }: &mut Scheduled) {
+        let running = work.iter().map(|work| &self.running[self.index_of(work.id).expect("a chunk has a slot")]);
+        let tables = running.flat_map(|running| &running.lease.tables);
+        step.pages.reserve_exact(tables.clone().map(Vec::len).sum());
+        step.table_ends.reserve_exact(work.len() * self.config().groups.len());
+        for table in tables {
+            step.pages.extend(table);
+            step.table_ends.push(step.pages.len() as u32);
+        }
+    }
+
+    fn preempt(&mut self, index: usize) {
+        let Running { owner, id, started, ref lease, .. } = self.running[index];
+        let sequence = self.sequences.get_mut(&id).expect("a slot has a sequence");
+        if lease.computed < sequence.final_len() {
+            self.preemptions += u64::from(started);
+            sequence.was_preempted |= started;
+            // One that rests joins the queue at its commit: at the head, it would block the beams that it waits for.
+            if !sequence.is_resting() {
+                self.owner_mut(owner).waiting.insert(id);
+            }
+        }
+        self.vacate(index);
+    }
+
+    fn occupy(&mut self, id: SequenceId, lease: Lease, started: bool) {
+        let sequence = &self.sequences[&id];
+        let (owner, slot) = (sequence.owner, self.free_slots.pop().expect("a slot is free"));
+        let mut running = Running { owner, id, slot, lease, started, wanted: 0, promised: 0, is_resting_beam: false };
+        running.measure(sequence, &self.cache);
+        self.running.insert(self.search(owner, id).expect_err("a sequence has one slot"), running);
+        self.owner_mut(owner).slots += 1;
+    }
+
+    fn vacate(&mut self, index: usize) {
+        let Running { owner, slot, lease, .. } = self.running.remove(index);
+        self.owner_mut(owner).slots -= 1;
+        self.free_slots.push(slot);
+        self.cache.release(lease);
+    }
+
+    fn index_of(&self, id: SequenceId) -> Option<usize> {
+        self.search(self.sequences.get(&id)?.owner, id).ok()
+    }
+
+    fn search(&self, owner: u64, id: SequenceId) -> Result<usize, usize> {
+        self.running.binary_search_by_key(&(owner, id), |running| (running.owner, running.id))
+    }
+
+    fn owner_mut(&mut self, owner: u64) -> &mut Owner {
+        self.owners.get_mut(&owner).expect("a sequence has an owner")
+    }
+}
+
+impl Running {
+    fn measure(&mut self, sequence: &Sequence, cache: &Cache) {
+        self.wanted = sequence.runnable_len() - self.lease.computed;
+        self.promised = cache.pages_needed(&self.lease, sequence.runnable_len());
+        self.is_resting_beam = sequence.is_beam && sequence.is_resting();
+    }
+}
+
+impl Scheduled {
+    /// At its limits from the start, since growing by doubling would pass [`Config::step_bytes`].
+    fn with_room(config: &Config) -> Self {
+        let chunks = config.max_chunks() as usize;
+        let step = Step {
+            copies: Vec::with_capacity(chunks * config.groups.len()),
+            chunks: Vec::with_capacity(chunks),
+            inputs: Vec::with_capacity(config.max_num_batched_tokens as usize),
+            ..Step::default()
+        };
+        Self { step, work: Vec::with_capacity(chunks) }
+    }
+}
