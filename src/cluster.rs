@@ -76,8 +76,10 @@ impl Cluster {
         }
         target.ranks = ranks;
         target.threads = flags.threads.map_or(cores() / on_this_host, |threads| threads / ranks).max(1);
-        let Budget { limit, available } = target.budget;
-        let (available, threads, library_bytes) = (available / on_this_host as u64, target.threads, self.library_bytes);
+        let (limit, untouched) =
+            (flags.memory_limit.map(|size| size.0), target.host.untouched_bytes(target.model.graph.vocab));
+        let Budget { limit, available } = target.machine.budget(limit, on_this_host, untouched);
+        let (threads, library_bytes) = (target.threads, self.library_bytes);
         let all: Vec<Resources> = self.exchange(&Resources { limit, available, threads, library_bytes })?;
         let least_limit = all.iter().map(|rank| rank.limit.unwrap_or(rank.available)).min();
         target.budget = Budget {

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use crate::log::{self, Log};
+
 #[derive(Debug)]
 pub enum Failure {
     /// Status 2: the flags or the files are wrong.
@@ -33,18 +35,21 @@ impl Failure {
     pub fn report(&self) -> u8 {
         if let Self::BadInput(message) | Self::Failed(message) = self {
             say(format_args!("error: {message}"));
+            log::flush(log::EXIT_PATIENCE);
         }
         if matches!(self, Self::BadInput(_)) { 2 } else { 1 }
     }
 }
 
-/// A line on standard error, in one write. Unlike `eprintln!`, it survives a closed stream.
+/// A line on standard error, in order with the log.
 pub fn say(line: impl Display) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = Log.write(format!("{line}\n").as_bytes());
+    log::flush(log::ORDER_PATIENCE);
 }
 
 /// Text on standard output. A reader that has left, as `head` does, is no failure.
 pub fn print(text: impl Display) -> Result<(), Failure> {
+    log::flush(log::ORDER_PATIENCE);
     let mut out = io::stdout().lock();
     match write!(out, "{text}").and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

@@ -105,7 +105,7 @@ pub struct EngineFlags {
     /// A hard cap for the whole process, or for each GPU, such as 4GiB or 800MB [default: what is free]
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     pub memory_limit: Option<Bytes>,
-    /// The KV cache of each rank [default: what is left; on a CPU with no --memory-limit, at most half of that]
+    /// The KV cache of each rank [default: what is left; on a CPU with no limit, about four full contexts]
     #[arg(long, alias = "kv-cache-memory", value_name = "SIZE", help_heading = "Memory")]
     pub kv_cache_memory_bytes: Option<Bytes>,
     /// The most tokens in a prompt and its answer together [default: auto, the longest that fits]
@@ -117,9 +117,12 @@ pub struct EngineFlags {
     /// The most tokens in a step [default: 512 on a CPU and 2048 or 8192 on a GPU, or fewer where memory is short]
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 20 }>, help_heading = "Memory")]
     pub max_num_batched_tokens: Option<usize>,
-    /// Touch every planned page at start, so that no other program can take it
+    /// Take every planned page in the background after the start, so that no other program can (the default)
+    #[arg(long, overrides_with = "no_preallocate", help_heading = "Memory")]
+    preallocate: bool,
+    /// Take each page only when it is first used
     #[arg(long, help_heading = "Memory")]
-    pub preallocate: bool,
+    pub no_preallocate: bool,
     /// Give every operator's output a buffer of its own, to see what reuse saves
     #[arg(long, help_heading = "Memory")]
     pub no_in_place: bool,

@@ -15,6 +15,12 @@ const THREAD_BYTES: u64 = 128 * KIB;
 const GRAPH_ENTRY_BYTES: u64 = 2 * KIB;
 /// The kernel keeps 8 bytes for each page of 4 KiB, and a cgroup is charged for them.
 const BYTES_FOR_A_PAGE_TABLE_BYTE: u64 = 512;
+/// A compute thread's whole stack, with its guard.
+const STACK_BYTES: u64 = 576 * KIB;
+/// The stacks of a rank's other threads are as large as this many.
+const RANK_THREADS: u64 = 10;
+/// For the stacks of the process's other threads, and lists that have room to grow.
+const SPARE_ADDRESS_BYTES: u64 = 48 * MIB;
 
 /// What the host's lines depend on, besides the plan.
 #[derive(Clone, Copy)]
@@ -55,6 +61,13 @@ impl Host {
     pub fn startup_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         let mpi = self.mpi.map_or(0, |line| line.bytes);
         self.runtime_bytes(plan, context) - CODE_BYTES + plimsoll_http::tokenizer_bytes(plan.graph.vocab) + mpi
+    }
+
+    /// What `ulimit -v` and `-d` count beyond the ledger, whose lines have only the pages that get touched.
+    pub fn untouched_bytes(&self, vocab: usize) -> u64 {
+        let rank = (self.sizing.threads as u64 + RANK_THREADS) * STACK_BYTES;
+        // The heap keeps its addresses after the tokenizer's parser has freed them.
+        self.local_ranks as u64 * rank + SPARE_ADDRESS_BYTES + plimsoll_http::tokenizer_load_bytes(vocab)
     }
 
     pub fn limits(&self, plan: &RankPlan, context: usize) -> Limits {
@@ -98,7 +111,8 @@ impl Host {
             + plimsoll_sampler::heap_bytes(&self.sizing.sampler_shape(graph, plan.limits)) as u64
             + page_table_bytes(plan);
         let engine = plimsoll_engine::bookkeeping_bytes(&self.scheduler(plan, context), graph.ranks);
-        rank.saturating_mul(self.local_ranks as u64).saturating_add(CODE_BYTES + PROGRAM_BYTES + engine)
+        rank.saturating_mul(self.local_ranks as u64)
+            .saturating_add(CODE_BYTES + PROGRAM_BYTES + crate::log::BYTES + engine)
     }
 }
 

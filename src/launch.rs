@@ -103,8 +103,14 @@ impl<'a> Launch<'a> {
         let plan = self.fitted.plan.for_rank(&checkpoint.whole, rank, &host.sizing);
         let mut cpu = Cpu::new(plan, &host.sizing, Placement { rank, path, threads, cores })?;
         cpu.load(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
-        if self.flags.preallocate {
-            cpu.preallocate();
+        if !self.flags.no_preallocate {
+            // It inherits the rank's cores, so the pages land beside them.
+            let pages = cpu.pages();
+            let commit = thread::Builder::new().name("preallocate".into()).spawn(|| {
+                process::lower_thread_priority();
+                pages.commit();
+            });
+            commit.map_err(|error| Failure::Failed(format!("cannot start a thread: {error}; try --no-preallocate")))?;
         }
         Ok(cpu)
     }
@@ -161,6 +167,7 @@ fn memory(ledger: &Ledger, engine: &dyn Engine, cards: Option<&Watch>, helpers: 
     body["measured"] = json!({
         "resident_bytes": process::resident_bytes(helpers),
         "peak_bytes": process::peak_bytes(helpers),
+        "log_lines_lost": crate::log::lost_lines(),
         "kv_blocks_used": stats.kv_blocks_used,
         "preemptions": stats.preemptions,
         "prefix_hit_tokens": stats.prefix_hit_tokens,

@@ -3,6 +3,23 @@
 use std::fs;
 use std::path::Path;
 
+use plimsoll_planner::{Budget, Bytes, MIB};
+
+/// This share of a cgroup's room is left for the kernel's buffers, and for a health check's process.
+const CGROUP_SPARE_SHARE: u64 = 32;
+/// Each as /proc/self/limits names it, with what /proc/self/status counts against it.
+const ULIMITS: [(&str, &str); 2] = [("Max address space", "VmSize:"), ("Max data size", "VmData:")];
+
+/// What is left, under each of the things that bound the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Machine {
+    system: u64,
+    /// Only a cgroup that has less left than the system is a limit.
+    cgroup: Option<u64>,
+    /// Under `ulimit -v` and `-d`, which count untouched pages too.
+    addresses: Option<u64>,
+}
+
 /// The files of one version of cgroups.
 struct Hierarchy {
     /// As /proc/self/cgroup names it.
@@ -31,20 +48,49 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
-/// The least that the system, or any cgroup above the process, has left.
-pub fn available_bytes() -> u64 {
-    available_under(Path::new("/")).unwrap_or_else(crate::process::physical_bytes)
-}
+impl Machine {
+    pub fn read() -> Self {
+        Self::under(Path::new("/"))
+    }
 
-fn available_under(root: &Path) -> Option<u64> {
-    let system = field(&read(&root.join("proc/meminfo")), "MemAvailable:").map(|kibibytes| kibibytes * 1024);
-    let memberships = read(&root.join("proc/self/cgroup"));
-    let groups = HIERARCHIES.iter().flat_map(|hierarchy| {
-        // A container sees its own group at the mount, whatever its path says, so every ancestor is tried.
-        let ancestors = hierarchy.path(&memberships).into_iter().flat_map(|path| Path::new(path).ancestors());
-        ancestors.filter_map(|path| hierarchy.left(&root.join(hierarchy.mount).join(path)))
-    });
-    system.into_iter().chain(groups).min()
+    pub fn free_bytes(self) -> u64 {
+        self.cgroup.unwrap_or(self.system)
+    }
+
+    /// For each of `processes` that share the machine. Each maps `untouched_bytes` that its ledger leaves out.
+    pub fn budget(self, limit: Option<u64>, processes: usize, untouched_bytes: u64) -> Budget {
+        let addresses = self.addresses.map_or(u64::MAX, |bytes| bytes.saturating_sub(untouched_bytes) / MIB * MIB);
+        let cgroup = self.cgroup.map(|bytes| (bytes - bytes / CGROUP_SPARE_SHARE) / processes as u64 / MIB * MIB);
+        Budget {
+            limit: limit.or(cgroup).map(|limit| limit.min(addresses)),
+            available: (self.free_bytes() / processes as u64).min(addresses),
+        }
+    }
+
+    /// Names the limits that no flag has set.
+    pub fn notes(self) -> impl Iterator<Item = String> {
+        let cgroup = self.cgroup.map(|bytes| format!("The cgroup's limit leaves {}.", Bytes(bytes)));
+        let addresses = self.addresses.filter(|&bytes| bytes < self.free_bytes());
+        let ulimit = |bytes| format!("`ulimit -v` or `-d` leaves {}, and threads' stacks count too.", Bytes(bytes));
+        cgroup.into_iter().chain(addresses.map(ulimit))
+    }
+
+    fn under(root: &Path) -> Self {
+        let system = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
+        let system = system.map_or_else(crate::process::physical_bytes, |kibibytes| kibibytes * 1024);
+        let [memberships, limits, status] =
+            ["cgroup", "limits", "status"].map(|it| read(&root.join("proc/self").join(it)));
+        let groups = HIERARCHIES.iter().flat_map(|hierarchy| {
+            // A container sees its own group at the mount, whatever its path says, so every ancestor is tried.
+            let ancestors = hierarchy.path(&memberships).into_iter().flat_map(|path| Path::new(path).ancestors());
+            ancestors.filter_map(|path| hierarchy.left(&root.join(hierarchy.mount).join(path)))
+        });
+        let addresses = ULIMITS.iter().filter_map(|(name, used)| {
+            let limit: u64 = limits.split_once(name)?.1.split_whitespace().next()?.parse().ok()?;
+            Some(limit.saturating_sub(field(&status, used)? * 1024))
+        });
+        Self { system, cgroup: groups.min().filter(|&left| left < system), addresses: addresses.min() }
+    }
 }
 
 impl Hierarchy {
@@ -80,22 +126,31 @@ fn read(path: &Path) -> String {
 mod tests {
     use super::*;
 
-    fn available(files: &[(&str, &str)]) -> Option<u64> {
+    fn machine(files: &[(&str, &str)]) -> Machine {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in [("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:     100 kB\n")].iter().chain(files) {
             let path = root.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path())
+        Machine::under(root.path())
     }
 
     #[test]
     fn without_a_limit_the_system_decides() {
-        assert_eq!(
-            available(&[("proc/self/cgroup", "0::/a\n"), ("sys/fs/cgroup/a/memory.max", "max\n")]),
-            Some(102_400)
-        );
+        for limit in ["max\n", "9223372036854771712\n"] {
+            let machine = machine(&[("proc/self/cgroup", "0::/a\n"), ("sys/fs/cgroup/a/memory.max", limit)]);
+            assert_eq!(machine.budget(None, 1, 0), Budget { limit: None, available: 102_400 });
+        }
+    }
+
+    #[test]
+    fn a_cgroup_is_a_limit_that_its_processes_share_and_a_ulimit_is_each_ones_own() {
+        let machine = Machine { system: 9000 * MIB, cgroup: Some(3200 * MIB), addresses: None };
+        assert_eq!(machine.budget(None, 2, 0), Budget { limit: Some(1550 * MIB), available: 1600 * MIB });
+        assert_eq!(machine.budget(Some(MIB), 2, 0).limit, Some(MIB));
+        let machine = Machine { addresses: Some(1000 * MIB), ..machine };
+        assert_eq!(machine.budget(None, 2, 100 * MIB), Budget { limit: Some(900 * MIB), available: 900 * MIB });
     }
 
     #[test]
@@ -107,7 +162,7 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.current", "30000\n"),
             ("sys/fs/cgroup/pod/memory.stat", "anon 5000\ninactive_file 20000\nactive_file 5000\n"),
         ];
-        assert_eq!(available(&files), Some(45_000));
+        assert_eq!(machine(&files).cgroup, Some(45_000));
     }
 
     #[test]
@@ -117,6 +172,6 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "60000\n"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
         ];
-        assert_eq!(available(&files), Some(59_000));
+        assert_eq!(machine(&files).cgroup, Some(59_000));
     }
 }

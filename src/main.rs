@@ -8,13 +8,13 @@ mod flags;
 mod gpu;
 mod host;
 mod launch;
+mod log;
 mod machine;
 mod process;
 mod report;
 mod target;
 mod weights;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use crate::flags::Command;
@@ -25,8 +25,8 @@ static ALLOCATOR: plimsoll_fence::Allocator = plimsoll_fence::Allocator;
 fn main() -> ExitCode {
     process::tune_allocator();
     plimsoll_http::run_if_helper();
-    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    logs.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init();
+    process::survive_file_size_limit();
+    log::start();
     let result = match flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => commands::serve(&flags),
         Command::Chat(flags) => commands::chat(&flags),
@@ -36,5 +36,6 @@ fn main() -> ExitCode {
         Command::Bench(flags) => commands::bench(&flags),
         Command::Completions { shell } => commands::completions(shell),
     };
+    log::flush(log::EXIT_PATIENCE);
     result.map_or_else(|failure| failure.report().into(), |()| ExitCode::SUCCESS)
 }

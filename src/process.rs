@@ -49,6 +49,21 @@ pub fn ignore_sigterm() {
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
 }
 
+/// A log file that reaches `ulimit -f` would otherwise end the process. This way, the write fails.
+pub fn survive_file_size_limit() {
+    // SAFETY: no handler is installed, so nothing runs in a signal's context.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+/// Lets other threads go first. Outside Linux, the call would apply to the whole process.
+pub fn lower_thread_priority() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: `nice` takes an integer.
+    unsafe {
+        libc::nice(10);
+    }
+}
+
 pub fn physical_bytes() -> u64 {
     // SAFETY: `sysconf` takes an integer.
     let [pages, page_bytes] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });

@@ -13,7 +13,7 @@ use crate::failure::Failure;
 use crate::flags::{EngineFlags, Executor};
 use crate::gpu::{self, Gpus, Seating, Started};
 use crate::host::Host;
-use crate::machine;
+use crate::machine::Machine;
 
 /// Larger steps are no faster on a CPU, and keep running streams waiting for longer.
 const DEFAULT_STEP: StepLimits = StepLimits { tokens: 512, sequences: 64 };
@@ -35,6 +35,7 @@ pub struct Target {
     /// For each of this process's ranks. Under MPI, other processes may have more, and the plan is for the most.
     pub threads: usize,
     pub host: Host,
+    pub machine: Machine,
     pub budget: Budget,
     pub settings: Settings,
     /// Absent on the CPU.
@@ -74,10 +75,11 @@ impl Target {
             no_in_place: flags.no_in_place,
             gather_logits: false,
         };
-        let budget = Budget { limit: flags.memory_limit.map(|size| size.0), available: machine::available_bytes() };
+        let machine = Machine::read();
+        let budget = machine.budget(flags.memory_limit.map(|size| size.0), 1, host.untouched_bytes(model.graph.vocab));
         let (name, findings, gpus) = (name.to_owned(), None, None);
         let mut target =
-            Self { name, source, config, model, findings, path, ranks, threads, host, budget, settings, gpus };
+            Self { name, source, config, model, findings, path, ranks, threads, host, machine, budget, settings, gpus };
         // A window that held the model's own context does not hold a longer one.
         if settings.max_model_len.is_some_and(|context| context > target.model.max_context) {
             target.rebuild()?;
@@ -126,7 +128,7 @@ impl Target {
         let attempt = gpu::platform(flags.device).and_then(|platform| {
             let started = Started::new(&*platform, Seating { ranks: self.ranks, alone: None }, &self.whole())?;
             let readings = started.join(started.group, flags.step_timeout())?;
-            Ok(Gpus::new(started, readings, flags.gpu, self.budget.limit))
+            Ok(Gpus::new(started, readings, flags.gpu, flags.memory_limit.map(|size| size.0)))
         });
         Ok(Self { gpus: gpu::settle(flags.device, attempt)?, ..self })
     }
@@ -142,7 +144,7 @@ impl Target {
             Some(gpus) => gpus.fit((&self.model.graph, self.max_context()), self.settings, &beside_cards),
             None => self.with_problem(|problem| problem.fit()),
         };
-        fitted.ledger.notes.extend(self.notes());
+        fitted.ledger.notes.extend(self.notes().chain(self.machine.notes().filter(|_| self.gpus.is_none())));
         fitted
     }
 

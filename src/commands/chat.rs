@@ -12,7 +12,10 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
     if flags.distributed_executor_backend == Executor::Mpi {
         return Err(Failure::bad_input("`chat` runs in one process; use `serve` for an MPI job"));
     }
-    let (launch, _) = Launch::plan(Target::open(model, flags)?.on_device(flags)?, flags)?.fetch_weights()?;
+    let mut target = Target::open(model, flags)?;
+    // One conversation has no use for a cache of several.
+    target.settings.max_num_seqs.get_or_insert(1);
+    let (launch, _) = Launch::plan(target.on_device(flags)?, flags)?.fetch_weights()?;
     let interactive = prompt.is_none() && io::stdin().is_terminal();
     if interactive {
         say(launch.report());

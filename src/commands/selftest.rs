@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::failure::{Failure, print};
 use crate::flags::Selftest;
 use crate::gpu;
-use crate::machine::available_bytes;
+use crate::machine::Machine;
 use crate::target::{cores, kernels};
 
 /// Speeds are for the end of a sequence of this length: its last token, and a step of its last tokens.
@@ -105,7 +105,8 @@ pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
 impl Rig {
     fn new(threads: usize, json: bool) -> Result<Self, Failure> {
         // Caches grow with the count of cores, to about 1 GiB for a socket.
-        let ballast_bytes = (threads as u64 * (64 << 20)).clamp(512 << 20, 4 << 30).min(available_bytes() / 4);
+        let ballast_bytes =
+            (threads as u64 * (64 << 20)).clamp(512 << 20, 4 << 30).min(Machine::read().free_bytes() / 4);
         let ballast = Ballast::new(ballast_bytes as usize)?;
         let bytes_per_second = ballast.bandwidth(threads, TIME_BANDWIDTH_FOR)?;
         let [awkward, realistic] = [Scale::Awkward, Scale::Realistic]

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use plimsoll_cuda::{Cuda, Options};
 use plimsoll_cuda_driver::Device;
-use plimsoll_planner::{Bytes, Fitted, MIB};
+use plimsoll_planner::{Bytes, Fitted, MIB, UNIFIED_RESERVE_BYTES};
 
 use super::start::{Seat, memory};
 use super::{Gpus, side_by_side};
@@ -59,11 +59,12 @@ Failure::Failed(format!("{fault}; while capturing graphs, so try --enforce-eager
             Ok((cuda, found))
         })?;
         let fullest = warmed.iter().map(|&(_, found)| found).max().unwrap_or_default();
-        // The host's own use moves the figure of a card that shares its memory.
-        let is_shared = warmed.iter().any(|(cuda, _)| cuda.device().properties().integrated);
-        let verdict =
-            fullest.judge(fitted).or_else(|it| if is_shared { Ok(Some(it.message().into())) } else { Err(it) });
-        verdict?.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        let unified = warmed.iter().map(|(cuda, _)| cuda.device()).find(|device| device.properties().integrated);
+        if let Some(device) = unified {
+            judge_unified(memory(device)?.free_bytes, fitted)?;
+        } else if let Some(warning) = fullest.judge(fitted)? {
+            tracing::warn!("{warning}");
+        }
         Ok(warmed.into_iter().map(|(cuda, _)| cuda).collect())
     }
 }
@@ -107,6 +108,21 @@ impl Use {
              room with {cure}"
         )))
     }
+}
+
+/// Every program of the host moves such a card's figure, so only what is left can be judged.
+pub(super) fn judge_unified(free_bytes: u64, Fitted { ledger, plan, .. }: &Fitted) -> Result<(), Failure> {
+    // Requests have yet to fill the host's lines.
+    let lacking = (UNIFIED_RESERVE_BYTES + ledger.host.total).saturating_sub(free_bytes);
+    if lacking == 0 {
+        return Ok(());
+    }
+    Err(Failure::Failed(format!(
+        "only {} of the memory that the card shares with the host is left, and running out can hang the machine; stop \
+         other programs, or make room with --kv-cache-memory-bytes {}MiB",
+        Bytes(free_bytes),
+        plan.cache_bytes().saturating_sub(lacking) / MIB,
+    )))
 }
 
 fn used_bytes(device: &dyn Device, others_bytes: u64) -> Result<u64, Failure> {

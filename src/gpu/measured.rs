@@ -19,6 +19,7 @@ pub struct Reading {
     pub name: String,
     pub capability: (u8, u8),
     pub wsl: bool,
+    pub unified: bool,
     pub total_bytes: u64,
     pub others_bytes: u64,
     pub runtime_bytes: u64,
@@ -43,6 +44,7 @@ impl Reading {
             // Newer cards take more scratch.
             capability: self.capability.max(other.capability),
             wsl: self.wsl || other.wsl,
+            unified: self.unified || other.unified,
             total_bytes,
             others_bytes: total_bytes.saturating_sub(self.room_bytes().min(other.room_bytes())),
             runtime_bytes: self.runtime_bytes.max(other.runtime_bytes),
@@ -61,7 +63,7 @@ impl Gpus {
     pub fn new(started: Started, readings: Vec<Reading>, flags: GpuFlags, limit: Option<u64>) -> Self {
         let ranks = readings.len();
         let worst = readings.into_iter().reduce(Reading::worse).expect("a job has a rank");
-        let card = super::card(&worst.name, worst.capability, worst.total_bytes);
+        let card = Card { unified: worst.unified, ..super::card(&worst.name, worst.capability, worst.total_bytes) };
         Self { seats: started.seats, card, flags, ranks, worst, limit }
     }
 
@@ -79,7 +81,15 @@ impl Gpus {
         let overheads = |plan: &RankPlan, context, _| self.overheads(plan, context);
         let fit = |used| {
             let (total, utilization, limit) = (self.card.total_bytes, self.flags.utilization(), self.limit);
-            let card = CardBudget { total, used, utilization, limit, overheads: &overheads, case: Case::Best };
+            let card = CardBudget {
+                total,
+                used,
+                utilization,
+                limit,
+                unified: self.card.unified,
+                overheads: &overheads,
+                case: Case::Best,
+            };
             let (memory, default_step) = (Memory::Cards(card), sizing.default_step());
             Problem { graph, max_context, sizing: &sizing, default_step, ranks, host, memory, settings }.fit()
         };
@@ -109,7 +119,7 @@ impl Gpus {
         let notes = [
             (others > 0, format!("Other programs hold about {} of the {which}; nvidia-smi names them.", Bytes(others))),
             (self.worst.wsl, "Under WSL a full card turns slow without an error, so the margin is wider.".into()),
-            (self.card.unified, "This card's memory is the host's too; cap it with --gpu-memory-utilization.".into()),
+            (self.card.unified, "This card's memory is the host's too, so the plan keeps 5 GiB of it free.".into()),
         ];
         notes.into_iter().filter_map(|(applies, note)| applies.then_some(note))
     }

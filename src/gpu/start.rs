@@ -89,6 +89,7 @@ impl Started {
                 name: properties.name.clone(),
                 capability: properties.capability,
                 wsl: properties.wsl,
+                unified: properties.integrated,
                 total_bytes: before.total_bytes,
                 others_bytes: *others_bytes,
                 runtime_bytes: before.total_bytes.saturating_sub(before.free_bytes + others_bytes),
@@ -102,7 +103,7 @@ impl Started {
 pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_cuda_driver::Memory, Failure> {
     let mut memory = device.memory()?;
     if device.properties().integrated {
-        memory.free_bytes = crate::machine::available_bytes().min(memory.total_bytes);
+        memory.free_bytes = crate::machine::Machine::read().free_bytes().min(memory.total_bytes);
     }
     Ok(memory)
 }

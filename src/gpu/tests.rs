@@ -6,7 +6,7 @@ use std::time::Duration;
 use plimsoll_cuda_driver::{Device, Platform};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, MIB, Settings};
 
-use super::load::Use;
+use super::load::{Use, judge_unified};
 use super::{Gpus, Reading, Seating, Started, model};
 use crate::flags::GpuFlags;
 
@@ -64,6 +64,16 @@ fn what_a_context_takes_is_measured_on_the_fullest_card() {
     let _context = neighbour(&*platform, 1, TOTAL - 200 * MIB);
     let ledger = fit(&*platform, GpuFlags::default(), None, |_| ()).ledger;
     assert_eq!((ledger.ranks[0].line_bytes("runtime"), ledger.memory_limit), (200 * MIB, TOTAL));
+}
+
+#[test]
+fn memory_that_is_the_hosts_too_keeps_four_gibibytes_free() {
+    let unified = |reading: &mut Reading| reading.unified = true;
+    let ledger =
+        fit(&*plimsoll_cuda_driver::simulated(2, 5 * GIB + 400 * MIB, 0), GpuFlags::default(), None, unified).ledger;
+    assert!(ledger.fits && ledger.total <= 400 * MIB, "{ledger:?}");
+    let fitted = fit(&*platform(), GpuFlags::default(), None, |_| ());
+    assert_eq!([4 * GIB, 4 * GIB - 1].map(|free| judge_unified(free, &fitted).is_ok()), [true, false]);
 }
 
 #[test]

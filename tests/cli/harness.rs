@@ -130,6 +130,17 @@ impl Drop for Server {
     }
 }
 
+/// Only a hang ever waits the whole minute.
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    for _ in 0..6000 {
+        if holds() {
+            return;
+        }
+        thread::sleep(std::time::Duration::from_millis(10));
+    }
+    panic!("it never came to hold");
+}
+
 /// Calls `each` for every index at once.
 pub fn together<T: Send>(count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {

@@ -9,6 +9,7 @@ mod fence;
 mod gpu;
 mod harness;
 mod invariance;
+mod logs;
 mod memory;
 mod mpi;
 mod mutations;

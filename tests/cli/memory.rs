@@ -1,8 +1,10 @@
 //! What `plan` prints is what `serve` takes, and no load takes more.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
-use crate::harness::{Folder, line, random_prompt, together};
+use crate::harness::{BINARY, Folder, Server, line, random_prompt, together, wait_until};
 
 #[test]
 fn serve_takes_what_plan_prints_and_every_rank_the_same() {
@@ -52,6 +54,46 @@ fn a_long_context_costs_sliding_layers_only_their_window() {
     let folder = Folder::new("mistral").with_config(json!({ "max_position_embeddings": 100_000 }));
     let [short, long] = [1000, 100_000].map(|length| line(&folder.plan(&format!("{flags} {length}")), "kv_cache"));
     assert_eq!(short, long);
+}
+
+#[test]
+fn with_no_limit_the_cache_holds_a_few_contexts_and_with_one_it_takes_what_is_left() {
+    let folder = Folder::new("llama").with_config(json!({ "max_position_embeddings": 8192 }));
+    let contexts = |flags| folder.plan(flags)["max_concurrency"].as_f64().unwrap();
+    assert_eq!(["", "--max-model-len 512", "--memory-limit 8GiB"].map(contexts), [4.0, 32.0, 64.0]);
+}
+
+#[test]
+fn a_card_whose_memory_is_the_hosts_is_charged_the_hosts_lines_and_keeps_a_reserve() {
+    let folder = Folder::new("llama").with_config(json!({ "max_position_embeddings": 1 << 22 }));
+    let ledger: Value = serde_json::from_str(&folder.run("plan", "--gpu GB10 --gpu-memory 16G --json").out).unwrap();
+    let taken = ledger["ranks"][0]["total"].as_u64().unwrap() + ledger["host"]["total"].as_u64().unwrap();
+    assert!(ledger["fits"] == true && (10 << 30..=11 << 30).contains(&taken), "{ledger}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_cache_is_taken_with_no_request_unless_a_flag_says_not_to() {
+    let (folder, cache) = (Folder::new("llama"), 256 << 20);
+    let [lazy, default] =
+        ["--no-preallocate", ""].map(|flag| folder.serve(&format!("--kv-cache-memory-bytes {cache} {flag}")));
+    let resident = |server: &Server| server.memory()["measured"]["resident_bytes"].as_u64().unwrap();
+    wait_until(|| resident(&default) > cache);
+    assert!(resident(&lazy) < cache / 2);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_plan_stays_inside_ulimit() {
+    let folder = Folder::new("llama").with_config(json!({ "max_position_embeddings": 1 << 16 }));
+    for (option, flags) in [("-v", ""), ("-v", "--memory-limit 8GiB --threads 64"), ("-d", "--memory-limit 8GiB -tp 2")]
+    {
+        let script = format!("ulimit {option} 700000 && exec \"$0\" \"$@\"");
+        let server =
+            Server::start(Command::new("sh").args(["-c", &script, BINARY]).args(folder.serve_arguments(flags)));
+        assert!(server.memory()["notes"].to_string().contains("ulimit"));
+        assert_eq!(server.post(&json!({ "prompt": "a", "max_tokens": 2 })).0, 200);
+    }
 }
 
 /// Inkling ran out of memory under this load, over two temporaries.

@@ -78,6 +78,7 @@ pub fn budget<'a>(
         used: flags.shared.gpu_memory_used.0,
         utilization: flags.engine.gpu.utilization(),
         limit: flags.engine.memory_limit.map(|size| size.0),
+        unified: card.unified,
         overheads,
         case: Case::Best,
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::bars::{Bar, Bars};
 use super::{Outcome, Plan, gpu, verdict};
-use crate::machine;
+use crate::machine::Machine;
 use crate::report::reason;
 
 /// A step's buffers are not known, so a fit is close unless this share of the memory is spare.
@@ -29,7 +29,7 @@ pub fn plan(
             ledger(model, gpu::budget(card, flags, &|_, _, _| Vec::new()).bytes(), &overheads, ranks, flags)
         }
         None => {
-            let budget = flags.engine.memory_limit.map_or_else(machine::available_bytes, |size| size.0);
+            let budget = flags.engine.memory_limit.map_or_else(|| Machine::read().free_bytes(), |size| size.0);
             ledger(model, budget / ranks as u64, &[], ranks, flags)
         }
     };

@@ -67,7 +67,11 @@ impl Cpu {
 
     pub fn preallocate(&mut self) {
         self.confine_caller();
-        self.arenas.touch();
+        self.pages().commit();
+    }
+
+    pub fn pages(&self) -> plimsoll_planner::Pages {
+        self.arenas.pages()
     }
 
     pub fn plan(&self) -> &RankPlan {

@@ -72,7 +72,8 @@ impl Card {
     /// What a plan for this card should tell its reader.
     pub fn caveats(&self) -> impl Iterator<Item = &'static str> {
         let derived = "This card's total is derived, not reported; --gpu-memory gives yours.";
-        let unified = "This card shares its memory with the host; count the host's use with --gpu-memory-used.";
+        let unified = "This card's memory is the host's too, so the plan counts the server's share of the host and \
+                       keeps 5 GiB free; count other programs with --gpu-memory-used.";
         self.derived.then_some(derived).into_iter().chain(self.unified.then_some(unified))
     }
 

@@ -6,11 +6,15 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Weak};
 use std::{io, ptr, slice};
 
 use crate::{Bytes, RankPlan};
 
 const SMALLEST_PAGE_BYTES: usize = 4096;
+/// The kernel holds a lock on the address space while it commits, so it is asked for one huge page at a time.
+const COMMIT_BYTES: usize = 2 << 20;
 
 pub struct Arenas {
     pub weights: Arena,
@@ -20,7 +24,12 @@ pub struct Arenas {
 }
 
 /// Zeroed, page-aligned bytes. A page costs no memory until it is written.
-pub struct Arena {
+pub struct Arena(Arc<Mapping>);
+
+/// The pages of a rank's arenas, for another thread to commit while the rank runs. It does not keep them mapped.
+pub struct Pages([Weak<Mapping>; 4]);
+
+struct Mapping {
     start: *mut u8,
     len: usize,
 }
@@ -42,13 +51,47 @@ impl Arenas {
         })
     }
 
-    /// Makes every page resident now, so that no other program can take it later.
-    pub fn touch(&mut self) {
-        for arena in [&mut self.weights, &mut self.cache, &mut self.activations, &mut self.sampler] {
-            for byte in arena.iter_mut().step_by(SMALLEST_PAGE_BYTES) {
-                // SAFETY: the pointer comes from a live reference. The write is volatile because it changes nothing.
-                unsafe { ptr::write_volatile(byte, *byte) };
+    /// In the order in which steps need them.
+    pub fn pages(&self) -> Pages {
+        Pages([&self.activations, &self.sampler, &self.cache, &self.weights].map(|arena| Arc::downgrade(&arena.0)))
+    }
+}
+
+impl Pages {
+    /// Makes every page resident, so that no other program can take it later. No byte changes.
+    pub fn commit(self) {
+        for mapping in self.0 {
+            let mut offset = 0;
+            while let Some(mapping) = mapping.upgrade().filter(|mapping| offset < mapping.len) {
+                let len = COMMIT_BYTES.min(mapping.len - offset);
+                if !mapping.populate(offset, len) {
+                    mapping.touch(offset, len);
+                }
+                offset += len;
             }
+        }
+    }
+}
+
+impl Mapping {
+    /// Returns whether the kernel did it, which takes Linux 5.14.
+    #[cfg(target_os = "linux")]
+    fn populate(&self, offset: usize, len: usize) -> bool {
+        // SAFETY: the range is inside the mapping, and the advice leaves its contents alone.
+        unsafe { libc::madvise(self.start.add(offset).cast(), len, libc::MADV_POPULATE_WRITE) == 0 }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn populate(&self, _: usize, _: usize) -> bool {
+        false
+    }
+
+    fn touch(&self, offset: usize, len: usize) {
+        for offset in (offset..offset + len).step_by(SMALLEST_PAGE_BYTES) {
+            // SAFETY: the byte is inside the mapping. A kernel may be using it, but swapping zero for zero in one
+            // atomic step neither changes what that reads nor undoes what it writes. Other values are resident.
+            let byte = unsafe { AtomicU8::from_ptr(self.start.add(offset)) };
+            let _ = byte.compare_exchange(0, 0, Ordering::Relaxed, Ordering::Relaxed);
         }
     }
 }
@@ -68,7 +111,7 @@ impl Arena {
         unsafe {
             libc::madvise(start, len, libc::MADV_HUGEPAGE)
         };
-        Ok(Self { start: start.cast(), len })
+        Ok(Self(Arc::new(Mapping { start: start.cast(), len })))
     }
 }
 
@@ -77,25 +120,45 @@ impl Deref for Arena {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the mapping holds `len` initialised bytes for as long as `self` lives.
-        unsafe { slice::from_raw_parts(self.start, self.len) }
+        unsafe { slice::from_raw_parts(self.0.start, self.0.len) }
     }
 }
 
 impl DerefMut for Arena {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` makes the access exclusive.
-        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
+        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
     }
 }
 
-impl Drop for Arena {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and no borrow of it is left.
         unsafe { libc::munmap(self.start.cast(), self.len.max(1)) };
     }
 }
 
-// SAFETY: an arena owns its bytes, as a `Box<[u8]>` does.
-unsafe impl Send for Arena {}
-// SAFETY: a shared arena gives only shared access to them.
-unsafe impl Sync for Arena {}
+// SAFETY: a mapping owns its bytes, as a `Box<[u8]>` does.
+unsafe impl Send for Mapping {}
+// SAFETY: only its one `Arena` lends the bytes out, under the usual rules for borrows.
+unsafe impl Sync for Mapping {}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn touching_commits_every_page_and_changes_no_byte() {
+        let mut arena = Arena::map(1 << 20).unwrap();
+        arena[0] = 7;
+        arena.0.touch(0, arena.len());
+        let mut resident = vec![0; arena.len() / SMALLEST_PAGE_BYTES];
+        // SAFETY: the range is the mapping, and the list has room for a byte for each of its pages.
+        let page_bytes = unsafe {
+            assert_eq!(libc::mincore(arena.0.start.cast(), arena.len(), resident.as_mut_ptr()), 0);
+            libc::sysconf(libc::_SC_PAGESIZE) as usize
+        };
+        assert!(resident[..arena.len() / page_bytes].iter().all(|page| page & 1 == 1));
+        assert!(arena[0] == 7 && arena[1..].iter().all(|&byte| byte == 0));
+    }
+}

@@ -1,18 +1,23 @@
 //! The memory that a plan must fit in: a process's, or a card's for each rank.
 
-use crate::{Line, RankPlan};
+use crate::{GIB, Line, RankPlan};
+
+/// What must stay free where a card's memory is the host's: running out hangs such a machine.
+pub const UNIFIED_RESERVE_BYTES: u64 = 4 * GIB;
+/// A plan leaves this much more, since other programs' use moves while the weights load.
+const UNIFIED_DRIFT_BYTES: u64 = GIB;
 
 #[derive(Clone, Copy)]
 pub enum Memory<'a> {
     /// This many of the ranks share one process, and its budget covers the host's lines too.
     Process { budget: Budget, local_ranks: usize },
-    /// The host's lines do not count.
+    /// The host's lines count only where the card's memory is the host's.
     Cards(CardBudget<'a>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
-    /// The user's cap. Without one, the cache leaves most of `available` to other programs.
+    /// The user's cap, or a cgroup's. Without one, the cache leaves most of `available` to other programs.
     pub limit: Option<u64>,
     /// What the machine can give the process.
     pub available: u64,
@@ -25,6 +30,8 @@ pub struct CardBudget<'a> {
     pub used: u64,
     pub utilization: f64,
     pub limit: Option<u64>,
+    /// Whether its memory is the host's too.
+    pub unified: bool,
     /// What a card holds beside the plan, for a context length. The lines are the same in every case.
     pub overheads: &'a dyn Fn(&RankPlan, usize, Case) -> Vec<Line>,
     pub case: Case,
@@ -47,7 +54,8 @@ impl Budget {
 impl CardBudget<'_> {
     pub fn bytes(self) -> u64 {
         let share = (self.total as f64 * self.utilization) as u64;
-        share.min(self.total.saturating_sub(self.used)).min(self.limit.unwrap_or(u64::MAX))
+        let reserve = if self.unified { UNIFIED_RESERVE_BYTES + UNIFIED_DRIFT_BYTES } else { 0 };
+        share.min(self.total.saturating_sub(self.used).saturating_sub(reserve)).min(self.limit.unwrap_or(u64::MAX))
     }
 }
 

@@ -10,6 +10,9 @@ pub(crate) const USEFUL_CONTEXT: usize = 2048;
 /// No context is picked that is shorter than a block.
 const LEAST_CONTEXT: usize = plimsoll_scheduler::BLOCK_TOKENS;
 const LEAST_STEP: StepLimits = StepLimits { tokens: 32, sequences: 1 };
+/// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
+const DEFAULT_CONTEXTS: u64 = 4;
+const SHORT_EXCHANGE_TOKENS: usize = 256;
 
 /// All that a plan depends on.
 #[derive(Clone, Copy)]
@@ -128,12 +131,7 @@ impl Problem<'_> {
         let wanted = match (self.settings.kv_cache_bytes, self.memory.is_ours()) {
             (Some(bytes), _) => bytes / page_bytes,
             (None, true) => usable,
-            (None, false) => {
-                // A power of two, so that the plan does not follow every change in the machine's free memory.
-                let half = budget.saturating_sub(self.total(plan, context, 0)) / 2;
-                let share = half.checked_ilog2().map_or(0, |bits| 1 << bits) / self.memory.sharers();
-                usable.min(share / page_bytes)
-            }
+            (None, false) => usable.min(self.modest_pages(plan, context)),
         }
         .min(u64::from(NO_PAGE - 1));
         let pages = largest(wanted, |pages| self.total(plan, context, pages) <= budget);
@@ -149,6 +147,17 @@ impl Problem<'_> {
         }
     }
 
+    /// The cache where nobody has set a limit, and so the machine's memory is other programs' too.
+    fn modest_pages(&self, plan: &mut RankPlan, context: usize) -> u64 {
+        // A power of two, so that the plan does not follow every change in the machine's free memory.
+        let half = self.memory.bytes().saturating_sub(self.total(plan, context, 0)) / 2;
+        let half = half.checked_ilog2().map_or(0, |bits| 1 << bits) / self.memory.sharers() / plan.cache.page_bytes();
+        let pages = |length| plan.cache.pages_per_sequence(length, plan.limits.tokens);
+        let every_slot = pages(context.min(SHORT_EXCHANGE_TOKENS)).saturating_mul(plan.limits.sequences as u64);
+        let first = if self.settings.max_model_len.is_some() { pages(context) } else { pages(context).min(half) };
+        (DEFAULT_CONTEXTS * pages(context)).max(every_slot).min(half / 2).max(first)
+    }
+
     /// What the process, or a card, would take with this many pages on each rank.
     pub(crate) fn total(&self, plan: &mut RankPlan, context: usize, pages: u64) -> u64 {
         let before = std::mem::replace(&mut plan.pages, pages.min(NO_PAGE.into()) as u32);
@@ -160,8 +169,8 @@ impl Problem<'_> {
 
     pub(crate) fn charged_host_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         match self.memory {
-            Memory::Process { .. } => Line::sum(&(self.host)(plan, context)),
-            Memory::Cards(_) => 0,
+            Memory::Cards(card) if !card.unified => 0,
+            _ => Line::sum(&(self.host)(plan, context)),
         }
     }
 }

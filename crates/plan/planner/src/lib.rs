@@ -19,8 +19,8 @@ mod size;
 mod strips;
 
 pub use activations::{Activations, Buffer};
-pub use arena::{AllocationError, Arena, Arenas};
-pub use budget::{Budget, CardBudget, Case, Memory};
+pub use arena::{AllocationError, Arena, Arenas, Pages};
+pub use budget::{Budget, CardBudget, Case, Memory, UNIFIED_RESERVE_BYTES};
 pub use cache::{CacheLayout, Plane};
 pub use explain::{Entry, Explanation};
 pub use fit::{Fitted, Problem, Settings};

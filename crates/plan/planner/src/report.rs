@@ -39,14 +39,18 @@ impl Problem<'_> {
             [GroupKind::Full] => u64::from(plan.pages) * BLOCK_TOKENS as u64,
             _ => (sequences * *context as f64) as u64,
         };
+        let (total, memory_limit) = match self.memory {
+            Memory::Cards(_) => (rank.total, rank.budget),
+            process => (rank.total.saturating_mul(process.sharers()).saturating_add(charged), process.bytes()),
+        };
         Ledger {
             engine: "plimsoll",
             fits: cause.is_none(),
             close: self.extremes().any(|other| other.solve().cause.is_none() != cause.is_none()),
             cause: *cause,
             shortfall: self.shortfall(attempt),
-            total: rank.total.saturating_mul(self.memory.sharers()).saturating_add(charged),
-            memory_limit: self.memory.bytes(),
+            total,
+            memory_limit,
             max_model_len: *context,
             max_num_seqs: plan.limits.sequences,
             max_num_batched_tokens: plan.limits.tokens,

@@ -113,8 +113,7 @@ fn progress(file: &RemoteFile, start: u64) -> ProgressBar {
     bar.reset_eta();
     if bar.is_hidden() {
         let resumed = if start > 0 { format!(", resuming at {}", HumanBytes(start)) } else { String::new() };
-        // A closed pipe is no reason to stop.
-        let _ = writeln!(io::stderr(), "downloading {} ({}{resumed})", file.name, HumanBytes(file.bytes));
+        tracing::info!("downloading {} ({}{resumed})", file.name, HumanBytes(file.bytes));
     }
     bar.with_finish(ProgressFinish::Abandon)
 }

@@ -106,6 +106,8 @@ fn register_memory(registry: &mut Registry, memory: &Value) {
         }
     }
     registry.register("plimsoll:ledger_bytes", "The plan's lines", ledger);
+    let lost = memory["measured"]["log_lines_lost"].as_u64().unwrap_or(0);
+    registry.register("plimsoll:log_lines_lost", "Lines that standard error did not take", ConstCounter::new(lost));
     let measured = [("resident_bytes", "What the process holds now"), ("peak_bytes", "The most that it has held")];
     for (name, help) in measured {
         if let Some(bytes) = memory["measured"][name].as_i64() {
