@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use plimsoll_conformance::{Case, LENGTHS, Logits, Scale, Traffic, aligned_cases, cases, packed_cases};
 use plimsoll_cuda::selftest::Setup;
-use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, Span};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Matmul, Number, Platform};
 use plimsoll_graph::{Graph, Op, WeightType};
 use plimsoll_planner::MIB;
 use serde::Serialize;
@@ -37,7 +37,7 @@ pub struct Product<'a> {
     device: &'a dyn Device,
     /// The most rows, and the count of inputs and of outputs.
     pub side: usize,
-    spans: [Span; 4],
+    spans: [DeviceSpan; 4],
 }
 
 impl Check {
@@ -115,7 +115,7 @@ impl<'a> Product<'a> {
     pub fn new(device: &'a dyn Device) -> Result<Self, Failure> {
         let side = if device.properties().simulated { 64 } else { 4096 };
         let matrix = side * side * Number::Bf16.bytes();
-        let mut spans = [Span::NULL; 4];
+        let mut spans = [DeviceSpan::NULL; 4];
         for (span, bytes) in spans.iter_mut().zip([matrix, matrix, 2 * matrix, 32 * MIB as usize]) {
             *span = device.arena(bytes)?;
             // About 0.01 in BF16.

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Writes `$OUT_DIR/<name>.rs`, with a `Source` for each `.cu` file of `folder` (`NORM` for `norm.cu`), and `ALL`.
+/// Writes `$OUT_DIR/<name>.rs`: a `KernelSource` for each `.cu` file of `folder` (`NORM` for `norm.cu`), and `ALL`.
 /// Under the feature `cuda-sim` it also builds them for the host.
 pub fn kernels(folder: &str, name: &str) {
     println!("cargo::rerun-if-changed={folder}");
@@ -18,10 +18,10 @@ pub fn kernels(folder: &str, name: &str) {
     let constant = |path: &PathBuf| path.file_stem().unwrap().to_str().unwrap().to_uppercase();
     for path in &sources {
         let fields = format!("file: {:?}, text: include_str!({path:?}), headers: HEADERS", path.file_name().unwrap());
-        writeln!(code, "pub const {}: Source = Source {{ {fields} }};", constant(path)).unwrap();
+        writeln!(code, "pub const {}: KernelSource = KernelSource {{ {fields} }};", constant(path)).unwrap();
     }
     let all: Vec<_> = sources.iter().map(constant).collect();
-    writeln!(code, "pub const ALL: &[Source] = &[{}];", all.join(", ")).unwrap();
+    writeln!(code, "pub const ALL: &[KernelSource] = &[{}];", all.join(", ")).unwrap();
     fs::write(out().join(format!("{name}.rs")), code).unwrap();
     #[cfg(feature = "cuda-sim")]
     build_for_host(&folder, &sources, name);

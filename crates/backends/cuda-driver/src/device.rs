@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Arg, Error, Kernel, Launch, Result, Source, Span};
+use crate::{Arg, DeviceSpan, Error, Kernel, KernelSource, Launch, Result};
 
 /// The cards of this host.
 pub trait Platform: Send + Sync {
@@ -29,12 +29,12 @@ pub trait Device: Send + Sync {
     fn memory(&self) -> Result<Memory>;
 
     /// Aligned to 256 bytes, not cleared, and kept as long as the device.
-    fn arena(&self, bytes: usize) -> Result<Span>;
+    fn arena(&self, bytes: usize) -> Result<DeviceSpan>;
 
     fn pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>>;
 
     /// Compiles and loads a kernel that `source` exports, such as `attend<128>`. Asking again is cheap.
-    fn kernel(&self, source: &Source, name: &str) -> Result<Kernel>;
+    fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel>;
 
     /// Returns when every rank of the group has called it, and NCCL has taken its buffers. Each rank needs a thread,
     /// since a collective, or a graph that holds one, waits for the same call from the other ranks in this process.
@@ -43,23 +43,23 @@ pub trait Device: Send + Sync {
     /// From now on, no arena, pinned buffer, new kernel or group can be had.
     fn seal(&self);
 
-    fn fill(&self, span: Span, byte: u8) -> Result<()>;
+    fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()>;
 
     /// The spans are of one size, and apart.
-    fn copy(&self, from: Span, to: Span) -> Result<()>;
+    fn copy(&self, from: DeviceSpan, to: DeviceSpan) -> Result<()>;
 
     fn launch(&self, launch: Launch, args: &[Arg]) -> Result<()>;
 
     fn matmul(&self, matmul: &Matmul) -> Result<()>;
 
     /// Replaces `values` with their sum over the group.
-    fn all_reduce(&self, values: Span, number: Number) -> Result<()>;
+    fn all_reduce(&self, values: DeviceSpan, number: Number) -> Result<()>;
 
     /// `whole` is one run for each rank, and `mine` gets the sum of this rank's. It is that very run, or apart.
-    fn reduce_scatter(&self, whole: Span, mine: Span, number: Number) -> Result<()>;
+    fn reduce_scatter(&self, whole: DeviceSpan, mine: DeviceSpan, number: Number) -> Result<()>;
 
     /// `whole` gets each rank's `mine`, in rank order. `mine` is its own place there, or apart.
-    fn all_gather(&self, mine: Span, whole: Span) -> Result<()>;
+    fn all_gather(&self, mine: DeviceSpan, whole: DeviceSpan) -> Result<()>;
 
     /// Makes the group's work fail, since this rank cannot go on. Ranks on other hosts may only see a stall.
     fn abandon(&self);
@@ -68,9 +68,9 @@ pub trait Device: Send + Sync {
     /// their arguments, and do not run. What would wait, copy with the host or take memory is refused.
     fn begin_capture(&self) -> Result<()>;
 
-    fn end_capture(&self) -> Result<Graph>;
+    fn end_capture(&self) -> Result<CudaGraph>;
 
-    fn replay(&self, graph: Graph) -> Result<()>;
+    fn replay(&self, graph: CudaGraph) -> Result<()>;
 
     /// Waits for all work so far.
     fn finish(&self) -> Result<()>;
@@ -85,9 +85,9 @@ pub trait Pinned: Send {
     fn bytes(&mut self) -> Result<&mut [u8]>;
 
     /// Fills `to` with the bytes from `offset` on.
-    fn upload(&mut self, offset: usize, to: Span) -> Result<()>;
+    fn upload(&mut self, offset: usize, to: DeviceSpan) -> Result<()>;
 
-    fn download(&mut self, from: Span, offset: usize) -> Result<()>;
+    fn download(&mut self, from: DeviceSpan, offset: usize) -> Result<()>;
 }
 
 #[derive(Clone, Debug)]
@@ -129,23 +129,23 @@ pub struct Matmul {
     pub inputs: usize,
     pub outputs: usize,
     /// `rows` by `inputs`, in BF16.
-    pub x: Span,
+    pub x: DeviceSpan,
     /// `outputs` by `inputs`, in BF16.
-    pub weight: Span,
+    pub weight: DeviceSpan,
     /// Only for an output in BF16.
-    pub bias: Option<Span>,
+    pub bias: Option<DeviceSpan>,
     /// `out` itself, or apart from it.
-    pub added: Option<Span>,
-    pub out: Span,
+    pub added: Option<DeviceSpan>,
+    pub out: DeviceSpan,
     /// Of `added` and `out`: BF16 or F32.
     pub number: Number,
     /// Aligned to 256 bytes.
-    pub workspace: Span,
+    pub workspace: DeviceSpan,
 }
 
 /// Captured work of one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Graph(pub(crate) usize);
+pub struct CudaGraph(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]

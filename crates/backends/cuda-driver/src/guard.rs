@@ -10,7 +10,8 @@ use crate::launch::Parameters;
 use crate::queue::{Collective, Exchange, Flag, Gauge, PerGroup, Queue, Work, lock};
 use crate::rules::{Rules, require};
 use crate::{
-    Arg, Device, Error, Graph, Group, Kernel, Launch, Matmul, Memory, Number, Pinned, Properties, Result, Source, Span,
+    Arg, CudaGraph, Device, DeviceSpan, Error, Group, Kernel, KernelSource, Launch, Matmul, Memory, Number, Pinned,
+    Properties, Result,
 };
 
 static ABANDONED: PerGroup<Flag> = PerGroup::new();
@@ -66,7 +67,7 @@ impl<Q: Queue> Guard<Q> {
         state.queue.run(work)
     }
 
-    fn exchange(&self, kind: Collective, from: Span, to: Span) -> Result<()> {
+    fn exchange(&self, kind: Collective, from: DeviceSpan, to: DeviceSpan) -> Result<()> {
         self.run(Work::Exchange(Exchange { kind, from, to }))
     }
 }
@@ -87,7 +88,7 @@ impl<Q: Queue> Device for Guard<Q> {
         (self.gauge)()
     }
 
-    fn arena(&self, bytes: usize) -> Result<Span> {
+    fn arena(&self, bytes: usize) -> Result<DeviceSpan> {
         let mut state = self.growing("an arena")?;
         let arena = state.queue.arena(bytes.max(1))?.first(bytes);
         state.rules.arenas.push(arena);
@@ -99,7 +100,7 @@ impl<Q: Queue> Device for Guard<Q> {
         Ok(Box::new(Buffer { buffer, bytes, state: self.state.clone() }))
     }
 
-    fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+    fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let key = (source.file, name.replace(' ', ""));
         if let Some(&kernel) = lock(&self.state).kernels.get(&key) {
             return Ok(kernel);
@@ -123,11 +124,11 @@ impl<Q: Queue> Device for Guard<Q> {
         lock(&self.state).sealed = true;
     }
 
-    fn fill(&self, span: Span, byte: u8) -> Result<()> {
+    fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()> {
         self.run(Work::Fill(span, byte))
     }
 
-    fn copy(&self, from: Span, to: Span) -> Result<()> {
+    fn copy(&self, from: DeviceSpan, to: DeviceSpan) -> Result<()> {
         self.run(Work::Copy { from, to })
     }
 
@@ -144,15 +145,15 @@ impl<Q: Queue> Device for Guard<Q> {
         self.run(Work::Matmul(*matmul))
     }
 
-    fn all_reduce(&self, values: Span, number: Number) -> Result<()> {
+    fn all_reduce(&self, values: DeviceSpan, number: Number) -> Result<()> {
         self.exchange(Collective::AllReduce(number), values, values)
     }
 
-    fn reduce_scatter(&self, whole: Span, mine: Span, number: Number) -> Result<()> {
+    fn reduce_scatter(&self, whole: DeviceSpan, mine: DeviceSpan, number: Number) -> Result<()> {
         self.exchange(Collective::ReduceScatter(number), whole, mine)
     }
 
-    fn all_gather(&self, mine: Span, whole: Span) -> Result<()> {
+    fn all_gather(&self, mine: DeviceSpan, whole: DeviceSpan) -> Result<()> {
         self.exchange(Collective::AllGather, mine, whole)
     }
 
@@ -169,7 +170,7 @@ impl<Q: Queue> Device for Guard<Q> {
         Ok(())
     }
 
-    fn end_capture(&self) -> Result<Graph> {
+    fn end_capture(&self) -> Result<CudaGraph> {
         let mut state = lock(&self.state);
         require!(state.capturing == Some(thread::current().id()), "a thread ends a capture that it did not begin");
         state.capturing = None;
@@ -177,7 +178,7 @@ impl<Q: Queue> Device for Guard<Q> {
         state.queue.end_capture().inspect(|_| state.graphs += 1)
     }
 
-    fn replay(&self, graph: Graph) -> Result<()> {
+    fn replay(&self, graph: CudaGraph) -> Result<()> {
         let mut state = outside_capture(&self.state, "a replay")?;
         require!(graph.0 < state.graphs, "a graph is of another device");
         state.queue.replay(graph)
@@ -198,7 +199,7 @@ impl<Q: Queue> Buffer<Q> {
     fn transfer(
         &mut self,
         offset: usize,
-        span: Span,
+        span: DeviceSpan,
         start: impl FnOnce(&mut Q, &mut Q::Buffer) -> Result<()>,
     ) -> Result<()> {
         let mut state = outside_capture(&self.state, "a copy with the host")?;
@@ -215,11 +216,11 @@ impl<Q: Queue> Pinned for Buffer<Q> {
         Ok(&mut bytes[..self.bytes])
     }
 
-    fn upload(&mut self, offset: usize, to: Span) -> Result<()> {
+    fn upload(&mut self, offset: usize, to: DeviceSpan) -> Result<()> {
         self.transfer(offset, to, |queue, buffer| queue.upload(buffer, offset, to))
     }
 
-    fn download(&mut self, from: Span, offset: usize) -> Result<()> {
+    fn download(&mut self, from: DeviceSpan, offset: usize) -> Result<()> {
         self.transfer(offset, from, |queue, buffer| queue.download(from, buffer, offset))
     }
 }

@@ -5,7 +5,7 @@ use std::mem;
 
 use bytemuck::NoUninit;
 
-use crate::Span;
+use crate::DeviceSpan;
 
 /// A loaded kernel of one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct Launch {
 /// A kernel's parameter. The simulator lets a kernel touch only the spans among them.
 #[derive(Clone, Copy, Debug)]
 pub enum Arg<'a> {
-    Span(Span),
+    DeviceSpan(DeviceSpan),
     Word(u32),
     Long(u64),
     /// A `repr(C)` struct that holds no pointers. As a field, it is aligned to 4 bytes.
@@ -45,7 +45,7 @@ pub(crate) struct Parameters {
     /// Each starts on a word of its own.
     words: Vec<u64>,
     pub sizes: Vec<Size>,
-    pub spans: Vec<Span>,
+    pub spans: Vec<DeviceSpan>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Parameters {
         for arg in args {
             let mut bytes = Vec::new();
             arg.append(&mut bytes, &mut parameters.spans);
-            let size = if matches!(arg, Arg::Span(_)) { Size::Pointer } else { Size::Bytes(bytes.len()) };
+            let size = if matches!(arg, Arg::DeviceSpan(_)) { Size::Pointer } else { Size::Bytes(bytes.len()) };
             let start = parameters.words.len();
             parameters.words.resize(start + size.words(), 0);
             bytemuck::cast_slice_mut(&mut parameters.words[start..])[..bytes.len()].copy_from_slice(&bytes);
@@ -107,11 +107,11 @@ impl<'a> Arg<'a> {
     }
 
     /// Lays it out as C does.
-    fn append(&self, bytes: &mut Vec<u8>, spans: &mut Vec<Span>) {
+    fn append(&self, bytes: &mut Vec<u8>, spans: &mut Vec<DeviceSpan>) {
         let align = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(self.alignment()), 0);
         align(bytes);
         match self {
-            Self::Span(span) => {
+            Self::DeviceSpan(span) => {
                 spans.push(*span);
                 bytes.extend(span.address.to_ne_bytes());
             }
@@ -127,7 +127,7 @@ impl<'a> Arg<'a> {
 
     fn alignment(&self) -> usize {
         match self {
-            Self::Span(_) | Self::Long(_) => 8,
+            Self::DeviceSpan(_) | Self::Long(_) => 8,
             Self::Word(_) | Self::Struct(_) => 4,
             Self::Fields(fields) => fields.iter().map(Self::alignment).max().unwrap_or(1),
         }
@@ -145,8 +145,8 @@ macro_rules! arg_from {
 }
 
 arg_from! {
-    Span => |span| Self::Span(span);
-    Option<Span> => |span| Self::Span(span.unwrap_or(Span::NULL));
+    DeviceSpan => |span| Self::DeviceSpan(span);
+    Option<DeviceSpan> => |span| Self::DeviceSpan(span.unwrap_or(DeviceSpan::NULL));
     bool => |value| Self::Word(value.into());
     u32 => |value| Self::Word(value);
     i32 => |value| Self::Word(value.cast_unsigned());

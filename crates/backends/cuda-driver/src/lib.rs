@@ -14,11 +14,11 @@ mod sim;
 mod source;
 mod span;
 
-pub use device::{Device, Graph, Group, GroupId, Matmul, Memory, Number, Pinned, Platform, Properties};
+pub use device::{CudaGraph, Device, Group, GroupId, Matmul, Memory, Number, Pinned, Platform, Properties};
 pub use error::{Error, Result};
 pub use launch::{Arg, Kernel, Launch};
 pub use real::{LEAST_CAPABILITY, Usage, cuda, inspect};
 #[cfg(feature = "cuda-sim")]
 pub use sim::simulated;
-pub use source::Source;
-pub use span::Span;
+pub use source::KernelSource;
+pub use span::DeviceSpan;

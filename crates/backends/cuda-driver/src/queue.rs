@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use crate::launch::Parameters;
-use crate::{Graph, Group, GroupId, Kernel, Launch, Matmul, Memory, Number, Result, Source, Span};
+use crate::{CudaGraph, DeviceSpan, Group, GroupId, Kernel, KernelSource, Launch, Matmul, Memory, Number, Result};
 
 /// Reads the memory's figures without waiting for the queue.
 pub(crate) type Gauge = Box<dyn Fn() -> Result<Memory> + Send + Sync>;
@@ -17,20 +17,20 @@ pub(crate) trait Queue: Send + 'static {
     /// Comes before every other call, on that call's thread.
     fn enter(&mut self) -> Result<()>;
     fn gauge(&self) -> Gauge;
-    fn arena(&mut self, bytes: usize) -> Result<Span>;
-    fn load(&mut self, source: &Source, name: &str) -> Result<Kernel>;
+    fn arena(&mut self, bytes: usize) -> Result<DeviceSpan>;
+    fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel>;
     fn join(&mut self, group: Group, abandoned: Arc<Flag>) -> Result<()>;
     fn run(&mut self, work: Work) -> Result<()>;
 
     fn buffer(&mut self, bytes: usize) -> Result<Self::Buffer>;
-    fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: Span) -> Result<()>;
-    fn download(&mut self, from: Span, buffer: &mut Self::Buffer, offset: usize) -> Result<()>;
+    fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: DeviceSpan) -> Result<()>;
+    fn download(&mut self, from: DeviceSpan, buffer: &mut Self::Buffer, offset: usize) -> Result<()>;
     /// Waits for the buffer's copies.
     fn settle<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<&'a mut [u8]>;
 
     fn begin_capture(&mut self) -> Result<()>;
-    fn end_capture(&mut self) -> Result<Graph>;
-    fn replay(&mut self, graph: Graph) -> Result<()>;
+    fn end_capture(&mut self) -> Result<CudaGraph>;
+    fn replay(&mut self, graph: CudaGraph) -> Result<()>;
 
     fn finish(&mut self) -> Result<()>;
     fn start_clock(&mut self) -> Result<()>;
@@ -40,8 +40,8 @@ pub(crate) trait Queue: Send + 'static {
 /// What a graph can hold.
 #[derive(Clone, Debug)]
 pub(crate) enum Work {
-    Fill(Span, u8),
-    Copy { from: Span, to: Span },
+    Fill(DeviceSpan, u8),
+    Copy { from: DeviceSpan, to: DeviceSpan },
     Launch(Launch, Parameters),
     Matmul(Matmul),
     Exchange(Exchange),
@@ -50,8 +50,8 @@ pub(crate) enum Work {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Exchange {
     pub kind: Collective,
-    pub from: Span,
-    pub to: Span,
+    pub from: DeviceSpan,
+    pub to: DeviceSpan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

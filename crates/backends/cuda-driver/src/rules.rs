@@ -2,7 +2,7 @@
 
 use crate::launch::Parameters;
 use crate::queue::{Collective, Exchange, Work};
-use crate::{Group, Launch, Matmul, Number, Result, Span};
+use crate::{DeviceSpan, Group, Launch, Matmul, Number, Result};
 
 const MOST_BLOCKS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
 const MOST_THREADS: usize = 1024;
@@ -21,7 +21,7 @@ macro_rules! require {
 pub(crate) use require;
 
 pub(crate) struct Rules {
-    pub arenas: Vec<Span>,
+    pub arenas: Vec<DeviceSpan>,
     pub group: Option<Group>,
     pub shared_bytes: usize,
 }
@@ -43,8 +43,8 @@ impl Rules {
         }
     }
 
-    pub fn own(&self, span: Span) -> Result<()> {
-        let inside = |arena: &Span| arena.address <= span.address && span.end() <= arena.end();
+    pub fn own(&self, span: DeviceSpan) -> Result<()> {
+        let inside = |arena: &DeviceSpan| arena.address <= span.address && span.end() <= arena.end();
         require!(span.bytes == 0 || self.arenas.iter().any(inside), "a span is of another device");
         Ok(())
     }
@@ -67,7 +67,7 @@ impl Rules {
         require!(inputs > 0 && number != Number::U64, "a product over {inputs} inputs, in {number:?}");
         require!(matmul.bias.is_none() || number == Number::Bf16, "a product in F32 has a bias");
         require!(rows.max(inputs).max(outputs) <= i32::MAX as usize, "a product's side needs more than 31 bits");
-        let matrix = |name, span: Span, values: usize, number: Number| {
+        let matrix = |name, span: DeviceSpan, values: usize, number: Number| {
             self.own(span)?;
             require!(values * number.bytes() <= span.bytes, "a product's {name} has too few bytes: {}", span.bytes);
             require!(span.address.is_multiple_of(number.bytes() as u64), "a product's {name} is not aligned");
@@ -97,7 +97,7 @@ impl Rules {
         let (rank, ranks) = self.group.map_or((0, 1), |group| (group.rank, group.ranks));
         self.own(from).and(self.own(to))?;
         if let Collective::AllReduce(number) | Collective::ReduceScatter(number) = kind {
-            let whole = |span: Span| (span.address | span.bytes as u64).is_multiple_of(number.bytes() as u64);
+            let whole = |span: DeviceSpan| (span.address | span.bytes as u64).is_multiple_of(number.bytes() as u64);
             require!(whole(from) && whole(to), "{kind:?} of values that are cut or not aligned");
         }
         let (whole, mine) = match kind {

@@ -4,7 +4,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::{Arg, Device, Matmul, Number, Pinned, Result, Source, Span, args};
+use crate::{Arg, Device, DeviceSpan, KernelSource, Matmul, Number, Pinned, Result, args};
 
 include!(concat!(env!("OUT_DIR"), "/probes.rs"));
 
@@ -42,11 +42,11 @@ pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
 struct Bench<'a> {
     device: &'a dyn Device,
     pinned: Box<dyn Pinned>,
-    free: Span,
+    free: DeviceSpan,
 }
 
 impl Bench<'_> {
-    fn put<T: Pod>(&mut self, values: impl IntoIterator<Item = T>) -> Result<Span> {
+    fn put<T: Pod>(&mut self, values: impl IntoIterator<Item = T>) -> Result<DeviceSpan> {
         let values: Vec<T> = values.into_iter().collect();
         let span = self.free.first(size_of_val(&values[..]));
         self.free = self.free.skip(span.bytes).aligned(256);
@@ -54,16 +54,16 @@ impl Bench<'_> {
         self.pinned.upload(0, span).map(|()| span)
     }
 
-    fn words(&mut self, count: usize) -> Result<Span> {
+    fn words(&mut self, count: usize) -> Result<DeviceSpan> {
         self.put(vec![0u32; count])
     }
 
-    fn get<T: Pod>(&mut self, span: Span) -> Result<Vec<T>> {
+    fn get<T: Pod>(&mut self, span: DeviceSpan) -> Result<Vec<T>> {
         self.pinned.download(span, 0)?;
         Ok(bytemuck::cast_slice(&self.pinned.bytes()?[..span.bytes]).to_vec())
     }
 
-    fn holds<T: Pod + PartialEq>(&mut self, span: Span, expected: impl IntoIterator<Item = T>) -> Result<bool> {
+    fn holds<T: Pod + PartialEq>(&mut self, span: DeviceSpan, expected: impl IntoIterator<Item = T>) -> Result<bool> {
         Ok(self.get::<T>(span)?.into_iter().eq(expected))
     }
 

@@ -1,13 +1,13 @@
 /// A `.cu` file, as a build script embeds it.
 #[derive(Clone, Copy, Debug)]
-pub struct Source {
+pub struct KernelSource {
     pub file: &'static str,
     pub text: &'static str,
     /// The name and text of each `.cuh` file beside it.
     pub headers: &'static [(&'static str, &'static str)],
 }
 
-impl Source {
+impl KernelSource {
     /// The kernels that its `EXPORT` lines name, without spaces.
     pub fn exports(&self) -> impl Iterator<Item = String> {
         let lines = self.text.lines().filter(|line| line.starts_with("EXPORT("));

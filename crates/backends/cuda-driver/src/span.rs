@@ -1,11 +1,11 @@
 /// A run of a device's memory. Only an arena and the parts cut from it are spans.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span {
+pub struct DeviceSpan {
     pub(crate) address: u64,
     pub(crate) bytes: usize,
 }
 
-impl Span {
+impl DeviceSpan {
     /// A kernel sees it as a null pointer.
     pub const NULL: Self = Self { address: 0, bytes: 0 };
 

@@ -1,9 +1,9 @@
 //! Needs NVRTC 12.8 or later, and no card.
 
-use plimsoll_cuda_driver::{Source, inspect, selftest};
+use plimsoll_cuda_driver::{KernelSource, inspect, selftest};
 
-fn source(text: &'static str) -> Source {
-    Source { file: "test.cu", text, headers: &[("factor.cuh", "constexpr float FACTOR = 3;")] }
+fn source(text: &'static str) -> KernelSource {
+    KernelSource { file: "test.cu", text, headers: &[("factor.cuh", "constexpr float FACTOR = 3;")] }
 }
 
 #[test]

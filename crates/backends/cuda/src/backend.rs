@@ -45,7 +45,7 @@ pub struct Cuda {
     staging: Staging,
     sampler: Sampler,
     /// Each with its batch, from the smallest up.
-    graphs: Vec<(usize, plimsoll_cuda_driver::Graph)>,
+    graphs: Vec<(usize, plimsoll_cuda_driver::CudaGraph)>,
 }
 
 /// The counts of rows that steps of decoding are padded to.

@@ -6,13 +6,13 @@
 use std::iter::repeat;
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Result, Span};
+use plimsoll_cuda_driver::{DeviceSpan, Result};
 use plimsoll_graph::{Graph, Op, Rope};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::{GroupKind, Input, PageCopy, Step};
 
 use crate::layout::WORD;
-use crate::shares::{Kind, Merge, Segment};
+use crate::shares::{AttentionKind, Merge, Segment};
 use crate::staging::{Staging, Stream};
 
 #[derive(Clone, Copy, NoUninit)]
@@ -30,29 +30,29 @@ const PADDING: Row = Row { token: 0, chunk: u32::MAX, position: 0, before: 0, af
 /// The arena, and the step that was last sent to it.
 #[derive(Default)]
 pub(crate) struct Inputs {
-    arena: Span,
+    arena: DeviceSpan,
     /// That work is shared out among.
     pub multiprocessors: usize,
     /// Those of each [`Op::Angles`], by its node.
-    frequencies: Vec<(usize, Span)>,
-    shares: Vec<(Kind, Shares)>,
+    frequencies: Vec<(usize, DeviceSpan)>,
+    shares: Vec<(AttentionKind, Shares)>,
     /// Both with a graph's padding.
     pub tokens: usize,
     pub chunks: usize,
     pub is_decode: bool,
-    pub rows: Span,
+    pub rows: DeviceSpan,
     /// Where each chunk's table in each group starts, and then the tables.
-    pub tables: Span,
-    pub copies: Span,
+    pub tables: DeviceSpan,
+    pub copies: DeviceSpan,
     /// The rows that need the head.
-    pub picked: Span,
+    pub picked: DeviceSpan,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shares {
-    pub tiles: Span,
-    pub segments: Span,
-    pub merges: Span,
+    pub tiles: DeviceSpan,
+    pub segments: DeviceSpan,
+    pub merges: DeviceSpan,
 }
 
 pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
@@ -60,19 +60,19 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let pages = |kind: &GroupKind| u64::from(kind.pages_per_sequence(context, limits.tokens as u32));
     let group = |kind| (1 + pages(kind)) * WORD as u64 + size_of::<PageCopy>() as u64;
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
-    let shares: usize = Kind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
+    let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
     let others = frequencies + shares + limits.tokens * (size_of::<Row>() + WORD);
     chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
 }
 
 impl Inputs {
-    pub fn new(graph: &Graph, arena: Span, multiprocessors: usize, staging: &mut Staging) -> Result<Self> {
+    pub fn new(graph: &Graph, arena: DeviceSpan, multiprocessors: usize, staging: &mut Staging) -> Result<Self> {
         let mut stream = staging.stream(arena);
         let place = |(node, rope): (usize, &Rope)| Ok((node, stream.list(rope.frequencies.iter().copied())?));
         let frequencies = ropes(graph).map(place).collect::<Result<_>>()?;
         stream.flush()?;
-        let shares = Kind::all(graph).into_iter().map(|kind| (kind, Shares::default())).collect();
+        let shares = AttentionKind::all(graph).into_iter().map(|kind| (kind, Shares::default())).collect();
         Ok(Self { arena: stream.rest(), multiprocessors, frequencies, shares, ..Self::default() })
     }
 
@@ -110,11 +110,11 @@ impl Inputs {
         stream.flush()
     }
 
-    pub fn frequencies(&self, node: usize) -> Span {
+    pub fn frequencies(&self, node: usize) -> DeviceSpan {
         self.frequencies.iter().find(|&&(owner, _)| owner == node).expect("every rotation was sent").1
     }
 
-    pub fn shares(&self, kind: Kind) -> Shares {
+    pub fn shares(&self, kind: AttentionKind) -> Shares {
         self.shares.iter().find(|&&(owner, _)| owner == kind).expect("every kind was listed").1
     }
 }
@@ -146,7 +146,7 @@ fn padded<T: NoUninit>(
     items: impl Iterator<Item = T>,
     filler: T,
     length: Option<usize>,
-) -> Result<Span> {
+) -> Result<DeviceSpan> {
     match length {
         Some(length) => stream.list(items.chain(repeat(filler)).take(length)),
         None => stream.list(items),

@@ -1,6 +1,6 @@
 //! Where values lie in weights, in the cache and in scratch.
 
-use plimsoll_cuda_driver::Span;
+use plimsoll_cuda_driver::DeviceSpan;
 use plimsoll_graph::{Attention, CacheType, Form, Weight, WeightType};
 use plimsoll_scheduler::BLOCK_TOKENS;
 
@@ -30,7 +30,7 @@ pub(crate) struct WeightLayout {
 }
 
 /// Deals out an operator's scratch, in the order of the sizes that [`scratch_bytes`] was given.
-pub(crate) struct Scratch(pub Span);
+pub(crate) struct Scratch(pub DeviceSpan);
 
 impl WeightLayout {
     pub fn of(weight: &Weight) -> Self {
@@ -68,20 +68,20 @@ impl WeightLayout {
     }
 
     /// The values and any scales, in the weight's region.
-    pub fn split(self, region: Span) -> (Span, Option<Span>) {
+    pub fn split(self, region: DeviceSpan) -> (DeviceSpan, Option<DeviceSpan>) {
         let values = region.first(self.lines * self.line_bytes());
         (values, self.is_int8().then(|| region.part(values.bytes(), self.lines * WORD)))
     }
 }
 
 impl Scratch {
-    pub fn take(&mut self, bytes: usize) -> Span {
+    pub fn take(&mut self, bytes: usize) -> DeviceSpan {
         let rest = self.rest();
         self.0 = rest.skip(bytes);
         rest.first(bytes)
     }
 
-    pub fn rest(&self) -> Span {
+    pub fn rest(&self) -> DeviceSpan {
         self.0.aligned(ALIGNMENT)
     }
 }

@@ -15,7 +15,7 @@ mod sizing;
 mod staging;
 
 mod kernels {
-    use plimsoll_cuda_driver::Source;
+    use plimsoll_cuda_driver::KernelSource;
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use plimsoll_cuda_driver::{Span, args};
+use plimsoll_cuda_driver::{DeviceSpan, args};
 use plimsoll_engine::Fault;
 use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
 
 use crate::fault;
 use crate::layout::{BF16, WORD, WeightLayout};
-use crate::ops::{Runner, Tensor, WARP};
+use crate::ops::{DeviceTensor, Runner, WARP};
 use crate::packed::PackedRow;
 use crate::staging::Staging;
 
@@ -84,7 +84,7 @@ impl WeightRows<'_> {
         let (packing, rows, columns) = (WeightLayout::of(weight), self.rows.len(), weight.columns.len);
         let ((values, scales), bytes) = (runner.matrix(self.id), rows * row_bytes(weight));
         let lines = || values.part(self.first * packing.line_bytes(), rows * packing.line_bytes());
-        let waiting: Span = runner.arenas.activations.first(bytes);
+        let waiting: DeviceSpan = runner.arenas.activations.first(bytes);
         if weight.form == Form::Vector {
             staging.send(values.part(self.first * BF16, bytes))
         } else if is_f32(weight) {
@@ -97,7 +97,7 @@ impl WeightRows<'_> {
             runner.device.launch(launch, args![waiting, lines(), scales, columns, packing.stride])
         } else if columns < packing.stride && packing.packed.is_none() {
             staging.send(waiting)?;
-            runner.pad_rows(Tensor { span: waiting, rows, width: columns }, None, lines(), packing.stride)
+            runner.pad_rows(DeviceTensor { span: waiting, rows, width: columns }, None, lines(), packing.stride)
         } else {
             staging.send(lines())
         }

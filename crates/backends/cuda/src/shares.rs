@@ -16,7 +16,7 @@ const MOST_BLOCKS: usize = 1024;
 
 /// Layers of one kind share their lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Kind {
+pub(crate) struct AttentionKind {
     heads: Heads,
     window: Option<usize>,
 }
@@ -49,7 +49,7 @@ pub(crate) struct Merge {
     count: u32,
 }
 
-impl Kind {
+impl AttentionKind {
     pub fn of(attention: Attention) -> Self {
         Self { heads: attention.heads, window: attention.window }
     }
@@ -147,7 +147,7 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (kv, window, multiprocessors) =
                 (rng.usize(1..9), rng.bool().then(|| rng.usize(1..900)), rng.usize(1..200));
-            let kind = Kind { heads: Heads { queries: kv * rng.usize(1..40), kv }, window };
+            let kind = AttentionKind { heads: Heads { queries: kv * rng.usize(1..40), kv }, window };
             let longest = 1 << rng.u32(1..20);
             let chunks: Vec<Chunk> =
                 (0..rng.usize(1..60)).map(|_| Chunk { position: rng.u32(..longest), tokens: rng.u32(1..3) }).collect();

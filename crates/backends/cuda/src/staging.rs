@@ -1,7 +1,7 @@
 //! The one way from the host to the card: two pinned buffers, of which one is filled while the other travels.
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Device, Pinned, Result, Span};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, Result};
 
 pub(crate) struct Staging {
     /// The first is the one to fill.
@@ -12,7 +12,7 @@ pub(crate) struct Staging {
 /// Writes a span from its start, in as few copies as the buffers allow.
 pub(crate) struct Stream<'a> {
     staging: &'a mut Staging,
-    to: Span,
+    to: DeviceSpan,
     sent: usize,
     waiting: usize,
 }
@@ -33,14 +33,14 @@ impl Staging {
     }
 
     /// Fills `to` from the start of the buffer.
-    pub fn send(&mut self, to: Span) -> Result<()> {
+    pub fn send(&mut self, to: DeviceSpan) -> Result<()> {
         self.buffers[0].upload(0, to)?;
         self.buffers.swap(0, 1);
         Ok(())
     }
 
     /// Fills `out` with the card's bytes, for tests.
-    pub fn fetch(&mut self, from: Span, out: &mut [u8]) -> Result<()> {
+    pub fn fetch(&mut self, from: DeviceSpan, out: &mut [u8]) -> Result<()> {
         for (offset, out) in (0..).step_by(self.bytes).zip(out.chunks_mut(self.bytes)) {
             self.buffers[0].download(from.part(offset, out.len()), 0)?;
             out.copy_from_slice(&self.buffer()?[..out.len()]);
@@ -48,19 +48,19 @@ impl Staging {
         Ok(())
     }
 
-    pub fn stream(&mut self, to: Span) -> Stream<'_> {
+    pub fn stream(&mut self, to: DeviceSpan) -> Stream<'_> {
         Stream { staging: self, to, sent: 0, waiting: 0 }
     }
 }
 
 impl Stream<'_> {
     /// All of the span that is not yet written.
-    pub fn rest(&self) -> Span {
+    pub fn rest(&self) -> DeviceSpan {
         self.to.skip(self.sent + self.waiting)
     }
 
     /// Gives the place that the items will have.
-    pub fn list<T: NoUninit>(&mut self, items: impl IntoIterator<Item = T>) -> Result<Span> {
+    pub fn list<T: NoUninit>(&mut self, items: impl IntoIterator<Item = T>) -> Result<DeviceSpan> {
         let (start, mut items) = (self.rest(), items.into_iter().peekable());
         while items.peek().is_some() {
             if self.staging.bytes - self.waiting < size_of::<T>() {

@@ -15,7 +15,7 @@ use fastrand::Rng;
 use group::{shape, shard};
 use plimsoll_collective::Collective;
 use plimsoll_cuda::sampler::{Sampler, workspace_bytes};
-use plimsoll_cuda_driver::{Device, Pinned, Span};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
 use plimsoll_request::Mask;
 use plimsoll_sampler::{Admission, Answer, Shape, Task};
 use scenes::{ROWS, Subject, one_of, simulate, vocab};
@@ -47,7 +47,7 @@ struct Cards {
 struct Rank {
     device: Arc<dyn Device>,
     sampler: Sampler,
-    logits: Span,
+    logits: DeviceSpan,
     staging: Box<dyn Pinned>,
     collective: Box<dyn Collective>,
 }

@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use super::compiler::{Binary, Compiler};
 use crate::queue::lock;
-use crate::{Result, Source};
+use crate::{KernelSource, Result};
 
 /// Ranks take turns, so that the first compiles and the others read.
 pub(super) struct Cache(Mutex<Option<PathBuf>>);
@@ -26,7 +26,7 @@ impl Cache {
         Self(Mutex::new(folder))
     }
 
-    pub fn binary(&self, compiler: &Compiler, source: &Source, architecture: u32) -> Result<Binary> {
+    pub fn binary(&self, compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Binary> {
         let folder = lock(&self.0);
         let name = format!("{}-sm_{architecture}-{:016x}", source.file, compiler.key(source, architecture));
         if let Some(binary) = folder.as_ref().and_then(|folder| read(&folder.join(&name))) {

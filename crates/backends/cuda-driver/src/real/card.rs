@@ -14,7 +14,7 @@ use super::group::Member;
 use super::products::Products;
 use crate::launch::Parameters;
 use crate::queue::{Flag, Gauge, Queue, Work};
-use crate::{Error, Graph, Group, Kernel, Launch, Properties, Result, Source, Span};
+use crate::{CudaGraph, DeviceSpan, Error, Group, Kernel, KernelSource, Launch, Properties, Result};
 
 /// A launch blocks when about a thousand are waiting, and could then not see a stall. So a rank in a group is never
 /// more than twice this many calls ahead of its card.
@@ -124,13 +124,13 @@ impl Queue for Card {
         Box::new(move || context.memory())
     }
 
-    fn arena(&mut self, bytes: usize) -> Result<Span> {
+    fn arena(&mut self, bytes: usize) -> Result<DeviceSpan> {
         let (arena, span) = self.context.allocate(bytes)?;
         self.arenas.push(arena);
         Ok(span)
     }
 
-    fn load(&mut self, source: &Source, name: &str) -> Result<Kernel> {
+    fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let (driver, Libraries { cache, compiler, .. }) = (self.context.driver, &*self.libraries);
         let (module, symbols) = match self.modules.entry(source.file) {
             Entry::Occupied(loaded) => loaded.into_mut(),
@@ -199,7 +199,7 @@ impl Queue for Card {
         Ok(Buffer { memory, bytes, copied: context.event(CU_EVENT_DISABLE_TIMING)? })
     }
 
-    fn upload(&mut self, buffer: &mut Buffer, offset: usize, to: Span) -> Result<()> {
+    fn upload(&mut self, buffer: &mut Buffer, offset: usize, to: DeviceSpan) -> Result<()> {
         self.keep_pace()?;
         let (Context { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
         // SAFETY: the guard has checked both ends, and the host reaches the buffer only after `copied`.
@@ -207,7 +207,7 @@ impl Queue for Card {
         self.context.record(&buffer.copied)
     }
 
-    fn download(&mut self, from: Span, buffer: &mut Buffer, offset: usize) -> Result<()> {
+    fn download(&mut self, from: DeviceSpan, buffer: &mut Buffer, offset: usize) -> Result<()> {
         self.keep_pace()?;
         let (Context { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
         // SAFETY: as for an upload.
@@ -231,7 +231,7 @@ impl Queue for Card {
         Ok(())
     }
 
-    fn end_capture(&mut self) -> Result<Graph> {
+    fn end_capture(&mut self) -> Result<CudaGraph> {
         let (context, collective) = (&self.context, self.capture.take() == Some(true));
         let Context { driver, stream, .. } = **context;
         // SAFETY: each thing is made and ended by a pair of calls. What can be launched needs no more of its plan.
@@ -243,10 +243,10 @@ impl Queue for Card {
             call!(driver, cuGraphUpload(graph.handle, stream)).map(|()| graph)?
         };
         self.graphs.push((graph, collective));
-        Ok(Graph(self.graphs.len() - 1))
+        Ok(CudaGraph(self.graphs.len() - 1))
     }
 
-    fn replay(&mut self, graph: Graph) -> Result<()> {
+    fn replay(&mut self, graph: CudaGraph) -> Result<()> {
         self.keep_pace()?;
         let Context { driver, stream, .. } = *self.context;
         let (Owned { handle: graph, .. }, collective) = self.graphs[graph.0];

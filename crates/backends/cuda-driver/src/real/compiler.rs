@@ -8,7 +8,7 @@ use std::ptr;
 use super::Version;
 use super::api::*;
 use super::search::{self, Search, Wanted};
-use crate::{Error, Properties, Result, Source};
+use crate::{Error, KernelSource, Properties, Result};
 
 const PRIMITIVES: (&str, &str) = ("primitives.cuh", include_str!("../../include/primitives.cuh"));
 /// With the second, lambdas and `constexpr` functions need no mark. The last puts each kernel's needs in the log.
@@ -70,14 +70,14 @@ impl Compiler {
     }
 
     /// Of all that the binary depends on.
-    pub fn key(&self, source: &Source, architecture: u32) -> u64 {
+    pub fn key(&self, source: &KernelSource, architecture: u32) -> u64 {
         let mut hasher = DefaultHasher::new();
         (self.version, OPTIONS, PRIMITIVES, source.text, source.headers, architecture).hash(&mut hasher);
         hasher.finish()
     }
 
     /// With the compiler's log.
-    pub fn compile(&self, source: &Source, architecture: u32) -> Result<(Binary, String)> {
+    pub fn compile(&self, source: &KernelSource, architecture: u32) -> Result<(Binary, String)> {
         let (nvrtc, headers) = (self.nvrtc, || source.headers.iter().chain([&PRIMITIVES]));
         let (names, texts) =
             (Texts::new(headers().map(|header| header.0)), Texts::new(headers().map(|header| header.1)));

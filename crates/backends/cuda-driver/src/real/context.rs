@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::api::*;
 use crate::queue::Flag;
-use crate::{Error, Memory, Result, Span};
+use crate::{DeviceSpan, Error, Memory, Result};
 
 /// The primary one, which cuBLASLt and NCCL use too.
 pub(super) struct Context {
@@ -68,11 +68,11 @@ impl Context {
     }
 
     /// The driver aligns it to 256 bytes.
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<(Owned<u64>, Span)> {
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<(Owned<u64>, DeviceSpan)> {
         // SAFETY: the two calls are a pair.
         match unsafe { self.own(self.driver.cuMemFree_v2, |address| call!(self.driver, cuMemAlloc_v2(address, bytes))) }
         {
-            Ok(memory @ Owned { handle: address, .. }) => Ok((memory, Span { address, bytes })),
+            Ok(memory @ Owned { handle: address, .. }) => Ok((memory, DeviceSpan { address, bytes })),
             Err(Error::OutOfMemory(_)) => Err(Error::OutOfMemory(format!("taking {bytes} bytes"))),
             Err(error) => Err(error),
         }

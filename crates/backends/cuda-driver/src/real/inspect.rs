@@ -5,7 +5,7 @@ use std::{panic, thread};
 use super::compiler::Compiler;
 use super::search::Search;
 use super::{BLACKWELL_CUDA, Error, Result};
-use crate::Source;
+use crate::KernelSource;
 
 const ARCHITECTURES: [u32; 4] = [80, 90, 100, 120];
 
@@ -23,7 +23,7 @@ pub struct Usage {
 }
 
 /// Compiles every export for sm_80, sm_90, sm_100 and sm_120.
-pub fn inspect(sources: &[Source]) -> Result<Vec<Usage>> {
+pub fn inspect(sources: &[KernelSource]) -> Result<Vec<Usage>> {
     let cure = "install it with `pip install 'nvidia-cuda-nvrtc==13.0.*'`";
     let compiler = &Compiler::load(&Search::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)?;
     let of = |architecture| sources.iter().map(|source| usages(compiler, source, architecture)).collect::<Vec<_>>();
@@ -34,7 +34,7 @@ pub fn inspect(sources: &[Source]) -> Result<Vec<Usage>> {
     Ok(results.into_iter().flatten().collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn usages(compiler: &Compiler, source: &Source, architecture: u32) -> Result<Vec<Usage>> {
+fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Vec<Usage>> {
     let (binary, log) = compiler.compile(source, architecture)?;
     let usage = |(kernel, symbol): (String, &String)| {
         let report = log.split("Compiling entry function '").find(|part| part.starts_with(&format!("{symbol}'")))?;

@@ -57,7 +57,7 @@ struct Libraries {
     cache: Cache,
 }
 
-struct Cuda {
+struct Nvidia {
     libraries: Arc<Libraries>,
     cards: Vec<Properties>,
 }
@@ -82,7 +82,7 @@ fn load(search: Search, cache: Option<PathBuf>) -> Result<Arc<dyn Platform>> {
             Version::from_code(unsafe { (blas.cublasLtGetVersion)() } as u32).at_least(least)
         })?;
     let (driver, nccl, cache) = ((driver, version), OnceLock::new(), Cache::new(cache));
-    Ok(Arc::new(Cuda { libraries: Arc::new(Libraries { search, driver, blas, nccl, compiler, cache }), cards }))
+    Ok(Arc::new(Nvidia { libraries: Arc::new(Libraries { search, driver, blas, nccl, compiler, cache }), cards }))
 }
 
 fn load_driver(search: &Search) -> Result<(&'static Driver, Version)> {
@@ -157,7 +157,7 @@ impl Libraries {
     }
 }
 
-impl Platform for Cuda {
+impl Platform for Nvidia {
     fn cards(&self) -> &[Properties] {
         &self.cards
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::api::*;
 use super::context::{Context, Owned};
-use crate::{Error, Matmul, Number, Result, Span};
+use crate::{DeviceSpan, Error, Matmul, Number, Result};
 
 /// Each length of a step has its own, so they are forgotten now and then.
 const MOST_PLANS: usize = 4096;
@@ -58,7 +58,7 @@ impl Products {
             }
             self.plans.insert(problem, self.plan(problem, &description)?);
         }
-        let [a, b, c, d] = operands(matmul).map(Span::address);
+        let [a, b, c, d] = operands(matmul).map(DeviceSpan::address);
         let [a_layout, b_layout, out_layout] = description.layouts.each_ref().map(|layout| layout.handle);
         let (alpha, beta) = (1f32, f32::from(matmul.added.is_some()));
         // SAFETY: the guard has checked the spans against the shape, and the plan is for their alignments. The two
@@ -146,7 +146,7 @@ impl Products {
 
 impl Problem {
     fn of(matmul: &Matmul) -> Self {
-        let alignment = |span: Span| 1 << (span.address | MOST_ALIGNMENT).trailing_zeros();
+        let alignment = |span: DeviceSpan| 1 << (span.address | MOST_ALIGNMENT).trailing_zeros();
         Self {
             shape: [matmul.rows, matmul.inputs, matmul.outputs],
             number: matmul.number,
@@ -158,7 +158,7 @@ impl Problem {
 }
 
 /// A, B, C and D. With nothing to add, C is not read.
-fn operands(matmul: &Matmul) -> [Span; 4] {
+fn operands(matmul: &Matmul) -> [DeviceSpan; 4] {
     [matmul.weight, matmul.x, matmul.added.unwrap_or(matmul.out), matmul.out]
 }
 

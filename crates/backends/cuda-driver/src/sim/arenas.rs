@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::queue::Gauge;
-use crate::{Error, Memory, Result, Span};
+use crate::{DeviceSpan, Error, Memory, Result};
 
 /// As a float of any width, this is a NaN.
 pub(super) const POISON: u8 = 0xff;
@@ -31,7 +31,7 @@ impl Arenas {
         Box::new(move || Ok(Memory { free_bytes: total_bytes - used_bytes.load(Relaxed), total_bytes }))
     }
 
-    pub fn take(&mut self, bytes: usize) -> Result<Span> {
+    pub fn take(&mut self, bytes: usize) -> Result<DeviceSpan> {
         let full = || Error::OutOfMemory(format!("taking {bytes} bytes"));
         let pages = (bytes as u64).checked_next_multiple_of(PAGE_BYTES).ok_or_else(full)?;
         let with_pages = |used: u64| used.checked_add(pages).filter(|&used| used <= self.total_bytes);
@@ -42,19 +42,19 @@ impl Arenas {
         block.resize(bytes + ALIGNMENT, POISON);
         let address = block.as_mut_ptr().expose_provenance() as u64;
         self.blocks.push((address, block));
-        Ok(Span { address: address.next_multiple_of(ALIGNMENT as u64), bytes })
+        Ok(DeviceSpan { address: address.next_multiple_of(ALIGNMENT as u64), bytes })
     }
 
-    pub fn read(&self, span: Span) -> &[u8] {
+    pub fn read(&self, span: DeviceSpan) -> &[u8] {
         self.find(span).map_or(&[], |(block, offset)| &self.blocks[block].1[offset..][..span.bytes])
     }
 
-    pub fn write(&mut self, span: Span) -> &mut [u8] {
+    pub fn write(&mut self, span: DeviceSpan) -> &mut [u8] {
         self.find(span).map_or(&mut [], |(block, offset)| &mut self.blocks[block].1[offset..][..span.bytes])
     }
 
     /// Only an empty span can be in no block.
-    fn find(&self, span: Span) -> Option<(usize, usize)> {
+    fn find(&self, span: DeviceSpan) -> Option<(usize, usize)> {
         self.blocks.iter().enumerate().find_map(|(index, (address, block))| {
             let offset = span.address.checked_sub(*address)? as usize;
             (offset < block.len()).then_some((index, offset))

@@ -14,7 +14,7 @@ use self::group::Member;
 use self::machine::{Export, Machine};
 use crate::guard::Guard;
 use crate::queue::{Flag, Gauge, Queue, Work};
-use crate::{Device, Error, Graph, Group, GroupId, Kernel, Platform, Properties, Result, Source, Span};
+use crate::{CudaGraph, Device, DeviceSpan, Error, Group, GroupId, Kernel, KernelSource, Platform, Properties, Result};
 
 /// The least of any card that we serve.
 const SHARED_BYTES: usize = 99 << 10;
@@ -117,11 +117,11 @@ impl Queue for Simulated {
         self.arenas.gauge()
     }
 
-    fn arena(&mut self, bytes: usize) -> Result<Span> {
+    fn arena(&mut self, bytes: usize) -> Result<DeviceSpan> {
         self.arenas.take(bytes)
     }
 
-    fn load(&mut self, source: &Source, name: &str) -> Result<Kernel> {
+    fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel> {
         self.kernels.push(Export::find(source.file, name)?);
         Ok(Kernel(self.kernels.len() - 1))
     }
@@ -144,12 +144,12 @@ impl Queue for Simulated {
         Ok(vec![0; bytes.div_ceil(size_of::<u128>())])
     }
 
-    fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: Span) -> Result<()> {
+    fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: DeviceSpan) -> Result<()> {
         self.arenas.write(to).copy_from_slice(&bytemuck::cast_slice(buffer)[offset..][..to.bytes]);
         Ok(())
     }
 
-    fn download(&mut self, from: Span, buffer: &mut Self::Buffer, offset: usize) -> Result<()> {
+    fn download(&mut self, from: DeviceSpan, buffer: &mut Self::Buffer, offset: usize) -> Result<()> {
         bytemuck::cast_slice_mut(buffer)[offset..][..from.bytes].copy_from_slice(self.arenas.read(from));
         Ok(())
     }
@@ -163,12 +163,12 @@ impl Queue for Simulated {
         Ok(())
     }
 
-    fn end_capture(&mut self) -> Result<Graph> {
+    fn end_capture(&mut self) -> Result<CudaGraph> {
         self.graphs.push(self.recording.take().unwrap_or_default().into());
-        Ok(Graph(self.graphs.len() - 1))
+        Ok(CudaGraph(self.graphs.len() - 1))
     }
 
-    fn replay(&mut self, graph: Graph) -> Result<()> {
+    fn replay(&mut self, graph: CudaGraph) -> Result<()> {
         self.graphs[graph.0].clone().iter().try_for_each(|work| self.perform(work, true))
     }
 

@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::arenas::{Arenas, POISON};
-use crate::{Matmul, Number, Span};
+use crate::{DeviceSpan, Matmul, Number};
 
 /// Enough to show in whatever a caller wrongly keeps at a workspace's start, and quick.
 const SPOILED_BYTES: usize = 64 << 10;
@@ -11,7 +11,7 @@ const SPOILED_BYTES: usize = 64 << 10;
 pub(super) fn matmul(arenas: &mut Arenas, matmul: &Matmul) {
     let &Matmul { rows, inputs, outputs, number, workspace, .. } = matmul;
     let values =
-        |span: Span, count: usize, number: Number| widen(arenas.read(span.first(count * number.bytes())), number);
+        |span: DeviceSpan, count: usize, number: Number| widen(arenas.read(span.first(count * number.bytes())), number);
     let (x, weight) =
         (values(matmul.x, rows * inputs, Number::Bf16), values(matmul.weight, outputs * inputs, Number::Bf16));
     let bias = matmul.bias.map_or(vec![0.0; outputs], |bias| values(bias, outputs, number));

@@ -47,7 +47,7 @@ fn three_ranks_sum_scatter_and_gather() {
 
 #[test]
 fn calls_that_do_not_match_are_refused() {
-    refused(device(0).all_reduce(Span::NULL, Number::F32), "joined no group");
+    refused(device(0).all_reduce(DeviceSpan::NULL, Number::F32), "joined no group");
     on_ranks(2, LONG, |rank, device| {
         let values = put(device, &[0u32; 4]);
         refused(device.all_gather(values.first(4), values), "are not 2 of 4");

@@ -8,7 +8,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use plimsoll_cuda_driver::{Device, Result, Source, Span, simulated};
+use plimsoll_cuda_driver::{Device, DeviceSpan, KernelSource, Result, simulated};
 
 include!(concat!(env!("OUT_DIR"), "/planted.rs"));
 
@@ -18,14 +18,14 @@ fn device(seed: u64) -> Arc<dyn Device> {
     simulated(1, CARD_BYTES, seed).open(0).unwrap()
 }
 
-fn put<T: Pod>(device: &dyn Device, values: &[T]) -> Span {
+fn put<T: Pod>(device: &dyn Device, values: &[T]) -> DeviceSpan {
     let (span, mut pinned) = (device.arena(size_of_val(values)).unwrap(), device.pinned(size_of_val(values)).unwrap());
     pinned.bytes().unwrap().copy_from_slice(bytemuck::cast_slice(values));
     pinned.upload(0, span).unwrap();
     span
 }
 
-fn get<T: Pod>(device: &dyn Device, span: Span) -> Vec<T> {
+fn get<T: Pod>(device: &dyn Device, span: DeviceSpan) -> Vec<T> {
     let mut pinned = device.pinned(span.bytes()).unwrap();
     pinned.download(span, 0).unwrap();
     bytemuck::cast_slice(pinned.bytes().unwrap()).to_vec()

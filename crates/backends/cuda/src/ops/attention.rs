@@ -5,10 +5,10 @@ use plimsoll_cuda_driver::{Arg, Result, args};
 use plimsoll_graph::{Attention, CacheType, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
-use super::{MOST_THREADS, Runner, Tensor, WARP};
+use super::{DeviceTensor, MOST_THREADS, Runner, WARP};
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
-use crate::shares::{Kind, Merge, SEGMENT_QUERIES, Segment, TILE_QUERIES, Tile};
+use crate::shares::{AttentionKind, Merge, SEGMENT_QUERIES, Segment, TILE_QUERIES, Tile};
 
 const THREADS: usize = 4 * WARP;
 /// The dimensions of a wide head that each warp takes.
@@ -52,7 +52,7 @@ struct Preparation {
 }
 
 pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
-    partial_bytes(op, Kind::of(op).most_segments(limits.sequences.min(limits.tokens), usize::MAX))
+    partial_bytes(op, AttentionKind::of(op).most_segments(limits.sequences.min(limits.tokens), usize::MAX))
 }
 
 /// Each segment leaves, for each query, its sums, and its highest score with its total.
@@ -65,11 +65,11 @@ impl Runner<'_> {
         &self,
         node: usize,
         op: Attention,
-        (x, angles, latent): (Tensor, Option<Tensor>, Option<Tensor>),
-        out: Tensor,
+        (x, angles, latent): (DeviceTensor, Option<DeviceTensor>, Option<DeviceTensor>),
+        out: DeviceTensor,
         mut room: Scratch,
     ) -> Result<()> {
-        let (shape, planes, kind) = (self.attention_shape(node, op, x), self.planes(node), Kind::of(op));
+        let (shape, planes, kind) = (self.attention_shape(node, op, x), self.planes(node), AttentionKind::of(op));
         let (shape, planes, cache, tables) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache, self.inputs.tables);
 
         let heads = op.heads.queries + op.stored() * op.heads.kv;
@@ -116,7 +116,7 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn per_head(&self, op: PerHead, x: Tensor, out: Tensor) -> Result<()> {
+    pub(super) fn per_head(&self, op: PerHead, x: DeviceTensor, out: DeviceTensor) -> Result<()> {
         let weight = &self.plan.graph[op.weight];
         let (heads, depth, stride) = (weight.experts, weight.columns.padded, WeightLayout::of(weight).stride);
         let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept, weight.is_f16().into()];
@@ -126,7 +126,7 @@ impl Runner<'_> {
         self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])
     }
 
-    fn attention_shape(&self, node: usize, op: Attention, x: Tensor) -> AttentionArgs {
+    fn attention_shape(&self, node: usize, op: Attention, x: DeviceTensor) -> AttentionArgs {
         let table = op.relative.map(|id| &self.plan.graph[id]);
         let LogScaling { from, rate } = op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0 });
         AttentionArgs {

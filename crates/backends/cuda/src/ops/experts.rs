@@ -1,12 +1,12 @@
 //! Routing and experts. Grids are as large as the worst routing needs, so the host waits for nothing.
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Arg, Result, Span, args};
+use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
 use plimsoll_graph::{Experts, Graph, Grouped, Route, Scoring};
 
 use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, Product, Sorted};
-use super::{Runner, Tensor, WARP, over_runs};
+use super::{DeviceTensor, Runner, WARP, over_runs};
 use crate::inputs::Row;
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
@@ -53,7 +53,7 @@ fn most_groups(experts: usize, picks: usize, height: usize) -> usize {
 }
 
 impl Runner<'_> {
-    pub(super) fn route(&self, op: Route, logits: Tensor, out: Tensor) -> Result<()> {
+    pub(super) fn route(&self, op: Route, logits: DeviceTensor, out: DeviceTensor) -> Result<()> {
         let [routed, chosen, shared] = [logits.width - op.shared, op.chosen, op.shared].map(|count| count as u32);
         let plain = Routing { routed, chosen, shared, groups: 1, kept: 1, divisor: Divisor::Picks, scale: 1.0 };
         let (tables, routing) = match op.scoring {
@@ -72,7 +72,13 @@ impl Runner<'_> {
         self.device.launch(launch, args![logits.span, bias, learned, out.span, Arg::of(&routing)])
     }
 
-    pub(super) fn experts(&self, op: Experts, inputs: [Tensor; 2], out: Tensor, room: Scratch) -> Result<()> {
+    pub(super) fn experts(
+        &self,
+        op: Experts,
+        inputs: [DeviceTensor; 2],
+        out: DeviceTensor,
+        room: Scratch,
+    ) -> Result<()> {
         (0..out.rows).step_by(TILE_TOKENS).try_for_each(|first| {
             let tile = first..out.rows.min(first + TILE_TOKENS);
             let rows = self.inputs.rows.part(first * size_of::<Row>(), tile.len() * size_of::<Row>());
@@ -83,9 +89,9 @@ impl Runner<'_> {
     fn experts_tile(
         &self,
         op: Experts,
-        [x, routes]: [Tensor; 2],
-        rows: Span,
-        out: Tensor,
+        [x, routes]: [DeviceTensor; 2],
+        rows: DeviceSpan,
+        out: DeviceTensor,
         mut room: Scratch,
     ) -> Result<()> {
         let (graph, tokens, count) = (&self.plan.graph, out.rows, out.rows * op.picks);

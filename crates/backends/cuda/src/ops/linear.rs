@@ -1,10 +1,10 @@
 //! Linear layers and the head: cuBLASLt for BF16 weights, and our own kernels for the other types.
 
-use plimsoll_cuda_driver::{Matmul, Number, Result, Span};
+use plimsoll_cuda_driver::{DeviceSpan, Matmul, Number, Result};
 use plimsoll_graph::{Element, Linear, Weight};
 
 use super::product::{Height, MANY_WEIGHT_ROWS, Product};
-use super::{Runner, Tensor};
+use super::{DeviceTensor, Runner};
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
 /// Sums are split only as far as this many thread blocks, and this little depth.
@@ -27,9 +27,9 @@ impl Runner<'_> {
     pub(super) fn linear(
         &self,
         op: Linear,
-        (x, picked): (Tensor, Option<Span>),
-        added: Option<Tensor>,
-        (out, element): (Tensor, Element),
+        (x, picked): (DeviceTensor, Option<DeviceSpan>),
+        added: Option<DeviceTensor>,
+        (out, element): (DeviceTensor, Element),
         mut room: Scratch,
     ) -> Result<()> {
         let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
@@ -53,11 +53,17 @@ impl Runner<'_> {
     }
 
     /// `x` itself, unless [`copy_bytes`] has made room for a copy.
-    pub(super) fn operand(&self, x: Tensor, picked: Option<Span>, copy: Span, weight: WeightLayout) -> Result<Span> {
+    pub(super) fn operand(
+        &self,
+        x: DeviceTensor,
+        picked: Option<DeviceSpan>,
+        copy: DeviceSpan,
+        weight: WeightLayout,
+    ) -> Result<DeviceSpan> {
         if copy.bytes() == 0 { Ok(x.span) } else { self.pad_rows(x, picked, copy, weight.stride).map(|()| copy) }
     }
 
-    fn multiply_converting(&self, product: Product, packing: WeightLayout, room: Span) -> Result<()> {
+    fn multiply_converting(&self, product: Product, packing: WeightLayout, room: DeviceSpan) -> Result<()> {
         let blocks =
             |height: Height| product.rows.div_ceil(height as usize) * product.stride.div_ceil(MANY_WEIGHT_ROWS);
         // Each multiprocessor holds at least two blocks.

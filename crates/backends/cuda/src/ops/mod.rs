@@ -13,7 +13,7 @@ mod rows;
 use std::ops::Range;
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Arg, Device, Kernel, Launch, Result, Span, args};
+use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
 use plimsoll_graph::{Factor, Op, Rows, TensorId, WeightId};
 use plimsoll_planner::{RankPlan, Region};
 
@@ -30,9 +30,9 @@ const MOST_THREADS: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Arenas {
-    pub weights: Span,
-    pub cache: Span,
-    pub activations: Span,
+    pub weights: DeviceSpan,
+    pub cache: DeviceSpan,
+    pub activations: DeviceSpan,
 }
 
 /// A rank during one step.
@@ -48,8 +48,8 @@ pub(crate) struct Runner<'a> {
 
 /// The rows that this step has.
 #[derive(Clone, Copy)]
-pub(crate) struct Tensor {
-    pub span: Span,
+pub(crate) struct DeviceTensor {
+    pub span: DeviceSpan,
     pub rows: usize,
     pub width: usize,
 }
@@ -97,15 +97,19 @@ impl Runner<'_> {
         }
     }
 
-    pub fn tensor(&self, id: TensorId) -> Tensor {
+    pub fn tensor(&self, id: TensorId) -> DeviceTensor {
         let tensor = &self.plan.graph[id];
         let rows = if tensor.rows == Rows::Tile { self.tile.len() } else { self.inputs.tokens };
         let region = part(self.arenas.activations, self.plan.activations.outputs[id.0]);
-        Tensor { span: region.first(rows * tensor.width * element_bytes(tensor.element)), rows, width: tensor.width }
+        DeviceTensor {
+            span: region.first(rows * tensor.width * element_bytes(tensor.element)),
+            rows,
+            width: tensor.width,
+        }
     }
 
     /// Its values, and its scales if it is int8.
-    pub fn matrix(&self, id: WeightId) -> (Span, Option<Span>) {
+    pub fn matrix(&self, id: WeightId) -> (DeviceSpan, Option<DeviceSpan>) {
         WeightLayout::of(&self.plan.graph[id]).split(part(self.arenas.weights, self.plan.weights[id.0]))
     }
 
@@ -157,7 +161,7 @@ impl Runner<'_> {
         self.norm(norm, a, Some([b, sum]), out).map(|()| true)
     }
 
-    fn weight(&self, id: WeightId) -> Span {
+    fn weight(&self, id: WeightId) -> DeviceSpan {
         self.matrix(id).0
     }
 
@@ -177,12 +181,12 @@ impl Runner<'_> {
     }
 
     /// For kernels that work only in place: gives `out` the values of `x`.
-    fn bring(&self, x: Tensor, out: Tensor) -> Result<()> {
+    fn bring(&self, x: DeviceTensor, out: DeviceTensor) -> Result<()> {
         if x.span == out.span { Ok(()) } else { self.device.copy(x.span, out.span) }
     }
 }
 
-impl Tensor {
+impl DeviceTensor {
     fn part(self, rows: Range<usize>) -> Self {
         let row_bytes = self.span.bytes() / self.rows;
         Self { span: self.span.part(rows.start * row_bytes, rows.len() * row_bytes), rows: rows.len(), ..self }
@@ -195,6 +199,6 @@ fn over_runs(kernel: Kernel, rows: usize, width: usize) -> Launch {
     kernel.over([rows, width.div_ceil(threads * RUN), 1], threads)
 }
 
-fn part(arena: Span, region: Region) -> Span {
+fn part(arena: DeviceSpan, region: Region) -> DeviceSpan {
     arena.part(region.offset as usize, region.bytes as usize)
 }

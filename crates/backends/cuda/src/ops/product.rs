@@ -1,7 +1,7 @@
 //! Launches the products of `kernels/product.cu`.
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Arg, Result, Span, args};
+use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
 use plimsoll_graph::{Activation, WeightId};
 
 use super::rows::activation_code;
@@ -28,13 +28,13 @@ const FEW_MOST_WARPS: usize = 8;
 /// `out = x · weightᵀ + bias + added`, where `x` has the weight's stride.
 #[derive(Clone, Copy)]
 pub(super) struct Product {
-    pub x: Span,
+    pub x: DeviceSpan,
     pub rows: usize,
     pub weight: WeightId,
     pub gate: Option<Activation>,
     pub bias: Option<WeightId>,
-    pub added: Option<Span>,
-    pub out: Span,
+    pub added: Option<DeviceSpan>,
+    pub out: DeviceSpan,
     pub stride: usize,
     pub precise: bool,
     pub sorted: Option<Sorted>,
@@ -43,10 +43,10 @@ pub(super) struct Product {
 /// Rows that each have their own expert.
 #[derive(Clone, Copy)]
 pub(super) struct Sorted {
-    pub groups: Span,
+    pub groups: DeviceSpan,
     /// For each sorted row, the pick whose token it reads, and the row that it writes.
-    pub sources: Option<Span>,
-    pub targets: Option<Span>,
+    pub sources: Option<DeviceSpan>,
+    pub targets: Option<DeviceSpan>,
     pub picks: usize,
 }
 
@@ -98,7 +98,7 @@ impl Runner<'_> {
     }
 
     /// Cuts the sums, so that a product with few outputs still fills the card. Its parts wait in `room`.
-    pub(super) fn multiply_in_splits(&self, product: Product, splits: usize, room: Span) -> Result<()> {
+    pub(super) fn multiply_in_splits(&self, product: Product, splits: usize, room: DeviceSpan) -> Result<()> {
         let parts = room.first(splits * product.rows * product.stride * WORD);
         self.multiply(Product { bias: None, added: None, out: parts, precise: true, ..product }, Height::Many, splits)?;
         let bias = product.bias.map(|bias| self.weight(bias));

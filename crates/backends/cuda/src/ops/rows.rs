@@ -3,7 +3,7 @@
 use plimsoll_cuda_driver::{Result, args};
 use plimsoll_graph::{Activation, Element, Factor, Norm, Rope, WeightId};
 
-use super::{MOST_THREADS, RUN, Runner, Tensor, WARP, over_runs};
+use super::{DeviceTensor, MOST_THREADS, RUN, Runner, WARP, over_runs};
 use crate::layout::{BF16, WeightLayout};
 
 const MOST_NORM_THREADS: usize = 512;
@@ -19,7 +19,7 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
 }
 
 impl Runner<'_> {
-    pub(super) fn embed(&self, table: WeightId, out: Tensor) -> Result<()> {
+    pub(super) fn embed(&self, table: WeightId, out: DeviceTensor) -> Result<()> {
         let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
         let (tokens, stride, is_f16) =
             (weight.parts[0].rows, WeightLayout::of(weight).stride, u32::from(weight.is_f16()));
@@ -29,14 +29,20 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn angles(&self, node: usize, rope: &Rope, out: Tensor) -> Result<()> {
+    pub(super) fn angles(&self, node: usize, rope: &Rope, out: DeviceTensor) -> Result<()> {
         let (frequencies, pairs) = (self.inputs.frequencies(node), rope.frequencies.len());
         let launch = self.kernels.angles.over([out.rows, 1, 1], pairs.next_multiple_of(WARP).clamp(WARP, MOST_THREADS));
         self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.magnitude])
     }
 
     /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.
-    pub(super) fn norm(&self, norm: Norm, x: Tensor, sum: Option<[Tensor; 2]>, out: Tensor) -> Result<()> {
+    pub(super) fn norm(
+        &self,
+        norm: Norm,
+        x: DeviceTensor,
+        sum: Option<[DeviceTensor; 2]>,
+        out: DeviceTensor,
+    ) -> Result<()> {
         let [added, sum] = [0, 1].map(|role| sum.map(|tensors| tensors[role].span));
         let is_f16 = u32::from(self.is_f16(norm.weight));
         let threads = out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS);
@@ -46,24 +52,41 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn gate(&self, activation: Activation, x: Tensor, ups: Option<Tensor>, out: Tensor) -> Result<()> {
+    pub(super) fn gate(
+        &self,
+        activation: Activation,
+        x: DeviceTensor,
+        ups: Option<DeviceTensor>,
+        out: DeviceTensor,
+    ) -> Result<()> {
         let launch = over_runs(self.kernels.gate, out.rows, out.width);
         let ups = ups.map_or_else(|| x.span.skip(out.width * BF16), |ups| ups.span);
         self.device.launch(launch, args![x.span, ups, out.span, out.width, x.width, activation_code(Some(activation))])
     }
 
-    pub(super) fn soft_cap(&self, cap: f32, logits: Tensor) -> Result<()> {
+    pub(super) fn soft_cap(&self, cap: f32, logits: DeviceTensor) -> Result<()> {
         let launch = over_runs(self.kernels.soft_cap, logits.rows, logits.width);
         self.device.launch(launch, args![logits.span, logits.width, cap])
     }
 
-    pub(super) fn sigmoid_gate(&self, x: Tensor, (gate, element): (Tensor, Element), out: Tensor) -> Result<()> {
+    pub(super) fn sigmoid_gate(
+        &self,
+        x: DeviceTensor,
+        (gate, element): (DeviceTensor, Element),
+        out: DeviceTensor,
+    ) -> Result<()> {
         let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
         let launch = over_runs(self.kernels.sigmoid_gate, out.rows, out.width);
         self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
     }
 
-    pub(super) fn scale_and_add(&self, x: Tensor, factor: Factor, added: Option<Tensor>, out: Tensor) -> Result<()> {
+    pub(super) fn scale_and_add(
+        &self,
+        x: DeviceTensor,
+        factor: Factor,
+        added: Option<DeviceTensor>,
+        out: DeviceTensor,
+    ) -> Result<()> {
         let (factor, learned) = match factor {
             Factor::Constant(factor) => (factor, None),
             Factor::Learned(table) => (1.0, Some(self.weight(table))),

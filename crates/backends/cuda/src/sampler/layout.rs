@@ -1,6 +1,6 @@
 //! The sampler's memory on the card and beside it.
 
-use plimsoll_cuda_driver::Span;
+use plimsoll_cuda_driver::DeviceSpan;
 use plimsoll_graph::Graph;
 use plimsoll_planner::StepLimits;
 use plimsoll_sampler::shard::{BINS, Exchange, Protocol, Rules, Seen, Survey};
@@ -19,15 +19,15 @@ const _: () = assert!(size_of::<Rules>() == 17060, "`sampler_rows.cuh` repeats t
 /// The parts of the sampler's arena.
 #[derive(Clone, Copy)]
 pub struct Workspace {
-    pub queries: Span,
-    pub replies: Span,
+    pub queries: DeviceSpan,
+    pub replies: DeviceSpan,
     /// Each chunk's reply to each survey.
-    pub parts: Span,
+    pub parts: DeviceSpan,
     /// For each slot, like the next.
-    pub rules: Span,
-    pub seen: Span,
+    pub rules: DeviceSpan,
+    pub seen: DeviceSpan,
     /// For each row of a tile that has one, a bit for each column.
-    pub masks: Span,
+    pub masks: DeviceSpan,
 }
 
 pub fn shape(graph: &Graph, limits: StepLimits) -> Shape {
@@ -79,7 +79,7 @@ pub fn staging(shape: &Shape) -> [usize; 4] {
 }
 
 impl Workspace {
-    pub fn new(shape: &Shape, mut arena: Span) -> Self {
+    pub fn new(shape: &Shape, mut arena: DeviceSpan) -> Self {
         let [queries, replies, parts, rules, seen, masks] = sizes(shape).map(|bytes| {
             let part = arena.first(bytes);
             arena = arena.skip(bytes.next_multiple_of(ALIGNMENT));

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice_mut, from_bytes_mut};
 use plimsoll_collective::Collective;
-use plimsoll_cuda_driver::{Device, Pinned, Span};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
 use plimsoll_engine::Fault;
 use plimsoll_request::Mask;
 use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, Rules, Survey, Tally};
@@ -18,7 +18,7 @@ use plimsoll_sampler::{Admission, Answer, Shape, Task, Traffic};
 
 use self::layout::Workspace;
 pub use self::layout::{graph_nodes, heap_bytes, shape, staging_bytes, workspace_bytes};
-use self::passes::{Pass, Rounds};
+use self::passes::{Rounds, SamplerPass};
 use self::query::{NONE, Query};
 
 /// One rank's. All ranks make the same calls, in the same order, and none while the device captures.
@@ -45,7 +45,7 @@ struct Slot {
 }
 
 /// The rows of one call.
-struct Tile<'a> {
+struct LogitsTile<'a> {
     device: &'a dyn Device,
     rounds: &'a mut Rounds,
     tasks: &'a [Task],
@@ -54,7 +54,13 @@ struct Tile<'a> {
 
 impl Sampler {
     /// `workspace` has [`workspace_bytes`], and `logits` is where the head leaves each tile, in rows of `shape.width`.
-    pub fn new(device: &dyn Device, shape: Shape, rank: usize, workspace: Span, logits: Span) -> Result<Self, Fault> {
+    pub fn new(
+        device: &dyn Device,
+        shape: Shape,
+        rank: usize,
+        workspace: DeviceSpan,
+        logits: DeviceSpan,
+    ) -> Result<Self, Fault> {
         let (workspace, [.., admission, masks]) = (Workspace::new(&shape, workspace), layout::staging(&shape));
         Ok(Self {
             shape,
@@ -113,7 +119,7 @@ impl Sampler {
     ) -> Result<Traffic, Fault> {
         assert!(tasks.len() <= self.shape.rows, "{} tasks for {:?}", tasks.len(), self.shape);
         self.send_masks(tasks).map_err(fault)?;
-        let mut tile = Tile { device, rounds: &mut self.rounds, tasks, slots: &self.slots };
+        let mut tile = LogitsTile { device, rounds: &mut self.rounds, tasks, slots: &self.slots };
         let mut exchange = Exchange { collective, buffer: &mut self.exchange, traffic: Traffic::default() };
         self.protocol.run(tasks, &mut tile, &mut exchange, answers)?;
         let ruled = drawing(tasks).filter(|&slot| self.slots[slot as usize].is_ruled);
@@ -138,20 +144,20 @@ impl Sampler {
     }
 }
 
-impl Passes for Tile<'_> {
+impl Passes for LogitsTile<'_> {
     type Error = Fault;
 
     fn survey(&mut self, surveys: &[Survey], replies: &mut [u64]) -> Result<(), Fault> {
-        self.ask(Pass::Survey, surveys, replies)
+        self.ask(SamplerPass::Survey, surveys, replies)
     }
 
     fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Fault> {
-        self.ask(Pass::Tally, tallies, replies)
+        self.ask(SamplerPass::Tally, tallies, replies)
     }
 }
 
-impl Tile<'_> {
-    fn ask<Q>(&mut self, pass: Pass, questions: &[Q], replies: &mut [u64]) -> Result<(), Fault>
+impl LogitsTile<'_> {
+    fn ask<Q>(&mut self, pass: SamplerPass, questions: &[Q], replies: &mut [u64]) -> Result<(), Fault>
     where
         Q: shard::Query + Copy + Into<Query>,
     {

@@ -1,7 +1,7 @@
 //! A round on the card: queries go up, two operations run, and replies come down.
 
 use bytemuck::{Zeroable, cast_slice_mut};
-use plimsoll_cuda_driver::{Arg, Device, Graph, Kernel, Pinned, Result, Span, args};
+use plimsoll_cuda_driver::{Arg, CudaGraph, Device, DeviceSpan, Kernel, Pinned, Result, args};
 use plimsoll_sampler::Shape;
 use plimsoll_sampler::shard::BINS;
 
@@ -13,7 +13,7 @@ const THREADS: usize = 128;
 const WARP: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pass {
+pub enum SamplerPass {
     Survey,
     Tally,
 }
@@ -21,7 +21,7 @@ pub enum Pass {
 pub struct Rounds {
     shape: Shape,
     shard: Shard,
-    logits: Span,
+    logits: DeviceSpan,
     workspace: Workspace,
     survey: Kernel,
     merge: Kernel,
@@ -30,11 +30,17 @@ pub struct Rounds {
     queries: Box<dyn Pinned>,
     replies: Box<dyn Pinned>,
     /// With the count of queries that each runs, smallest first.
-    graphs: Vec<(Pass, usize, Graph)>,
+    graphs: Vec<(SamplerPass, usize, CudaGraph)>,
 }
 
 impl Rounds {
-    pub fn new(device: &dyn Device, shape: Shape, rank: usize, workspace: Workspace, logits: Span) -> Result<Self> {
+    pub fn new(
+        device: &dyn Device,
+        shape: Shape,
+        rank: usize,
+        workspace: Workspace,
+        logits: DeviceSpan,
+    ) -> Result<Self> {
         let (tokens, [queries, replies, ..]) = (shape.tokens(rank), layout::staging(&shape));
         Ok(Self {
             shape,
@@ -52,7 +58,9 @@ impl Rounds {
     }
 
     pub fn capture(&mut self, device: &dyn Device) -> Result<()> {
-        for (batch, pass) in layout::batches(&self.shape).flat_map(|it| [(it, Pass::Survey), (it, Pass::Tally)]) {
+        for (batch, pass) in
+            layout::batches(&self.shape).flat_map(|it| [(it, SamplerPass::Survey), (it, SamplerPass::Tally)])
+        {
             device.begin_capture()?;
             let (recorded, graph) = (self.enqueue(device, pass, batch), device.end_capture());
             self.graphs.push((pass, batch, recorded.and(graph)?));
@@ -63,7 +71,7 @@ impl Rounds {
     pub fn ask(
         &mut self,
         device: &dyn Device,
-        pass: Pass,
+        pass: SamplerPass,
         queries: impl ExactSizeIterator<Item = Query>,
         replies: &mut [u64],
     ) -> Result<()> {
@@ -99,14 +107,14 @@ impl Rounds {
         Ok(count)
     }
 
-    fn enqueue(&self, device: &dyn Device, pass: Pass, count: usize) -> Result<()> {
+    fn enqueue(&self, device: &dyn Device, pass: SamplerPass, count: usize) -> Result<()> {
         let (Workspace { queries, replies, parts, rules, seen, masks }, chunks) =
             (self.workspace, layout::chunks(&self.shape));
-        let over_chunks = |kernel: Kernel, out: Span| {
+        let over_chunks = |kernel: Kernel, out: DeviceSpan| {
             let args = args![queries, self.logits, Arg::of(&self.shard), rules, seen, masks, out];
             device.launch(kernel.over([chunks, count, 1], THREADS), args)
         };
-        if pass == Pass::Tally {
+        if pass == SamplerPass::Tally {
             device.fill(replies.first(count * BINS * WORD), 0)?;
             return over_chunks(self.tally, replies);
         }

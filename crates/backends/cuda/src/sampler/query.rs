@@ -33,7 +33,7 @@ pub struct Shard {
     pub width: u32,
 }
 
-enum Kind {
+enum QueryKind {
     Best = 1,
     Known,
     Draw,
@@ -48,7 +48,7 @@ impl Query {
         Self { slot, token, ..Self::zeroed() }
     }
 
-    fn new(kind: Kind, row: usize) -> Self {
+    fn new(kind: QueryKind, row: usize) -> Self {
         Self { kind: kind as u32, row: row as u32, slot: NONE, mask: NONE, top: NONE, ..Self::zeroed() }
     }
 }
@@ -56,10 +56,10 @@ impl Query {
 impl From<Survey> for Query {
     fn from(Survey { row, goal, top }: Survey) -> Self {
         let query = match goal {
-            Goal::Best => Self::new(Kind::Best, row),
-            Goal::Known(token) => Self { token, ..Self::new(Kind::Known, row) },
+            Goal::Best => Self::new(QueryKind::Best, row),
+            Goal::Known(token) => Self { token, ..Self::new(QueryKind::Known, row) },
             Goal::Draw(it) => {
-                Self { noise: it.noise.key(), scale: it.scale, low: it.floor, ..Self::new(Kind::Draw, row) }
+                Self { noise: it.noise.key(), scale: it.scale, low: it.floor, ..Self::new(QueryKind::Draw, row) }
             }
         };
         Self { top: top.map_or(NONE, |top| top as u32), ..query }
@@ -69,12 +69,14 @@ impl From<Survey> for Query {
 impl From<Tally> for Query {
     fn from(tally: Tally) -> Self {
         let (row, window) = match tally {
-            Tally::Above { row, logit } => return Self { logit, ..Self::new(Kind::Above, row) },
+            Tally::Above { row, logit } => return Self { logit, ..Self::new(QueryKind::Above, row) },
             Tally::Histogram { row, window } => (row, window),
         };
         let query = match window.measure {
-            Measure::Count { .. } => Self::new(Kind::Count, row),
-            Measure::Mass(softmax) => Self { logit: softmax.peak, scale: softmax.scale, ..Self::new(Kind::Mass, row) },
+            Measure::Count { .. } => Self::new(QueryKind::Count, row),
+            Measure::Mass(softmax) => {
+                Self { logit: softmax.peak, scale: softmax.scale, ..Self::new(QueryKind::Mass, row) }
+            }
         };
         Self { low: window.low, high: window.high, shift: window.shift, ..query }
     }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::selftest::{self, PROBES};
-use crate::{Matmul, Number, Source, args};
+use crate::{KernelSource, Matmul, Number, args};
 
 #[test]
 fn products_are_right_in_column_major_terms_and_a_failed_kernel_shows() {
@@ -56,7 +56,7 @@ fn any_thread_may_use_a_device_and_drop_it() {
 #[test]
 fn a_file_is_compiled_once_for_each_text_and_architecture() {
     let mock = Mock::new();
-    let compilations = |source: &Source| {
+    let compilations = |source: &KernelSource| {
         let device = mock.set("compiled", 0).device();
         source.exports().for_each(|name| _ = device.kernel(source, &name).unwrap());
         mock.get("compiled")
@@ -69,8 +69,8 @@ fn a_file_is_compiled_once_for_each_text_and_architecture() {
         fs::write(&file, &whole[..length]).unwrap();
         assert_eq!([compilations(&PROBES), compilations(&PROBES)], [1, 0]);
     }
-    assert_eq!(compilations(&Source { text: "EXPORT(lanes)", ..PROBES }), 1);
-    assert_eq!(compilations(&Source { headers: &[("new.cuh", "")], ..PROBES }), 1);
+    assert_eq!(compilations(&KernelSource { text: "EXPORT(lanes)", ..PROBES }), 1);
+    assert_eq!(compilations(&KernelSource { headers: &[("new.cuh", "")], ..PROBES }), 1);
     for (capability, count, architecture) in [(89, 0, 86), (121, 1, 120), (80, 1, 80)] {
         mock.set("capability", capability);
         assert_eq!((compilations(&PROBES), mock.get("compiled_for")), (count, architecture));

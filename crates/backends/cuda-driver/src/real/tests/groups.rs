@@ -4,11 +4,11 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::{Group, Number, Span};
+use crate::{DeviceSpan, Group, Number};
 
 const LONG: Duration = Duration::from_secs(600);
 
-fn on_ranks(mock: &Mock, ranks: usize, timeout: Duration, work: impl Fn(usize, &dyn Device, Span) + Sync) {
+fn on_ranks(mock: &Mock, ranks: usize, timeout: Duration, work: impl Fn(usize, &dyn Device, DeviceSpan) + Sync) {
     let platform = mock.load().unwrap();
     let id = platform.group_id().unwrap();
     thread::scope(|scope| {
