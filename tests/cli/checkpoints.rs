@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::families::assert_folder_agrees;
-use crate::harness::{Folder, Server, line};
+use crate::harness::{BINARY, Folder, Server, line};
 
 #[derive(Clone)]
 struct Tensor {
@@ -57,6 +58,23 @@ fn a_stored_head_is_planned_and_used_only_if_it_differs_from_the_tied_one() {
     assert!(tied_bytes < weight_bytes(&untied));
     rewrite(&folder, |tensors| _ = tensors.remove(embedding));
     assert_eq!((weight_bytes(&folder), logprobs(&folder.serve(""), &[5, 6, 7])), (tied_bytes, tied));
+}
+
+#[test]
+fn a_model_from_the_hub_is_planned_again_once_its_weights_are_at_hand() {
+    let (untied, cache, commit) = (Folder::new("mistral"), tempfile::tempdir().unwrap(), "1".repeat(40));
+    let folder = Folder::new("mistral").with_config(json!({"tie_word_embeddings": true}));
+    let repository = cache.path().join("models--owner--name");
+    for part in ["refs", "snapshots"] {
+        fs::create_dir_all(repository.join(part)).unwrap();
+    }
+    fs::write(repository.join("refs/main"), &commit).unwrap();
+    std::os::unix::fs::symlink(folder.path(), repository.join("snapshots").join(commit)).unwrap();
+    let mut command = Command::new(BINARY);
+    command.args("serve owner/name --device cpu --port 0 --served-model-name m --download-dir".split(' '));
+    let server = Server::start(command.arg(cache.path()).env("HF_HUB_OFFLINE", "1"));
+    assert_eq!(line(&server.memory(), "weights"), weight_bytes(&untied));
+    assert_eq!(logprobs(&server, &[5, 6, 7]), logprobs(&untied.serve(""), &[5, 6, 7]));
 }
 
 /// A model whose hidden state is all ones, and whose every logit is zero but that of token 1: the dot product of

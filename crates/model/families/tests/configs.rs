@@ -137,3 +137,24 @@ fn a_pattern_may_end_as_python_writes_it() {
     let is_packed = |module| quantization.scheme(&format!("model.layers.1.mlp.{module}.weight"), false).is_some();
     assert_eq!(["up_proj", "up_proj_2"].map(is_packed), [false, true]);
 }
+
+#[test]
+fn a_target_by_name_wins_over_a_pattern_in_an_earlier_group() {
+    let group = |target: &str, bits: u8| json!({"targets": [target], "weights": {"num_bits": bits, "group_size": 32}});
+    let groups = json!({"a": group("re:.*up_proj", 4), "b": group("model.layers.1.mlp.up_proj", 8)});
+    let settings = json!({"quant_method": "compressed-tensors", "config_groups": groups});
+    let quantization = model("llama", json!({"quantization_config": settings}), 0).quantization.unwrap();
+    let bits = |layer| quantization.scheme(&format!("model.layers.{layer}.mlp.up_proj.weight"), false).unwrap().bits;
+    assert_eq!([0, 1].map(bits), [4, 8]);
+}
+
+#[test]
+fn keys_that_only_describe_a_checkpoint_are_accepted() {
+    for settings in [
+        json!({"quant_method": "fp8", "weight_per_tensor": false, "act_per_tensor": false}),
+        json!({"quant_method": "gptq", "method": "gptq", "damp_percent": 0.1, "meta": {"quantizer": ["any"]}}),
+        json!({"quant_method": "awq", "do_fuse": false, "modules_to_fuse": null, "desc_act": false}),
+    ] {
+        assert!(model("llama", json!({"quantization_config": settings}), 0).quantization.is_some());
+    }
+}

@@ -161,6 +161,7 @@ impl Quantization {
         // Dense matrices hold their zeros, so the pattern of those does not matter.
         settings.accept(["sparsity_config"]);
         self.head = true;
+        let mut patterns = Vec::new();
         for (_, group) in settings.objects("config_groups")? {
             group.accept(inert::GROUP);
             let Some(weights) = group.object("weights")? else {
@@ -173,7 +174,14 @@ impl Quantization {
             if targets.is_empty() || targets.contains(&"Linear") {
                 self.usual.get_or_insert(scheme);
             }
-            self.rules.push((Modules::new(targets), scheme));
+            for target in targets {
+                if target.starts_with("re:") { patterns.push((target, scheme)) } else { self.rule(target, scheme) }
+            }
+        }
+        // Whatever their groups, names come before patterns, and those go by the alphabet.
+        patterns.sort_by_key(|&(pattern, _)| pattern);
+        for run in patterns.chunk_by(|a, b| a.1 == b.1) {
+            self.rules.push((Modules::new(run.iter().map(|&(pattern, _)| pattern)), run[0].1));
         }
         Ok(())
     }
