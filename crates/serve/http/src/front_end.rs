@@ -141,7 +141,7 @@ pub(crate) struct Upload {
 }
 
 enum Attempt {
-    Granted(Job, Lease),
+    Granted(Box<Job>, Lease),
     Short { bytes: usize },
 }
 
@@ -184,7 +184,7 @@ impl State {
         let (caller, upload, mut held) = (upload.caller, Arc::new(upload), None);
         let (mut job, lease) = loop {
             match self.work_on(&upload, move |state, body| state.try_admit(route, body, &mut held)).await? {
-                Attempt::Granted(job, lease) => break (job, lease),
+                Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => held = Some(self.replies.lease(bytes).await),
             }
         };
@@ -250,7 +250,7 @@ impl State {
             )));
         }
         let lease = held.take().filter(|lease| lease.covers(bytes)).or_else(|| self.replies.try_lease(bytes));
-        Ok(lease.map_or(Attempt::Short { bytes }, |lease| Attempt::Granted(job, lease)))
+        Ok(lease.map_or(Attempt::Short { bytes }, |lease| Attempt::Granted(job.into(), lease)))
     }
 }
 

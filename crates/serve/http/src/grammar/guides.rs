@@ -153,9 +153,15 @@ impl Shared {
             Output { slot, choice: choice.id, known, tokens: tokens[known..].to_vec() }
         };
         let began = Instant::now();
-        let Some(mask) = self.ask(None, Some(output(false)))? else { return self.ask_in_full(Some(output(true))) };
-        lock(&self.books).last_mask_time = began.elapsed();
-        Ok(mask)
+        match self.ask(None, Some(output(false))) {
+            Ok(Some(mask)) => {
+                lock(&self.books).last_mask_time = began.elapsed();
+                Ok(mask)
+            }
+            // What other outputs had taught the lexer may be what grew, so only a fresh helper's verdict counts.
+            Ok(None) | Err(Fault::Breach(Breach::Memory(_))) => self.ask_in_full(Some(output(true))),
+            Err(fault) => Err(fault),
+        }
     }
 
     fn ask_in_full(&self, output: Option<Output>) -> Result<Mask, Fault> {

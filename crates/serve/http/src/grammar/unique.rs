@@ -64,9 +64,9 @@ impl UniqueItems {
         (is_listed || (may_end_item && !stays_in_string)) && !self.clone().read(bytes)
     }
 
-    /// Returns whether every set is still sound.
+    /// Returns whether every set is still sound, and stops where one is not.
     pub fn read(&mut self, bytes: &[u8]) -> bool {
-        bytes.iter().fold(true, |is_sound, &byte| self.push(byte) && is_sound)
+        bytes.iter().all(|&byte| self.push(byte))
     }
 
     fn push(&mut self, byte: u8) -> bool {
