@@ -5,10 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
+use plimsoll_backend::Backend;
 use plimsoll_collective::{Collective, Mpi, exchange_text};
 use plimsoll_cpu::Path;
 use plimsoll_cuda_driver::GroupId;
-use plimsoll_engine::{Backend, Rank};
+use plimsoll_engine::Rank;
 use plimsoll_graph::Values;
 use plimsoll_planner::{Budget, Known, Line, MIB};
 use serde::{Deserialize, Serialize};

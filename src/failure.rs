@@ -71,8 +71,8 @@ impl From<plimsoll_families::Error> for Failure {
     }
 }
 
-impl From<plimsoll_engine::Fault> for Failure {
-    fn from(error: plimsoll_engine::Fault) -> Self {
+impl From<plimsoll_backend::Fault> for Failure {
+    fn from(error: plimsoll_backend::Fault) -> Self {
         Self::failed(error)
     }
 }

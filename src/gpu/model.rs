@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use plimsoll_backend::{Backend, Batch};
 use plimsoll_conformance::{Scheduled, Traffic};
 use plimsoll_cuda_driver::Platform;
-use plimsoll_engine::{Backend, Batch};
 use plimsoll_families::Model;
 use plimsoll_planner::{Bytes, Fitted, MIB, Settings};
 use plimsoll_sampler::{Task, reference};

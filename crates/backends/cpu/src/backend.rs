@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::thread::{self, ThreadId};
 
+use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
-use plimsoll_engine::{Backend, Batch, Fault, Outcome};
 use plimsoll_planner::{Arenas, RankPlan};
 use plimsoll_sampler::Sampler;
 use plimsoll_scheduler::{Input, Step};

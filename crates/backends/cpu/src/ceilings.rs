@@ -5,7 +5,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use plimsoll_engine::Fault;
+use plimsoll_backend::Fault;
 
 use crate::Path;
 use crate::isa::{Isa, LANES, Vector, with_isa};

@@ -3,10 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
+use plimsoll_backend::Fault;
 use plimsoll_collective::{Collective, Solo};
 use plimsoll_conformance::{Case, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
 pub use plimsoll_conformance::{LENGTHS, expected};
-use plimsoll_engine::Fault;
 use plimsoll_graph::{Fusions, Graph, Op, WeightType};
 use plimsoll_planner::{RankPlan, StepLimits};
 

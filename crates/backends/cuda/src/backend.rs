@@ -4,9 +4,9 @@ use std::iter::successors;
 use std::ops::Range;
 use std::sync::Arc;
 
+use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::Device;
-use plimsoll_engine::{Backend, Batch, Fault, Outcome};
 use plimsoll_graph::{Op, ReadWeights, TensorId, WeightType};
 use plimsoll_planner::{RankPlan, Region, StepLimits};
 use plimsoll_scheduler::Step;

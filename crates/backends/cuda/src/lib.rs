@@ -44,6 +44,6 @@ impl CudaSizing<'_> {
     }
 }
 
-fn fault(error: plimsoll_cuda_driver::Error) -> plimsoll_engine::Fault {
-    plimsoll_engine::Fault::Device(error.to_string())
+fn fault(error: plimsoll_cuda_driver::Error) -> plimsoll_backend::Fault {
+    plimsoll_backend::Fault::Device(error.to_string())
 }

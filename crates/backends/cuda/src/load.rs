@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::{DeviceSpan, args};
-use plimsoll_engine::Fault;
 use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
 
 use crate::fault;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use plimsoll_backend::Fault;
 use plimsoll_cards::Card;
 use plimsoll_conformance::{Case, Half, LENGTHS, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
 use plimsoll_cuda_driver::{Device, Group, Matmul, Number, Platform};
-use plimsoll_engine::Fault;
 use plimsoll_graph::Graph;
 use plimsoll_planner::{MIB, RankPlan, StepLimits};
 

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use plimsoll_backend::Batch;
 use plimsoll_request::{Mask, Request};
 use plimsoll_sampler::{Admission, Task};
 use plimsoll_scheduler::{Sequence, SequenceId, Step, Work};
 
+use crate::beam;
 use crate::footprint::{ADMISSIONS_BYTES, admission_bytes};
-use crate::{Batch, beam};
 
 /// Holds one step's admissions to their share of the plan.
 #[derive(Default)]

@@ -2,16 +2,18 @@
 
 use std::io;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use plimsoll_request::{Engine, Request, Sink, Stats, Stopped, Ticket};
 use plimsoll_scheduler::Config;
 
 use crate::Rank;
+use crate::message::Message;
 use crate::rank::LocalRank;
-use crate::step_loop::{self, Message, RankThread};
+use crate::status::{Status, lock};
+use crate::step_loop::{self, RankThread};
 
 const STACK_BYTES: usize = 1 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
@@ -34,7 +36,7 @@ impl Default for Options {
 /// A running engine. Dropping it stops the engine without waiting.
 pub struct Handle {
     inbox: Sender<Message>,
-    board: Arc<Board>,
+    status: Arc<Status>,
     stall_time: Duration,
     step_loop: Mutex<Option<JoinHandle<()>>>,
 }
@@ -44,7 +46,7 @@ pub struct Handle {
 pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> {
     assert!(ranks.iter().any(|rank| rank.collective.rank() == 0), "the step loop runs beside rank 0");
     let (inbox, messages) = channel();
-    let board = Arc::new(Board::default());
+    let status = Arc::new(Status::default());
     let start_rank = |rank: Rank| {
         let (sender, orders) = channel();
         let name = format!("rank-{}", rank.collective.rank());
@@ -53,13 +55,14 @@ pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> 
         Ok(RankThread { orders: sender, thread: spawn(name, || rank.serve())? })
     };
     let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<_>>().and_then(|ranks| {
-        let (board, reports) = (Arc::clone(&board), inbox.clone());
+        let (status, reports) = (Arc::clone(&status), inbox.clone());
         let mask_inbox = Arc::new(move |mask| drop(reports.send(Message::Mask(mask))));
-        spawn("step-loop".into(), move || step_loop::run(config, ranks, mask_inbox, &messages, &board))
+        spawn("step-loop".into(), move || step_loop::run(config, ranks, mask_inbox, &messages, &status))
     });
-    let step_loop = step_loop
-        .inspect_err(|error| board.close(&format!("a thread could not start ({error}); raise the limit on processes")));
-    Arc::new(Handle { inbox, board, stall_time: 2 * options.timeout, step_loop: Mutex::new(step_loop.ok()) })
+    let step_loop = step_loop.inspect_err(|error| {
+        status.close(&format!("a thread could not start ({error}); raise the limit on processes"))
+    });
+    Arc::new(Handle { inbox, status, stall_time: 2 * options.timeout, step_loop: Mutex::new(step_loop.ok()) })
 }
 
 impl Handle {
@@ -78,7 +81,7 @@ impl Handle {
 impl Engine for Handle {
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
         // Sending under the lock means that whoever closes the gate finds every request that passed it.
-        let mut gate = lock(&self.board.gate);
+        let mut gate = lock(&self.status.gate);
         gate.check()?;
         let number = gate.submitted;
         gate.submitted += 1;
@@ -87,58 +90,22 @@ impl Engine for Handle {
     }
 
     fn stats(&self) -> Stats {
-        *lock(&self.board.stats)
+        *lock(&self.status.stats)
     }
 
     fn health(&self) -> Result<(), Stopped> {
-        if lock(&self.board.busy_since).is_some_and(|since| since.elapsed() > self.stall_time) {
+        if lock(&self.status.busy_since).is_some_and(|since| since.elapsed() > self.stall_time) {
             let seconds = self.stall_time.as_secs();
             let cure = "if steps are only slow, raise --distributed-timeout-seconds";
             return Err(Stopped { reason: format!("no step has ended for {seconds} s; {cure}") });
         }
-        lock(&self.board.gate).check()
+        lock(&self.status.gate).check()
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         self.inbox.send(Message::Shutdown).ok();
-    }
-}
-
-/// What the loop posts for other threads to read.
-#[derive(Default)]
-pub(crate) struct Board {
-    gate: Mutex<Gate>,
-    stats: Mutex<Stats>,
-    /// When the loop last had a step end, or else woke up. `None` while it has nothing to do.
-    busy_since: Mutex<Option<Instant>>,
-}
-
-#[derive(Default)]
-struct Gate {
-    submitted: u64,
-    closed: Option<Stopped>,
-}
-
-impl Board {
-    pub fn post(&self, stats: Stats) {
-        *lock(&self.stats) = stats;
-    }
-
-    pub fn set_busy(&self, busy: bool) {
-        *lock(&self.busy_since) = busy.then(Instant::now);
-    }
-
-    pub fn close(&self, reason: &str) {
-        self.set_busy(false);
-        lock(&self.gate).closed = Some(Stopped { reason: reason.to_owned() });
-    }
-}
-
-impl Gate {
-    fn check(&self) -> Result<(), Stopped> {
-        self.closed.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -162,8 +129,4 @@ impl Drop for Claim {
 
 fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(work)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use plimsoll_backend::{Batch, Outcome};
 use plimsoll_request::{Event, Failure, Finish, Request, Sink, Stats};
 use plimsoll_sampler::Answer;
 use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
@@ -9,8 +10,7 @@ use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Wor
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
 use crate::guided::{Guided, MaskInbox, NextMask};
-use crate::handle::Board;
-use crate::{Batch, Outcome};
+use crate::status::Status;
 
 /// The open requests. A choice is the sequence whose branch is its index, and the first one scores the prompt.
 pub(crate) struct Jobs<'a> {
@@ -20,7 +20,7 @@ pub(crate) struct Jobs<'a> {
     /// Sequences that rest until [`Self::take_mask`].
     masks_owed: usize,
     counters: Stats,
-    board: &'a Board,
+    status: &'a Status,
 }
 
 struct Job {
@@ -38,14 +38,14 @@ struct Job {
 }
 
 impl<'a> Jobs<'a> {
-    pub fn new(config: Config, mask_inbox: MaskInbox, board: &'a Board) -> Self {
+    pub fn new(config: Config, mask_inbox: MaskInbox, status: &'a Status) -> Self {
         Self {
             scheduler: Scheduler::new(config),
             open: BTreeMap::new(),
             mask_inbox,
             masks_owed: 0,
             counters: Stats::default(),
-            board,
+            status,
         }
     }
 
@@ -174,7 +174,7 @@ impl<'a> Jobs<'a> {
     }
 
     pub fn post_stats(&self) {
-        self.board.post(Stats {
+        self.status.post(Stats {
             running: self.scheduler.running() as u64,
             waiting: self.scheduler.waiting() as u64,
             kv_blocks_used: self.scheduler.census().held.into(),
@@ -185,7 +185,7 @@ impl<'a> Jobs<'a> {
 
     /// Gives up every request. It trusts none of the books, since a panic may have torn them.
     pub fn into_sinks(self) -> impl Iterator<Item = Box<dyn Sink>> {
-        self.board.post(Stats { preemptions: self.scheduler.preemptions(), ..self.counters });
+        self.status.post(Stats { preemptions: self.scheduler.preemptions(), ..self.counters });
         self.open.into_values().map(|job| job.sink)
     }
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use plimsoll_backend::{Backend, Batch, Fault};
 use plimsoll_collective::Collective;
 
-use crate::step_loop::Message;
-use crate::{Backend, Batch, Fault};
+use crate::message::Message;
 
 /// A share of the model, and its end of the group.
 pub struct Rank {

@@ -7,14 +7,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use plimsoll_request::{Event, Failure, Request, Sink};
+use plimsoll_backend::Outcome;
+use plimsoll_request::{Event, Failure, Sink};
 use plimsoll_scheduler::{Config, SequenceId, Work};
 
-use crate::Outcome;
-use crate::guided::{MaskInbox, NextMask};
-use crate::handle::Board;
+use crate::guided::MaskInbox;
 use crate::jobs::Jobs;
+use crate::message::Message;
 use crate::rank::{Order, describe_panic};
+use crate::status::Status;
 
 /// One runs while the next waits at the ranks' door.
 const STEPS_IN_FLIGHT: usize = 2;
@@ -22,26 +23,6 @@ const STEPS_IN_FLIGHT: usize = 2;
 /// longer: a larger batch has more of them.
 const MASK_WAIT: Duration = Duration::from_millis(1);
 const MASK_WAIT_SHARE: f64 = 0.1;
-
-pub(crate) enum Message {
-    Submit {
-        number: u64,
-        request: Request,
-        sink: Box<dyn Sink>,
-    },
-    Stop {
-        number: u64,
-        choice: u32,
-    },
-    Cancel {
-        number: u64,
-    },
-    /// Rank 0 has run the oldest step in flight.
-    Ran(Outcome),
-    Mask(NextMask),
-    Failed(String),
-    Shutdown,
-}
 
 pub(crate) struct RankThread {
     pub orders: Sender<Order>,
@@ -53,12 +34,12 @@ pub(crate) fn run(
     ranks: Vec<RankThread>,
     mask_inbox: MaskInbox,
     messages: &Receiver<Message>,
-    board: &Board,
+    status: &Status,
 ) {
     // Outside the guard, so that the open requests can still be told after a panic.
     let mut state = None;
     let served = catch_unwind(AssertUnwindSafe(|| {
-        let jobs = Jobs::new(config, mask_inbox, board);
+        let jobs = Jobs::new(config, mask_inbox, status);
         let (in_flight, now) = (VecDeque::new(), Instant::now());
         let step_loop = StepLoop {
             jobs,
@@ -69,14 +50,14 @@ pub(crate) fn run(
             launched: now,
             masks_due: now,
         };
-        state.insert(step_loop).serve(messages, board)
+        state.insert(step_loop).serve(messages, status)
     }));
     let served = served.unwrap_or_else(|payload| Err(format!("the step loop {}", describe_panic(&*payload))));
     let reason = served.as_ref().err().map_or("the server is shutting down", String::as_str);
     if served.is_err() {
         tracing::error!("the engine has stopped: {reason}");
     }
-    board.close(reason);
+    status.close(reason);
 
     let mut owed_steps = state.as_ref().map_or(0, |state| state.in_flight.len());
     state.into_iter().flat_map(|state| state.jobs.into_sinks()).for_each(|sink| fail(sink, reason));
@@ -112,10 +93,10 @@ struct StepLoop<'a> {
 
 impl StepLoop<'_> {
     /// Returns at shutdown, or with the cause of a failure.
-    fn serve(&mut self, messages: &Receiver<Message>, board: &Board) -> Result<(), String> {
+    fn serve(&mut self, messages: &Receiver<Message>, status: &Status) -> Result<(), String> {
         while let Some(first) = self.receive(messages) {
             if self.in_flight.is_empty() {
-                board.set_busy(true);
+                status.set_busy(true);
             }
             for message in first.into_iter().chain(messages.try_iter()) {
                 match message {
@@ -123,7 +104,7 @@ impl StepLoop<'_> {
                     Message::Stop { number, choice } => self.jobs.stop(number, choice),
                     Message::Cancel { number } => self.jobs.close(number),
                     Message::Ran(outcome) => {
-                        board.set_busy(true);
+                        status.set_busy(true);
                         self.commit(outcome);
                     }
                     Message::Mask(mask) => self.jobs.take_mask(mask),
@@ -136,7 +117,7 @@ impl StepLoop<'_> {
             self.launch_steps();
             self.jobs.post_stats();
             if self.in_flight.is_empty() {
-                board.set_busy(false);
+                status.set_busy(false);
             }
         }
         Ok(())

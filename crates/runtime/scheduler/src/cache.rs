@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use crate::config::BLOCK;
-use crate::pool::Pool;
+use crate::pool::{Key, Pool};
 use crate::{BLOCK_TOKENS, Config, GroupKind, NO_PAGE, PageCopy, Sequence};
 
 /// The least distance between a sequence's saved states, apart from the one at the end of its prompt.
@@ -30,21 +30,6 @@ pub(crate) struct Lease {
     keyed_blocks: u32,
     key: Key,
     state_saved_at: u32,
-}
-
-/// Names a prefix by 128 bits of a keyed hash. Its key is random and never leaves the process, so that nobody can
-/// compose a prompt that lands on another's pages.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Key([u64; 2]);
-
-impl Key {
-    pub fn bucket(self, buckets: usize) -> usize {
-        (self.0[0] % buckets as u64) as usize
-    }
-
-    fn in_group(self, group: usize) -> Self {
-        Self([self.0[0].wrapping_add(group as u64), self.0[1]])
-    }
 }
 
 impl Lease {

@@ -1,10 +1,6 @@
-//! The limits of a scheduler, and the memory that follows from them.
+//! The limits of a scheduler.
 
-use crate::cache::Key;
-use crate::pool::Pool;
-use crate::scheduler::Running;
-use crate::shares::Share;
-use crate::{BLOCK_TOKENS, Chunk, GroupKind, Input, PageCopy, Work};
+use crate::{BLOCK_TOKENS, GroupKind};
 
 /// Every count is above zero, and `pages` is at least [`Config::pages_per_sequence`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,9 +14,6 @@ pub struct Config {
     pub prefix_caching: bool,
 }
 
-/// What an allocator adds to each allocation, for its header and alignment.
-pub const ALLOCATION_BYTES: u64 = 24;
-
 impl Config {
     /// The smallest pool that serves any request.
     pub fn pages_per_sequence(&self) -> u32 {
@@ -30,25 +23,6 @@ impl Config {
     /// The most chunks in a step.
     pub fn max_chunks(&self) -> u32 {
         self.max_num_seqs.min(self.max_num_batched_tokens)
-    }
-
-    /// The most heap that a scheduler takes, apart from its [`crate::Sequence`]s and the steps that it has given out.
-    pub fn books_bytes(&self) -> u64 {
-        let keys = u64::from(blocks(self.max_model_len)) * size_of::<Key>() as u64;
-        let lists = (self.groups.len() as u64 + 1) * (size_of::<Vec<u32>>() as u64 + ALLOCATION_BYTES);
-        let slot = (size_of::<Running>() + size_of::<Share>() + size_of::<u32>()) as u64 + lists + self.tables_bytes();
-        u64::from(self.pages) * Pool::PAGE_BYTES + keys + u64::from(self.max_num_seqs) * slot
-    }
-
-    /// The most heap that one [`crate::Scheduled`] takes.
-    pub fn step_bytes(&self) -> u64 {
-        let group = size_of::<PageCopy>() + size_of::<u32>();
-        let chunk = (size_of::<Chunk>() + size_of::<Work>() + self.groups.len() * group) as u64 + self.tables_bytes();
-        u64::from(self.max_chunks()) * chunk + u64::from(self.max_num_batched_tokens) * size_of::<Input>() as u64
-    }
-
-    fn tables_bytes(&self) -> u64 {
-        self.groups.iter().map(|kind| 4 * u64::from(kind.table_len(self.max_model_len))).sum()
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod cache;
 mod config;
+mod footprint;
 mod owner;
 mod pool;
 mod scheduler;
@@ -10,7 +11,8 @@ mod sequence;
 mod shares;
 mod step;
 
-pub use config::{ALLOCATION_BYTES, Config};
+pub use config::Config;
+pub use footprint::ALLOCATION_BYTES;
 pub use pool::Census;
 pub use scheduler::{Scheduled, Scheduler, Work};
 pub use sequence::{Sequence, SequenceId};

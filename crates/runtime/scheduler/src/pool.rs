@@ -1,7 +1,6 @@
 //! Who holds each page, and which prefix it can be found by.
 
 use crate::NO_PAGE;
-use crate::cache::Key;
 
 /// Each page is in exactly one of these states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +34,21 @@ struct Page {
     older: u32,
     newer: u32,
     next_in_bucket: u32,
+}
+
+/// Names a prefix by 128 bits of a keyed hash. Its key is random and never leaves the process, so that nobody can
+/// compose a prompt that lands on another's pages.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub [u64; 2]);
+
+impl Key {
+    fn bucket(self, buckets: usize) -> usize {
+        (self.0[0] % buckets as u64) as usize
+    }
+
+    pub fn in_group(self, group: usize) -> Self {
+        Self([self.0[0].wrapping_add(group as u64), self.0[1]])
+    }
 }
 
 impl Pool {

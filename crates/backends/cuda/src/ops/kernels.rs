@@ -1,7 +1,7 @@
 //! The kernels that a model needs, compiled and loaded.
 
+use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::{Device, Kernel, Result};
-use plimsoll_engine::Fault;
 use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 
 use super::delta::MOST_KEY_DIM;

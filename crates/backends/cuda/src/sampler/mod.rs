@@ -9,9 +9,9 @@ pub mod selftest;
 use std::ops::Range;
 
 use bytemuck::{cast_slice_mut, from_bytes_mut};
+use plimsoll_backend::Fault;
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
-use plimsoll_engine::Fault;
 use plimsoll_request::Mask;
 use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, Rules, Survey, Tally};
 use plimsoll_sampler::{Admission, Answer, Shape, Task, Traffic};

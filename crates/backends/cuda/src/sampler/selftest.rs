@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use plimsoll_backend::Fault;
 use plimsoll_collective::Solo;
 use plimsoll_cuda_driver::Device;
-use plimsoll_engine::Fault;
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, Shape, Task, reference};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
-use plimsoll_engine::{Backend, Batch, Fault, Outcome};
 use plimsoll_request::{Candidate, Logprobs, Mask, Request, Sampling};
 use plimsoll_sampler::{Answer, Task, Traffic};
 use plimsoll_scheduler::{BLOCK_TOKENS, Config, GroupKind, Input, Step};

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use plimsoll_engine::{Batch, Fault, Handle, Options, follow, start};
+use plimsoll_backend::{Batch, Fault};
+use plimsoll_engine::{Handle, Options, follow, start};
 use plimsoll_request::{Beams, Engine, Event, Finish, Request, Sink, Stats};
 use plimsoll_scheduler::{Config, GroupKind};
 

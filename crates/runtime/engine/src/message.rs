@@ -1,0 +1,26 @@
+//! All that the step loop hears, from front ends, ranks and guides.
+
+use plimsoll_backend::Outcome;
+use plimsoll_request::{Request, Sink};
+
+use crate::guided::NextMask;
+
+pub(crate) enum Message {
+    Submit {
+        number: u64,
+        request: Request,
+        sink: Box<dyn Sink>,
+    },
+    Stop {
+        number: u64,
+        choice: u32,
+    },
+    Cancel {
+        number: u64,
+    },
+    /// Rank 0 has run the oldest step in flight.
+    Ran(Outcome),
+    Mask(NextMask),
+    Failed(String),
+    Shutdown,
+}

@@ -1,0 +1,45 @@
+//! What the step loop posts for other threads to read.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use plimsoll_request::{Stats, Stopped};
+
+#[derive(Default)]
+pub(crate) struct Status {
+    pub gate: Mutex<Gate>,
+    pub stats: Mutex<Stats>,
+    /// When the loop last had a step end, or else woke up. `None` while it has nothing to do.
+    pub busy_since: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Gate {
+    pub submitted: u64,
+    closed: Option<Stopped>,
+}
+
+impl Status {
+    pub fn post(&self, stats: Stats) {
+        *lock(&self.stats) = stats;
+    }
+
+    pub fn set_busy(&self, busy: bool) {
+        *lock(&self.busy_since) = busy.then(Instant::now);
+    }
+
+    pub fn close(&self, reason: &str) {
+        self.set_busy(false);
+        lock(&self.gate).closed = Some(Stopped { reason: reason.to_owned() });
+    }
+}
+
+impl Gate {
+    pub fn check(&self) -> Result<(), Stopped> {
+        self.closed.clone().map_or(Ok(()), Err)
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
