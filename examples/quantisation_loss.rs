@@ -65,7 +65,7 @@ fn load(graph: Graph, weights: &Weights, text: &[Vec<u32>]) -> Result<(Cpu, Traf
     let plan = RankPlan::new(graph, &sizing, StepLimits { tokens: SEQUENCES, sequences: SEQUENCES }, true);
     let (traffic, pages) = Traffic::new(text.to_vec(), &plan.cache.groups, None);
     let placement = Placement { rank: 0, path: Path::best(), threads, cores: Vec::new() };
-    let mut cpu = Cpu::new(RankPlan { pages, ..plan }, &sizing, placement)?;
+    let mut cpu = Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?;
     cpu.load(&|tensor, rows, columns, out| match out {
         Values::Bf16(out) => weights.read_bf16(tensor, rows, columns, out),
         Values::F32(out) => weights.read_f32(tensor, rows, columns, out),

@@ -72,7 +72,7 @@ impl Host {
 
     pub fn limits(&self, plan: &RankPlan, context: usize) -> Limits {
         let weight_bytes = plan.weight_bytes().saturating_mul(plan.graph.ranks as u64);
-        let kv_tokens = u64::from(plan.pages) * plimsoll_scheduler::BLOCK_TOKENS as u64;
+        let kv_tokens = u64::from(plan.blocks) * plimsoll_scheduler::BLOCK_TOKENS as u64;
         Limits {
             vocab: plan.graph.vocab,
             weight_bytes,
@@ -86,7 +86,7 @@ impl Host {
     pub fn scheduler(&self, plan: &RankPlan, context: usize) -> plimsoll_scheduler::Config {
         plimsoll_scheduler::Config {
             groups: plan.cache.groups.clone(),
-            pages: plan.pages,
+            blocks: plan.blocks,
             max_num_seqs: plan.limits.sequences as u32,
             max_num_batched_tokens: plan.limits.tokens as u32,
             max_model_len: context as u32,

@@ -153,7 +153,7 @@ impl<'a> Launch<'a> {
             access: flags.access.access(),
             drain_time: flags.server.drain_time(),
             seed: flags.files.seed,
-            kv_blocks: plan.pages,
+            kv_blocks: plan.blocks,
             parsers: flags.chat.parsers(),
             memory: Box::new(move |helpers| memory(&ledger, &*watched, cards.as_ref(), helpers)),
         };

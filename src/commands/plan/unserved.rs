@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_footprint::{Footprint, Format, Layer, Sharding, Tensor};
 use plimsoll_graph::CacheType;
-use plimsoll_planner::{Bytes, Case, Cause, Host, Known, Ledger, Line, RankLedger};
+use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, RankLedger};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};
@@ -91,7 +91,7 @@ fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flag
         kv_tokens: (sequences * context as f64) as u64,
         max_concurrency: (sequences * 100.0).floor() / 100.0,
         ranks: vec![RankLedger { budget, total, lines, ..RankLedger::default() }; ranks],
-        host: Host { total: 0, lines: Vec::new() },
+        host: HostLedger { total: 0, lines: Vec::new() },
         fixes: Vec::new(),
         notes: Vec::new(),
     }

@@ -1,6 +1,6 @@
 //! Steps for a back end under test: sequences cut into chunks, over pages in no order.
 
-use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_PAGE, Step};
+use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_BLOCK, Step};
 
 use crate::Logits;
 
@@ -79,9 +79,9 @@ impl Traffic {
                     GroupKind::Sliding { window } => (start + 1).saturating_sub(window as usize) / BLOCK_TOKENS,
                     GroupKind::Full | GroupKind::State => 0,
                 };
-                step.pages
-                    .extend((0..gone).map(|_| NO_PAGE).chain(pages.iter().copied().take(blocks(*done)).skip(gone)));
-                step.table_ends.push(step.pages.len() as u32);
+                step.blocks
+                    .extend((0..gone).map(|_| NO_BLOCK).chain(pages.iter().copied().take(blocks(*done)).skip(gone)));
+                step.table_ends.push(step.blocks.len() as u32);
             }
         }
         Scheduled { step, owners }

@@ -129,7 +129,8 @@ impl Setup {
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = Placement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
-        let (mut cpu, weights) = (Cpu::new(RankPlan { pages, ..plan }, &sizing, placement)?, RandomWeights::new(graph));
+        let (mut cpu, weights) =
+            (Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?, RandomWeights::new(graph));
         let Ok(()) = cpu.load(&|tensor, rows, columns, out| weights.read(tensor, rows, columns, out));
         Ok((cpu, traffic))
     }

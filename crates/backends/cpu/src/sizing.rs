@@ -2,7 +2,7 @@
 
 use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Weight};
 use plimsoll_planner::{Sizing, StepLimits};
-use plimsoll_sampler::Shape;
+use plimsoll_sampler::SamplerShape;
 
 use crate::exchange;
 use crate::kernels::matrix::Packing;
@@ -21,9 +21,9 @@ impl CpuSizing {
         Self { threads, fusions: Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true } }
     }
 
-    pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> Shape {
+    pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> SamplerShape {
         let (slots, rows) = (limits.sequences, limits.tile_rows());
-        Shape {
+        SamplerShape {
             vocab: graph.vocab,
             width: graph.logits().width,
             ranks: graph.ranks,

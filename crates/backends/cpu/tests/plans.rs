@@ -96,7 +96,7 @@ fn a_recurrent_state_nearly_fills_its_pages() {
     for ranks in [1, 2, 4, 8, 16] {
         let cache = plan(&graph, ranks, true).cache;
         let pages = cache.groups.iter().filter(|&&kind| kind == GroupKind::State).count();
-        let taken = (pages * ranks) as u64 * cache.page_bytes();
+        let taken = (pages * ranks) as u64 * cache.block_bytes();
         assert!((bytes..bytes * 105 / 100).contains(&taken), "{ranks} ranks take {taken}");
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{DeviceSpan, Result};
 use plimsoll_graph::{Graph, Op, Rope};
 use plimsoll_planner::RankPlan;
-use plimsoll_scheduler::{GroupKind, Input, PageCopy, Step};
+use plimsoll_scheduler::{BlockCopy, GroupKind, Input, Step};
 
 use crate::layout::WORD;
 use crate::shares::{AttentionKind, Merge, Segment};
@@ -57,8 +57,8 @@ pub(crate) struct Shares {
 
 pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let (limits, context) = (plan.limits, u32::try_from(context).unwrap_or(u32::MAX));
-    let pages = |kind: &GroupKind| u64::from(kind.pages_per_sequence(context, limits.tokens as u32));
-    let group = |kind| (1 + pages(kind)) * WORD as u64 + size_of::<PageCopy>() as u64;
+    let pages = |kind: &GroupKind| u64::from(kind.blocks_per_sequence(context, limits.tokens as u32));
+    let group = |kind| (1 + pages(kind)) * WORD as u64 + size_of::<BlockCopy>() as u64;
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();

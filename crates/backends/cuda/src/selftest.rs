@@ -135,7 +135,7 @@ impl<'a> Setup<'a> {
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let options = Options { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
-        let (plan, weights) = (RankPlan { pages, ..plan }, RandomWeights::new(graph));
+        let (plan, weights) = (RankPlan { blocks: pages, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {
             true => Cuda::with_grain(device, plan, options, MINIATURE)?,
             false => Cuda::new(device, plan, options)?,

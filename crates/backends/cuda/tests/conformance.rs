@@ -12,7 +12,7 @@ use plimsoll_cuda::check;
 use plimsoll_cuda::selftest::{HALF, Setup};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_graph::{Code, Graph, Op, Packed, WeightType};
-use plimsoll_scheduler::{PageCopy, Step};
+use plimsoll_scheduler::{BlockCopy, Step};
 
 /// Against a reference that rounds its activations too, an FP8 cache and int8 weights keep to it as well.
 const TOLERANCE: f32 = 0.075;
@@ -130,8 +130,8 @@ fn a_sequence_goes_on_from_copies_of_another_ones_pages() {
         let [ran, skipped] = [(); 2].map(|()| traffic.step(64, || takes.next().unwrap()).step);
         cuda.forward(&ran, &[]).unwrap();
         // The third sequence's pages are copied from the second's, so the order matters.
-        let chain = ran.pages.iter().chain(&skipped.pages).zip(&skipped.pages);
-        let copies = chain.map(|(&from, &to)| PageCopy { from, to }).collect();
+        let chain = ran.blocks.iter().chain(&skipped.blocks).zip(&skipped.blocks);
+        let copies = chain.map(|(&from, &to)| BlockCopy { from, to }).collect();
         let rows = cuda.logits(&Step { copies, ..traffic.step(64, || 1).step }, &[0, 1, 2]).unwrap();
         assert!(rows[0] == rows[1] && rows[0] == rows[2], "{name}");
     }

@@ -17,7 +17,7 @@ use plimsoll_collective::Collective;
 use plimsoll_cuda::sampler::{Sampler, workspace_bytes};
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
 use plimsoll_request::Mask;
-use plimsoll_sampler::{Admission, Answer, Shape, Task};
+use plimsoll_sampler::{Admission, Answer, SamplerShape, Task};
 use scenes::{ROWS, Subject, one_of, simulate, vocab};
 
 #[test]
@@ -34,7 +34,7 @@ fn every_rank_count_agrees_with_the_reference() {
 #[test]
 fn rows_of_several_chunks_agree_with_the_reference() {
     for (seed, ranks, width) in [(100, 1, 13_000), (101, 2, 8200)] {
-        let shape = Shape { width, ..shape(13_000, ranks, ROWS) };
+        let shape = SamplerShape { width, ..shape(13_000, ranks, ROWS) };
         simulate(&mut Rng::with_seed(seed), shape, &format!("seed {seed}"), &mut Cards::new(shape, seed));
     }
 }
@@ -54,7 +54,7 @@ struct Rank {
 
 impl Cards {
     /// Odd seeds run as graphs.
-    fn new(shape: Shape, seed: u64) -> Self {
+    fn new(shape: SamplerShape, seed: u64) -> Self {
         let platform = plimsoll_cuda_driver::simulated(shape.ranks, 1 << 30, seed);
         let rank = |collective: Box<dyn Collective>| {
             let (device, bytes) = (platform.open(collective.rank()).unwrap(), shape.rows * shape.width * 4);

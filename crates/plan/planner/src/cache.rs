@@ -1,8 +1,8 @@
-//! How the layers' keys, values and states share one pool of equal pages.
+//! How the layers' keys, values and states share one pool of equal blocks.
 //!
-//! A page is cut into planes, each the size of the largest KV head's block; a layer's smaller heads share planes. The
-//! pool is stored plane by plane, so the blocks that one head reads in turn lie side by side whenever their pages do.
-//! Each kind of layer fills as many pages as it needs, and each of those is a group with its own block table.
+//! A block is cut into planes, each the size of the largest KV head's 16 tokens; smaller heads share planes. The
+//! pool is stored plane by plane, so what one head reads of neighbouring blocks lies side by side.
+//! Each kind of layer fills as many blocks as it needs, and each of those is a group with its own block table.
 
 use plimsoll_graph::{Attention, Graph, KvSource, Node, Op};
 use plimsoll_scheduler::GroupKind;
@@ -11,13 +11,13 @@ use crate::{Sizing, Strips};
 
 /// Room for a useful piece of a state, however small the heads are.
 const LEAST_PLANE_BYTES: u64 = 1024;
-/// Each group is a block table for every sequence. No real model comes near this many; past it, pages grow instead.
+/// Each group is a block table for every sequence. No real model comes near this many; past it, blocks grow instead.
 const GROUPS_MAX: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheLayout {
     pub groups: Vec<GroupKind>,
-    pub planes_per_page: usize,
+    pub planes_per_block: usize,
     pub plane_bytes: u64,
     /// For each node, its first plane, counted through all the groups.
     first_planes: Vec<usize>,
@@ -25,7 +25,7 @@ pub struct CacheLayout {
     heads_per_plane: Vec<usize>,
 }
 
-/// The same plane of every page that a group holds.
+/// The same plane of every block that a group holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plane {
     pub group: usize,
@@ -58,14 +58,14 @@ impl CacheLayout {
                 None => totals.push((kind, planes)),
             }
         }
-        // Full attention takes most of the pool, so its pages are the ones to fill exactly.
+        // Full attention takes most of the pool, so its blocks are the ones to fill exactly.
         let fullest = totals.iter().min_by_key(|&&(kind, planes)| (kind != GroupKind::Full, planes));
         let all_planes: usize = totals.iter().map(|&(_, planes)| planes).sum();
-        let planes_per_page = fullest.map_or(1, |&(_, planes)| planes).max(all_planes.div_ceil(GROUPS_MAX));
+        let planes_per_block = fullest.map_or(1, |&(_, planes)| planes).max(all_planes.div_ceil(GROUPS_MAX));
 
         let (mut groups, mut first_planes) = (Vec::new(), vec![0; needs.len()]);
         for (kind, _) in totals {
-            let (mut latest, mut next) = (0, groups.len() * planes_per_page);
+            let (mut latest, mut next) = (0, groups.len() * planes_per_block);
             for (need, first) in needs.iter().zip(&mut first_planes) {
                 if let Some((_, planes)) = need.filter(|&(other, _)| other == kind) {
                     // A node with no planes of its own reads those of the latest that has some.
@@ -74,10 +74,10 @@ impl CacheLayout {
                     next += planes;
                 }
             }
-            groups.resize(next.div_ceil(planes_per_page), kind);
+            groups.resize(next.div_ceil(planes_per_block), kind);
         }
         let heads_per_plane = graph.nodes.iter().map(per_plane).collect();
-        Self { groups, planes_per_page, plane_bytes, first_planes, heads_per_plane }
+        Self { groups, planes_per_block, plane_bytes, first_planes, heads_per_plane }
     }
 
     pub fn heads_per_plane(&self, node: usize) -> usize {
@@ -87,15 +87,15 @@ impl CacheLayout {
     /// A node's `nth` plane.
     pub fn plane(&self, node: usize, nth: usize) -> Plane {
         let plane = self.first_planes[node] + nth;
-        Plane { group: plane / self.planes_per_page, index: plane % self.planes_per_page }
+        Plane { group: plane / self.planes_per_block, index: plane % self.planes_per_block }
     }
 
-    pub fn page_bytes(&self) -> u64 {
-        self.planes_per_page as u64 * self.plane_bytes
+    pub fn block_bytes(&self) -> u64 {
+        self.planes_per_block as u64 * self.plane_bytes
     }
 
-    /// The pages that are enough for one sequence of this length, in steps of this many tokens.
-    pub fn pages_per_sequence(&self, length: usize, step_tokens: usize) -> u64 {
-        self.groups.iter().map(|kind| u64::from(kind.pages_per_sequence(length as u32, step_tokens as u32))).sum()
+    /// The blocks that are enough for one sequence of this length, in steps of this many tokens.
+    pub fn blocks_per_sequence(&self, length: usize, step_tokens: usize) -> u64 {
+        self.groups.iter().map(|kind| u64::from(kind.blocks_per_sequence(length as u32, step_tokens as u32))).sum()
     }
 }

@@ -1,7 +1,7 @@
 //! Fitting a model to a budget: the step's limits, the context and the cache's size, where the user left them open.
 
 use plimsoll_graph::{Graph, Precision};
-use plimsoll_scheduler::NO_PAGE;
+use plimsoll_scheduler::NO_BLOCK;
 
 use crate::{Cause, Ledger, Line, Memory, Range, RankPlan, Sizing, StepLimits};
 
@@ -123,47 +123,47 @@ impl Problem<'_> {
         Attempt { plan, context, cause }
     }
 
-    /// Gives the plan its pages, and says why it fails if it does.
+    /// Gives the plan its blocks, and says why it fails if it does.
     pub(crate) fn size_cache(&self, plan: &mut RankPlan, context: usize) -> Option<Cause> {
-        let (budget, page_bytes) = (self.memory.bytes(), plan.cache.page_bytes());
-        let one_sequence = plan.cache.pages_per_sequence(context, plan.limits.tokens);
+        let (budget, block_bytes) = (self.memory.bytes(), plan.cache.block_bytes());
+        let one_sequence = plan.cache.blocks_per_sequence(context, plan.limits.tokens);
         let usable = one_sequence.saturating_mul(plan.limits.sequences as u64);
         let wanted = match (self.settings.kv_cache_bytes, self.memory.is_ours()) {
-            (Some(bytes), _) => bytes / page_bytes,
+            (Some(bytes), _) => bytes / block_bytes,
             (None, true) => usable,
-            (None, false) => usable.min(self.modest_pages(plan, context)),
+            (None, false) => usable.min(self.modest_blocks(plan, context)),
         }
-        .min(u64::from(NO_PAGE - 1));
-        let pages = largest(wanted, |pages| self.total(plan, context, pages) <= budget);
-        plan.pages = pages as u32;
+        .min(u64::from(NO_BLOCK - 1));
+        let blocks = largest(wanted, |blocks| self.total(plan, context, blocks) <= budget);
+        plan.blocks = blocks as u32;
         if plan.weight_bytes().saturating_mul(self.memory.sharers()) > budget {
             Some(Cause::WeightsDoNotFit)
         } else if self.total(plan, context, 1) > budget {
             Some(Cause::NoMemoryForCache)
-        } else if self.settings.kv_cache_bytes.is_some() && pages < wanted {
+        } else if self.settings.kv_cache_bytes.is_some() && blocks < wanted {
             Some(Cause::KvAllocationOom)
         } else {
-            (pages < one_sequence).then_some(Cause::MaxLenExceedsKv)
+            (blocks < one_sequence).then_some(Cause::MaxLenExceedsKv)
         }
     }
 
     /// The cache where nobody has set a limit, and so the machine's memory is other programs' too.
-    fn modest_pages(&self, plan: &mut RankPlan, context: usize) -> u64 {
+    fn modest_blocks(&self, plan: &mut RankPlan, context: usize) -> u64 {
         // A power of two, so that the plan does not follow every change in the machine's free memory.
         let half = self.memory.bytes().saturating_sub(self.total(plan, context, 0)) / 2;
-        let half = half.checked_ilog2().map_or(0, |bits| 1 << bits) / self.memory.sharers() / plan.cache.page_bytes();
-        let pages = |length| plan.cache.pages_per_sequence(length, plan.limits.tokens);
-        let every_slot = pages(context.min(SHORT_EXCHANGE_TOKENS)).saturating_mul(plan.limits.sequences as u64);
-        let first = if self.settings.max_model_len.is_some() { pages(context) } else { pages(context).min(half) };
-        (DEFAULT_CONTEXTS * pages(context)).max(every_slot).min(half / 2).max(first)
+        let half = half.checked_ilog2().map_or(0, |bits| 1 << bits) / self.memory.sharers() / plan.cache.block_bytes();
+        let blocks = |length| plan.cache.blocks_per_sequence(length, plan.limits.tokens);
+        let every_slot = blocks(context.min(SHORT_EXCHANGE_TOKENS)).saturating_mul(plan.limits.sequences as u64);
+        let first = if self.settings.max_model_len.is_some() { blocks(context) } else { blocks(context).min(half) };
+        (DEFAULT_CONTEXTS * blocks(context)).max(every_slot).min(half / 2).max(first)
     }
 
-    /// What the process, or a card, would take with this many pages on each rank.
-    pub(crate) fn total(&self, plan: &mut RankPlan, context: usize, pages: u64) -> u64 {
-        let before = std::mem::replace(&mut plan.pages, pages.min(NO_PAGE.into()) as u32);
+    /// What the process, or a card, would take with this many blocks on each rank.
+    pub(crate) fn total(&self, plan: &mut RankPlan, context: usize, blocks: u64) -> u64 {
+        let before = std::mem::replace(&mut plan.blocks, blocks.min(NO_BLOCK.into()) as u32);
         let ranks = Line::sum(&self.memory.rank_lines(plan, context)).saturating_mul(self.memory.sharers());
         let total = ranks.saturating_add(self.charged_host_bytes(plan, context));
-        plan.pages = before;
+        plan.blocks = before;
         total
     }
 

@@ -58,8 +58,8 @@ impl Problem<'_> {
     /// As much cache as is left, where the user asked for too much; otherwise just enough for one sequence.
     fn other_cache(&self, failed: &Attempt) -> Option<Fix> {
         let Attempt { plan, context, .. } = failed;
-        let pages = plan.cache.pages_per_sequence(*context, plan.limits.tokens).max(plan.pages.into());
-        let bytes = pages.saturating_mul(plan.cache.page_bytes());
+        let blocks = plan.cache.blocks_per_sequence(*context, plan.limits.tokens).max(plan.blocks.into());
+        let bytes = blocks.saturating_mul(plan.cache.block_bytes());
         let context = self.with(Settings { kv_cache_bytes: Some(bytes), ..self.settings }).fitting()?.context;
         let why = format!("A cache of {} fits, and holds a sequence of {context} tokens.", Bytes(bytes));
         Some(Fix { flags: flags(&[("--kv-cache-memory-bytes", bytes)]), why })
@@ -158,9 +158,9 @@ impl Problem<'_> {
     /// The least that the process or a card needs for this context, with the cache that the user asked for.
     pub(crate) fn needed(&self, failed: &Attempt, context: usize) -> u64 {
         let mut plan = failed.plan.clone();
-        let asked = self.settings.kv_cache_bytes.unwrap_or(0) / plan.cache.page_bytes();
-        let pages = plan.cache.pages_per_sequence(context, plan.limits.tokens).max(asked);
-        self.total(&mut plan, context, pages)
+        let asked = self.settings.kv_cache_bytes.unwrap_or(0) / plan.cache.block_bytes();
+        let blocks = plan.cache.blocks_per_sequence(context, plan.limits.tokens).max(asked);
+        self.total(&mut plan, context, blocks)
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Ledger {
     /// Sequences of the full length that the cache holds.
     pub max_concurrency: f64,
     pub ranks: Vec<RankLedger>,
-    pub host: Host,
+    pub host: HostLedger,
     pub fixes: Vec<Fix>,
     /// Choices that were made for the user, and advice.
     pub notes: Vec<String>,
@@ -43,7 +43,7 @@ pub struct RankLedger {
 
 /// What belongs to the process and to none of its ranks.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Host {
+pub struct HostLedger {
     pub total: u64,
     pub lines: Vec<Line>,
 }
@@ -67,7 +67,7 @@ pub enum Known {
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     WeightsDoNotFit,
-    /// The weights fit, but not with the step's buffers and a page of cache.
+    /// The weights fit, but not with the step's buffers and a block of cache.
     NoMemoryForCache,
     /// The cache is too small for one sequence of the full length.
     MaxLenExceedsKv,

@@ -59,7 +59,7 @@ pub struct RankPlan {
     pub activations: Activations,
     pub cache: CacheLayout,
     /// In the cache's pool.
-    pub pages: u32,
+    pub blocks: u32,
     pub sampler_bytes: u64,
     pub collective_bytes: u64,
 }
@@ -93,7 +93,7 @@ impl Region {
 }
 
 impl RankPlan {
-    /// Plans one rank's unfused graph, with no cache pages yet.
+    /// Plans one rank's unfused graph, with no cache blocks yet.
     pub fn new(graph: Graph, sizing: &dyn Sizing, limits: StepLimits, in_place: bool) -> Self {
         let graph = graph.fuse(sizing.fusions());
         let mut end = 0;
@@ -107,7 +107,7 @@ impl RankPlan {
             weights: graph.weights.iter().map(place).collect(),
             activations: Activations::plan(&graph, sizing, limits, in_place),
             cache: CacheLayout::new(&graph, sizing),
-            pages: 0,
+            blocks: 0,
             sampler_bytes: sizing.sampler_bytes(&graph, limits),
             collective_bytes: sizing.collective_bytes(graph.ranks),
             graph,
@@ -127,7 +127,7 @@ impl RankPlan {
     }
 
     pub fn cache_bytes(&self) -> u64 {
-        self.cache.page_bytes().saturating_mul(self.pages.into())
+        self.cache.block_bytes().saturating_mul(self.blocks.into())
     }
 
     /// The rank's lines of the ledger.

@@ -4,7 +4,7 @@ use plimsoll_graph::{Graph, Op};
 use plimsoll_scheduler::{BLOCK_TOKENS, GroupKind};
 
 use crate::fit::Attempt;
-use crate::{CardBudget, Case, Cause, Host, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
+use crate::{CardBudget, Case, Cause, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
 
 /// Padding under this share of the weights and of the cache is not worth a note.
 const TOLERATED_PADDING: f64 = 0.02;
@@ -17,7 +17,7 @@ impl Problem<'_> {
     pub(crate) fn ledger(&self, attempt: &Attempt, ranges: &[Range]) -> Ledger {
         let Attempt { plan, context, cause } = attempt;
         let host_lines = (self.host)(plan, *context);
-        let host = Host { total: Line::sum(&host_lines), lines: host_lines };
+        let host = HostLedger { total: Line::sum(&host_lines), lines: host_lines };
         let (mut lines, padding) = (self.memory.rank_lines(plan, *context), self.padding(&self.shard(1), self.ranks));
         // A cache that takes what the estimates leave is an estimate too.
         for (line, _) in lines.iter_mut().zip(ranges).filter(|(_, range)| range.low != range.high) {
@@ -34,9 +34,9 @@ impl Problem<'_> {
             weights_padding_bytes: (plan.weight_bytes() as f64 * padding.weights).round() as u64,
             kv_cache_padding_bytes: (plan.cache_bytes() as f64 * padding.cache).round() as u64,
         };
-        let sequences = f64::from(plan.pages) / plan.cache.pages_per_sequence(*context, plan.limits.tokens) as f64;
+        let sequences = f64::from(plan.blocks) / plan.cache.blocks_per_sequence(*context, plan.limits.tokens) as f64;
         let kv_tokens = match plan.cache.groups[..] {
-            [GroupKind::Full] => u64::from(plan.pages) * BLOCK_TOKENS as u64,
+            [GroupKind::Full] => u64::from(plan.blocks) * BLOCK_TOKENS as u64,
             _ => (sequences * *context as f64) as u64,
         };
         let (total, memory_limit) = match self.memory {
@@ -91,8 +91,8 @@ impl Problem<'_> {
         match cause {
             None => 0,
             Some(Cause::MaxLenExceedsKv) => {
-                let pages = plan.cache.pages_per_sequence(*context, plan.limits.tokens) - u64::from(plan.pages);
-                pages.saturating_mul(plan.cache.page_bytes() * self.memory.sharers()).max(over_budget())
+                let blocks = plan.cache.blocks_per_sequence(*context, plan.limits.tokens) - u64::from(plan.blocks);
+                blocks.saturating_mul(plan.cache.block_bytes() * self.memory.sharers()).max(over_budget())
             }
             Some(_) => over_budget(),
         }

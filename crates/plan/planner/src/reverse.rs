@@ -40,7 +40,7 @@ impl Problem<'_> {
     }
 
     fn holds(&self, plan: &mut RankPlan, context: usize, users: usize) -> bool {
-        let pages = plan.cache.pages_per_sequence(context, plan.limits.tokens).saturating_mul(users as u64);
-        self.size_cache(plan, context).is_none() && u64::from(plan.pages) >= pages
+        let blocks = plan.cache.blocks_per_sequence(context, plan.limits.tokens).saturating_mul(users as u64);
+        self.size_cache(plan, context).is_none() && u64::from(plan.blocks) >= blocks
     }
 }

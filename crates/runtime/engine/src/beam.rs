@@ -1,4 +1,4 @@
-//! Beam search, by vLLM's rules. Each live beam is a steered sequence, and beams share pages by forking.
+//! Beam search, by vLLM's rules. Each live beam is a steered sequence, and beams share blocks by forking.
 
 use std::rc::Rc;
 
@@ -21,35 +21,35 @@ pub(crate) struct Search {
 
 struct Beam {
     id: SequenceId,
-    path: Path,
+    path: Hypothesis,
     /// The likeliest next tokens, once this round's have come.
     list: Option<Vec<Candidate>>,
 }
 
 struct Ending {
     score: f64,
-    path: Path,
+    path: Hypothesis,
     reason: Finish,
 }
 
 #[derive(Default)]
-struct Path {
+struct Hypothesis {
     logprob: f64,
     tokens: u32,
-    last: Option<Rc<Link>>,
+    last: Option<Rc<TokenNode>>,
 }
 
-/// Paths share their beginnings, so that a round costs the same however long they are.
-struct Link {
+/// Hypotheses share their beginnings, so that a round costs the same however long they are.
+struct TokenNode {
     chosen: Candidate,
     alternatives: Box<[Candidate]>,
-    before: Option<Rc<Link>>,
+    before: Option<Rc<TokenNode>>,
 }
 
 impl Search {
     /// Its one beam is the request's branch 0.
     pub fn new(request: u64, beams: Beams) -> Self {
-        let root = Beam { id: SequenceId { request, branch: 0 }, path: Path::default(), list: None };
+        let root = Beam { id: SequenceId { request, branch: 0 }, path: Hypothesis::default(), list: None };
         Self { length_penalty: beams.length_penalty.into(), live: vec![root], finished: Vec::new(), last_branch: 0 }
     }
 
@@ -81,7 +81,7 @@ impl Search {
         let Ending { path, reason, .. } = self.finished.get(choice as usize)?;
         let mut links = Vec::with_capacity(path.tokens as usize);
         links.extend(std::iter::successors(path.last.as_deref(), |link| link.before.as_deref()));
-        for Link { chosen, alternatives, .. } in links.into_iter().rev() {
+        for TokenNode { chosen, alternatives, .. } in links.into_iter().rev() {
             let logprobs =
                 request.logprobs.map(|_| Logprobs { logprob: chosen.logprob, rank: 0, top: alternatives.to_vec() });
             sink.send(Event::Token { choice, token: chosen.token, logprobs });
@@ -90,7 +90,7 @@ impl Search {
     }
 
     /// Finishes the continuations that stop, and returns the best of the rest, each with its parent.
-    fn select(&mut self, request: &Request) -> Vec<(SequenceId, Path)> {
+    fn select(&mut self, request: &Request) -> Vec<(SequenceId, Hypothesis)> {
         let (live, per_beam) = (std::mem::take(&mut self.live), candidates(request) as usize);
         let mut open = Vec::with_capacity(live.len() * per_beam);
         for beam in &live {
@@ -112,7 +112,7 @@ impl Search {
     }
 
     /// The childless go first to free their slots. A parent's best child takes over its sequence, and the rest fork.
-    fn advance(&mut self, survivors: Vec<(SequenceId, Path)>, scheduler: &mut Scheduler) {
+    fn advance(&mut self, survivors: Vec<(SequenceId, Hypothesis)>, scheduler: &mut Scheduler) {
         for beam in self.live.drain(..).filter(|beam| survivors.iter().all(|(parent, _)| *parent != beam.id)) {
             scheduler.remove(beam.id);
         }
@@ -129,7 +129,7 @@ impl Search {
     }
 
     /// A stop token counts towards the logprob, but not towards the length.
-    fn finish(&mut self, path: Path, reason: Finish, request: &Request) {
+    fn finish(&mut self, path: Hypothesis, reason: Finish, request: &Request) {
         let length = (path.tokens - u32::from(reason == Finish::Stop)).max(1);
         let score = path.logprob / f64::from(length).powf(self.length_penalty);
         let place = self.finished.partition_point(|ending| ending.score.total_cmp(&score).is_ge());
@@ -139,18 +139,18 @@ impl Search {
 }
 
 impl Beam {
-    fn extended(&self, chosen: Candidate, request: &Request) -> Path {
+    fn extended(&self, chosen: Candidate, request: &Request) -> Hypothesis {
         let list = self.list.as_deref().unwrap_or_default();
         let alternatives = list[..list.len().min(request.logprobs.unwrap_or(0) as usize)].into();
-        Path {
+        Hypothesis {
             logprob: self.path.logprob + f64::from(chosen.logprob),
             tokens: self.path.tokens + 1,
-            last: Some(Rc::new(Link { chosen, alternatives, before: self.path.last.clone() })),
+            last: Some(Rc::new(TokenNode { chosen, alternatives, before: self.path.last.clone() })),
         }
     }
 }
 
-impl Drop for Link {
+impl Drop for TokenNode {
     /// In a loop, since recursing down a long path would overflow the stack.
     fn drop(&mut self) {
         while let Some(mut link) = self.before.take().and_then(Rc::into_inner) {

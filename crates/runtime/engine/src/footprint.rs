@@ -16,7 +16,7 @@ const LOOP_STACK_BYTES: u64 = 64 << 10;
 const THREAD_HEAP_BYTES: u64 = 16 << 10;
 
 /// An upper bound on the memory that the engine takes in a process with `ranks` local ranks, beyond each open
-/// request's [`plimsoll_request::Request::engine_bytes`]. It is linear in `config.pages`.
+/// request's [`plimsoll_request::Request::engine_bytes`]. It is linear in `config.blocks`.
 pub fn bookkeeping_bytes(config: &Config, ranks: usize) -> u64 {
     let ranks = ranks as u64;
     // Two are in flight. A third is one that a slower rank is still leaving, or else the message to remote ranks,

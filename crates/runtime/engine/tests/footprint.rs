@@ -115,17 +115,17 @@ fn the_heap_stays_within_the_bounds() {
     let groups = vec![GroupKind::Full];
     let usual = Config {
         groups,
-        pages: 800,
+        blocks: 800,
         max_num_seqs: 64,
         max_num_batched_tokens: 512,
         max_model_len: 4096,
         prefix_caching: true,
     };
-    let bytes = |pages| bookkeeping_bytes(&Config { pages, ..usual.clone() }, 1);
+    let bytes = |blocks| bookkeeping_bytes(&Config { blocks, ..usual.clone() }, 1);
     assert!(bytes(800) <= 3 << 20);
     assert_eq!(bytes(100_800) - bytes(800), 100_000 * (bytes(801) - bytes(800)));
     let groups = vec![GroupKind::Full, GroupKind::Sliding { window: 64 }, GroupKind::State];
-    let mixed = Config { groups, pages: 200_000, max_model_len: 16_384, ..usual.clone() };
+    let mixed = Config { groups, blocks: 200_000, max_model_len: 16_384, ..usual.clone() };
 
     let prompt = |len: u32| (0..len).map(|position| position % VOCAB as u32);
     let scored = |_| Request { prompt_logprobs: Some(20), ..request(prompt(2000), 2) };

@@ -45,7 +45,7 @@ pub struct Stopped {
 pub struct Stats {
     pub running: u64,
     pub waiting: u64,
-    /// Pages that sequences hold. Those that only the prefix cache keeps are not counted.
+    /// Blocks that sequences hold. Those that only the prefix cache keeps are not counted.
     pub kv_blocks_used: u64,
     pub preemptions: u64,
     pub prefix_hit_tokens: u64,

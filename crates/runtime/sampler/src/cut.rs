@@ -2,7 +2,7 @@
 
 use crate::math::{Softmax, from_key};
 use crate::passes::{Measure, Window};
-use crate::settings::{Settings, nucleus_mass};
+use crate::settings::{DrawSettings, nucleus_mass};
 
 /// The search for one row's cut. It sees only sums over all ranks, so every rank takes the same steps.
 #[derive(Clone, Copy, Debug)]
@@ -30,8 +30,8 @@ impl Descent {
 }
 
 impl Cut {
-    pub fn new(settings: &Settings, softmax: Softmax) -> Self {
-        let &Settings { top_k, top_p, .. } = settings;
+    pub fn new(settings: &DrawSettings, softmax: Softmax) -> Self {
+        let &DrawSettings { top_k, top_p, .. } = settings;
         Self { floor: settings.floor(softmax), softmax, top_k, top_p, descent: Descent::START }
     }
 

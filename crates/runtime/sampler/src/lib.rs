@@ -18,9 +18,9 @@ mod task;
 pub mod shard {
     pub use crate::host::{Rules, Seen};
     pub use crate::math::Softmax;
-    pub use crate::passes::{BINS, Goal, Lottery, Measure, Passes, Query, Survey, Tally, Window};
+    pub use crate::passes::{BINS, Goal, GumbelDraw, Measure, Passes, Query, RowQuery, Tally, Window};
     pub use crate::protocol::{Exchange, Protocol};
 }
 
 pub use sampler::{Sampler, heap_bytes, workspace_bytes};
-pub use task::{Admission, Answer, MAX_TOP, Shape, Task, Traffic, Workers};
+pub use task::{Admission, Answer, MAX_TOP, SamplerShape, Task, Traffic, Workers};

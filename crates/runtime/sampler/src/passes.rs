@@ -14,7 +14,7 @@ pub const BINS: usize = 256;
 pub trait Passes {
     type Error: From<plimsoll_collective::Error>;
 
-    fn survey(&mut self, surveys: &[Survey], replies: &mut [u64]) -> Result<(), Self::Error>;
+    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Self::Error>;
 
     fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Self::Error>;
 }
@@ -25,9 +25,9 @@ pub trait Query: Sync {
     fn words(&self) -> usize;
 }
 
-/// The reply is a [`Pick`]. Where `top` is present, the [`Norm`] of the raw row follows, and its `top` best [`Entry`]s.
+/// The reply is a [`Pick`]. Where `top` is present, the [`Norm`] of the raw row follows, and its `top` best [`TopToken`]s.
 #[derive(Clone, Copy, Debug)]
-pub struct Survey {
+pub struct RowQuery {
     pub row: usize,
     pub goal: Goal,
     pub top: Option<usize>,
@@ -39,12 +39,12 @@ pub enum Goal {
     /// The likeliest. Its score is its logit.
     Best,
     Known(u32),
-    Draw(Lottery),
+    Draw(GumbelDraw),
 }
 
 /// Each token whose key is at least `floor` scores its logit times `scale`, plus its noise.
 #[derive(Clone, Copy, Debug)]
-pub struct Lottery {
+pub struct GumbelDraw {
     pub noise: Noise,
     pub scale: f32,
     pub floor: u32,
@@ -97,15 +97,15 @@ pub struct Norm {
 /// A token and its logit. The likelier one is the greater, then the lower token; zero is no token at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Entry(u64);
+pub struct TopToken(u64);
 
-impl Query for Survey {
+impl Query for RowQuery {
     fn words(&self) -> usize {
         Self::words_for(self.top)
     }
 }
 
-impl Survey {
+impl RowQuery {
     pub fn words_for(top: Option<usize>) -> usize {
         Pick::WORDS + top.map_or(0, |top| 1 + top)
     }
@@ -152,7 +152,7 @@ impl Norm {
     }
 }
 
-impl Entry {
+impl TopToken {
     #[inline(always)]
     pub fn new(logit: f32, token: u32) -> Self {
         Self(u64::from(key(logit)) << 32 | u64::from(!token))

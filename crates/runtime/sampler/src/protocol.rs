@@ -11,16 +11,16 @@ use plimsoll_request::{Candidate, Logprobs};
 use crate::cut::Cut;
 use crate::math::{Softmax, key};
 use crate::noise::Noise;
-use crate::passes::{BINS, Entry, Goal, Lottery, Norm, Passes, Pick, Query, Survey, Tally};
-use crate::settings::Settings;
-use crate::{Admission, Answer, MAX_TOP, Shape, Task, Traffic};
+use crate::passes::{BINS, Goal, GumbelDraw, Norm, Passes, Pick, Query, RowQuery, Tally, TopToken};
+use crate::settings::DrawSettings;
+use crate::{Admission, Answer, MAX_TOP, SamplerShape, Task, Traffic};
 
 /// One rank's books. The lists are scratch that keeps its capacity, so that a call allocates none.
 pub struct Protocol {
     vocab: usize,
     slots: Vec<Slot>,
     rows: Vec<Row>,
-    surveys: Vec<Survey>,
+    row_queries: Vec<RowQuery>,
     tallies: Vec<Tally>,
 }
 
@@ -34,7 +34,7 @@ pub struct Exchange<'a> {
 
 #[derive(Clone, Copy, Default)]
 struct Slot {
-    settings: Settings,
+    settings: DrawSettings,
     choice: u32,
     last_drawn: u32,
 }
@@ -43,27 +43,27 @@ struct Row {
     pick: Pick,
     report: Option<(Norm, Logprobs)>,
     /// A draw that waits for its cut.
-    pending: Option<(Lottery, Cut)>,
+    pending: Option<(GumbelDraw, Cut)>,
 }
 
 impl Protocol {
-    pub fn heap_bytes(shape: &Shape) -> usize {
-        shape.slots * size_of::<Slot>() + shape.rows * (size_of::<Row>() + size_of::<Survey>() + size_of::<Tally>())
+    pub fn heap_bytes(shape: &SamplerShape) -> usize {
+        shape.slots * size_of::<Slot>() + shape.rows * (size_of::<Row>() + size_of::<RowQuery>() + size_of::<Tally>())
     }
 
-    pub fn new(shape: &Shape) -> Self {
+    pub fn new(shape: &SamplerShape) -> Self {
         Self {
             vocab: shape.vocab,
             slots: vec![Slot::default(); shape.slots],
             rows: Vec::with_capacity(shape.rows),
-            surveys: Vec::with_capacity(shape.rows),
+            row_queries: Vec::with_capacity(shape.rows),
             tallies: Vec::with_capacity(shape.rows),
         }
     }
 
     pub fn admit(&mut self, admission: &Admission) {
         let slot = &mut self.slots[admission.slot as usize];
-        slot.settings = Settings::new(&admission.sampling, self.vocab);
+        slot.settings = DrawSettings::new(&admission.sampling, self.vocab);
         slot.choice = admission.choice;
     }
 
@@ -79,7 +79,7 @@ impl Protocol {
         exchange: &mut Exchange,
         answers: &mut Vec<Answer>,
     ) -> Result<(), P::Error> {
-        self.survey(tasks, shard, exchange)?;
+        self.query_rows(tasks, shard, exchange)?;
         self.tally(tasks, shard, exchange)?;
         self.draw_above_cuts(shard, exchange)?;
         for (task, Row { pick, report, .. }) in tasks.iter().zip(self.rows.drain(..)) {
@@ -92,28 +92,33 @@ impl Protocol {
         Ok(())
     }
 
-    fn survey<P: Passes>(&mut self, tasks: &[Task], shard: &mut P, exchange: &mut Exchange) -> Result<(), P::Error> {
-        self.surveys.clear();
+    fn query_rows<P: Passes>(
+        &mut self,
+        tasks: &[Task],
+        shard: &mut P,
+        exchange: &mut Exchange,
+    ) -> Result<(), P::Error> {
+        self.row_queries.clear();
         for (row, &task) in tasks.iter().enumerate() {
-            let (goal, top) = match (task, self.lottery(task)) {
-                (Task::Draw { top, .. }, Some((lottery, settings))) if !settings.cuts() => (Goal::Draw(lottery), top),
+            let (goal, top) = match (task, self.gumbel(task)) {
+                (Task::Draw { top, .. }, Some((gumbel, settings))) if !settings.cuts() => (Goal::Draw(gumbel), top),
                 (Task::Draw { top, .. }, _) => (Goal::Best, top),
                 (Task::Score { token, top }, _) => (Goal::Known(token), Some(top)),
                 (Task::List { top }, _) => (Goal::Best, Some(top)),
             };
             let top = top.map(|top| (top as usize).min(MAX_TOP).min(self.vocab));
-            self.surveys.push(Survey { row, goal, top });
+            self.row_queries.push(RowQuery { row, goal, top });
         }
         self.rows.clear();
-        for (survey, replies) in exchange.survey(&self.surveys, shard)? {
+        for (query, replies) in exchange.query_rows(&self.row_queries, shard)? {
             let pick = best_pick(replies.clone());
-            let draw = self.lottery(tasks[survey.row]);
+            let draw = self.gumbel(tasks[query.row]);
             // A row that is all masked has nothing to cut, and keeps its first token.
             let pending = draw.filter(|(_, settings)| settings.cuts() && pick.score.is_finite());
-            let pending = pending.map(|(lottery, settings)| {
-                (lottery, Cut::new(&settings, Softmax { peak: pick.score as f32, scale: lottery.scale }))
+            let pending = pending.map(|(gumbel, settings)| {
+                (gumbel, Cut::new(&settings, Softmax { peak: pick.score as f32, scale: gumbel.scale }))
             });
-            self.rows.push(Row { pick, report: survey.top.map(|top| merge_reports(replies, top)), pending });
+            self.rows.push(Row { pick, report: query.top.map(|top| merge_reports(replies, top)), pending });
         }
         Ok(())
     }
@@ -137,23 +142,23 @@ impl Protocol {
     }
 
     fn draw_above_cuts<P: Passes>(&mut self, shard: &mut P, exchange: &mut Exchange) -> Result<(), P::Error> {
-        self.surveys.clear();
-        self.surveys.extend(self.rows.iter().enumerate().filter_map(|(row, state)| {
-            let (lottery, cut) = state.pending?;
-            Some(Survey { row, goal: Goal::Draw(Lottery { floor: cut.floor(), ..lottery }), top: None })
+        self.row_queries.clear();
+        self.row_queries.extend(self.rows.iter().enumerate().filter_map(|(row, state)| {
+            let (gumbel, cut) = state.pending?;
+            Some(RowQuery { row, goal: Goal::Draw(GumbelDraw { floor: cut.floor(), ..gumbel }), top: None })
         }));
-        for (survey, replies) in exchange.survey(&self.surveys, shard)? {
-            self.rows[survey.row].pick = best_pick(replies);
+        for (query, replies) in exchange.query_rows(&self.row_queries, shard)? {
+            self.rows[query.row].pick = best_pick(replies);
         }
         Ok(())
     }
 
     /// A draw among all unmasked tokens, unless the task is no draw or a greedy one.
-    fn lottery(&self, task: Task) -> Option<(Lottery, Settings)> {
+    fn gumbel(&self, task: Task) -> Option<(GumbelDraw, DrawSettings)> {
         let Task::Draw { slot, position, .. } = task else { return None };
         let Slot { settings, choice, .. } = self.slots[slot as usize];
         let scale = settings.scale?;
-        Some((Lottery { noise: Noise::new(settings.seed, choice, position), scale, floor: key(f32::MIN) }, settings))
+        Some((GumbelDraw { noise: Noise::new(settings.seed, choice, position), scale, floor: key(f32::MIN) }, settings))
     }
 }
 
@@ -176,29 +181,29 @@ impl Row {
 }
 
 impl Exchange<'_> {
-    pub fn words(shape: &Shape) -> usize {
-        shape.rows * BINS.max((1 + shape.ranks) * Survey::words_for(Some(MAX_TOP)))
+    pub fn words(shape: &SamplerShape) -> usize {
+        shape.rows * BINS.max((1 + shape.ranks) * RowQuery::words_for(Some(MAX_TOP)))
     }
 
-    /// Each survey, with the replies of all ranks in rank order.
-    fn survey<'a, P: Passes>(
+    /// Each query, with the replies of all ranks in rank order.
+    fn query_rows<'a, P: Passes>(
         &'a mut self,
-        surveys: &'a [Survey],
+        row_queries: &'a [RowQuery],
         shard: &'a mut P,
-    ) -> Result<impl Iterator<Item = (&'a Survey, impl Iterator<Item = &'a [u64]> + Clone)>, P::Error> {
-        let words = surveys.iter().map(Query::words).sum();
+    ) -> Result<impl Iterator<Item = (&'a RowQuery, impl Iterator<Item = &'a [u64]> + Clone)>, P::Error> {
+        let words = row_queries.iter().map(Query::words).sum();
         self.count_round(words);
         let (mine, rest) = self.buffer.split_at_mut(words);
         let all = &mut rest[..words * self.collective.ranks()];
         if words > 0 {
-            shard.survey(surveys, mine)?;
+            shard.query_rows(row_queries, mine)?;
             self.collective.all_gather(cast_slice(mine), cast_slice_mut(all), size_of_val(mine))?;
         }
         let (all, mut end) = (&*all, 0);
-        Ok(surveys.iter().map(move |survey| {
+        Ok(row_queries.iter().map(move |query| {
             let start = end;
-            end += survey.words();
-            (survey, all.chunks_exact(words).map(move |replies| &replies[start..end]))
+            end += query.words();
+            (query, all.chunks_exact(words).map(move |replies| &replies[start..end]))
         }))
     }
 
@@ -225,10 +230,10 @@ fn best_pick<'a>(replies: impl Iterator<Item = &'a [u64]>) -> Pick {
 /// The token's own logprob and rank are left for later.
 fn merge_reports<'a>(replies: impl Iterator<Item = &'a [u64]>, top: usize) -> (Norm, Logprobs) {
     let mut norm = Norm::EMPTY;
-    let best = &mut [Entry::default(); MAX_TOP][..top];
+    let best = &mut [TopToken::default(); MAX_TOP][..top];
     for report in replies.map(|reply| &reply[Pick::WORDS..]) {
         norm = norm.merge(cast(report[0]));
-        cast_slice::<_, Entry>(&report[1..]).iter().for_each(|entry| entry.enter(best));
+        cast_slice::<_, TopToken>(&report[1..]).iter().for_each(|entry| entry.enter(best));
     }
     let top = best.iter().map(|entry| Candidate { token: entry.token(), logprob: norm.logprob(entry.logit()) });
     (norm, Logprobs { top: top.collect(), ..Logprobs::default() })

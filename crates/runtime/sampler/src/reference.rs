@@ -9,14 +9,14 @@ use plimsoll_request::{Candidate, Logprobs, Sampling};
 
 use crate::math::{Softmax, clean, key};
 use crate::noise::Noise;
-use crate::passes::Entry;
-use crate::settings::{Settings, nucleus_mass};
+use crate::passes::TopToken;
+use crate::settings::{DrawSettings, nucleus_mass};
 
 /// The token that follows `prompt` and `output`.
 pub fn draw(logits: &[f32], sampling: &Sampling, choice: u32, prompt: &[u32], output: &[u32]) -> u32 {
     let logits = adjust(logits, sampling, prompt, output);
     let kept = kept(&logits, sampling);
-    let Some(scale) = Settings::new(sampling, logits.len()).scale else { return kept[0] };
+    let Some(scale) = DrawSettings::new(sampling, logits.len()).scale else { return kept[0] };
     let noise = Noise::new(sampling.seed, choice, (prompt.len() + output.len()) as u32);
     let score = |token: u32| f64::from(clean(logits[token as usize])) * f64::from(scale) + noise.gumbel(token);
     let scored = kept.into_iter().map(|token| (score(token), token));
@@ -25,12 +25,12 @@ pub fn draw(logits: &[f32], sampling: &Sampling, choice: u32, prompt: &[u32], ou
 
 /// The tokens that temperature, min-p, top-k and top-p leave, likeliest first. There is at least one.
 pub fn kept(logits: &[f32], sampling: &Sampling) -> Vec<u32> {
-    let settings = Settings::new(sampling, logits.len());
+    let settings = DrawSettings::new(sampling, logits.len());
     let mut sorted = sort(logits);
     let peak = sorted[0].logit();
     let Some(scale) = settings.scale.filter(|_| peak.is_finite()) else { return vec![sorted[0].token()] };
     let softmax = Softmax { peak, scale };
-    let cut = |sorted: &mut Vec<Entry>, floor| sorted.truncate(sorted.partition_point(|entry| entry.key() >= floor));
+    let cut = |sorted: &mut Vec<TopToken>, floor| sorted.truncate(sorted.partition_point(|entry| entry.key() >= floor));
     cut(&mut sorted, settings.floor(softmax));
     if let Some(&last) = settings.top_k.and_then(|top_k| sorted.get(top_k as usize - 1)) {
         cut(&mut sorted, last.key());
@@ -45,7 +45,7 @@ pub fn kept(logits: &[f32], sampling: &Sampling) -> Vec<u32> {
         let last = sorted[short.count()];
         cut(&mut sorted, last.key());
     }
-    sorted.into_iter().map(Entry::token).collect()
+    sorted.into_iter().map(TopToken::token).collect()
 }
 
 /// The raw distribution at `token`, with its rank, worked out in double precision.
@@ -55,7 +55,7 @@ pub fn logprobs(logits: &[f32], token: u32, top: usize) -> Logprobs {
     let sum: f64 = sorted.iter().map(|entry| (f64::from(entry.logit()) - peak).exp()).sum();
     let logprob = |logit: f32| ((f64::from(logit) - peak - sum.max(1.0).ln()) as f32).max(f32::MIN);
     let own = clean(logits[token as usize]);
-    let candidate = |entry: &Entry| Candidate { token: entry.token(), logprob: logprob(entry.logit()) };
+    let candidate = |entry: &TopToken| Candidate { token: entry.token(), logprob: logprob(entry.logit()) };
     Logprobs {
         logprob: logprob(own),
         rank: 1 + sorted.partition_point(|entry| entry.key() > key(own)) as u32,
@@ -63,8 +63,8 @@ pub fn logprobs(logits: &[f32], token: u32, top: usize) -> Logprobs {
     }
 }
 
-fn sort(logits: &[f32]) -> Vec<Entry> {
-    let mut entries: Vec<_> = logits.iter().enumerate().map(|(at, &logit)| Entry::new(logit, at as u32)).collect();
+fn sort(logits: &[f32]) -> Vec<TopToken> {
+    let mut entries: Vec<_> = logits.iter().enumerate().map(|(at, &logit)| TopToken::new(logit, at as u32)).collect();
     entries.sort_unstable_by_key(|&entry| Reverse(entry));
     entries
 }

@@ -6,17 +6,17 @@ use bytemuck::{Pod, cast_slice_mut};
 use plimsoll_collective::{Collective, Error};
 use plimsoll_request::Mask;
 
-use crate::host::{Host, Isa, Rules, Seen, Tile};
+use crate::host::{HostPasses, Isa, Rules, Seen, Tile};
 use crate::protocol::{Exchange, Protocol};
-use crate::{Admission, Answer, Shape, Task, Traffic, Workers};
+use crate::{Admission, Answer, SamplerShape, Task, Traffic, Workers};
 
 /// The size of a rank's workspace. Only the parts that requests need are ever touched.
-pub fn workspace_bytes(shape: &Shape) -> usize {
+pub fn workspace_bytes(shape: &SamplerShape) -> usize {
     Workspace::sizes_bytes(shape).iter().map(|bytes| bytes.next_multiple_of(ALIGN_BYTES)).sum()
 }
 
 /// What a [`Sampler`] keeps on the heap. The `top` lists of its answers are the caller's to count.
-pub fn heap_bytes(shape: &Shape) -> usize {
+pub fn heap_bytes(shape: &SamplerShape) -> usize {
     Protocol::heap_bytes(shape)
 }
 
@@ -24,14 +24,14 @@ pub fn heap_bytes(shape: &Shape) -> usize {
 ///
 /// `workspace` is the same [`workspace_bytes`] bytes in every call, aligned to 64.
 pub struct Sampler {
-    shape: Shape,
+    shape: SamplerShape,
     tokens: Range<u32>,
     isa: Isa,
     protocol: Protocol,
 }
 
 impl Sampler {
-    pub fn new(shape: Shape, rank: usize) -> Self {
+    pub fn new(shape: SamplerShape, rank: usize) -> Self {
         Self { shape, tokens: shape.tokens(rank), isa: Isa::best(), protocol: Protocol::new(&shape) }
     }
 
@@ -74,7 +74,7 @@ impl Sampler {
         let mut workspace = Workspace::new(&self.shape, workspace);
         let Workspace { exchange, scratch, rules, seen, masks } = &mut workspace;
         let tile = Tile { logits, stride, tokens: self.tokens.clone(), tasks, rules, seen, masks };
-        let mut host = Host { tile, isa: self.isa, workers, threads: self.shape.threads, scratch };
+        let mut host = HostPasses { tile, isa: self.isa, workers, threads: self.shape.threads, scratch };
         let mut exchange = Exchange { collective, buffer: exchange, traffic: Traffic::default() };
         let earlier = answers.len();
         self.protocol.run(tasks, &mut host, &mut exchange, answers)?;
@@ -103,7 +103,7 @@ struct Workspace<'a> {
 }
 
 impl<'a> Workspace<'a> {
-    fn sizes_bytes(shape: &Shape) -> [usize; 5] {
+    fn sizes_bytes(shape: &SamplerShape) -> [usize; 5] {
         [
             Exchange::words(shape) * size_of::<u64>(),
             shape.threads * shape.width * size_of::<f32>(),
@@ -113,7 +113,7 @@ impl<'a> Workspace<'a> {
         ]
     }
 
-    fn new(shape: &Shape, mut bytes: &'a mut [u8]) -> Self {
+    fn new(shape: &SamplerShape, mut bytes: &'a mut [u8]) -> Self {
         fn take<'a, T: Pod>(bytes: &mut &'a mut [u8], size_bytes: usize) -> &'a mut [T] {
             let part = bytes.split_off_mut(..size_bytes.next_multiple_of(ALIGN_BYTES));
             cast_slice_mut(&mut part.expect("the workspace is under `workspace_bytes`")[..size_bytes])

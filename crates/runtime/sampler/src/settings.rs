@@ -11,7 +11,7 @@ const HOTTEST: f32 = 1e30;
 
 /// Each option is absent where it would change nothing.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
+pub struct DrawSettings {
     pub seed: u64,
     /// One over the temperature. Absent for a greedy draw.
     pub scale: Option<f32>,
@@ -20,7 +20,7 @@ pub struct Settings {
     pub top_p: Option<f32>,
 }
 
-impl Settings {
+impl DrawSettings {
     pub fn new(sampling: &Sampling, vocab: usize) -> Self {
         let &Sampling { seed, temperature, min_p, top_k, top_p, .. } = sampling;
         Self {

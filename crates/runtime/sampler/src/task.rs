@@ -11,7 +11,7 @@ pub const MAX_TOP: usize = 2 * limits::BEAM_WIDTH;
 
 /// All that a rank's sampler memory depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct SamplerShape {
     /// Real tokens over all ranks. Columns past them are padding, whatever they hold.
     pub vocab: usize,
     /// Columns on each rank: rank `r` has the tokens from `r * width` on.
@@ -25,7 +25,7 @@ pub struct Shape {
     pub threads: usize,
 }
 
-impl Shape {
+impl SamplerShape {
     /// A rank's share of the vocabulary, without padding.
     pub fn tokens(&self, rank: usize) -> Range<u32> {
         assert!(rank < self.ranks && self.vocab <= self.ranks * self.width, "rank {rank} of {self:?}");
@@ -75,6 +75,6 @@ pub struct Traffic {
 /// A rank's threads.
 pub trait Workers {
     /// Calls `job(index, thread)` once for each index below `count`, and returns when all are done. `thread` is below
-    /// [`Shape::threads`], and no two calls that overlap in time share it.
+    /// [`SamplerShape::threads`], and no two calls that overlap in time share it.
     fn for_each(&self, count: usize, job: &(dyn Fn(usize, usize) + Sync));
 }

@@ -4,7 +4,7 @@ mod group;
 
 use group::{Group, bell, fresh, shape};
 use plimsoll_request::{Sampling, limits};
-use plimsoll_sampler::{Admission, Shape, Task, Traffic, heap_bytes, workspace_bytes};
+use plimsoll_sampler::{Admission, SamplerShape, Task, Traffic, heap_bytes, workspace_bytes};
 
 const GREEDY: fn() -> Sampling = || Sampling { temperature: 0.0, ..Sampling::default() };
 
@@ -128,7 +128,7 @@ fn a_mask_limits_one_draw_as_allowed_tokens_would() {
 
 #[test]
 fn memory_is_mostly_the_penalties_history() {
-    let shape = Shape { threads: 2, ..shape(49_152, 1, 64) };
+    let shape = SamplerShape { threads: 2, ..shape(49_152, 1, 64) };
     assert!((6 << 20..8 << 20).contains(&workspace_bytes(&shape)), "{}", workspace_bytes(&shape));
     assert!(heap_bytes(&shape) < 32 << 10, "{}", heap_bytes(&shape));
 }

@@ -6,7 +6,7 @@ mod scenes;
 use fastrand::Rng;
 use group::{Group, shape};
 use plimsoll_request::Mask;
-use plimsoll_sampler::{Admission, Answer, Shape, Task};
+use plimsoll_sampler::{Admission, Answer, SamplerShape, Task};
 use scenes::{ROWS, Subject, one_of, simulate, vocab};
 
 #[test]
@@ -17,7 +17,7 @@ fn every_rank_count_agrees_with_the_reference() {
             let mut shape = shape(vocab(&mut rng), ranks, ROWS);
             // Rounding up leaves the last ranks of a small vocabulary nothing but padding.
             shape.width = shape.width.next_multiple_of(one_of(&mut rng, [1, 16]));
-            simulate(&mut rng, shape, &format!("seed {seed}, {ranks} ranks"), &mut Host::new(shape, true));
+            simulate(&mut rng, shape, &format!("seed {seed}, {ranks} ranks"), &mut HostPasses::new(shape, true));
         }
     }
 }
@@ -27,8 +27,8 @@ fn threads_and_batch_mates_change_no_bit() {
     for seed in 1000..1030 {
         let run = |threads, batched| {
             let mut rng = Rng::with_seed(seed);
-            let shape = Shape { threads, ..shape(vocab(&mut rng), 2, ROWS) };
-            simulate(&mut rng, shape, &format!("seed {seed}, {threads} threads"), &mut Host::new(shape, batched))
+            let shape = SamplerShape { threads, ..shape(vocab(&mut rng), 2, ROWS) };
+            simulate(&mut rng, shape, &format!("seed {seed}, {threads} threads"), &mut HostPasses::new(shape, batched))
         };
         assert!(run(3, true) == run(1, false), "seed {seed}");
     }
@@ -38,23 +38,23 @@ fn threads_and_batch_mates_change_no_bit() {
 fn a_real_vocabulary_agrees_with_the_reference() {
     for (seed, ranks) in [(2000, 1), (2001, 5)] {
         let shape = shape(49_152, ranks, ROWS);
-        simulate(&mut Rng::with_seed(seed), shape, &format!("seed {seed}"), &mut Host::new(shape, true));
+        simulate(&mut Rng::with_seed(seed), shape, &format!("seed {seed}"), &mut HostPasses::new(shape, true));
     }
 }
 
-struct Host {
+struct HostPasses {
     group: Group,
     /// Otherwise each row is sampled alone.
     batched: bool,
 }
 
-impl Host {
-    fn new(shape: Shape, batched: bool) -> Self {
+impl HostPasses {
+    fn new(shape: SamplerShape, batched: bool) -> Self {
         Self { group: Group::new(shape), batched }
     }
 }
 
-impl Subject for Host {
+impl Subject for HostPasses {
     fn admit(&mut self, admission: &Admission) {
         self.group.admit(admission);
     }

@@ -3,165 +3,167 @@
 use std::hash::{BuildHasher, RandomState};
 
 use crate::config::BLOCK;
-use crate::pool::{Key, Pool};
-use crate::{BLOCK_TOKENS, Config, GroupKind, NO_PAGE, PageCopy, Sequence};
+use crate::pool::{BlockPool, PrefixHash};
+use crate::{BLOCK_TOKENS, BlockCopy, Config, GroupKind, NO_BLOCK, Sequence};
 
 /// The least distance between a sequence's saved states, apart from the one at the end of its prompt.
 const STATE_INTERVAL_TOKENS: u32 = 256;
 
-pub(crate) struct Cache {
-    pub pool: Pool,
+pub(crate) struct KvCacheManager {
+    pub pool: BlockPool,
     pub config: Config,
-    /// Between saved states. A large one waits until the blocks since the last have taken as many pages as it will.
+    /// Between saved states. A large one waits until the tokens since the last have taken as many blocks as it will.
     state_interval: u32,
     secret: RandomState,
     /// Scratch for a lookup: the key after each block.
-    keys: Vec<Key>,
+    keys: Vec<PrefixHash>,
 }
 
-/// The pages of one running sequence.
+/// The blocks of one running sequence.
 #[derive(Clone, Default)]
-pub(crate) struct Lease {
+pub(crate) struct Allocation {
     /// One for each group.
     pub tables: Vec<Vec<u32>>,
     /// Positions that the steps scheduled so far have covered.
     pub computed: u32,
     /// Whole blocks that have been offered to the prefix cache, and the key of them all.
     keyed_blocks: u32,
-    key: Key,
+    key: PrefixHash,
     state_saved_at: u32,
 }
 
-impl Lease {
-    pub fn pages(&self) -> impl Iterator<Item = u32> + Clone {
-        self.tables.iter().flatten().copied().filter(|&page| page != NO_PAGE)
+impl Allocation {
+    pub fn blocks(&self) -> impl Iterator<Item = u32> + Clone {
+        self.tables.iter().flatten().copied().filter(|&block| block != NO_BLOCK)
     }
 }
 
-impl Cache {
+impl KvCacheManager {
     pub fn new(config: Config) -> Self {
         let keys = Vec::with_capacity((config.max_model_len / BLOCK) as usize);
-        let state_pages = config.groups.iter().filter(|&&kind| kind == GroupKind::State).count() as u32;
-        let state_interval = STATE_INTERVAL_TOKENS.max(state_pages * BLOCK);
-        Self { pool: Pool::new(config.pages), config, state_interval, secret: RandomState::new(), keys }
+        let state_blocks = config.groups.iter().filter(|&&kind| kind == GroupKind::State).count() as u32;
+        let state_interval = STATE_INTERVAL_TOKENS.max(state_blocks * BLOCK);
+        Self { pool: BlockPool::new(config.blocks), config, state_interval, secret: RandomState::new(), keys }
     }
 
     /// Takes hold of the longest prefix that the sequence can start from.
-    pub fn lease(&mut self, sequence: &Sequence) -> Lease {
+    pub fn longest_prefix(&mut self, sequence: &Sequence) -> Allocation {
         let blocks = if self.config.prefix_caching { self.longest_hit(sequence) } else { 0 };
         let (keys, computed) = (&self.keys[..blocks as usize], blocks * BLOCK);
         let mut tables = Vec::with_capacity(self.config.groups.len());
         for (group, &kind) in self.config.groups.iter().enumerate() {
             let mut table = Vec::with_capacity(kind.table_len(sequence.final_len()) as usize);
-            table.resize(kind.first_live_block(computed) as usize, NO_PAGE);
+            table.resize(kind.first_live_block(computed) as usize, NO_BLOCK);
             let first = if kind == GroupKind::State { keys.len().saturating_sub(1) } else { table.len() };
             for key in &keys[first..] {
-                let page = self.pool.find(key.in_group(group)).expect("the hit has this page");
-                self.pool.hold(page);
-                table.push(page);
+                let block = self.pool.find(key.in_group(group)).expect("the hit has this block");
+                self.pool.hold(block);
+                table.push(block);
             }
             tables.push(table);
         }
         let key = keys.last().copied().unwrap_or_default();
-        Lease { tables, computed, keyed_blocks: blocks, key, state_saved_at: computed }
+        Allocation { tables, computed, keyed_blocks: blocks, key, state_saved_at: computed }
     }
 
-    pub fn share(&mut self, lease: &Lease) -> Lease {
-        let mut twin = lease.clone();
-        for (table, original) in twin.tables.iter_mut().zip(&lease.tables) {
+    pub fn share(&mut self, allocation: &Allocation) -> Allocation {
+        let mut twin = allocation.clone();
+        for (table, original) in twin.tables.iter_mut().zip(&allocation.tables) {
             table.reserve_exact(original.capacity() - original.len());
-            table.iter().filter(|&&page| page != NO_PAGE).for_each(|&page| self.pool.hold(page));
+            table.iter().filter(|&&block| block != NO_BLOCK).for_each(|&block| self.pool.hold(block));
         }
         twin
     }
 
     /// Tails go first in every group, so that they are evicted before the blocks that they depend on.
-    pub fn release(&mut self, mut lease: Lease) {
-        for _ in 0..lease.tables.iter().map(Vec::len).max().unwrap_or(0) {
-            let tails = lease.tables.iter_mut().filter_map(Vec::pop);
-            tails.filter(|&page| page != NO_PAGE).for_each(|page| self.pool.release(page));
+    pub fn release(&mut self, mut allocation: Allocation) {
+        for _ in 0..allocation.tables.iter().map(Vec::len).max().unwrap_or(0) {
+            let tails = allocation.tables.iter_mut().filter_map(Vec::pop);
+            tails.filter(|&block| block != NO_BLOCK).for_each(|block| self.pool.release(block));
         }
     }
 
     /// Where the next chunk of at most `tokens` should end. A state can only be saved between chunks.
-    pub fn chunk_end(&self, lease: &Lease, sequence: &Sequence, tokens: u32) -> u32 {
-        let end = sequence.runnable_len().min(lease.computed.saturating_add(tokens));
+    pub fn chunk_end(&self, allocation: &Allocation, sequence: &Sequence, tokens: u32) -> u32 {
+        let end = sequence.runnable_len().min(allocation.computed.saturating_add(tokens));
         if !self.saves_states() {
             return end;
         }
         let (prompt_end, aligned) = (sequence.shareable_prompt_len(), end / BLOCK * BLOCK);
-        if (lease.computed + 1..=end).contains(&prompt_end) {
+        if (allocation.computed + 1..=end).contains(&prompt_end) {
             prompt_end
-        } else if end < sequence.runnable_len() && aligned >= lease.state_saved_at + self.state_interval {
-            if aligned > lease.computed { aligned } else { end }
+        } else if end < sequence.runnable_len() && aligned >= allocation.state_saved_at + self.state_interval {
+            if aligned > allocation.computed { aligned } else { end }
         } else {
             end
         }
     }
 
-    /// The pages that a lease has yet to take from the pool on its way to `end`.
-    pub fn pages_needed(&self, lease: &Lease, end: u32) -> u32 {
-        if end == lease.computed {
+    /// The blocks that an allocation has yet to take from the pool on its way to `end`.
+    pub fn blocks_needed(&self, allocation: &Allocation, end: u32) -> u32 {
+        if end == allocation.computed {
             return 0;
         }
         let Config { max_model_len, max_num_batched_tokens, .. } = self.config;
         let needed = |(&kind, table): (&GroupKind, &Vec<u32>)| {
-            let most =
-                kind.first_live_block(lease.computed) + kind.pages_per_sequence(max_model_len, max_num_batched_tokens);
-            let copied =
-                rewrites_tail(kind, lease.computed) && table.last().is_some_and(|&page| self.pool.is_shared(page));
+            let most = kind.first_live_block(allocation.computed)
+                + kind.blocks_per_sequence(max_model_len, max_num_batched_tokens);
+            let copied = rewrites_tail(kind, allocation.computed)
+                && table.last().is_some_and(|&block| self.pool.is_shared(block));
             kind.table_len(end).min(most) - table.len() as u32 + u32::from(copied)
         };
-        self.config.groups.iter().zip(&lease.tables).map(needed).sum()
+        self.config.groups.iter().zip(&allocation.tables).map(needed).sum()
     }
 
-    /// Gives a lease pages of its own for the positions up to `end`. The pool has [`Self::pages_needed`] available.
-    pub fn extend(&mut self, lease: &mut Lease, end: u32, copies: &mut Vec<PageCopy>) {
-        for (&kind, table) in self.config.groups.iter().zip(&mut lease.tables) {
-            if let Some(tail) = table.last_mut().filter(|_| rewrites_tail(kind, lease.computed))
+    /// Gives an allocation its own blocks up to position `end`. The pool has [`Self::blocks_needed`] available.
+    pub fn extend(&mut self, allocation: &mut Allocation, end: u32, copies: &mut Vec<BlockCopy>) {
+        for (&kind, table) in self.config.groups.iter().zip(&mut allocation.tables) {
+            if let Some(tail) = table.last_mut().filter(|_| rewrites_tail(kind, allocation.computed))
                 && (self.pool.is_shared(*tail) || self.pool.is_published(*tail))
             {
-                // Releasing first makes saving a state free: a full pool hands the same page back, no longer saved.
+                // Releasing first makes saving a state free: a full pool hands the same block back, no longer saved.
                 let from = *tail;
                 self.pool.release(from);
                 *tail = self.pool.allocate();
                 if *tail != from {
-                    copies.push(PageCopy { from, to: *tail });
+                    copies.push(BlockCopy { from, to: *tail });
                 }
             }
             table.resize_with(kind.table_len(end) as usize, || self.pool.allocate());
         }
-        lease.computed = end;
+        allocation.computed = end;
     }
 
     /// Offers the blocks that are both scheduled and known to the prefix cache.
-    pub fn publish_blocks(&mut self, lease: &mut Lease, sequence: &Sequence) {
-        while self.config.prefix_caching && lease.keyed_blocks < lease.computed.min(sequence.known_len()) / BLOCK {
-            lease.key = self.next_key(lease.key, sequence, lease.keyed_blocks);
-            for (group, table) in lease.tables.iter().enumerate() {
+    pub fn publish_blocks(&mut self, allocation: &mut Allocation, sequence: &Sequence) {
+        while self.config.prefix_caching
+            && allocation.keyed_blocks < allocation.computed.min(sequence.known_len()) / BLOCK
+        {
+            allocation.key = self.next_key(allocation.key, sequence, allocation.keyed_blocks);
+            for (group, table) in allocation.tables.iter().enumerate() {
                 if self.config.groups[group] != GroupKind::State {
-                    self.pool.publish(table[lease.keyed_blocks as usize], lease.key.in_group(group));
+                    self.pool.publish(table[allocation.keyed_blocks as usize], allocation.key.in_group(group));
                 }
             }
-            lease.keyed_blocks += 1;
+            allocation.keyed_blocks += 1;
         }
     }
 
     /// Between steps: gives back what has slid out of sight, and saves states. Unlike a block, a state cannot be
     /// published in the step that computes it, since copies are made first.
-    pub fn settle(&mut self, lease: &mut Lease, sequence: &Sequence) {
-        debug_assert!(lease.computed <= sequence.known_len(), "at most one step is in flight");
-        let due = lease.computed == sequence.shareable_prompt_len()
-            || lease.computed >= lease.state_saved_at + self.state_interval;
-        let saves = self.config.prefix_caching && due && lease.computed.is_multiple_of(BLOCK);
-        for (group, (&kind, table)) in self.config.groups.iter().zip(&mut lease.tables).enumerate() {
+    pub fn settle(&mut self, allocation: &mut Allocation, sequence: &Sequence) {
+        debug_assert!(allocation.computed <= sequence.known_len(), "at most one step is in flight");
+        let due = allocation.computed == sequence.shareable_prompt_len()
+            || allocation.computed >= allocation.state_saved_at + self.state_interval;
+        let saves = self.config.prefix_caching && due && allocation.computed.is_multiple_of(BLOCK);
+        for (group, (&kind, table)) in self.config.groups.iter().zip(&mut allocation.tables).enumerate() {
             if kind == GroupKind::State && saves {
-                self.pool.publish(table[0], lease.key.in_group(group));
-                lease.state_saved_at = lease.computed;
+                self.pool.publish(table[0], allocation.key.in_group(group));
+                allocation.state_saved_at = allocation.computed;
             }
-            let behind = table[..kind.first_live_block(lease.computed) as usize].iter_mut().rev();
-            for page in behind.take_while(|page| **page != NO_PAGE) {
-                self.pool.release(std::mem::replace(page, NO_PAGE));
+            let behind = table[..kind.first_live_block(allocation.computed) as usize].iter_mut().rev();
+            for block in behind.take_while(|block| **block != NO_BLOCK) {
+                self.pool.release(std::mem::replace(block, NO_BLOCK));
             }
         }
     }
@@ -169,7 +171,7 @@ impl Cache {
     /// In blocks. It leaves their keys in `self.keys`.
     fn longest_hit(&mut self, sequence: &Sequence) -> u32 {
         self.keys.clear();
-        let (mut longest, mut key) = (0, Key::default());
+        let (mut longest, mut key) = (0, PrefixHash::default());
         // From this position on, no window reaches back to a missing block.
         let mut windows_whole_from = 0;
         for block in 0..sequence.skippable_len() / BLOCK {
@@ -194,10 +196,10 @@ impl Cache {
         longest
     }
 
-    fn next_key(&self, before: Key, sequence: &Sequence, block: u32) -> Key {
+    fn next_key(&self, before: PrefixHash, sequence: &Sequence, block: u32) -> PrefixHash {
         let tokens: [u32; BLOCK_TOKENS] =
             std::array::from_fn(|index| sequence.token(block * BLOCK + index as u32).expect("the block is known"));
-        Key([0u8, 1].map(|half| self.secret.hash_one((half, before, tokens, sequence.salt))))
+        PrefixHash([0u8, 1].map(|half| self.secret.hash_one((half, before, tokens, sequence.salt))))
     }
 
     fn saves_states(&self) -> bool {
@@ -205,7 +207,7 @@ impl Cache {
     }
 }
 
-/// Whether a chunk at `position` writes to the last page that its table already has.
+/// Whether a chunk at `position` writes to the last block that its table already has.
 fn rewrites_tail(kind: GroupKind, position: u32) -> bool {
     kind == GroupKind::State || !position.is_multiple_of(BLOCK)
 }

@@ -2,11 +2,11 @@
 
 use crate::{BLOCK_TOKENS, GroupKind};
 
-/// Every count is above zero, and `pages` is at least [`Config::pages_per_sequence`].
+/// Every count is above zero, and `blocks` is at least [`Config::blocks_per_sequence`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub groups: Vec<GroupKind>,
-    pub pages: u32,
+    pub blocks: u32,
     pub max_num_seqs: u32,
     /// It may be below `max_num_seqs`.
     pub max_num_batched_tokens: u32,
@@ -16,8 +16,8 @@ pub struct Config {
 
 impl Config {
     /// The smallest pool that serves any request.
-    pub fn pages_per_sequence(&self) -> u32 {
-        self.groups.iter().map(|kind| kind.pages_per_sequence(self.max_model_len, self.max_num_batched_tokens)).sum()
+    pub fn blocks_per_sequence(&self) -> u32 {
+        self.groups.iter().map(|kind| kind.blocks_per_sequence(self.max_model_len, self.max_num_batched_tokens)).sum()
     }
 
     /// The most chunks in a step.
@@ -27,9 +27,9 @@ impl Config {
 }
 
 impl GroupKind {
-    /// The most pages that one sequence has a use for at once. A pool of their sum over the groups serves any
+    /// The most blocks that one sequence has a use for at once. A pool of their sum over the groups serves any
     /// request alone.
-    pub fn pages_per_sequence(self, max_model_len: u32, max_num_batched_tokens: u32) -> u32 {
+    pub fn blocks_per_sequence(self, max_model_len: u32, max_num_batched_tokens: u32) -> u32 {
         match self {
             Self::Full => blocks(max_model_len),
             // A chunk and the window before it may start on the last position of a block.

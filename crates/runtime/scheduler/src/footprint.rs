@@ -1,9 +1,9 @@
 //! The memory that follows from a scheduler's limits.
 
-use crate::pool::{Key, Pool};
+use crate::pool::{BlockPool, PrefixHash};
 use crate::scheduler::Running;
 use crate::shares::Share;
-use crate::{Chunk, Config, GroupKind, Input, PageCopy, Work};
+use crate::{BlockCopy, Chunk, Config, GroupKind, Input, Work};
 
 /// What an allocator adds to each allocation, for its header and alignment.
 pub const ALLOCATION_BYTES: u64 = 24;
@@ -11,15 +11,15 @@ pub const ALLOCATION_BYTES: u64 = 24;
 impl Config {
     /// The most heap that a scheduler takes, apart from its [`crate::Sequence`]s and the steps that it has given out.
     pub fn books_bytes(&self) -> u64 {
-        let keys = u64::from(GroupKind::Full.table_len(self.max_model_len)) * size_of::<Key>() as u64;
+        let keys = u64::from(GroupKind::Full.table_len(self.max_model_len)) * size_of::<PrefixHash>() as u64;
         let lists = (self.groups.len() as u64 + 1) * (size_of::<Vec<u32>>() as u64 + ALLOCATION_BYTES);
         let slot = (size_of::<Running>() + size_of::<Share>() + size_of::<u32>()) as u64 + lists + self.tables_bytes();
-        u64::from(self.pages) * Pool::PAGE_BYTES + keys + u64::from(self.max_num_seqs) * slot
+        u64::from(self.blocks) * BlockPool::BLOCK_BYTES + keys + u64::from(self.max_num_seqs) * slot
     }
 
     /// The most heap that one [`crate::Scheduled`] takes.
     pub fn step_bytes(&self) -> u64 {
-        let group = size_of::<PageCopy>() + size_of::<u32>();
+        let group = size_of::<BlockCopy>() + size_of::<u32>();
         let chunk = (size_of::<Chunk>() + size_of::<Work>() + self.groups.len() * group) as u64 + self.tables_bytes();
         u64::from(self.max_chunks()) * chunk + u64::from(self.max_num_batched_tokens) * size_of::<Input>() as u64
     }

@@ -1,4 +1,4 @@
-//! From sequences to steps: pages, the prefix cache and preemption. Integers in, integers out: no tensors, threads
+//! From sequences to steps: blocks, the prefix cache and preemption. Integers in, integers out: no tensors, threads
 //! or clocks.
 
 mod cache;
@@ -16,4 +16,4 @@ pub use footprint::ALLOCATION_BYTES;
 pub use pool::Census;
 pub use scheduler::{Scheduled, Scheduler, Work};
 pub use sequence::{Sequence, SequenceId};
-pub use step::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_PAGE, PageCopy, Step};
+pub use step::{BLOCK_TOKENS, BlockCopy, Chunk, GroupKind, Input, NO_BLOCK, Step};

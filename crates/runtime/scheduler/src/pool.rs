@@ -1,8 +1,8 @@
-//! Who holds each page, and which prefix it can be found by.
+//! Who holds each block, and which prefix it can be found by.
 
-use crate::NO_PAGE;
+use crate::NO_BLOCK;
 
-/// Each page is in exactly one of these states.
+/// Each block is in exactly one of these states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Census {
     /// Holding nothing of use, or never touched.
@@ -13,12 +13,12 @@ pub struct Census {
     pub cached: u32,
 }
 
-/// The lists and the hash table are threaded through the pages' own records, so that the pool's size is exactly
-/// linear in its pages and nothing is allocated after the start.
-pub(crate) struct Pool {
+/// The lists and the hash table are threaded through the blocks' own records, so that the pool's size is exactly
+/// linear in its blocks and nothing is allocated after the start.
+pub(crate) struct BlockPool {
     /// Those that have ever been handed out.
-    pages: Vec<Page>,
-    /// One for each page of the pool: the first published page whose key falls here.
+    blocks: Vec<Block>,
+    /// One for each block of the pool: the first published block whose key falls here.
     buckets: Vec<u32>,
     last_freed: u32,
     oldest_cached: u32,
@@ -27,21 +27,21 @@ pub(crate) struct Pool {
 }
 
 #[derive(Clone, Copy)]
-struct Page {
-    key: Option<Key>,
+struct Block {
+    key: Option<PrefixHash>,
     holders: u32,
-    /// Neighbours among the cached pages. `older` links the freed ones too.
+    /// Neighbours among the cached blocks. `older` links the freed ones too.
     older: u32,
     newer: u32,
     next_in_bucket: u32,
 }
 
 /// Names a prefix by 128 bits of a keyed hash. Its key is random and never leaves the process, so that nobody can
-/// compose a prompt that lands on another's pages.
+/// compose a prompt that lands on another's blocks.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Key(pub [u64; 2]);
+pub(crate) struct PrefixHash(pub [u64; 2]);
 
-impl Key {
+impl PrefixHash {
     fn bucket(self, buckets: usize) -> usize {
         (self.0[0] % buckets as u64) as usize
     }
@@ -51,17 +51,17 @@ impl Key {
     }
 }
 
-impl Pool {
-    pub const PAGE_BYTES: u64 = (size_of::<Page>() + size_of::<u32>()) as u64;
+impl BlockPool {
+    pub const BLOCK_BYTES: u64 = (size_of::<Block>() + size_of::<u32>()) as u64;
 
-    pub fn new(pages: u32) -> Self {
+    pub fn new(blocks: u32) -> Self {
         Self {
-            pages: Vec::with_capacity(pages as usize),
-            buckets: vec![NO_PAGE; pages as usize],
-            last_freed: NO_PAGE,
-            oldest_cached: NO_PAGE,
-            newest_cached: NO_PAGE,
-            census: Census { free: pages, held: 0, cached: 0 },
+            blocks: Vec::with_capacity(blocks as usize),
+            buckets: vec![NO_BLOCK; blocks as usize],
+            last_freed: NO_BLOCK,
+            oldest_cached: NO_BLOCK,
+            newest_cached: NO_BLOCK,
+            census: Census { free: blocks, held: 0, cached: 0 },
         }
     }
 
@@ -73,38 +73,38 @@ impl Pool {
         self.census.free + self.census.cached
     }
 
-    /// A freed page, else the first fresh one, else the cached one that has gone unused the longest.
+    /// A freed block, else the first fresh one, else the cached one that has gone unused the longest.
     pub fn allocate(&mut self) -> u32 {
         if self.census.free == 0 {
-            let page = self.oldest_cached;
-            self.hold(page);
-            self.unpublish(page);
-            return page;
+            let block = self.oldest_cached;
+            self.hold(block);
+            self.unpublish(block);
+            return block;
         }
-        let page = match self.last_freed {
-            NO_PAGE => {
-                self.pages.push(Page {
+        let block = match self.last_freed {
+            NO_BLOCK => {
+                self.blocks.push(Block {
                     key: None,
                     holders: 0,
-                    older: NO_PAGE,
-                    newer: NO_PAGE,
-                    next_in_bucket: NO_PAGE,
+                    older: NO_BLOCK,
+                    newer: NO_BLOCK,
+                    next_in_bucket: NO_BLOCK,
                 });
-                self.pages.len() as u32 - 1
+                self.blocks.len() as u32 - 1
             }
             freed => freed,
         };
-        self.last_freed = self.page(page).older;
-        self.page(page).holders = 1;
+        self.last_freed = self.block(block).older;
+        self.block(block).holders = 1;
         self.census.free -= 1;
         self.census.held += 1;
-        page
+        block
     }
 
-    /// Adds a holder to a page that is held or cached.
-    pub fn hold(&mut self, page: u32) {
-        let Page { holders, older, newer, .. } = *self.page(page);
-        self.page(page).holders += 1;
+    /// Adds a holder to a block that is held or cached.
+    pub fn hold(&mut self, block: u32) {
+        let Block { holders, older, newer, .. } = *self.block(block);
+        self.block(block).holders += 1;
         if holders == 0 {
             self.link_cached(older, newer);
             self.census.cached -= 1;
@@ -112,86 +112,86 @@ impl Pool {
         }
     }
 
-    pub fn release(&mut self, page: u32) {
-        self.page(page).holders -= 1;
-        if self.page(page).holders > 0 {
+    pub fn release(&mut self, block: u32) {
+        self.block(block).holders -= 1;
+        if self.block(block).holders > 0 {
             return;
         }
         self.census.held -= 1;
-        if self.is_published(page) {
-            self.link_cached(self.newest_cached, page);
-            self.link_cached(page, NO_PAGE);
+        if self.is_published(block) {
+            self.link_cached(self.newest_cached, block);
+            self.link_cached(block, NO_BLOCK);
             self.census.cached += 1;
         } else {
-            self.page(page).older = std::mem::replace(&mut self.last_freed, page);
+            self.block(block).older = std::mem::replace(&mut self.last_freed, block);
             self.census.free += 1;
         }
     }
 
-    /// How many pages would become available if each of `pages` were released, as often as it is listed.
-    pub fn freed_by(&mut self, pages: impl Iterator<Item = u32> + Clone) -> u32 {
+    /// How many blocks would become available if each of `blocks` were released, as often as it is listed.
+    pub fn freed_by(&mut self, blocks: impl Iterator<Item = u32> + Clone) -> u32 {
         let mut freed = 0;
-        for page in pages.clone() {
-            self.page(page).holders -= 1;
-            freed += u32::from(self.page(page).holders == 0);
+        for block in blocks.clone() {
+            self.block(block).holders -= 1;
+            freed += u32::from(self.block(block).holders == 0);
         }
-        for page in pages {
-            self.page(page).holders += 1;
+        for block in blocks {
+            self.block(block).holders += 1;
         }
         freed
     }
 
-    pub fn is_shared(&self, page: u32) -> bool {
-        self.pages[page as usize].holders > 1
+    pub fn is_shared(&self, block: u32) -> bool {
+        self.blocks[block as usize].holders > 1
     }
 
-    pub fn is_published(&self, page: u32) -> bool {
-        self.pages[page as usize].key.is_some()
+    pub fn is_published(&self, block: u32) -> bool {
+        self.blocks[block as usize].key.is_some()
     }
 
-    /// Lets others find a held page, unless the same content can be found already.
-    pub fn publish(&mut self, page: u32, key: Key) {
+    /// Lets others find a held block, unless the same content can be found already.
+    pub fn publish(&mut self, block: u32, key: PrefixHash) {
         if self.find(key).is_none() {
             let bucket = key.bucket(self.buckets.len());
-            self.page(page).next_in_bucket = std::mem::replace(&mut self.buckets[bucket], page);
-            let before = self.page(page).key.replace(key);
-            debug_assert!(before.is_none(), "a published page is never written again");
+            self.block(block).next_in_bucket = std::mem::replace(&mut self.buckets[bucket], block);
+            let before = self.block(block).key.replace(key);
+            debug_assert!(before.is_none(), "a published block is never written again");
         }
     }
 
-    pub fn find(&self, key: Key) -> Option<u32> {
-        self.bucket_of(key).find(|&page| self.pages[page as usize].key == Some(key))
+    pub fn find(&self, key: PrefixHash) -> Option<u32> {
+        self.bucket_of(key).find(|&block| self.blocks[block as usize].key == Some(key))
     }
 
-    fn unpublish(&mut self, page: u32) {
-        let key = self.page(page).key.take().expect("a cached page has a key");
-        let next = self.page(page).next_in_bucket;
+    fn unpublish(&mut self, block: u32) {
+        let key = self.block(block).key.take().expect("a cached block has a key");
+        let next = self.block(block).next_in_bucket;
         let bucket = key.bucket(self.buckets.len());
-        let before = self.bucket_of(key).take_while(|&other| other != page).last();
+        let before = self.bucket_of(key).take_while(|&other| other != block).last();
         match before {
-            Some(before) => self.page(before).next_in_bucket = next,
+            Some(before) => self.block(before).next_in_bucket = next,
             None => self.buckets[bucket] = next,
         }
     }
 
-    fn bucket_of(&self, key: Key) -> impl Iterator<Item = u32> {
-        let real = |page| (page != NO_PAGE).then_some(page);
+    fn bucket_of(&self, key: PrefixHash) -> impl Iterator<Item = u32> {
+        let real = |block| (block != NO_BLOCK).then_some(block);
         let first = real(self.buckets[key.bucket(self.buckets.len())]);
-        std::iter::successors(first, move |&page| real(self.pages[page as usize].next_in_bucket))
+        std::iter::successors(first, move |&block| real(self.blocks[block as usize].next_in_bucket))
     }
 
     fn link_cached(&mut self, older: u32, newer: u32) {
         match older {
-            NO_PAGE => self.oldest_cached = newer,
-            _ => self.page(older).newer = newer,
+            NO_BLOCK => self.oldest_cached = newer,
+            _ => self.block(older).newer = newer,
         }
         match newer {
-            NO_PAGE => self.newest_cached = older,
-            _ => self.page(newer).older = older,
+            NO_BLOCK => self.newest_cached = older,
+            _ => self.block(newer).older = older,
         }
     }
 
-    fn page(&mut self, page: u32) -> &mut Page {
-        &mut self.pages[page as usize]
+    fn block(&mut self, block: u32) -> &mut Block {
+        &mut self.blocks[block as usize]
     }
 }

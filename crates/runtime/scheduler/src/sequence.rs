@@ -1,4 +1,4 @@
-//! A sequence's tokens, which outlast its pages.
+//! A sequence's tokens, which outlast its blocks.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;

@@ -2,20 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Tokens whose keys and values share a page.
+/// Tokens whose keys and values share a block.
 pub const BLOCK_TOKENS: usize = 16;
 
-/// Stands in a block table where a sliding window has given the page back.
-pub const NO_PAGE: u32 = u32::MAX;
+/// Stands in a block table where a sliding window has given the block back.
+pub const NO_BLOCK: u32 = u32::MAX;
 
-/// How a group of layers remembers a sequence. Each group has its own block table, over one pool of equal pages.
+/// How a group of layers remembers a sequence. Each group has its own block table, over one pool of equal blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupKind {
-    /// A page for each block of tokens.
+    /// A block for each [`BLOCK_TOKENS`] tokens.
     Full,
     /// The same, but a token sees only the last `window` positions, its own among them.
     Sliding { window: u32 },
-    /// One page that every step overwrites. A chunk at position 0 ignores what it holds.
+    /// One block that every step overwrites. A chunk at position 0 ignores what it holds.
     State,
 }
 
@@ -26,19 +26,19 @@ pub enum GroupKind {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
     /// Made in order, before anything else.
-    pub copies: Vec<PageCopy>,
+    pub copies: Vec<BlockCopy>,
     /// At most one for each sequence. Their tokens, in order, are the rows of the step.
     pub chunks: Vec<Chunk>,
     /// One for each row.
     pub inputs: Vec<Input>,
     /// The block tables, end to end: see [`Step::table`].
-    pub pages: Vec<u32>,
-    /// For each chunk and then each group, where its table ends in `pages`.
+    pub blocks: Vec<u32>,
+    /// For each chunk and then each group, where its table ends in `blocks`.
     pub table_ends: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PageCopy {
+pub struct BlockCopy {
     pub from: u32,
     pub to: u32,
 }
@@ -61,10 +61,10 @@ pub enum Input {
 }
 
 impl Step {
-    /// A chunk's pages in a group: one for each block from position 0 to the chunk's end, or the one page of a state.
+    /// A chunk's blocks in a group: those from position 0 to the chunk's end, or the one block of a state.
     pub fn table(&self, chunk: usize, group: usize) -> &[u32] {
         let index = chunk * (self.table_ends.len() / self.chunks.len()) + group;
         let start = index.checked_sub(1).map_or(0, |before| self.table_ends[before]);
-        &self.pages[start as usize..self.table_ends[index] as usize]
+        &self.blocks[start as usize..self.table_ends[index] as usize]
     }
 }

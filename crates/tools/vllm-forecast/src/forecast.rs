@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use plimsoll_footprint::{Origin, Role};
-use plimsoll_planner::{Host, Known, Ledger, Line, Range, RankLedger};
+use plimsoll_planner::{HostLedger, Known, Ledger, Line, Range, RankLedger};
 use serde::Serialize;
 
 use crate::constants::Case;
@@ -105,7 +105,7 @@ fn ledger(run: &Run, startup: &Startup, tightest: usize) -> Ledger {
         kv_tokens,
         max_concurrency: (concurrency * 100.0).floor() / 100.0,
         ranks,
-        host: Host { total: 0, lines: Vec::new() },
+        host: HostLedger { total: 0, lines: Vec::new() },
         fixes: Vec::new(),
         notes: notes(run, startup),
     }

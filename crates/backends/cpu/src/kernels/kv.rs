@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use plimsoll_graph::{Attention, CacheType};
 use plimsoll_planner::{CacheLayout, Plane};
-use plimsoll_scheduler::{BLOCK_TOKENS, PageCopy, Step};
+use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Step};
 
 use super::dot::CacheDot;
 use super::fp8;
@@ -39,7 +39,7 @@ pub(crate) struct Cache<'a> {
 impl<'a> Cache<'a> {
     pub fn new(bytes: &'a mut [u8], layout: &'a CacheLayout) -> Self {
         let planes = Grid::new(bytemuck::cast_slice_mut(bytes), layout.plane_bytes as usize / 2);
-        Self { planes, pages: planes.rows / layout.planes_per_page, layout }
+        Self { planes, pages: planes.rows / layout.planes_per_block, layout }
     }
 
     /// # Safety
@@ -83,8 +83,8 @@ impl<'a> Cache<'a> {
         unsafe { self.planes.part_mut(self.row(plane.index, page), place) }
     }
 
-    pub fn copy(&mut self, PageCopy { from, to }: PageCopy) {
-        for plane in (0..self.layout.planes_per_page).filter(|_| from != to) {
+    pub fn copy(&mut self, BlockCopy { from, to }: BlockCopy) {
+        for plane in (0..self.layout.planes_per_block).filter(|_| from != to) {
             // SAFETY: the rows differ, and no kernel runs while the cache is borrowed to copy.
             unsafe { self.planes.row_mut(self.row(plane, to)).copy_from_slice(self.planes.row(self.row(plane, from))) };
         }

@@ -89,7 +89,7 @@ impl Runner<'_> {
 
     pub fn copy_pages(&self) -> Result<()> {
         let (copies, planes) = (self.inputs.copies, self.planes(0));
-        let blocks = (self.plan.cache.page_bytes() as usize).div_ceil(MOST_THREADS * 4 * WORD);
+        let blocks = (self.plan.cache.block_bytes() as usize).div_ceil(MOST_THREADS * 4 * WORD);
         let launch = self.kernels.copy_pages.over([blocks, 1, 1], MOST_THREADS);
         match copies.bytes() / (2 * WORD) {
             0 => Ok(()),
@@ -173,10 +173,10 @@ impl Runner<'_> {
         let (cache, first) = (&self.plan.cache, self.plan.cache.plane(node, 0));
         Planes {
             bytes: cache.plane_bytes as u32,
-            pages: self.plan.pages,
-            per_page: cache.planes_per_page as u32,
+            pages: self.plan.blocks,
+            per_page: cache.planes_per_block as u32,
             groups: cache.groups.len() as u32,
-            first: (first.group * cache.planes_per_page + first.index) as u32,
+            first: (first.group * cache.planes_per_block + first.index) as u32,
         }
     }
 

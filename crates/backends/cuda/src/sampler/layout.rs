@@ -3,8 +3,8 @@
 use plimsoll_cuda_driver::DeviceSpan;
 use plimsoll_graph::Graph;
 use plimsoll_planner::StepLimits;
-use plimsoll_sampler::shard::{BINS, Exchange, Protocol, Rules, Seen, Survey};
-use plimsoll_sampler::{MAX_TOP, Shape};
+use plimsoll_sampler::shard::{BINS, Exchange, Protocol, RowQuery, Rules, Seen};
+use plimsoll_sampler::{MAX_TOP, SamplerShape};
 
 use super::Slot;
 use super::query::Query;
@@ -30,56 +30,56 @@ pub struct Workspace {
     pub masks: DeviceSpan,
 }
 
-pub fn shape(graph: &Graph, limits: StepLimits) -> Shape {
+pub fn shape(graph: &Graph, limits: StepLimits) -> SamplerShape {
     let (vocab, width, ranks) = (graph.vocab, graph.logits().width, graph.ranks);
-    Shape { vocab, width, ranks, slots: limits.sequences, rows: limits.tile_rows(), threads: 0 }
+    SamplerShape { vocab, width, ranks, slots: limits.sequences, rows: limits.tile_rows(), threads: 0 }
 }
 
 /// On the card.
-pub fn workspace_bytes(shape: &Shape) -> u64 {
+pub fn workspace_bytes(shape: &SamplerShape) -> u64 {
     sizes(shape).iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT) as u64).sum()
 }
 
 /// Pinned on the host.
-pub fn staging_bytes(shape: &Shape) -> u64 {
+pub fn staging_bytes(shape: &SamplerShape) -> u64 {
     staging(shape).iter().sum::<usize>() as u64
 }
 
-pub fn heap_bytes(shape: &Shape) -> u64 {
+pub fn heap_bytes(shape: &SamplerShape) -> u64 {
     (Protocol::heap_bytes(shape) + Exchange::words(shape) * WORD + shape.slots * size_of::<Slot>()) as u64
 }
 
 /// Of all its graphs together: two passes of two nodes, at each size.
-pub fn graph_nodes(shape: &Shape) -> usize {
+pub fn graph_nodes(shape: &SamplerShape) -> usize {
     4 * batches(shape).count()
 }
 
 /// The counts of queries at which the passes are captured.
-pub fn batches(shape: &Shape) -> impl Iterator<Item = usize> + use<> {
+pub fn batches(shape: &SamplerShape) -> impl Iterator<Item = usize> + use<> {
     let rows = shape.rows;
     (0..=rows.next_power_of_two().ilog2()).map(move |bits| rows.min(1 << bits))
 }
 
-pub fn chunks(shape: &Shape) -> usize {
+pub fn chunks(shape: &SamplerShape) -> usize {
     shape.width.div_ceil(CHUNK)
 }
 
-pub fn mask_bytes(shape: &Shape) -> usize {
+pub fn mask_bytes(shape: &SamplerShape) -> usize {
     shape.width.div_ceil(32) * size_of::<u32>()
 }
 
-pub fn seen_bytes(shape: &Shape) -> usize {
+pub fn seen_bytes(shape: &SamplerShape) -> usize {
     shape.width * size_of::<Seen>()
 }
 
 /// For queries, for replies, for one admission, and for a tile's masks.
-pub fn staging(shape: &Shape) -> [usize; 4] {
+pub fn staging(shape: &SamplerShape) -> [usize; 4] {
     let [queries, replies, .., masks] = sizes(shape);
     [queries, replies, size_of::<Rules>() + seen_bytes(shape), masks]
 }
 
 impl Workspace {
-    pub fn new(shape: &Shape, mut arena: DeviceSpan) -> Self {
+    pub fn new(shape: &SamplerShape, mut arena: DeviceSpan) -> Self {
         let [queries, replies, parts, rules, seen, masks] = sizes(shape).map(|bytes| {
             let part = arena.first(bytes);
             arena = arena.skip(bytes.next_multiple_of(ALIGNMENT));
@@ -89,12 +89,12 @@ impl Workspace {
     }
 }
 
-fn sizes(shape: &Shape) -> [usize; 6] {
-    let survey = Survey::words_for(Some(MAX_TOP));
+fn sizes(shape: &SamplerShape) -> [usize; 6] {
+    let query = RowQuery::words_for(Some(MAX_TOP));
     [
         shape.rows * size_of::<Query>(),
-        shape.rows * BINS.max(survey) * WORD,
-        shape.rows * chunks(shape) * survey * WORD,
+        shape.rows * BINS.max(query) * WORD,
+        shape.rows * chunks(shape) * query * WORD,
         shape.slots * size_of::<Rules>(),
         shape.slots * seen_bytes(shape),
         shape.rows * mask_bytes(shape),

@@ -13,8 +13,8 @@ use plimsoll_backend::Fault;
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
 use plimsoll_request::Mask;
-use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, Rules, Survey, Tally};
-use plimsoll_sampler::{Admission, Answer, Shape, Task, Traffic};
+use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, RowQuery, Rules, Tally};
+use plimsoll_sampler::{Admission, Answer, SamplerShape, Task, Traffic};
 
 use self::layout::Workspace;
 pub use self::layout::{graph_nodes, heap_bytes, shape, staging_bytes, workspace_bytes};
@@ -23,7 +23,7 @@ use self::query::{NONE, Query};
 
 /// One rank's. All ranks make the same calls, in the same order, and none while the device captures.
 pub struct Sampler {
-    shape: Shape,
+    shape: SamplerShape,
     tokens: Range<u32>,
     workspace: Workspace,
     protocol: Protocol,
@@ -56,7 +56,7 @@ impl Sampler {
     /// `workspace` has [`workspace_bytes`], and `logits` is where the head leaves each tile, in rows of `shape.width`.
     pub fn new(
         device: &dyn Device,
-        shape: Shape,
+        shape: SamplerShape,
         rank: usize,
         workspace: DeviceSpan,
         logits: DeviceSpan,
@@ -147,8 +147,8 @@ impl Sampler {
 impl Passes for LogitsTile<'_> {
     type Error = Fault;
 
-    fn survey(&mut self, surveys: &[Survey], replies: &mut [u64]) -> Result<(), Fault> {
-        self.ask(SamplerPass::Survey, surveys, replies)
+    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Fault> {
+        self.ask(SamplerPass::RowQuery, row_queries, replies)
     }
 
     fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Fault> {

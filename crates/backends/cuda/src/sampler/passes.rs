@@ -2,7 +2,7 @@
 
 use bytemuck::{Zeroable, cast_slice_mut};
 use plimsoll_cuda_driver::{Arg, CudaGraph, Device, DeviceSpan, Kernel, Pinned, Result, args};
-use plimsoll_sampler::Shape;
+use plimsoll_sampler::SamplerShape;
 use plimsoll_sampler::shard::BINS;
 
 use super::layout::{self, WORD, Workspace};
@@ -14,12 +14,12 @@ const WARP: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SamplerPass {
-    Survey,
+    RowQuery,
     Tally,
 }
 
 pub struct Rounds {
-    shape: Shape,
+    shape: SamplerShape,
     shard: Shard,
     logits: DeviceSpan,
     workspace: Workspace,
@@ -36,7 +36,7 @@ pub struct Rounds {
 impl Rounds {
     pub fn new(
         device: &dyn Device,
-        shape: Shape,
+        shape: SamplerShape,
         rank: usize,
         workspace: Workspace,
         logits: DeviceSpan,
@@ -59,7 +59,7 @@ impl Rounds {
 
     pub fn capture(&mut self, device: &dyn Device) -> Result<()> {
         for (batch, pass) in
-            layout::batches(&self.shape).flat_map(|it| [(it, SamplerPass::Survey), (it, SamplerPass::Tally)])
+            layout::batches(&self.shape).flat_map(|it| [(it, SamplerPass::RowQuery), (it, SamplerPass::Tally)])
         {
             device.begin_capture()?;
             let (recorded, graph) = (self.enqueue(device, pass, batch), device.end_capture());

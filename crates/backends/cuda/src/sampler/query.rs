@@ -1,7 +1,7 @@
 //! The protocol's questions, as `sampler_rows.cuh` reads them.
 
 use bytemuck::{Pod, Zeroable};
-use plimsoll_sampler::shard::{Goal, Measure, Survey, Tally};
+use plimsoll_sampler::shard::{Goal, Measure, RowQuery, Tally};
 
 pub const NONE: u32 = u32::MAX;
 
@@ -53,8 +53,8 @@ impl Query {
     }
 }
 
-impl From<Survey> for Query {
-    fn from(Survey { row, goal, top }: Survey) -> Self {
+impl From<RowQuery> for Query {
+    fn from(RowQuery { row, goal, top }: RowQuery) -> Self {
         let query = match goal {
             Goal::Best => Self::new(QueryKind::Best, row),
             Goal::Known(token) => Self { token, ..Self::new(QueryKind::Known, row) },

@@ -6,7 +6,7 @@ use plimsoll_backend::Fault;
 use plimsoll_collective::Solo;
 use plimsoll_cuda_driver::Device;
 use plimsoll_request::{Mask, Sampling};
-use plimsoll_sampler::{Admission, Shape, Task, reference};
+use plimsoll_sampler::{Admission, SamplerShape, Task, reference};
 
 use super::{Sampler, fault, workspace_bytes};
 
@@ -19,7 +19,7 @@ const TOP: u32 = 3;
 pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let (mut rng, mut sequences) = (fastrand::Rng::with_seed(1), sequences());
     let rows = sequences.len();
-    let shape = Shape { vocab: VOCAB, width: VOCAB, ranks: 1, slots: rows, rows, threads: 0 };
+    let shape = SamplerShape { vocab: VOCAB, width: VOCAB, ranks: 1, slots: rows, rows, threads: 0 };
     let bytes = rows * VOCAB * size_of::<f32>();
     let workspace = device.arena(workspace_bytes(&shape) as usize).map_err(fault)?;
     let (logits, mut staging) = (device.arena(bytes).map_err(fault)?, device.pinned(bytes).map_err(fault)?);

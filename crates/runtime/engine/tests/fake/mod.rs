@@ -1,4 +1,4 @@
-//! A back end whose answers are a hash of what its pages hold, so that any slip in the books changes the output.
+//! A back end whose answers are a hash of what its blocks hold, so that any slip in the books changes the output.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub const VOCAB: usize = 80;
 
 pub struct Fake {
     groups: Vec<GroupKind>,
-    pages: Vec<[u64; BLOCK_TOKENS]>,
+    blocks: Vec<[u64; BLOCK_TOKENS]>,
     slots: Vec<Drawer>,
     masks: Vec<Option<Mask>>,
     /// For each row, all that it sees.
@@ -87,7 +87,7 @@ impl Fake {
     pub fn new(config: &Config) -> Self {
         Self {
             groups: config.groups.clone(),
-            pages: vec![[0; BLOCK_TOKENS]; config.pages as usize],
+            blocks: vec![[0; BLOCK_TOKENS]; config.blocks as usize],
             slots: vec![Drawer::default(); config.max_num_seqs as usize],
             masks: vec![None; config.max_num_seqs as usize],
             contexts: vec![0; config.max_num_batched_tokens as usize],
@@ -114,13 +114,13 @@ impl Fake {
 
     fn see(&mut self, group: usize, table: &[u32], position: usize, token: u32, wanted: bool) -> u64 {
         if self.groups[group] == GroupKind::State {
-            let state = &mut self.pages[table[0] as usize][0];
+            let state = &mut self.blocks[table[0] as usize][0];
             *state = mix(if position == 0 { 0 } else { *state }, token.into());
             return *state;
         }
-        self.pages[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS] = token.into();
+        self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS] = token.into();
         let seen = horizon(self.groups[group], position)..if wanted { position + 1 } else { 0 };
-        digest(seen.map(|position| self.pages[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS]))
+        digest(seen.map(|position| self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS]))
     }
 
     fn answer(&mut self, context: u64, task: Task) -> Answer {
@@ -149,7 +149,7 @@ impl Backend for Fake {
             self.masks[*slot as usize] = Some(mask.clone());
         }
         for copy in &batch.step.copies {
-            self.pages[copy.to as usize] = self.pages[copy.from as usize];
+            self.blocks[copy.to as usize] = self.blocks[copy.from as usize];
         }
         assert!(batch.rows.is_sorted_by(|a, b| a < b));
         self.attend(&batch.step, &batch.rows);

@@ -117,7 +117,7 @@ impl Guide for Chain {
 
 fn engine() -> Arc<Handle> {
     let mut config = config(&mut Rng::with_seed(1));
-    (config.max_num_seqs, config.pages) = (4, 4 * config.pages_per_sequence());
+    (config.max_num_seqs, config.blocks) = (4, 4 * config.blocks_per_sequence());
     start(config.clone(), ranks(&config, 1, |_, _| {}), Options::default())
 }
 

@@ -14,7 +14,7 @@ use crate::fake::{Fake, Hook, request};
 
 fn config() -> Config {
     let groups = vec![GroupKind::Full];
-    Config { groups, pages: 64, max_num_seqs: 4, max_num_batched_tokens: 32, max_model_len: 256, prefix_caching: true }
+    Config { groups, blocks: 64, max_num_seqs: 4, max_num_batched_tokens: 32, max_model_len: 256, prefix_caching: true }
 }
 
 fn engine(count: usize, adjust: impl FnMut(usize, &mut Fake)) -> Arc<Handle> {
@@ -60,7 +60,7 @@ fn failure(call: &Call) -> String {
 }
 
 #[test]
-fn cancelling_frees_pages_while_a_step_still_runs() {
+fn cancelling_frees_blocks_while_a_step_still_runs() {
     for beams in [None, Some(Beams { length_penalty: 1.0 })] {
         let (turnstile, engine) = Turnstile::engine();
         let Call { ticket, events } = call(&engine, &Request { choices: 3, beams, ..request(0..20, 200) });

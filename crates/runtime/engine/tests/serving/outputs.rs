@@ -39,7 +39,7 @@ fn alone_and_in_a_crowd_outputs_match_the_reference() {
 fn wide_searches_share_a_pool_that_holds_one_sequence() {
     for groups in LAYOUTS {
         let mut config = Config { groups: groups.to_vec(), max_num_seqs: 32, ..config(&mut Rng::with_seed(1)) };
-        config.pages = config.pages_per_sequence();
+        config.blocks = config.blocks_per_sequence();
         let beams = Some(Beams { length_penalty: 1.0 });
         let search = |first| Request { choices: 32, beams, ..request(first..first + MAX_MODEL_LEN - 4, 4) };
         let engine = start(config.clone(), ranks(&config, 1, |_, _| {}), Options::default());
@@ -78,13 +78,13 @@ fn serve(engine: &Handle, config: &Config, requests: &[Request]) {
 pub fn config(rng: &mut Rng) -> Config {
     let mut config = Config {
         groups: rng.choice(LAYOUTS).unwrap().to_vec(),
-        pages: 0,
+        blocks: 0,
         max_num_seqs: rng.u32(1..9),
         max_num_batched_tokens: rng.choice([3, 37, 256]).unwrap(),
         max_model_len: MAX_MODEL_LEN,
         prefix_caching: rng.u32(..4) > 0,
     };
-    config.pages = config.pages_per_sequence() * rng.choice([1, 2, 8]).unwrap();
+    config.blocks = config.blocks_per_sequence() * rng.choice([1, 2, 8]).unwrap();
     config
 }
 

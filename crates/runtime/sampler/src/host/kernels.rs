@@ -3,20 +3,20 @@
 use super::block::{BLOCK, Members, any};
 use crate::math::{Softmax, UNIT_MASS, clean, from_key, key, to_mass};
 use crate::noise::MAX_GUMBEL;
-use crate::passes::{Entry, Lottery, Norm};
+use crate::passes::{GumbelDraw, Norm, TopToken};
 
 /// Absent for a shard of padding alone.
 #[inline(always)]
-pub fn best(logits: &[f32], first: u32) -> Option<Entry> {
-    let mut best = [Entry::default()];
+pub fn best(logits: &[f32], first: u32) -> Option<TopToken> {
+    let mut best = [TopToken::default()];
     top(logits, first, &mut best);
     (!logits.is_empty()).then_some(best[0])
 }
 
 /// Fills `list` with the likeliest tokens, and sums the row's exponentials.
 #[inline(always)]
-pub fn report(logits: &[f32], first: u32, list: &mut [Entry]) -> Norm {
-    let one = &mut [Entry::default()];
+pub fn report(logits: &[f32], first: u32, list: &mut [TopToken]) -> Norm {
+    let one = &mut [TopToken::default()];
     let list = if list.is_empty() { one } else { list };
     top(logits, first, list);
     let softmax = Softmax { peak: list[0].logit().max(f32::MIN), scale: 1.0 };
@@ -45,7 +45,7 @@ pub fn count_above(logits: &[f32], threshold: f32) -> u32 {
 
 /// The winner's score and token. Where no token takes part, `first` wins with a score of −∞.
 #[inline(always)]
-pub fn draw(logits: &[f32], first: u32, Lottery { noise, scale, floor }: Lottery) -> (f64, u32) {
+pub fn draw(logits: &[f32], first: u32, GumbelDraw { noise, scale, floor }: GumbelDraw) -> (f64, u32) {
     let floor = from_key(floor);
     let mut winner = (f64::NEG_INFINITY, first);
     // Rivals are measured against the winner's two terms, which keeps f32 precise enough at any temperature.
@@ -77,12 +77,12 @@ pub fn draw(logits: &[f32], first: u32, Lottery { noise, scale, floor }: Lottery
 }
 
 #[inline(always)]
-fn top(logits: &[f32], first: u32, list: &mut [Entry]) {
-    list.fill(Entry::default());
+fn top(logits: &[f32], first: u32, list: &mut [TopToken]) {
+    list.fill(TopToken::default());
     let last = list.len() - 1;
     for (block, start) in logits.chunks(BLOCK).zip((first..).step_by(BLOCK)) {
         let bar = list[last].logit();
-        if list[last] != Entry::default() && !any(block, |logit| logit > bar) {
+        if list[last] != TopToken::default() && !any(block, |logit| logit > bar) {
             continue;
         }
         let mut rivals = [false; BLOCK];
@@ -90,7 +90,7 @@ fn top(logits: &[f32], first: u32, list: &mut [Entry]) {
             *rival = key(logit) > list[last].key();
         }
         for lane in Members::new(&rivals) {
-            Entry::new(block[lane], start + lane as u32).enter(list);
+            TopToken::new(block[lane], start + lane as u32).enter(list);
         }
     }
 }
@@ -105,14 +105,14 @@ mod tests {
 
     #[inline(always)]
     fn run_all(logits: &[f32], seed: u64) -> impl PartialEq + use<> {
-        let mut list = [Entry::default(); 20];
+        let mut list = [TopToken::default(); 20];
         let norm = report(logits, 7, &mut list);
         let mut bins = [[0; BINS]; 2];
         let measures = [Measure::Count { enough: 300 }, Measure::Mass(Softmax { peak: norm.peak, scale: 0.7 })];
         for (bins, measure) in bins.iter_mut().zip(measures) {
             histogram(logits, Window { low: key(-3.0), high: u32::MAX, shift: 24, measure }, bins);
         }
-        let drawn = draw(logits, 7, Lottery { noise: Noise::new(seed, 0, 0), scale: 0.7, floor: key(-1.0) });
+        let drawn = draw(logits, 7, GumbelDraw { noise: Noise::new(seed, 0, 0), scale: 0.7, floor: key(-1.0) });
         (list, bytemuck::cast::<_, u64>(norm), bins, drawn, best(logits, 7), count_above(logits, 0.5))
     }
 

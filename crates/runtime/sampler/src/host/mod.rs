@@ -16,10 +16,10 @@ pub use isa::Isa;
 pub use rules::{Rules, Seen};
 
 use crate::math::clean;
-use crate::passes::{Goal, Passes, Pick, Query, Survey, Tally};
+use crate::passes::{Goal, Passes, Pick, Query, RowQuery, Tally};
 use crate::{Task, Workers};
 
-pub struct Host<'a> {
+pub struct HostPasses<'a> {
     pub tile: Tile<'a>,
     pub isa: Isa,
     pub workers: &'a dyn Workers,
@@ -41,15 +41,15 @@ pub struct Tile<'a> {
     pub masks: &'a [u32],
 }
 
-impl Passes for Host<'_> {
+impl Passes for HostPasses<'_> {
     type Error = plimsoll_collective::Error;
 
-    fn survey(&mut self, surveys: &[Survey], replies: &mut [u64]) -> Result<(), Self::Error> {
+    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Self::Error> {
         self.share_out(
-            surveys,
+            row_queries,
             replies,
             #[inline(always)]
-            |tile, survey, scratch, reply| tile.survey(survey, scratch, reply),
+            |tile, query, scratch, reply| tile.query_row(query, scratch, reply),
         );
         Ok(())
     }
@@ -68,7 +68,7 @@ impl Passes for Host<'_> {
     }
 }
 
-impl Host<'_> {
+impl HostPasses<'_> {
     /// Each worker takes a scratch row, and then one query after another, since rows differ widely in their cost.
     fn share_out<Q: Query>(
         &mut self,
@@ -101,21 +101,21 @@ impl Host<'_> {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn survey(&self, survey: &Survey, scratch: &mut [f32], reply: &mut [u64]) {
+    fn query_row(&self, query: &RowQuery, scratch: &mut [f32], reply: &mut [u64]) {
         let (pick, report) = reply.split_at_mut(Pick::WORDS);
-        cast_slice_mut(pick)[0] = self.pick(survey, scratch).unwrap_or(Pick::NONE);
+        cast_slice_mut(pick)[0] = self.pick(query, scratch).unwrap_or(Pick::NONE);
         if let Some((norm, top)) = report.split_first_mut() {
-            *norm = cast(kernels::report(self.raw(survey.row), self.tokens.start, cast_slice_mut(top)));
+            *norm = cast(kernels::report(self.raw(query.row), self.tokens.start, cast_slice_mut(top)));
         }
     }
 
     #[inline(always)]
-    fn pick(&self, &Survey { row, goal, .. }: &Survey, scratch: &mut [f32]) -> Option<Pick> {
+    fn pick(&self, &RowQuery { row, goal, .. }: &RowQuery, scratch: &mut [f32]) -> Option<Pick> {
         let (first, adjusted) = (self.tokens.start, self.adjusted(row, scratch));
         let (score, token) = match goal {
             Goal::Best => kernels::best(adjusted, first).map(|best| (best.logit().into(), best.token()))?,
             Goal::Known(token) => (0.0, token),
-            Goal::Draw(lottery) => kernels::draw(adjusted, first, lottery),
+            Goal::Draw(gumbel) => kernels::draw(adjusted, first, gumbel),
         };
         let raw_logit = clean(*self.raw(row).get(token.wrapping_sub(first) as usize)?);
         Some(Pick { score, token, raw_logit })

@@ -6,22 +6,22 @@ use std::time::Duration;
 
 use plimsoll_collective::Collective;
 use plimsoll_request::{Mask, Sampling};
-use plimsoll_sampler::{Admission, Answer, Sampler, Shape, Task, Traffic, Workers, workspace_bytes};
+use plimsoll_sampler::{Admission, Answer, Sampler, SamplerShape, Task, Traffic, Workers, workspace_bytes};
 
 pub struct Group {
-    shape: Shape,
+    shape: SamplerShape,
     pub ranks: Vec<Rank>,
 }
 
 pub struct Rank {
     pub sampler: Sampler,
-    shape: Shape,
+    shape: SamplerShape,
     workspace: Vec<u64>,
     collective: Box<dyn Collective>,
 }
 
 impl Group {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: SamplerShape) -> Self {
         let rank = |collective: Box<dyn Collective>| Rank {
             sampler: Sampler::new(shape, collective.rank()),
             shape,
@@ -81,8 +81,8 @@ pub fn shard(rows: &[impl AsRef<[f32]>], rank: usize, width: usize, stride: usiz
 }
 
 /// Even shards, one thread, and a slot for each row.
-pub fn shape(vocab: usize, ranks: usize, rows: usize) -> Shape {
-    Shape { vocab, width: vocab.div_ceil(ranks), ranks, slots: rows, rows, threads: 1 }
+pub fn shape(vocab: usize, ranks: usize, rows: usize) -> SamplerShape {
+    SamplerShape { vocab, width: vocab.div_ceil(ranks), ranks, slots: rows, rows, threads: 1 }
 }
 
 /// A sequence with no history. Its choice is its slot.

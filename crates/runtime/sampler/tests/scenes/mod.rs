@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use plimsoll_request::{Logprobs, Mask, Sampling};
-use plimsoll_sampler::{Admission, Answer, MAX_TOP, Shape, Task, reference};
+use plimsoll_sampler::{Admission, Answer, MAX_TOP, SamplerShape, Task, reference};
 
 use crate::group::{bell, fresh};
 
@@ -25,7 +25,7 @@ pub trait Subject {
 }
 
 /// Sequences come, draw, and move to other slots as after a preemption. Every answer is checked.
-pub fn simulate(rng: &mut Rng, shape: Shape, case: &str, group: &mut impl Subject) -> Vec<Answer> {
+pub fn simulate(rng: &mut Rng, shape: SamplerShape, case: &str, group: &mut impl Subject) -> Vec<Answer> {
     let mut all = Vec::new();
     let mut sequences: Vec<_> = (0..SLOTS as u32).map(|slot| sequence(rng, slot, shape.vocab)).collect();
     sequences.iter().for_each(|sequence| group.admit(&as_sent(sequence)));

@@ -2,7 +2,7 @@
 
 use super::{Running, Scheduler};
 use crate::SequenceId;
-use crate::cache::Lease;
+use crate::cache::Allocation;
 use crate::owner::Priority;
 
 /// A displaced owner takes no more slots for this many steps, and for one more for each block that it has lost.
@@ -48,8 +48,8 @@ impl Scheduler {
 
     pub(super) fn displace(&mut self, id: SequenceId) {
         let index = self.index_of(id).expect("a victim is running");
-        let Running { owner, started, ref lease, .. } = self.running[index];
-        let lost_blocks = u64::from(lease.computed) / crate::BLOCK_TOKENS as u64;
+        let Running { owner, started, ref allocation, .. } = self.running[index];
+        let lost_blocks = u64::from(allocation.computed) / crate::BLOCK_TOKENS as u64;
         self.preempt(index);
         if started {
             let until_step = self.steps + BACK_OFF_STEPS + lost_blocks;
@@ -72,29 +72,30 @@ impl Scheduler {
         if sequence.pending > 0 {
             return false;
         }
-        let lease = self.cache.lease(sequence);
+        let allocation = self.cache.longest_prefix(sequence);
         // Until its sibling has filled the prefix cache, a choice seems to need far more than it will.
         let may_displace = !self.sibling_is_prefilling(id);
-        if !self.has_room(id, &lease) && !(may_displace && self.could_have_room(priority, id, &lease)) {
-            self.cache.release(lease);
+        if !self.has_room(id, &allocation) && !(may_displace && self.could_have_room(priority, id, &allocation)) {
+            self.cache.release(allocation);
             return false;
         }
-        while !self.has_room(id, &lease)
+        while !self.has_room(id, &allocation)
             && let Some(victim) = self.victim(priority)
         {
             self.displace(victim);
         }
         self.owner_mut(self.sequences[&id].owner).waiting.remove(&id);
-        self.occupy(id, lease, false);
+        self.occupy(id, allocation, false);
         true
     }
 
-    fn has_room(&self, id: SequenceId, lease: &Lease) -> bool {
-        !self.free_slots.is_empty() && self.pages_wanted(id, lease, self.running.iter()) <= self.cache.pool.available()
+    fn has_room(&self, id: SequenceId, allocation: &Allocation) -> bool {
+        !self.free_slots.is_empty()
+            && self.blocks_wanted(id, allocation, self.running.iter()) <= self.cache.pool.available()
     }
 
     /// Whether displacing all that it may would be enough. Nobody loses work for a sequence that would still not fit.
-    fn could_have_room(&mut self, priority: Priority, id: SequenceId, lease: &Lease) -> bool {
+    fn could_have_room(&mut self, priority: Priority, id: SequenceId, allocation: &Allocation) -> bool {
         let mut is_victim = vec![false; self.config().max_num_seqs as usize];
         for (other, running) in self.priorities() {
             is_victim[running.slot as usize] = priority.displaces(other);
@@ -103,16 +104,21 @@ impl Scheduler {
             let is_victim = &is_victim;
             self.running.iter().filter(move |running| is_victim[running.slot as usize] == victims)
         };
-        let wanted = self.pages_wanted(id, lease, those(false));
-        let freed = self.cache.pool.freed_by(those(true).flat_map(|running| running.lease.pages()));
+        let wanted = self.blocks_wanted(id, allocation, those(false));
+        let freed = self.cache.pool.freed_by(those(true).flat_map(|running| running.allocation.blocks()));
         wanted <= self.cache.pool.available() + freed
     }
 
     /// For the known tokens of a sequence and of `others`. It may borrow what a much longer prompt has yet to take,
     /// since it will probably have ended by then.
-    fn pages_wanted<'a>(&self, id: SequenceId, lease: &Lease, others: impl Iterator<Item = &'a Running>) -> u32 {
+    fn blocks_wanted<'a>(
+        &self,
+        id: SequenceId,
+        allocation: &Allocation,
+        others: impl Iterator<Item = &'a Running>,
+    ) -> u32 {
         let sequence = &self.sequences[&id];
         let promises = others.filter(|other| !sequence.may_overtake(other.wanted)).map(|other| other.promised);
-        promises.fold(self.cache.pages_needed(lease, sequence.runnable_len()), u32::saturating_add)
+        promises.fold(self.cache.blocks_needed(allocation, sequence.runnable_len()), u32::saturating_add)
     }
 }

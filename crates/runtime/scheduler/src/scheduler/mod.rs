@@ -5,7 +5,7 @@ mod admission;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::cache::{Cache, Lease};
+use crate::cache::{Allocation, KvCacheManager};
 use crate::owner::{Owner, Priority};
 use crate::shares::{self, Share};
 use crate::{Census, Chunk, Config, Input, Sequence, SequenceId, Step};
@@ -32,7 +32,7 @@ pub struct Work {
 }
 
 pub struct Scheduler {
-    cache: Cache,
+    cache: KvCacheManager,
     /// Trees, because they shrink again: a waiting sequence is paid for by its request, and only while that lasts.
     sequences: BTreeMap<SequenceId, Box<Sequence>>,
     owners: BTreeMap<u64, Owner>,
@@ -49,10 +49,10 @@ pub(crate) struct Running {
     owner: u64,
     id: SequenceId,
     slot: u32,
-    lease: Lease,
+    allocation: Allocation,
     /// Whether it has had a chunk in this slot.
     started: bool,
-    /// As the step began: the tokens that it could run, and the pages that those have yet to take.
+    /// As the step began: the tokens that it could run, and the blocks that those have yet to take.
     wanted: u32,
     promised: u32,
     is_resting_beam: bool,
@@ -63,7 +63,7 @@ impl Scheduler {
     /// If `config` is outside the bounds that it documents.
     pub fn new(config: Config) -> Self {
         assert!(config.max_chunks() > 0, "a step has room for no token: {config:?}");
-        assert!(config.pages >= config.pages_per_sequence().max(1), "the pool cannot hold one sequence: {config:?}");
+        assert!(config.blocks >= config.blocks_per_sequence().max(1), "the pool cannot hold one sequence: {config:?}");
         Self {
             sequences: BTreeMap::new(),
             owners: BTreeMap::new(),
@@ -72,7 +72,7 @@ impl Scheduler {
             turns: 0,
             steps: 0,
             preemptions: 0,
-            cache: Cache::new(config),
+            cache: KvCacheManager::new(config),
         }
     }
 
@@ -87,7 +87,7 @@ impl Scheduler {
         owner.waiting.insert(id);
     }
 
-    /// Ends a sequence, if it is still there. Its pages are free for the next step, whatever is in flight.
+    /// Ends a sequence, if it is still there. Its blocks are free for the next step, whatever is in flight.
     pub fn remove(&mut self, id: SequenceId) {
         if let Some(index) = self.index_of(id) {
             self.vacate(index);
@@ -125,7 +125,7 @@ impl Scheduler {
         let sequence = self.sequences.get_mut(&id).expect("a removed sequence takes no token");
         sequence.commit(token);
         if let Some(index) = index {
-            self.cache.publish_blocks(&mut self.running[index].lease, sequence);
+            self.cache.publish_blocks(&mut self.running[index].allocation, sequence);
         } else if sequence.has_draws_left() {
             let owner = sequence.owner;
             self.owner_mut(owner).waiting.insert(id);
@@ -133,7 +133,7 @@ impl Scheduler {
     }
 
     /// Copies a resting sequence under a new branch of its request. Each then needs a commit of its own. They share
-    /// their pages until one writes; a child that finds no slot waits, as if preempted.
+    /// their blocks until one writes; a child that finds no slot waits, as if preempted.
     pub fn fork(&mut self, parent: SequenceId, branch: u32) -> SequenceId {
         let sequence = self.sequences.get_mut(&parent).expect("a removed sequence is not forked");
         assert!(sequence.is_resting(), "{parent:?} is forked while it runs");
@@ -148,8 +148,8 @@ impl Scheduler {
             self.displace(victim);
         }
         if let Some(index) = self.index_of(parent).filter(|_| !self.free_slots.is_empty()) {
-            let lease = self.cache.share(&self.running[index].lease);
-            self.occupy(id, lease, true);
+            let allocation = self.cache.share(&self.running[index].allocation);
+            self.occupy(id, allocation, true);
         }
         id
     }
@@ -191,10 +191,10 @@ impl Scheduler {
             let running = &mut self.running[index];
             let sequence = &self.sequences[&running.id];
             if running.started {
-                self.cache.settle(&mut running.lease, sequence);
+                self.cache.settle(&mut running.allocation, sequence);
             }
             running.measure(sequence, &self.cache);
-            if running.lease.computed == sequence.final_len() {
+            if running.allocation.computed == sequence.final_len() {
                 self.vacate(index);
             }
         }
@@ -209,7 +209,7 @@ impl Scheduler {
         })
     }
 
-    /// Goes by priority, so that a sequence that is preempted for its pages is never part of the step.
+    /// Goes by priority, so that a sequence that is preempted for its blocks is never part of the step.
     fn add_chunks(&mut self, scheduled: &mut Scheduled, mut may_start: impl FnMut(SequenceId, &Sequence) -> bool) {
         let mut shares = Vec::with_capacity(self.running.len());
         for (priority, &Running { id, wanted, started, .. }) in self.priorities() {
@@ -227,10 +227,10 @@ impl Scheduler {
             if tokens == 0 || !(self.running[index].started || self.prepare(index, &mut may_start)) {
                 continue;
             }
-            let lease = &self.running[index].lease;
-            let (start, end) = (lease.computed, self.cache.chunk_end(lease, &self.sequences[&id], tokens));
-            while !self.has_pages(id, end) {
-                // The last keeps its pages while it waits, because another may finish and free enough.
+            let allocation = &self.running[index].allocation;
+            let (start, end) = (allocation.computed, self.cache.chunk_end(allocation, &self.sequences[&id], tokens));
+            while !self.has_blocks(id, end) {
+                // The last keeps its blocks while it waits, because another may finish and free enough.
                 let Some(last) = shares.pop_if(|last| last.id != id) else { return };
                 self.preempt(self.index_of(last.id).expect("a share is a running sequence's"));
             }
@@ -247,15 +247,15 @@ impl Scheduler {
         if self.sibling_is_prefilling(id) || !may_start(id, &self.sequences[&id]) {
             return false;
         }
-        let lease = &mut self.running[index].lease;
-        self.cache.release(std::mem::take(lease));
-        *lease = self.cache.lease(&self.sequences[&id]);
+        let allocation = &mut self.running[index].allocation;
+        self.cache.release(std::mem::take(allocation));
+        *allocation = self.cache.longest_prefix(&self.sequences[&id]);
         true
     }
 
-    fn has_pages(&self, id: SequenceId, end: u32) -> bool {
+    fn has_blocks(&self, id: SequenceId, end: u32) -> bool {
         let running = &self.running[self.index_of(id).expect("the sequence is running")];
-        self.cache.pages_needed(&running.lease, end) <= self.cache.pool.available()
+        self.cache.blocks_needed(&running.allocation, end) <= self.cache.pool.available()
     }
 
     /// Waiting for it shares its work, and puts a prompt's scores before any of the request's draws.
@@ -263,17 +263,17 @@ impl Scheduler {
         let sequence = &self.sequences[&id];
         let (Ok(index) | Err(index)) = self.search(sequence.owner, id);
         let before = self.running[..index].last();
-        before.is_some_and(|other| other.id.request == id.request && other.lease.computed < sequence.prompt_len())
+        before.is_some_and(|other| other.id.request == id.request && other.allocation.computed < sequence.prompt_len())
     }
 
     fn add_chunk(&mut self, scheduled: &mut Scheduled, id: SequenceId, end: u32) {
         let index = self.index_of(id).expect("the sequence is running");
-        let Running { slot, ref mut lease, ref mut started, .. } = self.running[index];
+        let Running { slot, ref mut allocation, ref mut started, .. } = self.running[index];
         let admitted = !std::mem::replace(started, true);
         let sequence = self.sequences.get_mut(&id).expect("a slot has a sequence");
-        let position = lease.computed;
-        self.cache.extend(lease, end, &mut scheduled.step.copies);
-        self.cache.publish_blocks(lease, sequence);
+        let position = allocation.computed;
+        self.cache.extend(allocation, end, &mut scheduled.step.copies);
+        self.cache.publish_blocks(allocation, sequence);
 
         let scores = sequence.unscored..(end + 1).clamp(sequence.unscored, sequence.prompt_len());
         let draws = end == sequence.known_len() + sequence.pending;
@@ -288,19 +288,19 @@ impl Scheduler {
 
     fn write_tables(&self, Scheduled { step, work }: &mut Scheduled) {
         let running = work.iter().map(|work| &self.running[self.index_of(work.id).expect("a chunk has a slot")]);
-        let tables = running.flat_map(|running| &running.lease.tables);
-        step.pages.reserve_exact(tables.clone().map(Vec::len).sum());
+        let tables = running.flat_map(|running| &running.allocation.tables);
+        step.blocks.reserve_exact(tables.clone().map(Vec::len).sum());
         step.table_ends.reserve_exact(work.len() * self.config().groups.len());
         for table in tables {
-            step.pages.extend(table);
-            step.table_ends.push(step.pages.len() as u32);
+            step.blocks.extend(table);
+            step.table_ends.push(step.blocks.len() as u32);
         }
     }
 
     fn preempt(&mut self, index: usize) {
-        let Running { owner, id, started, ref lease, .. } = self.running[index];
+        let Running { owner, id, started, ref allocation, .. } = self.running[index];
         let sequence = self.sequences.get_mut(&id).expect("a slot has a sequence");
-        if lease.computed < sequence.final_len() {
+        if allocation.computed < sequence.final_len() {
             self.preemptions += u64::from(started);
             sequence.was_preempted |= started;
             // One that rests joins the queue at its commit: at the head, it would block the beams that it waits for.
@@ -311,20 +311,21 @@ impl Scheduler {
         self.vacate(index);
     }
 
-    fn occupy(&mut self, id: SequenceId, lease: Lease, started: bool) {
+    fn occupy(&mut self, id: SequenceId, allocation: Allocation, started: bool) {
         let sequence = &self.sequences[&id];
         let (owner, slot) = (sequence.owner, self.free_slots.pop().expect("a slot is free"));
-        let mut running = Running { owner, id, slot, lease, started, wanted: 0, promised: 0, is_resting_beam: false };
+        let mut running =
+            Running { owner, id, slot, allocation, started, wanted: 0, promised: 0, is_resting_beam: false };
         running.measure(sequence, &self.cache);
         self.running.insert(self.search(owner, id).expect_err("a sequence has one slot"), running);
         self.owner_mut(owner).slots += 1;
     }
 
     fn vacate(&mut self, index: usize) {
-        let Running { owner, slot, lease, .. } = self.running.remove(index);
+        let Running { owner, slot, allocation, .. } = self.running.remove(index);
         self.owner_mut(owner).slots -= 1;
         self.free_slots.push(slot);
-        self.cache.release(lease);
+        self.cache.release(allocation);
     }
 
     fn index_of(&self, id: SequenceId) -> Option<usize> {
@@ -341,9 +342,9 @@ impl Scheduler {
 }
 
 impl Running {
-    fn measure(&mut self, sequence: &Sequence, cache: &Cache) {
-        self.wanted = sequence.runnable_len() - self.lease.computed;
-        self.promised = cache.pages_needed(&self.lease, sequence.runnable_len());
+    fn measure(&mut self, sequence: &Sequence, cache: &KvCacheManager) {
+        self.wanted = sequence.runnable_len() - self.allocation.computed;
+        self.promised = cache.blocks_needed(&self.allocation, sequence.runnable_len());
         self.is_resting_beam = sequence.is_beam && sequence.is_resting();
     }
 }

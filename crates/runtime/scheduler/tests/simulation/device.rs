@@ -1,12 +1,12 @@
-//! A model of the pages. Each position holds a hash of the whole prefix up to it, so a read proves whose data it is.
+//! A model of the blocks. Each position holds a hash of the whole prefix up to it, so a read proves whose data it is.
 
-use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, Config, GroupKind, Input, NO_PAGE, Step};
+use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, Config, GroupKind, Input, NO_BLOCK, Step};
 
 pub struct Device {
     groups: Vec<GroupKind>,
-    pages: Vec<[u64; BLOCK_TOKENS]>,
+    blocks: Vec<[u64; BLOCK_TOKENS]>,
     pub last_drawn: Vec<u32>,
-    /// Pages below this have been touched.
+    /// Blocks below this have been touched.
     pub frontier: u32,
 }
 
@@ -27,16 +27,16 @@ impl Truth {
 
 impl Device {
     pub fn new(config: &Config) -> Self {
-        let (pages, last_drawn) =
-            (vec![[0; BLOCK_TOKENS]; config.pages as usize], vec![0; config.max_num_seqs as usize]);
-        Self { groups: config.groups.clone(), pages, last_drawn, frontier: 0 }
+        let (blocks, last_drawn) =
+            (vec![[0; BLOCK_TOKENS]; config.blocks as usize], vec![0; config.max_num_seqs as usize]);
+        Self { groups: config.groups.clone(), blocks, last_drawn, frontier: 0 }
     }
 
     /// Runs a step as the contract says, and checks every input and every read against each chunk's truth.
     pub fn run(&mut self, step: &Step, truths: &[&Truth]) {
-        self.check_fresh_pages(step);
+        self.check_fresh_blocks(step);
         for copy in &step.copies {
-            self.pages[copy.to as usize] = self.pages[copy.from as usize];
+            self.blocks[copy.to as usize] = self.blocks[copy.from as usize];
         }
         let tokens = step.inputs.iter().map(|&input| match input {
             Input::Token(token) => token,
@@ -54,13 +54,13 @@ impl Device {
 
     fn write(&mut self, group: usize, span: std::ops::Range<usize>, table: &[u32], truth: &Truth) {
         if self.groups[group] == GroupKind::State {
-            let state = &mut self.pages[table[0] as usize];
+            let state = &mut self.blocks[table[0] as usize];
             assert!(span.start == 0 || state[0] == truth.cell(span.start - 1, group), "wrong state at {span:?}");
             return state.fill(truth.cell(span.end - 1, group));
         }
         for position in span {
             // A back end may clear the rest of the block.
-            let rest = &mut self.pages[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS..];
+            let rest = &mut self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS..];
             rest.fill(0);
             rest[0] = truth.cell(position, group);
         }
@@ -73,20 +73,20 @@ impl Device {
             GroupKind::State => return assert_eq!(table.len(), 1),
         };
         assert_eq!(table.len(), span.end.div_ceil(BLOCK_TOKENS));
-        assert!(table[..first / BLOCK_TOKENS].iter().all(|&page| page == NO_PAGE), "a window kept a dead page");
+        assert!(table[..first / BLOCK_TOKENS].iter().all(|&block| block == NO_BLOCK), "a window kept a dead block");
         for position in first..span.end {
-            let cell = self.pages[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+            let cell = self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
             assert!(cell == truth.cell(position, group), "wrong data at {position} in group {group}");
         }
     }
 
-    fn check_fresh_pages(&mut self, step: &Step) {
+    fn check_fresh_blocks(&mut self, step: &Step) {
         let mut fresh: Vec<u32> =
-            step.pages.iter().copied().filter(|page| (self.frontier..NO_PAGE).contains(page)).collect();
+            step.blocks.iter().copied().filter(|block| (self.frontier..NO_BLOCK).contains(block)).collect();
         fresh.sort_unstable();
         fresh.dedup();
-        for page in fresh {
-            assert_eq!(page, self.frontier, "a fresh page was skipped");
+        for block in fresh {
+            assert_eq!(block, self.frontier, "a fresh block was skipped");
             self.frontier += 1;
         }
     }

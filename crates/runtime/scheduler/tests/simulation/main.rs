@@ -1,4 +1,4 @@
-//! The real scheduler, on a model of the pages that proves every read.
+//! The real scheduler, on a model of the blocks that proves every read.
 
 mod device;
 mod random;

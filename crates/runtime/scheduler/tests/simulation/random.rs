@@ -54,13 +54,13 @@ fn config(rng: &mut Rng) -> Config {
     let max_model_len = rng.choice([2, 33, 64, 100, 150, 600]).unwrap();
     let mut config = Config {
         groups: (0..rng.u32(1..=4)).map(|_| group(rng)).collect(),
-        pages: 0,
+        blocks: 0,
         max_num_seqs: rng.u32(1..8),
         max_num_batched_tokens: rng.choice([1, 3, 16, 37, 200]).unwrap().max(max_model_len / 40),
         max_model_len,
         prefix_caching: rng.u32(..4) > 0,
     };
-    config.pages = config.pages_per_sequence() * rng.choice([2, 2, 3, 4, 12]).unwrap() / 2;
+    config.blocks = config.blocks_per_sequence() * rng.choice([2, 2, 3, 4, 12]).unwrap() / 2;
     config
 }
 

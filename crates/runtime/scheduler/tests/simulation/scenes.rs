@@ -5,11 +5,11 @@ use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, SequenceId};
 
 use crate::world::{Wish, World};
 
-fn world(groups: &[GroupKind], pages: u32, max_model_len: u32) -> World {
+fn world(groups: &[GroupKind], blocks: u32, max_model_len: u32) -> World {
     let groups = groups.to_vec();
     World::new(Config {
         groups,
-        pages,
+        blocks,
         max_num_seqs: 8,
         max_num_batched_tokens: 64,
         max_model_len,
@@ -59,13 +59,13 @@ fn eviction_takes_the_oldest_prefix_from_its_tail() {
     let mut world = world(&[Full], 8, 128);
     let (old, new) = (prompt(0, 49), prompt(100, 49));
     assert_eq!([hit(&mut world, 1, &old), hit(&mut world, 2, &new)], [0, 0]);
-    // Two pages are free, so this evicts one.
+    // Two blocks are free, so this evicts one.
     hit(&mut world, 3, &prompt(200, 33));
     assert_eq!([hit(&mut world, 4, &new), hit(&mut world, 5, &old)], [48, 32]);
 }
 
 #[test]
-fn freed_pages_go_before_fresh_ones() {
+fn freed_blocks_go_before_fresh_ones() {
     let mut world = world(&[Full], 100, 128);
     (1..20).for_each(|request| assert_eq!(hit(&mut world, request, &prompt(0, 15)), 0));
     assert_eq!(world.device.frontier, 1);
@@ -97,7 +97,7 @@ fn a_prompt_that_cannot_fit_is_not_started() {
 }
 
 #[test]
-fn a_fork_copies_only_the_page_that_both_write() {
+fn a_fork_copies_only_the_block_that_both_write() {
     let (mut world, parent) = (world(&[Full], 16, 256), SequenceId { request: 1, branch: 0 });
     world.add(1, 1, &prompt(0, 40), Wish { steered: true, ..tokens(3) });
     world.launch();
@@ -110,8 +110,8 @@ fn a_fork_copies_only_the_page_that_both_write() {
 
 #[test]
 fn a_large_state_is_saved_less_often() {
-    for (state_pages, saved) in [(2, 256), (20, 320)] {
-        let mut world = world(&[vec![Full], vec![State; state_pages]].concat(), 400, 512);
+    for (state_blocks, saved) in [(2, 256), (20, 320)] {
+        let mut world = world(&[vec![Full], vec![State; state_blocks]].concat(), 400, 512);
         hit(&mut world, 1, &prompt(0, 500));
         assert_eq!(hit(&mut world, 2, &[prompt(0, 400), prompt(900, 5)].concat()), saved);
     }

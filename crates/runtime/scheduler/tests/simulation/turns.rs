@@ -85,7 +85,7 @@ fn prompt(request: u64, len: u32) -> Vec<u32> {
 fn roomy() -> Config {
     Config {
         groups: vec![Full],
-        pages: 1000,
+        blocks: 1000,
         max_num_seqs: 8,
         max_num_batched_tokens: 32,
         max_model_len: 1024,
@@ -93,9 +93,9 @@ fn roomy() -> Config {
     }
 }
 
-/// Short of slots, of pages, and of a step's tokens.
+/// Short of slots, of blocks, and of a step's tokens.
 fn shortages() -> Vec<Config> {
-    let least = |config: Config| Config { pages: config.pages_per_sequence(), ..config };
+    let least = |config: Config| Config { blocks: config.blocks_per_sequence(), ..config };
     let many_slots = Config { max_num_seqs: 32, ..roomy() };
     vec![
         roomy(),
@@ -150,9 +150,9 @@ fn two_large_requests_halve_the_slots() {
 }
 
 #[test]
-fn a_prompt_that_waits_for_pages_is_overtaken_but_not_delayed() {
+fn a_prompt_that_waits_for_blocks_is_overtaken_but_not_delayed() {
     let wait = |with_stream: bool| {
-        let mut run = Run::new(Config { pages: 64, ..roomy() });
+        let mut run = Run::new(Config { blocks: 64, ..roomy() });
         run.arrive(1, 400, 60);
         (0..20).for_each(|_| run.step());
         run.arrive(2, 900, 1);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use plimsoll_scheduler::{Config, NO_PAGE, Scheduled, Scheduler, Sequence, SequenceId, Step, Work};
+use plimsoll_scheduler::{Config, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Step, Work};
 
 use crate::device::{Device, Truth};
 
@@ -157,9 +157,9 @@ impl World {
             work.iter().map(|work| work.slot).filter(|&slot| slot < config.max_num_seqs).collect();
         assert_eq!(slots.len(), work.len(), "a slot is shared, or out of range");
 
-        assert_eq!(census.free + census.held + census.cached, config.pages);
-        let in_tables = step.pages.iter().filter(|&&page| page != NO_PAGE).collect::<BTreeSet<_>>().len() as u32;
+        assert_eq!(census.free + census.held + census.cached, config.blocks);
+        let in_tables = step.blocks.iter().filter(|&&block| block != NO_BLOCK).collect::<BTreeSet<_>>().len() as u32;
         assert!(in_tables <= census.held);
-        assert!(in_tables == census.held || work.len() < self.scheduler.running(), "a page is held by nobody");
+        assert!(in_tables == census.held || work.len() < self.scheduler.running(), "a block is held by nobody");
     }
 }
