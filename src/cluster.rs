@@ -11,7 +11,7 @@ use plimsoll_cpu::Path;
 use plimsoll_cuda_driver::GroupId;
 use plimsoll_engine::Rank;
 use plimsoll_graph::Values;
-use plimsoll_planner::{Budget, Known, Line, MIB};
+use plimsoll_planner::{Budget, Known, Line, LineName, MIB};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
@@ -89,7 +89,7 @@ impl Cluster {
         };
         target.host.sizing.threads = all.iter().map(|rank| rank.threads).fold(threads, usize::max);
         let library_bytes = all.iter().map(|rank| rank.library_bytes).fold(library_bytes, u64::max);
-        target.host.mpi = Some(Line::new("mpi", library_bytes, Known::Measured));
+        target.host.mpi = Some(Line::new(LineName::Mpi, library_bytes, Known::Measured));
         target.gpus = self.start_gpus(target, flags)?;
         if target.gpus.is_none() {
             target.path = self.agree_on_kernels()?;

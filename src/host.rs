@@ -3,7 +3,7 @@
 use plimsoll_cpu::CpuSizing;
 use plimsoll_graph::WeightType;
 use plimsoll_http::{Caps, Limits};
-use plimsoll_planner::{KIB, Known, Line, MIB, RankPlan};
+use plimsoll_planner::{KIB, Known, Line, LineName, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
 const CODE_BYTES: u64 = 18 * MIB;
@@ -38,7 +38,11 @@ impl Host {
         let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
         let front_end = self.front_end_bytes(plan, context).max(loading);
         let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
-        let lines = [("runtime", self.runtime_bytes(plan, context)), ("front_end", front_end), ("fence", fence)];
+        let lines = [
+            (LineName::Runtime, self.runtime_bytes(plan, context)),
+            (LineName::FrontEnd, front_end),
+            (LineName::Fence, fence),
+        ];
         lines.into_iter().map(|(name, bytes)| Line::new(name, bytes, Known::Estimated)).chain(self.mpi).collect()
     }
 
@@ -49,10 +53,10 @@ impl Host {
         let front_end = self.front_end_bytes(plan, context);
         let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab);
         let lines = [
-            Line::new("runtime", runtime.saturating_add(ranks * heap), Known::Estimated),
-            Line::new("front_end", front_end.max(loading), Known::Estimated),
-            Line::new("fence", plimsoll_http::fence_bytes(&self.limits(plan, context)), Known::Estimated),
-            Line::new("staging", ranks * pinned, Known::Exact),
+            Line::new(LineName::Runtime, runtime.saturating_add(ranks * heap), Known::Estimated),
+            Line::new(LineName::FrontEnd, front_end.max(loading), Known::Estimated),
+            Line::new(LineName::Fence, plimsoll_http::fence_bytes(&self.limits(plan, context)), Known::Estimated),
+            Line::new(LineName::Staging, ranks * pinned, Known::Exact),
         ];
         lines.into_iter().chain(self.mpi).collect()
     }

@@ -67,7 +67,7 @@ impl<'a> Launch<'a> {
     }
 
     pub fn report(&self) -> String {
-        Report { target: &self.target, ledger: &self.fitted.ledger }.to_string()
+        Report { target: &self.target, ledger: &self.fitted.ledger, cause: self.fitted.cause }.to_string()
     }
 
     /// Loads the tokenizer and the chat template, and checks that the process is still inside its lines.
@@ -164,6 +164,7 @@ impl<'a> Launch<'a> {
 /// The body of `GET /memory`.
 fn memory(ledger: &Ledger, engine: &dyn Engine, cards: Option<&Watch>, helpers: &[u32]) -> Value {
     let (mut body, stats) = (json!(ledger), engine.stats());
+    body["cause"] = Value::Null;
     body["measured"] = json!({
         "resident_bytes": process::resident_bytes(helpers),
         "peak_bytes": process::peak_bytes(helpers),

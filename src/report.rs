@@ -2,13 +2,14 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_planner::{Bytes, Cause, Known, Ledger, Line};
+use plimsoll_planner::{Bytes, Cause, Known, Ledger, Line, LineName};
 
 use crate::target::Target;
 
 pub struct Report<'a> {
     pub target: &'a Target,
     pub ledger: &'a Ledger,
+    pub cause: Option<Cause>,
 }
 
 impl Display for Report<'_> {
@@ -31,7 +32,7 @@ impl Display for Report<'_> {
         if on_cards {
             writeln!(f, "{}", beside_cards(ledger))?;
         }
-        match ledger.cause {
+        match self.cause {
             None => writeln!(f, "It fits.")?,
             Some(cause) => self.refusal(f, cause)?,
         }
@@ -56,13 +57,13 @@ impl Report<'_> {
         let (ledger, rank) = (self.ledger, &self.ledger.ranks[0]);
         let padding = |bytes: u64| (bytes > line.bytes / 200).then(|| format!("{} is padding or copies", Bytes(bytes)));
         let remarks = match line.name {
-            "weights" => [None, padding(rank.weights_padding_bytes)],
-            "kv_cache" => {
+            LineName::Weights => [None, padding(rank.weights_padding_bytes)],
+            LineName::KvCache => {
                 let (tokens, length, times) = (ledger.kv_tokens, ledger.max_model_len, ledger.max_concurrency);
                 let holds = format!("{tokens} tokens, {times} times a context of {length}");
                 [Some(holds), padding(rank.kv_cache_padding_bytes)]
             }
-            "activations" => {
+            LineName::Activations => {
                 let (tokens, sequences) = (ledger.max_num_batched_tokens, ledger.max_num_seqs);
                 let logits = format!("{} of logits", Bytes(rank.logits_bytes));
                 [Some(format!("steps of {tokens} tokens and {sequences} sequences")), Some(logits)]
@@ -105,11 +106,5 @@ pub fn reason(cause: Cause, ledger: &Ledger) -> String {
         Cause::MaxLenExceedsKv => format!("the KV cache cannot hold one sequence of {} tokens", ledger.max_model_len),
         Cause::KvAllocationOom => "the KV cache that the flags ask for is more than is left".into(),
         Cause::GpuOccupied => "another program holds too much of the card".into(),
-        Cause::UtilizationAboveFree => "--gpu-memory-utilization asks for more than is free".into(),
-        Cause::CompileAutotuneOom => "compiling copies the embedding table, whatever the utilisation".into(),
-        Cause::ProfileRunOom => "its largest step has no room beside the weights, whatever the utilisation".into(),
-        Cause::SeqsExceedMambaBlocks => format!("the cache cannot hold the state of {} sequences", ledger.max_num_seqs),
-        Cause::GraphCaptureOom => "the KV cache leaves no room for the CUDA graphs".into(),
-        Cause::SamplerWarmupOom => "the KV cache and the graphs leave no room for a step".into(),
     }
 }

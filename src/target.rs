@@ -6,7 +6,7 @@ use plimsoll_cpu::{CpuSizing, Path};
 use plimsoll_families::{Findings, Hints, Model};
 use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
-use plimsoll_planner::{Budget, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
+use plimsoll_planner::{Budget, Fitted, Known, Line, LineName, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -63,7 +63,7 @@ impl Target {
             sizing: CpuSizing::new(threads),
             local_ranks,
             prefix_caching: !flags.no_enable_prefix_caching,
-            mpi: mpi.then_some(Line::new("mpi", MPI_BYTES, Known::Estimated)),
+            mpi: mpi.then_some(Line::new(LineName::Mpi, MPI_BYTES, Known::Estimated)),
             caps: flags.server.limits.caps(),
         };
         let settings = Settings {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use plimsoll_cuda::{Cuda, Options};
 use plimsoll_cuda_driver::Device;
-use plimsoll_planner::{Bytes, Fitted, MIB, UNIFIED_RESERVE_BYTES};
+use plimsoll_planner::{Bytes, Fitted, LineName, MIB, UNIFIED_RESERVE_BYTES};
 
 use super::start::{Seat, memory};
 use super::{Gpus, side_by_side};
@@ -85,7 +85,8 @@ pub(super) struct Use {
 impl Use {
     /// Refuses what is over the budget, and warns of what is only over its line.
     pub fn judge(self, Fitted { ledger, plan, .. }: &Fitted) -> Result<Option<String>, Failure> {
-        let (allowance, margin) = (ledger.ranks[0].line_bytes("graphs"), ledger.ranks[0].line_bytes("margin"));
+        let (allowance, margin) =
+            (ledger.ranks[0].line_bytes(LineName::Graphs), ledger.ranks[0].line_bytes(LineName::Margin));
         let over_graphs = self.graphs > allowance;
         let cause = match over_graphs {
             true => format!("the CUDA graphs took {}, and the ledger allows {}", Bytes(self.graphs), Bytes(allowance)),

@@ -3,7 +3,9 @@
 use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_graph::Graph;
-use plimsoll_planner::{Bytes, CardBudget, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings};
+use plimsoll_planner::{
+    Bytes, CardBudget, Case, Cause, Fitted, Known, Line, LineName, MIB, Memory, Problem, RankPlan, Settings,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Started;
@@ -95,7 +97,7 @@ impl Gpus {
         };
         let mut fitted = fit(others);
         if !fitted.ledger.fits && others > 0 && fit(0).ledger.fits {
-            fitted.ledger.cause = Some(Cause::GpuOccupied);
+            fitted.cause = Some(Cause::GpuOccupied);
         }
         fitted.ledger.notes.extend(self.notes());
         fitted
@@ -105,10 +107,10 @@ impl Gpus {
         let Reading { wsl, others_bytes, runtime_bytes, collectives_bytes, .. } = self.worst;
         let measured = |line: Line| match line.name {
             // Beside another program, only the sum of its memory and our context's is known.
-            "runtime" if others_bytes > 0 => Line { bytes: runtime_bytes, ..line },
-            "runtime" => Line::new(line.name, runtime_bytes, Known::Measured),
-            "collectives" => Line::new(line.name, collectives_bytes, Known::Measured),
-            "margin" if wsl => Line { bytes: WSL_MARGIN_BYTES, ..line },
+            LineName::Runtime if others_bytes > 0 => Line { bytes: runtime_bytes, ..line },
+            LineName::Runtime => Line::new(line.name, runtime_bytes, Known::Measured),
+            LineName::Collectives => Line::new(line.name, collectives_bytes, Known::Measured),
+            LineName::Margin if wsl => Line { bytes: WSL_MARGIN_BYTES, ..line },
             _ => line,
         };
         self.sizing().overheads(plan, context, Case::Best).into_iter().map(measured).collect()

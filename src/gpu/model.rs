@@ -6,7 +6,7 @@ use plimsoll_backend::{Backend, Batch};
 use plimsoll_conformance::{Scheduled, Traffic};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_families::Model;
-use plimsoll_planner::{Bytes, Fitted, MIB, Settings};
+use plimsoll_planner::{Bytes, Fitted, LineName, MIB, Settings};
 use plimsoll_sampler::{Task, reference};
 use serde_json::json;
 
@@ -85,8 +85,10 @@ fn script(model: &Model, fitted: &Fitted, sequences: &[Vec<u32>]) -> (Vec<Batch>
 /// and half of its margin may be used or not.
 fn memory(name: String, Fitted { ledger, .. }: &Fitted, used: u64) -> Check {
     let line = |name| ledger.ranks[0].line_bytes(name);
-    let (least, most) = (ledger.total - line("margin") - line("graphs"), ledger.total - line("margin") / 2);
+    let (least, most) =
+        (ledger.total - line(LineName::Margin) - line(LineName::Graphs), ledger.total - line(LineName::Margin) / 2);
     let error = used.abs_diff(used.clamp(least, most)) as f32 / ledger.total as f32;
-    let remark = format!("{} used of {}, with a margin of {}", Bytes(used), Bytes(ledger.total), Bytes(line("margin")));
+    let remark =
+        format!("{} used of {}, with a margin of {}", Bytes(used), Bytes(ledger.total), Bytes(line(LineName::Margin)));
     Check { remark, ..Check::new(name, error, 0.01) }
 }

@@ -114,7 +114,7 @@ fn others_bytes(device: &dyn Device) -> Result<u64, Failure> {
     let (memory, properties) = (memory(device)?, device.properties());
     let card = card(&properties.name, properties.capability, memory.total_bytes);
     let estimates = CudaSizing { card: &card, graphs: false }.fixed_overheads(1, Case::High);
-    let context: u64 = estimates.iter().filter(|line| line.name == "runtime").map(|line| line.bytes).sum();
+    let context: u64 = estimates.iter().filter(|line| line.name == LineName::Runtime).map(|line| line.bytes).sum();
     Ok(memory.total_bytes.saturating_sub(memory.free_bytes + context))
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_cuda_driver::{Device, Platform};
-use plimsoll_planner::{Cause, Fitted, GIB, Known, MIB, Settings};
+use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
 use super::load::{Use, judge_unified};
 use super::{Gpus, Reading, Seating, Started, model};
@@ -41,7 +41,7 @@ fn the_plan_fills_the_least_of_its_three_caps() {
         let ledger = fit(&*platform(), flags, limit, |_| ()).ledger;
         assert!(ledger.fits && (budget - MIB..=budget).contains(&ledger.total), "{ledger:?}");
         let measured = ledger.ranks[0].lines.iter().filter(|line| line.known == Known::Measured);
-        assert_eq!(measured.map(|line| line.name).collect::<Vec<_>>(), ["collectives", "runtime"]);
+        assert_eq!(measured.map(|line| line.name).collect::<Vec<_>>(), [LineName::Collectives, LineName::Runtime]);
     }
 }
 
@@ -55,7 +55,7 @@ fn a_neighbour_on_one_card_shrinks_every_rank_or_is_named_as_the_cause() {
     let Fitted { ledger, plan, .. } = beside(400 * MIB);
     assert!(ledger.fits && (100 * MIB..272 * MIB).contains(&plan.cache_bytes()), "{ledger:?}");
     assert!(ledger.notes.iter().any(|note| note.contains("Other programs hold")), "{ledger:?}");
-    assert_eq!(beside(120 * MIB).ledger.cause, Some(Cause::GpuOccupied));
+    assert_eq!(beside(120 * MIB).cause, Some(Cause::GpuOccupied));
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn what_a_context_takes_is_measured_on_the_fullest_card() {
     let platform = platform();
     let _context = neighbour(&*platform, 1, TOTAL - 200 * MIB);
     let ledger = fit(&*platform, GpuFlags::default(), None, |_| ()).ledger;
-    assert_eq!((ledger.ranks[0].line_bytes("runtime"), ledger.memory_limit), (200 * MIB, TOTAL));
+    assert_eq!((ledger.ranks[0].line_bytes(LineName::Runtime), ledger.memory_limit), (200 * MIB, TOTAL));
 }
 
 #[test]
@@ -78,14 +78,15 @@ fn memory_that_is_the_hosts_too_keeps_four_gibibytes_free() {
 
 #[test]
 fn wsl_widens_the_margin() {
-    let margin = |change| fit(&*platform(), GpuFlags::default(), None, change).ledger.ranks[0].line_bytes("margin");
+    let margin =
+        |change| fit(&*platform(), GpuFlags::default(), None, change).ledger.ranks[0].line_bytes(LineName::Margin);
     assert_eq!([margin(|_| ()), margin(|reading| reading.wsl = true)], [128 * MIB, 512 * MIB]);
 }
 
 #[test]
 fn graphs_past_their_allowance_get_a_warning_and_near_the_margins_end_a_refusal() {
     let fitted = fit(&*platform(), GpuFlags::default(), None, |_| ());
-    let [graphs, margin] = ["graphs", "margin"].map(|name| fitted.ledger.ranks[0].line_bytes(name));
+    let [graphs, margin] = [LineName::Graphs, LineName::Margin].map(|name| fitted.ledger.ranks[0].line_bytes(name));
     let judge = |over| Use { total: fitted.ledger.total - margin + over, graphs: graphs + over }.judge(&fitted);
     assert_eq!(judge(0).unwrap(), None);
     assert!(judge(MIB).unwrap().unwrap().contains("CUDA graphs took"));

@@ -77,7 +77,7 @@ impl Bar {
 
     fn new(label: String, lines: &[Line], limit: u64, shortfall: u64, fits: bool) -> Self {
         let lacking = shortfall.saturating_sub(Line::sum(lines).saturating_sub(limit));
-        let parts = lines.iter().map(|line| (line.name, line.bytes)).chain([(LACKING, lacking)]);
+        let parts = lines.iter().map(|line| (line.name.as_str(), line.bytes)).chain([(LACKING, lacking)]);
         Self { label, parts: parts.filter(|part| part.1 > 0).collect(), limit, fits }
     }
 
@@ -116,13 +116,13 @@ fn cell(name: &str, colour: bool) -> String {
 
 #[cfg(test)]
 mod tests {
-    use plimsoll_planner::Known;
+    use plimsoll_planner::{Known, LineName};
 
     use super::*;
 
     #[test]
     fn a_bar_that_is_too_long_crosses_its_line() {
-        let lines = [Line::new("weights", 40, Known::Exact), Line::new("kv_cache", 16, Known::Exact)];
+        let lines = [Line::new(LineName::Weights, 40, Known::Exact), Line::new(LineName::KvCache, 16, Known::Exact)];
         let bar = Bar::new(String::new(), &lines, 48, 16, false);
         assert_eq!(bar.cells(64.0, false), format!("{}KKKKKKKK|KKKKKKKK!!!!!!!!", "W".repeat(40)));
         assert!(bar.cells(64.0, true).starts_with("\x1b[38;5;68m█"));

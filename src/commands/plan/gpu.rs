@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::{CudaSizing, LEAST_CAPABILITY};
 use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
-use plimsoll_planner::{CardBudget, Case, Fitted, Ledger, Memory, Problem, Range, RankPlan};
+use plimsoll_planner::{CardBudget, Case, Cause, Fitted, Ledger, Memory, Problem, Range, RankPlan};
 use plimsoll_vllm_forecast::{Command, Forecast, quote};
 use serde::Serialize;
 
@@ -22,6 +22,7 @@ const UNTRIED: &str = "Plimsoll has never run on a real GPU, so no plan has been
 pub struct Answer {
     #[serde(flatten)]
     pub ledger: Ledger,
+    pub cause: Option<Cause>,
     pub gpu: String,
     pub gpu_supported: bool,
     /// For each rank, the range of each of its lines.
@@ -45,7 +46,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
     let fitted = problem.fit();
     let capacity = Capacity::of(&problem, &fitted, flags.shared.users);
     let mut curves = Vec::from_iter(Curve::ours(&problem, &fitted, flags));
-    let Fitted { mut ledger, plan, ranges } = fitted;
+    let Fitted { mut ledger, cause, plan, ranges } = fitted;
     let refusal = plimsoll_cuda::check(graph).err().map(|why| format!("`serve` would refuse it: {why}."));
     ledger.notes.extend(target.notes().chain(refusal.clone()).chain(notes(card)));
     let (vllm, their_curve) = under_vllm(target, card, ledger.max_model_len, flags).unzip();
@@ -55,7 +56,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
 
     let (command, gpu_supported) = (command(&ledger), card.capability >= LEAST_CAPABILITY);
     let (gpu, ranges) = (card.to_string(), vec![ranges; ranks]);
-    let answer = Answer { ledger, gpu, gpu_supported, ranges, capacity, command, vllm };
+    let answer = Answer { ledger, cause, gpu, gpu_supported, ranges, capacity, command, vllm };
     let heading = format!("{} on {}", target.name.escape_debug(), cards(card, ranks));
     let text = Text { heading: &heading, answer: &answer, bars: &bars }.to_string();
     let caveats = [

@@ -49,7 +49,7 @@ impl Text<'_> {
                 Known::Exact => "exact".into(),
                 Known::Measured => "measured".into(),
             };
-            row(line.name, &Bytes(line.bytes).to_string(), theirs, &known)?;
+            row(line.name.as_str(), &Bytes(line.bytes).to_string(), theirs, &known)?;
         }
         let mut both = |name: &str, figure: fn(&Ledger) -> String, remark: String| {
             row(name, &figure(ledger), vllm.as_ref().map(|it| figure(&it.ledger)), &remark)
@@ -62,15 +62,14 @@ impl Text<'_> {
     }
 
     fn verdicts(&self, f: &mut Formatter) -> fmt::Result {
-        let Answer { ledger, vllm, gpu_supported, .. } = self.answer;
+        let Answer { ledger, cause, vllm, gpu_supported, .. } = self.answer;
         let support = if *gpu_supported { "" } else { " But this card is not supported." };
-        let why = |ledger: &Ledger| {
-            ledger.cause.map(|cause| format!("{}. It is {} short.", reason(cause, ledger), Bytes(ledger.shortfall)))
-        };
-        let ours = why(ledger).map(|why| format!(" The cause: {why}")).unwrap_or_default();
+        let why = |reason: String, ledger: &Ledger| format!("{reason}. It is {} short.", Bytes(ledger.shortfall));
+        let ours = cause.map(|cause| format!(" The cause: {}", why(reason(cause, ledger), ledger))).unwrap_or_default();
         writeln!(f, "Plimsoll: {}{ours}{support}", verdict(ledger))?;
         if let Some(theirs) = vllm {
-            let failure = theirs.phase.zip(why(&theirs.ledger));
+            let failure =
+                theirs.phase.zip(theirs.cause.map(|it| why(vllm_text::reason(it, &theirs.ledger), &theirs.ledger)));
             let failure = failure.map(|(phase, why)| format!(" It fails {}: {why}", vllm_text::during(phase)));
             writeln!(f, "vLLM, with the same flags: {}{}", verdict(&theirs.ledger), failure.unwrap_or_default())?;
         }

@@ -50,14 +50,15 @@ pub fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outco
 fn on_cpu(target: &Target, problem: &Problem, flags: &Plan) -> Outcome {
     let fitted = target.fit();
     let (capacity, curve) = (Capacity::of(problem, &fitted, flags.shared.users), Curve::ours(problem, &fitted, flags));
-    let Fitted { mut ledger, plan, .. } = fitted;
+    let Fitted { mut ledger, cause, plan, .. } = fitted;
     if ledger.fits && ledger.total > target.budget.available {
         let free = Bytes(target.budget.available);
         ledger.notes.push(format!("This machine has only {free} free, so `serve` would refuse this plan here."));
     }
     let bars = vec![Bar::of_process(&ledger, problem.memory.sharers())];
-    let text = format!("{}\n{}{capacity}", Report { target, ledger: &ledger }, Bars(&bars));
+    let text = format!("{}\n{}{capacity}", Report { target, ledger: &ledger, cause }, Bars(&bars));
     let mut json = json!(ledger);
+    json["cause"] = json!(cause);
     json["capacity"] = json!(capacity);
     let (model, heading, curves) = (target.name.clone(), target.heading(), Vec::from_iter(curve));
     let outcome = Outcome { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) };

@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_footprint::{Footprint, Format, Layer, Sharding, Tensor};
 use plimsoll_graph::CacheType;
-use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, RankLedger};
+use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, LineName, RankLedger};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};
@@ -23,7 +23,7 @@ pub fn plan(
     flags: &Plan,
 ) -> Outcome {
     let ranks = flags.engine.tensor_parallel_size.unwrap_or(1);
-    let mut ledger = match card {
+    let (mut ledger, cause) = match card {
         Some(card) => {
             let overheads = CudaSizing { card, graphs: false }.fixed_overheads(ranks, Case::Best);
             ledger(model, gpu::budget(card, flags, &|_, _, _| Vec::new()).bytes(), &overheads, ranks, flags)
@@ -43,9 +43,10 @@ pub fn plan(
     let heading = format!("{} on {place}, which Plimsoll cannot serve yet", name.escape_debug());
     let bars = Bar::of_ranks("any engine", &ledger);
     let mut json = json!(ledger);
+    json["cause"] = json!(cause);
     let more = [json!(name), json!(false), json!(model.origin), json!(model.cache_is_known())];
     ["model", "servable", "sizes_from", "cache_is_known"].into_iter().zip(more).for_each(|(key, it)| json[key] = it);
-    let text = text(&heading, &ledger, &bars);
+    let text = text(&heading, &ledger, cause, &bars);
     let caveat = Some(match model.cache_is_known() {
         true => "Plimsoll cannot serve this model yet; only its weights and cache are counted.",
         false => "Plimsoll cannot serve this model yet; only its weights are counted.",
@@ -54,7 +55,7 @@ pub fn plan(
 }
 
 /// `budget` is each rank's.
-fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flags: &Plan) -> Ledger {
+fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flags: &Plan) -> (Ledger, Option<Cause>) {
     let sharding = Sharding { tensor_ranks: ranks as u64, expert_ranks: ranks as u64, expert_parallel: false };
     let weights: u64 = model.decoder.tensors.iter().map(|tensor| tensor_bytes(tensor, sharding)).sum();
     let left = budget.saturating_sub(weights + Line::sum(overheads));
@@ -66,8 +67,8 @@ fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flag
     let halves = std::iter::successors(Some(model.max_context), |&context| (context > 2048).then_some(context / 2));
     let longest = halves.clone().find(|&context| cache(context) <= left).or(halves.last()).unwrap_or(1);
     let context = flags.engine.max_model_len.and_then(|it| it.0).map_or(longest, |context| context as u64);
-    let mut lines = vec![Line::new("weights", weights, Known::Estimated)];
-    lines.extend(model.cache_is_known().then(|| Line::new("kv_cache", cache(context), Known::Estimated)));
+    let mut lines = vec![Line::new(LineName::Weights, weights, Known::Estimated)];
+    lines.extend(model.cache_is_known().then(|| Line::new(LineName::KvCache, cache(context), Known::Estimated)));
     lines.extend(overheads);
     let total = Line::sum(&lines);
     let cause = (total > budget).then_some(match left {
@@ -77,11 +78,10 @@ fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flag
     });
     let sequences = if model.cache_is_known() { left as f64 / cache(context).max(1) as f64 } else { 0.0 };
     let is_unsure = !model.cache_is_known() || total as f64 > (1.0 - SPARE_SHARE) * budget as f64;
-    Ledger {
+    let ledger = Ledger {
         engine: "plimsoll",
         fits: cause.is_none(),
         close: cause.is_none() && is_unsure,
-        cause,
         shortfall: total.saturating_sub(budget),
         total,
         memory_limit: budget,
@@ -94,7 +94,8 @@ fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flag
         host: HostLedger { total: 0, lines: Vec::new() },
         fixes: Vec::new(),
         notes: Vec::new(),
-    }
+    };
+    (ledger, cause)
 }
 
 fn tensor_bytes(tensor: &Tensor, sharding: Sharding) -> u64 {
@@ -108,16 +109,21 @@ fn layer_bytes(layer: &Layer, context: u64, ranks: u64, value_bytes: u64) -> u64
     (layer.cache.values_per_token(ranks) * value_bytes).saturating_mul(tokens).saturating_add(state / ranks)
 }
 
-fn text(heading: &str, ledger: &Ledger, bars: &[Bar]) -> String {
+fn text(heading: &str, ledger: &Ledger, cause: Option<Cause>, bars: &[Bar]) -> String {
     let mut rows = vec![format!("{heading}\n")];
     rows.extend((ledger.ranks.len() > 1).then(|| format!("  each of {} ranks", ledger.ranks.len())));
     let holds = format!("  a context of {}; room for {} such", ledger.max_model_len, ledger.max_concurrency);
     rows.extend(ledger.ranks[0].lines.iter().map(|line| {
-        format!("  {:<14}{:>11}{}", line.name, Bytes(line.bytes), if line.name == "kv_cache" { &*holds } else { "" })
+        format!(
+            "  {:<14}{:>11}{}",
+            line.name,
+            Bytes(line.bytes),
+            if line.name == LineName::KvCache { &*holds } else { "" }
+        )
     }));
     let (total, limit, short) = (Bytes(ledger.total), Bytes(ledger.memory_limit), Bytes(ledger.shortfall));
     rows.push(format!("  {:<14}{total:>11}  of {limit}; every line is an estimate\n\n{}", "total", Bars(bars)));
-    let why = ledger.cause.map(|cause| format!(" The cause: {}. It is {short} short.", reason(cause, ledger)));
+    let why = cause.map(|cause| format!(" The cause: {}. It is {short} short.", reason(cause, ledger)));
     rows.push(format!("{}{}", verdict(ledger), why.unwrap_or_default()));
     rows.extend(ledger.notes.iter().cloned());
     rows.join("\n") + "\n"

@@ -2,14 +2,15 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_planner::{Bytes, Line};
+use plimsoll_planner::{Bytes, Ledger, Line, LineName};
+use plimsoll_vllm_forecast::Cause;
 use plimsoll_vllm_forecast::{Cards, Phase, shell_words};
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;
 use super::vllm::{Answer, Capacity};
 use super::{counted, verdict};
-use crate::report::reason;
+use crate::report;
 
 pub struct Text<'a> {
     pub heading: &'a str,
@@ -64,27 +65,27 @@ impl Text<'_> {
     fn remark(&self, line: &Line) -> String {
         let (forecast, ledger) = (&self.answer.forecast, &self.answer.forecast.ledger);
         match line.name {
-            "kv_cache" if line.bytes == 0 => String::new(),
-            "kv_cache" if !forecast.cache_is_known => "what is left for it".into(),
-            "kv_cache" => format!(
+            LineName::KvCache if line.bytes == 0 => String::new(),
+            LineName::KvCache if !forecast.cache_is_known => "what is left for it".into(),
+            LineName::KvCache => format!(
                 "{} tokens, {} times a context of {}",
                 ledger.kv_tokens, ledger.max_concurrency, ledger.max_model_len
             ),
-            "activations" => format!(
+            LineName::Activations => format!(
                 "steps of {} tokens and {}",
                 ledger.max_num_batched_tokens,
                 counted(ledger.max_num_seqs as u64, "sequence")
             ),
-            "sampler" => "the penalty table".into(),
-            "runtime" => "the CUDA context and libraries".into(),
-            "margin" => "left free by vLLM".into(),
+            LineName::Sampler => "the penalty table".into(),
+            LineName::Runtime => "the CUDA context and libraries".into(),
+            LineName::Margin => "left free by vLLM".into(),
             _ => String::new(),
         }
     }
 
     fn verdict(&self, f: &mut Formatter) -> fmt::Result {
         let (forecast, ledger) = (&self.answer.forecast, &self.answer.forecast.ledger);
-        let Some((cause, phase)) = ledger.cause.zip(forecast.phase) else {
+        let Some((cause, phase)) = forecast.cause.zip(forecast.phase) else {
             writeln!(f, "{}", verdict(ledger))?;
             let (room, step) = (Bytes(forecast.room_bytes), Bytes(forecast.step_bytes));
             return writeln!(
@@ -138,6 +139,23 @@ impl Text<'_> {
             }
         }
         Ok(())
+    }
+}
+
+pub fn reason(cause: Cause, ledger: &Ledger) -> String {
+    use plimsoll_planner::Cause as Ours;
+    match cause {
+        Cause::WeightsDoNotFit => report::reason(Ours::WeightsDoNotFit, ledger),
+        Cause::NoMemoryForCache => report::reason(Ours::NoMemoryForCache, ledger),
+        Cause::MaxLenExceedsKv => report::reason(Ours::MaxLenExceedsKv, ledger),
+        Cause::KvAllocationOom => report::reason(Ours::KvAllocationOom, ledger),
+        Cause::GpuOccupied => report::reason(Ours::GpuOccupied, ledger),
+        Cause::UtilizationAboveFree => "--gpu-memory-utilization asks for more than is free".into(),
+        Cause::CompileAutotuneOom => "compiling copies the embedding table, whatever the utilisation".into(),
+        Cause::ProfileRunOom => "its largest step has no room beside the weights, whatever the utilisation".into(),
+        Cause::SeqsExceedMambaBlocks => format!("the cache cannot hold the state of {} sequences", ledger.max_num_seqs),
+        Cause::GraphCaptureOom => "the KV cache leaves no room for the CUDA graphs".into(),
+        Cause::SamplerWarmupOom => "the KV cache and the graphs leave no room for a step".into(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a card holds beside the arenas. The driver's and the libraries' sizes can only be measured, so until then they
 //! are estimates, taken from public logs of PyTorch programs that use the same libraries.
 
-use plimsoll_planner::{Case, Known, Line, MIB, RankPlan};
+use plimsoll_planner::{Case, Known, Line, LineName, MIB, RankPlan};
 
 use crate::{CudaSizing, STAGING_BYTES, backend, inputs, ops, sampler};
 
@@ -19,8 +19,8 @@ const MARGIN_BYTES: u64 = 128 * MIB;
 
 impl CudaSizing<'_> {
     pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> Vec<Line> {
-        let inputs = Line::new("inputs", inputs::arena_bytes(plan, context), Known::Exact);
-        let graphs = self.graphs.then(|| estimate("graphs", graph_bytes(plan), [50, 200], case));
+        let inputs = Line::new(LineName::Inputs, inputs::arena_bytes(plan, context), Known::Exact);
+        let graphs = self.graphs.then(|| estimate(LineName::Graphs, graph_bytes(plan), [50, 200], case));
         [inputs].into_iter().chain(graphs).chain(self.fixed_overheads(plan.graph.ranks, case)).collect()
     }
 
@@ -28,14 +28,17 @@ impl CudaSizing<'_> {
     pub fn fixed_overheads(&self, ranks: usize, case: Case) -> Vec<Line> {
         let nccl = if self.card.nvlink { NCCL_NVLINK_BYTES } else { NCCL_PCIE_BYTES };
         let context = CONTEXT_BYTES + self.card.total_bytes / CARD_BYTES_FOR_A_CONTEXT_BYTE;
-        let collectives = (ranks > 1).then(|| estimate("collectives", nccl, [60, 130], case));
-        let always = [estimate("runtime", context, [65, 150], case), Line::new("margin", MARGIN_BYTES, Known::Exact)];
+        let collectives = (ranks > 1).then(|| estimate(LineName::Collectives, nccl, [60, 130], case));
+        let always = [
+            estimate(LineName::Runtime, context, [65, 150], case),
+            Line::new(LineName::Margin, MARGIN_BYTES, Known::Exact),
+        ];
         collectives.into_iter().chain(always).collect()
     }
 }
 
 /// The range is in percent of the best guess.
-fn estimate(name: &'static str, bytes: u64, [low, high]: [u64; 2], case: Case) -> Line {
+fn estimate(name: LineName, bytes: u64, [low, high]: [u64; 2], case: Case) -> Line {
     let percent = match case {
         Case::Low => low,
         Case::Best => 100,

@@ -2,6 +2,7 @@
 
 use plimsoll_graph::{Graph, Precision};
 use plimsoll_scheduler::NO_BLOCK;
+use serde::Serialize;
 
 use crate::{Cause, Ledger, Line, Memory, Range, RankPlan, Sizing, StepLimits};
 
@@ -43,11 +44,17 @@ pub struct Settings {
     pub gather_logits: bool,
 }
 
+#[derive(Serialize)]
 pub struct Fitted {
+    #[serde(flatten)]
     pub ledger: Ledger,
+    /// Why it does not fit.
+    pub cause: Option<Cause>,
     /// That of rank 0. [`RankPlan::for_rank`] gives the others.
+    #[serde(skip)]
     pub plan: RankPlan,
     /// For each of a rank's lines.
+    #[serde(skip)]
     pub ranges: Vec<Range>,
 }
 
@@ -63,7 +70,7 @@ impl Problem<'_> {
     pub fn fit(&self) -> Fitted {
         let attempt = self.solve();
         let ranges = self.ranges(&attempt);
-        Fitted { ledger: self.ledger(&attempt, &ranges), plan: attempt.plan, ranges }
+        Fitted { ledger: self.ledger(&attempt, &ranges), cause: attempt.cause, plan: attempt.plan, ranges }
     }
 
     /// Tries the default step and then smaller ones, until the context is long enough.

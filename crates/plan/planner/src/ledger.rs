@@ -1,6 +1,8 @@
 //! The plan as users see it: `plan --json` and `GET /memory`. Sizes are bytes.
 
-use serde::Serialize;
+use std::fmt::{self, Display, Formatter};
+
+use serde::{Serialize, Serializer};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Ledger {
@@ -8,7 +10,6 @@ pub struct Ledger {
     pub fits: bool,
     /// Whether the estimates' range reaches the other verdict.
     pub close: bool,
-    pub cause: Option<Cause>,
     /// What is lacking, where the plan does not fit.
     pub shortfall: u64,
     /// What one card takes, and what it may; on the CPU, one process: its ranks and `host` together.
@@ -48,9 +49,28 @@ pub struct HostLedger {
     pub lines: Vec<Line>,
 }
 
+/// Every line that a ledger can have. The last four are only ever the host's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineName {
+    Weights,
+    KvCache,
+    Activations,
+    Sampler,
+    Collectives,
+    Inputs,
+    Graphs,
+    Runtime,
+    Margin,
+    FrontEnd,
+    Fence,
+    Staging,
+    Mpi,
+}
+
+/// `doctor` has names of its own, for what a log shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Line {
-    pub name: &'static str,
+pub struct Line<Name = LineName> {
+    pub name: Name,
     pub bytes: u64,
     pub known: Known,
 }
@@ -75,13 +95,6 @@ pub enum Cause {
     KvAllocationOom,
     /// Another program holds much of the card.
     GpuOccupied,
-    // The rest befall only vLLM.
-    UtilizationAboveFree,
-    CompileAutotuneOom,
-    ProfileRunOom,
-    SeqsExceedMambaBlocks,
-    GraphCaptureOom,
-    SamplerWarmupOom,
 }
 
 /// What an estimated line may turn out to be.
@@ -100,13 +113,45 @@ pub struct Fix {
 
 impl RankLedger {
     /// Zero where it has no such line.
-    pub fn line_bytes(&self, name: &str) -> u64 {
+    pub fn line_bytes(&self, name: LineName) -> u64 {
         self.lines.iter().find(|line| line.name == name).map_or(0, |line| line.bytes)
     }
 }
 
-impl Line {
-    pub fn new(name: &'static str, bytes: u64, known: Known) -> Self {
+impl LineName {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Weights => "weights",
+            Self::KvCache => "kv_cache",
+            Self::Activations => "activations",
+            Self::Sampler => "sampler",
+            Self::Collectives => "collectives",
+            Self::Inputs => "inputs",
+            Self::Graphs => "graphs",
+            Self::Runtime => "runtime",
+            Self::Margin => "margin",
+            Self::FrontEnd => "front_end",
+            Self::Fence => "fence",
+            Self::Staging => "staging",
+            Self::Mpi => "mpi",
+        }
+    }
+}
+
+impl Display for LineName {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl Serialize for LineName {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<Name> Line<Name> {
+    pub fn new(name: Name, bytes: u64, known: Known) -> Self {
         Self { name, bytes, known }
     }
 

@@ -24,7 +24,7 @@ pub use budget::{Budget, CardBudget, Case, Memory, UNIFIED_RESERVE_BYTES};
 pub use cache::{CacheLayout, Plane};
 pub use explain::{Entry, Explanation};
 pub use fit::{Fitted, Problem, Settings};
-pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, Range, RankLedger};
+pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 pub use plan::{ALIGNMENT, RankPlan, Region, Sizing, StepLimits};
 pub use size::{Bytes, GIB, KIB, MIB};
 pub use strips::Strips;

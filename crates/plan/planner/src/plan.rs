@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Rows, Tensor, Weight};
 
-use crate::{Activations, CacheLayout, Known, Line};
+use crate::{Activations, CacheLayout, Known, Line, LineName};
 
 /// Every region starts on a cache line.
 pub const ALIGNMENT: u64 = 64;
@@ -133,13 +133,13 @@ impl RankPlan {
     /// The rank's lines of the ledger.
     pub fn lines(&self) -> Vec<Line> {
         let mut lines = vec![
-            Line::new("weights", self.weight_bytes(), Known::Exact),
-            Line::new("kv_cache", self.cache_bytes(), Known::Exact),
-            Line::new("activations", self.activations.bytes, Known::Exact),
-            Line::new("sampler", self.sampler_bytes, Known::Exact),
+            Line::new(LineName::Weights, self.weight_bytes(), Known::Exact),
+            Line::new(LineName::KvCache, self.cache_bytes(), Known::Exact),
+            Line::new(LineName::Activations, self.activations.bytes, Known::Exact),
+            Line::new(LineName::Sampler, self.sampler_bytes, Known::Exact),
         ];
         if self.graph.ranks > 1 {
-            lines.push(Line::new("collectives", self.collective_bytes, Known::Exact));
+            lines.push(Line::new(LineName::Collectives, self.collective_bytes, Known::Exact));
         }
         lines
     }

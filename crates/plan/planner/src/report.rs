@@ -47,7 +47,6 @@ impl Problem<'_> {
             engine: "plimsoll",
             fits: cause.is_none(),
             close: self.extremes().any(|other| other.solve().cause.is_none() != cause.is_none()),
-            cause: *cause,
             shortfall: self.shortfall(attempt),
             total,
             memory_limit,

@@ -48,8 +48,8 @@ impl Diagnosis {
     }
 
     /// What the forecast may call this failure.
-    fn forecast_causes(&self) -> &'static [plimsoll_planner::Cause] {
-        use plimsoll_planner::Cause as Its;
+    fn forecast_causes(&self) -> &'static [plimsoll_vllm_forecast::Cause] {
+        use plimsoll_vllm_forecast::Cause as Its;
         match self.cause {
             Cause::GpuOccupied | Cause::UtilizationAboveFree => &[Its::GpuOccupied, Its::UtilizationAboveFree],
             Cause::WeightsDoNotFit | Cause::UnevenRankMemory => &[Its::WeightsDoNotFit],
@@ -166,7 +166,8 @@ impl Diagnosis {
         }
         for (figure, name) in [(WeightsGib, "weights"), (KvGib, "kv_cache")] {
             let Some(logged) = self.figures.get(figure).map(bytes) else { continue };
-            let lines = forecast.ledger.ranks.iter().flat_map(|rank| &rank.lines).filter(|line| line.name == name);
+            let lines =
+                forecast.ledger.ranks.iter().flat_map(|rank| &rank.lines).filter(|line| line.name.as_str() == name);
             let nearest = lines.map(|line| line.bytes).min_by_key(|bytes| bytes.abs_diff(logged)).unwrap_or(0);
             if nearest.abs_diff(logged) as f64 > TOLERANCE_SHARE * card.total_bytes as f64 {
                 let [nearest, logged] = [nearest, logged].map(|bytes| bytes as f64 / GIB as f64);
@@ -174,7 +175,7 @@ impl Diagnosis {
             }
         }
         let is_same_check = (forecast.phase == Some(Phase::FreeMemoryCheck)) == self.refused_free_bytes().is_some();
-        match forecast.ledger.cause {
+        match forecast.cause {
             Some(cause) if is_same_check && self.forecast_causes().contains(&cause) => Ok(()),
             Some(_) => Err("in the forecast, this start fails for another reason than in the log".into()),
             None => Err("in the forecast, this start does not fail".into()),

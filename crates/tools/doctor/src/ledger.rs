@@ -1,10 +1,12 @@
 //! Where the memory of one rank went, as far as its log says.
 
-use plimsoll_planner::{GIB, Known, Line};
+use plimsoll_planner::{GIB, Known};
 use serde::Serialize;
 
 use crate::figures::Figure::*;
 use crate::figures::Figures;
+
+type Line = plimsoll_planner::Line<&'static str>;
 
 /// The log rounds its figures, so smaller differences are noise.
 const RESOLUTION_GIB: f64 = 0.02;

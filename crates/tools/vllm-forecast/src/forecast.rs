@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use plimsoll_footprint::{Origin, Role};
-use plimsoll_planner::{HostLedger, Known, Ledger, Line, Range, RankLedger};
+use plimsoll_planner::{HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 use serde::Serialize;
 
 use crate::constants::Case;
 use crate::run::Run;
 use crate::stage::Stage;
 use crate::startup::{Rank, Startup, measured_reserve};
-use crate::{Error, Phase, Setup, Version};
+use crate::{Cause, Error, Phase, Setup, Version};
 
 /// In the ledger, `total` and `memory_limit` are those of the tightest rank, and `kv_tokens` is one replica's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -20,6 +20,7 @@ pub struct Forecast {
     pub vllm_version: Version,
     pub gpu: String,
     pub gpu_memory_utilization: f64,
+    pub cause: Option<Cause>,
     /// Where it fails.
     pub phase: Option<Phase>,
     /// The rank that fails first, or else the one that sizes the cache.
@@ -73,6 +74,7 @@ impl Setup<'_> {
             vllm_version: self.version,
             gpu: self.card.to_string(),
             gpu_memory_utilization: run.utilization,
+            cause: failure.map(|failure| failure.cause),
             phase: failure.map(|failure| failure.phase),
             tightest_rank,
             ranges: (0..run.cards()).map(|rank| ranges(&run, [&low, &best, &high], rank)).collect(),
@@ -95,7 +97,6 @@ fn ledger(run: &Run, startup: &Startup, tightest: usize) -> Ledger {
         engine: "vllm",
         fits: failure.is_none(),
         close: false,
-        cause: failure.map(|failure| failure.cause),
         shortfall: failure.map_or(0, |failure| failure.shortfall.ceil() as u64),
         total: ranks[tightest].total,
         memory_limit: ranks[tightest].budget,
@@ -121,7 +122,7 @@ fn has_cache(startup: &Startup) -> bool {
 }
 
 fn rank_ledger(run: &Run, startup: &Startup, rank: &Rank) -> RankLedger {
-    let all = lines(run, startup, rank).into_iter().filter(|&(name, bytes)| bytes > 0.0 || name == "kv_cache");
+    let all = lines(run, startup, rank).into_iter().filter(|&(name, bytes)| bytes > 0.0 || name == LineName::KvCache);
     let lines: Vec<Line> = all.map(|(name, bytes)| Line::new(name, bytes as u64, Known::Estimated)).collect();
     RankLedger {
         budget: run.setup.card.total_bytes.saturating_sub(rank.costs.others as u64),
@@ -135,24 +136,24 @@ fn rank_ledger(run: &Run, startup: &Startup, rank: &Rank) -> RankLedger {
     }
 }
 
-fn lines(run: &Run, startup: &Startup, rank: &Rank) -> [(&'static str, f64); 8] {
+fn lines(run: &Run, startup: &Startup, rank: &Rank) -> [(LineName, f64); 8] {
     let costs = &rank.costs;
     let (peak, margin) = if run.measured { measured_reserve(costs) } else { (costs.profile_peak(), 0.0) };
     [
-        ("weights", costs.weights),
-        ("kv_cache", if has_cache(startup) { startup.cache_bytes(rank) } else { 0.0 }),
-        ("activations", peak + costs.expert_workspace),
-        ("sampler", costs.penalty_table),
-        ("collectives", costs.nccl + costs.all_reduce),
-        ("graphs", costs.graphs),
-        ("runtime", costs.context + costs.non_torch + costs.attention_workspace),
-        ("margin", margin),
+        (LineName::Weights, costs.weights),
+        (LineName::KvCache, if has_cache(startup) { startup.cache_bytes(rank) } else { 0.0 }),
+        (LineName::Activations, peak + costs.expert_workspace),
+        (LineName::Sampler, costs.penalty_table),
+        (LineName::Collectives, costs.nccl + costs.all_reduce),
+        (LineName::Graphs, costs.graphs),
+        (LineName::Runtime, costs.context + costs.non_torch + costs.attention_workspace),
+        (LineName::Margin, margin),
     ]
 }
 
 fn ranges(run: &Run, cases: [&Startup; 3], card: u64) -> Vec<Range> {
     let [low, best, high] = cases.map(|startup| lines(run, startup, startup.rank(card)));
-    let shown = (0..best.len()).filter(|&line| best[line].1 > 0.0 || best[line].0 == "kv_cache");
+    let shown = (0..best.len()).filter(|&line| best[line].1 > 0.0 || best[line].0 == LineName::KvCache);
     let range = |line: usize| {
         let [a, b, c] = [low, best, high].map(|lines| lines[line].1 as u64);
         Range { low: a.min(b).min(c), high: a.max(b).max(c) }

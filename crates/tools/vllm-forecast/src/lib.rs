@@ -24,7 +24,7 @@ use plimsoll_footprint::Footprint;
 pub use command::{Command, quote, shell_words};
 pub use forecast::{Forecast, Ignored};
 pub use reverse::Cards;
-pub use startup::Phase;
+pub use startup::{Cause, Phase};
 pub use version::Version;
 
 /// One start of vLLM. [`Setup::forecast`] says how it would go, and [`Setup::plan`] adds the fixes.

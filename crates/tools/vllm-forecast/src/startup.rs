@@ -1,6 +1,5 @@
 //! A start of vLLM, phase by phase, on every rank: the cache that its budget gives, and the first thing to fail.
 
-use plimsoll_planner::Cause;
 use serde::Serialize;
 
 use crate::constants::{Case, FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE};
@@ -19,6 +18,23 @@ pub enum Phase {
     Cache,
     Graphs,
     WarmUp,
+}
+
+/// Why a start fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    GpuOccupied,
+    UtilizationAboveFree,
+    WeightsDoNotFit,
+    CompileAutotuneOom,
+    ProfileRunOom,
+    NoMemoryForCache,
+    MaxLenExceedsKv,
+    KvAllocationOom,
+    SeqsExceedMambaBlocks,
+    GraphCaptureOom,
+    SamplerWarmupOom,
 }
 
 pub(crate) struct Startup<'a> {

@@ -45,6 +45,6 @@ fn setup<'a>(model: &'a Footprint, card: &str, version: &str, flags: &str) -> Se
 }
 
 fn gib(forecast: &Forecast, rank: usize, name: &str) -> f64 {
-    let lines = forecast.ledger.ranks[rank].lines.iter().filter(|line| line.name == name);
+    let lines = forecast.ledger.ranks[rank].lines.iter().filter(|line| line.name.as_str() == name);
     lines.map(|line| line.bytes as f64 / GIB as f64).sum()
 }

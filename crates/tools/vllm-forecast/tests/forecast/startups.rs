@@ -1,4 +1,5 @@
-use plimsoll_planner::{Cause, GIB};
+use plimsoll_planner::GIB;
+use plimsoll_vllm_forecast::Cause;
 use plimsoll_vllm_forecast::{Forecast, Phase, Setup};
 use serde_json::json;
 
@@ -37,7 +38,7 @@ fn each_failure_has_its_phase() {
     ];
     for (card, version, flags, phase, cause) in cases {
         let forecast = forecast(card, version, flags);
-        assert_eq!((forecast.phase, forecast.ledger.cause), (Some(phase), Some(cause)), "{card} {version} {flags}");
+        assert_eq!((forecast.phase, forecast.cause), (Some(phase), Some(cause)), "{card} {version} {flags}");
     }
 }
 
@@ -61,7 +62,7 @@ fn another_program_shrinks_only_a_measured_cache() {
     };
     assert_eq!((lost("0.33"), lost("0.34")), (0.0, 2.0));
     let occupied = Setup { used_bytes: 40 * GIB, ..setup(&model, "H100", "0.33", "") };
-    assert_eq!(occupied.forecast().unwrap().ledger.cause, Some(Cause::GpuOccupied));
+    assert_eq!(occupied.forecast().unwrap().cause, Some(Cause::GpuOccupied));
 }
 
 #[test]
@@ -105,7 +106,7 @@ fn a_request_takes_blocks_by_its_layers_kinds() {
 #[test]
 fn every_sequence_needs_a_block_for_its_state() {
     let forecast = setup(&recurrent(), "L40S", "0.29", "--max-num-seqs 2048").forecast().unwrap();
-    assert_eq!(forecast.ledger.cause, Some(Cause::SeqsExceedMambaBlocks));
+    assert_eq!(forecast.cause, Some(Cause::SeqsExceedMambaBlocks));
 }
 
 #[test]
