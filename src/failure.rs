@@ -1,44 +1,19 @@
-//! Why a command ends early, and with which exit status.
+//! How a command speaks, and how it ends early.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
+pub use plimsoll_launch::Failure;
+
 use crate::log::{self, Log};
 
-#[derive(Debug)]
-pub enum Failure {
-    /// Status 2: the flags or the files are wrong.
-    BadInput(String),
-    /// Status 1.
-    Failed(String),
-    /// Status 1, and the output has said why.
-    Reported,
-}
-
-impl Failure {
-    pub fn failed(cause: impl Display) -> Self {
-        Self::Failed(cause.to_string())
+/// Prints the message, and gives the exit status.
+pub fn report(failure: &Failure) -> u8 {
+    if let Failure::BadInput(message) | Failure::Failed(message) = failure {
+        say(format_args!("error: {message}"));
+        log::flush(log::EXIT_PATIENCE);
     }
-
-    pub fn bad_input(cause: impl Display) -> Self {
-        Self::BadInput(cause.to_string())
-    }
-
-    pub fn message(&self) -> &str {
-        match self {
-            Self::BadInput(message) | Self::Failed(message) => message,
-            Self::Reported => "",
-        }
-    }
-
-    /// Prints the message, and gives the exit status.
-    pub fn report(&self) -> u8 {
-        if let Self::BadInput(message) | Self::Failed(message) = self {
-            say(format_args!("error: {message}"));
-            log::flush(log::EXIT_PATIENCE);
-        }
-        if matches!(self, Self::BadInput(_)) { 2 } else { 1 }
-    }
+    if matches!(failure, Failure::BadInput(_)) { 2 } else { 1 }
 }
 
 /// A line on standard error, in order with the log.
@@ -56,35 +31,5 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
             Err(Failure::Failed(format!("cannot write the output: {error}")))
         }
         _ => Ok(()),
-    }
-}
-
-impl From<plimsoll_hub::Error> for Failure {
-    fn from(error: plimsoll_hub::Error) -> Self {
-        if error.is_bad_input() { Self::bad_input(error) } else { Self::failed(error) }
-    }
-}
-
-impl From<plimsoll_families::Error> for Failure {
-    fn from(error: plimsoll_families::Error) -> Self {
-        Self::bad_input(error)
-    }
-}
-
-impl From<plimsoll_backend::Fault> for Failure {
-    fn from(error: plimsoll_backend::Fault) -> Self {
-        Self::failed(error)
-    }
-}
-
-impl From<plimsoll_cuda_driver::Error> for Failure {
-    fn from(error: plimsoll_cuda_driver::Error) -> Self {
-        Self::failed(error)
-    }
-}
-
-impl From<plimsoll_collective::Error> for Failure {
-    fn from(error: plimsoll_collective::Error) -> Self {
-        Self::failed(error)
     }
 }

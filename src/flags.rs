@@ -21,7 +21,6 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use plimsoll_families::MAX_CONTEXT;
 use plimsoll_planner::Bytes;
 
-pub use self::gpu::GpuFlags;
 pub use self::reading::definition;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -155,7 +154,7 @@ pub struct EngineFlags {
     #[command(flatten)]
     pub bits: precision::PrecisionFlags,
     #[command(flatten)]
-    pub gpu: GpuFlags,
+    pub gpu: gpu::GpuFlags,
     #[command(flatten)]
     pub access: access::AccessFlags,
     #[command(flatten)]

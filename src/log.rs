@@ -8,9 +8,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-const QUEUE_BYTES: usize = 128 << 10;
-/// The queue, and the lines that are being written.
-pub const BYTES: u64 = 2 * QUEUE_BYTES as u64;
+/// The other half of the ledger's share is for the lines that are being written.
+const QUEUE_BYTES: usize = plimsoll_launch::LOG_BYTES as usize / 2;
 /// How long an exit waits for a slow reader.
 pub const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long other output waits for the lines that should come before it.

@@ -1,21 +1,16 @@
 //! The `plimsoll` command: flags, subcommands and terminal output.
 
-mod cluster;
 mod commands;
 mod explained;
 mod failure;
 mod flags;
-mod gpu;
-mod host;
-mod launch;
 mod log;
-mod machine;
-mod process;
 mod report;
-mod target;
-mod weights;
+mod start;
 
 use std::process::ExitCode;
+
+use plimsoll_launch::process;
 
 use crate::flags::Command;
 
@@ -37,5 +32,5 @@ fn main() -> ExitCode {
         Command::Completions { shell } => commands::completions(shell),
     };
     log::flush(log::EXIT_PATIENCE);
-    result.map_or_else(|failure| failure.report().into(), |()| ExitCode::SUCCESS)
+    result.map_or_else(|failure| failure::report(&failure).into(), |()| ExitCode::SUCCESS)
 }

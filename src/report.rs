@@ -2,37 +2,32 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use plimsoll_launch::{Bound, Overview};
 use plimsoll_planner::{Bytes, Cause, Known, Ledger, Line, LineName};
 
-use crate::target::Target;
-
-pub struct Report<'a> {
-    pub target: &'a Target,
-    pub ledger: &'a Ledger,
-    pub cause: Option<Cause>,
-}
+pub struct Report<'a>(pub &'a Overview<'a>);
 
 impl Display for Report<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let ledger = self.ledger;
-        writeln!(f, "{}\n", self.target.heading())?;
+        let ledger = &self.0.fitted.ledger;
+        writeln!(f, "{}\n", self.0.heading)?;
         if ledger.ranks.len() > 1 {
             writeln!(f, "  each of {} ranks", ledger.ranks.len())?;
         }
         ledger.ranks[0].lines.iter().try_for_each(|line| self.line(f, line))?;
-        let on_cards = self.target.gpus.is_some();
-        if !on_cards {
+        let mut budget = "allowed";
+        if let Bound::Process { local_ranks, is_limited } = self.0.bound {
             if ledger.ranks.len() > 1 {
-                writeln!(f, "  {}", if self.target.host.local_ranks > 1 { "the process" } else { "each process" })?;
+                writeln!(f, "  {}", if local_ranks > 1 { "the process" } else { "each process" })?;
             }
             ledger.host.lines.iter().try_for_each(|line| self.line(f, line))?;
+            budget = if is_limited { budget } else { "free" };
         }
-        let budget = if on_cards || self.target.budget.limit.is_some() { "allowed" } else { "free" };
         writeln!(f, "  {:<14}{:>11}  of {} {budget}\n", "total", Bytes(ledger.total), Bytes(ledger.memory_limit))?;
-        if on_cards {
+        if self.0.bound == Bound::Card {
             writeln!(f, "{}", beside_cards(ledger))?;
         }
-        match self.cause {
+        match self.0.fitted.cause {
             None => writeln!(f, "It fits.")?,
             Some(cause) => self.refusal(f, cause)?,
         }
@@ -47,14 +42,14 @@ impl Report<'_> {
             Known::Measured => "measured",
             Known::Estimated => "estimated",
         };
-        let indent = if self.ledger.ranks.len() > 1 { 2 } else { 0 };
+        let indent = if self.0.fitted.ledger.ranks.len() > 1 { 2 } else { 0 };
         let name = format!("{:indent$}{}", "", line.name);
         let text = format!("  {name:<14}{:>11}  {known:<11}{}", Bytes(line.bytes), self.remark(line));
         writeln!(f, "{}", text.trim_end())
     }
 
     fn remark(&self, line: &Line) -> String {
-        let (ledger, rank) = (self.ledger, &self.ledger.ranks[0]);
+        let (ledger, rank) = (&self.0.fitted.ledger, &self.0.fitted.ledger.ranks[0]);
         let padding = |bytes: u64| (bytes > line.bytes / 200).then(|| format!("{} is padding or copies", Bytes(bytes)));
         let remarks = match line.name {
             LineName::Weights => [None, padding(rank.weights_padding_bytes)],
@@ -74,10 +69,10 @@ impl Report<'_> {
     }
 
     fn refusal(&self, f: &mut Formatter, cause: Cause) -> fmt::Result {
-        let ledger = self.ledger;
+        let ledger = &self.0.fitted.ledger;
         let reason = reason(cause, ledger);
         writeln!(f, "It does not fit: {reason}. It is {} short.", Bytes(ledger.shortfall))?;
-        if ledger.fixes.is_empty() && self.target.gpus.is_some() {
+        if ledger.fixes.is_empty() && self.0.bound == Bound::Card {
             return writeln!(
                 f,
                 "No flag makes it fit here. Free the card, choose a smaller model, or try --device cpu."

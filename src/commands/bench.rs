@@ -59,9 +59,9 @@ pub struct Bench {
 
 pub fn bench(flags: &Bench) -> Result<(), Failure> {
     let patience = Duration::from_secs(flags.timeout_seconds as u64);
-    let client = Client::new(&flags.url, flags.api_key.as_deref(), patience)?;
+    let client = Client::new(&flags.url, flags.api_key.as_deref(), patience).map_err(failure)?;
     let load = Load {
-        model: flags.model.clone().map_or_else(|| client.model(), Ok)?,
+        model: flags.model.clone().map_or_else(|| client.model(), Ok).map_err(failure)?,
         route: flags.endpoint,
         clients: flags.max_concurrency,
         requests: flags.num_prompts.unwrap_or(4 * flags.max_concurrency),
@@ -72,7 +72,7 @@ pub fn bench(flags: &Bench) -> Result<(), Failure> {
         seed: flags.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000),
     };
     say(&load);
-    let summary = load.run(&client)?;
+    let summary = load.run(&client).map_err(failure)?;
     if flags.json { print(format_args!("{:#}\n", serde_json::json!(summary))) } else { print(&summary) }?;
     if summary.failed == 0 { Ok(()) } else { Err(Failure::Reported) }
 }
@@ -83,8 +83,6 @@ fn route(path: &str) -> Result<Route, String> {
     found.ok_or_else(|| format!("write {}", routes.map(Route::path).join(" or ")))
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        if matches!(error, Error::BadInput(_)) { Self::bad_input(error) } else { Self::failed(error) }
-    }
+fn failure(error: Error) -> Failure {
+    if matches!(error, Error::BadInput(_)) { Failure::bad_input(error) } else { Failure::failed(error) }
 }

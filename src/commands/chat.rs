@@ -2,26 +2,27 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::ops::ControlFlow;
 
 use plimsoll_http::{FrontEnd, Message};
+use plimsoll_launch::{Role, launch};
 
-use crate::failure::{Failure, print, say};
+use crate::failure::{Failure, print, report, say};
 use crate::flags::{Chat, Executor};
-use crate::launch::Launch;
-use crate::target::Target;
+use crate::start;
 
 pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure> {
     if flags.distributed_executor_backend == Executor::Mpi {
         return Err(Failure::bad_input("`chat` runs in one process; use `serve` for an MPI job"));
     }
-    let mut target = Target::open(model, flags)?;
+    let (mut options, interactive) = (start::options(flags), prompt.is_none() && io::stdin().is_terminal());
     // One conversation has no use for a cache of several.
-    target.settings.max_num_seqs.get_or_insert(1);
-    let (launch, _) = Launch::plan(target.on_device(flags)?, flags)?.fetch_weights()?;
-    let interactive = prompt.is_none() && io::stdin().is_terminal();
-    if interactive {
-        say(launch.report());
-    }
-    let (text, ranks) = (launch.text()?, launch.local_ranks()?);
-    let (engine, front_end) = launch.start(ranks, text);
+    options.settings.max_num_seqs.get_or_insert(1);
+    let role = launch(
+        options,
+        || start::open(model, flags, options),
+        |overview| start::announce(overview, interactive),
+        |target, limits| start::text(flags, target, limits),
+    );
+    let Role::Leader(leader) = role? else { unreachable!("only an MPI job has followers") };
+    let (engine, front_end) = start::front_end(model, flags, *leader);
     let mut conversation = Conversation { front_end, messages: Vec::new() };
     let result = match prompt {
         Some(prompt) => conversation.answer(prompt),
@@ -53,7 +54,7 @@ impl Conversation {
                 "/exit" => return Ok(()),
                 "/clear" => self.messages.clear(),
                 turn => match self.answer(turn) {
-                    Err(mistake @ Failure::BadInput(_)) if interactive => _ = mistake.report(),
+                    Err(mistake @ Failure::BadInput(_)) if interactive => _ = report(&mistake),
                     result => result?,
                 },
             }

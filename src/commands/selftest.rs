@@ -5,13 +5,12 @@ use std::time::Duration;
 use plimsoll_conformance::{Case, Half, Logits, Scale, cases, packed_cases};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::{Arithmetic, Ballast, Setup, Timing, expected};
+use plimsoll_launch::cpu::kernels;
+use plimsoll_launch::{Machine, cores, cuda};
 use serde::Serialize;
 
 use crate::failure::{Failure, print};
 use crate::flags::Selftest;
-use crate::gpu;
-use crate::machine::Machine;
-use crate::target::{cores, kernels};
 
 /// Speeds are for the end of a sequence of this length: its last token, and a step of its last tokens.
 const CONTEXT: usize = 2048;
@@ -60,7 +59,9 @@ struct Speed {
 }
 
 pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
-    if let Some(platform) = gpu::settle(flags.device, gpu::platform(flags.device).and_then(cards::usable))? {
+    if let Some(platform) =
+        cuda::settle(flags.device.into(), cuda::platform(flags.device.into()).and_then(cards::usable))?
+    {
         return cards::selftest(&*platform, flags.json);
     }
     let (chosen, threads) = (kernels()?, flags.threads.unwrap_or_else(cores));

@@ -2,14 +2,12 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::time::Duration;
 
-use plimsoll_engine::Rank;
+use plimsoll_http::Limits;
+use plimsoll_launch::{Role, Target, launch, process};
 
-use crate::cluster::Cluster;
-use crate::failure::{Failure, say};
+use crate::failure::{Failure, report};
 use crate::flags::{EngineFlags, Executor, Serve};
-use crate::launch::Launch;
-use crate::process;
-use crate::target::Target;
+use crate::start;
 
 /// After a fault, the other ranks leave rank 0 this long to answer its clients before they end the job.
 const FAREWELL: Duration = Duration::from_secs(3);
@@ -17,66 +15,51 @@ const FAREWELL: Duration = Duration::from_secs(3);
 const OTHER_FILES: u64 = 512;
 
 pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
-    match flags.distributed_executor_backend {
-        Executor::Threads => {
-            let launch = Launch::plan(Target::open(model, flags)?.on_device(flags)?, flags)?;
-            lead(launch, Launch::local_ranks)
+    match run(model, flags) {
+        Err(failure) if flags.distributed_executor_backend == Executor::Mpi => {
+            plimsoll_collective::abort_job(report(&failure).into())
         }
-        Executor::Mpi => {
-            serve_rank(model, flags).or_else(|failure| plimsoll_collective::abort_job(failure.report().into()))
-        }
+        result => result,
     }
 }
 
-/// One process of an MPI job.
-fn serve_rank(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
-    let mut cluster = Cluster::join(flags)?;
-    let mut target = Target::open(model, flags)?;
-    cluster.agree(&mut target, flags)?;
-    let launch = Launch::plan(target, flags);
-    if cluster.leads() {
-        lead(launch?, |launch| Ok(vec![cluster.load(launch)?]))
-    } else {
-        // Every rank comes to the same verdict, and rank 0 prints it.
-        let launch = launch.map_err(|failure| cluster.once(failure))?;
-        let (launch, _) = launch.fetch_weights()?;
-        let rank = cluster.load(&launch)?;
-        // A launcher passes SIGTERM to every rank. Rank 0 needs the others while it drains, and then stops them.
-        process::ignore_sigterm();
-        plimsoll_engine::follow(rank).map_err(|fault| {
-            Failure::from(fault).report();
-            std::thread::sleep(FAREWELL);
-            Failure::Reported
-        })
-    }
-}
-
-fn lead<'a>(launch: Launch<'a>, load: impl FnOnce(&Launch<'a>) -> Result<Vec<Rank>, Failure>) -> Result<(), Failure> {
-    say(launch.report());
-    let (listener, text) = (listen(launch.flags)?, launch.text()?);
-    if let Some(warning) = launch.flags.access.exposure(listener.local_addr().map_err(Failure::failed)?) {
-        tracing::warn!("{warning}");
-    }
-    let (launch, is_replanned) = launch.fetch_weights()?;
-    if is_replanned {
-        say(launch.report());
-    }
-    allow_connections(&launch, &listener);
-    let ranks = load(&launch)?;
-    let (engine, front_end) = launch.start(ranks, text);
+fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
+    let (options, mut listener) = (start::options(flags), None);
+    // A port that is taken should not wait for the weights.
+    let listen_and_load_text = |target: &Target, limits: &Limits| {
+        prepare(listener.insert(listen(flags)?), flags, limits)?;
+        start::text(flags, target, limits)
+    };
+    let open = || start::open(model, flags, options);
+    let leader = match launch(options, open, |overview| start::announce(overview, true), listen_and_load_text)? {
+        Role::Leader(leader) => leader,
+        Role::Follower(follower) => {
+            return follower.follow().map_err(|failure| {
+                report(&failure);
+                std::thread::sleep(FAREWELL);
+                Failure::Reported
+            });
+        }
+    };
+    let ((engine, front_end), listener) =
+        (start::front_end(model, flags, *leader), listener.expect("a leader listens"));
     tracing::info!("serving at http://{}/v1", listener.local_addr().map_err(Failure::failed)?);
     front_end.serve(listener).map_err(Failure::failed)?;
     engine.shutdown();
     Ok(())
 }
 
-fn allow_connections(Launch { target, fitted, .. }: &Launch, listener: &TcpListener) {
+fn prepare(listener: &TcpListener, flags: &EngineFlags, limits: &Limits) -> Result<(), Failure> {
+    if let Some(warning) = flags.access.exposure(listener.local_addr().map_err(Failure::failed)?) {
+        tracing::warn!("{warning}");
+    }
     process::widen_backlog(listener);
-    let wanted = target.host.limits(&fitted.plan, fitted.ledger.max_model_len).connections() as u64 + OTHER_FILES;
+    let wanted = limits.connections() as u64 + OTHER_FILES;
     let allowed = process::allow_files(wanted);
     if allowed < wanted {
         tracing::warn!("only {allowed} files may be open, so some clients may wait; raise `ulimit -Hn` to {wanted}");
     }
+    Ok(())
 }
 
 fn listen(EngineFlags { host, port, .. }: &EngineFlags) -> Result<TcpListener, Failure> {

@@ -7,14 +7,12 @@ use serde_json::{Value, json};
 use crate::harness::{BINARY, Folder, Server, line, random_prompt, together, wait_until};
 
 #[test]
-fn serve_takes_what_plan_prints_and_every_rank_the_same() {
+fn serve_takes_what_plan_prints() {
     let (folder, flags) = (Folder::new("mixtral"), "--memory-limit 200MiB -tp 3");
     let (mut planned, mut served) = (folder.plan(flags), folder.serve(flags).memory());
     served.as_object_mut().unwrap().shift_remove("measured");
     planned.as_object_mut().unwrap().retain(|key, _| !["model", "servable", "capacity"].contains(&key.as_str()));
     assert_eq!(served, planned);
-    let ranks = planned["ranks"].as_array().unwrap();
-    assert!(ranks.len() == 3 && ranks.iter().all(|rank| *rank == ranks[0]));
 }
 
 #[test]

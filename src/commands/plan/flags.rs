@@ -178,13 +178,13 @@ impl Shared {
 
 /// This machine's first, unless `serve` would pass it over. No context is started.
 fn own_card(flags: &EngineFlags) -> Result<Card, Failure> {
-    let platform = crate::gpu::platform(flags.device)?;
+    let platform = plimsoll_launch::cuda::platform(flags.device.into())?;
     let is_mpi = flags.distributed_executor_backend == Executor::Mpi;
     let wanted = flags.tensor_parallel_size.filter(|_| !is_mpi).unwrap_or(1);
     let usable = platform.cards().iter().take_while(|card| card.capability >= LEAST_CAPABILITY).count();
     let first = platform.cards().first().filter(|_| flags.device != Device::Auto || usable >= wanted);
     let first = first.ok_or_else(|| Failure::failed("this machine has too few GPUs"))?;
-    Ok(crate::gpu::card(&first.name, first.capability, first.total_bytes))
+    Ok(plimsoll_launch::cuda::card(&first.name, first.capability, first.total_bytes))
 }
 
 pub fn no_model() -> Failure {

@@ -4,6 +4,8 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::{CudaSizing, LEAST_CAPABILITY};
 use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
+use plimsoll_launch::Target;
+use plimsoll_launch::cuda::cards;
 use plimsoll_planner::{CardBudget, Case, Cause, Fitted, Ledger, Memory, Problem, Range, RankPlan};
 use plimsoll_vllm_forecast::{Command, Forecast, quote};
 use serde::Serialize;
@@ -12,8 +14,6 @@ use super::bars::Bar;
 use super::capacity::{Capacity, Curve};
 use super::gpu_text::Text;
 use super::{Outcome, Plan, own, vllm};
-use crate::gpu::cards;
-use crate::target::Target;
 
 const UNTRIED: &str = "Plimsoll has never run on a real GPU, so no plan has been compared with one.";
 
@@ -40,7 +40,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
     let host = |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context);
     let memory = Memory::Cards(budget(card, flags, &overheads));
     let (graph, max_context) = (&target.model.graph, target.max_context());
-    let (default_step, ranks, settings) = (sizing.default_step(), target.ranks, target.settings);
+    let (default_step, ranks, settings) = (sizing.default_step(), target.ranks, target.options.settings);
     let problem = Problem { graph, max_context, sizing: &sizing, default_step, ranks, host: &host, memory, settings };
 
     let fitted = problem.fit();
@@ -95,7 +95,7 @@ pub fn notes(card: &Card) -> impl Iterator<Item = String> {
 }
 
 fn under_vllm(target: &Target, card: &Card, context: usize, flags: &Plan) -> Option<(Forecast, Option<Curve>)> {
-    let (settings, text) = (target.settings, |count: usize| count.to_string());
+    let (settings, text) = (target.options.settings, |count: usize| count.to_string());
     let values = [
         ("tensor-parallel-size", Some(text(target.ranks))),
         ("max-model-len", Some(text(context))),

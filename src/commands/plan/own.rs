@@ -1,6 +1,8 @@
 //! `plan` for our own engine: which kind of plan a model gets, and the one for this machine's CPU.
 
 use plimsoll_families::{Error, Model};
+use plimsoll_launch::cpu::{CpuDriver, kernels};
+use plimsoll_launch::{Driver, Overview, Target};
 use plimsoll_planner::{Bytes, Fitted, Problem};
 use serde_json::json;
 
@@ -10,7 +12,6 @@ use super::{Outcome, Plan, gpu, unserved, vllm};
 use crate::explained::Explained;
 use crate::failure::Failure;
 use crate::report::Report;
-use crate::target::Target;
 
 pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
     let (card, files) = (flags.card()?, &flags.engine.files);
@@ -26,11 +27,15 @@ pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
         }
         Err(error) => return Err(error.into()),
     };
-    let mut target = Target::new(name, source, config, model, &flags.engine)?;
-    target.settings.gather_logits = flags.gather_logits;
+    flags.engine.bits.check(model.quantization.as_ref())?;
+    let mut target = Target::new(name, source, config, model, crate::start::options(&flags.engine))?;
+    target.options.settings.gather_logits = flags.gather_logits;
     let mut outcome = match card {
         Some(card) => gpu::plan(&target, &card, flags),
-        None => target.with_problem(|problem| on_cpu(&target, &problem, flags)),
+        None => {
+            let driver = CpuDriver { path: kernels()? };
+            CpuDriver::with_problem(&target, |problem| on_cpu(&target, &driver, &problem, flags))
+        }
     };
     outcome.json["model"] = json!(name);
     outcome.json["servable"] = json!(outcome.caveat.is_none());
@@ -47,20 +52,21 @@ pub fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outco
     outcome
 }
 
-fn on_cpu(target: &Target, problem: &Problem, flags: &Plan) -> Outcome {
-    let fitted = target.fit();
+fn on_cpu(target: &Target, driver: &CpuDriver, problem: &Problem, flags: &Plan) -> Outcome {
+    let mut fitted = driver.fit(target);
     let (capacity, curve) = (Capacity::of(problem, &fitted, flags.shared.users), Curve::ours(problem, &fitted, flags));
-    let Fitted { mut ledger, cause, plan, .. } = fitted;
+    let ledger = &mut fitted.ledger;
     if ledger.fits && ledger.total > target.budget.available {
         let free = Bytes(target.budget.available);
         ledger.notes.push(format!("This machine has only {free} free, so `serve` would refuse this plan here."));
     }
-    let bars = vec![Bar::of_process(&ledger, problem.memory.sharers())];
-    let text = format!("{}\n{}{capacity}", Report { target, ledger: &ledger, cause }, Bars(&bars));
-    let mut json = json!(ledger);
-    json["cause"] = json!(cause);
+    let (bars, overview) =
+        (vec![Bar::of_process(ledger, problem.memory.sharers())], Overview::new(target, driver, &fitted));
+    let text = format!("{}\n{}{capacity}", Report(&overview), Bars(&bars));
+    let mut json = json!(fitted);
     json["capacity"] = json!(capacity);
-    let (model, heading, curves) = (target.name.clone(), target.heading(), Vec::from_iter(curve));
+    let (model, heading, curves) = (target.name.clone(), overview.heading, Vec::from_iter(curve));
+    let Fitted { ledger, plan, .. } = fitted;
     let outcome = Outcome { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) };
     explained(outcome, problem, flags)
 }

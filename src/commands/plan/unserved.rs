@@ -4,12 +4,12 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_footprint::{Footprint, Format, Layer, Sharding, Tensor};
 use plimsoll_graph::CacheType;
+use plimsoll_launch::Machine;
 use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, LineName, RankLedger};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};
 use super::{Outcome, Plan, gpu, verdict};
-use crate::machine::Machine;
 use crate::report::reason;
 
 /// A step's buffers are not known, so a fit is close unless this share of the memory is spare.
@@ -39,7 +39,7 @@ pub fn plan(
     };
     ledger.notes = vec![counted.into(), format!("Plimsoll cannot serve this model yet: {why}.")];
     ledger.notes.extend(card.into_iter().flat_map(gpu::notes));
-    let place = card.map_or("the CPU".into(), |card| crate::gpu::cards(card, ranks));
+    let place = card.map_or("the CPU".into(), |card| plimsoll_launch::cuda::cards(card, ranks));
     let heading = format!("{} on {place}, which Plimsoll cannot serve yet", name.escape_debug());
     let bars = Bar::of_ranks("any engine", &ledger);
     let mut json = json!(ledger);

@@ -3,6 +3,7 @@
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 use plimsoll_hub::Source;
+use plimsoll_launch::cuda::cards;
 use plimsoll_vllm_forecast::{Cards, Command, Forecast, Setup, Version};
 use serde::Serialize;
 use serde_json::Value;
@@ -13,7 +14,6 @@ use super::capacity::Curve;
 use super::flags::{CompileCache, Plan, Shared, no_model};
 use super::vllm_text::Text;
 use crate::failure::Failure;
-use crate::gpu::cards;
 
 /// The JSON document.
 #[derive(Serialize)]

@@ -6,14 +6,14 @@ use std::time::Duration;
 use plimsoll_conformance::{Scale, cases};
 use plimsoll_cuda::selftest::Setup;
 use plimsoll_cuda_driver::{Device, Number, Platform};
+use plimsoll_launch::cuda::checks::{Check, Product, Suite};
+use plimsoll_launch::cuda::model;
 use plimsoll_planner::Bytes;
 use serde::Serialize;
 use serde_json::json;
 
 use super::Speed;
 use crate::failure::{Failure, print};
-use crate::gpu::checks::{Check, Product, Suite};
-use crate::gpu::model;
 
 /// Speeds are for the end of a sequence of this length: its last token, and a step of its last tokens.
 const CONTEXT: usize = 4096;

@@ -58,6 +58,10 @@ impl Arenas {
 }
 
 impl Pages {
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().filter_map(Weak::upgrade).map(|mapping| mapping.len as u64).sum()
+    }
+
     /// Makes every page resident, so that no other program can take it later. No byte changes.
     pub fn commit(self) {
         for mapping in self.0 {

@@ -21,7 +21,7 @@ const _: () = assert!(size_of::<Rules>() == 17060, "`sampler_rows.cuh` repeats t
 pub struct Workspace {
     pub queries: DeviceSpan,
     pub replies: DeviceSpan,
-    /// Each chunk's reply to each survey.
+    /// Each chunk's reply to each query.
     pub parts: DeviceSpan,
     /// For each slot, like the next.
     pub rules: DeviceSpan,

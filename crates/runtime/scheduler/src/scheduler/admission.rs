@@ -75,7 +75,8 @@ impl Scheduler {
         let allocation = self.cache.longest_prefix(sequence);
         // Until its sibling has filled the prefix cache, a choice seems to need far more than it will.
         let may_displace = !self.sibling_is_prefilling(id);
-        if !self.has_room(id, &allocation) && !(may_displace && self.could_have_room(priority, id, &allocation)) {
+        let fits = self.has_room(id, &allocation) || (may_displace && self.could_have_room(priority, id, &allocation));
+        if !fits {
             self.cache.release(allocation);
             return false;
         }

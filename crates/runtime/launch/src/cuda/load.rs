@@ -1,61 +1,57 @@
 //! From a plan to ranks that are ready, and the check that the driver counts what the ledger does.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use plimsoll_cuda::{Cuda, Options};
+use plimsoll_cuda::{Cuda, CudaSizing, Options};
 use plimsoll_cuda_driver::Device;
 use plimsoll_planner::{Bytes, Fitted, LineName, MIB, UNIFIED_RESERVE_BYTES};
 
-use super::start::{Seat, memory};
-use super::{Gpus, side_by_side};
+use super::start::{RankCard, memory};
+use crate::checkpoint::Checkpoint;
+use crate::driver::{Gauge, side_by_side};
 use crate::failure::Failure;
-use crate::weights::Checkpoint;
 
 /// This process's ranks, with their arenas and weights. None has run yet.
 pub struct Loaded<'a> {
-    ranks: Vec<(&'a Seat, Cuda)>,
+    ranks: Vec<(&'a RankCard, Cuda)>,
     fitted: &'a Fitted,
     graphs: bool,
 }
 
-/// Reads what the process holds on the fullest of its cards, as the driver counts it.
-pub struct Watch(Vec<(Weak<dyn Device>, u64)>);
-
-impl Gpus {
-    pub fn load<'a>(&'a self, fitted: &'a Fitted, checkpoint: &Checkpoint) -> Result<Loaded<'a>, Failure> {
-        let (context, graphs) = (fitted.ledger.max_model_len, !self.flags.enforce_eager);
-        let ranks = side_by_side(&self.seats, |seat| {
-            let plan = fitted.plan.for_rank(&checkpoint.whole, seat.rank, &self.sizing());
-            let mut cuda = Cuda::new(seat.device.clone(), plan, Options { rank: seat.rank, context })?;
+impl<'a> Loaded<'a> {
+    pub fn new(
+        cards: &'a [RankCard],
+        sizing: &CudaSizing,
+        fitted: &'a Fitted,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self, Failure> {
+        let ranks = side_by_side(cards, |card| {
+            let plan = fitted.plan.for_rank(&checkpoint.whole, card.rank, sizing);
+            let options = Options { rank: card.rank, context: fitted.ledger.max_model_len };
+            let mut cuda = Cuda::new(card.device.clone(), plan, options)?;
             cuda.load::<_, Failure>(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
-            seat.device.seal();
-            Ok((seat, cuda))
+            card.device.seal();
+            Ok((card, cuda))
         })?;
-        Ok(Loaded { ranks, fitted, graphs })
+        Ok(Self { ranks, fitted, graphs: sizing.graphs })
     }
 
-    pub fn watch(&self) -> Watch {
-        Watch(self.seats.iter().map(|seat| (Arc::downgrade(&seat.device), seat.others_bytes)).collect())
-    }
-}
-
-impl Loaded<'_> {
     /// Runs the first steps and captures the graphs. Every rank of the job must have loaded, since they work together.
     pub fn warm_up(self) -> Result<Vec<Cuda>, Failure> {
         let Self { ranks, fitted, graphs } = self;
-        let warmed = side_by_side(ranks, |(seat, mut cuda)| {
-            let used = || used_bytes(&*seat.device, seat.others_bytes);
+        let warmed = side_by_side(ranks, |(card, mut cuda)| {
+            let used = || used_bytes(&*card.device, card.others_bytes);
             let mut attempt = || -> Result<Use, Failure> {
                 cuda.warm_up()?;
                 let before = used()?;
                 if graphs {
-                    cuda.capture().map_err(|fault| {
-Failure::Failed(format!("{fault}; while capturing graphs, so try --enforce-eager, or a smaller --kv-cache-memory-bytes"))
-})?;
+                    let cure = "so try --enforce-eager, or a smaller --kv-cache-memory-bytes";
+                    cuda.capture()
+                        .map_err(|fault| Failure::Failed(format!("{fault}; while capturing graphs, {cure}")))?;
                 }
                 used().map(|total| Use { total, graphs: total.saturating_sub(before) })
             };
-            let found = attempt().inspect_err(|_| seat.device.abandon())?;
+            let found = attempt().inspect_err(|_| card.device.abandon())?;
             Ok((cuda, found))
         })?;
         let fullest = warmed.iter().map(|&(_, found)| found).max().unwrap_or_default();
@@ -69,10 +65,10 @@ Failure::Failed(format!("{fault}; while capturing graphs, so try --enforce-eager
     }
 }
 
-impl Watch {
-    pub fn bytes(&self) -> Option<u64> {
-        self.0.iter().filter_map(|(device, others)| used_bytes(&*device.upgrade()?, *others).ok()).max()
-    }
+/// Reads what the process holds on the fullest of its cards, as the driver counts it.
+pub fn gauge(cards: &[RankCard]) -> Gauge {
+    let cards: Vec<_> = cards.iter().map(|card| (Arc::downgrade(&card.device), card.others_bytes)).collect();
+    Box::new(move || cards.iter().filter_map(|(device, others)| used_bytes(&*device.upgrade()?, *others).ok()).max())
 }
 
 /// What a card holds for us once it is ready.

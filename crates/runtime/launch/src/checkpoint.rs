@@ -26,7 +26,7 @@ enum Store {
 impl Checkpoint {
     /// Downloads the weights, and checks that they are the ones that the config describes.
     pub fn open(target: &Target, context: usize, is_random: bool) -> Result<Self, Failure> {
-        let precision = target.settings.precision;
+        let precision = target.options.settings.precision;
         // MPI settles the count of ranks after the target was first checked.
         target.model.check_ranks(target.ranks)?;
         if is_random {

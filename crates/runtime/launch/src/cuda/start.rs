@@ -6,22 +6,17 @@ use std::time::Duration;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_cuda_driver::{Device, Group, GroupId, Number, Platform};
 use plimsoll_graph::Graph;
-use plimsoll_planner::Case;
+use plimsoll_planner::{Case, LineName};
+use serde::{Deserialize, Serialize};
 
+use super::card;
 use super::checks::{Product, Suite};
-use super::{Reading, card, side_by_side};
+use crate::cluster::LocalRanks;
+use crate::driver::side_by_side;
 use crate::failure::Failure;
 
-/// Which ranks this process holds, and where.
-#[derive(Clone, Copy)]
-pub struct Seating {
-    pub ranks: usize,
-    /// Under MPI, its one rank, and that rank's place among those of this host.
-    pub alone: Option<(usize, usize)>,
-}
-
 /// One rank's card.
-pub struct Seat {
+pub struct RankCard {
     pub rank: usize,
     pub device: Arc<dyn Device>,
     /// What other programs held when the context had started.
@@ -30,39 +25,73 @@ pub struct Seat {
 
 /// Cards with their contexts, libraries and kernels, which have passed the quick checks.
 pub struct Started {
-    pub(super) seats: Vec<Seat>,
+    pub(super) cards: Vec<RankCard>,
     ranks: usize,
     /// Only beside rank 0 of several.
     pub group: Option<GroupId>,
 }
 
-impl Seating {
+/// One card, with everything on it but the arenas.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub name: String,
+    pub capability: (u8, u8),
+    pub wsl: bool,
+    pub unified: bool,
+    pub total_bytes: u64,
+    pub others_bytes: u64,
+    pub runtime_bytes: u64,
+    pub collectives_bytes: u64,
+}
+
+impl Reading {
+    pub fn worse(self, other: Self) -> Self {
+        let total_bytes = self.total_bytes.min(other.total_bytes);
+        Self {
+            // Newer cards take more scratch.
+            capability: self.capability.max(other.capability),
+            wsl: self.wsl || other.wsl,
+            unified: self.unified || other.unified,
+            total_bytes,
+            others_bytes: total_bytes.saturating_sub(self.room_bytes().min(other.room_bytes())),
+            runtime_bytes: self.runtime_bytes.max(other.runtime_bytes),
+            collectives_bytes: self.collectives_bytes.max(other.collectives_bytes),
+            name: if other.total_bytes < self.total_bytes { other.name } else { self.name },
+        }
+    }
+
+    fn room_bytes(&self) -> u64 {
+        self.total_bytes.saturating_sub(self.others_bytes)
+    }
+}
+
+impl LocalRanks {
     /// Each rank, with its card.
-    fn deal(self, cards: usize) -> Result<Vec<(usize, usize)>, Failure> {
-        let seats: Vec<_> = match self.alone {
+    fn deal(self, shown: usize) -> Result<Vec<(usize, usize)>, Failure> {
+        let places: Vec<_> = match self.alone {
             // A launcher may show each process its own card alone.
-            Some((rank, place)) => vec![(rank, if cards == 1 { 0 } else { place })],
+            Some((rank, place)) => vec![(rank, if shown == 1 { 0 } else { place })],
             None => (0..self.ranks).map(|rank| (rank, rank)).collect(),
         };
-        match seats.last() {
-            Some(&(_, last)) if last >= cards => Err(Failure::BadInput(format!(
-                "{} ranks on this host need a GPU each, but it shows {cards}; start fewer ranks, or check \
+        match places.last() {
+            Some(&(_, last)) if last >= shown => Err(Failure::BadInput(format!(
+                "{} ranks on this host need a GPU each, but it shows {shown}; start fewer ranks, or check \
                  CUDA_VISIBLE_DEVICES",
                 last + 1
             ))),
-            _ => Ok(seats),
+            _ => Ok(places),
         }
     }
 }
 
 impl Started {
     /// `graph` is the whole model, in its precision.
-    pub fn new(platform: &dyn Platform, seating: Seating, graph: &Graph) -> Result<Self, Failure> {
+    pub fn new(platform: &dyn Platform, local: LocalRanks, graph: &Graph) -> Result<Self, Failure> {
         plimsoll_cuda::check(graph).map_err(Failure::bad_input)?;
-        let (places, quick) = (seating.deal(platform.cards().len())?, Suite::quick(graph));
-        let leads = seating.ranks > 1 && places.iter().any(|&(rank, _)| rank == 0);
+        let (places, quick) = (local.deal(platform.cards().len())?, Suite::quick(graph));
+        let leads = local.ranks > 1 && places.iter().any(|&(rank, _)| rank == 0);
         let group = leads.then(|| platform.group_id()).transpose()?;
-        let seats = side_by_side(places, |(rank, place)| {
+        let cards = side_by_side(places, |(rank, place)| {
             let device = platform.open(place)?;
             let others_bytes = others_bytes(&*device)?;
             // The simulator has passed them in its own tests.
@@ -72,14 +101,14 @@ impl Started {
             }
             touch_products(&*platform.open(place)?)?;
             plimsoll_cuda::load_kernels(&*device, graph)?;
-            Ok(Seat { rank, device, others_bytes })
+            Ok(RankCard { rank, device, others_bytes })
         })?;
-        Ok(Self { seats, ranks: seating.ranks, group })
+        Ok(Self { cards, ranks: local.ranks, group })
     }
 
     /// Starts NCCL, where there is a group, and reads each card.
     pub fn join(&self, id: Option<GroupId>, timeout: Duration) -> Result<Vec<Reading>, Failure> {
-        side_by_side(&self.seats, |Seat { rank, device, others_bytes, .. }| {
+        side_by_side(&self.cards, |RankCard { rank, device, others_bytes, .. }| {
             let before = memory(&**device)?;
             if let Some(id) = id {
                 device.join(Group { id, rank: *rank, ranks: self.ranks, timeout })?;

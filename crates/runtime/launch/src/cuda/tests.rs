@@ -7,8 +7,10 @@ use plimsoll_cuda_driver::{Device, Platform};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
 use super::load::{Use, judge_unified};
-use super::{Gpus, Reading, Seating, Started, model};
-use crate::flags::GpuFlags;
+use super::start::{Reading, Started};
+use super::{CudaDriver, model};
+use crate::cluster::LocalRanks;
+use crate::options::CardOptions;
 
 const TOTAL: u64 = GIB;
 
@@ -24,21 +26,20 @@ fn neighbour(platform: &dyn Platform, card: usize, free: u64) -> Arc<dyn Device>
 }
 
 /// On two cards, for more cache than they have.
-fn fit(platform: &dyn Platform, flags: GpuFlags, limit: Option<u64>, change: fn(&mut Reading)) -> Fitted {
+fn fit(platform: &dyn Platform, options: CardOptions, limit: Option<u64>, change: fn(&mut Reading)) -> Fitted {
     let graph = model::model().unwrap().graph;
-    let started = Started::new(platform, Seating { ranks: 2, alone: None }, &graph).unwrap();
+    let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &graph).unwrap();
     let mut readings = started.join(started.group, Duration::from_secs(600)).unwrap();
     change(&mut readings[1]);
-    Gpus::new(started, readings, flags, limit).fit((&graph, 1 << 16), Settings::default(), &|_, _| Vec::new())
+    CudaDriver::new(started, readings, options, limit)
+        .fit_graph((&graph, 1 << 16), Settings::default(), &|_, _| Vec::new())
 }
 
 #[test]
 fn the_plan_fills_the_least_of_its_three_caps() {
-    for (share, limit, budget) in
-        [(None, None, TOTAL), (Some(0.5), Some(GIB), TOTAL / 2), (None, Some(400 * MIB), 400 * MIB)]
-    {
-        let flags = GpuFlags { gpu_memory_utilization: share, ..GpuFlags::default() };
-        let ledger = fit(&*platform(), flags, limit, |_| ()).ledger;
+    for (share, limit, budget) in [(1.0, None, TOTAL), (0.5, Some(GIB), TOTAL / 2), (1.0, Some(400 * MIB), 400 * MIB)] {
+        let options = CardOptions { utilization: share, ..CardOptions::default() };
+        let ledger = fit(&*platform(), options, limit, |_| ()).ledger;
         assert!(ledger.fits && (budget - MIB..=budget).contains(&ledger.total), "{ledger:?}");
         let measured = ledger.ranks[0].lines.iter().filter(|line| line.known == Known::Measured);
         assert_eq!(measured.map(|line| line.name).collect::<Vec<_>>(), [LineName::Collectives, LineName::Runtime]);
@@ -50,7 +51,7 @@ fn a_neighbour_on_one_card_shrinks_every_rank_or_is_named_as_the_cause() {
     let beside = |free| {
         let platform = platform();
         let _neighbour = neighbour(&*platform, 1, free);
-        fit(&*platform, GpuFlags::default(), None, |_| ())
+        fit(&*platform, CardOptions::default(), None, |_| ())
     };
     let Fitted { ledger, plan, .. } = beside(400 * MIB);
     assert!(ledger.fits && (100 * MIB..272 * MIB).contains(&plan.cache_bytes()), "{ledger:?}");
@@ -62,7 +63,7 @@ fn a_neighbour_on_one_card_shrinks_every_rank_or_is_named_as_the_cause() {
 fn what_a_context_takes_is_measured_on_the_fullest_card() {
     let platform = platform();
     let _context = neighbour(&*platform, 1, TOTAL - 200 * MIB);
-    let ledger = fit(&*platform, GpuFlags::default(), None, |_| ()).ledger;
+    let ledger = fit(&*platform, CardOptions::default(), None, |_| ()).ledger;
     assert_eq!((ledger.ranks[0].line_bytes(LineName::Runtime), ledger.memory_limit), (200 * MIB, TOTAL));
 }
 
@@ -70,22 +71,22 @@ fn what_a_context_takes_is_measured_on_the_fullest_card() {
 fn memory_that_is_the_hosts_too_keeps_four_gibibytes_free() {
     let unified = |reading: &mut Reading| reading.unified = true;
     let ledger =
-        fit(&*plimsoll_cuda_driver::simulated(2, 5 * GIB + 400 * MIB, 0), GpuFlags::default(), None, unified).ledger;
+        fit(&*plimsoll_cuda_driver::simulated(2, 5 * GIB + 400 * MIB, 0), CardOptions::default(), None, unified).ledger;
     assert!(ledger.fits && ledger.total <= 400 * MIB, "{ledger:?}");
-    let fitted = fit(&*platform(), GpuFlags::default(), None, |_| ());
+    let fitted = fit(&*platform(), CardOptions::default(), None, |_| ());
     assert_eq!([4 * GIB, 4 * GIB - 1].map(|free| judge_unified(free, &fitted).is_ok()), [true, false]);
 }
 
 #[test]
 fn wsl_widens_the_margin() {
     let margin =
-        |change| fit(&*platform(), GpuFlags::default(), None, change).ledger.ranks[0].line_bytes(LineName::Margin);
+        |change| fit(&*platform(), CardOptions::default(), None, change).ledger.ranks[0].line_bytes(LineName::Margin);
     assert_eq!([margin(|_| ()), margin(|reading| reading.wsl = true)], [128 * MIB, 512 * MIB]);
 }
 
 #[test]
 fn graphs_past_their_allowance_get_a_warning_and_near_the_margins_end_a_refusal() {
-    let fitted = fit(&*platform(), GpuFlags::default(), None, |_| ());
+    let fitted = fit(&*platform(), CardOptions::default(), None, |_| ());
     let [graphs, margin] = [LineName::Graphs, LineName::Margin].map(|name| fitted.ledger.ranks[0].line_bytes(name));
     let judge = |over| Use { total: fitted.ledger.total - margin + over, graphs: graphs + over }.judge(&fitted);
     assert_eq!(judge(0).unwrap(), None);

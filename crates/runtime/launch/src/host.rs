@@ -9,6 +9,8 @@ use plimsoll_planner::{KIB, Known, Line, LineName, MIB, RankPlan};
 const CODE_BYTES: u64 = 18 * MIB;
 /// Their data, the main thread, and what a download leaves on the heap.
 const PROGRAM_BYTES: u64 = 4 * MIB;
+/// Log lines on their way to standard error.
+pub const LOG_BYTES: u64 = 256 * KIB;
 /// A compute thread's stack, as far as loading touches it.
 const THREAD_BYTES: u64 = 128 * KIB;
 /// A node or a weight of the graph, with its names, its plan and its entry in the checkpoint's index.
@@ -115,8 +117,7 @@ impl Host {
             + plimsoll_sampler::heap_bytes(&self.sizing.sampler_shape(graph, plan.limits)) as u64
             + page_table_bytes(plan);
         let engine = plimsoll_engine::bookkeeping_bytes(&self.scheduler(plan, context), graph.ranks);
-        rank.saturating_mul(self.local_ranks as u64)
-            .saturating_add(CODE_BYTES + PROGRAM_BYTES + crate::log::BYTES + engine)
+        rank.saturating_mul(self.local_ranks as u64).saturating_add(CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine)
     }
 }
 

@@ -6,8 +6,6 @@ use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::machine::field;
-
 /// One heap for all threads, with large blocks mapped on their own, so that resident memory follows what is in use.
 pub fn tune_allocator() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -93,4 +91,12 @@ fn helpers_bytes(helpers: &[u32]) -> u64 {
 
 fn status(process: &str, key: &str) -> Option<u64> {
     field(&std::fs::read_to_string(format!("/proc/{process}/status")).ok()?, key).map(|kibibytes| kibibytes * 1024)
+}
+
+/// The number after `key`, in a file of one key a line.
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
 }

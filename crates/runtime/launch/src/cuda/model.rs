@@ -11,10 +11,14 @@ use plimsoll_sampler::{Task, reference};
 use serde_json::json;
 
 use super::checks::Check;
-use super::{Gpus, Seating, Started, side_by_side};
+use super::driver::CudaDriver;
+use super::load::Loaded;
+use super::start::Started;
+use crate::checkpoint::Checkpoint;
+use crate::cluster::LocalRanks;
+use crate::driver::{Driver, side_by_side};
 use crate::failure::Failure;
-use crate::flags::GpuFlags;
-use crate::weights::Checkpoint;
+use crate::options::CardOptions;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// Each sequence's first tokens are a prompt, and the rest are decoded.
@@ -25,11 +29,11 @@ const LOGPROB_TOLERANCE: f32 = 0.1;
 /// The logprobs against the reference's, and the driver's count of bytes against the ledger's.
 pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failure> {
     let model = model()?;
-    let started = Started::new(platform, Seating { ranks, alone: None }, &model.graph)?;
+    let started = Started::new(platform, LocalRanks { ranks, alone: None }, &model.graph)?;
     let readings = started.join(started.group, TIMEOUT)?;
-    let gpus = Gpus::new(started, readings, GpuFlags::default(), None);
+    let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
     let settings = Settings { max_num_seqs: Some(4), kv_cache_bytes: Some(64 * MIB), ..Settings::default() };
-    let fitted = gpus.fit((&model.graph, model.max_context), settings, &|_, _| Vec::new());
+    let fitted = gpus.fit_graph((&model.graph, model.max_context), settings, &|_, _| Vec::new());
     if !fitted.ledger.fits {
         let shortfall = Bytes(fitted.ledger.shortfall);
         return Err(Failure::Failed(format!(
@@ -38,7 +42,7 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
     }
     let sequences = Traffic::sequences(&LENGTHS, model.graph.vocab);
     let (batches, expected) = script(&model, &fitted, &sequences);
-    let cards = gpus.load(&fitted, &Checkpoint::random(model.graph))?.warm_up()?;
+    let cards = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(model.graph))?.warm_up()?;
     let errors =
         side_by_side(cards.into_iter().zip(plimsoll_collective::threads(ranks, TIMEOUT)), |(mut cuda, mut end)| {
             let mut answers = Vec::new();
@@ -51,7 +55,7 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
         })?;
     let error = errors.iter().map(|(error, _)| *error).max_by(f32::total_cmp).unwrap_or(f32::INFINITY);
     let on = format!("on {ranks} GPU{}", if ranks == 1 { "" } else { "s" });
-    let memory = memory(format!("its ledger {on}"), &fitted, gpus.watch().bytes().unwrap_or(0));
+    let memory = memory(format!("its ledger {on}"), &fitted, gpus.gauge()().unwrap_or(0));
     Ok([Check::new(format!("a model {on}"), error, LOGPROB_TOLERANCE), memory])
 }
 

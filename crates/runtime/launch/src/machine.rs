@@ -5,6 +5,8 @@ use std::path::Path;
 
 use plimsoll_planner::{Budget, Bytes, MIB};
 
+use crate::process::{field, physical_bytes};
+
 /// This share of a cgroup's room is left for the kernel's buffers, and for a health check's process.
 const CGROUP_SPARE_SHARE: u64 = 32;
 /// Each as /proc/self/limits names it, with what /proc/self/status counts against it.
@@ -77,7 +79,7 @@ impl Machine {
 
     fn under(root: &Path) -> Self {
         let system = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
-        let system = system.map_or_else(crate::process::physical_bytes, |kibibytes| kibibytes * 1024);
+        let system = system.map_or_else(physical_bytes, |kibibytes| kibibytes * 1024);
         let [memberships, limits, status] =
             ["cgroup", "limits", "status"].map(|it| read(&root.join("proc/self").join(it)));
         let groups = HIERARCHIES.iter().flat_map(|hierarchy| {
@@ -108,14 +110,6 @@ impl Hierarchy {
         let reclaimable = self.reclaimable.iter().filter_map(|key| field(&stat, key)).sum();
         Some(limit.saturating_sub(number(self.usage).unwrap_or(0).saturating_sub(reclaimable)))
     }
-}
-
-/// The number after `key`, in a file of one key a line.
-pub fn field(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == key).then(|| words.next()?.parse().ok())?
-    })
 }
 
 fn read(path: &Path) -> String {

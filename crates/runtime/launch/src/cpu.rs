@@ -1,0 +1,205 @@
+//! Serving on the CPU.
+
+use std::thread;
+
+use plimsoll_backend::Backend;
+use plimsoll_cpu::{Cpu, Path, Placement};
+use plimsoll_planner::{Bytes, Fitted, MIB, Memory, Problem, RankPlan, StepLimits};
+
+use crate::cluster::Cluster;
+use crate::driver::{Bound, Driver, Loading, side_by_side};
+use crate::failure::Failure;
+use crate::options::CardOptions;
+use crate::process;
+use crate::target::Target;
+
+/// Larger steps are no faster on a CPU, and keep running streams waiting for longer.
+const DEFAULT_STEP: StepLimits = StepLimits { tokens: 512, sequences: 64 };
+const KERNELS_VARIABLE: &str = "PLIMSOLL_CPU_KERNELS";
+
+pub struct CpuDriver {
+    pub path: Path,
+}
+
+impl CpuDriver {
+    pub(crate) fn start(target: &Target, cluster: &mut Cluster) -> Result<Self, Failure> {
+        if target.options.cards != CardOptions::default() {
+            tracing::warn!("flags for a GPU are ignored on the CPU; cap its memory with --memory-limit");
+        }
+        Ok(Self { path: agree_on_kernels(cluster)? })
+    }
+
+    /// Asks a question of the plan.
+    pub fn with_problem<T>(target: &Target, ask: impl FnOnce(Problem) -> T) -> T {
+        ask(Problem {
+            graph: &target.model.graph,
+            max_context: target.max_context(),
+            sizing: &target.host.sizing,
+            default_step: DEFAULT_STEP,
+            ranks: target.ranks,
+            host: &|plan: &RankPlan, context| target.host.lines(plan, context),
+            memory: Memory::Process { budget: target.budget, local_ranks: target.host.local_ranks },
+            settings: target.options.settings,
+        })
+    }
+
+    /// On the calling thread and the rank's own.
+    fn load_rank(&self, job: Loading, rank: usize, cores: Vec<usize>) -> Result<Cpu, Failure> {
+        let (Loading { target, fitted, checkpoint }, sizing) = (job, &job.target.host.sizing);
+        let plan = fitted.plan.for_rank(&checkpoint.whole, rank, sizing);
+        let mut cpu = Cpu::new(plan, sizing, Placement { rank, path: self.path, threads: target.threads, cores })?;
+        cpu.load(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
+        if target.options.preallocate {
+            // It inherits the rank's cores, so the pages land beside them.
+            let pages = cpu.pages();
+            let commit = thread::Builder::new().name("preallocate".into()).spawn(|| {
+                process::lower_thread_priority();
+                pages.commit();
+            });
+            commit.map_err(|error| Failure::Failed(format!("cannot start a thread: {error}; try --no-preallocate")))?;
+        }
+        Ok(cpu)
+    }
+}
+
+impl Driver for CpuDriver {
+    fn describe(&self, target: &Target) -> (String, Bound) {
+        let threads = format!("{} thread{}", target.threads, if target.threads == 1 { "" } else { "s" });
+        let spread = if target.ranks == 1 { threads } else { format!("{} ranks of {threads}", target.ranks) };
+        let bound = Bound::Process { local_ranks: target.host.local_ranks, is_limited: target.budget.limit.is_some() };
+        (format!("the CPU ({} kernels, {spread})", self.path.name()), bound)
+    }
+
+    fn fit(&self, target: &Target) -> Fitted {
+        let mut fitted = Self::with_problem(target, |problem| problem.fit());
+        fitted.ledger.notes.extend(target.notes().chain(target.machine.notes()));
+        fitted
+    }
+
+    fn check_host(&self, target: &Target, Fitted { ledger, .. }: &Fitted) -> Result<(), Failure> {
+        let available = target.budget.available;
+        if ledger.total > available {
+            return Err(Failure::Failed(format!(
+                "the plan takes {}, but this machine has only {} free; free some memory, or leave out --memory-limit, \
+                 or lower it below {}MiB",
+                Bytes(ledger.total),
+                Bytes(available),
+                available / MIB,
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_heap(&self, target: &Target, Fitted { ledger, plan, .. }: &Fitted) -> Result<(), Failure> {
+        let allowed = target.host.startup_bytes(plan, ledger.max_model_len);
+        let excess = process::anonymous_bytes().unwrap_or(0).saturating_sub(allowed);
+        let cause = format!("the program and its tokenizer take {} more than the ledger allows them", Bytes(excess));
+        if excess > ledger.memory_limit - ledger.total {
+            let cache = plan.cache_bytes().saturating_sub(excess);
+            return Err(Failure::Failed(format!("{cause}; make room with --kv-cache-memory-bytes {cache}")));
+        } else if excess > 0 {
+            tracing::warn!("{cause}; the memory limit has room for that");
+        }
+        Ok(())
+    }
+
+    fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure> {
+        let places = match cluster.local_ranks(job.target.ranks).alone {
+            // The launcher has chosen its cores.
+            Some((rank, _)) => vec![(rank, Vec::new())],
+            None => plimsoll_cpu::deal_cores(job.target.ranks).into_iter().enumerate().collect(),
+        };
+        side_by_side(places, |(rank, cores)| Ok(Box::new(self.load_rank(job, rank, cores)?) as Box<dyn Backend>))
+    }
+}
+
+/// The fastest kernels that this CPU can run, unless the environment names others.
+pub fn kernels() -> Result<Path, Failure> {
+    Ok(usable_kernels()?[0])
+}
+
+/// Fastest first.
+fn usable_kernels() -> Result<Vec<Path>, Failure> {
+    let Some(name) = std::env::var_os(KERNELS_VARIABLE).filter(|name| !name.is_empty()) else {
+        return Ok(Path::available());
+    };
+    Path::available().into_iter().find(|path| name == path.name()).map(|path| vec![path]).ok_or_else(|| {
+        let names: Vec<_> = Path::available().into_iter().map(Path::name).collect();
+        Failure::BadInput(format!("{KERNELS_VARIABLE} is {name:?}; unset it, or name one of: {}", names.join(", ")))
+    })
+}
+
+/// Kernel sets round differently, so ranks that ran different ones could route a token to different experts.
+fn agree_on_kernels(cluster: &mut Cluster) -> Result<Path, Failure> {
+    let mine = usable_kernels()?;
+    let all: Vec<Vec<String>> = cluster.exchange(mine.iter().map(|path| path.name().into()).collect())?;
+    let common = all[0].iter().find(|name| all.iter().all(|names| names.contains(name)));
+    let Some(&path) = common.and_then(|name| mine.iter().find(|path| path.name() == name)) else {
+        let offers = all.iter().enumerate().map(|(rank, names)| format!("rank {rank} has {}", names.join(" or ")));
+        return Err(cluster.once(Failure::BadInput(format!(
+            "the ranks disagree on their CPU kernels: {}; give them all the same PLIMSOLL_CPU_KERNELS, or unset it",
+            Vec::from_iter(offers).join(", ")
+        ))));
+    };
+    if path != mine[0] {
+        tracing::info!("another rank cannot use the {} kernels, so all use {}", mine[0].name(), path.name());
+    }
+    Ok(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use plimsoll_families::Model;
+    use plimsoll_hub::Source;
+    use plimsoll_planner::{LineName, Settings};
+
+    use super::*;
+    use crate::checkpoint::Checkpoint;
+    use crate::options::{DeviceKind, LaunchOptions};
+
+    fn target(fixture: &str, ranks: usize) -> Target {
+        let options = LaunchOptions {
+            device: DeviceKind::Cpu,
+            threads: Some(ranks),
+            ranks: Some(ranks),
+            mpi: false,
+            timeout: Duration::MAX,
+            memory_limit: Some(1024 * MIB),
+            settings: Settings { kv_cache_bytes: Some(4 * MIB), ..Settings::default() },
+            cards: CardOptions::default(),
+            caps: plimsoll_http::Caps::DEFAULT,
+            prefix_caching: true,
+            preallocate: false,
+            random_weights: true,
+        };
+        let folder = format!("{}/../../../tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR"));
+        let source = Source::open(&folder, None).unwrap();
+        let config = source.model_config().unwrap();
+        let model = Model::from_config(&config).unwrap();
+        Target::new(&folder, source, config, model, options).unwrap()
+    }
+
+    /// The ledger is worked out from rank 0's shard alone.
+    #[test]
+    fn each_rank_would_plan_for_itself_and_does_take_what_the_ledger_says() {
+        let fixtures = ["llama", "mixtral", "gemma4_text", "deepseek_v3", "qwen3_next", "inkling_text"];
+        for (fixture, ranks) in fixtures.into_iter().flat_map(|fixture| [(fixture, 2), (fixture, 3)]) {
+            let (target, driver) = (&target(fixture, ranks), CpuDriver { path: Path::best() });
+            let (fitted, checkpoint) = (&driver.fit(target), &Checkpoint::random(target.whole()));
+            assert!(fitted.ledger.fits && fitted.ledger.ranks.len() == ranks);
+            for (rank, ledger) in fitted.ledger.ranks.iter().enumerate() {
+                let own =
+                    RankPlan::new(target.whole().shard(rank, ranks), &target.host.sizing, fitted.plan.limits, true);
+                let own = RankPlan { blocks: (4 * MIB / own.cache.block_bytes()) as u32, ..own };
+                assert_eq!(own.lines(), ledger.lines, "rank {rank} of {ranks} in {fixture}");
+
+                let cpu = driver.load_rank(Loading { target, fitted, checkpoint }, rank, Vec::new()).unwrap();
+                let arenas = [LineName::Weights, LineName::KvCache, LineName::Activations, LineName::Sampler];
+                let planned: u64 = arenas.into_iter().map(|name| ledger.line_bytes(name)).sum();
+                assert_eq!(cpu.pages().bytes(), planned, "rank {rank} of {ranks} in {fixture}");
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The plan for cards that have been started: what was measured takes the place of the estimates.
+
+use plimsoll_backend::Backend;
+use plimsoll_cards::Card;
+use plimsoll_cuda::CudaSizing;
+use plimsoll_cuda_driver::GroupId;
+use plimsoll_graph::Graph;
+use plimsoll_planner::{
+    Bytes, CardBudget, Case, Cause, Fitted, Known, Line, LineName, MIB, Memory, Problem, RankPlan, Settings,
+};
+
+use super::load::{Loaded, gauge};
+use super::start::{RankCard, Reading, Started};
+use super::{platform, settle};
+use crate::cluster::Cluster;
+use crate::driver::{Bound, Driver, Gauge, Loading};
+use crate::failure::Failure;
+use crate::options::{CardOptions, DeviceKind};
+use crate::target::Target;
+
+/// Windows shares the card with its desktop, and moves what does not fit to the host without a word.
+const WSL_MARGIN_BYTES: u64 = 512 * MIB;
+
+pub struct CudaDriver {
+    /// This process's.
+    pub(super) cards: Vec<RankCard>,
+    pub card: Card,
+    options: CardOptions,
+    ranks: usize,
+    /// The worst of all ranks', in each respect.
+    worst: Reading,
+    limit: Option<u64>,
+}
+
+impl CudaDriver {
+    /// Every rank gets a card, or none does and the CPU is taken.
+    pub fn start(target: &Target, cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
+        let (options, local) = (target.options, cluster.local_ranks(target.ranks));
+        let started = platform(options.device).and_then(|platform| Started::new(&*platform, local, &target.whole()));
+        let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
+        let ids = settle(options.device, cluster.gather(id)).map_err(|failure| cluster.once(failure))?;
+        let (Some(ids), Ok(started)) = (ids, started) else { return Ok(None) };
+        let id = ids.into_iter().flatten().find_map(|bytes| bytes.try_into().ok()).map(GroupId);
+        let readings = started.join(id, options.timeout).map_err(|failure| match cluster.processes_on_this_host() {
+            1 => failure,
+            _ => Failure::Failed(format!("{}; check that each rank of this host has its own GPU", failure.message())),
+        });
+        // The others may be waiting inside NCCL, and only `auto` has a reason to outwait them.
+        let readings = if options.device == DeviceKind::Auto { readings } else { Ok(readings?) };
+        let readings = settle(options.device, cluster.gather(readings)).map_err(|failure| cluster.once(failure))?;
+        let Some(readings) = readings else { return Ok(None) };
+        let limit = cluster.exchange(options.memory_limit)?.into_iter().flatten().min();
+        Ok(Some(Self::new(started, readings.concat(), options.cards, limit)))
+    }
+
+    /// `readings` has one for each rank of the job, so every process comes to the same plan.
+    pub fn new(started: Started, readings: Vec<Reading>, options: CardOptions, limit: Option<u64>) -> Self {
+        let ranks = readings.len();
+        let worst = readings.into_iter().reduce(Reading::worse).expect("a job has a rank");
+        let card = Card { unified: worst.unified, ..super::card(&worst.name, worst.capability, worst.total_bytes) };
+        Self { cards: started.cards, card, options, ranks, worst, limit }
+    }
+
+    pub fn sizing(&self) -> CudaSizing<'_> {
+        CudaSizing { card: &self.card, graphs: self.options.graphs }
+    }
+
+    pub fn fit_graph(
+        &self,
+        (graph, max_context): (&Graph, usize),
+        settings: Settings,
+        host: &dyn Fn(&RankPlan, usize) -> Vec<Line>,
+    ) -> Fitted {
+        let (sizing, ranks, others) = (self.sizing(), self.ranks, self.worst.others_bytes);
+        let overheads = |plan: &RankPlan, context, _| self.overheads(plan, context);
+        let fit = |used| {
+            let (total, utilization, limit) = (self.card.total_bytes, self.options.utilization, self.limit);
+            let card = CardBudget {
+                total,
+                used,
+                utilization,
+                limit,
+                unified: self.card.unified,
+                overheads: &overheads,
+                case: Case::Best,
+            };
+            let (memory, default_step) = (Memory::Cards(card), sizing.default_step());
+            Problem { graph, max_context, sizing: &sizing, default_step, ranks, host, memory, settings }.fit()
+        };
+        let mut fitted = fit(others);
+        if !fitted.ledger.fits && others > 0 && fit(0).ledger.fits {
+            fitted.cause = Some(Cause::GpuOccupied);
+        }
+        fitted.ledger.notes.extend(self.notes());
+        fitted
+    }
+
+    fn overheads(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
+        let Reading { wsl, others_bytes, runtime_bytes, collectives_bytes, .. } = self.worst;
+        let measured = |line: Line| match line.name {
+            // Beside another program, only the sum of its memory and our context's is known.
+            LineName::Runtime if others_bytes > 0 => Line { bytes: runtime_bytes, ..line },
+            LineName::Runtime => Line::new(line.name, runtime_bytes, Known::Measured),
+            LineName::Collectives => Line::new(line.name, collectives_bytes, Known::Measured),
+            LineName::Margin if wsl => Line { bytes: WSL_MARGIN_BYTES, ..line },
+            _ => line,
+        };
+        self.sizing().overheads(plan, context, Case::Best).into_iter().map(measured).collect()
+    }
+
+    fn notes(&self) -> impl Iterator<Item = String> {
+        let (others, which) = (self.worst.others_bytes, if self.ranks == 1 { "card" } else { "fullest card" });
+        let notes = [
+            (others > 0, format!("Other programs hold about {} of the {which}; nvidia-smi names them.", Bytes(others))),
+            (self.worst.wsl, "Under WSL a full card turns slow without an error, so the margin is wider.".into()),
+            (self.card.unified, "This card's memory is the host's too, so the plan keeps 5 GiB of it free.".into()),
+        ];
+        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note))
+    }
+}
+
+impl Driver for CudaDriver {
+    fn describe(&self, _: &Target) -> (String, Bound) {
+        (super::cards(&self.card, self.ranks), Bound::Card)
+    }
+
+    fn fit(&self, target: &Target) -> Fitted {
+        let host = |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context);
+        let mut fitted = self.fit_graph((&target.model.graph, target.max_context()), target.options.settings, &host);
+        fitted.ledger.notes.extend(target.notes());
+        fitted
+    }
+
+    fn check_host(&self, target: &Target, Fitted { ledger, .. }: &Fitted) -> Result<(), Failure> {
+        let available = target.budget.available;
+        if ledger.host.total > available {
+            let (needed, available) = (Bytes(ledger.host.total), Bytes(available));
+            return Err(Failure::Failed(format!(
+                "beside the GPUs the server takes {needed} of the host, which has only {available} free; free some \
+                     memory, or lower --max-num-seqs or --max-model-len"
+            )));
+        }
+        Ok(())
+    }
+
+    fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure> {
+        let loaded = Loaded::new(&self.cards, &self.sizing(), job.fitted, job.checkpoint)?;
+        // NCCL would not wait for a slow disk.
+        cluster.exchange(())?;
+        Ok(loaded.warm_up()?.into_iter().map(|cuda| Box::new(cuda) as Box<dyn Backend>).collect())
+    }
+
+    fn gauge(&self) -> Gauge {
+        gauge(&self.cards)
+    }
+}

@@ -1,0 +1,24 @@
+//! Start-up, in one pass: from a model's config to a running engine. It knows no flags, and prints nothing but logs.
+//!
+//! [`launch`] is that pass. What differs between back ends is behind [`Driver`].
+
+mod checkpoint;
+mod cluster;
+pub mod cpu;
+pub mod cuda;
+mod driver;
+mod failure;
+mod host;
+mod launch;
+mod machine;
+mod options;
+pub mod process;
+mod target;
+
+pub use driver::{Bound, Driver, Overview};
+pub use failure::Failure;
+pub use host::LOG_BYTES;
+pub use launch::{Follower, Leader, Role, launch};
+pub use machine::Machine;
+pub use options::{CardOptions, DeviceKind, LaunchOptions};
+pub use target::{Target, cores};

@@ -1,0 +1,48 @@
+//! What the operator has asked for. `None` leaves the choice to Plimsoll.
+
+use std::time::Duration;
+
+use plimsoll_http::Caps;
+use plimsoll_planner::Settings;
+
+#[derive(Clone, Copy)]
+pub struct LaunchOptions {
+    pub device: DeviceKind,
+    /// Compute threads, over all ranks.
+    pub threads: Option<usize>,
+    pub ranks: Option<usize>,
+    /// Whether each rank is a process of an MPI job.
+    pub mpi: bool,
+    /// How long a rank waits for another inside a step.
+    pub timeout: Duration,
+    pub memory_limit: Option<u64>,
+    pub settings: Settings,
+    pub cards: CardOptions,
+    pub caps: Caps,
+    pub prefix_caching: bool,
+    pub preallocate: bool,
+    pub random_weights: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// A GPU where one works, and otherwise the CPU.
+    Auto,
+    Cpu,
+    Cuda,
+    #[cfg(feature = "cuda-sim")]
+    CudaSim,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CardOptions {
+    /// The share of each card that the plan may take.
+    pub utilization: f64,
+    pub graphs: bool,
+}
+
+impl Default for CardOptions {
+    fn default() -> Self {
+        Self { utilization: 1.0, graphs: true }
+    }
+}

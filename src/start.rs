@@ -1,0 +1,100 @@
+//! From flags to a launch, and from a launch to a front end.
+
+use std::sync::Arc;
+
+use plimsoll_engine::Handle;
+use plimsoll_families::Model;
+use plimsoll_http::{Config, FrontEnd, Limits, Text};
+use plimsoll_launch::{CardOptions, DeviceKind, Failure, LaunchOptions, Leader, Overview, Target};
+use plimsoll_planner::Settings;
+
+use crate::failure::{report, say};
+use crate::flags::{Device, EngineFlags, Executor};
+use crate::report::Report;
+
+pub fn options(flags: &EngineFlags) -> LaunchOptions {
+    LaunchOptions {
+        device: flags.device.into(),
+        threads: flags.threads,
+        ranks: flags.tensor_parallel_size,
+        mpi: flags.distributed_executor_backend == Executor::Mpi,
+        timeout: flags.step_timeout(),
+        memory_limit: flags.memory_limit.map(|size| size.0),
+        settings: Settings {
+            max_model_len: flags.max_model_len.and_then(|context| context.0),
+            max_num_seqs: flags.max_num_seqs,
+            max_num_batched_tokens: flags.max_num_batched_tokens,
+            kv_cache_bytes: flags.kv_cache_memory_bytes.map(|size| size.0),
+            precision: flags.bits.precision(),
+            no_in_place: flags.no_in_place,
+            gather_logits: false,
+        },
+        cards: CardOptions { utilization: flags.gpu.utilization(), graphs: !flags.gpu.enforce_eager },
+        caps: flags.server.limits.caps(),
+        prefix_caching: !flags.no_enable_prefix_caching,
+        preallocate: !flags.no_preallocate,
+        random_weights: flags.files.has_random_weights(),
+    }
+}
+
+pub fn open(name: &str, flags: &EngineFlags, options: LaunchOptions) -> Result<Target, Failure> {
+    // A mistake in the environment should not wait for a download.
+    plimsoll_launch::cpu::kernels()?;
+    let source = flags.files.open(name, flags.revision.as_deref())?;
+    let config = flags.files.config(&source)?;
+    let model = Model::from_config(&config)?;
+    flags.bits.check(model.quantization.as_ref())?;
+    Target::new(name, source, config, model, options)
+}
+
+/// Shows a refusal, and a plan that fits if it is `wanted`.
+pub fn announce(overview: &Overview, wanted: bool) {
+    if !overview.fitted.ledger.fits {
+        report(&Failure::Failed(format!("not enough memory for {}", Report(overview).to_string().trim_end())));
+    } else if wanted {
+        say(Report(overview));
+    }
+}
+
+/// Loads the tokenizer and the chat template.
+pub fn text(flags: &EngineFlags, target: &Target, limits: &Limits) -> Result<Text, Failure> {
+    let mut text = flags.files.text(&target.source, &target.config, limits)?;
+    flags.chat.apply(&mut text)?;
+    Ok(text)
+}
+
+pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle>, FrontEnd) {
+    let Leader { engine, text, limits, kv_blocks, memory } = leader;
+    let config = Config {
+        served_names: if flags.served_model_name.is_empty() {
+            vec![name.into()]
+        } else {
+            flags.served_model_name.clone()
+        },
+        root: name.into(),
+        limits,
+        access: flags.access.access(),
+        drain_time: flags.server.drain_time(),
+        seed: flags.files.seed,
+        kv_blocks,
+        parsers: flags.chat.parsers(),
+        memory: Box::new(move |helpers| {
+            let mut body = memory(helpers);
+            body["measured"]["log_lines_lost"] = crate::log::lost_lines().into();
+            body
+        }),
+    };
+    (Arc::clone(&engine), FrontEnd::new(engine, text, config))
+}
+
+impl From<Device> for DeviceKind {
+    fn from(device: Device) -> Self {
+        match device {
+            Device::Auto => Self::Auto,
+            Device::Cpu => Self::Cpu,
+            Device::Cuda => Self::Cuda,
+            #[cfg(feature = "cuda-sim")]
+            Device::CudaSim => Self::CudaSim,
+        }
+    }
+}
