@@ -104,7 +104,7 @@ pub struct EngineFlags {
     /// A hard cap for the whole process, or for each GPU, such as 4GiB or 800MB [default: what is free]
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     pub memory_limit: Option<Bytes>,
-    /// The KV cache of each rank [default: what is left; on a CPU with no limit, about four full contexts]
+    /// The KV cache of each rank [default: what is left; on a CPU with no limit, about three full contexts]
     #[arg(long, alias = "kv-cache-memory", value_name = "SIZE", help_heading = "Memory")]
     pub kv_cache_memory_bytes: Option<Bytes>,
     /// The most tokens in a prompt and its answer together [default: auto, the longest that fits]

@@ -58,7 +58,7 @@ fn a_long_context_costs_sliding_layers_only_their_window() {
 fn with_no_limit_the_cache_holds_a_few_contexts_and_with_one_it_takes_what_is_left() {
     let folder = Folder::new("llama").with_config(json!({ "max_position_embeddings": 8192 }));
     let contexts = |flags| folder.plan(flags)["max_concurrency"].as_f64().unwrap();
-    assert_eq!(["", "--max-model-len 512", "--memory-limit 8GiB"].map(contexts), [4.0, 32.0, 64.0]);
+    assert_eq!(["", "--max-model-len 512", "--memory-limit 8GiB"].map(contexts), [3.0, 32.0, 64.0]);
 }
 
 #[test]

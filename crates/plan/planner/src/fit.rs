@@ -12,7 +12,7 @@ pub(crate) const USEFUL_CONTEXT: usize = 2048;
 const LEAST_CONTEXT: usize = plimsoll_scheduler::BLOCK_TOKENS;
 const LEAST_STEP: StepLimits = StepLimits { tokens: 32, sequences: 1 };
 /// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
-const DEFAULT_CONTEXTS: u64 = 4;
+const DEFAULT_CONTEXTS: u64 = 3;
 const SHORT_EXCHANGE_TOKENS: usize = 256;
 
 /// All that a plan depends on.
