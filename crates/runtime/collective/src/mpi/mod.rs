@@ -36,6 +36,8 @@ pub struct Mpi {
 /// Where MPI is not running, it ends this process alone.
 pub fn abort_job(code: i32) -> ! {
     if let Some(library) = *RUNNING.lock().unwrap_or_else(PoisonError::into_inner) {
+        // A launcher may drop the output that it has not yet passed on, and that says why the job ends.
+        thread::sleep(Duration::from_millis(200));
         within(ABORT_TIMEOUT, move || library.abort(code));
     }
     exit_now(code)
