@@ -39,7 +39,7 @@ fn so_is_one_of_a_recurrent_model() {
         (json!({ "linear_num_key_heads": 3 }), ["linear_num_key_heads", "divisor"]),
         (json!({ "attn_output_gate": false }), ["attn_output_gate", "gate their attention"]),
         (json!({ "attention_bias": true }), ["attention_bias", "no such bias"]),
-        (json!({ "layer_types": ["mamba", "mamba", "mamba"] }), ["\"mamba\"", "linear_attention"]),
+        (json!({ "layer_types": ["hyena", "hyena", "hyena"] }), ["\"hyena\"", "linear_attention"]),
     ];
     for (changes, words) in cases {
         assert_refused(&serve(&Folder::new("qwen3_5_text").with_config(changes)), 2, &words);
