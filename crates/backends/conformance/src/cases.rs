@@ -1,14 +1,14 @@
 //! Small graphs around one kernel each, and random graphs of them all.
 
 use plimsoll_graph::{
-    Activation, Attention, CacheType, Code, Factor, Graph, Grouped, Heads, KvSource, LogScaling, Op, Packed, Precision,
-    Route, Scoring, Span, Split, TensorId, WeightType,
+    Activation, Attention, CacheType, Code, Elementwise, Factor, Graph, Grouped, Heads, KvSource, LogScaling, Op,
+    Packed, Precision, Route, Scoring, Span, Split, TensorId, WeightType,
 };
 
 use crate::sketch::{Sketch, queries};
 
 /// An embedding, the kernel with whatever feeds it, and a head through which its output is seen. Once the graph is
-/// fused, the kernel is the last node before the head.
+/// fused, the kernel ends the body.
 pub struct Case {
     pub name: &'static str,
     pub graph: Graph,
@@ -30,9 +30,11 @@ impl Case {
     /// The graph, with a projection before its head if ranks would each hold some of the kernel's columns.
     pub fn shardable(&self) -> Graph {
         let mut sketch = Sketch { graph: self.graph.clone() };
-        let x = sketch.graph.nodes.pop().expect("a graph ends with its head").inputs[0];
+        let x = self.graph.body().result();
+        sketch.graph.nodes.truncate(self.graph.body().nodes.end);
+        sketch.graph.programs.pop();
         let columns = match sketch.graph.nodes[x.0].op {
-            Op::Gate(_) | Op::SigmoidGate => Span::even(sketch.graph[x].width),
+            Op::Gate(_) | Op::Elementwise(Elementwise::SigmoidGate) => Span::even(sketch.graph[x].width),
             Op::Delta(delta) => Span::new(delta.value_width(), Split::Queries(delta.heads)),
             Op::Attention(attention) => queries(attention),
             _ => return self.graph.clone(),
@@ -60,7 +62,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         case("linear + residual", hidden, &|s, x| {
             let wide = s.linear(x, deep, false);
             let narrow = s.linear(wide, hidden, false);
-            s.push(Op::Add, &[x, narrow])
+            s.push(Elementwise::Add, &[x, narrow])
         }),
         case("norm + linear + SwiGLU", hidden, &|s, x| {
             let x = s.norm(x);
@@ -68,7 +70,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         }),
         case("norm + add", hidden, &|s, x| {
             let normed = s.norm(x);
-            s.push(Op::Add, &[x, normed])
+            s.push(Elementwise::Add, &[x, normed])
         }),
         case("RoPE + attention", hidden, &|s, x| {
             let x = s.norm(x);
@@ -80,7 +82,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
             s.attended(x, Attention { window: Some(2 * hidden), norms, relative, log_scaling, ..attention }, false)
         }),
         case("scale + GeGLU", hidden, &|s, x| {
-            let x = s.push(Op::Scale(Factor::Constant(9.0)), &[x]);
+            let x = s.push(Elementwise::Scale(Factor::Constant(9.0)), &[x]);
             s.gated(x, width, Activation::GeluTanh, false)
         }),
         case("convolution", hidden, &|s, x| {
@@ -95,8 +97,9 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         case("sigmoid gates", hidden, &|s, x| {
             let x = s.norm(x);
             let [values, gates] = [(); 2].map(|()| s.project(x, &[Span::even(width)], Span::replicated(hidden), false));
-            let (values, gate) = (s.push(Op::SigmoidGate, &[values, gates]), s.precise(x, &[Span::replicated(1)]));
-            s.push(Op::SigmoidGate, &[values, gate])
+            let (values, gate) =
+                (s.push(Elementwise::SigmoidGate, &[values, gates]), s.precise(x, &[Span::replicated(1)]));
+            s.push(Elementwise::SigmoidGate, &[values, gate])
         }),
         case("routed experts", hidden, &|s, x| {
             let route =
@@ -128,7 +131,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
             let (x, small) = (s.norm(x), Attention { window: Some(21), ..attention });
             let x = s.attention(x, Attention { source: KvSource::Keys, value_norm: Some(1e-6), ..small }, false);
             let y = s.attention(x, Attention::new(Heads { queries: 1, kv: 1 }, 2 * attention.head_dim + 6), false);
-            let (x, sinks) = (s.push(Op::Add, &[x, y]), Some(s.sinks(attention.heads)));
+            let (x, sinks) = (s.push(Elementwise::Add, &[x, y]), Some(s.sinks(attention.heads)));
             s.attended(x, Attention { source: KvSource::Earlier, sinks, ..small }, false)
         }),
         case("latent attention", hidden, &|s, x| {
@@ -137,7 +140,8 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         }),
     ];
     let mut capped = case("soft-capped logits", hidden, &|s, x| s.norm(x));
-    if let Some(Op::Head(head)) = capped.graph.nodes.last_mut().map(|node| &mut node.op) {
+    let logits = capped.graph.head().result();
+    if let Op::Logits(head) = &mut capped.graph.nodes[logits.0].op {
         head.cap = Some(1.5);
     }
     cases.push(capped);
@@ -254,7 +258,7 @@ pub fn random_graph(seed: u64) -> Graph {
             1 => sketch.mlp(x, rng.usize(1..70), Activation::Silu, rng.bool()),
             2 => sketch.linear(x, hidden, rng.bool()),
             3 => sketch.norm(x),
-            4 => sketch.push(Op::Scale(Factor::Constant(0.7)), &[x]),
+            4 => sketch.push(Elementwise::Scale(Factor::Constant(0.7)), &[x]),
             5 => {
                 let x = sketch.mlp(x, rng.usize(1..70), Activation::GeluTanh, false);
                 sketch.conv(x, rng.usize(1..6))
@@ -264,7 +268,7 @@ pub fn random_graph(seed: u64) -> Graph {
                 let route = sketch.route(y, 4, route);
                 sketch.experts([x, route], 4, rng.usize(1..40), 0..2)
             }
-            _ => sketch.push(Op::Add, &[x, y]),
+            _ => sketch.push(Elementwise::Add, &[x, y]),
         };
         tensors.push(out);
     }

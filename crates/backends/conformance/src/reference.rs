@@ -2,8 +2,8 @@
 
 use half::bf16;
 use plimsoll_graph::{
-    Activation, Conv, Element, Experts, Factor, Graph, Grouped, Linear, Norm, Op, Rope, Route, Scoring, Values,
-    WeightId,
+    Activation, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, Linear, Norm, Op, Rope, Route, Scoring,
+    Values, WeightId,
 };
 
 use crate::heads::Cached;
@@ -43,7 +43,7 @@ fn interpret(graph: &Graph, tokens: &[u32], half: Half, kept: fn(f64) -> f64) ->
         tensors.push(out);
     }
     let narrow = |row: Vec<f64>| row.into_iter().map(|value| value as f32).collect();
-    tensors.pop().into_iter().flatten().map(narrow).collect()
+    tensors.swap_remove(graph.head().result().0).into_iter().map(narrow).collect()
 }
 
 /// What the reference gives for sequences of [`LENGTHS`]. It is slow, and back ends that keep the cache in one format
@@ -88,35 +88,36 @@ impl Interpreter<'_> {
             }
             Op::Angles(ref rope) => (0..self.tokens.len()).map(|position| angles(rope, position)).collect(),
             Op::Norm(norm) => self.norm(norm, inputs[0]),
-            Op::Linear(linear) | Op::Head(linear) => self.linear(linear, inputs[0]),
+            Op::Linear(linear) | Op::Logits(linear) => self.linear(linear, inputs[0]),
             Op::Gate(activation) => {
                 let joined = |row: usize| inputs.iter().flat_map(|input| input[row].clone()).collect::<Vec<_>>();
                 (0..self.tokens.len()).map(|row| gate(activation, &joined(row))).collect()
             }
-            Op::Add => inputs[0].iter().zip(inputs[1]).map(|(a, b)| zip(a, b, |a, b| a + b)).collect(),
-            Op::Scale(factor) => {
-                let factor = match factor {
-                    Factor::Constant(factor) => factor.into(),
-                    Factor::Learned(table) => self.rows(table)[0][0],
-                };
-                inputs[0].iter().map(|row| row.iter().map(|value| value * factor).collect()).collect()
-            }
+            Op::Elementwise(op) => self.elementwise(op, inputs),
             Op::Attention(attention) => self.attend(attention, inputs),
             Op::PerHead(op) => self.per_head(op, self.graph[op.weight].experts, inputs[0]),
             Op::Conv(conv) => self.conv(conv, inputs[0]),
             Op::Delta(delta) => self.delta(delta, inputs[0], inputs[1]),
-            Op::SigmoidGate => {
-                let gated = |(x, gates): (&Vec<f64>, &Vec<f64>)| {
-                    x.iter().zip(gates.iter().cycle()).map(|(x, &gate)| x * sigmoid(gate)).collect()
-                };
-                inputs[0].iter().zip(inputs[1]).map(gated).collect()
-            }
             Op::Route(route) => inputs[0].iter().map(|logits| self.route(route, logits)).collect(),
             Op::Experts(experts) => self.experts(experts, inputs[0], inputs[1]),
             Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => {
                 unreachable!("only sharding adds collectives")
             }
         }
+    }
+
+    fn elementwise(&self, op: Elementwise, inputs: &[&Rows]) -> Rows {
+        let value = |row: usize, column: usize| {
+            // An input of one column serves for all.
+            let input = |role: usize| inputs[role][row][column % inputs[role][row].len()];
+            match op {
+                Elementwise::Add => input(0) + input(1),
+                Elementwise::Scale(Factor::Constant(factor)) => input(0) * f64::from(factor),
+                Elementwise::Scale(Factor::Learned(table)) => input(0) * self.rows(table)[0][0],
+                Elementwise::SigmoidGate => input(0) * sigmoid(input(1)),
+            }
+        };
+        (0..inputs[0].len()).map(|row| (0..inputs[0][row].len()).map(|column| value(row, column)).collect()).collect()
     }
 
     pub fn norm(&self, norm: Norm, x: &Rows) -> Rows {

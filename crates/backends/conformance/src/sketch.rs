@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, Delta, EXPERT, Experts, Factor, Form, Graph, Heads, KvSource, Latent, Linear, Norm,
-    Op, Part, PerHead, Rope, Route, Scoring, Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, Delta, EXPERT, Elementwise, Experts, Factor, Form, Graph, Heads, KvSource, Latent,
+    Linear, Norm, Op, Part, PerHead, ProgramKind, Rope, Route, Scoring, Span, Split, TensorId, Weight, WeightId,
 };
 
 pub(crate) struct Sketch {
@@ -15,12 +15,14 @@ impl Sketch {
     /// A graph, and its embedded tokens.
     pub fn new(vocab: usize, hidden: usize) -> (Self, TensorId) {
         let mut sketch = Self { graph: Graph::new(vocab) };
+        sketch.graph.begin(ProgramKind::Body);
         let table = sketch.matrix(&[Span::even(vocab)], Span::replicated(hidden));
         let x = sketch.push(Op::Embed { table }, &[]);
         (sketch, x)
     }
 
-    pub fn push(&mut self, op: Op, inputs: &[TensorId]) -> TensorId {
+    pub fn push(&mut self, op: impl Into<Op>, inputs: &[TensorId]) -> TensorId {
+        let op = op.into();
         self.graph.push(format!("{}.{}", op.kind(), self.graph.nodes.len()), op, inputs)
     }
 
@@ -105,7 +107,7 @@ impl Sketch {
             scales: Some(self.table(count, 1)),
             ..Experts::new(gate_up, down, Activation::ClampedSilu, 0..2)
         };
-        let x = self.push(Op::Scale(Factor::Constant(5.0 * (2.0 * width as f32).sqrt())), &[x]);
+        let x = self.push(Elementwise::Scale(Factor::Constant(5.0 * (2.0 * width as f32).sqrt())), &[x]);
         self.push(Op::Experts(op), &[x, route])
     }
 
@@ -175,7 +177,8 @@ impl Sketch {
 
     pub fn head(mut self, x: TensorId) -> Graph {
         let table = self.matrix(&[Span::even(self.graph.vocab)], self.whole(x));
-        self.push(Op::Head(Linear::new(table, None)), &[x]);
+        self.graph.begin(ProgramKind::Head);
+        self.push(Op::Logits(Linear::new(table, None)), &[x]);
         self.graph
     }
 

@@ -33,7 +33,7 @@ fn main() {
         cache: if asks("fp8") { CacheType::Fp8 } else { CacheType::Half },
     };
     let mut graph = model(asks("experts")).with_precision(precision);
-    if let (Some(Op::Head(head)), WeightType::Packed(_)) = (graph.nodes.last().map(|it| &it.op), precision.weights) {
+    if let (&Op::Logits(head), WeightType::Packed(_)) = (&graph.nodes[graph.head().result().0].op, precision.weights) {
         // It is the embedding too.
         graph.weights[head.weight.0].stored = WeightType::Bf16;
     }

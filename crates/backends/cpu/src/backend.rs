@@ -84,7 +84,7 @@ impl Cpu {
         self.arenas.cache.fill(0xff);
     }
 
-    /// Runs a step as far as the head.
+    /// Runs the body of a step.
     pub fn forward(&mut self, step: &Step, collective: &mut dyn Collective) -> Result<(), Fault> {
         self.confine_caller();
         self.tokens.clear();
@@ -96,12 +96,12 @@ impl Cpu {
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
         let mut cache = Cache::new(&mut self.arenas.cache, &self.plan.cache);
         step.copies.iter().for_each(|&copy| cache.copy(copy));
-        self.run_nodes(0..self.head(), step, &[], collective)
+        self.run_nodes(self.plan.graph.body().nodes.clone(), step, &[], collective)
     }
 
     /// This rank's logits for at most a tile of the rows of the step that has just gone forward.
     pub fn logits(&mut self, step: &Step, rows: &[u32], collective: &mut dyn Collective) -> Result<&[f32], Fault> {
-        self.run_nodes(self.head()..self.head() + 1, step, rows, collective)?;
+        self.run_nodes(self.plan.graph.head().nodes.clone(), step, rows, collective)?;
         Ok(tile_of_logits(&self.plan, &self.arenas.activations, rows.len()))
     }
 
@@ -130,10 +130,6 @@ impl Cpu {
 
     pub(crate) fn pool(&self) -> &Pool {
         &self.pool
-    }
-
-    fn head(&self) -> usize {
-        self.plan.graph.nodes.len() - 1
     }
 
     fn confine_caller(&mut self) {
@@ -169,6 +165,6 @@ impl Backend for Cpu {
 }
 
 fn tile_of_logits<'a>(plan: &RankPlan, activations: &'a [u8], rows: usize) -> &'a [f32] {
-    let region = plan.activations.outputs[plan.graph.nodes.len() - 1];
+    let region = plan.activations.outputs[plan.graph.head().result().0];
     &bytemuck::cast_slice(&activations[region.range()])[..rows * plan.graph.logits().width]
 }

@@ -4,7 +4,7 @@
 
 use bytemuck::Pod;
 use plimsoll_collective::{Collective, Error};
-use plimsoll_graph::{self as graph, Factor, Op, TensorId, WeightId};
+use plimsoll_graph::{self as graph, Op, TensorId, WeightId};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::Step;
 
@@ -55,14 +55,14 @@ impl<'a> Operands<'a> {
             Op::Linear(op) => {
                 LinearKernel { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
             }
-            Op::Head(op) => {
+            Op::Logits(op) => {
                 LinearKernel { picked: Some(self.tile), ..self.linear(op, input(0), out) }.run::<I>(pool, scratch);
-                op.cap.into_iter().for_each(|cap| rows::soft_cap::<I>(pool, cap, out));
+                if let Some(cap) = op.cap {
+                    rows::soft_cap::<I>(pool, cap, out);
+                }
             }
             Op::Gate(activation) => rows::gate::<I>(pool, activation, input(0), second, out),
-            Op::Add => rows::add::<I>(pool, input(0), input(1), out),
-            Op::Scale(Factor::Constant(factor)) => rows::scale::<I>(pool, factor, input(0), out),
-            Op::Scale(Factor::Learned(table)) => rows::scale::<I>(pool, self.table(table)[0], input(0), out),
+            Op::Elementwise(op) => rows::elementwise::<I>(pool, op, input, |id| self.table(id), out),
             Op::Attention(shape) => {
                 let norms = shape.norms.map(|norms| norms.map(|norm| self.norm(norm)));
                 let relative = shape.relative.map(|table| (self.table(table), graph[table].columns.len));
@@ -98,7 +98,6 @@ impl<'a> Operands<'a> {
                 }
                 .run::<I>(pool, scratch);
             }
-            Op::SigmoidGate => rows::sigmoid_gate::<I>(pool, input(0), input(1), out),
             Op::Route(op) => route::route::<I>(pool, self.scoring(op.scoring), op.chosen, input(0), out),
             Op::Experts(op) => self.experts(op, input(0), input(1), out).run::<I>(pool, scratch),
             Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => {

@@ -64,7 +64,7 @@ impl Setup {
         Ok(join_shards(&shards, graph.vocab))
     }
 
-    /// Times the last node before the head, on the last `rows` tokens of a sequence of `length`. Before each run,
+    /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run,
     /// `ballast` empties the CPU's caches, as the other layers of a model would.
     pub fn time(
         &self,
@@ -80,7 +80,7 @@ impl Setup {
         traffic.step(length - rows, || length);
         let Scheduled { step, .. } = traffic.step(rows, || rows);
         cpu.forward(&step, &mut Solo)?;
-        let node = cpu.plan().graph.nodes.len() - 2;
+        let node = cpu.plan().graph.body().result().0;
         let seconds = least(patience, || {
             ballast.sweep::<8>(cpu.pool());
             seconds_of(|| cpu.run_nodes(node..node + 1, &step, &[], &mut Solo).expect("the step has run once already"))

@@ -18,7 +18,9 @@ pub struct CpuSizing {
 
 impl CpuSizing {
     pub fn new(threads: usize) -> Self {
-        Self { threads, fusions: Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true } }
+        let fusions =
+            Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true, add_with_norm: false };
+        Self { threads, fusions }
     }
 
     pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> SamplerShape {
@@ -56,7 +58,7 @@ impl Sizing for CpuSizing {
         let (rows, input) = (limits.rows(node.output.rows), || graph[node.inputs[0]].width);
         let bytes = match node.op {
             Op::Linear(Linear { weight, .. })
-            | Op::Head(Linear { weight, .. })
+            | Op::Logits(Linear { weight, .. })
             | Op::PerHead(PerHead { weight, .. }) => {
                 self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
             }

@@ -3,8 +3,8 @@
 use plimsoll_conformance::random_graph;
 use plimsoll_cpu::CpuSizing;
 use plimsoll_families::Model;
-use plimsoll_graph::{Graph, Op};
-use plimsoll_planner::{RankPlan, Region, StepLimits};
+use plimsoll_graph::{Elementwise, Factor, Fusions, Graph, Op, Rows};
+use plimsoll_planner::{KernelCall, RankPlan, Region, StepLimits};
 use plimsoll_scheduler::GroupKind;
 use serde_json::json;
 
@@ -67,6 +67,62 @@ fn nothing_is_written_over_a_tensor_that_is_still_to_be_read() {
             }
         }
     }
+}
+
+#[test]
+fn the_head_has_one_port_and_no_collective_on_any_count_of_ranks() {
+    for (seed, ranks) in (0..100).flat_map(|seed| [(seed, 1), (seed, 3)]) {
+        let graph = plan(&random_graph(seed), ranks, true).graph;
+        let (body, head) = (graph.body(), graph.head());
+        assert_eq!((body.nodes.start, body.nodes.end, head.nodes.end), (0, head.nodes.start, graph.nodes.len()));
+        assert!(graph.nodes[head.nodes.clone()].iter().all(|node| node.output.rows == Rows::Tile), "seed {seed}");
+        assert_eq!(Vec::from_iter(graph.ports(head).map(|port| graph[port].rows)), [Rows::Tokens], "seed {seed}");
+    }
+}
+
+/// The head runs for each tile, so its later nodes must leave the port alone too.
+#[test]
+fn a_port_outlives_every_node_of_the_program_that_takes_it() {
+    for seed in 0..100 {
+        let mut graph = random_graph(seed);
+        let port = graph.ports(graph.head()).next().unwrap();
+        for input in [graph.head().result(), port] {
+            graph.push("more", Elementwise::Scale(Factor::Constant(2.0)), &[input]);
+        }
+        let RankPlan { graph, activations, .. } = plan(&graph, 1, true);
+        for (port, node) in
+            graph.ports(graph.head()).flat_map(|it| graph.head().nodes.clone().map(move |node| (it, node)))
+        {
+            assert!(!overlap(activations.outputs[port.0], activations.outputs[node]), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_sum_runs_with_its_norm_only_in_steps_where_no_term_is_written_over() {
+    let sizing = CpuSizing { threads: 2, fusions: Fusions { add_with_norm: true, ..Fusions::default() } };
+    let mut joined = [0, 0];
+    for graph in (0..200).map(random_graph).chain([inkling()]) {
+        let plan = RankPlan::new(graph.shard(0, 2), &sizing, LIMITS, true);
+        for (count, tokens) in joined.iter_mut().zip([1, LIMITS.tokens]) {
+            let mut ran = Vec::new();
+            for call in plan.calls(plan.graph.body().nodes.clone(), tokens) {
+                match call {
+                    KernelCall::Node(index) => ran.push(index),
+                    KernelCall::AddWithNorm(pair) => {
+                        let bytes = (tokens * plan.graph[pair.sum].width * size_of::<f32>()) as u64;
+                        let [a, b, normed] = [pair.terms[0], pair.terms[1], pair.normed]
+                            .map(|id| Region { bytes, ..plan.activations.outputs[id.0] });
+                        assert!([a, b].iter().all(|&term| term == normed || !overlap(term, normed)));
+                        ran.extend([pair.sum.0, pair.normed.0]);
+                        *count += 1;
+                    }
+                }
+            }
+            assert_eq!(ran, Vec::from_iter(plan.graph.body().nodes.clone()));
+        }
+    }
+    assert!(joined[0] > joined[1] && joined[1] > 0, "{joined:?}");
 }
 
 #[test]

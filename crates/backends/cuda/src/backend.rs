@@ -78,7 +78,8 @@ impl Cuda {
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
         let inputs = Inputs::new(&plan.graph, room, grain.multiprocessors, &mut staging).map_err(fault)?;
-        let (shape, head) = (sampler::shape(&plan.graph, plan.limits), plan.activations.outputs[head(&plan)]);
+        let shape = sampler::shape(&plan.graph, plan.limits);
+        let head = plan.activations.outputs[plan.graph.head().result().0];
         let logits = arenas.activations.part(head.offset as usize, head.bytes as usize);
         let sampler = Sampler::new(&*device, shape, options.rank, arena(plan.sampler_bytes)?, logits)?;
         Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
@@ -117,12 +118,12 @@ impl Cuda {
         self.device.finish().map_err(fault)
     }
 
-    /// From now on, a step of decoding is one graph up to the head, and so is each pass of the sampler.
+    /// From now on, the body of a step of decoding is one CUDA graph, and so is each pass of the sampler.
     pub fn capture(&mut self) -> Result<(), Fault> {
         for batch in batches(self.plan.limits) {
             self.send(&Step::default(), &[], Some(batch))?;
             self.device.begin_capture().map_err(fault)?;
-            let (recorded, graph) = (self.run_nodes(0..head(&self.plan), 0..0), self.device.end_capture());
+            let (recorded, graph) = (self.run_body(), self.device.end_capture());
             self.graphs.push((batch, recorded.and(graph.map_err(fault))?));
         }
         self.sampler.capture(&*self.device)?;
@@ -137,7 +138,7 @@ impl Cuda {
             .map_err(fault)
     }
 
-    /// Queues a step as far as the head, which will be asked for the `picked` rows.
+    /// Queues the body of a step. The head will be asked for the `picked` rows.
     pub fn forward(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
         let rows = step.inputs.len();
         let graph = self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && rows <= batch);
@@ -146,7 +147,7 @@ impl Cuda {
         match graph {
             _ if rows == 0 => Ok(()),
             Some((_, graph)) => self.device.replay(graph).map_err(fault),
-            None => self.run_nodes(0..head(&self.plan), 0..0),
+            None => self.run_body(),
         }
     }
 
@@ -157,7 +158,7 @@ impl Cuda {
         while rows.len() < picked.len() {
             let tile = rows.len()..picked.len().min(rows.len() + self.plan.limits.tile_rows());
             self.run_head(tile.clone())?;
-            let logits = self.runner(tile).tensor(TensorId(head(&self.plan)));
+            let logits = self.runner(tile).tensor(self.plan.graph.head().result());
             let mut values = vec![0.0; logits.rows * logits.width];
             self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
             rows.extend(values.chunks(logits.width).map(<[f32]>::to_vec));
@@ -170,8 +171,12 @@ impl Cuda {
         self.runner(tile).run(nodes).map_err(fault)
     }
 
+    fn run_body(&self) -> Result<(), Fault> {
+        self.run_nodes(self.plan.graph.body().nodes.clone(), 0..0)
+    }
+
     fn run_head(&self, tile: Range<usize>) -> Result<(), Fault> {
-        self.run_nodes(head(&self.plan)..self.plan.graph.nodes.len(), tile)
+        self.run_nodes(self.plan.graph.head().nodes.clone(), tile)
     }
 
     fn send(&mut self, step: &Step, picked: &[u32], batch: Option<usize>) -> Result<(), Fault> {
@@ -208,16 +213,12 @@ impl Backend for Cuda {
     }
 }
 
-fn head(plan: &RankPlan) -> usize {
-    plan.graph.nodes.len() - 1
-}
-
 /// One node for each kind of work that the model gives to cuBLASLt or NCCL. Alignments, too, decide how it is done.
 fn library_calls(RankPlan { graph, activations, .. }: &RankPlan) -> Vec<usize> {
     let kind = |index: usize| {
         let node = &graph.nodes[index];
         let has_bias = match node.op {
-            Op::Linear(op) | Op::Head(op) if graph[op.weight].stored == WeightType::Bf16 => op.bias.is_some(),
+            Op::Linear(op) | Op::Logits(op) if graph[op.weight].stored == WeightType::Bf16 => op.bias.is_some(),
             Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => false,
             _ => return None,
         };

@@ -94,7 +94,7 @@ impl<'a> Setup<'a> {
         Ok(join_shards(&shards, graph.vocab))
     }
 
-    /// Times the last node before the head, on the last `rows` tokens of a sequence of `length`. Before each run, a
+    /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run, a
     /// product over other weights empties the card's cache, as the other layers of a model would.
     pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<Timing, Fault> {
         let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, ..*self });
@@ -105,7 +105,7 @@ impl<'a> Setup<'a> {
         traffic.step(length - rows, || length);
         let Scheduled { step, .. } = traffic.step(rows, || rows);
         cuda.forward(&step, &[])?;
-        let (node, mut best) = (cuda.plan().graph.nodes.len() - 2, Duration::MAX);
+        let (node, mut best) = (cuda.plan().graph.body().result().0, Duration::MAX);
         for _ in 0..if device.properties().simulated { 1 } else { TIMED_RUNS } {
             device.matmul(&ballast).map_err(fault)?;
             let mut queued = Ok(());

@@ -10,7 +10,7 @@ use crate::{CudaSizing, sampler};
 impl Sizing for CudaSizing<'_> {
     /// cuBLASLt adds to its output, but has no norm before it and no gate after.
     fn fusions(&self) -> Fusions {
-        Fusions { add_into_linear: true, ..Fusions::default() }
+        Fusions { add_into_linear: true, add_with_norm: true, ..Fusions::default() }
     }
 
     fn weight_bytes(&self, weight: &Weight) -> u64 {
@@ -26,7 +26,7 @@ impl Sizing for CudaSizing<'_> {
         let workspace = if self.card.capability >= (9, 0) { 32 } else { 4 } * MIB as usize;
         let bytes = match node.op {
             Op::Linear(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, false, workspace)),
-            Op::Head(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, true, workspace)),
+            Op::Logits(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, true, workspace)),
             Op::Attention(op) => scratch_bytes(&attention::scratch(op, limits)),
             Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),
             Op::Conv(op) => scratch_bytes(&[conv::scratch(&graph[op.taps], rows)]),

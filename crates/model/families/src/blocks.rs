@@ -1,8 +1,8 @@
 //! The blocks that families share. Each names its weights as checkpoints do, and says how they divide among ranks.
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, EXPERT, Experts, Factor, Form, Graph, Linear, Norm, Op, Part, Route, Span, Split,
-    TensorId, Weight, WeightId,
+    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, Linear, Norm, Op, Part,
+    ProgramKind, Route, Span, Split, TensorId, Weight, WeightId,
 };
 
 /// A graph under construction, with what all of its blocks share.
@@ -58,7 +58,9 @@ impl Projections {
 
 impl Builder {
     pub fn new(vocab: usize, hidden: usize, eps: f64, norm_offset: f32) -> Self {
-        Self { graph: Graph::new(vocab), hidden, eps: eps as f32, norm_offset }
+        let mut graph = Graph::new(vocab);
+        graph.begin(ProgramKind::Body);
+        Self { graph, hidden, eps: eps as f32, norm_offset }
     }
 
     /// The embedding, or an untied head. The checkpoint's tensor may have more rows than there are tokens.
@@ -78,14 +80,14 @@ impl Builder {
     }
 
     pub fn add(&mut self, a: TensorId, b: TensorId) -> TensorId {
-        self.graph.push(format!("{}.sum", self.graph[b].name), Op::Add, &[a, b])
+        self.graph.push(format!("{}.sum", self.graph[b].name), Elementwise::Add, &[a, b])
     }
 
     pub fn scale(&mut self, x: TensorId, factor: Factor) -> TensorId {
         if factor == Factor::Constant(1.0) {
             return x;
         }
-        self.graph.push(format!("{}.scaled", self.graph[x].name), Op::Scale(factor), &[x])
+        self.graph.push(format!("{}.scaled", self.graph[x].name), Elementwise::Scale(factor), &[x])
     }
 
     /// A small tensor of one or two dimensions, which every rank keeps unrounded.

@@ -1,6 +1,6 @@
 //! What every family has: an embedding, a stack of residual layers, a norm and a head. A family supplies the blocks.
 
-use plimsoll_graph::{Factor, Linear, Op, Rope, TensorId};
+use plimsoll_graph::{Factor, Linear, Op, ProgramKind, Rope, TensorId};
 
 use crate::blocks::Builder;
 use crate::config::{Config, most};
@@ -154,7 +154,8 @@ impl Stack {
         let h = b.norm(&format!("{body}.norm"), h);
         let h = b.scale(h, Factor::Constant(self.logits_scale));
         let table = if tied { table } else { b.token_table(&head, self.stored_vocab) };
-        b.graph.push("logits", Op::Head(Linear { cap: self.logits_cap, ..Linear::new(table, None) }), &[h]);
+        b.graph.begin(ProgramKind::Head);
+        b.graph.push("logits", Op::Logits(Linear { cap: self.logits_cap, ..Linear::new(table, None) }), &[h]);
         let tied_head =
             (tied && *embedding != head).then(|| TiedHead { embedding: embedding.clone(), head: head.clone() });
         Model::new(b.graph, context, tied_head)

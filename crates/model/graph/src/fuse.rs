@@ -1,6 +1,8 @@
 //! Merges an operator into the one that feeds it, where nothing else reads what passes between them.
+//!
+//! The merged node takes the reader's place. So a norm that ends the body moves into the head, with the port before it.
 
-use crate::{Form, Graph, Linear, Node, Op, TensorId};
+use crate::{Elementwise, Form, Graph, Linear, Node, Op, TensorId};
 
 /// The merged operators that a back end has kernels for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -8,13 +10,17 @@ pub struct Fusions {
     pub norm_into_linear: bool,
     pub gate_into_linear: bool,
     pub add_into_linear: bool,
+    /// A sum and its norm, both of which are kept. They stay two nodes, and the plan says when one kernel runs both.
+    pub add_with_norm: bool,
 }
 
 impl Graph {
     #[must_use]
     pub fn fuse(mut self, fusions: Fusions) -> Graph {
         let mut readers = vec![0; self.nodes.len()];
-        self.nodes.iter().flat_map(|node| &node.inputs).for_each(|input| readers[input.0] += 1);
+        for input in self.nodes.iter().flat_map(|node| &node.inputs) {
+            readers[input.0] += 1;
+        }
         let mut absorbed = vec![false; self.nodes.len()];
         for index in 0..self.nodes.len() {
             let inputs = self.nodes[index].inputs.clone();
@@ -38,8 +44,8 @@ impl Graph {
             (&Op::Norm(norm), &Op::Linear(linear)) if fusions.norm_into_linear => {
                 Op::Linear(Linear { norm: Some(norm), ..linear })
             }
-            (&Op::Norm(norm), &Op::Head(linear)) if fusions.norm_into_linear => {
-                Op::Head(Linear { norm: Some(norm), ..linear })
+            (&Op::Norm(norm), &Op::Logits(linear)) if fusions.norm_into_linear => {
+                Op::Logits(Linear { norm: Some(norm), ..linear })
             }
             (&Op::Linear(linear), &Op::Gate(activation))
                 if fusions.gate_into_linear
@@ -48,13 +54,15 @@ impl Graph {
             {
                 Op::Linear(Linear { gate: Some(activation), ..linear })
             }
-            (&Op::Linear(linear), Op::Add) if fusions.add_into_linear && inputs.len() == 1 => {
+            (&Op::Linear(linear), Op::Elementwise(Elementwise::Add))
+                if fusions.add_into_linear && inputs.len() == 1 =>
+            {
                 inputs.extend(second.inputs.iter().filter(|&&input| input != first));
                 Op::Linear(linear)
             }
             _ => return None,
         };
-        Some(Node { op, inputs, output: second.output.clone() })
+        Some(Node { op, inputs, state: second.state, output: second.output.clone() })
     }
 
     fn is_gate_and_up(&self, linear: Linear) -> bool {
@@ -72,6 +80,13 @@ impl Graph {
                 node.inputs.iter_mut().for_each(|input| *input = renumbered[input.0]);
                 self.nodes.push(node);
             }
+        }
+        renumbered.push(TensorId(self.nodes.len()));
+        for program in &mut self.programs {
+            program.nodes = renumbered[program.nodes.start].0..renumbered[program.nodes.end].0;
+        }
+        for state in &mut self.states {
+            state.writer = renumbered[state.writer].0;
         }
         self
     }

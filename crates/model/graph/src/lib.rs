@@ -1,14 +1,16 @@
-//! A model as a list of coarse operators, and the passes that shard and fuse it. It knows no device and no file.
+//! A model as programs of coarse operators, and the passes that shard and fuse it. It knows no device and no file.
 //!
 //! A model is written once, whole and unfused, with [`Graph::push`]. [`Graph::shard`] then gives one rank's share of
 //! it, and [`Graph::fuse`] merges the operators that a back end runs as one.
 
 mod attention;
 mod delta;
+mod elementwise;
 mod fuse;
 mod op;
 mod packed;
 mod precision;
+mod program;
 mod read;
 mod shard;
 mod span;
@@ -18,18 +20,23 @@ use std::ops::Index;
 
 pub use attention::{Attention, KvSource, Latent, LogScaling, PerHead};
 pub use delta::Delta;
+pub use elementwise::{Elementwise, Factor};
 pub use fuse::Fusions;
-pub use op::{Activation, Conv, Experts, Factor, Grouped, Linear, Norm, Op, Rope, Route, Scoring};
+pub use op::{Activation, Conv, Experts, Grouped, Linear, Norm, Op, Rope, Route, Scoring};
 pub use packed::{Code, Packed, PackedValues};
 pub use precision::{CacheType, Precision, WeightType};
+pub use program::{Program, ProgramKind, State, StateId};
 pub use span::{Heads, Span, Split};
 pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
 
-/// Operators in the order in which they run. The last is the head.
+/// A model, or one rank's share of it: programs over shared weights and states.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
+    pub programs: Vec<Program>,
+    /// Those of all the programs, in the order in which they run.
     pub nodes: Vec<Node>,
     pub weights: Vec<Weight>,
+    pub states: Vec<State>,
     /// Real tokens, over all ranks.
     pub vocab: usize,
     pub ranks: usize,
@@ -41,6 +48,7 @@ pub struct Graph {
 pub struct Node {
     pub op: Op,
     pub inputs: Vec<TensorId>,
+    pub state: Option<StateId>,
     pub output: Tensor,
 }
 
@@ -74,7 +82,15 @@ pub enum Element {
 
 impl Graph {
     pub fn new(vocab: usize) -> Self {
-        Self { nodes: Vec::new(), weights: Vec::new(), vocab, ranks: 1, fused: Vec::new() }
+        Self {
+            programs: Vec::new(),
+            nodes: Vec::new(),
+            weights: Vec::new(),
+            states: Vec::new(),
+            vocab,
+            ranks: 1,
+            fused: Vec::new(),
+        }
     }
 
     pub fn weight(&mut self, weight: Weight) -> WeightId {
@@ -82,28 +98,26 @@ impl Graph {
         WeightId(self.weights.len() - 1)
     }
 
-    /// Appends an operator, and works out its output.
+    /// Appends an operator to the program that was begun last, and works out its output.
     ///
     /// # Panics
     /// If the inputs do not suit the operator, which is a fault in a model's code and not in its config.
-    pub fn push(&mut self, name: impl Into<String>, op: Op, inputs: &[TensorId]) -> TensorId {
-        let name = name.into();
+    pub fn push(&mut self, name: impl Into<String>, op: impl Into<Op>, inputs: &[TensorId]) -> TensorId {
+        let (name, op) = (name.into(), op.into());
         let widths: Vec<usize> = inputs.iter().map(|&input| self[input].width).collect();
         let Some(width) = op.output_width(self, &widths) else {
             panic!("{name}: {} cannot take inputs of widths {widths:?}", op.kind());
         };
+        let rows = inputs.first().map_or(Rows::Tokens, |&input| self[input].rows);
         let (rows, element) = match op {
-            Op::Head(_) => (Rows::Tile, Element::F32),
-            Op::Angles(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => (Rows::Tokens, Element::F32),
-            _ => (Rows::Tokens, Element::Activation),
+            Op::Logits(_) => (Rows::Tile, Element::F32),
+            Op::Angles(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => (rows, Element::F32),
+            _ => (rows, Element::Activation),
         };
-        self.nodes.push(Node { op, inputs: inputs.to_vec(), output: Tensor { name, rows, width, element } });
+        let state = self.state_for(&op);
+        self.nodes.push(Node { op, inputs: inputs.to_vec(), state, output: Tensor { name, rows, width, element } });
+        self.programs.last_mut().expect("a program has begun").nodes.end = self.nodes.len();
         TensorId(self.nodes.len() - 1)
-    }
-
-    /// This rank's shard of the logits.
-    pub fn logits(&self) -> &Tensor {
-        &self.nodes.last().expect("a graph ends with its head").output
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Delta, Graph, PerHead, Span, WeightId};
+use crate::{Attention, Delta, Elementwise, Graph, PerHead, Span, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -17,8 +17,7 @@ pub enum Op {
     Linear(Linear),
     /// Takes `[gate | up]`, or the two apart, and gives `activation(gate) * up`.
     Gate(Activation),
-    Add,
-    Scale(Factor),
+    Elementwise(Elementwise),
     /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they rotate. It stores the keys and
     /// values in the cache, and attends causally to what the sequence has there. Its source may leave some out.
     Attention(Attention),
@@ -26,8 +25,6 @@ pub enum Op {
     Conv(Conv),
     /// Takes `[queries | keys | values | gates]`, and `[b | a]` from a precise projection.
     Delta(Delta),
-    /// Takes `x` and a gate, and gives `x * sigmoid(gate)`. The gate is as wide as `x`, or is one precise column.
-    SigmoidGate,
     /// Takes a router's logits, and gives `[experts | their weights]` for each token.
     Route(Route),
     /// Takes `x` and a [`Op::Route`], and gives the weighted sum of the experts' gated MLPs.
@@ -42,8 +39,8 @@ pub enum Op {
     AllGather {
         width: usize,
     },
-    /// Logits for the rows that need them, a tile at a time.
-    Head(Linear),
+    /// Picks a tile of its input's rows, and projects them to F32.
+    Logits(Linear),
 }
 
 /// RMS normalisation of each row, times `weight + offset`.
@@ -65,7 +62,7 @@ pub struct Linear {
     pub norm: Option<Norm>,
     /// Applied to the result, as by [`Op::Gate`].
     pub gate: Option<Activation>,
-    /// Only in a head: each logit becomes `cap · tanh(logit / cap)`.
+    /// Only in [`Op::Logits`]: each logit becomes `cap · tanh(logit / cap)`.
     pub cap: Option<f32>,
 }
 
@@ -76,13 +73,6 @@ pub enum Activation {
     GeluTanh,
     /// `gate · sigmoid(STEEPNESS · gate) · (up + 1)`, where the gate is at most `LIMIT`, and so is the size of `up`.
     ClampedSilu,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Factor {
-    Constant(f32),
-    /// A table of one value.
-    Learned(WeightId),
 }
 
 /// Rotary positions: value `i` of a head rotates with value `i + frequencies.len()`. Any values after those stay.
@@ -181,19 +171,17 @@ impl Op {
             Self::Norm(_) => "norm",
             Self::Linear(_) => "linear",
             Self::Gate(_) => "gate",
-            Self::Add => "add",
-            Self::Scale(_) => "scale",
+            Self::Elementwise(op) => op.signature().name,
             Self::Attention(_) => "attention",
             Self::PerHead(_) => "per-head",
             Self::Conv(_) => "conv",
             Self::Delta(_) => "delta",
-            Self::SigmoidGate => "sigmoid-gate",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
             Self::AllReduce => "all-reduce",
             Self::ReduceScatter { .. } => "reduce-scatter",
             Self::AllGather { .. } => "all-gather",
-            Self::Head(_) => "head",
+            Self::Logits(_) => "logits",
         }
     }
 
@@ -201,9 +189,9 @@ impl Op {
     /// input's values before it writes the output's value at the same place.
     pub fn may_overwrite(&self, input: usize) -> bool {
         match self {
-            Self::Norm(_) | Self::Add | Self::Scale(_) | Self::Conv(_) | Self::AllReduce => true,
+            Self::Norm(_) | Self::Conv(_) | Self::AllReduce => true,
             Self::Linear(_) => input == 1,
-            Self::SigmoidGate => input == 0,
+            Self::Elementwise(op) => input == 0 || !op.signature().broadcasts,
             _ => false,
         }
     }
@@ -214,13 +202,13 @@ impl Op {
             (Self::Embed { table }, []) => Some(graph[*table].columns.padded),
             (Self::Angles(rope), []) => Some(2 * rope.frequencies.len()),
             (Self::Norm(norm), &[x]) => (graph[norm.weight].rows() == x).then_some(x),
-            (Self::Linear(linear) | Self::Head(linear), &[x, ref added @ ..]) => {
+            (Self::Linear(linear) | Self::Logits(linear), &[x, ref added @ ..]) => {
                 let weight = &graph[linear.weight];
                 let width = weight.rows() / if linear.gate.is_some() { 2 } else { 1 };
                 (weight.columns.padded == x && (added.is_empty() || added == [width])).then_some(width)
             }
             (Self::Gate(_), &[x]) => x.is_multiple_of(2).then_some(x / 2),
-            (Self::Add | Self::Gate(_), &[a, b]) => (a == b).then_some(a),
+            (Self::Gate(_), &[a, b]) => (a == b).then_some(a),
             (Self::Attention(attention), _) => attention.output_width(graph, inputs),
             (Self::PerHead(op), &[x]) => op.output_width(graph, x),
             (Self::Conv(conv), &[x]) => (conv.skipped.padded + graph[conv.taps].rows() <= x).then_some(x),
@@ -228,14 +216,14 @@ impl Op {
                 let fits = x == 2 * (delta.key_width() + delta.value_width()) && ba == 2 * delta.heads.queries;
                 fits.then_some(delta.value_width())
             }
-            (Self::SigmoidGate, &[x, gate]) => (gate == x || gate == 1).then_some(x),
+            (Self::Elementwise(op), &[x, ref others @ ..]) => op.signature().takes(x, others).then_some(x),
             (Self::Route(route), &[x]) => Some(2 * (route.chosen + route.shared)).filter(|&both| both <= 2 * x),
             (Self::Experts(experts), &[x, route]) => {
                 let (gate_up, down) = (&graph[experts.gate_up], &graph[experts.down]);
                 let chained = gate_up.columns.padded == x && gate_up.rows() == 2 * down.columns.padded;
                 (chained && experts.first_pick + experts.picks <= route / 2).then(|| down.rows())
             }
-            (Self::Scale(_) | Self::AllReduce, &[x]) => Some(x),
+            (Self::AllReduce, &[x]) => Some(x),
             (&Self::ReduceScatter { piece }, &[x]) => (x <= piece * graph.ranks).then_some(piece),
             (&Self::AllGather { width }, &[x]) => (width <= x * graph.ranks).then_some(width),
             _ => None,

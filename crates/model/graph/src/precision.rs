@@ -65,7 +65,7 @@ impl Graph {
                 {
                     self.weights[weight.0].stored = WeightType::Bf16;
                 }
-                Op::Embed { table: weight } | Op::Head(Linear { weight, .. })
+                Op::Embed { table: weight } | Op::Logits(Linear { weight, .. })
                     if self.weights[weight.0].stored == WeightType::Int4 =>
                 {
                     self.weights[weight.0].stored = WeightType::Int8;

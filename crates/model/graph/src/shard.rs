@@ -31,8 +31,15 @@ impl Graph {
         }
         let weights = self.weights.iter().map(|weight| weight.share(rank, ranks)).collect();
         let mut pass = Pass { graph: Graph { weights, ranks, ..Graph::new(self.vocab) }, locals: Vec::new() };
-        for node in &self.nodes {
-            pass.translate(node);
+        for program in &self.programs {
+            // Before the program begins, so that these collectives run once and not for each tile.
+            for port in self.ports(program) {
+                pass.convert(port, Spread::Replicated);
+            }
+            pass.graph.begin(program.kind);
+            for node in &self.nodes[program.nodes.clone()] {
+                pass.translate(node);
+            }
         }
         pass.graph
     }
@@ -62,12 +69,13 @@ impl Pass {
     /// How an operator needs its inputs spread, and how its output then is.
     fn rule(&self, node: &Node) -> (Vec<Spread>, Spread) {
         use Spread::{Columns, Partial, Replicated, Scattered};
-        let spread = |input: usize| self.locals[node.inputs[input].0].spread;
+        let spreads: Vec<Spread> = node.inputs.iter().map(|input| self.locals[input.0].spread).collect();
+        let spread = |input: usize| spreads[input];
         let alike = |spread: Spread| (vec![spread; node.inputs.len()], spread);
         match &node.op {
             Op::Embed { table } if self.graph[*table].splits_rows() => alike(Partial),
             Op::Linear(linear) if self.graph[linear.weight].splits_columns() => (vec![Columns], Partial),
-            Op::Linear(linear) | Op::Head(linear) if self.graph[linear.weight].splits_rows() => {
+            Op::Linear(linear) | Op::Logits(linear) if self.graph[linear.weight].splits_rows() => {
                 (vec![Replicated], Columns)
             }
             Op::Experts(experts) if self.graph[experts.down].splits_columns() => (vec![Replicated; 2], Partial),
@@ -75,13 +83,16 @@ impl Pass {
             // Summing only its own channels lets each rank keep only their state.
             Op::Conv(conv) if self.graph[conv.taps].splits_rows() => alike(Scattered(node.output.width)),
             Op::Delta(_) => alike(Columns),
-            Op::SigmoidGate if spread(0) == Columns && spread(1) != Columns => (vec![Columns, Replicated], Columns),
-            Op::SigmoidGate if spread(0) == Columns => alike(Columns),
-            Op::Scale(_) => alike(spread(0)),
+            // Partial sums are added first, so that one collective serves both.
+            Op::Elementwise(op) if op.signature().linear && spreads.iter().all(|&it| it == spread(0)) => {
+                alike(spread(0))
+            }
+            // An input that is not split is one column, which every rank needs.
+            Op::Elementwise(_) if spread(0) == Columns => {
+                (spreads.iter().map(|&it| if it == Columns { Columns } else { Replicated }).collect(), Columns)
+            }
             Op::Attention(_) | Op::PerHead(_) => (vec![Columns, Replicated, Replicated], Columns),
             Op::Gate(_) if spread(0) == Columns => alike(Columns),
-            // Partial sums are added first, so that one collective serves both.
-            Op::Add if spread(0) == spread(1) => alike(spread(0)),
             _ => alike(Replicated),
         }
     }

@@ -3,7 +3,7 @@
 use plimsoll_graph::{Graph, TensorId};
 
 use crate::pack::{pack, peak};
-use crate::{ALIGNMENT, Region, Sizing, StepLimits};
+use crate::{ALIGNMENT, AddWithNorm, Region, Sizing, StepLimits};
 
 #[derive(Clone, Debug)]
 pub struct Activations {
@@ -20,6 +20,7 @@ pub struct Activations {
     pub scratch: Vec<Region>,
     pub buffers: Vec<Buffer>,
     pub(crate) decisions: Vec<Decision>,
+    pub(crate) pairs: Vec<Option<AddWithNorm>>,
 }
 
 /// Memory that is in use from one node to another, both included.
@@ -75,13 +76,15 @@ impl Activations {
         }
         let (regions, (lower_bound, peak_node)) = (pack(&buffers), peak(&buffers));
         let placed = |ids: Vec<usize>| ids.into_iter().map(|id| regions[id]).collect();
+        let outputs: Vec<Region> = placed(outputs);
         Self {
             bytes: regions.iter().map(|region| region.end()).max().unwrap_or(0),
             lower_bound,
             peak_node,
             reused_bytes,
             logits_bytes: limits.tensor_bytes(graph.logits(), sizing),
-            outputs: placed(outputs),
+            pairs: AddWithNorm::find(graph, &outputs, sizing),
+            outputs,
             scratch: placed(scratch),
             buffers,
             decisions,
@@ -89,11 +92,17 @@ impl Activations {
     }
 }
 
-/// For each tensor, the last node that reads it, or its own if none does.
+/// For each tensor, the last node that reads it, or its own if none does. A port counts as read by the last node of
+/// the program that takes it.
 fn last_readers(graph: &Graph) -> Vec<usize> {
     let mut last: Vec<usize> = (0..graph.nodes.len()).collect();
     for (index, node) in graph.nodes.iter().enumerate() {
         node.inputs.iter().for_each(|input| last[input.0] = index);
+    }
+    for program in &graph.programs {
+        for port in graph.ports(program) {
+            last[port.0] = last[port.0].max(program.result().0);
+        }
     }
     last
 }
@@ -107,10 +116,11 @@ fn decide(graph: &Graph, index: usize, last_readers: &[usize], in_place: bool) -
         let from = &graph[input];
         (from.rows, from.width, from.element) == (to.rows, to.width, to.element)
     };
+    let is_port = |input| graph.programs.iter().any(|it| it.nodes.contains(&index) && input < it.nodes.start);
     let judge = |&input: &TensorId| {
         if !node.inputs.iter().enumerate().all(|(role, &id)| id != input || node.op.may_overwrite(role)) {
             Decision::Refused(input, Refusal::Operator)
-        } else if last_readers[input.0] != index {
+        } else if last_readers[input.0] != index || is_port(input.0) {
             Decision::Refused(input, Refusal::StillRead { by: last_readers[input.0] })
         } else if !in_place {
             Decision::Refused(input, Refusal::TurnedOff)

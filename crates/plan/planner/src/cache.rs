@@ -4,7 +4,7 @@
 //! pool is stored plane by plane, so what one head reads of neighbouring blocks lies side by side.
 //! Each kind of layer fills as many blocks as it needs, and each of those is a group with its own block table.
 
-use plimsoll_graph::{Attention, Graph, KvSource, Node, Op};
+use plimsoll_graph::{Attention, Graph, Node, Op, State};
 use plimsoll_scheduler::GroupKind;
 
 use crate::{Sizing, Strips};
@@ -19,7 +19,7 @@ pub struct CacheLayout {
     pub groups: Vec<GroupKind>,
     pub planes_per_block: usize,
     pub plane_bytes: u64,
-    /// For each node, its first plane, counted through all the groups.
+    /// For each node, the first plane of its state, counted through all the groups.
     first_planes: Vec<usize>,
     /// For each node, how many of its KV heads lie in a plane, one after another.
     heads_per_plane: Vec<usize>,
@@ -41,18 +41,20 @@ impl CacheLayout {
         };
         let plane_bytes = graph.nodes.iter().map(head_block).fold(LEAST_PLANE_BYTES, u64::max);
         let per_plane = |node: &Node| plane_bytes.checked_div(head_block(node)).unwrap_or(1) as usize;
-        let need = |node: &Node| match node.op {
-            Op::Attention(Attention { heads, window, source, .. }) => {
-                let kind = window.map_or(GroupKind::Full, |window| GroupKind::Sliding { window: window as u32 });
-                Some((kind, if source == KvSource::Earlier { 0 } else { heads.kv.div_ceil(per_plane(node)) }))
+        let need = |state: &State| {
+            let node = &graph.nodes[state.writer];
+            match node.op {
+                Op::Attention(Attention { heads, window, .. }) => {
+                    let kind = window.map_or(GroupKind::Full, |window| GroupKind::Sliding { window: window as u32 });
+                    (kind, heads.kv.div_ceil(per_plane(node)))
+                }
+                Op::Delta(delta) => (GroupKind::State, Strips::new(delta, plane_bytes).planes),
+                _ => (GroupKind::State, sizing.state_planes(graph, node, plane_bytes)),
             }
-            Op::Delta(delta) => Some((GroupKind::State, Strips::new(delta, plane_bytes).planes)),
-            _ => Some((GroupKind::State, sizing.state_planes(graph, node, plane_bytes)))
-                .filter(|&(_, planes)| planes > 0),
         };
-        let needs: Vec<Option<(GroupKind, usize)>> = graph.nodes.iter().map(need).collect();
+        let needs: Vec<(GroupKind, usize)> = graph.states.iter().map(need).collect();
         let mut totals: Vec<(GroupKind, usize)> = Vec::new();
-        for &(kind, planes) in needs.iter().flatten() {
+        for &(kind, planes) in needs.iter().filter(|&&(_, planes)| planes > 0) {
             match totals.iter_mut().find(|(other, _)| *other == kind) {
                 Some((_, total)) => *total += planes,
                 None => totals.push((kind, planes)),
@@ -63,19 +65,18 @@ impl CacheLayout {
         let all_planes: usize = totals.iter().map(|&(_, planes)| planes).sum();
         let planes_per_block = fullest.map_or(1, |&(_, planes)| planes).max(all_planes.div_ceil(GROUPS_MAX));
 
-        let (mut groups, mut first_planes) = (Vec::new(), vec![0; needs.len()]);
+        let (mut groups, mut starts) = (Vec::new(), vec![0; needs.len()]);
         for (kind, _) in totals {
-            let (mut latest, mut next) = (0, groups.len() * planes_per_block);
-            for (need, first) in needs.iter().zip(&mut first_planes) {
-                if let Some((_, planes)) = need.filter(|&(other, _)| other == kind) {
-                    // A node with no planes of its own reads those of the latest that has some.
-                    latest = if planes > 0 { next } else { latest };
-                    *first = latest;
+            let mut next = groups.len() * planes_per_block;
+            for (&(other, planes), start) in needs.iter().zip(&mut starts) {
+                if other == kind {
+                    *start = next;
                     next += planes;
                 }
             }
             groups.resize(next.div_ceil(planes_per_block), kind);
         }
+        let first_planes = graph.nodes.iter().map(|node| node.state.map_or(0, |state| starts[state.0])).collect();
         let heads_per_plane = graph.nodes.iter().map(per_plane).collect();
         Self { groups, planes_per_block, plane_bytes, first_planes, heads_per_plane }
     }

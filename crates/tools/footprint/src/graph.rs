@@ -94,7 +94,7 @@ impl Reader<'_> {
     fn read(&mut self, op: &Op, layer: Option<usize>) {
         match op {
             Op::Embed { table } => self.assign(*table, Role::Embedding),
-            Op::Head(head) => self.assign(head.weight, Role::Head),
+            Op::Logits(head) => self.assign(head.weight, Role::Head),
             Op::Linear(linear) if !linear.precise => self.assign(linear.weight, Role::Linear),
             Op::PerHead(op) => self.assign(op.weight, Role::Linear),
             Op::Experts(experts) => {

@@ -1,6 +1,6 @@
 //! The operators that work on one row at a time. Fused kernels share their arithmetic, so fusion changes no bit.
 
-use plimsoll_graph::{Activation, Rope, Span};
+use plimsoll_graph::{Activation, Elementwise, Factor, Rope, Span, WeightId};
 
 use super::matrix::{Matrix, WeightVector};
 use crate::grid::Grid;
@@ -158,7 +158,22 @@ pub(crate) fn soft_cap<I: Isa>(pool: &Pool, cap: f32, logits: Grid) {
     );
 }
 
-pub(crate) fn sigmoid_gate<I: Isa>(pool: &Pool, x: Grid, gate: Grid, out: Grid) {
+pub(crate) fn elementwise<'a, I: Isa>(
+    pool: &Pool,
+    op: Elementwise,
+    input: impl Fn(usize) -> Grid<'a>,
+    table: impl Fn(WeightId) -> &'a [f32],
+    out: Grid,
+) {
+    match op {
+        Elementwise::Add => add::<I>(pool, input(0), input(1), out),
+        Elementwise::Scale(Factor::Constant(factor)) => scale::<I>(pool, factor, input(0), out),
+        Elementwise::Scale(Factor::Learned(id)) => scale::<I>(pool, table(id)[0], input(0), out),
+        Elementwise::SigmoidGate => sigmoid_gate::<I>(pool, input(0), input(1), out),
+    }
+}
+
+fn sigmoid_gate<I: Isa>(pool: &Pool, x: Grid, gate: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,
@@ -171,7 +186,7 @@ pub(crate) fn sigmoid_gate<I: Isa>(pool: &Pool, x: Grid, gate: Grid, out: Grid) 
     );
 }
 
-pub(crate) fn add<I: Isa>(pool: &Pool, a: Grid, b: Grid, out: Grid) {
+fn add<I: Isa>(pool: &Pool, a: Grid, b: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,
@@ -181,7 +196,7 @@ pub(crate) fn add<I: Isa>(pool: &Pool, a: Grid, b: Grid, out: Grid) {
     );
 }
 
-pub(crate) fn scale<I: Isa>(pool: &Pool, factor: f32, x: Grid, out: Grid) {
+fn scale<I: Isa>(pool: &Pool, factor: f32, x: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,

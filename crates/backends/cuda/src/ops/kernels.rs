@@ -5,6 +5,7 @@ use plimsoll_cuda_driver::{Device, Kernel, Result};
 use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 
 use super::delta::MOST_KEY_DIM;
+use super::elementwise::ElementwiseKernels;
 use crate::fault;
 use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, PRODUCT, ROWS, SAMPLER, WIDE};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
@@ -17,9 +18,8 @@ pub(crate) struct Kernels {
     pub angles: Kernel,
     pub rms_norm: Kernel,
     pub gate: Kernel,
-    pub sigmoid_gate: Kernel,
     pub soft_cap: Kernel,
-    pub scale_and_add: Kernel,
+    pub elementwise: ElementwiseKernels,
     pub move_columns: Kernel,
     pub copy_pages: Kernel,
     pub convolve: Kernel,
@@ -99,9 +99,8 @@ impl Kernels {
             angles: rows("angles")?,
             rms_norm: rows("rms_norm")?,
             gate: rows("gate")?,
-            sigmoid_gate: rows("sigmoid_gate")?,
             soft_cap: rows("soft_cap")?,
-            scale_and_add: rows("scale_and_add")?,
+            elementwise: ElementwiseKernels::load(device)?,
             move_columns: rows("move_columns")?,
             copy_pages: rows("copy_pages")?,
             convolve: rows("convolve")?,

@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 pub(crate) mod conv;
 mod delta;
+mod elementwise;
 pub(crate) mod exchange;
 pub(crate) mod experts;
 mod kernels;
@@ -14,8 +15,8 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
-use plimsoll_graph::{Factor, Op, Rows, TensorId, WeightId};
-use plimsoll_planner::{RankPlan, Region};
+use plimsoll_graph::{Op, Rows, TensorId, WeightId};
+use plimsoll_planner::{AddWithNorm, KernelCall, RankPlan, Region};
 
 pub(crate) use self::kernels::Kernels;
 pub use self::kernels::{check, load_kernels};
@@ -76,15 +77,13 @@ pub(crate) fn launches(op: &Op) -> usize {
 }
 
 impl Runner<'_> {
-    pub fn run(&self, mut nodes: Range<usize>) -> Result<()> {
-        while let Some(index) = nodes.next() {
-            if !nodes.is_empty() && self.add_and_norm(index)? {
-                nodes.next();
-            } else {
-                self.run_node(index)?;
+    pub fn run(&self, nodes: Range<usize>) -> Result<()> {
+        self.plan.calls(nodes, self.inputs.tokens).try_for_each(|call| match call {
+            KernelCall::Node(index) => self.run_node(index),
+            KernelCall::AddWithNorm(AddWithNorm { terms: [a, b], sum, norm, normed, .. }) => {
+                self.norm(norm, self.tensor(a), Some([self.tensor(b), self.tensor(sum)]), self.tensor(normed))
             }
-        }
-        Ok(())
+        })
     }
 
     pub fn copy_pages(&self) -> Result<()> {
@@ -123,42 +122,25 @@ impl Runner<'_> {
             Op::Angles(ref rope) => self.angles(index, rope, out),
             Op::Norm(norm) => self.norm(norm, input(0), None, out),
             Op::Linear(op) => self.linear(op, (input(0), None), second, (out, node.output.element), scratch),
-            Op::Head(op) => {
+            Op::Logits(op) => {
                 let picked = self.inputs.picked.part(self.tile.start * WORD, self.tile.len() * WORD);
                 self.linear(op, (input(0), Some(picked)), None, (out, node.output.element), scratch)?;
                 op.cap.map_or(Ok(()), |cap| self.soft_cap(cap, out))
             }
             Op::Gate(activation) => self.gate(activation, input(0), second, out),
-            Op::Add => self.scale_and_add(input(0), Factor::Constant(1.0), second, out),
-            Op::Scale(factor) => self.scale_and_add(input(0), factor, None, out),
+            Op::Elementwise(op) => self.elementwise(op, &node.inputs, out),
             Op::Attention(op) => {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out),
-            Op::SigmoidGate => self.sigmoid_gate(input(0), (input(1), self.plan.graph[node.inputs[1]].element), out),
             Op::Route(op) => self.route(op, input(0), out),
             Op::Experts(op) => self.experts(op, [input(0), input(1)], out, scratch),
             Op::AllReduce => self.all_reduce(input(0), out),
             Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
             Op::AllGather { .. } => self.all_gather(input(0), out, scratch),
         }
-    }
-
-    /// Runs this node and the next as one, if they are a sum and its norm. The plan thinks the terms dead by the
-    /// second, so the norm may have been put over them, which does no harm only if it is row for row.
-    fn add_and_norm(&self, index: usize) -> Result<bool> {
-        let [add, next] = [index, index + 1].map(|index| &self.plan.graph.nodes[index]);
-        let (Op::Add, &Op::Norm(norm), true) = (&add.op, &next.op, next.inputs == [TensorId(index)]) else {
-            return Ok(false);
-        };
-        let [a, b, sum, out] =
-            [add.inputs[0], add.inputs[1], TensorId(index), TensorId(index + 1)].map(|id| self.tensor(id));
-        if [a, b].iter().any(|term| term.span != out.span && term.span.overlaps(out.span)) {
-            return Ok(false);
-        }
-        self.norm(norm, a, Some([b, sum]), out).map(|()| true)
     }
 
     fn weight(&self, id: WeightId) -> DeviceSpan {

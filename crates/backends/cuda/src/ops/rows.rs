@@ -1,7 +1,7 @@
 //! The operators that work on one row at a time.
 
 use plimsoll_cuda_driver::{Result, args};
-use plimsoll_graph::{Activation, Element, Factor, Norm, Rope, WeightId};
+use plimsoll_graph::{Activation, Norm, Rope, WeightId};
 
 use super::{DeviceTensor, MOST_THREADS, RUN, Runner, WARP, over_runs};
 use crate::layout::{BF16, WeightLayout};
@@ -67,35 +67,5 @@ impl Runner<'_> {
     pub(super) fn soft_cap(&self, cap: f32, logits: DeviceTensor) -> Result<()> {
         let launch = over_runs(self.kernels.soft_cap, logits.rows, logits.width);
         self.device.launch(launch, args![logits.span, logits.width, cap])
-    }
-
-    pub(super) fn sigmoid_gate(
-        &self,
-        x: DeviceTensor,
-        (gate, element): (DeviceTensor, Element),
-        out: DeviceTensor,
-    ) -> Result<()> {
-        let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
-        let launch = over_runs(self.kernels.sigmoid_gate, out.rows, out.width);
-        self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
-    }
-
-    pub(super) fn scale_and_add(
-        &self,
-        x: DeviceTensor,
-        factor: Factor,
-        added: Option<DeviceTensor>,
-        out: DeviceTensor,
-    ) -> Result<()> {
-        let (factor, learned) = match factor {
-            Factor::Constant(factor) => (factor, None),
-            Factor::Learned(table) => (1.0, Some(self.weight(table))),
-        };
-        let count = out.rows * out.width;
-        let threads = count.div_ceil(RUN).next_multiple_of(WARP).min(MOST_THREADS);
-        self.device.launch(
-            self.kernels.scale_and_add.over([count.div_ceil(threads * RUN), 1, 1], threads),
-            args![x.span, learned, added.map(|added| added.span), out.span, count as u64, factor],
-        )
     }
 }

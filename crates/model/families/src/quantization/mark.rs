@@ -13,7 +13,7 @@ impl Quantization {
         let embeds = |weight| graph.nodes.iter().any(|node| matches!(node.op, Op::Embed { table } if table == weight));
         let matrices = graph.nodes.iter().flat_map(|node| match node.op {
             Op::Linear(Linear { weight, precise: false, .. }) => vec![(weight, false)],
-            Op::Head(Linear { weight, .. }) if self.head && !embeds(weight) => vec![(weight, false)],
+            Op::Logits(Linear { weight, .. }) if self.head && !embeds(weight) => vec![(weight, false)],
             Op::Experts(experts) => vec![(experts.gate_up, true), (experts.down, true)],
             _ => Vec::new(),
         });

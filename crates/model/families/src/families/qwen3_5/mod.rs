@@ -3,7 +3,7 @@
 
 mod delta_net;
 
-use plimsoll_graph::{Attention, Op, Span, TensorId};
+use plimsoll_graph::{Attention, Elementwise, Op, Span, TensorId};
 
 use self::delta_net::DeltaNet;
 use super::qwen::sparse_layers;
@@ -129,7 +129,7 @@ impl Hybrid {
         let norms = Some(b.head_norms(block, op.head_dim));
         let mixed = b.graph.push(block, Op::Attention(Attention { norms, ..op }), &[qkv, angles]);
         let gates = b.project(format!("{block}.gates"), x, gates, false);
-        let gated = b.graph.push(format!("{block}.gated"), Op::SigmoidGate, &[mixed, gates]);
+        let gated = b.graph.push(format!("{block}.gated"), Elementwise::SigmoidGate, &[mixed, gates]);
         b.row_parallel(block, gated, queries, Projections::ATTENTION)
     }
 
@@ -140,7 +140,7 @@ impl Hybrid {
         let inner = b.graph.push(format!("{block}.gated"), Op::Gate(self.decoder.mlp.activation), &[both]);
         let row = parts(&gate, Stored::Stacked("weight"), &[Span::replicated(1)], self.decoder.stack.hidden);
         let gate = b.project(gate, x, row, true);
-        let weighed = b.graph.push(format!("{block}.weighed"), Op::SigmoidGate, &[inner, gate]);
+        let weighed = b.graph.push(format!("{block}.weighed"), Elementwise::SigmoidGate, &[inner, gate]);
         b.row_parallel(block, weighed, width, Projections::MLP)
     }
 }

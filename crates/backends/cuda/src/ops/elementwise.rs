@@ -1,0 +1,56 @@
+//! The elementwise operators. Their kernels are in `kernels/rows.cu`.
+
+use plimsoll_cuda_driver::{Device, Kernel, Result, args};
+use plimsoll_graph::{Element, Elementwise, Factor, TensorId};
+
+use super::{DeviceTensor, MOST_THREADS, RUN, Runner, WARP, over_runs};
+use crate::kernels::ROWS;
+
+pub(crate) struct ElementwiseKernels {
+    scale_and_add: Kernel,
+    sigmoid_gate: Kernel,
+}
+
+impl ElementwiseKernels {
+    pub fn load(device: &dyn Device) -> Result<Self> {
+        let kernel = |name| device.kernel(&ROWS, name);
+        Ok(Self { scale_and_add: kernel("scale_and_add")?, sigmoid_gate: kernel("sigmoid_gate")? })
+    }
+}
+
+impl Runner<'_> {
+    pub(super) fn elementwise(&self, op: Elementwise, inputs: &[TensorId], out: DeviceTensor) -> Result<()> {
+        let x = self.tensor(inputs[0]);
+        match op {
+            Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
+            Elementwise::Scale(factor) => self.scale_and_add(x, factor, None, out),
+            Elementwise::SigmoidGate => self.sigmoid_gate(x, inputs[1], out),
+        }
+    }
+
+    fn sigmoid_gate(&self, x: DeviceTensor, gate: TensorId, out: DeviceTensor) -> Result<()> {
+        let (element, gate) = (self.plan.graph[gate].element, self.tensor(gate));
+        let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
+        let launch = over_runs(self.kernels.elementwise.sigmoid_gate, out.rows, out.width);
+        self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
+    }
+
+    fn scale_and_add(
+        &self,
+        x: DeviceTensor,
+        factor: Factor,
+        added: Option<DeviceTensor>,
+        out: DeviceTensor,
+    ) -> Result<()> {
+        let (factor, learned) = match factor {
+            Factor::Constant(factor) => (factor, None),
+            Factor::Learned(table) => (1.0, Some(self.weight(table))),
+        };
+        let count = out.rows * out.width;
+        let threads = count.div_ceil(RUN).next_multiple_of(WARP).min(MOST_THREADS);
+        self.device.launch(
+            self.kernels.elementwise.scale_and_add.over([count.div_ceil(threads * RUN), 1, 1], threads),
+            args![x.span, learned, added.map(|added| added.span), out.span, count as u64, factor],
+        )
+    }
+}

@@ -1,0 +1,86 @@
+//! A model's programs, and what joins them: ports within a step, and states between steps.
+
+use std::ops::Range;
+
+use crate::{Attention, Graph, KvSource, Op, Tensor, TensorId};
+
+/// Nodes that run together. They may read any weight and any state, and the tensors of earlier programs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program {
+    pub kind: ProgramKind,
+    /// Of [`Graph::nodes`].
+    pub nodes: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProgramKind {
+    /// Runs once in a step, over all its tokens.
+    Body,
+    /// Runs once for each tile of the rows that need logits.
+    Head,
+}
+
+/// What a sequence keeps between steps: a layer's keys and values, a convolution's inputs, or a delta rule's matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct State {
+    /// The only node that writes it, which also gives it its name and its shape.
+    pub writer: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateId(pub usize);
+
+impl Program {
+    /// The output of its last node.
+    pub fn result(&self) -> TensorId {
+        TensorId(self.nodes.end - 1)
+    }
+}
+
+impl Graph {
+    /// The nodes that are pushed from now on belong to this program.
+    pub fn begin(&mut self, kind: ProgramKind) {
+        assert!(self.programs.iter().all(|program| program.kind != kind), "a model has two programs for {kind:?}");
+        self.programs.push(Program { kind, nodes: self.nodes.len()..self.nodes.len() });
+    }
+
+    pub fn body(&self) -> &Program {
+        self.program(ProgramKind::Body)
+    }
+
+    pub fn head(&self) -> &Program {
+        self.program(ProgramKind::Head)
+    }
+
+    /// This rank's shard of the logits.
+    pub fn logits(&self) -> &Tensor {
+        &self[self.head().result()]
+    }
+
+    /// The tensors that a program takes from earlier ones. Every rank has them whole, and they stay unchanged until
+    /// the program ends, since it may run again.
+    pub fn ports(&self, program: &Program) -> impl Iterator<Item = TensorId> {
+        let inputs = self.nodes[program.nodes.clone()].iter().flat_map(|node| &node.inputs);
+        inputs.copied().filter(|input| input.0 < program.nodes.start)
+    }
+
+    /// The state that the next node uses: a new one, unless it attends to an earlier layer's keys and values.
+    pub(crate) fn state_for(&mut self, op: &Op) -> Option<StateId> {
+        match *op {
+            Op::Attention(Attention { source: KvSource::Earlier, window, .. }) => {
+                let fits =
+                    |state: &State| matches!(self.nodes[state.writer].op, Op::Attention(it) if it.window == window);
+                Some(StateId(self.states.iter().rposition(fits).expect("an earlier layer has the same window")))
+            }
+            Op::Attention(_) | Op::Conv(_) | Op::Delta(_) => {
+                self.states.push(State { writer: self.nodes.len() });
+                Some(StateId(self.states.len() - 1))
+            }
+            _ => None,
+        }
+    }
+
+    fn program(&self, kind: ProgramKind) -> &Program {
+        self.programs.iter().find(|program| program.kind == kind).expect("the model has this program")
+    }
+}

@@ -1,0 +1,64 @@
+//! Which kernel runs which nodes. Only the plan can join two nodes whose outputs are both kept, because whether that is
+//! safe depends on where it has put them.
+
+use std::iter::from_fn;
+use std::ops::Range;
+
+use plimsoll_graph::{Elementwise, Graph, Norm, Op, TensorId};
+
+use crate::{RankPlan, Region, Sizing};
+
+/// What a back end is to run next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelCall {
+    Node(usize),
+    AddWithNorm(AddWithNorm),
+}
+
+/// A sum and the norm that follows it. The kernel must read each row of the terms before it writes that row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AddWithNorm {
+    pub terms: [TensorId; 2],
+    pub sum: TensorId,
+    pub norm: Norm,
+    pub normed: TensorId,
+    /// The terms are dead by the norm, so its output may lie over one. That is harmless row for row, and in a step too
+    /// short to reach from one to the other.
+    rows_max: usize,
+}
+
+impl AddWithNorm {
+    /// For each node, the pair that starts there.
+    pub(crate) fn find(graph: &Graph, outputs: &[Region], sizing: &dyn Sizing) -> Vec<Option<Self>> {
+        let pair = |index: usize| {
+            let (add, next) = (&graph.nodes[index], graph.nodes.get(index + 1)?);
+            let (sum, normed) = (TensorId(index), TensorId(index + 1));
+            let (Op::Elementwise(Elementwise::Add), &Op::Norm(norm)) = (&add.op, &next.op) else { return None };
+            let terms = [add.inputs[0], add.inputs[1]];
+            let row_bytes = add.output.width as u64 * sizing.element_bytes(add.output.element);
+            let distances = terms.iter().map(|term| outputs[term.0].offset.abs_diff(outputs[normed.0].offset));
+            let rows_max = distances.filter(|&it| it > 0).min().map_or(usize::MAX, |it| (it / row_bytes) as usize);
+            (sizing.fusions().add_with_norm && next.inputs == [sum]).then_some(Self {
+                terms,
+                sum,
+                norm,
+                normed,
+                rows_max,
+            })
+        };
+        (0..graph.nodes.len()).map(pair).collect()
+    }
+}
+
+impl RankPlan {
+    /// The calls that run these nodes, in a step of this many tokens.
+    pub fn calls(&self, mut nodes: Range<usize>, tokens: usize) -> impl Iterator<Item = KernelCall> {
+        from_fn(move || {
+            let index = nodes.next()?;
+            match self.activations.pairs[index] {
+                Some(pair) if tokens <= pair.rows_max && nodes.next().is_some() => Some(KernelCall::AddWithNorm(pair)),
+                _ => Some(KernelCall::Node(index)),
+            }
+        })
+    }
+}
