@@ -6,9 +6,9 @@
 use std::error::Error;
 
 use plimsoll_collective::Solo;
-use plimsoll_conformance::Traffic;
+use plimsoll_conformance::StepScript;
 use plimsoll_cpu::{Cpu, CpuSizing, Path, Placement};
-use plimsoll_families::{Hints, Model};
+use plimsoll_families::{CheckpointHints, Model};
 use plimsoll_graph::{CacheType, Graph, Precision, Values, WeightType};
 use plimsoll_hub::{Source, Weights};
 use plimsoll_planner::{RankPlan, StepLimits};
@@ -27,9 +27,10 @@ const PRECISIONS: [(&str, WeightType, CacheType); 5] = [
 fn main() -> Result<(), Box<dyn Error>> {
     let source = Source::open(&std::env::args().nth(1).ok_or("name a model")?, None)?;
     let weights = source.weights()?;
-    let hints = Hints { has: &|name| weights.shape(name).is_some(), context: TOKENS, ..Hints::default() };
+    let hints =
+        CheckpointHints { has: &|name| weights.shape(name).is_some(), context: TOKENS, ..CheckpointHints::default() };
     let graph = Model::for_checkpoint(&source.config()?, hints)?.graph;
-    let text = Traffic::sequences(&[TOKENS; SEQUENCES], graph.vocab);
+    let text = StepScript::sequences(&[TOKENS; SEQUENCES], graph.vocab);
     let mut runs = Vec::new();
     for (_, stored, cache) in PRECISIONS {
         runs.push(load(graph.clone().with_precision(Precision { weights: stored, cache }), &weights, &text)?);
@@ -59,11 +60,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn load(graph: Graph, weights: &Weights, text: &[Vec<u32>]) -> Result<(Cpu, Traffic), Box<dyn Error>> {
+fn load(graph: Graph, weights: &Weights, text: &[Vec<u32>]) -> Result<(Cpu, StepScript), Box<dyn Error>> {
     let threads = std::thread::available_parallelism()?.get();
     let sizing = CpuSizing::new(threads);
     let plan = RankPlan::new(graph, &sizing, StepLimits { tokens: SEQUENCES, sequences: SEQUENCES }, true);
-    let (traffic, pages) = Traffic::new(text.to_vec(), &plan.cache.groups, None);
+    let (traffic, pages) = StepScript::new(text.to_vec(), &plan.cache.groups, None);
     let placement = Placement { rank: 0, path: Path::best(), threads, cores: Vec::new() };
     let mut cpu = Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?;
     cpu.load(&|tensor, rows, columns, out| match out {

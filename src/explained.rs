@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_planner::{Bytes, Entry, Explanation, RankLedger};
+use plimsoll_planner::{Bytes, ExplainedBuffer, Explanation, RankLedger};
 
 const REFUSALS_SHOWN: usize = 8;
 
@@ -23,11 +23,11 @@ impl Display for Explained<'_> {
     }
 }
 
-fn table(f: &mut Formatter, entries: &[Entry]) -> fmt::Result {
+fn table(f: &mut Formatter, entries: &[ExplainedBuffer]) -> fmt::Result {
     if entries.is_empty() {
         return writeln!(f, "  none");
     }
-    entries.iter().try_for_each(|Entry { name, bytes, count, why }| {
+    entries.iter().try_for_each(|ExplainedBuffer { name, bytes, count, why }| {
         let times = if *count > 1 { format!("× {count}") } else { String::new() };
         writeln!(f, "  {:>10} {times:<6}{name}: {why}", Bytes(*bytes))
     })

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use clap::Args;
-use plimsoll_doctor::{Diagnosis, Hints, Ledger, diagnose};
+use plimsoll_doctor::{Diagnosis, LoggedLedger, UserHints, diagnose};
 use plimsoll_hub::Source;
 use plimsoll_planner::{Bytes, Known};
 use plimsoll_vllm_forecast::{Version, shell_words};
@@ -42,7 +42,7 @@ pub struct Doctor {
 pub fn doctor(flags: &Doctor) -> Result<(), Failure> {
     let mut diagnosis = read(flags.log.as_deref())?;
     let gpu_memory_bytes = flags.gpu_memory.map(|size| size.0);
-    let hints = Hints { gpu: flags.gpu.clone(), gpu_memory_bytes, vllm_version: flags.vllm_version };
+    let hints = UserHints { gpu: flags.gpu.clone(), gpu_memory_bytes, vllm_version: flags.vllm_version };
     let logged_model = diagnosis.model.clone();
     diagnosis.check(&hints, || match (&flags.model, logged_model) {
         (Some(model), _) => config(model).map_err(|error| error.to_string()),
@@ -111,7 +111,7 @@ impl Display for Report<'_> {
     }
 }
 
-fn write_ledger(f: &mut Formatter, ledger: &Ledger) -> fmt::Result {
+fn write_ledger(f: &mut Formatter, ledger: &LoggedLedger) -> fmt::Result {
     writeln!(f, "\nOne GPU's memory, as far as the log gives it:")?;
     for line in &ledger.lines {
         let known = if line.known == Known::Measured { "logged" } else { "by difference" };

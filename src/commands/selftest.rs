@@ -2,9 +2,9 @@ mod cards;
 
 use std::time::Duration;
 
-use plimsoll_conformance::{Case, Half, Logits, Scale, cases, packed_cases};
+use plimsoll_conformance::{Half, KernelCase, Logits, Scale, cases, packed_cases};
 use plimsoll_cpu::Path;
-use plimsoll_cpu::selftest::{Arithmetic, Ballast, Setup, Timing, expected};
+use plimsoll_cpu::selftest::{Arithmetic, Ballast, CpuHarness, CpuTiming, expected};
 use plimsoll_launch::cpu::kernels;
 use plimsoll_launch::{Machine, cores, cuda};
 use serde::Serialize;
@@ -24,8 +24,8 @@ struct Rig {
     json: bool,
     ballast: Ballast,
     bytes_per_second: f64,
-    awkward: Vec<Case>,
-    realistic: Vec<Case>,
+    awkward: Vec<KernelCase>,
+    realistic: Vec<KernelCase>,
     /// Each awkward case's, for the formats of the cache that have come up.
     references: Vec<(Half, Vec<Vec<Logits>>)>,
 }
@@ -126,7 +126,7 @@ impl Rig {
             self.references.push((half, self.awkward.iter().map(|case| expected(&case.graph, half)).collect()));
             self.references.len() - 1
         });
-        let row = |(case, expected): (&Case, &Vec<Logits>)| {
+        let row = |(case, expected): (&KernelCase, &Vec<Logits>)| {
             let (error, tolerance) = (setup.error(&case.graph, expected)?, setup.tolerance(case));
             let (path, kernel, passed) = (path.name(), case.name, error <= tolerance);
             Ok(Row { path, kernel, passed, error, tolerance, one_token: None, many_tokens: None })
@@ -148,8 +148,8 @@ impl Rig {
         Ok(rows)
     }
 
-    fn setup(&self, path: Path) -> Setup {
-        Setup { step_tokens: STEP_TOKENS, ..Setup::new(path, self.threads) }
+    fn setup(&self, path: Path) -> CpuHarness {
+        CpuHarness { step_tokens: STEP_TOKENS, ..CpuHarness::new(path, self.threads) }
     }
 
     fn show(&self, text: String) -> Result<(), Failure> {
@@ -188,7 +188,7 @@ impl Row {
 }
 
 impl Speed {
-    fn new(Timing { seconds, operations, arithmetic, bytes }: Timing, bandwidth: f64, peaks: Peaks) -> Self {
+    fn new(CpuTiming { seconds, operations, arithmetic, bytes }: CpuTiming, bandwidth: f64, peaks: Peaks) -> Self {
         Self::of(bytes / seconds, operations / seconds, bandwidth, peaks.of(arithmetic))
     }
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use plimsoll_planner::{Fitted, Memory, Problem};
-use plimsoll_vllm_forecast::{Cards, Setup};
+use plimsoll_vllm_forecast::{Cards, VllmSetup};
 use serde::Serialize;
 
 use super::{Plan, counted};
@@ -68,7 +68,7 @@ impl Curve {
         Self::for_page("Plimsoll".into(), flags, longest)
     }
 
-    pub fn vllms(setup: &Setup, flags: &Plan) -> Option<Self> {
+    pub fn vllms(setup: &VllmSetup, flags: &Plan) -> Option<Self> {
         Self::for_page(format!("vLLM {}", setup.version), flags, |users| setup.longest_context(users))
     }
 

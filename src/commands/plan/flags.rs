@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use plimsoll_cards::Card;
 use plimsoll_cuda::LEAST_CAPABILITY;
 use plimsoll_planner::{Bytes, GIB};
-use plimsoll_vllm_forecast::{Command, Version};
+use plimsoll_vllm_forecast::{Version, VllmCommand};
 
 use crate::failure::Failure;
 use crate::flags::{Device, EngineFlags, Executor, count};
@@ -94,7 +94,7 @@ impl Plan {
         let words = &self.vllm_words;
         match words.iter().take_while(|word| !word.starts_with('-')).count() {
             _ if !self.is_for_vllm() => &self.model,
-            count if count > 1 && !Command::is_pasted(words) => &words[..count],
+            count if count > 1 && !VllmCommand::is_pasted(words) => &words[..count],
             _ => &[],
         }
     }
@@ -132,7 +132,7 @@ impl Plan {
         let words: Vec<String> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         let names_vllm = |pair: &[String]| pair[1] == "--engine=vllm" || pair == ["--engine", "vllm"];
         if words.get(1).is_none_or(|word| word != "plan")
-            || !(words.windows(2).any(names_vllm) || Command::is_pasted(&words))
+            || !(words.windows(2).any(names_vllm) || VllmCommand::is_pasted(&words))
         {
             return (arguments, Vec::new());
         }

@@ -7,7 +7,7 @@ use plimsoll_graph::{CacheType, WeightType};
 use plimsoll_launch::Target;
 use plimsoll_launch::cuda::cards;
 use plimsoll_planner::{CardBudget, Case, Cause, Fitted, Ledger, Memory, Problem, Range, RankPlan};
-use plimsoll_vllm_forecast::{Command, Forecast, quote};
+use plimsoll_vllm_forecast::{Forecast, VllmCommand, quote};
 use serde::Serialize;
 
 use super::bars::Bar;
@@ -110,7 +110,7 @@ fn under_vllm(target: &Target, card: &Card, context: usize, flags: &Plan) -> Opt
     let valued = values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
     let words: Vec<String> = valued.chain(flags.engine.gpu.enforce_eager.then(|| "--enforce-eager".into())).collect();
     let model = Footprint::from_config(&target.config).ok()?;
-    let setup = vllm::setup(&model, Command::parse(&words).ok()?, card.clone(), &flags.shared);
+    let setup = vllm::setup(&model, VllmCommand::parse(&words).ok()?, card.clone(), &flags.shared);
     Some((setup.forecast().ok()?, Curve::vllms(&setup, flags)))
 }
 

@@ -2,7 +2,7 @@
 
 use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
-use plimsoll_footprint::{Footprint, Format, Layer, Sharding, Tensor};
+use plimsoll_footprint::{Footprint, LayerSizes, QuantFormat, Sharding, WeightSizes};
 use plimsoll_graph::CacheType;
 use plimsoll_launch::Machine;
 use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, LineName, RankLedger};
@@ -98,12 +98,12 @@ fn ledger(model: &Footprint, budget: u64, overheads: &[Line], ranks: usize, flag
     (ledger, cause)
 }
 
-fn tensor_bytes(tensor: &Tensor, sharding: Sharding) -> u64 {
-    let (format, shape) = (tensor.format.unwrap_or(Format::STORED), tensor.shape(sharding));
+fn tensor_bytes(tensor: &WeightSizes, sharding: Sharding) -> u64 {
+    let (format, shape) = (tensor.format.unwrap_or(QuantFormat::STORED), tensor.shape(sharding));
     format.value_bytes(shape) + format.scale_bytes(shape)
 }
 
-fn layer_bytes(layer: &Layer, context: u64, ranks: u64, value_bytes: u64) -> u64 {
+fn layer_bytes(layer: &LayerSizes, context: u64, ranks: u64, value_bytes: u64) -> u64 {
     let tokens = layer.cache.window().unwrap_or(context).min(context);
     let state = layer.state.map_or(0, |it| 2 * it.convolution + it.recurrent * if it.recurrent_in_f32 { 4 } else { 2 });
     (layer.cache.values_per_token(ranks) * value_bytes).saturating_mul(tokens).saturating_add(state / ranks)

@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 use plimsoll_hub::Source;
 use plimsoll_launch::cuda::cards;
-use plimsoll_vllm_forecast::{Cards, Command, Forecast, Setup, Version};
+use plimsoll_vllm_forecast::{Cards, Forecast, Version, VllmCommand, VllmSetup};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -41,11 +41,11 @@ pub struct Capacity {
 /// `model` is one of several; without it, vLLM's own words name the model.
 pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Outcome, Failure> {
     let words: Vec<&str> = model.into_iter().chain(flags.vllm_words().iter().map(String::as_str)).collect();
-    let command = Command::parse(&words).map_err(Failure::bad_input)?;
+    let command = VllmCommand::parse(&words).map_err(Failure::bad_input)?;
     let (name, card) = (command.model.clone().ok_or_else(no_model)?, flags.shared.card()?);
     let model = footprint(&name, &command)?;
-    let drafter = command.drafter().map(|name| footprint(&name, &Command::default())).transpose()?;
-    let setup = Setup { drafter: drafter.as_ref(), ..setup(&model, command, card, &flags.shared) };
+    let drafter = command.drafter().map(|name| footprint(&name, &VllmCommand::default())).transpose()?;
+    let setup = VllmSetup { drafter: drafter.as_ref(), ..setup(&model, command, card, &flags.shared) };
     let answer = answer(name, &setup, flags.shared.users as u64).map_err(Failure::bad_input)?;
     let (engine, ledger) = (format!("vLLM {}", setup.version), answer.forecast.ledger.clone());
     let (bars, curves) = (Bar::of_ranks(&engine, &ledger), Vec::from_iter(Curve::vllms(&setup, flags)));
@@ -56,8 +56,8 @@ pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Outcome, Failure> {
     Ok(Outcome { model: answer.model, heading, ledger, caveat: None, text, json, bars, curves, plan: None })
 }
 
-pub fn setup<'a>(model: &'a Footprint, command: Command, card: Card, shared: &Shared) -> Setup<'a> {
-    Setup {
+pub fn setup<'a>(model: &'a Footprint, command: VllmCommand, card: Card, shared: &Shared) -> VllmSetup<'a> {
+    VllmSetup {
         model,
         drafter: None,
         card,
@@ -69,7 +69,7 @@ pub fn setup<'a>(model: &'a Footprint, command: Command, card: Card, shared: &Sh
     }
 }
 
-pub fn footprint(name: &str, command: &Command) -> Result<Footprint, Failure> {
+pub fn footprint(name: &str, command: &VllmCommand) -> Result<Footprint, Failure> {
     let source = Source::open(name, command.revision().as_deref())?;
     let mut config = source.model_config()?;
     command.override_config(&mut config);
@@ -88,7 +88,7 @@ pub fn measure(source: &Source, config: &Value) -> Result<Footprint, Failure> {
     footprint.map_err(Failure::bad_input)
 }
 
-fn answer(model: String, setup: &Setup, users: u64) -> Result<Answer, plimsoll_vllm_forecast::Error> {
+fn answer(model: String, setup: &VllmSetup, users: u64) -> Result<Answer, plimsoll_vllm_forecast::Error> {
     let forecast = setup.plan()?;
     let context = forecast.ledger.max_model_len as u64;
     let settled = setup.with(&["--max-model-len", &context.to_string()])?;

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use plimsoll_planner::{Bytes, Ledger, Line, LineName};
-use plimsoll_vllm_forecast::Cause;
-use plimsoll_vllm_forecast::{Cards, Phase, shell_words};
+use plimsoll_vllm_forecast::ForecastCause;
+use plimsoll_vllm_forecast::{Cards, StartupPhase, shell_words};
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;
@@ -142,30 +142,34 @@ impl Text<'_> {
     }
 }
 
-pub fn reason(cause: Cause, ledger: &Ledger) -> String {
+pub fn reason(cause: ForecastCause, ledger: &Ledger) -> String {
     use plimsoll_planner::Cause as Ours;
     match cause {
-        Cause::WeightsDoNotFit => report::reason(Ours::WeightsDoNotFit, ledger),
-        Cause::NoMemoryForCache => report::reason(Ours::NoMemoryForCache, ledger),
-        Cause::MaxLenExceedsKv => report::reason(Ours::MaxLenExceedsKv, ledger),
-        Cause::KvAllocationOom => report::reason(Ours::KvAllocationOom, ledger),
-        Cause::GpuOccupied => report::reason(Ours::GpuOccupied, ledger),
-        Cause::UtilizationAboveFree => "--gpu-memory-utilization asks for more than is free".into(),
-        Cause::CompileAutotuneOom => "compiling copies the embedding table, whatever the utilisation".into(),
-        Cause::ProfileRunOom => "its largest step has no room beside the weights, whatever the utilisation".into(),
-        Cause::SeqsExceedMambaBlocks => format!("the cache cannot hold the state of {} sequences", ledger.max_num_seqs),
-        Cause::GraphCaptureOom => "the KV cache leaves no room for the CUDA graphs".into(),
-        Cause::SamplerWarmupOom => "the KV cache and the graphs leave no room for a step".into(),
+        ForecastCause::WeightsDoNotFit => report::reason(Ours::WeightsDoNotFit, ledger),
+        ForecastCause::NoMemoryForCache => report::reason(Ours::NoMemoryForCache, ledger),
+        ForecastCause::MaxLenExceedsKv => report::reason(Ours::MaxLenExceedsKv, ledger),
+        ForecastCause::KvAllocationOom => report::reason(Ours::KvAllocationOom, ledger),
+        ForecastCause::GpuOccupied => report::reason(Ours::GpuOccupied, ledger),
+        ForecastCause::UtilizationAboveFree => "--gpu-memory-utilization asks for more than is free".into(),
+        ForecastCause::CompileAutotuneOom => "compiling copies the embedding table, whatever the utilisation".into(),
+        ForecastCause::ProfileRunOom => {
+            "its largest step has no room beside the weights, whatever the utilisation".into()
+        }
+        ForecastCause::SeqsExceedMambaBlocks => {
+            format!("the cache cannot hold the state of {} sequences", ledger.max_num_seqs)
+        }
+        ForecastCause::GraphCaptureOom => "the KV cache leaves no room for the CUDA graphs".into(),
+        ForecastCause::SamplerWarmupOom => "the KV cache and the graphs leave no room for a step".into(),
     }
 }
 
-pub fn during(phase: Phase) -> &'static str {
+pub fn during(phase: StartupPhase) -> &'static str {
     match phase {
-        Phase::FreeMemoryCheck => "its check of the free memory",
-        Phase::Loading => "while loading",
-        Phase::ProfileRun => "in the profile run",
-        Phase::Cache => "at the cache",
-        Phase::Graphs => "at graph capture",
-        Phase::WarmUp => "in the warm-up",
+        StartupPhase::FreeMemoryCheck => "its check of the free memory",
+        StartupPhase::Loading => "while loading",
+        StartupPhase::ProfileRun => "in the profile run",
+        StartupPhase::Cache => "at the cache",
+        StartupPhase::Graphs => "at graph capture",
+        StartupPhase::WarmUp => "in the warm-up",
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_conformance::{Scale, cases};
-use plimsoll_cuda::selftest::Setup;
+use plimsoll_cuda::selftest::CudaHarness;
 use plimsoll_cuda_driver::{Device, Number, Platform};
 use plimsoll_launch::cuda::checks::{Check, Product, Suite};
 use plimsoll_launch::cuda::model;
@@ -116,8 +116,8 @@ impl Session<'_> {
         let mut kernels = Vec::new();
         for case in cases(scale) {
             let speed = |rows| -> Result<Speed, Failure> {
-                let timing =
-                    Setup { step_tokens: tokens, ..Setup::new(self.platform) }.time(&case.graph, (context, rows))?;
+                let timing = CudaHarness { step_tokens: tokens, ..CudaHarness::new(self.platform) }
+                    .time(&case.graph, (context, rows))?;
                 Ok(Speed::of(timing.bytes / timing.seconds, timing.operations / timing.seconds, bandwidth, peak))
             };
             let (one_token, many_tokens) = (speed(1)?, speed(tokens)?);

@@ -9,7 +9,7 @@ use crate::sketch::{Sketch, queries};
 
 /// An embedding, the kernel with whatever feeds it, and a head through which its output is seen. Once the graph is
 /// fused, the kernel ends the body.
-pub struct Case {
+pub struct KernelCase {
     pub name: &'static str,
     pub graph: Graph,
     /// The largest [`crate::error`] that rounding explains, where activations stay in F32.
@@ -26,7 +26,7 @@ pub enum Scale {
     Large,
 }
 
-impl Case {
+impl KernelCase {
     /// The graph, with a projection before its head if ranks would each hold some of the kernel's columns.
     pub fn shardable(&self) -> Graph {
         let mut sketch = Sketch { graph: self.graph.clone() };
@@ -45,7 +45,7 @@ impl Case {
     }
 }
 
-pub fn cases(scale: Scale) -> Vec<Case> {
+pub fn cases(scale: Scale) -> Vec<KernelCase> {
     let (hidden, width, deep, attention) = match scale {
         Scale::Awkward => (37, 150, 8403, attention(6, 2, 22)),
         Scale::Realistic => (1024, 2816, 4096, attention(16, 4, 64)),
@@ -54,7 +54,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
     let case = |name, hidden, kernel: &dyn Fn(&mut Sketch, TensorId) -> TensorId| {
         let (mut sketch, x) = Sketch::new(53, hidden);
         let out = kernel(&mut sketch, x);
-        Case { name, graph: sketch.head(out), tolerance: 0.005 }
+        KernelCase { name, graph: sketch.head(out), tolerance: 0.005 }
     };
     let mut cases = vec![
         case("embed", hidden, &|_, x| x),
@@ -155,7 +155,7 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         ("an FP8 latent cache", "latent attention", fp8),
     ] {
         let graph = cases.iter().find(|case| case.name == like).expect("it is listed above").graph.clone();
-        cases.push(Case { name, graph: graph.with_precision(precision), tolerance: 0.15 });
+        cases.push(KernelCase { name, graph: graph.with_precision(precision), tolerance: 0.15 });
     }
     for (name, like) in [
         ("F16 linear + residual", "linear + residual"),
@@ -165,13 +165,13 @@ pub fn cases(scale: Scale) -> Vec<Case> {
         ("F16 delta rule", "gated delta rule"),
     ] {
         let like = cases.iter().find(|case| case.name == like).expect("it is listed above");
-        cases.push(Case { name, graph: like.graph.clone().keeping_f16(|_| true), ..*like });
+        cases.push(KernelCase { name, graph: like.graph.clone().keeping_f16(|_| true), ..*like });
     }
     cases
 }
 
 /// Weights in 4 bits that are made while loading, and each format that checkpoints are read into.
-pub fn packed_cases(scale: Scale) -> Vec<Case> {
+pub fn packed_cases(scale: Scale) -> Vec<KernelCase> {
     let packed = |code, group, zeros| WeightType::Packed(Packed { code, group, zeros });
     let plain = cases(scale);
     let case = |(name, like, weights)| {
@@ -179,7 +179,7 @@ pub fn packed_cases(scale: Scale) -> Vec<Case> {
         let mut graph = graph.with_precision(Precision { weights, ..Precision::default() });
         let Op::Embed { table } = graph.nodes[0].op else { unreachable!("a case starts with its embedding") };
         graph.weights[table.0].stored = WeightType::Bf16;
-        Case { name, graph, tolerance: if weights == WeightType::Int4 { 0.75 } else { 0.005 } }
+        KernelCase { name, graph, tolerance: if weights == WeightType::Int4 { 0.75 } else { 0.005 } }
     };
     let all = [
         ("int4 linear + residual", "linear + residual", WeightType::Int4),
@@ -194,13 +194,13 @@ pub fn packed_cases(scale: Scale) -> Vec<Case> {
 }
 
 /// Whole vectors and the heads of real models, for back ends that have a kernel for each size of head.
-pub fn aligned_cases() -> Vec<Case> {
+pub fn aligned_cases() -> Vec<KernelCase> {
     let case = |name, precision: Precision, kernel: &dyn Fn(&mut Sketch, TensorId) -> TensorId| {
         let (mut sketch, x) = Sketch::new(64, 64);
         let x = sketch.norm(x);
         let out = kernel(&mut sketch, x);
         let tolerance = if precision == Precision::default() { 0.005 } else { 0.15 };
-        Case { name, graph: sketch.head(out).with_precision(precision), tolerance }
+        KernelCase { name, graph: sketch.head(out).with_precision(precision), tolerance }
     };
     let (plain, [int8, fp8]) = (Precision::default(), eight_bits());
     let experts = |s: &mut Sketch, x| {

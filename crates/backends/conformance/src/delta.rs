@@ -2,10 +2,10 @@
 
 use plimsoll_graph::Delta;
 
-use crate::reference::{Interpreter, Rows, dot, sigmoid, zip};
+use crate::reference::{ExactRows, Interpreter, dot, sigmoid, zip};
 
 impl Interpreter<'_> {
-    pub(crate) fn delta(&self, op: Delta, qkvz: &Rows, ba: &Rows) -> Rows {
+    pub(crate) fn delta(&self, op: Delta, qkvz: &ExactRows, ba: &ExactRows) -> ExactRows {
         let [log_rate, step_bias] = [op.log_rate, op.step_bias].map(|table| self.rows(table).concat());
         let (heads, mut out) = (op.heads, vec![Vec::new(); qkvz.len()]);
         for head in 0..heads.queries {

@@ -4,16 +4,16 @@ use half::{bf16, f16};
 use plimsoll_graph::{Attention, CacheType, KvSource, Latent, PerHead};
 
 use crate::Half;
-use crate::reference::{Interpreter, Rows, dot};
+use crate::reference::{ExactRows, Interpreter, dot};
 
 pub(crate) struct Cached {
     window: Option<usize>,
     /// The keys and the values of each KV head.
-    heads: Vec<[Rows; 2]>,
+    heads: Vec<[ExactRows; 2]>,
 }
 
 impl Interpreter<'_> {
-    pub fn attend(&mut self, op: Attention, inputs: &[&Rows]) -> Rows {
+    pub fn attend(&mut self, op: Attention, inputs: &[&ExactRows]) -> ExactRows {
         let (Attention { heads, head_dim, window, .. }, input) = (op, inputs[0]);
         if op.source != KvSource::Earlier {
             let kept = |head| self.keys_and_values(op, inputs, head).map(|rows| cached(op.cache, self.half, rows));
@@ -40,16 +40,16 @@ impl Interpreter<'_> {
         out
     }
 
-    pub fn per_head(&self, op: PerHead, heads: usize, x: &Rows) -> Rows {
-        let matrices: Vec<Rows> = (0..heads).map(|head| self.expert(op.weight, head)).collect();
-        let head = |(values, matrix): (&[f64], &Rows)| {
+    pub fn per_head(&self, op: PerHead, heads: usize, x: &ExactRows) -> ExactRows {
+        let matrices: Vec<ExactRows> = (0..heads).map(|head| self.expert(op.weight, head)).collect();
+        let head = |(values, matrix): (&[f64], &ExactRows)| {
             let kept = values[values.len() - op.kept..].iter().copied();
             matrix.iter().map(|row| dot(row, values)).chain(kept).collect::<Vec<_>>()
         };
         x.iter().map(|row| row.chunks(row.len() / heads).zip(&matrices).flat_map(head).collect()).collect()
     }
 
-    fn keys_and_values(&self, op: Attention, inputs: &[&Rows], head: usize) -> [Rows; 2] {
+    fn keys_and_values(&self, op: Attention, inputs: &[&ExactRows], head: usize) -> [ExactRows; 2] {
         if let Some(Latent { norm, .. }) = op.latent() {
             let rank = op.head_dim - inputs[1][0].len();
             let normed = self.norm(norm, &columns(inputs[2], 0, rank));
@@ -68,7 +68,7 @@ impl Interpreter<'_> {
     }
 
     /// Queries have the role 0, and keys 1.
-    fn rotated(&self, op: Attention, inputs: &[&Rows], raw: Rows, role: usize) -> Rows {
+    fn rotated(&self, op: Attention, inputs: &[&ExactRows], raw: ExactRows, role: usize) -> ExactRows {
         let mut rows = op.norms.map_or(raw.clone(), |norms| self.norm(norms[role], &raw));
         for (head, angles) in rows.iter_mut().zip(inputs.get(1).copied().into_iter().flatten()) {
             let (pairs, last) = (angles.len() / 2, op.head_dim - angles.len());
@@ -86,11 +86,11 @@ impl Interpreter<'_> {
     }
 }
 
-fn columns(rows: &Rows, start: usize, len: usize) -> Rows {
+fn columns(rows: &ExactRows, start: usize, len: usize) -> ExactRows {
     rows.iter().map(|row| row.iter().skip(start).take(len).copied().collect()).collect()
 }
 
-fn cached(cache: CacheType, half: Half, rows: Rows) -> Rows {
+fn cached(cache: CacheType, half: Half, rows: ExactRows) -> ExactRows {
     let e4m3 = |value: f64| {
         let step = (value.abs().log2().floor().max(-6.0) - 3.0).exp2();
         ((value / step).round_ties_even() * step).clamp(-448.0, 448.0)

@@ -9,8 +9,8 @@ mod traffic;
 mod weights;
 mod work;
 
-pub use cases::{Case, Scale, aligned_cases, cases, packed_cases, random_graph};
+pub use cases::{KernelCase, Scale, aligned_cases, cases, packed_cases, random_graph};
 pub use reference::{Half, Logits, error, expected, join_shards, reference, reference_in_bf16};
-pub use traffic::{LENGTHS, Scheduled, Traffic};
+pub use traffic::{LENGTHS, ScriptedStep, StepScript};
 pub use weights::RandomWeights;
 pub use work::work;

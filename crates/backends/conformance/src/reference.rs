@@ -7,12 +7,12 @@ use plimsoll_graph::{
 };
 
 use crate::heads::Cached;
-use crate::{LENGTHS, RandomWeights, Traffic};
+use crate::{LENGTHS, RandomWeights, StepScript};
 
 /// A row for each token.
 pub type Logits = Vec<Vec<f32>>;
 
-pub(crate) type Rows = Vec<Vec<f64>>;
+pub(crate) type ExactRows = Vec<Vec<f64>>;
 
 /// The format of a back end's 16-bit cache. The reference rounds alike, so that comparisons can be tight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,9 +33,9 @@ pub fn reference_in_bf16(graph: &Graph, tokens: &[u32]) -> Logits {
 
 fn interpret(graph: &Graph, tokens: &[u32], half: Half, kept: fn(f64) -> f64) -> Logits {
     let mut interpreter = Interpreter { graph, weights: RandomWeights::new(graph), tokens, half, cache: Vec::new() };
-    let mut tensors: Vec<Rows> = Vec::new();
+    let mut tensors: Vec<ExactRows> = Vec::new();
     for node in &graph.nodes {
-        let inputs: Vec<&Rows> = node.inputs.iter().map(|input| &tensors[input.0]).collect();
+        let inputs: Vec<&ExactRows> = node.inputs.iter().map(|input| &tensors[input.0]).collect();
         let mut out = interpreter.run(&node.op, &inputs);
         if node.output.element == Element::Activation {
             out.iter_mut().flatten().for_each(|value| *value = kept(*value));
@@ -49,7 +49,7 @@ fn interpret(graph: &Graph, tokens: &[u32], half: Half, kept: fn(f64) -> f64) ->
 /// What the reference gives for sequences of [`LENGTHS`]. It is slow, and back ends that keep the cache in one format
 /// can share it.
 pub fn expected(graph: &Graph, half: Half) -> Vec<Logits> {
-    Traffic::sequences(&LENGTHS, graph.vocab).iter().map(|tokens| reference(graph, tokens, half)).collect()
+    StepScript::sequences(&LENGTHS, graph.vocab).iter().map(|tokens| reference(graph, tokens, half)).collect()
 }
 
 /// Each sequence's logits, from each rank's shards of them.
@@ -80,7 +80,7 @@ pub(crate) struct Interpreter<'a> {
 }
 
 impl Interpreter<'_> {
-    fn run(&mut self, op: &Op, inputs: &[&Rows]) -> Rows {
+    fn run(&mut self, op: &Op, inputs: &[&ExactRows]) -> ExactRows {
         match *op {
             Op::Embed { table } => {
                 let table = self.rows(table);
@@ -106,7 +106,7 @@ impl Interpreter<'_> {
         }
     }
 
-    fn elementwise(&self, op: Elementwise, inputs: &[&Rows]) -> Rows {
+    fn elementwise(&self, op: Elementwise, inputs: &[&ExactRows]) -> ExactRows {
         let value = |row: usize, column: usize| {
             // An input of one column serves for all.
             let input = |role: usize| inputs[role][row][column % inputs[role][row].len()];
@@ -120,7 +120,7 @@ impl Interpreter<'_> {
         (0..inputs[0].len()).map(|row| (0..inputs[0][row].len()).map(|column| value(row, column)).collect()).collect()
     }
 
-    pub fn norm(&self, norm: Norm, x: &Rows) -> Rows {
+    pub fn norm(&self, norm: Norm, x: &ExactRows) -> ExactRows {
         let weight = self.rows(norm.weight).concat();
         let normed = |row: &Vec<f64>| {
             let root = (dot(row, row) / row.len() as f64 + f64::from(norm.eps)).sqrt();
@@ -129,14 +129,14 @@ impl Interpreter<'_> {
         x.iter().map(normed).collect()
     }
 
-    fn linear(&self, linear: Linear, x: &Rows) -> Rows {
+    fn linear(&self, linear: Linear, x: &ExactRows) -> ExactRows {
         let weight = self.rows(linear.weight);
         let bias = linear.bias.map_or(vec![0.0; weight.len()], |bias| self.rows(bias).concat());
         let capped = |value: f64| linear.cap.map(f64::from).map_or(value, |cap| cap * (value / cap).tanh());
         x.iter().map(|row| weight.iter().zip(&bias).map(|(it, bias)| capped(dot(row, it) + bias)).collect()).collect()
     }
 
-    fn conv(&self, conv: Conv, x: &Rows) -> Rows {
+    fn conv(&self, conv: Conv, x: &ExactRows) -> ExactRows {
         let mut out = x.clone();
         for (column, taps) in (conv.skipped.len..).zip(self.rows(conv.taps)) {
             for (token, out) in out.iter_mut().enumerate() {
@@ -180,9 +180,9 @@ impl Interpreter<'_> {
         indices.chain(picks.iter().map(|&pick| scores[pick] / divisor)).collect()
     }
 
-    fn experts(&self, experts: Experts, x: &Rows, routes: &Rows) -> Rows {
+    fn experts(&self, experts: Experts, x: &ExactRows, routes: &ExactRows) -> ExactRows {
         let matrices = |id: WeightId| (0..self.graph[id].experts).map(|expert| self.expert(id, expert)).collect();
-        let (gate_ups, downs): (Vec<Rows>, Vec<Rows>) = (matrices(experts.gate_up), matrices(experts.down));
+        let (gate_ups, downs): (Vec<ExactRows>, Vec<ExactRows>) = (matrices(experts.gate_up), matrices(experts.down));
         let (biases, scales) = (experts.biases.map(|ids| ids.map(matrices)), experts.scales.map(|id| self.rows(id)));
         let times = |role: usize, expert: usize, x: &[f64]| -> Vec<f64> {
             let bias = |row: usize| biases.as_ref().map_or(0.0, |biases| biases[role][expert][row][0]);
@@ -199,12 +199,12 @@ impl Interpreter<'_> {
         x.iter().zip(routes).map(mixed).collect()
     }
 
-    pub fn rows(&self, id: WeightId) -> Rows {
+    pub fn rows(&self, id: WeightId) -> ExactRows {
         self.expert(id, 0)
     }
 
-    pub fn expert(&self, id: WeightId, expert: usize) -> Rows {
-        let (weight, mut rows) = (&self.graph[id], Rows::new());
+    pub fn expert(&self, id: WeightId, expert: usize) -> ExactRows {
+        let (weight, mut rows) = (&self.graph[id], ExactRows::new());
         for part in &weight.parts {
             let (width, columns) =
                 (weight.columns.len, weight.columns.start..weight.columns.start + weight.columns.len);

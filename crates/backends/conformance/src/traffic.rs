@@ -8,19 +8,19 @@ use crate::Logits;
 pub const LENGTHS: [usize; 4] = [1, 32, 45, 290];
 
 /// Sequences, each with its own pages in each group.
-pub struct Traffic {
+pub struct StepScript {
     pub sequences: Vec<Vec<u32>>,
     done: Vec<usize>,
     tables: Vec<Vec<(GroupKind, Vec<u32>)>>,
 }
 
-pub struct Scheduled {
+pub struct ScriptedStep {
     pub step: Step,
     /// The sequence of each row.
     pub owners: Vec<usize>,
 }
 
-impl Traffic {
+impl StepScript {
     /// Random sequences of these lengths. They depend on nothing else.
     pub fn sequences(lengths: &[usize], vocab: usize) -> Vec<Vec<u32>> {
         let mut rng = fastrand::Rng::with_seed(1);
@@ -55,7 +55,7 @@ impl Traffic {
         let mut logits = vec![Logits::new(); self.sequences.len()];
         while !self.is_done() {
             let most = rng.choice([1, 3, 20, 2 * step_tokens]).unwrap_or(1);
-            let Scheduled { step, owners } = self.step(step_tokens, || rng.usize(1..=most));
+            let ScriptedStep { step, owners } = self.step(step_tokens, || rng.usize(1..=most));
             let rows: Vec<u32> = (0..owners.len() as u32).collect();
             run(&step, &rows)?.into_iter().zip(owners).for_each(|(row, owner)| logits[owner].push(row));
         }
@@ -63,7 +63,7 @@ impl Traffic {
     }
 
     /// The next step, with as many tokens of each sequence as `take` asks for, while there are any and room for them.
-    pub fn step(&mut self, mut room: usize, mut take: impl FnMut() -> usize) -> Scheduled {
+    pub fn step(&mut self, mut room: usize, mut take: impl FnMut() -> usize) -> ScriptedStep {
         let (mut step, mut owners) = (Step::default(), Vec::new());
         for (owner, (tokens, done)) in self.sequences.iter().zip(&mut self.done).enumerate() {
             let (start, count) = (*done, take().min(room).min(tokens.len() - *done));
@@ -84,7 +84,7 @@ impl Traffic {
                 step.table_ends.push(step.blocks.len() as u32);
             }
         }
-        Scheduled { step, owners }
+        ScriptedStep { step, owners }
     }
 }
 

@@ -5,9 +5,9 @@
 use std::time::Instant;
 
 use plimsoll_collective::Solo;
-use plimsoll_conformance::Traffic;
+use plimsoll_conformance::StepScript;
 use plimsoll_cpu::Path;
-use plimsoll_cpu::selftest::Setup;
+use plimsoll_cpu::selftest::CpuHarness;
 use plimsoll_families::Model;
 use plimsoll_graph::{CacheType, Code, Graph, Op, Packed, Precision, WeightType};
 use serde_json::json;
@@ -38,9 +38,10 @@ fn main() {
         graph.weights[head.weight.0].stored = WeightType::Bf16;
     }
     let path = Path::available().into_iter().find(|path| asks(path.name())).unwrap_or(Path::best());
-    let setup = Setup { step_tokens: 512, ..Setup::new(path, std::thread::available_parallelism().unwrap().get()) };
+    let setup =
+        CpuHarness { step_tokens: 512, ..CpuHarness::new(path, std::thread::available_parallelism().unwrap().get()) };
     let lengths = STEPS.iter().flat_map(|&(_, sequences, context, tokens)| vec![context + tokens; sequences]);
-    let sequences = Traffic::sequences(&lengths.collect::<Vec<_>>(), graph.vocab);
+    let sequences = StepScript::sequences(&lengths.collect::<Vec<_>>(), graph.vocab);
     let (mut cpu, mut traffic) = setup.start(&graph, &sequences, 0, None).unwrap();
     cpu.preallocate();
     let names: Vec<String> = cpu.plan().graph.nodes.iter().map(|node| short(&node.output.name)).collect();

@@ -11,9 +11,9 @@ use plimsoll_scheduler::{Input, Step};
 
 use crate::grid::Grid;
 use crate::isa::with_isa;
-use crate::kernels::kv::Cache;
+use crate::kernels::kv::KvPool;
 use crate::node::Operands;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 use crate::{CpuSizing, Path, ReadWeights, cores, load};
 
 /// Where and how a rank runs.
@@ -30,7 +30,7 @@ pub struct Placement {
 pub struct Cpu {
     plan: RankPlan,
     arenas: Arenas,
-    pool: Pool,
+    pool: ThreadPool,
     placement: Placement,
     /// The last thread that was moved to the rank's cores.
     confined: Option<ThreadId>,
@@ -46,7 +46,8 @@ impl Cpu {
         let no_threads = |error| format!("cannot start {} threads ({error}); lower --threads", placement.threads);
         Ok(Self {
             arenas: Arenas::take(&plan).map_err(|error| Fault::Device(error.to_string()))?,
-            pool: Pool::new(placement.threads, &placement.cores).map_err(|error| Fault::Device(no_threads(error)))?,
+            pool: ThreadPool::new(placement.threads, &placement.cores)
+                .map_err(|error| Fault::Device(no_threads(error)))?,
             sampler: Sampler::new(sizing.sampler_shape(&plan.graph, plan.limits), placement.rank),
             tokens: Vec::with_capacity(plan.limits.tokens),
             positions: Vec::with_capacity(plan.limits.tokens),
@@ -94,7 +95,7 @@ impl Cpu {
         }));
         self.positions.clear();
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
-        let mut cache = Cache::new(&mut self.arenas.cache, &self.plan.cache);
+        let mut cache = KvPool::new(&mut self.arenas.cache, &self.plan.cache);
         step.copies.iter().for_each(|&copy| cache.copy(copy));
         self.run_nodes(self.plan.graph.body().nodes.clone(), step, &[], collective)
     }
@@ -119,7 +120,7 @@ impl Cpu {
             pool: &self.pool,
             weights,
             activations: Grid::new(activations, self.plan.activations.bytes as usize),
-            cache: Cache::new(cache, &self.plan.cache),
+            cache: KvPool::new(cache, &self.plan.cache),
             step,
             tokens: &self.tokens,
             positions: &self.positions,
@@ -128,7 +129,7 @@ impl Cpu {
         Ok(with_isa!(self.placement.path, I => nodes.try_for_each(|index| operands.run::<I>(index, collective)))?)
     }
 
-    pub(crate) fn pool(&self) -> &Pool {
+    pub(crate) fn pool(&self) -> &ThreadPool {
         &self.pool
     }
 

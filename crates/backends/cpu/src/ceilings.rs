@@ -10,7 +10,7 @@ use plimsoll_backend::Fault;
 use crate::Path;
 use crate::isa::{Isa, LANES, Vector, with_isa};
 use crate::kernels::dot::Dot;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// Lines in one task of a sweep. Its streams start an odd count of lines apart, and so in different cache sets.
 const TASK_LINES: usize = 16 * 4001;
@@ -26,11 +26,11 @@ pub enum Arithmetic {
 }
 
 /// More memory than the CPU's caches hold. Reading it measures the bandwidth, and drives all else out of them.
-pub struct Ballast(Vec<Line>);
+pub struct Ballast(Vec<CacheLine>);
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Line([f32; LANES]);
+struct CacheLine([f32; LANES]);
 
 impl Arithmetic {
     /// What a path has for weights and a cache of 16 bits.
@@ -46,7 +46,7 @@ impl Arithmetic {
         Ok(rates.into_iter().map(|rate| rate(self, &pool, patience / 3)).fold(0.0, f64::max))
     }
 
-    fn rate<I: Isa, const CHAINS: usize>(self, pool: &Pool, patience: Duration) -> f64 {
+    fn rate<I: Isa, const CHAINS: usize>(self, pool: &ThreadPool, patience: Duration) -> f64 {
         let (task, products): (fn(), _) = match self {
             Self::F32 => (chains::<I, 1, CHAINS>, 1),
             Self::Bf16 => (chains::<I, 2, CHAINS>, 2),
@@ -60,12 +60,13 @@ impl Arithmetic {
 
 impl Ballast {
     pub fn new(bytes: usize) -> Result<Self, Fault> {
-        let (mut lines, count) = (Vec::new(), bytes.max(1).div_ceil(size_of::<Line>()).next_multiple_of(TASK_LINES));
+        let (mut lines, count) =
+            (Vec::new(), bytes.max(1).div_ceil(size_of::<CacheLine>()).next_multiple_of(TASK_LINES));
         let refused =
             |_| Fault::Device(format!("cannot take {bytes} bytes to measure the bandwidth; free some memory"));
         lines.try_reserve_exact(count).map_err(refused)?;
         ask_for_huge_pages(lines.spare_capacity_mut());
-        lines.resize(count, Line([1.0; LANES]));
+        lines.resize(count, CacheLine([1.0; LANES]));
         Ok(Self(lines))
     }
 
@@ -79,7 +80,7 @@ impl Ballast {
     }
 
     /// Reads it all once.
-    pub(crate) fn sweep<const STREAMS: usize>(&self, pool: &Pool) {
+    pub(crate) fn sweep<const STREAMS: usize>(&self, pool: &ThreadPool) {
         let read = with_isa!(Path::best(), I => read::<I, STREAMS>);
         pool.run(self.0.len() / TASK_LINES, &|tasks| {
             tasks.for_each(|task| read(&self.0[task * TASK_LINES..][..TASK_LINES]));
@@ -102,9 +103,9 @@ pub(crate) fn seconds_of(work: impl FnOnce()) -> f64 {
     start.elapsed().as_secs_f64()
 }
 
-fn start_pool(threads: usize) -> Result<Pool, Fault> {
+fn start_pool(threads: usize) -> Result<ThreadPool, Fault> {
     let refused = |error| Fault::Device(format!("cannot start {threads} threads ({error}); lower --threads"));
-    Pool::new(threads, &[]).map_err(refused)
+    ThreadPool::new(threads, &[]).map_err(refused)
 }
 
 /// Each sum is also a factor, or the compiler would take the product out of the loop.
@@ -129,7 +130,7 @@ fn chains<I: Isa, const PRODUCTS: usize, const CHAINS: usize>() {
     )
 }
 
-fn read<I: Isa, const STREAMS: usize>(lines: &[Line]) {
+fn read<I: Isa, const STREAMS: usize>(lines: &[CacheLine]) {
     I::enter(
         #[inline(always)]
         || {

@@ -14,14 +14,14 @@ use crate::isa::{Isa, LANES, Vector};
 use crate::kernels::int8;
 use crate::kernels::matrix::{Packing, byte_bias};
 use crate::kernels::product::LINE_BYTES;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// Values read at a time, into a buffer on the stack.
 const PIECE_VALUES: usize = 32 << 10;
 
 /// `place` is zeroed, and padding stays so.
 pub(crate) fn load<I: Isa, E: Send + Sync>(
-    pool: &Pool,
+    pool: &ThreadPool,
     weight: &Weight,
     place: &mut [u8],
     read: &ReadWeights<E>,
@@ -69,7 +69,7 @@ fn load_taps<E>(
 }
 
 fn load_matrix<I: Isa, E: Send + Sync>(
-    pool: &Pool,
+    pool: &ThreadPool,
     weight: &Weight,
     place: &mut [u8],
     read: &ReadWeights<E>,

@@ -15,21 +15,21 @@ use crate::kernels::attention::AttentionKernel;
 use crate::kernels::conv::ConvKernel;
 use crate::kernels::delta::DeltaKernel;
 use crate::kernels::experts::{self, ExpertsKernel};
-use crate::kernels::kv::Cache;
+use crate::kernels::kv::KvPool;
 use crate::kernels::linear::LinearKernel;
 use crate::kernels::matrix::{Matrix, WeightVector};
 use crate::kernels::per_head::PerHeadKernel;
 use crate::kernels::route::{self, RouterScoring};
 use crate::kernels::rows::{self, RmsNorm};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// A rank's memory during one step.
 pub(crate) struct Operands<'a> {
     pub plan: &'a RankPlan,
-    pub pool: &'a Pool,
+    pub pool: &'a ThreadPool,
     pub weights: &'a [u8],
     pub activations: Grid<'a, u8>,
-    pub cache: Cache<'a>,
+    pub cache: KvPool<'a>,
     pub step: &'a Step,
     /// For each row of the step.
     pub tokens: &'a [u32],

@@ -28,8 +28,8 @@ const SLEEP_AFTER: Duration = Duration::from_millis(2);
 
 const STOP: u64 = u64::MAX;
 
-pub(crate) struct Pool {
-    shared: Arc<Shared>,
+pub(crate) struct ThreadPool {
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
     /// One job runs at a time, so the pool is not `Sync`.
     owner: PhantomData<Cell<()>>,
@@ -38,29 +38,29 @@ pub(crate) struct Pool {
 /// The tasks that one thread claims from a job.
 pub(crate) struct Tasks<'a> {
     pub thread: usize,
-    seats: &'a [Line<Seat>],
+    seats: &'a [CachePadded<ThreadSlot>],
     count: usize,
     /// Stretches that this thread has seen the end of.
     finished: usize,
 }
 
-type Job<'a> = dyn Fn(Tasks) + Sync + 'a;
+type PoolJob<'a> = dyn Fn(Tasks) + Sync + 'a;
 
-struct Shared {
+struct PoolState {
     /// Odd while a job is open.
-    epoch: Line<AtomicU64>,
+    epoch: CachePadded<AtomicU64>,
     /// Workers that may be looking at the job.
-    inside: Line<AtomicUsize>,
-    job: UnsafeCell<Option<(&'static Job<'static>, usize)>>,
+    inside: CachePadded<AtomicUsize>,
+    job: UnsafeCell<Option<(&'static PoolJob<'static>, usize)>>,
     panicked: AtomicBool,
-    seats: Box<[Line<Seat>]>,
+    seats: Box<[CachePadded<ThreadSlot>]>,
 }
 
 // SAFETY: `job` is written only while the epoch is even and no worker is inside, and read only by those inside.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for PoolState {}
 
 #[derive(Default)]
-struct Seat {
+struct ThreadSlot {
     /// Tasks claimed from this thread's stretch.
     claimed: AtomicUsize,
     asleep: AtomicBool,
@@ -69,17 +69,17 @@ struct Seat {
 /// On cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Line<T>(T);
+struct CachePadded<T>(T);
 
-impl Pool {
-    /// The caller of [`Pool::run`] is one of the `threads`.
+impl ThreadPool {
+    /// The caller of [`ThreadPool::run`] is one of the `threads`.
     pub fn new(threads: usize, cores: &[usize]) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
-            epoch: Line::default(),
-            inside: Line::default(),
+        let shared = Arc::new(PoolState {
+            epoch: CachePadded::default(),
+            inside: CachePadded::default(),
             job: UnsafeCell::new(None),
             panicked: AtomicBool::new(false),
-            seats: (0..threads).map(|_| Line::default()).collect(),
+            seats: (0..threads).map(|_| CachePadded::default()).collect(),
         });
         let mut pool = Self { shared, workers: Vec::new(), owner: PhantomData };
         for index in 1..threads {
@@ -98,14 +98,14 @@ impl Pool {
     }
 
     /// Calls `job` at most once on each thread; the calls share out the tasks below `count`, each task once.
-    pub fn run(&self, count: usize, job: &Job) {
+    pub fn run(&self, count: usize, job: &PoolJob) {
         let shared = &*self.shared;
         shared.seats.iter().for_each(|seat| seat.0.claimed.store(0, Relaxed));
         if count <= 1 || self.workers.is_empty() {
             return job(Tasks { thread: 0, seats: &shared.seats[..1], count, finished: 0 });
         }
         // SAFETY: no worker is inside, and this function outlasts every use of the job, even through a panic.
-        unsafe { *shared.job.get() = Some((std::mem::transmute::<&Job, &'static Job>(job), count)) };
+        unsafe { *shared.job.get() = Some((std::mem::transmute::<&PoolJob, &'static PoolJob>(job), count)) };
         shared.epoch.0.fetch_add(1, SeqCst);
         for (worker, seat) in self.workers.iter().zip(&shared.seats[1..]) {
             if seat.0.asleep.load(SeqCst) {
@@ -130,7 +130,7 @@ impl Pool {
     }
 }
 
-impl plimsoll_sampler::Workers for Pool {
+impl plimsoll_sampler::Workers for ThreadPool {
     fn for_each(&self, count: usize, job: &(dyn Fn(usize, usize) + Sync)) {
         self.run(count, &|tasks| {
             let thread = tasks.thread;
@@ -139,7 +139,7 @@ impl plimsoll_sampler::Workers for Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.epoch.0.store(STOP, SeqCst);
         for worker in self.workers.drain(..) {
@@ -171,7 +171,7 @@ impl Iterator for Tasks<'_> {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn tasks(&self, thread: usize, count: usize) -> Tasks<'_> {
         Tasks { thread, seats: &self.seats, count, finished: 0 }
     }
@@ -241,7 +241,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_also_after_the_workers_have_slept() {
         for threads in [1, 2, 5] {
-            let pool = Pool::new(threads, &[]).unwrap();
+            let pool = ThreadPool::new(threads, &[]).unwrap();
             for count in 0..200 {
                 if count % 50 == 0 {
                     thread::sleep(3 * SLEEP_AFTER);
@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn idle_workers_sleep() {
-        let pool = Pool::new(3, &[]).unwrap();
+        let pool = ThreadPool::new(3, &[]).unwrap();
         pool.run(9, &|tasks| _ = tasks.count());
         let all_asleep = || pool.shared.seats[1..].iter().all(|seat| seat.0.asleep.load(SeqCst));
         assert!((0..5000).any(|_| {
@@ -266,7 +266,7 @@ mod tests {
 
     #[test]
     fn a_panic_in_any_task_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(3, &[]).unwrap();
+        let pool = ThreadPool::new(3, &[]).unwrap();
         for bad in [0, 8] {
             let job = |tasks: Tasks| tasks.for_each(|task| assert_ne!(task, bad));
             assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &job))).is_err());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use plimsoll_backend::Fault;
 use plimsoll_collective::{Collective, Solo};
-use plimsoll_conformance::{Case, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
+use plimsoll_conformance::{KernelCase, Logits, RandomWeights, ScriptedStep, StepScript, join_shards, work};
 pub use plimsoll_conformance::{LENGTHS, expected};
 use plimsoll_graph::{Fusions, Graph, Op, WeightType};
 use plimsoll_planner::{RankPlan, StepLimits};
@@ -16,7 +16,7 @@ use crate::{Cpu, CpuSizing, Path, Placement};
 
 /// One way to run a graph. Only the path and the count of ranks may change its results.
 #[derive(Clone, Copy, Debug)]
-pub struct Setup {
+pub struct CpuHarness {
     pub path: Path,
     pub ranks: usize,
     pub threads: usize,
@@ -29,7 +29,7 @@ pub struct Setup {
 
 /// A kernel's best time for one step, and the work in it.
 #[derive(Clone, Copy, Debug)]
-pub struct Timing {
+pub struct CpuTiming {
     pub seconds: f64,
     pub operations: f64,
     pub arithmetic: Arithmetic,
@@ -37,19 +37,19 @@ pub struct Timing {
     pub bytes: f64,
 }
 
-impl Setup {
+impl CpuHarness {
     /// As the server runs.
     pub fn new(path: Path, threads: usize) -> Self {
         Self { path, ranks: 1, threads, fuse: true, in_place: true, step_tokens: 256, seed: 0 }
     }
 
-    pub fn tolerance(&self, case: &Case) -> f32 {
+    pub fn tolerance(&self, case: &KernelCase) -> f32 {
         case.tolerance + if self.path.rounds_activations() { 0.1 } else { 0.0 }
     }
 
     /// The largest error of any sequence against what is [`expected`].
     pub fn error(&self, graph: &Graph, expected: &[Logits]) -> Result<f32, Fault> {
-        let logits = self.logits(graph, &Traffic::sequences(&LENGTHS, graph.vocab))?;
+        let logits = self.logits(graph, &StepScript::sequences(&LENGTHS, graph.vocab))?;
         Ok(plimsoll_conformance::error(&logits.concat(), &expected.concat()))
     }
 
@@ -72,13 +72,13 @@ impl Setup {
         (length, rows): (usize, usize),
         ballast: &Ballast,
         patience: Duration,
-    ) -> Result<Timing, Fault> {
-        let (mut cpu, mut traffic) = self.start(graph, &Traffic::sequences(&[length], graph.vocab), 0, None)?;
+    ) -> Result<CpuTiming, Fault> {
+        let (mut cpu, mut traffic) = self.start(graph, &StepScript::sequences(&[length], graph.vocab), 0, None)?;
         // The context's values do not affect the time, so it is skipped and left as zeros. Pages that were never
         // written would all be the system's one page of zeros, though.
         cpu.preallocate();
         traffic.step(length - rows, || length);
-        let Scheduled { step, .. } = traffic.step(rows, || rows);
+        let ScriptedStep { step, .. } = traffic.step(rows, || rows);
         cpu.forward(&step, &mut Solo)?;
         let node = cpu.plan().graph.body().result().0;
         let seconds = least(patience, || {
@@ -97,7 +97,7 @@ impl Setup {
             WeightType::Int8 | WeightType::Int4 => Arithmetic::Int8,
             WeightType::F16 | WeightType::Packed(_) => Arithmetic::F32,
         };
-        Ok(Timing { seconds, operations, arithmetic, bytes })
+        Ok(CpuTiming { seconds, operations, arithmetic, bytes })
     }
 
     fn shard(&self, graph: &Graph, sequences: &[Vec<u32>], end: &mut dyn Collective) -> Result<Vec<Logits>, Fault> {
@@ -122,12 +122,12 @@ impl Setup {
         sequences: &[Vec<u32>],
         rank: usize,
         shuffle: Option<&mut fastrand::Rng>,
-    ) -> Result<(Cpu, Traffic), Fault> {
+    ) -> Result<(Cpu, StepScript), Fault> {
         let fused = CpuSizing::new(self.threads);
         let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
         let limits = StepLimits { tokens: self.step_tokens, sequences: sequences.len() };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let (traffic, pages) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = Placement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
         let (mut cpu, weights) =
             (Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?, RandomWeights::new(graph));

@@ -6,9 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use plimsoll_collective::Solo;
-use plimsoll_conformance::{Scale, Traffic, cases};
+use plimsoll_conformance::{Scale, StepScript, cases};
 use plimsoll_cpu::Path;
-use plimsoll_cpu::selftest::Setup;
+use plimsoll_cpu::selftest::CpuHarness;
 
 struct Counting;
 
@@ -34,8 +34,8 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn no_kernel_allocates() {
     for case in cases(Scale::Awkward) {
-        let sequences = Traffic::sequences(&[300, 7], case.graph.vocab);
-        let (mut cpu, mut traffic) = Setup::new(Path::best(), 1).start(&case.graph, &sequences, 0, None).unwrap();
+        let sequences = StepScript::sequences(&[300, 7], case.graph.vocab);
+        let (mut cpu, mut traffic) = CpuHarness::new(Path::best(), 1).start(&case.graph, &sequences, 0, None).unwrap();
         let steps = [traffic.step(256, || 250).step, traffic.step(256, || 1).step];
         let before = ALLOCATIONS.load(Relaxed);
         for step in &steps {

@@ -1,16 +1,16 @@
 //! The kernels against the reference, and the bits that nothing may change.
 
-use plimsoll_conformance::{Case, Scale, Traffic, cases, error, packed_cases, random_graph};
+use plimsoll_conformance::{KernelCase, Scale, StepScript, cases, error, packed_cases, random_graph};
 use plimsoll_cpu::Path;
-use plimsoll_cpu::selftest::{LENGTHS, Setup, expected};
+use plimsoll_cpu::selftest::{CpuHarness, LENGTHS, expected};
 use plimsoll_graph::Graph;
 
-fn all_cases() -> impl Iterator<Item = Case> {
+fn all_cases() -> impl Iterator<Item = KernelCase> {
     cases(Scale::Awkward).into_iter().chain(packed_cases(Scale::Awkward))
 }
 
-fn bits(setup: Setup, graph: &Graph, lengths: &[usize]) -> Vec<u32> {
-    let logits = setup.logits(graph, &Traffic::sequences(lengths, graph.vocab)).unwrap().concat().concat();
+fn bits(setup: CpuHarness, graph: &Graph, lengths: &[usize]) -> Vec<u32> {
+    let logits = setup.logits(graph, &StepScript::sequences(lengths, graph.vocab)).unwrap().concat().concat();
     assert!(logits.iter().all(|logit| logit.is_finite()), "poison was read: {setup:?}");
     logits.into_iter().map(f32::to_bits).collect()
 }
@@ -19,7 +19,7 @@ fn bits(setup: Setup, graph: &Graph, lengths: &[usize]) -> Vec<u32> {
 fn every_kernel_agrees_with_the_reference_on_every_path() {
     for case in all_cases() {
         for path in Path::available() {
-            let setup = Setup::new(path, 2);
+            let setup = CpuHarness::new(path, 2);
             let error = setup.error(&case.graph, &expected(&case.graph, path.half())).unwrap();
             assert!(error <= setup.tolerance(&case), "{} on {}: {error}", case.name, path.name());
         }
@@ -30,9 +30,9 @@ fn every_kernel_agrees_with_the_reference_on_every_path() {
 fn company_chunking_and_threads_change_no_bit_of_any_kernel() {
     for case in all_cases() {
         for path in Path::available() {
-            let alone = bits(Setup { step_tokens: 1, ..Setup::new(path, 1) }, &case.graph, &LENGTHS);
+            let alone = bits(CpuHarness { step_tokens: 1, ..CpuHarness::new(path, 1) }, &case.graph, &LENGTHS);
             for (threads, step_tokens) in [(2, 37), (3, 400)] {
-                let setup = Setup { step_tokens, seed: threads as u64, ..Setup::new(path, threads) };
+                let setup = CpuHarness { step_tokens, seed: threads as u64, ..CpuHarness::new(path, threads) };
                 assert!(bits(setup, &case.graph, &LENGTHS) == alone, "{}: {setup:?}", case.name);
             }
         }
@@ -44,10 +44,10 @@ fn reuse_and_fusion_change_no_bit_of_a_random_graph() {
     let paths = Path::available();
     for seed in 0..150 {
         let (graph, path) = (random_graph(seed), paths[seed as usize % paths.len()]);
-        let setup = Setup { ranks: 1 + seed as usize % 2, step_tokens: 24, seed, ..Setup::new(path, 1) };
-        let plain = bits(Setup { fuse: false, in_place: false, ..setup }, &graph, &[3, 40]);
+        let setup = CpuHarness { ranks: 1 + seed as usize % 2, step_tokens: 24, seed, ..CpuHarness::new(path, 1) };
+        let plain = bits(CpuHarness { fuse: false, in_place: false, ..setup }, &graph, &[3, 40]);
         for fuse in [false, true] {
-            assert!(bits(Setup { fuse, ..setup }, &graph, &[3, 40]) == plain, "seed {seed}, fused: {fuse}");
+            assert!(bits(CpuHarness { fuse, ..setup }, &graph, &[3, 40]) == plain, "seed {seed}, fused: {fuse}");
         }
     }
 }
@@ -56,8 +56,9 @@ fn reuse_and_fusion_change_no_bit_of_a_random_graph() {
 fn any_count_of_ranks_agrees_with_the_reference() {
     let path = Path::available().into_iter().find(|path| !path.rounds_activations()).unwrap();
     for seed in 0..40 {
-        let (graph, setup) = (random_graph(seed), Setup { ranks: 1 + seed as usize % 8, seed, ..Setup::new(path, 1) });
-        let sequences = Traffic::sequences(&[40], graph.vocab);
+        let (graph, setup) =
+            (random_graph(seed), CpuHarness { ranks: 1 + seed as usize % 8, seed, ..CpuHarness::new(path, 1) });
+        let sequences = StepScript::sequences(&[40], graph.vocab);
         let got = setup.logits(&graph, &sequences).unwrap().concat();
         let error = error(&got, &plimsoll_conformance::reference(&graph, &sequences[0], path.half()));
         assert!(error <= 0.02, "seed {seed}: {error}");

@@ -26,7 +26,7 @@ pub trait Device: Send + Sync {
     fn properties(&self) -> &Properties;
 
     /// Any thread may ask at any time, and does not wait for the queue.
-    fn memory(&self) -> Result<Memory>;
+    fn memory(&self) -> Result<CardMemory>;
 
     /// Aligned to 256 bytes, not cleared, and kept as long as the device.
     fn arena(&self, bytes: usize) -> Result<DeviceSpan>;
@@ -38,7 +38,7 @@ pub trait Device: Send + Sync {
 
     /// Returns when every rank of the group has called it, and NCCL has taken its buffers. Each rank needs a thread,
     /// since a collective, or a graph that holds one, waits for the same call from the other ranks in this process.
-    fn join(&self, group: Group) -> Result<()>;
+    fn join(&self, group: RankGroup) -> Result<()>;
 
     /// From now on, no arena, pinned buffer, new kernel or group can be had.
     fn seal(&self);
@@ -109,7 +109,7 @@ pub struct Properties {
 
 /// The whole card's, as the driver counts it.
 #[derive(Clone, Copy, Debug)]
-pub struct Memory {
+pub struct CardMemory {
     pub free_bytes: u64,
     pub total_bytes: u64,
 }
@@ -152,7 +152,7 @@ pub struct CudaGraph(pub(crate) usize);
 pub struct GroupId(pub [u8; 128]);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Group {
+pub struct RankGroup {
     pub id: GroupId,
     pub rank: usize,
     pub ranks: usize,

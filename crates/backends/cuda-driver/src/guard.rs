@@ -6,58 +6,60 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use crate::launch::Parameters;
-use crate::queue::{Collective, Exchange, Flag, Gauge, PerGroup, Queue, Work, lock};
-use crate::rules::{Rules, require};
+use crate::launch::LaunchArguments;
+use crate::queue::{
+    AbandonFlag, CollectiveCall, CollectiveKind, DeviceQueue, MemoryReader, PerGroup, QueuedWork, lock,
+};
+use crate::rules::{DeviceRules, require};
 use crate::{
-    Arg, CudaGraph, Device, DeviceSpan, Error, Group, Kernel, KernelSource, Launch, Matmul, Memory, Number, Pinned,
-    Properties, Result,
+    Arg, CardMemory, CudaGraph, Device, DeviceSpan, Error, Kernel, KernelSource, Launch, Matmul, Number, Pinned,
+    Properties, RankGroup, Result,
 };
 
-static ABANDONED: PerGroup<Flag> = PerGroup::new();
+static ABANDONED: PerGroup<AbandonFlag> = PerGroup::new();
 
 pub(crate) struct Guard<Q> {
     properties: Properties,
-    state: Arc<Mutex<State<Q>>>,
+    state: Arc<Mutex<GuardState<Q>>>,
     /// These two are outside the lock, which a waiting rank holds.
-    gauge: Gauge,
-    abandoned: OnceLock<Arc<Flag>>,
+    gauge: MemoryReader,
+    abandoned: OnceLock<Arc<AbandonFlag>>,
 }
 
-struct State<Q> {
+struct GuardState<Q> {
     queue: Q,
-    rules: Rules,
+    rules: DeviceRules,
     kernels: HashMap<(&'static str, String), Kernel>,
     graphs: usize,
     sealed: bool,
     capturing: Option<ThreadId>,
 }
 
-struct Buffer<Q: Queue> {
+struct GuardedBuffer<Q: DeviceQueue> {
     /// Dropped before the queue.
     buffer: Q::Buffer,
     bytes: usize,
-    state: Arc<Mutex<State<Q>>>,
+    state: Arc<Mutex<GuardState<Q>>>,
 }
 
-impl<Q: Queue> Guard<Q> {
+impl<Q: DeviceQueue> Guard<Q> {
     pub fn around(queue: Q, properties: Properties) -> Arc<dyn Device> {
-        let rules = Rules { arenas: Vec::new(), group: None, shared_bytes: properties.shared_bytes };
+        let rules = DeviceRules { arenas: Vec::new(), group: None, shared_bytes: properties.shared_bytes };
         let gauge = queue.gauge();
-        let state = State { queue, rules, kernels: HashMap::new(), graphs: 0, sealed: false, capturing: None };
+        let state = GuardState { queue, rules, kernels: HashMap::new(), graphs: 0, sealed: false, capturing: None };
         Arc::new(Self { properties, state: Arc::new(Mutex::new(state)), gauge, abandoned: OnceLock::new() })
     }
 
-    fn growing(&self, what: &str) -> Result<MutexGuard<'_, State<Q>>> {
+    fn growing(&self, what: &str) -> Result<MutexGuard<'_, GuardState<Q>>> {
         let state = outside_capture(&self.state, what)?;
         require!(!state.sealed, "{what} after the device was sealed");
         Ok(state)
     }
 
-    fn run(&self, work: Work) -> Result<()> {
+    fn run(&self, work: QueuedWork) -> Result<()> {
         let mut state = lock(&self.state);
         require!(state.capturing.is_none_or(|id| id == thread::current().id()), "work during another thread's capture");
-        if let Work::Launch(launch, _) = work {
+        if let QueuedWork::Launch(launch, _) = work {
             require!(launch.kernel.0 < state.kernels.len(), "a kernel is of another device");
         }
         if !state.rules.check(&work)? {
@@ -67,24 +69,27 @@ impl<Q: Queue> Guard<Q> {
         state.queue.run(work)
     }
 
-    fn exchange(&self, kind: Collective, from: DeviceSpan, to: DeviceSpan) -> Result<()> {
-        self.run(Work::Exchange(Exchange { kind, from, to }))
+    fn exchange(&self, kind: CollectiveKind, from: DeviceSpan, to: DeviceSpan) -> Result<()> {
+        self.run(QueuedWork::Exchange(CollectiveCall { kind, from, to }))
     }
 }
 
-fn outside_capture<'a, Q: Queue>(state: &'a Mutex<State<Q>>, what: &str) -> Result<MutexGuard<'a, State<Q>>> {
+fn outside_capture<'a, Q: DeviceQueue>(
+    state: &'a Mutex<GuardState<Q>>,
+    what: &str,
+) -> Result<MutexGuard<'a, GuardState<Q>>> {
     let mut state = lock(state);
     require!(state.capturing.is_none(), "{what} during a capture");
     state.queue.enter()?;
     Ok(state)
 }
 
-impl<Q: Queue> Device for Guard<Q> {
+impl<Q: DeviceQueue> Device for Guard<Q> {
     fn properties(&self) -> &Properties {
         &self.properties
     }
 
-    fn memory(&self) -> Result<Memory> {
+    fn memory(&self) -> Result<CardMemory> {
         (self.gauge)()
     }
 
@@ -97,7 +102,7 @@ impl<Q: Queue> Device for Guard<Q> {
 
     fn pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
         let buffer = self.growing("a pinned buffer")?.queue.buffer(bytes.max(1))?;
-        Ok(Box::new(Buffer { buffer, bytes, state: self.state.clone() }))
+        Ok(Box::new(GuardedBuffer { buffer, bytes, state: self.state.clone() }))
     }
 
     fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
@@ -111,7 +116,7 @@ impl<Q: Queue> Device for Guard<Q> {
         Ok(*state.kernels.entry(key).or_insert(kernel))
     }
 
-    fn join(&self, group: Group) -> Result<()> {
+    fn join(&self, group: RankGroup) -> Result<()> {
         let mut state = self.growing("joining a group")?;
         require!(state.rules.group.is_none(), "a device joins a second group");
         require!(group.rank < group.ranks, "rank {} of {}", group.rank, group.ranks);
@@ -125,15 +130,15 @@ impl<Q: Queue> Device for Guard<Q> {
     }
 
     fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()> {
-        self.run(Work::Fill(span, byte))
+        self.run(QueuedWork::Fill(span, byte))
     }
 
     fn copy(&self, from: DeviceSpan, to: DeviceSpan) -> Result<()> {
-        self.run(Work::Copy { from, to })
+        self.run(QueuedWork::Copy { from, to })
     }
 
     fn launch(&self, launch: Launch, args: &[Arg]) -> Result<()> {
-        self.run(Work::Launch(launch, Parameters::new(args))).map_err(|error| {
+        self.run(QueuedWork::Launch(launch, LaunchArguments::new(args))).map_err(|error| {
             let Error::Misuse(cause) = error else { return error };
             let state = lock(&self.state);
             let name = state.kernels.iter().find(|(_, kernel)| **kernel == launch.kernel);
@@ -142,19 +147,19 @@ impl<Q: Queue> Device for Guard<Q> {
     }
 
     fn matmul(&self, matmul: &Matmul) -> Result<()> {
-        self.run(Work::Matmul(*matmul))
+        self.run(QueuedWork::Matmul(*matmul))
     }
 
     fn all_reduce(&self, values: DeviceSpan, number: Number) -> Result<()> {
-        self.exchange(Collective::AllReduce(number), values, values)
+        self.exchange(CollectiveKind::AllReduce(number), values, values)
     }
 
     fn reduce_scatter(&self, whole: DeviceSpan, mine: DeviceSpan, number: Number) -> Result<()> {
-        self.exchange(Collective::ReduceScatter(number), whole, mine)
+        self.exchange(CollectiveKind::ReduceScatter(number), whole, mine)
     }
 
     fn all_gather(&self, mine: DeviceSpan, whole: DeviceSpan) -> Result<()> {
-        self.exchange(Collective::AllGather, mine, whole)
+        self.exchange(CollectiveKind::AllGather, mine, whole)
     }
 
     fn abandon(&self) {
@@ -195,7 +200,7 @@ impl<Q: Queue> Device for Guard<Q> {
     }
 }
 
-impl<Q: Queue> Buffer<Q> {
+impl<Q: DeviceQueue> GuardedBuffer<Q> {
     fn transfer(
         &mut self,
         offset: usize,
@@ -210,7 +215,7 @@ impl<Q: Queue> Buffer<Q> {
     }
 }
 
-impl<Q: Queue> Pinned for Buffer<Q> {
+impl<Q: DeviceQueue> Pinned for GuardedBuffer<Q> {
     fn bytes(&mut self) -> Result<&mut [u8]> {
         let bytes = outside_capture(&self.state, "waiting for a pinned buffer")?.queue.settle(&mut self.buffer)?;
         Ok(&mut bytes[..self.bytes])
@@ -226,7 +231,7 @@ impl<Q: Queue> Pinned for Buffer<Q> {
 }
 
 /// A copy may still be under way.
-impl<Q: Queue> Drop for Buffer<Q> {
+impl<Q: DeviceQueue> Drop for GuardedBuffer<Q> {
     fn drop(&mut self) {
         let _ = self.bytes();
     }

@@ -41,7 +41,7 @@ macro_rules! args {
 
 /// A launch's arguments, copied.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Parameters {
+pub(crate) struct LaunchArguments {
     /// Each starts on a word of its own.
     words: Vec<u64>,
     pub sizes: Vec<Size>,
@@ -54,7 +54,7 @@ pub(crate) enum Size {
     Bytes(usize),
 }
 
-impl Parameters {
+impl LaunchArguments {
     pub fn new(args: &[Arg]) -> Self {
         let mut parameters = Self::default();
         for arg in args {

@@ -14,10 +14,10 @@ mod sim;
 mod source;
 mod span;
 
-pub use device::{CudaGraph, Device, Group, GroupId, Matmul, Memory, Number, Pinned, Platform, Properties};
+pub use device::{CardMemory, CudaGraph, Device, GroupId, Matmul, Number, Pinned, Platform, Properties, RankGroup};
 pub use error::{Error, Result};
 pub use launch::{Arg, Kernel, Launch};
-pub use real::{LEAST_CAPABILITY, Usage, cuda, inspect};
+pub use real::{KernelUsage, LEAST_CAPABILITY, cuda, inspect};
 #[cfg(feature = "cuda-sim")]
 pub use sim::simulated;
 pub use source::KernelSource;

@@ -5,22 +5,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use crate::launch::Parameters;
-use crate::{CudaGraph, DeviceSpan, Group, GroupId, Kernel, KernelSource, Launch, Matmul, Memory, Number, Result};
+use crate::launch::LaunchArguments;
+use crate::{
+    CardMemory, CudaGraph, DeviceSpan, GroupId, Kernel, KernelSource, Launch, Matmul, Number, RankGroup, Result,
+};
 
 /// Reads the memory's figures without waiting for the queue.
-pub(crate) type Gauge = Box<dyn Fn() -> Result<Memory> + Send + Sync>;
+pub(crate) type MemoryReader = Box<dyn Fn() -> Result<CardMemory> + Send + Sync>;
 
-pub(crate) trait Queue: Send + 'static {
+pub(crate) trait DeviceQueue: Send + 'static {
     type Buffer: Send;
 
     /// Comes before every other call, on that call's thread.
     fn enter(&mut self) -> Result<()>;
-    fn gauge(&self) -> Gauge;
+    fn gauge(&self) -> MemoryReader;
     fn arena(&mut self, bytes: usize) -> Result<DeviceSpan>;
     fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel>;
-    fn join(&mut self, group: Group, abandoned: Arc<Flag>) -> Result<()>;
-    fn run(&mut self, work: Work) -> Result<()>;
+    fn join(&mut self, group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<()>;
+    fn run(&mut self, work: QueuedWork) -> Result<()>;
 
     fn buffer(&mut self, bytes: usize) -> Result<Self::Buffer>;
     fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: DeviceSpan) -> Result<()>;
@@ -39,35 +41,35 @@ pub(crate) trait Queue: Send + 'static {
 
 /// What a graph can hold.
 #[derive(Clone, Debug)]
-pub(crate) enum Work {
+pub(crate) enum QueuedWork {
     Fill(DeviceSpan, u8),
     Copy { from: DeviceSpan, to: DeviceSpan },
-    Launch(Launch, Parameters),
+    Launch(Launch, LaunchArguments),
     Matmul(Matmul),
-    Exchange(Exchange),
+    Exchange(CollectiveCall),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Exchange {
-    pub kind: Collective,
+pub(crate) struct CollectiveCall {
+    pub kind: CollectiveKind,
     pub from: DeviceSpan,
     pub to: DeviceSpan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Collective {
+pub(crate) enum CollectiveKind {
     AllReduce(Number),
     ReduceScatter(Number),
     AllGather,
 }
 
 #[derive(Default)]
-pub(crate) struct Flag(AtomicBool);
+pub(crate) struct AbandonFlag(AtomicBool);
 
 /// Gives the ranks of a group that are in this process one `T` between them.
 pub(crate) struct PerGroup<T>(Mutex<Option<HashMap<GroupId, Weak<T>>>>);
 
-impl Flag {
+impl AbandonFlag {
     pub fn raise(&self) {
         self.0.store(true, Ordering::Release);
     }

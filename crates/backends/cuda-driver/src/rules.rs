@@ -1,8 +1,8 @@
 //! What the driver, cuBLASLt and NCCL demand of a call's arguments, and do not always check.
 
-use crate::launch::Parameters;
-use crate::queue::{Collective, Exchange, Work};
-use crate::{DeviceSpan, Group, Launch, Matmul, Number, Result};
+use crate::launch::LaunchArguments;
+use crate::queue::{CollectiveCall, CollectiveKind, QueuedWork};
+use crate::{DeviceSpan, Launch, Matmul, Number, RankGroup, Result};
 
 const MOST_BLOCKS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
 const MOST_THREADS: usize = 1024;
@@ -20,26 +20,26 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-pub(crate) struct Rules {
+pub(crate) struct DeviceRules {
     pub arenas: Vec<DeviceSpan>,
-    pub group: Option<Group>,
+    pub group: Option<RankGroup>,
     pub shared_bytes: usize,
 }
 
-impl Rules {
+impl DeviceRules {
     /// Whether there is anything to do.
-    pub fn check(&self, work: &Work) -> Result<bool> {
+    pub fn check(&self, work: &QueuedWork) -> Result<bool> {
         match work {
-            Work::Fill(span, _) => self.own(*span).map(|()| span.bytes > 0),
-            &Work::Copy { from, to } => {
+            QueuedWork::Fill(span, _) => self.own(*span).map(|()| span.bytes > 0),
+            &QueuedWork::Copy { from, to } => {
                 self.own(from).and(self.own(to))?;
                 require!(from.bytes == to.bytes, "a copy of {} bytes to {}", from.bytes, to.bytes);
                 require!(!from.overlaps(to), "a copy overlaps its source");
                 Ok(to.bytes > 0)
             }
-            Work::Launch(launch, parameters) => self.launch(launch, parameters),
-            Work::Matmul(matmul) => self.matmul(matmul),
-            Work::Exchange(exchange) => self.exchange(exchange),
+            QueuedWork::Launch(launch, parameters) => self.launch(launch, parameters),
+            QueuedWork::Matmul(matmul) => self.matmul(matmul),
+            QueuedWork::Exchange(exchange) => self.exchange(exchange),
         }
     }
 
@@ -49,7 +49,7 @@ impl Rules {
         Ok(())
     }
 
-    fn launch(&self, launch: &Launch, parameters: &Parameters) -> Result<bool> {
+    fn launch(&self, launch: &Launch, parameters: &LaunchArguments) -> Result<bool> {
         let &Launch { blocks, threads, shared_bytes, .. } = launch;
         parameters.spans.iter().try_for_each(|&span| self.own(span))?;
         require!(
@@ -92,18 +92,18 @@ impl Rules {
         Ok(out.bytes > 0)
     }
 
-    fn exchange(&self, &Exchange { kind, from, to }: &Exchange) -> Result<bool> {
+    fn exchange(&self, &CollectiveCall { kind, from, to }: &CollectiveCall) -> Result<bool> {
         require!(self.group.is_some(), "{kind:?} on a device that has joined no group");
         let (rank, ranks) = self.group.map_or((0, 1), |group| (group.rank, group.ranks));
         self.own(from).and(self.own(to))?;
-        if let Collective::AllReduce(number) | Collective::ReduceScatter(number) = kind {
+        if let CollectiveKind::AllReduce(number) | CollectiveKind::ReduceScatter(number) = kind {
             let whole = |span: DeviceSpan| (span.address | span.bytes as u64).is_multiple_of(number.bytes() as u64);
             require!(whole(from) && whole(to), "{kind:?} of values that are cut or not aligned");
         }
         let (whole, mine) = match kind {
-            Collective::AllReduce(_) => return Ok(to.bytes > 0),
-            Collective::ReduceScatter(_) => (from, to),
-            Collective::AllGather => (to, from),
+            CollectiveKind::AllReduce(_) => return Ok(to.bytes > 0),
+            CollectiveKind::ReduceScatter(_) => (from, to),
+            CollectiveKind::AllGather => (to, from),
         };
         require!(
             whole.bytes == ranks * mine.bytes,

@@ -11,11 +11,11 @@ include!(concat!(env!("OUT_DIR"), "/probes.rs"));
 const ARENA_BYTES: usize = 1 << 20;
 const PINNED_BYTES: usize = 64 << 10;
 
-type Check = fn(&mut Bench) -> Result<bool>;
+type ProbeCheck = fn(&mut ProbeRig) -> Result<bool>;
 
 /// Each check's name, and whether it passed. It takes an arena of 1 MiB, so give it a device of its own.
 pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
-    let checks: [(_, Check); 13] = [
+    let checks: [(_, ProbeCheck); 13] = [
         ("shuffles and ballots", lanes),
         ("barriers and shared memory", barriers),
         ("atomics", atomics),
@@ -31,21 +31,21 @@ pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
         ("graphs", graphs),
     ];
     let arena = device.arena(ARENA_BYTES)?;
-    let mut bench = Bench { device, pinned: device.pinned(PINNED_BYTES)?, free: arena };
-    let run = |(name, check): (_, Check)| {
+    let mut bench = ProbeRig { device, pinned: device.pinned(PINNED_BYTES)?, free: arena };
+    let run = |(name, check): (_, ProbeCheck)| {
         bench.free = arena;
         Ok((name, check(&mut bench)?))
     };
     checks.into_iter().map(run).collect()
 }
 
-struct Bench<'a> {
+struct ProbeRig<'a> {
     device: &'a dyn Device,
     pinned: Box<dyn Pinned>,
     free: DeviceSpan,
 }
 
-impl Bench<'_> {
+impl ProbeRig<'_> {
     fn put<T: Pod>(&mut self, values: impl IntoIterator<Item = T>) -> Result<DeviceSpan> {
         let values: Vec<T> = values.into_iter().collect();
         let span = self.free.first(size_of_val(&values[..]));
@@ -72,7 +72,7 @@ impl Bench<'_> {
     }
 }
 
-fn lanes(bench: &mut Bench) -> Result<bool> {
+fn lanes(bench: &mut ProbeRig) -> Result<bool> {
     let out = bench.words(6 * 64)?;
     bench.run("lanes", 1, 64, args![out])?;
     let value = |t: u32| t * t + 1;
@@ -86,14 +86,14 @@ fn lanes(bench: &mut Bench) -> Result<bool> {
 }
 
 /// With nearly all the shared memory that the card claims to have.
-fn barriers(bench: &mut Bench) -> Result<bool> {
+fn barriers(bench: &mut ProbeRig) -> Result<bool> {
     let (out, dynamic) = (bench.words(24 * 128)?, bench.device.properties().shared_bytes - 2048);
     let launch = bench.device.kernel(&PROBES, "barriers")?.over([2, 3, 4], 128).shared(dynamic);
     bench.device.launch(launch, args![out, dynamic / 4 - 128])?;
     bench.holds(out, (0..24 * 128u32).map(|t| t ^ 126))
 }
 
-fn atomics(bench: &mut Bench) -> Result<bool> {
+fn atomics(bench: &mut ProbeRig) -> Result<bool> {
     let (words, wide, real) = (bench.words(4)?, bench.words(2)?, bench.words(1)?);
     bench.run("atomics", 3, 64, args![words, wide, real])?;
     Ok(bench.holds(words, [3 * (0..64).sum::<i32>(), 191, -191, i32::MAX])?
@@ -101,7 +101,7 @@ fn atomics(bench: &mut Bench) -> Result<bool> {
         && bench.holds(real, [96f32])?)
 }
 
-fn conversions(bench: &mut Bench) -> Result<bool> {
+fn conversions(bench: &mut ProbeRig) -> Result<bool> {
     // Each format's ties, to an even value and to an odd one, and their neighbours, from subnormals to overflow.
     let ties = [19, 15, 12].into_iter().flat_map(|bit| [1 << bit, 3 << bit, (1 << bit) + 1, (3 << bit) - 1]);
     let fractions: Vec<u32> = ties.chain([0, 0x40_0000, 0x60_0000, 0x7f_ffff]).collect();
@@ -117,14 +117,14 @@ fn conversions(bench: &mut Bench) -> Result<bool> {
     bench.holds(out, expected)
 }
 
-fn pairs(bench: &mut Bench) -> Result<bool> {
+fn pairs(bench: &mut ProbeRig) -> Result<bool> {
     let (a, b): (Vec<u16>, Vec<u16>) = (0..64).map(|i| (i << 15 | (11 * i), 0x7b80 - 3 * i)).unzip();
     let spans = (bench.put(a.clone())?, bench.put(b.clone())?, bench.words(32)?);
     bench.run("pairs", 1, 32, args![spans.0, spans.1, spans.2])?;
     bench.holds(spans.2, a.into_iter().zip(b).map(|(a, b)| (bf16::from_bits(a) * bf16::from_bits(b)).to_bits()))
 }
 
-fn powers(bench: &mut Bench) -> Result<bool> {
+fn powers(bench: &mut ProbeRig) -> Result<bool> {
     let powers: Vec<f32> = (0..130).map(|i| i as f32 * 1.73 - 120.0).chain([0.0, f32::NEG_INFINITY]).collect();
     let (input, out) = (bench.put(powers.clone())?, bench.words(128)?);
     bench.run("powers", 1, 32, &[Arg::Fields(args![input, 4, out, -1f32])])?;
@@ -132,13 +132,13 @@ fn powers(bench: &mut Bench) -> Result<bool> {
     Ok(bench.get(out)?.into_iter().zip(powers[4..].to_vec()).all(close))
 }
 
-fn copies(bench: &mut Bench) -> Result<bool> {
+fn copies(bench: &mut ProbeRig) -> Result<bool> {
     let (input, out) = (bench.put(1..=256u32)?, bench.words(256)?);
     bench.run("copies", 1, 32, args![input, out])?;
     bench.holds(out, (0..256u32).map(|i| i ^ (31 << 2)).map(|i| if i / 4 % 4 == 0 { 0 } else { i + 1 }))
 }
 
-fn matrices(bench: &mut Bench, transposed: bool) -> Result<bool> {
+fn matrices(bench: &mut ProbeRig, transposed: bool) -> Result<bool> {
     let out = bench.words(128)?;
     bench.run(&format!("matrices<{transposed}>"), 1, 32, args![out])?;
     let expected = (0..256u16).map(|i| {
@@ -149,7 +149,7 @@ fn matrices(bench: &mut Bench, transposed: bool) -> Result<bool> {
     bench.holds(out, expected)
 }
 
-fn transposition(bench: &mut Bench) -> Result<bool> {
+fn transposition(bench: &mut ProbeRig) -> Result<bool> {
     let out = bench.words(32)?;
     bench.run("transposition", 1, 32, args![out])?;
     bench.holds(out, (0..64u16).map(|i| i % 8 * 8 + i / 8))
@@ -169,7 +169,7 @@ fn product(x: &[f32], weight: &[f32], inputs: usize) -> Vec<f32> {
     x.chunks(inputs).flat_map(|x| weight.chunks(inputs).map(move |weight| dot(x, weight))).collect()
 }
 
-fn tensor_cores(bench: &mut Bench) -> Result<bool> {
+fn tensor_cores(bench: &mut ProbeRig) -> Result<bool> {
     let (a, b, d) = (pattern(256, 1), pattern(128, 40), pattern(128, 90));
     let spans = (bench.put(halves(&a))?, bench.put(halves(&b))?, bench.put(d.clone())?);
     bench.run("tensor_cores", 1, 32, args![spans.0, spans.1, spans.2])?;
@@ -177,7 +177,7 @@ fn tensor_cores(bench: &mut Bench) -> Result<bool> {
 }
 
 /// Every way to ask for one, at a shape for tensor cores and at an odd one.
-fn products(bench: &mut Bench) -> Result<bool> {
+fn products(bench: &mut ProbeRig) -> Result<bool> {
     let mut right = true;
     for [rows, inputs, outputs] in [[24, 48, 40], [1, 16, 7]] {
         let (x, weight) = (pattern(rows * inputs, 3), pattern(outputs * inputs, 17));
@@ -215,7 +215,7 @@ fn products(bench: &mut Bench) -> Result<bool> {
 }
 
 /// A capture runs nothing, and each replay runs all of it.
-fn graphs(bench: &mut Bench) -> Result<bool> {
+fn graphs(bench: &mut ProbeRig) -> Result<bool> {
     let (device, a, b) = (bench.device, pattern(256, 5), pattern(128, 70));
     let (x, weight, out, copy) = (bench.put(halves(&a))?, bench.put(halves(&b))?, bench.words(128)?, bench.words(128)?);
     let (number, workspace, added) = (Number::F32, bench.free, Some(out));

@@ -13,8 +13,8 @@ use plimsoll_scheduler::Step;
 
 use crate::inputs::{self, Inputs};
 use crate::layout::ALIGNMENT;
-use crate::ops::{Arenas, Kernels, Runner};
-use crate::sampler::{self, Sampler};
+use crate::ops::{DeviceArenas, Kernels, Runner};
+use crate::sampler::{self, CudaSampler};
 use crate::staging::Staging;
 use crate::{STAGING_BYTES, check, fault, load};
 
@@ -22,7 +22,7 @@ use crate::{STAGING_BYTES, check, fault, load};
 const BATCH_STEP: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct CudaOptions {
     pub rank: usize,
     /// The longest sequence.
     pub context: usize,
@@ -40,10 +40,10 @@ pub struct Cuda {
     device: Arc<dyn Device>,
     plan: RankPlan,
     kernels: Kernels,
-    arenas: Arenas,
+    arenas: DeviceArenas,
     inputs: Inputs,
     staging: Staging,
-    sampler: Sampler,
+    sampler: CudaSampler,
     /// Each with its batch, from the smallest up.
     graphs: Vec<(usize, plimsoll_cuda_driver::CudaGraph)>,
 }
@@ -56,7 +56,7 @@ pub(crate) fn batches(limits: StepLimits) -> impl Iterator<Item = usize> {
 
 impl Cuda {
     /// Takes the rank's memory.
-    pub fn new(device: Arc<dyn Device>, plan: RankPlan, options: Options) -> Result<Self, Fault> {
+    pub fn new(device: Arc<dyn Device>, plan: RankPlan, options: CudaOptions) -> Result<Self, Fault> {
         let multiprocessors = device.properties().multiprocessors;
         Self::with_grain(device, plan, options, Grain { staging_bytes: STAGING_BYTES as usize, multiprocessors })
     }
@@ -64,13 +64,13 @@ impl Cuda {
     pub(crate) fn with_grain(
         device: Arc<dyn Device>,
         plan: RankPlan,
-        options: Options,
+        options: CudaOptions,
         grain: Grain,
     ) -> Result<Self, Fault> {
         check(&plan.graph)?;
         let kernels = Kernels::load(&*device, &plan.graph).map_err(fault)?;
         let arena = |bytes: u64| device.arena(bytes as usize).map_err(fault);
-        let arenas = Arenas {
+        let arenas = DeviceArenas {
             weights: arena(plan.weight_bytes())?,
             cache: arena(plan.cache_bytes())?,
             activations: arena(plan.activations.bytes)?,
@@ -81,7 +81,7 @@ impl Cuda {
         let shape = sampler::shape(&plan.graph, plan.limits);
         let head = plan.activations.outputs[plan.graph.head().result().0];
         let logits = arenas.activations.part(head.offset as usize, head.bytes as usize);
-        let sampler = Sampler::new(&*device, shape, options.rank, arena(plan.sampler_bytes)?, logits)?;
+        let sampler = CudaSampler::new(&*device, shape, options.rank, arena(plan.sampler_bytes)?, logits)?;
         Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
     }
 

@@ -15,9 +15,10 @@ use crate::layout::WORD;
 use crate::shares::{AttentionKind, Merge, Segment};
 use crate::staging::{Staging, Stream};
 
+/// `Row` in `kernels/step.cuh`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-pub(crate) struct Row {
+pub(crate) struct TokenRow {
     token: u32,
     chunk: u32,
     position: u32,
@@ -25,7 +26,7 @@ pub(crate) struct Row {
     after: u32,
 }
 
-const PADDING: Row = Row { token: 0, chunk: u32::MAX, position: 0, before: 0, after: 0 };
+const PADDING: TokenRow = TokenRow { token: 0, chunk: u32::MAX, position: 0, before: 0, after: 0 };
 
 /// The arena, and the step that was last sent to it.
 #[derive(Default)]
@@ -62,7 +63,7 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
-    let others = frequencies + shares + limits.tokens * (size_of::<Row>() + WORD);
+    let others = frequencies + shares + limits.tokens * (size_of::<TokenRow>() + WORD);
     chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
 }
 
@@ -119,9 +120,9 @@ impl Inputs {
     }
 }
 
-fn rows(step: &Step, last_drawn: impl Fn(u32) -> u32) -> impl Iterator<Item = Row> {
+fn rows(step: &Step, last_drawn: impl Fn(u32) -> u32) -> impl Iterator<Item = TokenRow> {
     let places = (0..).zip(&step.chunks).flat_map(|(index, chunk)| (0..chunk.tokens).map(move |at| (index, chunk, at)));
-    places.zip(&step.inputs).map(move |((index, chunk, before), &input)| Row {
+    places.zip(&step.inputs).map(move |((index, chunk, before), &input)| TokenRow {
         token: match input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => last_drawn(slot),

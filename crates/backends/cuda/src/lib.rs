@@ -19,7 +19,7 @@ mod kernels {
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
-pub use backend::{Cuda, Options};
+pub use backend::{Cuda, CudaOptions};
 pub use kernels::ALL as SOURCES;
 pub use ops::{check, load_kernels};
 pub use overheads::host_bytes;

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use plimsoll_backend::Fault;
 use plimsoll_cards::Card;
-use plimsoll_conformance::{Case, Half, LENGTHS, Logits, RandomWeights, Scheduled, Traffic, join_shards, work};
-use plimsoll_cuda_driver::{Device, Group, Matmul, Number, Platform};
+use plimsoll_conformance::{
+    Half, KernelCase, LENGTHS, Logits, RandomWeights, ScriptedStep, StepScript, join_shards, work,
+};
+use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, RankGroup};
 use plimsoll_graph::Graph;
 use plimsoll_planner::{MIB, RankPlan, StepLimits};
 
 use crate::backend::Grain;
 use crate::layout::{BF16, Scratch};
-use crate::{Cuda, CudaSizing, Options, fault};
+use crate::{Cuda, CudaOptions, CudaSizing, fault};
 
 /// The format of the 16-bit cache, for [`plimsoll_conformance::expected`].
 pub const HALF: Half = Half::Bf16;
@@ -28,7 +30,7 @@ const TIMED_RUNS: usize = 10;
 
 /// One way to run a graph.
 #[derive(Clone, Copy)]
-pub struct Setup<'a> {
+pub struct CudaHarness<'a> {
     pub platform: &'a dyn Platform,
     /// Each takes a card, from this one on.
     pub ranks: usize,
@@ -44,7 +46,7 @@ pub struct Setup<'a> {
 
 /// A kernel's best time for one step, and the work in it.
 #[derive(Clone, Copy, Debug)]
-pub struct Timing {
+pub struct CudaTiming {
     pub seconds: f64,
     pub operations: f64,
     /// Of weights, cache and activations, each counted once.
@@ -54,7 +56,7 @@ pub struct Timing {
 /// Random weights cannot fail to be read.
 struct Unloaded(Fault);
 
-impl<'a> Setup<'a> {
+impl<'a> CudaHarness<'a> {
     pub fn new(platform: &'a dyn Platform) -> Self {
         Self {
             platform,
@@ -68,13 +70,13 @@ impl<'a> Setup<'a> {
         }
     }
 
-    pub fn tolerance(&self, case: &Case) -> f32 {
+    pub fn tolerance(&self, case: &KernelCase) -> f32 {
         case.tolerance + ROUNDING
     }
 
     /// The largest error of any sequence against what is [`plimsoll_conformance::expected`].
     pub fn error(&self, graph: &Graph, expected: &[Logits]) -> Result<f32, Fault> {
-        let logits = self.logits(graph, &Traffic::sequences(&LENGTHS, graph.vocab))?;
+        let logits = self.logits(graph, &StepScript::sequences(&LENGTHS, graph.vocab))?;
         Ok(plimsoll_conformance::error(&logits.concat(), &expected.concat()))
     }
 
@@ -83,7 +85,7 @@ impl<'a> Setup<'a> {
         let id = (self.ranks > 1).then(|| self.platform.group_id()).transpose().map_err(fault)?;
         let devices: Vec<_> = (0..self.ranks).map(|rank| self.open(rank)).collect::<Result<_, _>>()?;
         let shard = |rank: usize, device: Arc<dyn Device>| {
-            let group = id.map(|id| Group { id, rank, ranks: self.ranks, timeout: Duration::from_secs(300) });
+            let group = id.map(|id| RankGroup { id, rank, ranks: self.ranks, timeout: Duration::from_secs(300) });
             group.map_or(Ok(()), |group| device.join(group)).map_err(fault)?;
             self.shard(Arc::clone(&device), graph, sequences, rank).inspect_err(|_| device.abandon())
         };
@@ -96,14 +98,14 @@ impl<'a> Setup<'a> {
 
     /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run, a
     /// product over other weights empties the card's cache, as the other layers of a model would.
-    pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<Timing, Fault> {
+    pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<CudaTiming, Fault> {
         let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, ..*self });
-        let (ballast, sequences) = (ballast(&*device).map_err(fault)?, Traffic::sequences(&[length], graph.vocab));
+        let (ballast, sequences) = (ballast(&*device).map_err(fault)?, StepScript::sequences(&[length], graph.vocab));
         let (mut cuda, mut traffic) = setup.start(Arc::clone(&device), graph, &sequences, 0, None)?;
         // The context's values do not affect the time, so it is skipped and left as zeros.
         cuda.fill(0)?;
         traffic.step(length - rows, || length);
-        let Scheduled { step, .. } = traffic.step(rows, || rows);
+        let ScriptedStep { step, .. } = traffic.step(rows, || rows);
         cuda.forward(&step, &[])?;
         let (node, mut best) = (cuda.plan().graph.body().result().0, Duration::MAX);
         for _ in 0..if device.properties().simulated { 1 } else { TIMED_RUNS } {
@@ -118,7 +120,7 @@ impl<'a> Setup<'a> {
         let card = card(&*device);
         let (operations, bytes) =
             work(&cuda.plan().graph, node, (length, rows), &CudaSizing { card: &card, graphs: false });
-        Ok(Timing { seconds: best.as_secs_f64(), operations, bytes })
+        Ok(CudaTiming { seconds: best.as_secs_f64(), operations, bytes })
     }
 
     /// One rank, loaded with random weights, and its steps.
@@ -129,12 +131,12 @@ impl<'a> Setup<'a> {
         sequences: &[Vec<u32>],
         rank: usize,
         shuffle: Option<&mut fastrand::Rng>,
-    ) -> Result<(Cuda, Traffic), Fault> {
+    ) -> Result<(Cuda, StepScript), Fault> {
         let (card, limits) = (card(&*device), StepLimits { tokens: self.step_tokens, sequences: sequences.len() });
         let sizing = CudaSizing { card: &card, graphs: self.graphs };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, pages) = Traffic::new(sequences.to_vec(), &plan.cache.groups, shuffle);
-        let options = Options { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
+        let (traffic, pages) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let options = CudaOptions { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
         let (plan, weights) = (RankPlan { blocks: pages, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {
             true => Cuda::with_grain(device, plan, options, MINIATURE)?,

@@ -21,9 +21,10 @@ pub(crate) struct AttentionKind {
     window: Option<usize>,
 }
 
+/// `Tile` in `kernels/attention.cuh`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-pub(crate) struct Tile {
+pub(crate) struct QueryTile {
     chunk: u32,
     first_row: u32,
     tokens: u32,
@@ -80,14 +81,14 @@ impl AttentionKind {
         let chunks = limits.sequences.min(limits.tokens);
         let tiles = chunks + limits.tokens * self.heads.group() / TILE_QUERIES;
         let segments = self.most_segments(chunks, usize::MAX);
-        tiles * size_of::<Tile>() + segments * size_of::<Segment>() + chunks * size_of::<Merge>()
+        tiles * size_of::<QueryTile>() + segments * size_of::<Segment>() + chunks * size_of::<Merge>()
     }
 
     /// A chunk's last queries see the most keys, so they start first.
-    pub fn tiles(self, chunks: &[Chunk]) -> impl Iterator<Item = Tile> {
+    pub fn tiles(self, chunks: &[Chunk]) -> impl Iterator<Item = QueryTile> {
         placed(chunks).filter(|(.., chunk)| chunk.tokens > 1).flat_map(move |(chunk, first_row, it)| {
             let firsts = (0..it.tokens * self.heads.group() as u32).step_by(TILE_QUERIES).rev();
-            firsts.map(move |first_query| Tile {
+            firsts.map(move |first_query| QueryTile {
                 chunk,
                 first_row,
                 tokens: it.tokens,

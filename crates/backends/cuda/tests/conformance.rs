@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use plimsoll_conformance::{
-    Case, LENGTHS, Logits, Scale, Traffic, aligned_cases, cases, error, packed_cases, random_graph, reference,
+    KernelCase, LENGTHS, Logits, Scale, StepScript, aligned_cases, cases, error, packed_cases, random_graph, reference,
     reference_in_bf16,
 };
 use plimsoll_cuda::check;
-use plimsoll_cuda::selftest::{HALF, Setup};
+use plimsoll_cuda::selftest::{CudaHarness, HALF};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_graph::{Code, Graph, Op, Packed, WeightType};
 use plimsoll_scheduler::{BlockCopy, Step};
@@ -21,7 +21,7 @@ fn platform(seed: u64) -> Arc<dyn Platform> {
     plimsoll_cuda_driver::simulated(3, 1 << 30, seed)
 }
 
-fn case(name: &str) -> Case {
+fn case(name: &str) -> KernelCase {
     cases(Scale::Awkward).into_iter().chain(aligned_cases()).find(|case| case.name == name).unwrap()
 }
 
@@ -29,13 +29,13 @@ fn expected(graph: &Graph, sequences: &[Vec<u32>]) -> Logits {
     sequences.iter().flat_map(|tokens| reference_in_bf16(graph, tokens)).collect()
 }
 
-fn agree(cases: Vec<Case>, lengths: &[usize]) {
+fn agree(cases: Vec<KernelCase>, lengths: &[usize]) {
     for (seed, case) in (0..).zip(cases) {
         let (graph, platform) = (case.shardable(), platform(seed));
-        let sequences = Traffic::sequences(lengths, graph.vocab);
+        let sequences = StepScript::sequences(lengths, graph.vocab);
         let expected = expected(&graph, &sequences);
         for (ranks, graphs) in [(1, seed % 2 == 0), (2, seed % 2 == 1)] {
-            let setup = Setup { ranks, graphs, seed: ranks as u64, ..Setup::new(&*platform) };
+            let setup = CudaHarness { ranks, graphs, seed: ranks as u64, ..CudaHarness::new(&*platform) };
             let error = error(&setup.logits(&graph, &sequences).unwrap().concat(), &expected);
             // The reference does not round weights to 4 bits.
             let tolerance = if case.name.starts_with("int4") { case.tolerance } else { TOLERANCE };
@@ -46,7 +46,7 @@ fn agree(cases: Vec<Case>, lengths: &[usize]) {
 
 #[test]
 fn every_kernel_agrees_with_the_reference_at_awkward_sizes() {
-    let attends = |case: &Case| case.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention(_)));
+    let attends = |case: &KernelCase| case.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention(_)));
     let (long, short) = cases(Scale::Awkward).into_iter().partition(attends);
     agree(long, &LENGTHS);
     agree(short, &[1, 32, 45]);
@@ -70,8 +70,8 @@ fn a_random_graph_agrees_with_the_reference_and_reuse_changes_no_bit() {
     for seed in 0..36 {
         let (graph, platform) = (random_graph(seed), platform(seed));
         let (ranks, graphs) = (1 + seed as usize % 3, seed % 2 == 0);
-        let setup = Setup { ranks, graphs, step_tokens: 24, seed, ..Setup::new(&*platform) };
-        let sequences = Traffic::sequences(&[3, 7, 30], graph.vocab);
+        let setup = CudaHarness { ranks, graphs, step_tokens: 24, seed, ..CudaHarness::new(&*platform) };
+        let sequences = StepScript::sequences(&[3, 7, 30], graph.vocab);
         let got = setup.logits(&graph, &sequences).unwrap().concat();
         let exact: Logits = sequences.iter().flat_map(|tokens| reference(&graph, tokens, HALF)).collect();
         let [ours, theirs] = [&got, &expected(&graph, &sequences)].map(|logits| {
@@ -83,7 +83,10 @@ fn a_random_graph_agrees_with_the_reference_and_reuse_changes_no_bit() {
         let routes = graph.nodes.iter().any(|node| matches!(node.op, Op::Route(_)));
         let worst_holds = if routes { ours[1].is_finite() } else { ours[1] <= 4.0 * theirs[1] };
         assert!(ours[0] <= 2.0 * theirs[0] && worst_holds, "seed {seed}: {ours:?} against {theirs:?}");
-        assert!(Setup { in_place: false, ..setup }.logits(&graph, &sequences).unwrap().concat() == got, "seed {seed}");
+        assert!(
+            CudaHarness { in_place: false, ..setup }.logits(&graph, &sequences).unwrap().concat() == got,
+            "seed {seed}"
+        );
     }
 }
 
@@ -100,8 +103,10 @@ fn decoding_agrees_with_the_reference_at_every_batch() {
     ] {
         let (case, platform) = (case(name), platform(0));
         let lengths: Vec<usize> = (1..19).chain([300]).collect();
-        let (sequences, setup) =
-            (Traffic::sequences(&lengths, case.graph.vocab), Setup { step_tokens: 300, ..Setup::new(&*platform) });
+        let (sequences, setup) = (
+            StepScript::sequences(&lengths, case.graph.vocab),
+            CudaHarness { step_tokens: 300, ..CudaHarness::new(&*platform) },
+        );
         let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &case.graph, &sequences, 0, None).unwrap();
         let mut prompts = [0; 18].into_iter().chain([281]);
         cuda.forward(&traffic.step(300, || prompts.next().unwrap()).step, &[]).unwrap();
@@ -123,8 +128,8 @@ fn decoding_agrees_with_the_reference_at_every_batch() {
 fn a_sequence_goes_on_from_copies_of_another_ones_pages() {
     for name in ["heads of 64", "convolution", "gated delta rule"] {
         let (graph, platform) = (case(name).graph, platform(0));
-        let sequences = vec![Traffic::sequences(&[22], graph.vocab).remove(0); 3];
-        let setup = Setup::new(&*platform);
+        let sequences = vec![StepScript::sequences(&[22], graph.vocab).remove(0); 3];
+        let setup = CudaHarness::new(&*platform);
         let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
         let mut takes = [21, 0, 0, 0, 21, 21].into_iter();
         let [ran, skipped] = [(); 2].map(|()| traffic.step(64, || takes.next().unwrap()).step);
@@ -154,8 +159,8 @@ fn our_own_products_agree_with_the_reference_at_the_edges_of_their_tiles() {
         for weight in graph.weights.iter_mut().skip(1).filter(|weight| weight.stored == WeightType::Int8) {
             weight.stored = stored.unwrap_or(weight.stored);
         }
-        let sequences = Traffic::sequences(&[heights.iter().sum()], graph.vocab);
-        let setup = Setup { graphs: false, ..Setup::new(&*platform) };
+        let sequences = StepScript::sequences(&[heights.iter().sum()], graph.vocab);
+        let setup = CudaHarness { graphs: false, ..CudaHarness::new(&*platform) };
         let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
         let mut expected = expected(&graph, &sequences);
         for height in heights {
@@ -169,8 +174,10 @@ fn our_own_products_agree_with_the_reference_at_the_edges_of_their_tiles() {
 #[test]
 fn experts_take_a_long_step_in_tiles() {
     let (case, platform) = (case("sink experts"), platform(0));
-    let (sequences, setup) =
-        (Traffic::sequences(&[2100], 53), Setup { step_tokens: 2100, graphs: false, ..Setup::new(&*platform) });
+    let (sequences, setup) = (
+        StepScript::sequences(&[2100], 53),
+        CudaHarness { step_tokens: 2100, graphs: false, ..CudaHarness::new(&*platform) },
+    );
     let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &case.graph, &sequences, 0, None).unwrap();
     let rows = [0, 2047, 2048, 2099];
     let got = cuda.logits(&traffic.step(2100, || 2100).step, &rows).unwrap();
@@ -180,7 +187,7 @@ fn experts_take_a_long_step_in_tiles() {
 
 #[test]
 fn a_kernel_is_timed_against_its_work() {
-    let timing = Setup::new(&*platform(0)).time(&case("heads of 64").graph, (64, 1)).unwrap();
+    let timing = CudaHarness::new(&*platform(0)).time(&case("heads of 64").graph, (64, 1)).unwrap();
     // Two heads of 64 take 64 keys and as many values, from four blocks each.
     assert_eq!(timing.operations, f64::from(2 * 2 * 64 * 2 * 64));
     assert!(timing.bytes > f64::from(2 * 4 * 4096) && timing.seconds > 0.0);

@@ -14,7 +14,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use group::{shape, shard};
 use plimsoll_collective::Collective;
-use plimsoll_cuda::sampler::{Sampler, workspace_bytes};
+use plimsoll_cuda::sampler::{CudaSampler, workspace_bytes};
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
 use plimsoll_request::Mask;
 use plimsoll_sampler::{Admission, Answer, SamplerShape, Task};
@@ -46,7 +46,7 @@ struct Cards {
 
 struct Rank {
     device: Arc<dyn Device>,
-    sampler: Sampler,
+    sampler: CudaSampler,
     logits: DeviceSpan,
     staging: Box<dyn Pinned>,
     collective: Box<dyn Collective>,
@@ -59,7 +59,7 @@ impl Cards {
         let rank = |collective: Box<dyn Collective>| {
             let (device, bytes) = (platform.open(collective.rank()).unwrap(), shape.rows * shape.width * 4);
             let [workspace, logits] = [workspace_bytes(&shape) as usize, bytes].map(|it| device.arena(it).unwrap());
-            let mut sampler = Sampler::new(&*device, shape, collective.rank(), workspace, logits).unwrap();
+            let mut sampler = CudaSampler::new(&*device, shape, collective.rank(), workspace, logits).unwrap();
             let staging = device.pinned(bytes).unwrap();
             device.seal();
             if seed % 2 == 1 {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use crate::Error;
-use crate::keys::{ReadKeys, Reading};
+use crate::keys::{KeyReading, ReadKeys};
 
 /// Ceilings far above any real model, and low enough that no weight's size overflows.
 pub(crate) mod most {
@@ -26,7 +26,7 @@ pub(crate) mod most {
 
 /// One JSON object of a config.
 #[derive(Clone)]
-pub(crate) struct Config<'a> {
+pub(crate) struct ModelConfig<'a> {
     value: &'a Value,
     /// The keys that lead to it, each followed by a dot.
     path: String,
@@ -34,7 +34,7 @@ pub(crate) struct Config<'a> {
     read_keys: Rc<RefCell<ReadKeys>>,
 }
 
-impl<'a> Config<'a> {
+impl<'a> ModelConfig<'a> {
     pub fn new(value: &'a Value) -> Self {
         Self { value, path: String::new(), read_keys: Rc::default() }
     }
@@ -69,7 +69,7 @@ impl<'a> Config<'a> {
     /// Counts keys as read that are known to change no answer.
     pub fn accept<'k>(&self, keys: impl IntoIterator<Item = &'k str>) {
         for key in keys {
-            self.record(key, Reading::Whole);
+            self.record(key, KeyReading::Whole);
         }
     }
 
@@ -89,7 +89,7 @@ impl<'a> Config<'a> {
 
     pub fn object(&self, key: &str) -> Result<Option<Self>, Error> {
         let value = self.read(key, "an object", |value| value.is_object().then_some(value))?;
-        self.record(key, Reading::KeyByKey);
+        self.record(key, KeyReading::KeyByKey);
         Ok(value.map(|value| self.inner(key, value)))
     }
 
@@ -215,12 +215,12 @@ impl<'a> Config<'a> {
         Self { value, path: format!("{}{key}.", self.path), read_keys: self.read_keys.clone() }
     }
 
-    fn record(&self, key: &str, reading: Reading) {
+    fn record(&self, key: &str, reading: KeyReading) {
         self.read_keys.borrow_mut().record(format!("{}{key}", self.path), reading);
     }
 
     fn get(&self, key: &str) -> Option<&'a Value> {
-        self.record(key, Reading::Whole);
+        self.record(key, KeyReading::Whole);
         self.value.get(key).filter(|value| !value.is_null())
     }
 

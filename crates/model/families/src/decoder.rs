@@ -3,10 +3,10 @@
 use plimsoll_graph::{Activation, Attention, Factor, Heads, Route, Scoring, TensorId};
 
 use crate::blocks::{Builder, Mlp, Projections, Stored};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::rope::{self, ContextLimits, Positions};
-use crate::stack::{Blocks, Defaults, Layer, Stack};
-use crate::{Error, Hints, Model};
+use crate::stack::{Defaults, Layer, LayerBlocks, Stack};
+use crate::{CheckpointHints, Error, Model};
 
 pub(crate) struct Decoder {
     pub stack: Stack,
@@ -35,13 +35,13 @@ pub(crate) struct Moe {
 
 impl Decoder {
     /// With full attention and a plain MLP in every layer.
-    pub fn read(config: &Config, defaults: Defaults, rope: rope::RopeOptions) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, defaults: Defaults, rope: rope::RopeOptions) -> Result<Self, Error> {
         Self::with_positions(config, defaults, |head_dim| rope::read(config, head_dim, defaults, rope))
     }
 
     /// The same, with the rotations that `positions` gives for the size of a head.
     pub fn with_positions(
-        config: &Config,
+        config: &ModelConfig,
         defaults: Defaults,
         positions: impl FnOnce(usize) -> Result<Positions, Error>,
     ) -> Result<Self, Error> {
@@ -66,7 +66,7 @@ impl Decoder {
     }
 
     /// Gives `window` to the layers that `slides` picks.
-    pub fn slide(&mut self, window: Option<usize>, hints: Hints, slides: impl Fn(usize) -> bool) {
+    pub fn slide(&mut self, window: Option<usize>, hints: CheckpointHints, slides: impl Fn(usize) -> bool) {
         // A window that holds the longest context is no window.
         let window = window.filter(|&window| window < self.context.max.max(hints.context));
         for (layer, slot) in self.windows.iter_mut().enumerate() {
@@ -74,12 +74,12 @@ impl Decoder {
         }
     }
 
-    pub fn build(&self, hints: Hints) -> Model {
+    pub fn build(&self, hints: CheckpointHints) -> Model {
         self.stack.build(self, self.context, hints)
     }
 }
 
-impl Blocks for &Decoder {
+impl LayerBlocks for &Decoder {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
         let block = layer.name("self_attn");
         let norms = self.head_norms.then(|| b.head_norms(&block, self.attention.head_dim));
@@ -106,12 +106,12 @@ impl Moe {
         Projections::new(Stored::Apart(&["*.gate_proj.weight", "*.up_proj.weight"]), "*.down_proj.weight");
 
     /// Whichever of those two the checkpoint has, for the experts of this name in a layer.
-    pub fn layout(stack: &Stack, hints: Hints, experts_name: &str) -> Projections {
+    pub fn layout(stack: &Stack, hints: CheckpointHints, experts_name: &str) -> Projections {
         if stack.has(hints, &format!("{experts_name}.gate_up_proj")) { Self::FUSED } else { Self::APART }
     }
 
     /// A softmax router. `defaults` are the counts of all experts and of those chosen.
-    pub fn read(config: &Config, defaults: [usize; 2], mlp: Mlp, renormalise: bool) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, defaults: [usize; 2], mlp: Mlp, renormalise: bool) -> Result<Self, Error> {
         let count = config.size(config.spelling(["num_experts", "num_local_experts"]), defaults[0], most::EXPERTS)?;
         let chosen = read_chosen(config, defaults[1], count)?;
         let route = Route { chosen, shared: 0, scoring: Scoring::Softmax { renormalise } };
@@ -119,7 +119,13 @@ impl Moe {
     }
 
     /// The fused layout under these names, if that is what the checkpoint has.
-    pub fn or_fused(self, stack: &Stack, hints: Hints, router_name: &'static str, experts_name: &'static str) -> Self {
+    pub fn or_fused(
+        self,
+        stack: &Stack,
+        hints: CheckpointHints,
+        router_name: &'static str,
+        experts_name: &'static str,
+    ) -> Self {
         if stack.has(hints, &format!("{experts_name}.gate_up_proj")) {
             Self { mlp: Mlp { projections: Self::FUSED, ..self.mlp }, router_name, experts_name, ..self }
         } else {
@@ -135,7 +141,7 @@ impl Moe {
 
 /// Reads the head counts and the head's size, from keys that start with `prefix`.
 pub(crate) fn read_attention(
-    config: &Config,
+    config: &ModelConfig,
     prefix: &str,
     hidden: usize,
     defaults: Defaults,
@@ -156,11 +162,11 @@ pub(crate) fn read_attention(
 }
 
 /// For each layer, whether `layer_types` gives it a window. `None` without that key.
-pub(crate) fn read_sliding(config: &Config, layers: usize) -> Result<Option<Vec<bool>>, Error> {
+pub(crate) fn read_sliding(config: &ModelConfig, layers: usize) -> Result<Option<Vec<bool>>, Error> {
     config.layer_kinds("layer_types", layers, ["full_attention", "sliding_attention"])
 }
 
-pub(crate) fn read_activation(config: &Config, key: &str, default: &str) -> Result<Activation, Error> {
+pub(crate) fn read_activation(config: &ModelConfig, key: &str, default: &str) -> Result<Activation, Error> {
     match config.text(key)?.unwrap_or(default) {
         "silu" | "swish" => Ok(Activation::Silu),
         "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" | "gelu_accurate" => {
@@ -171,7 +177,7 @@ pub(crate) fn read_activation(config: &Config, key: &str, default: &str) -> Resu
 }
 
 /// How many of the `count` routed experts a token takes.
-pub(crate) fn read_chosen(config: &Config, default: usize, count: usize) -> Result<usize, Error> {
+pub(crate) fn read_chosen(config: &ModelConfig, default: usize, count: usize) -> Result<usize, Error> {
     let chosen = config.size("num_experts_per_tok", default, most::PICKS)?;
     if chosen > count {
         return Err(config.invalid("num_experts_per_tok", &format!("at most the {count} experts")));

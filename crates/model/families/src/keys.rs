@@ -6,17 +6,17 @@ use serde_json::Value;
 
 /// By their paths, such as `text_config.rope_parameters.factor`.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ReadKeys(HashMap<String, Reading>);
+pub(crate) struct ReadKeys(HashMap<String, KeyReading>);
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Reading {
+pub(crate) enum KeyReading {
     Whole,
     /// An object whose keys are tracked one by one.
     KeyByKey,
 }
 
 impl ReadKeys {
-    pub fn record(&mut self, path: String, reading: Reading) {
+    pub fn record(&mut self, path: String, reading: KeyReading) {
         self.0.insert(path, reading);
     }
 
@@ -27,8 +27,8 @@ impl ReadKeys {
             let path = format!("{prefix}{key}");
             match self.0.get(&path) {
                 None => unread.push((path, value)),
-                Some(Reading::KeyByKey) => unread.extend(self.unread(&format!("{path}."), value)),
-                Some(Reading::Whole) => {}
+                Some(KeyReading::KeyByKey) => unread.extend(self.unread(&format!("{path}."), value)),
+                Some(KeyReading::Whole) => {}
             }
         }
         unread

@@ -15,7 +15,7 @@ use std::collections::HashSet;
 use plimsoll_graph::Graph;
 use serde_json::Value;
 
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::families::FAMILIES;
 use crate::keys::ReadKeys;
 pub use crate::quantization::{Quantization, Scheme, Spelling};
@@ -52,7 +52,7 @@ pub struct TiedHead {
 
 /// What a config does not say. The default is enough to plan.
 #[derive(Clone, Copy)]
-pub struct Hints<'a> {
+pub struct CheckpointHints<'a> {
     /// Whether the checkpoint has a tensor of this name. It picks among spellings, and never changes a size.
     pub has: &'a dyn Fn(&str) -> bool,
     /// The context that is served. It changes sizes only where it is past the model's own.
@@ -69,7 +69,7 @@ pub struct Findings {
     pub zero_points: bool,
 }
 
-impl Default for Hints<'_> {
+impl Default for CheckpointHints<'_> {
     fn default() -> Self {
         Self { has: &|_| false, context: 0, findings: Findings::default() }
     }
@@ -100,12 +100,12 @@ pub enum Error {
 impl Model {
     /// Reads a config as transformers does, with its defaults for missing keys. That is enough to plan.
     pub fn from_config(config: &Value) -> Result<Self, Error> {
-        Self::for_checkpoint(config, Hints::default())
+        Self::for_checkpoint(config, CheckpointHints::default())
     }
 
     /// The same model, ready to load.
-    pub fn for_checkpoint(config: &Value, hints: Hints) -> Result<Self, Error> {
-        let config = Config::new(config);
+    pub fn for_checkpoint(config: &Value, hints: CheckpointHints) -> Result<Self, Error> {
+        let config = ModelConfig::new(config);
         let name = config.text("model_type").ok().flatten().ok_or(Error::NoFamily)?;
         let (_, build) =
             FAMILIES.iter().find(|(family, _)| *family == name).ok_or_else(|| Error::UnknownFamily(name.into()))?;

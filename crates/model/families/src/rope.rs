@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use plimsoll_graph::Rope;
 
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::stack::Defaults;
 use crate::{Error, MAX_CONTEXT};
 
@@ -38,22 +38,22 @@ pub(crate) struct RopeOptions {
 
 /// One kind of layer's settings.
 struct RopeParameters<'a> {
-    config: &'a Config<'a>,
+    config: &'a ModelConfig<'a>,
     /// At least one. The first that has a key decides it.
-    objects: Vec<Config<'a>>,
+    objects: Vec<ModelConfig<'a>>,
     /// Whether they are all layers', which lets the config's own `original_max_position_embeddings` overrule theirs.
     is_flat: bool,
     theta: f64,
 }
 
 /// The object that counts. As in transformers, the older one wins unless it is empty.
-fn flat_object<'a>(config: &Config<'a>) -> Result<Config<'a>, Error> {
+fn flat_object<'a>(config: &ModelConfig<'a>) -> Result<ModelConfig<'a>, Error> {
     let older = config.section("rope_scaling")?;
     if older.is_empty() { config.section("rope_parameters") } else { Ok(older) }
 }
 
 pub(crate) fn read(
-    config: &Config,
+    config: &ModelConfig,
     head_dim: usize,
     defaults: Defaults,
     options: RopeOptions,
@@ -62,8 +62,8 @@ pub(crate) fn read(
 }
 
 pub(crate) fn read_flat(
-    config: &Config,
-    object: Config,
+    config: &ModelConfig,
+    object: ModelConfig,
     head_dim: usize,
     defaults: Defaults,
     options: RopeOptions,
@@ -78,8 +78,8 @@ pub(crate) fn read_flat(
 
 /// For one kind of layer, where each has its own. Without a base in `objects`, the config's `theta_key` gives it.
 pub(crate) fn read_nested(
-    config: &Config,
-    objects: Vec<Config>,
+    config: &ModelConfig,
+    objects: Vec<ModelConfig>,
     theta_key: &str,
     head_dim: usize,
     defaults: Defaults,
@@ -92,7 +92,7 @@ pub(crate) fn read_nested(
 }
 
 /// What DeepSeek multiplies its scores by, to make up for a stretched context.
-pub(crate) fn score_scale(config: &Config) -> Result<f64, Error> {
+pub(crate) fn score_scale(config: &ModelConfig) -> Result<f64, Error> {
     let object = flat_object(config)?;
     let weight = object.number("mscale_all_dim", 0.0)?;
     if weight == 0.0 || object.text(object.spelling(["rope_type", "type"]))?.is_none_or(|it| it == "default") {
@@ -107,7 +107,7 @@ fn mscale(factor: f64, weight: f64) -> f64 {
 
 impl<'a> RopeParameters<'a> {
     /// The object that decides a key.
-    fn of(&self, key: &str) -> &Config<'a> {
+    fn of(&self, key: &str) -> &ModelConfig<'a> {
         self.objects.iter().find(|object| object.sets(key)).unwrap_or(&self.objects[0])
     }
 
@@ -167,7 +167,7 @@ impl<'a> RopeParameters<'a> {
         }
         for (index, object) in self.objects.iter().enumerate() {
             object.accept(INERT);
-            object.accept(self.objects[..index].iter().flat_map(Config::keys));
+            object.accept(self.objects[..index].iter().flat_map(ModelConfig::keys));
             if index > 0 {
                 object.accept(["rope_type"]);
             }

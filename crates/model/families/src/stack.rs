@@ -3,9 +3,9 @@
 use plimsoll_graph::{Factor, Linear, Op, ProgramKind, Rope, TensorId};
 
 use crate::blocks::Builder;
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::rope::ContextLimits;
-use crate::{Error, Hints, Model, TiedHead};
+use crate::{CheckpointHints, Error, Model, TiedHead};
 
 /// A family's values in transformers, for keys that a config leaves out.
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ pub(crate) struct Names {
 }
 
 /// The two blocks of a family's layers. Each takes the normalised hidden state, and gives what is added to it.
-pub(crate) trait Blocks {
+pub(crate) trait LayerBlocks {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId;
 
     fn mlp(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId;
@@ -99,7 +99,7 @@ impl Layer<'_> {
 }
 
 impl Stack {
-    pub fn read(config: &Config, defaults: Defaults, tied: bool) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, defaults: Defaults, tied: bool) -> Result<Self, Error> {
         config.require("is_causal", true, "only models that generate text are served")?;
         let vocab = config.size("vocab_size", defaults.vocab, most::VOCAB)?;
         Ok(Self {
@@ -123,11 +123,11 @@ impl Stack {
     }
 
     /// Whether any of the checkpoint's layers has this tensor.
-    pub fn has(&self, hints: Hints, part: &str) -> bool {
+    pub fn has(&self, hints: CheckpointHints, part: &str) -> bool {
         (0..self.layers).any(|layer| (hints.has)(&self.name(layer, part)))
     }
 
-    pub fn build(&self, mut blocks: impl Blocks, context: ContextLimits, hints: Hints) -> Model {
+    pub fn build(&self, mut blocks: impl LayerBlocks, context: ContextLimits, hints: CheckpointHints) -> Model {
         let Names { body, head, embedding, attention_norm, mlp_norm } = self.names;
         let (embedding, head) = (format!("{body}.{embedding}.weight"), format!("{head}.weight"));
         let tied = self.tied && !hints.findings.own_head;

@@ -1,6 +1,6 @@
 //! Configs as transformers reads them: spellings that mean the same, and keys that must not be skipped.
 
-use plimsoll_families::{Hints, Model};
+use plimsoll_families::{CheckpointHints, Model};
 use plimsoll_graph::{Graph, Op, Rope};
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ fn config(family: &str, mut keys: Value) -> Value {
 }
 
 fn model(family: &str, keys: Value, context: usize) -> Model {
-    Model::for_checkpoint(&config(family, keys), Hints { context, ..Hints::default() }).unwrap()
+    Model::for_checkpoint(&config(family, keys), CheckpointHints { context, ..CheckpointHints::default() }).unwrap()
 }
 
 fn graph(family: &str, keys: Value) -> Graph {

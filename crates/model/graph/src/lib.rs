@@ -25,7 +25,7 @@ pub use fuse::Fusions;
 pub use op::{Activation, Conv, Experts, Grouped, Linear, Norm, Op, Rope, Route, Scoring};
 pub use packed::{Code, Packed, PackedValues};
 pub use precision::{CacheType, Precision, WeightType};
-pub use program::{Program, ProgramKind, State, StateId};
+pub use program::{Program, ProgramKind, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
 pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
 
@@ -36,7 +36,7 @@ pub struct Graph {
     /// Those of all the programs, in the order in which they run.
     pub nodes: Vec<Node>,
     pub weights: Vec<Weight>,
-    pub states: Vec<State>,
+    pub states: Vec<SequenceState>,
     /// Real tokens, over all ranks.
     pub vocab: usize,
     pub ranks: usize,

@@ -22,7 +22,7 @@ pub enum ProgramKind {
 
 /// What a sequence keeps between steps: a layer's keys and values, a convolution's inputs, or a delta rule's matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State {
+pub struct SequenceState {
     /// The only node that writes it, which also gives it its name and its shape.
     pub writer: usize,
 }
@@ -68,12 +68,12 @@ impl Graph {
     pub(crate) fn state_for(&mut self, op: &Op) -> Option<StateId> {
         match *op {
             Op::Attention(Attention { source: KvSource::Earlier, window, .. }) => {
-                let fits =
-                    |state: &State| matches!(self.nodes[state.writer].op, Op::Attention(it) if it.window == window);
-                Some(StateId(self.states.iter().rposition(fits).expect("an earlier layer has the same window")))
+                let mut writers = self.states.iter().map(|state| &self.nodes[state.writer].op);
+                let latest = writers.rposition(|op| matches!(op, Op::Attention(it) if it.window == window));
+                Some(StateId(latest.expect("an earlier layer has the same window")))
             }
             Op::Attention(_) | Op::Conv(_) | Op::Delta(_) => {
-                self.states.push(State { writer: self.nodes.len() });
+                self.states.push(SequenceState { writer: self.nodes.len() });
                 Some(StateId(self.states.len() - 1))
             }
             _ => None,

@@ -5,7 +5,7 @@ use crate::{Attention, Conv, Delta, Graph, Node, Op, Span, TensorId};
 
 /// What the ranks' copies of a tensor are to one another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Spread {
+enum Distribution {
     Replicated,
     /// Each has its own columns.
     Columns,
@@ -19,7 +19,7 @@ enum Spread {
 #[derive(Clone, Copy)]
 struct Local {
     id: TensorId,
-    spread: Spread,
+    spread: Distribution,
 }
 
 impl Graph {
@@ -34,7 +34,7 @@ impl Graph {
         for program in &self.programs {
             // Before the program begins, so that these collectives run once and not for each tile.
             for port in self.ports(program) {
-                pass.convert(port, Spread::Replicated);
+                pass.convert(port, Distribution::Replicated);
             }
             pass.graph.begin(program.kind);
             for node in &self.nodes[program.nodes.clone()] {
@@ -67,11 +67,11 @@ impl Pass {
     }
 
     /// How an operator needs its inputs spread, and how its output then is.
-    fn rule(&self, node: &Node) -> (Vec<Spread>, Spread) {
-        use Spread::{Columns, Partial, Replicated, Scattered};
-        let spreads: Vec<Spread> = node.inputs.iter().map(|input| self.locals[input.0].spread).collect();
+    fn rule(&self, node: &Node) -> (Vec<Distribution>, Distribution) {
+        use Distribution::{Columns, Partial, Replicated, Scattered};
+        let spreads: Vec<Distribution> = node.inputs.iter().map(|input| self.locals[input.0].spread).collect();
         let spread = |input: usize| spreads[input];
-        let alike = |spread: Spread| (vec![spread; node.inputs.len()], spread);
+        let alike = |spread: Distribution| (vec![spread; node.inputs.len()], spread);
         match &node.op {
             Op::Embed { table } if self.graph[*table].splits_rows() => alike(Partial),
             Op::Linear(linear) if self.graph[linear.weight].splits_columns() => (vec![Columns], Partial),
@@ -97,17 +97,19 @@ impl Pass {
         }
     }
 
-    fn convert(&mut self, whole: TensorId, need: Spread) -> TensorId {
+    fn convert(&mut self, whole: TensorId, need: Distribution) -> TensorId {
         let Local { id, spread } = self.locals[whole.0];
         let name = &self.graph[id].name;
         let (name, op) = match (spread, need) {
             _ if spread == need => return id,
-            (Spread::Partial, Spread::Replicated) => (format!("{name}.all_reduce"), Op::AllReduce),
-            (Spread::Partial, Spread::Scattered(width)) => {
+            (Distribution::Partial, Distribution::Replicated) => (format!("{name}.all_reduce"), Op::AllReduce),
+            (Distribution::Partial, Distribution::Scattered(width)) => {
                 let piece = Span::even(width).share(0, self.graph.ranks).padded;
                 (format!("{name}.reduce_scatter"), Op::ReduceScatter { piece })
             }
-            (Spread::Scattered(width), Spread::Replicated) => (format!("{name}.all_gather"), Op::AllGather { width }),
+            (Distribution::Scattered(width), Distribution::Replicated) => {
+                (format!("{name}.all_gather"), Op::AllGather { width })
+            }
             _ => panic!("{name} is spread as {spread:?}, but is needed as {need:?}"),
         };
         let id = self.graph.push(name, op, &[id]);

@@ -42,11 +42,11 @@ pub(crate) struct BitGrid {
     /// The tensor, as lines of bytes.
     pub lines: usize,
     pub line_bytes: usize,
-    pub order: Order,
+    pub order: PackingOrder,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Order {
+pub(crate) enum PackingOrder {
     /// A line for each row.
     Rows,
     /// A word has the numbers of neighbouring rows, and a line has a word for each column.
@@ -93,13 +93,13 @@ impl BitGrid {
     }
 
     fn is_transposed(&self) -> bool {
-        !matches!(self.order, Order::Rows | Order::RowWords)
+        !matches!(self.order, PackingOrder::Rows | PackingOrder::RowWords)
     }
 
     /// For an index that runs across lines: its line, and its bit in a word.
     fn line(&self, index: usize) -> (usize, usize) {
         match self.order {
-            Order::RowWords | Order::ColumnWords => (index * self.bits / 32, index * self.bits % 32),
+            PackingOrder::RowWords | PackingOrder::ColumnWords => (index * self.bits / 32, index * self.bits % 32),
             _ => (index, 0),
         }
     }
@@ -107,9 +107,9 @@ impl BitGrid {
     /// For an index that runs along a line.
     fn bit(&self, index: usize) -> usize {
         match self.order {
-            Order::RowWords | Order::ColumnWords => index * 32,
-            Order::Awq => index / 8 * 32 + AWQ_PLACES[index % 8] * 4,
-            Order::Rows | Order::Columns => index * self.bits,
+            PackingOrder::RowWords | PackingOrder::ColumnWords => index * 32,
+            PackingOrder::Awq => index / 8 * 32 + AWQ_PLACES[index % 8] * 4,
+            PackingOrder::Rows | PackingOrder::Columns => index * self.bits,
         }
     }
 

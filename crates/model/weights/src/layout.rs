@@ -4,14 +4,14 @@ use plimsoll_families::{Scheme, Spelling};
 use plimsoll_graph::Code;
 use plimsoll_hub::{Error, Weights};
 
-use crate::grid::{BitGrid, Order};
+use crate::grid::{BitGrid, PackingOrder};
 use crate::matrix::{Float, FloatGrid, IntegerGrid, QuantisedMatrix};
 
 const WIDE_FLOATS: [&str; 3] = ["F32", "F16", "BF16"];
 const POWERS: [&str; 2] = ["U8", "F8_E8M0"];
 
 /// One matrix of the model, or a stack of experts.
-struct Finder<'a> {
+struct TensorFinder<'a> {
     weights: &'a Weights,
     name: &'a str,
     scheme: Scheme,
@@ -33,7 +33,7 @@ pub(crate) fn has_codes(weights: &Weights, name: &str) -> bool {
 pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Scheme) -> Result<QuantisedMatrix, Error> {
     let (experts, &[rows, columns]) = shape.split_last_chunk().expect("it is a matrix");
     let (blocks, groups) = (scheme.rows.map_or(1, |height| rows.div_ceil(height)), scheme.packed().groups(columns));
-    let finder = Finder { weights, name, scheme, experts, rows, columns, blocks, groups };
+    let finder = TensorFinder { weights, name, scheme, experts, rows, columns, blocks, groups };
     match scheme.spelling {
         Spelling::Awq | Spelling::Gptq { .. } if !experts.is_empty() => Err(Error::BadInput(format!(
             "tensor {name:?} stacks its experts, which AWQ and GPTQ cannot; use a checkpoint with tensors for each"
@@ -48,19 +48,19 @@ fn sibling(name: &str, last: &str) -> String {
     format!("{}.{last}", name.trim_end_matches(".weight"))
 }
 
-impl Finder<'_> {
+impl TensorFinder<'_> {
     /// AWQ and GPTQ.
     fn transposed(&self) -> Result<QuantisedMatrix, Error> {
         let (rows, columns, bits) = (self.rows, self.columns, self.scheme.bits);
         let (codes_shape, orders, offset) = match self.scheme.spelling {
             Spelling::Gptq { zero_offset } => {
-                ([self.words(columns), rows], [Order::ColumnWords, Order::Columns], zero_offset)
+                ([self.words(columns), rows], [PackingOrder::ColumnWords, PackingOrder::Columns], zero_offset)
             }
-            _ => ([columns, self.words(rows)], [Order::Awq; 2], 0),
+            _ => ([columns, self.words(rows)], [PackingOrder::Awq; 2], 0),
         };
         let [codes, zeros, scales, order] = ["qweight", "qzeros", "scales", "g_idx"].map(|it| sibling(self.name, it));
         let codes = IntegerGrid { grid: self.grid(codes, &["I32"], codes_shape, bits, orders[0])?, offset: 0 };
-        let scales = self.floats(scales, &WIDE_FLOATS, [self.groups, rows], Order::Columns)?;
+        let scales = self.floats(scales, &WIDE_FLOATS, [self.groups, rows], PackingOrder::Columns)?;
         let mut matrix = self.matrix(codes, scales);
         let grid = self.grid(zeros, &["I32"], [self.groups, self.words(rows)], bits, orders[1])?;
         // A symmetric checkpoint's are all the middle code, though not all tools agree on how to write that.
@@ -94,11 +94,16 @@ impl Finder<'_> {
     fn blocks(&self) -> Result<QuantisedMatrix, Error> {
         let [codes, scales] = ["_blocks", "_scales"].map(|ending| format!("{}{ending}", self.name));
         self.weights.check_stored(&codes, &["U8"], &[self.experts, &[self.rows, self.groups, 16]].concat())?;
-        let grid =
-            BitGrid { tensor: codes, bits: 4, lines: self.rows, line_bytes: self.groups * 16, order: Order::Rows };
+        let grid = BitGrid {
+            tensor: codes,
+            bits: 4,
+            lines: self.rows,
+            line_bytes: self.groups * 16,
+            order: PackingOrder::Rows,
+        };
         Ok(self.matrix(
             IntegerGrid { grid, offset: 0 },
-            self.floats(scales, &POWERS, [self.rows, self.groups], Order::Rows)?,
+            self.floats(scales, &POWERS, [self.rows, self.groups], PackingOrder::Rows)?,
         ))
     }
 
@@ -107,14 +112,14 @@ impl Finder<'_> {
         let (code, codes) = (self.scheme.packed().code, self.named(&["", "_packed"]));
         let floats = |types, width| {
             Ok(IntegerGrid {
-                grid: self.grid(codes.clone(), types, [self.rows, width], code.bits(), Order::Rows)?,
+                grid: self.grid(codes.clone(), types, [self.rows, width], code.bits(), PackingOrder::Rows)?,
                 offset: 0,
             })
         };
         let codes = match code {
             Code::Fp8 => floats(&["F8_E4M3"], self.columns),
             Code::Fp4 => floats(&["U8"], self.columns.div_ceil(2)),
-            _ => self.integers(codes.clone(), [self.rows, self.columns], Order::Rows),
+            _ => self.integers(codes.clone(), [self.rows, self.columns], PackingOrder::Rows),
         }?;
         let is_nvfp4 = code == Code::Fp4 && self.scheme.group == Some(16);
         let types: &[&str] = match code {
@@ -124,15 +129,15 @@ impl Finder<'_> {
             _ => &WIDE_FLOATS,
         };
         let (scales, shape) = (self.named(&["_scale", "_scale_inv", ".scale"]), [self.blocks, self.groups]);
-        let mut matrix = self.matrix(codes, self.floats(scales, types, shape, Order::Rows)?);
+        let mut matrix = self.matrix(codes, self.floats(scales, types, shape, PackingOrder::Rows)?);
         if is_nvfp4 {
             let global = self.named(&["_scale_2", "_global_scale", ".scale2"]);
             let divides = global.ends_with("_global_scale");
-            matrix.global = Some((self.floats(global, &WIDE_FLOATS, [1, 1], Order::Rows)?, divides));
+            matrix.global = Some((self.floats(global, &WIDE_FLOATS, [1, 1], PackingOrder::Rows)?, divides));
         }
         let zeros = self.named(&["_zero_point"]);
         if self.scheme.zeros {
-            matrix.zeros = Some(self.integers(zeros, shape, Order::RowWords)?);
+            matrix.zeros = Some(self.integers(zeros, shape, PackingOrder::RowWords)?);
         } else if self.is_all_zeros(&zeros, shape) {
             matrix.others.push(zeros);
         }
@@ -150,19 +155,31 @@ impl Finder<'_> {
     }
 
     /// compressed-tensors has signed bytes, or codes in words.
-    fn integers(&self, tensor: String, [rows, columns]: [usize; 2], in_words: Order) -> Result<IntegerGrid, Error> {
+    fn integers(
+        &self,
+        tensor: String,
+        [rows, columns]: [usize; 2],
+        in_words: PackingOrder,
+    ) -> Result<IntegerGrid, Error> {
         if self.weights.type_name(&tensor) == Some("I8") {
-            let grid = self.grid(tensor, &["I8"], [rows, columns], 8, Order::Rows)?;
+            let grid = self.grid(tensor, &["I8"], [rows, columns], 8, PackingOrder::Rows)?;
             return Ok(IntegerGrid { grid, offset: self.scheme.packed().code.middle() });
         }
-        let shape = if in_words == Order::Rows { [rows, self.words(columns)] } else { [self.words(rows), columns] };
+        let shape =
+            if in_words == PackingOrder::Rows { [rows, self.words(columns)] } else { [self.words(rows), columns] };
         // One expert's rows must not share a word with the next one's.
-        let fills_words = in_words == Order::Rows || self.experts.is_empty() || rows.is_multiple_of(8);
+        let fills_words = in_words == PackingOrder::Rows || self.experts.is_empty() || rows.is_multiple_of(8);
         let types: &[&str] = if fills_words { &["I32", "I8"] } else { &["I8"] };
         Ok(IntegerGrid { grid: self.grid(tensor, types, shape, self.scheme.bits, in_words)?, offset: 0 })
     }
 
-    fn floats(&self, tensor: String, types: &[&str], shape: [usize; 2], order: Order) -> Result<FloatGrid, Error> {
+    fn floats(
+        &self,
+        tensor: String,
+        types: &[&str],
+        shape: [usize; 2],
+        order: PackingOrder,
+    ) -> Result<FloatGrid, Error> {
         let (kind, bits) = match self.weights.type_name(&tensor) {
             Some("F32") => (Float::F32, 32),
             Some("F16") => (Float::F16, 16),
@@ -180,7 +197,7 @@ impl Finder<'_> {
         types: &[&str],
         shape: [usize; 2],
         bits: usize,
-        order: Order,
+        order: PackingOrder,
     ) -> Result<BitGrid, Error> {
         let element_bytes = self.weights.check_stored(&tensor, types, &[self.experts, &shape].concat())?;
         Ok(BitGrid { tensor, bits, lines: shape[0], line_bytes: shape[1] * element_bytes, order })

@@ -18,14 +18,14 @@ pub struct Activations {
     /// For each node. An output that is written in place has the region of the input that it takes over.
     pub outputs: Vec<Region>,
     pub scratch: Vec<Region>,
-    pub buffers: Vec<Buffer>,
+    pub buffers: Vec<LiveBuffer>,
     pub(crate) decisions: Vec<Decision>,
     pub(crate) pairs: Vec<Option<AddWithNorm>>,
 }
 
 /// Memory that is in use from one node to another, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Buffer {
+pub struct LiveBuffer {
     pub bytes: u64,
     pub first: usize,
     pub last: usize,
@@ -55,11 +55,16 @@ impl Activations {
         let decisions: Vec<_> =
             (0..graph.nodes.len()).map(|node| decide(graph, node, &last_readers, in_place)).collect();
         let mut reused_bytes = graph.fused.iter().map(|tensor| limits.tensor_bytes(tensor, sizing)).sum();
-        let mut buffers: Vec<Buffer> = Vec::new();
+        let mut buffers: Vec<LiveBuffer> = Vec::new();
         let (mut outputs, mut scratch) = (Vec::<usize>::new(), Vec::new());
         for (index, node) in graph.nodes.iter().enumerate() {
             let mut open = |bytes: u64, scratch: bool| {
-                buffers.push(Buffer { bytes: bytes.next_multiple_of(ALIGNMENT), first: index, last: index, scratch });
+                buffers.push(LiveBuffer {
+                    bytes: bytes.next_multiple_of(ALIGNMENT),
+                    first: index,
+                    last: index,
+                    scratch,
+                });
                 buffers.len() - 1
             };
             let bytes = limits.tensor_bytes(&node.output, sizing);

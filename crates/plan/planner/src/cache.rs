@@ -4,7 +4,7 @@
 //! pool is stored plane by plane, so what one head reads of neighbouring blocks lies side by side.
 //! Each kind of layer fills as many blocks as it needs, and each of those is a group with its own block table.
 
-use plimsoll_graph::{Attention, Graph, Node, Op, State};
+use plimsoll_graph::{Attention, Graph, Node, Op, SequenceState};
 use plimsoll_scheduler::GroupKind;
 
 use crate::{Sizing, Strips};
@@ -41,7 +41,7 @@ impl CacheLayout {
         };
         let plane_bytes = graph.nodes.iter().map(head_block).fold(LEAST_PLANE_BYTES, u64::max);
         let per_plane = |node: &Node| plane_bytes.checked_div(head_block(node)).unwrap_or(1) as usize;
-        let need = |state: &State| {
+        let need = |state: &SequenceState| {
             let node = &graph.nodes[state.writer];
             match node.op {
                 Op::Attention(Attention { heads, window, .. }) => {

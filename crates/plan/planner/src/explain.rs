@@ -13,14 +13,14 @@ use crate::{RankPlan, Sizing};
 pub struct Explanation {
     /// The operator at which the most bytes are alive, and those buffers.
     pub peak_at: String,
-    pub alive_at_peak: Vec<Entry>,
-    pub reused: Vec<Entry>,
+    pub alive_at_peak: Vec<ExplainedBuffer>,
+    pub reused: Vec<ExplainedBuffer>,
     /// Outputs that have an input of their own shape, and still need a buffer.
-    pub refused: Vec<Entry>,
+    pub refused: Vec<ExplainedBuffer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Entry {
+pub struct ExplainedBuffer {
     pub name: String,
     /// Of one.
     pub bytes: u64,
@@ -42,16 +42,16 @@ impl RankPlan {
                 true => (format!("{} (scratch)", name(buffer.first)), "needed only while it runs".into()),
                 false => (name(buffer.first).into(), format!("its buffer is in use until {}", name(buffer.last))),
             };
-            Entry { name, bytes: buffer.bytes, count: 1, why }
+            ExplainedBuffer { name, bytes: buffer.bytes, count: 1, why }
         });
 
-        let entry = |tensor: &Tensor, why: String| Entry {
+        let entry = |tensor: &Tensor, why: String| ExplainedBuffer {
             name: any_layer(&tensor.name),
             bytes: self.limits.tensor_bytes(tensor, sizing),
             count: 1,
             why: any_layer(&why),
         };
-        let mut reused: Vec<Entry> = self
+        let mut reused: Vec<ExplainedBuffer> = self
             .graph
             .fused
             .iter()
@@ -82,8 +82,8 @@ fn any_layer(text: &str) -> String {
     text.split('.').map(|part| if is_number(part) { "*" } else { part }).collect::<Vec<_>>().join(".")
 }
 
-fn merged(entries: Vec<Entry>) -> Vec<Entry> {
-    let mut merged: Vec<Entry> = Vec::new();
+fn merged(entries: Vec<ExplainedBuffer>) -> Vec<ExplainedBuffer> {
+    let mut merged: Vec<ExplainedBuffer> = Vec::new();
     for entry in entries {
         match merged
             .iter_mut()

@@ -19,12 +19,12 @@ mod reverse;
 mod size;
 mod strips;
 
-pub use activations::{Activations, Buffer};
+pub use activations::{Activations, LiveBuffer};
 pub use arena::{AllocationError, Arena, Arenas, Pages};
 pub use budget::{Budget, CardBudget, Case, Memory, UNIFIED_RESERVE_BYTES};
 pub use cache::{CacheLayout, Plane};
 pub use calls::{AddWithNorm, KernelCall};
-pub use explain::{Entry, Explanation};
+pub use explain::{ExplainedBuffer, Explanation};
 pub use fit::{Fitted, Problem, Settings};
 pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 pub use plan::{ALIGNMENT, RankPlan, Region, Sizing, StepLimits};

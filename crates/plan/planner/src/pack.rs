@@ -2,16 +2,16 @@
 
 use std::cmp::Reverse;
 
-use crate::{Buffer, Region};
+use crate::{LiveBuffer, Region};
 
 /// Largest first, each at the lowest offset that is free throughout its life.
-pub(crate) fn pack(buffers: &[Buffer]) -> Vec<Region> {
+pub(crate) fn pack(buffers: &[LiveBuffer]) -> Vec<Region> {
     let mut order: Vec<usize> = (0..buffers.len()).filter(|&id| buffers[id].bytes > 0).collect();
     order.sort_by_key(|&id| Reverse(buffers[id].bytes));
     let mut regions = vec![Region::default(); buffers.len()];
     let mut taken_at: Vec<Vec<Region>> = vec![Vec::new(); node_count(buffers)];
     for id in order {
-        let Buffer { bytes, first, last, .. } = buffers[id];
+        let LiveBuffer { bytes, first, last, .. } = buffers[id];
         let mut taken = taken_at[first..=last].concat();
         taken.sort_unstable_by_key(|region| region.offset);
         let mut offset = 0;
@@ -28,7 +28,7 @@ pub(crate) fn pack(buffers: &[Buffer]) -> Vec<Region> {
 }
 
 /// The most bytes that are alive at any node, and the first such node.
-pub(crate) fn peak(buffers: &[Buffer]) -> (u64, usize) {
+pub(crate) fn peak(buffers: &[LiveBuffer]) -> (u64, usize) {
     let mut alive = vec![0; node_count(buffers)];
     for buffer in buffers {
         alive[buffer.first..=buffer.last].iter_mut().for_each(|bytes| *bytes += buffer.bytes);
@@ -36,7 +36,7 @@ pub(crate) fn peak(buffers: &[Buffer]) -> (u64, usize) {
     alive.into_iter().zip(0..).min_by_key(|&(bytes, _)| Reverse(bytes)).unwrap_or((0, 0))
 }
 
-fn node_count(buffers: &[Buffer]) -> usize {
+fn node_count(buffers: &[LiveBuffer]) -> usize {
     buffers.iter().map(|buffer| buffer.last + 1).max().unwrap_or(0)
 }
 
@@ -50,9 +50,9 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let random = |_| {
                 let first = rng.usize(0..30);
-                Buffer { bytes: 64 * rng.u64(0..20), first, last: first + rng.usize(0..8), scratch: false }
+                LiveBuffer { bytes: 64 * rng.u64(0..20), first, last: first + rng.usize(0..8), scratch: false }
             };
-            let buffers: Vec<Buffer> = (0..40).map(random).collect();
+            let buffers: Vec<LiveBuffer> = (0..40).map(random).collect();
             let regions = pack(&buffers);
             for (i, j) in (0..40).flat_map(|i| (0..i).map(move |j| (i, j))) {
                 let together = buffers[i].first <= buffers[j].last && buffers[j].first <= buffers[i].last;
@@ -65,10 +65,10 @@ mod tests {
 
     #[test]
     fn a_chain_needs_only_its_largest_pair() {
-        let chain: Vec<Buffer> = [64, 256, 128, 64]
+        let chain: Vec<LiveBuffer> = [64, 256, 128, 64]
             .iter()
             .enumerate()
-            .map(|(first, &bytes)| Buffer { bytes, first, last: first + 1, scratch: false })
+            .map(|(first, &bytes)| LiveBuffer { bytes, first, last: first + 1, scratch: false })
             .collect();
         assert_eq!(peak(&chain), (384, 2));
         assert_eq!(pack(&chain).iter().map(|region| region.end()).max(), Some(384));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use plimsoll_conformance::RandomWeights;
-use plimsoll_families::{Hints, Model};
+use plimsoll_families::{CheckpointHints, Model};
 use plimsoll_graph::{Graph, Values};
 use plimsoll_hub::Dtype;
 use plimsoll_weights::Tensors;
@@ -31,12 +31,13 @@ impl Checkpoint {
         target.model.check_ranks(target.ranks)?;
         if is_random {
             tracing::warn!("the weights are random, so the answers will be nonsense");
-            let model = Model::for_checkpoint(&target.config, Hints { context, ..Hints::default() })?;
+            let model =
+                Model::for_checkpoint(&target.config, CheckpointHints { context, ..CheckpointHints::default() })?;
             return Ok(Self::random(model.graph.with_precision(precision)));
         }
         let weights = target.source.weights()?;
         let findings = target.findings.expect("a checkpoint is inspected before it is loaded");
-        let hints = Hints { has: &|name| plimsoll_weights::has(&weights, name), context, findings };
+        let hints = CheckpointHints { has: &|name| plimsoll_weights::has(&weights, name), context, findings };
         let mut model = Model::for_checkpoint(&target.config, hints)?;
         // The config's lists of modules may treat another spelling of a name differently, but the plan holds.
         for (weight, planned) in model.graph.weights.iter_mut().zip(&target.model.graph.weights) {

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use plimsoll_cpu::CpuSizing;
-use plimsoll_families::{Findings, Hints, Model};
+use plimsoll_families::{CheckpointHints, Findings, Model};
 use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
 use plimsoll_planner::{Budget, Known, Line, LineName, MIB};
@@ -78,7 +78,8 @@ impl Target {
         let mut findings = Findings::default();
         if self.model.tied_head.is_some() || self.model.quantization.is_some() {
             let weights = self.source.weights()?;
-            let hints = Hints { has: &|name| plimsoll_weights::has(&weights, name), ..Hints::default() };
+            let hints =
+                CheckpointHints { has: &|name| plimsoll_weights::has(&weights, name), ..CheckpointHints::default() };
             findings = plimsoll_weights::findings(&weights, &Model::for_checkpoint(&self.config, hints)?)?;
         }
         self.findings = Some(findings);
@@ -91,7 +92,8 @@ impl Target {
 
     fn rebuild(&mut self) -> Result<(), Failure> {
         let (context, findings) = (self.options.settings.max_model_len.unwrap_or(0), self.findings.unwrap_or_default());
-        self.model = Model::for_checkpoint(&self.config, Hints { context, findings, ..Hints::default() })?;
+        self.model =
+            Model::for_checkpoint(&self.config, CheckpointHints { context, findings, ..CheckpointHints::default() })?;
         Ok(())
     }
 

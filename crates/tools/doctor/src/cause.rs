@@ -4,7 +4,7 @@ use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Cause {
+pub enum DiagnosedCause {
     WeightsDoNotFit,
     UnevenRankMemory,
     OomWithMemoryFree,
@@ -31,7 +31,7 @@ pub enum Cause {
     Unknown,
 }
 
-impl Cause {
+impl DiagnosedCause {
     /// As in the JSON.
     pub fn label(self) -> String {
         serde_json::json!(self).as_str().unwrap_or_default().into()

@@ -3,13 +3,13 @@
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 use plimsoll_planner::GIB;
-use plimsoll_vllm_forecast::{Command, Forecast, Phase, Setup, Version};
+use plimsoll_vllm_forecast::{Forecast, StartupPhase, Version, VllmCommand, VllmSetup};
 use serde_json::Value;
 
-use crate::cause::Cause;
+use crate::cause::DiagnosedCause;
 use crate::diagnosis::{Diagnosis, FLAG_FIGURES};
 use crate::figures::Figure::*;
-use crate::fixes::Fix;
+use crate::fixes::Remedy;
 use crate::input::printable;
 use crate::ledger::bytes;
 
@@ -24,7 +24,7 @@ const TOLERANCE_SHARE: f64 = 0.05;
 
 /// What the user knows beside the log.
 #[derive(Clone, Debug, Default)]
-pub struct Hints {
+pub struct UserHints {
     pub gpu: Option<String>,
     pub gpu_memory_bytes: Option<u64>,
     pub vllm_version: Option<Version>,
@@ -34,9 +34,10 @@ impl Diagnosis {
     /// Marks the fixes that the forecast bears out, and adds its own, or else notes why it cannot.
     ///
     /// `config` gives the model's `config.json`, or why not. It is called only if nothing else is lacking.
-    pub fn check(&mut self, hints: &Hints, config: impl FnOnce() -> Result<Value, String>) {
+    pub fn check(&mut self, hints: &UserHints, config: impl FnOnce() -> Result<Value, String>) {
         if self.forecast_causes().is_empty() {
-            let is_under_load = matches!(self.cause, Cause::RuntimeActivationOom | Cause::RuntimeLogprobsOom);
+            let is_under_load =
+                matches!(self.cause, DiagnosedCause::RuntimeActivationOom | DiagnosedCause::RuntimeLogprobsOom);
             let note =
                 "No fix is checked: the forecast is of the start, and a start that fits can still crash under load.";
             return self.notes.extend(is_under_load.then(|| note.into()));
@@ -48,34 +49,44 @@ impl Diagnosis {
     }
 
     /// What the forecast may call this failure.
-    fn forecast_causes(&self) -> &'static [plimsoll_vllm_forecast::Cause] {
-        use plimsoll_vllm_forecast::Cause as Its;
+    fn forecast_causes(&self) -> &'static [plimsoll_vllm_forecast::ForecastCause] {
+        use plimsoll_vllm_forecast::ForecastCause as Its;
         match self.cause {
-            Cause::GpuOccupied | Cause::UtilizationAboveFree => &[Its::GpuOccupied, Its::UtilizationAboveFree],
-            Cause::WeightsDoNotFit | Cause::UnevenRankMemory => &[Its::WeightsDoNotFit],
-            Cause::CompileAutotuneOom => &[Its::CompileAutotuneOom],
+            DiagnosedCause::GpuOccupied | DiagnosedCause::UtilizationAboveFree => {
+                &[Its::GpuOccupied, Its::UtilizationAboveFree]
+            }
+            DiagnosedCause::WeightsDoNotFit | DiagnosedCause::UnevenRankMemory => &[Its::WeightsDoNotFit],
+            DiagnosedCause::CompileAutotuneOom => &[Its::CompileAutotuneOom],
             // A cut traceback does not show that the profile run was compiling.
-            Cause::ProfileRunOom => &[Its::ProfileRunOom, Its::CompileAutotuneOom],
-            Cause::SamplerWarmupOom | Cause::MoeWorkspaceOom if !self.has_cache => &[Its::ProfileRunOom],
-            Cause::NoMemoryForCache | Cause::MaxLenExceedsKv => &[Its::NoMemoryForCache, Its::MaxLenExceedsKv],
-            Cause::KvAllocationOom => &[Its::KvAllocationOom],
-            Cause::SeqsExceedMambaBlocks => &[Its::SeqsExceedMambaBlocks],
-            Cause::GraphCaptureOom => &[Its::GraphCaptureOom],
-            Cause::SamplerWarmupOom => &[Its::SamplerWarmupOom],
+            DiagnosedCause::ProfileRunOom => &[Its::ProfileRunOom, Its::CompileAutotuneOom],
+            DiagnosedCause::SamplerWarmupOom | DiagnosedCause::MoeWorkspaceOom if !self.has_cache => {
+                &[Its::ProfileRunOom]
+            }
+            DiagnosedCause::NoMemoryForCache | DiagnosedCause::MaxLenExceedsKv => {
+                &[Its::NoMemoryForCache, Its::MaxLenExceedsKv]
+            }
+            DiagnosedCause::KvAllocationOom => &[Its::KvAllocationOom],
+            DiagnosedCause::SeqsExceedMambaBlocks => &[Its::SeqsExceedMambaBlocks],
+            DiagnosedCause::GraphCaptureOom => &[Its::GraphCaptureOom],
+            DiagnosedCause::SamplerWarmupOom => &[Its::SamplerWarmupOom],
             _ => &[],
         }
     }
 
-    fn checked_fixes(&self, hints: &Hints, config: impl FnOnce() -> Result<Value, String>) -> Result<Vec<Fix>, String> {
+    fn checked_fixes(
+        &self,
+        hints: &UserHints,
+        config: impl FnOnce() -> Result<Value, String>,
+    ) -> Result<Vec<Remedy>, String> {
         if let Some(flag) = self.settings.opaque().next() {
             return Err(format!("the run had --{flag}, whose memory cannot be worked out from the log"));
         }
         let (card, command) = (self.card(hints)?, self.command()?);
         let model = Footprint::from_config(&config()?).map_err(|error| error.to_string())?;
-        let starts = self.matching_starts(Setup::new(&model, command, card), hints)?;
-        let works = |fix: &Fix| starts.iter().all(|start| fits(start, &fix.flags));
+        let starts = self.matching_starts(VllmSetup::new(&model, command, card), hints)?;
+        let works = |fix: &Remedy| starts.iter().all(|start| fits(start, &fix.flags));
         let planned = starts.iter().filter_map(|start| start.plan().ok()).map(|forecast| {
-            let fixes = forecast.ledger.fixes.into_iter().map(|fix| Fix::new(fix.flags, &fix.why));
+            let fixes = forecast.ledger.fixes.into_iter().map(|fix| Remedy::new(fix.flags, &fix.why));
             fixes.filter(works).collect::<Vec<_>>()
         });
         let planned = planned.rev().max_by_key(Vec::len).unwrap_or_default();
@@ -85,16 +96,16 @@ impl Diagnosis {
             return Err("the forecast fails as the log does, and finds no flags that cure it".into());
         }
         let advice = self.fixes.iter().filter(|fix| fix.flags.is_empty()).cloned();
-        let checked = fixes.into_iter().map(|fix| Fix { checked: true, ..fix });
+        let checked = fixes.into_iter().map(|fix| Remedy { checked: true, ..fix });
         // No flag is as harmless as freeing the card.
-        Ok(if self.cause == Cause::GpuOccupied {
+        Ok(if self.cause == DiagnosedCause::GpuOccupied {
             advice.chain(checked).collect()
         } else {
             checked.chain(advice).collect()
         })
     }
 
-    fn card(&self, hints: &Hints) -> Result<Card, String> {
+    fn card(&self, hints: &UserHints) -> Result<Card, String> {
         let logged = self.figures.get(TotalGib).filter(|&gib| gib >= 1.0).map(bytes);
         match (hints.gpu.as_deref(), hints.gpu_memory_bytes.or(logged)) {
             (name, Some(total)) => Ok(Card::with_total(name, total)),
@@ -103,7 +114,7 @@ impl Diagnosis {
         }
     }
 
-    fn command(&self) -> Result<Command, String> {
+    fn command(&self) -> Result<VllmCommand, String> {
         // vLLM got past its check of the context, by one means or another.
         let mut words = vec!["VLLM_ALLOW_LONG_MAX_MODEL_LEN=1".to_owned()];
         words.extend(self.is_v0().then(|| "VLLM_USE_V1=0".into()));
@@ -114,7 +125,7 @@ impl Diagnosis {
                 self.figures.get(figure).into_iter().flat_map(|value| [format!("--{name}"), value.to_string()]),
             );
         }
-        Command::parse(&words).map_err(|error| format!("in the log, {error}"))
+        VllmCommand::parse(&words).map_err(|error| format!("in the log, {error}"))
     }
 
     /// Only V0 logs its blocks.
@@ -123,7 +134,7 @@ impl Diagnosis {
     }
 
     /// The starts that the log could be of, the newest release first.
-    fn matching_starts<'a>(&self, base: Setup<'a>, hints: &Hints) -> Result<Vec<Setup<'a>>, String> {
+    fn matching_starts<'a>(&self, base: VllmSetup<'a>, hints: &UserHints) -> Result<Vec<VllmSetup<'a>>, String> {
         let logged = self.vllm_version.as_deref().and_then(|text| text.parse().ok());
         let releases = match hints.vllm_version.or(logged.filter(|&release| release >= UNTAGGED)) {
             Some(release) => vec![release],
@@ -133,7 +144,7 @@ impl Diagnosis {
         for (version, warm_compile_cache) in
             releases.into_iter().flat_map(|release| [(release, false), (release, true)])
         {
-            let mut start = Setup { version, warm_compile_cache, ..base.clone() };
+            let mut start = VllmSetup { version, warm_compile_cache, ..base.clone() };
             start.used_bytes = self.used_bytes(&start);
             let forecast = start.forecast().map_err(|error| error.to_string());
             match forecast.and_then(|forecast| self.compare(&forecast, &start.card)) {
@@ -146,16 +157,17 @@ impl Diagnosis {
 
     /// What was free, where vLLM's first check refused it.
     fn refused_free_bytes(&self) -> Option<u64> {
-        let is_refusal = matches!(self.cause, Cause::GpuOccupied | Cause::UtilizationAboveFree);
+        let is_refusal = matches!(self.cause, DiagnosedCause::GpuOccupied | DiagnosedCause::UtilizationAboveFree);
         self.figures.get(InitialFreeGib).filter(|_| is_refusal && self.figures.get(TriedGib).is_none()).map(bytes)
     }
 
-    fn used_bytes(&self, empty: &Setup) -> u64 {
+    fn used_bytes(&self, empty: &VllmSetup) -> u64 {
         let Some(free) = self.refused_free_bytes() else { return self.figures.get(OtherProcessGib).map_or(0, bytes) };
         // vLLM's own context was among what was taken. It is what the forecast lacks when asked for the whole card.
         let whole = empty.with(&["--gpu-memory-utilization", "1"]).and_then(|whole| whole.forecast()).ok();
-        let own =
-            whole.filter(|whole| whole.phase == Some(Phase::FreeMemoryCheck)).map_or(0, |whole| whole.ledger.shortfall);
+        let own = whole
+            .filter(|whole| whole.phase == Some(StartupPhase::FreeMemoryCheck))
+            .map_or(0, |whole| whole.ledger.shortfall);
         empty.card.total_bytes.saturating_sub(free + own)
     }
 
@@ -174,7 +186,8 @@ impl Diagnosis {
                 return Err(format!("the forecast has {nearest:.2} GiB of {name}, and the log {logged:.2} GiB"));
             }
         }
-        let is_same_check = (forecast.phase == Some(Phase::FreeMemoryCheck)) == self.refused_free_bytes().is_some();
+        let is_same_check =
+            (forecast.phase == Some(StartupPhase::FreeMemoryCheck)) == self.refused_free_bytes().is_some();
         match forecast.cause {
             Some(cause) if is_same_check && self.forecast_causes().contains(&cause) => Ok(()),
             Some(_) => Err("in the forecast, this start fails for another reason than in the log".into()),
@@ -183,13 +196,13 @@ impl Diagnosis {
     }
 }
 
-fn fits(start: &Setup, flags: &[String]) -> bool {
+fn fits(start: &VllmSetup, flags: &[String]) -> bool {
     start.with(flags).and_then(|fixed| fixed.forecast()).is_ok_and(|forecast| forecast.ledger.fits)
 }
 
 /// In the forecast's order. Where both set the same flags, the log's figures beat the forecast's.
-fn merge(mut logged: Vec<Fix>, mut planned: Vec<Fix>) -> Vec<Fix> {
-    let names = |fix: &Fix| fix.flags.iter().filter(|word| word.starts_with("--")).cloned().collect::<Vec<_>>();
+fn merge(mut logged: Vec<Remedy>, mut planned: Vec<Remedy>) -> Vec<Remedy> {
+    let names = |fix: &Remedy| fix.flags.iter().filter(|word| word.starts_with("--")).cloned().collect::<Vec<_>>();
     for fix in &mut planned {
         if let Some(same) = logged.iter().position(|logged| names(logged) == names(fix)) {
             *fix = logged.remove(same);

@@ -4,15 +4,15 @@ use std::io::{self, Read};
 
 use serde::Serialize;
 
-use crate::cause::Cause;
+use crate::cause::DiagnosedCause;
 use crate::figures::{Figure, Figures};
-use crate::fixes::{Adviser, Fix};
+use crate::fixes::{Adviser, Remedy};
 use crate::history::History;
 use crate::input;
-use crate::ledger::Ledger;
-use crate::run::Run;
-use crate::settings::Settings;
-use crate::verdict::{self, Verdict};
+use crate::ledger::LoggedLedger;
+use crate::run::LoggedRun;
+use crate::settings::LoggedSettings;
+use crate::verdict::{self, Finding};
 
 /// The figures that are flags too.
 pub(crate) const FLAG_FIGURES: [(Figure, &str); 4] = [
@@ -25,18 +25,18 @@ pub(crate) const FLAG_FIGURES: [(Figure, &str); 4] = [
 /// No text in it holds a control character.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diagnosis {
-    pub cause: Cause,
+    pub cause: DiagnosedCause,
     pub summary: &'static str,
     pub vllm_version: Option<String>,
     pub model: Option<String>,
     pub figures: Figures,
     /// The lines that decide the cause, without their prefixes.
     pub evidence: Vec<String>,
-    pub ledger: Option<Ledger>,
-    pub fixes: Vec<Fix>,
+    pub ledger: Option<LoggedLedger>,
+    pub fixes: Vec<Remedy>,
     pub notes: Vec<String>,
     #[serde(skip)]
-    pub settings: Settings,
+    pub settings: LoggedSettings,
     /// Whether the run failed with its KV cache in memory.
     #[serde(skip)]
     pub(crate) has_cache: bool,
@@ -47,7 +47,7 @@ pub fn diagnose(log: impl Read) -> io::Result<Diagnosis> {
     let mut history = History::default();
     input::read(log, |record| history.read(record))?;
     let (run, other_runs) = history.finish();
-    let Verdict { cause, evidence, note } = Verdict::of(&run);
+    let Finding { cause, evidence, note } = Finding::of(&run);
     let figures = figures(&run);
     let has_cache = run.oom.as_ref().is_none_or(verdict::follows_cache);
     Ok(Diagnosis {
@@ -56,7 +56,7 @@ pub fn diagnose(log: impl Read) -> io::Result<Diagnosis> {
         vllm_version: run.settings.version.clone(),
         model: run.settings.model.clone(),
         evidence,
-        ledger: Ledger::of(&figures, has_cache && cause != Cause::KvAllocationOom),
+        ledger: LoggedLedger::of(&figures, has_cache && cause != DiagnosedCause::KvAllocationOom),
         fixes: Adviser { figures: &figures, settings: &run.settings, has_cache }.fixes(cause),
         notes: note.into_iter().chain(other_runs).map(String::from).collect(),
         figures,
@@ -66,7 +66,7 @@ pub fn diagnose(log: impl Read) -> io::Result<Diagnosis> {
 }
 
 /// What vLLM says it resolved overrides what it was given.
-fn figures(run: &Run) -> Figures {
+fn figures(run: &LoggedRun) -> Figures {
     let mut figures = Figures::default();
     for (figure, name) in FLAG_FIGURES {
         run.settings.number(name).into_iter().for_each(|value| figures.set(figure, value));

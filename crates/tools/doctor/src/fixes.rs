@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::cause::Cause;
+use crate::cause::DiagnosedCause;
 use crate::figures::Figure::{self, *};
 use crate::figures::Figures;
 use crate::ledger::{bytes, shortfall_gib};
-use crate::settings::Settings;
+use crate::settings::LoggedSettings;
 
 /// Above this, the context and the graphs seldom fit beside the budget.
 const UTILIZATION_MAX: f64 = 0.96;
@@ -21,7 +21,7 @@ const SEQS_DEFAULT: f64 = 256.0;
 const BATCHED_TOKENS_DEFAULT: f64 = 2048.0;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Fix {
+pub struct Remedy {
     /// To add after the user's own. Empty where the fix is no flag of vLLM's.
     pub flags: Vec<String>,
     pub why: String,
@@ -31,39 +31,43 @@ pub struct Fix {
 
 pub(crate) struct Adviser<'a> {
     pub figures: &'a Figures,
-    pub settings: &'a Settings,
+    pub settings: &'a LoggedSettings,
     /// Whether the KV cache was in memory when the run failed.
     pub has_cache: bool,
 }
 
 impl Adviser<'_> {
-    pub fn fixes(&self, cause: Cause) -> Vec<Fix> {
+    pub fn fixes(&self, cause: DiagnosedCause) -> Vec<Remedy> {
         let fixes = match cause {
-            Cause::WeightsDoNotFit => vec![self.more_gpus(), self.quantise()],
-            Cause::UnevenRankMemory => vec![self.rebalance(), self.lower_utilization(), self.quantise()],
-            Cause::ProfileRunOom => vec![self.smaller_steps(), self.fewer_seqs(), self.more_gpus(), self.quantise()],
-            Cause::CompileAutotuneOom => vec![self.lower_utilization(), self.eager(), self.more_gpus()],
-            Cause::NoMemoryForCache => {
+            DiagnosedCause::WeightsDoNotFit => vec![self.more_gpus(), self.quantise()],
+            DiagnosedCause::UnevenRankMemory => vec![self.rebalance(), self.lower_utilization(), self.quantise()],
+            DiagnosedCause::ProfileRunOom => {
+                vec![self.smaller_steps(), self.fewer_seqs(), self.more_gpus(), self.quantise()]
+            }
+            DiagnosedCause::CompileAutotuneOom => vec![self.lower_utilization(), self.eager(), self.more_gpus()],
+            DiagnosedCause::NoMemoryForCache => {
                 vec![self.raise_utilization(), self.fewer_seqs(), self.more_gpus(), self.quantise()]
             }
-            Cause::MaxLenExceedsKv => vec![self.raise_utilization(), self.shorter_context(), self.fp8_cache()],
-            Cause::SeqsExceedMambaBlocks => vec![self.seqs_within_blocks()],
-            Cause::KvAllocationOom => vec![self.lower_utilization()],
-            Cause::GraphCaptureOom => vec![self.lower_utilization(), self.fewer_seqs(), self.eager()],
-            Cause::SamplerWarmupOom => vec![self.fewer_seqs(), self.lower_utilization()],
-            Cause::MoeWorkspaceOom | Cause::RuntimeActivationOom => {
+            DiagnosedCause::MaxLenExceedsKv => vec![self.raise_utilization(), self.shorter_context(), self.fp8_cache()],
+            DiagnosedCause::SeqsExceedMambaBlocks => vec![self.seqs_within_blocks()],
+            DiagnosedCause::KvAllocationOom => vec![self.lower_utilization()],
+            DiagnosedCause::GraphCaptureOom => vec![self.lower_utilization(), self.fewer_seqs(), self.eager()],
+            DiagnosedCause::SamplerWarmupOom => vec![self.fewer_seqs(), self.lower_utilization()],
+            DiagnosedCause::MoeWorkspaceOom | DiagnosedCause::RuntimeActivationOom => {
                 vec![self.defragment(), self.lower_utilization(), self.smaller_steps()]
             }
-            Cause::RuntimeLogprobsOom => vec![self.smaller_steps(), self.lower_utilization(), advice(PROMPT_LOGPROBS)],
-            Cause::Preemption => vec![self.fewer_seqs(), self.fp8_cache(), self.more_gpus()],
-            Cause::GpuOccupied => vec![advice(FREE_THE_GPU), self.utilization_within_free()],
-            Cause::UtilizationAboveFree => vec![self.utilization_within_free()],
-            Cause::SleepWakeOom => vec![advice(FREE_BEFORE_WAKING), self.lower_utilization()],
-            Cause::MemoryChangedDuringProfile => vec![advice(START_ALONE)],
-            Cause::OomWithMemoryFree => vec![advice(DRIVER)],
-            Cause::HostRam => vec![advice(MORE_RAM), self.no_swap()],
-            Cause::ShmTooSmall => vec![advice(MORE_SHM)],
-            Cause::NotMemory | Cause::NoFailure | Cause::Unknown => vec![],
+            DiagnosedCause::RuntimeLogprobsOom => {
+                vec![self.smaller_steps(), self.lower_utilization(), advice(PROMPT_LOGPROBS)]
+            }
+            DiagnosedCause::Preemption => vec![self.fewer_seqs(), self.fp8_cache(), self.more_gpus()],
+            DiagnosedCause::GpuOccupied => vec![advice(FREE_THE_GPU), self.utilization_within_free()],
+            DiagnosedCause::UtilizationAboveFree => vec![self.utilization_within_free()],
+            DiagnosedCause::SleepWakeOom => vec![advice(FREE_BEFORE_WAKING), self.lower_utilization()],
+            DiagnosedCause::MemoryChangedDuringProfile => vec![advice(START_ALONE)],
+            DiagnosedCause::OomWithMemoryFree => vec![advice(DRIVER)],
+            DiagnosedCause::HostRam => vec![advice(MORE_RAM), self.no_swap()],
+            DiagnosedCause::ShmTooSmall => vec![advice(MORE_SHM)],
+            DiagnosedCause::NotMemory | DiagnosedCause::NoFailure | DiagnosedCause::Unknown => vec![],
         };
         fixes.into_iter().flatten().collect()
     }
@@ -77,7 +81,7 @@ impl Adviser<'_> {
         Some((shortfall_gib(self.figures)? + spare_gib) / self.get(TotalGib)?)
     }
 
-    fn lower_utilization(&self) -> Option<Fix> {
+    fn lower_utilization(&self) -> Option<Remedy> {
         if !self.has_cache {
             return None;
         }
@@ -94,7 +98,7 @@ impl Adviser<'_> {
         utilization(lower, why)
     }
 
-    fn raise_utilization(&self) -> Option<Fix> {
+    fn raise_utilization(&self) -> Option<Remedy> {
         // A cache of nothing is no cure, so one that was negative gets room for some requests.
         let spare_gib = if self.get(KvGib)? > 0.0 { 0.0 } else { HEADROOM_GIB };
         let higher = self.get(GpuMemoryUtilization)? + self.lacking_share(spare_gib)? + 0.01;
@@ -102,12 +106,12 @@ impl Adviser<'_> {
         utilization(higher, why).filter(|_| higher < UTILIZATION_MAX + 0.01)
     }
 
-    fn utilization_within_free(&self) -> Option<Fix> {
+    fn utilization_within_free(&self) -> Option<Remedy> {
         let why = "Asks for no more than was free. The model and its cache must fit in that.";
         utilization(self.get(InitialFreeGib)? / self.get(TotalGib)? - 0.005, why)
     }
 
-    fn shorter_context(&self) -> Option<Fix> {
+    fn shorter_context(&self) -> Option<Remedy> {
         let in_proportion = || Some(self.get(MaxModelLen)? * self.get(KvGib)? / self.get(KvNeededGib)?);
         let longest = self.get(EstimatedMaxLen).or(self.get(KvTokens)).or_else(in_proportion)? as u64;
         // The cache's size varies a little from start to start.
@@ -115,7 +119,7 @@ impl Adviser<'_> {
         flag("--max-model-len", context, "The cache holds one request of this length. Longer ones are refused.")
     }
 
-    fn seqs_within_blocks(&self) -> Option<Fix> {
+    fn seqs_within_blocks(&self) -> Option<Remedy> {
         flag(
             "--max-num-seqs",
             self.get(MambaBlocks)? as u64,
@@ -123,7 +127,7 @@ impl Adviser<'_> {
         )
     }
 
-    fn fewer_seqs(&self) -> Option<Fix> {
+    fn fewer_seqs(&self) -> Option<Remedy> {
         let seqs = self.get(MaxNumSeqs).unwrap_or(SEQS_DEFAULT) as u64 / 4;
         flag(
             "--max-num-seqs",
@@ -132,7 +136,7 @@ impl Adviser<'_> {
         )
     }
 
-    fn smaller_steps(&self) -> Option<Fix> {
+    fn smaller_steps(&self) -> Option<Remedy> {
         let tokens = self.get(MaxNumBatchedTokens).unwrap_or(BATCHED_TOKENS_DEFAULT).min(8192.0) as u64 / 2;
         // vLLM refuses fewer tokens than sequences.
         let tokens = Some(tokens).filter(|&tokens| tokens as f64 >= self.get(MaxNumSeqs).unwrap_or(SEQS_DEFAULT))?;
@@ -144,21 +148,21 @@ impl Adviser<'_> {
         Some(fix)
     }
 
-    fn eager(&self) -> Option<Fix> {
+    fn eager(&self) -> Option<Remedy> {
         let fix =
-            Fix::new(vec!["--enforce-eager".into()], "Does without compiling and CUDA graphs. Decoding is slower.");
+            Remedy::new(vec!["--enforce-eager".into()], "Does without compiling and CUDA graphs. Decoding is slower.");
         (self.settings.text("enforce-eager") != Some("True")).then_some(fix)
     }
 
-    fn fp8_cache(&self) -> Option<Fix> {
+    fn fp8_cache(&self) -> Option<Remedy> {
         let is_wide = self.settings.text("kv-cache-dtype").is_none_or(|dtype| dtype == "auto" || dtype.ends_with("16"));
         let is_enough = shortfall_gib(self.figures).zip(self.get(KvGib)).is_none_or(|(lacking, kv)| lacking < kv);
         let why = "The cache holds twice the tokens, at a small cost in accuracy.";
-        (is_wide && is_enough).then(|| Fix::new(vec!["--kv-cache-dtype".into(), "fp8".into()], why))
+        (is_wide && is_enough).then(|| Remedy::new(vec!["--kv-cache-dtype".into(), "fp8".into()], why))
     }
 
     /// Only where the log says how many there were.
-    fn more_gpus(&self) -> Option<Fix> {
+    fn more_gpus(&self) -> Option<Remedy> {
         match self.settings.number("tensor-parallel-size").or(self.settings.has_arguments.then_some(1.0)) {
             Some(gpus) => {
                 flag("--tensor-parallel-size", gpus as u64 * 2, "Halves the weights on each GPU; takes twice the GPUs.")
@@ -167,25 +171,25 @@ impl Adviser<'_> {
         }
     }
 
-    fn quantise(&self) -> Option<Fix> {
+    fn quantise(&self) -> Option<Remedy> {
         advice("Serve a smaller model, or a checkpoint with fewer bits a weight (FP8, AWQ or GPTQ).")
     }
 
-    fn rebalance(&self) -> Option<Fix> {
+    fn rebalance(&self) -> Option<Remedy> {
         advice(
             "Give that pipeline stage fewer layers: VLLM_PP_LAYER_PARTITION lists each stage's count, as in 20,20,16.",
         )
     }
 
-    fn defragment(&self) -> Option<Fix> {
+    fn defragment(&self) -> Option<Remedy> {
         let why = "torch held enough idle memory, but in pieces. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.";
         advice(why).filter(|_| self.get(TorchIdleGib).zip(self.get(TriedGib)).is_some_and(|(idle, tried)| idle > tried))
     }
 
     /// Newer releases have no such flag, and do not list it.
-    fn no_swap(&self) -> Option<Fix> {
+    fn no_swap(&self) -> Option<Remedy> {
         let fix =
-            Fix::new(vec!["--swap-space".into(), "0".into()], "Each rank pins this many GiB of RAM for swapping.");
+            Remedy::new(vec!["--swap-space".into(), "0".into()], "Each rank pins this many GiB of RAM for swapping.");
         self.settings.number("swap-space").is_some_and(|gib| gib > 0.0).then_some(fix)
     }
 }
@@ -203,22 +207,24 @@ const MORE_RAM: &str = "Give the container or the host more RAM. If it failed wh
 const MORE_SHM: &str = "Give Docker --ipc=host or --shm-size=16g. In Kubernetes, mount an emptyDir with `medium: Memory` \
                         at /dev/shm.";
 
-impl Fix {
-    pub(crate) fn new(flags: Vec<String>, why: &str) -> Fix {
-        Fix { flags, why: why.into(), checked: false }
+impl Remedy {
+    pub(crate) fn new(flags: Vec<String>, why: &str) -> Remedy {
+        Remedy { flags, why: why.into(), checked: false }
     }
 }
 
-fn advice(why: &str) -> Option<Fix> {
-    Some(Fix::new(vec![], why))
+fn advice(why: &str) -> Option<Remedy> {
+    Some(Remedy::new(vec![], why))
 }
 
-fn flag(name: &str, value: u64, why: &str) -> Option<Fix> {
-    (value > 0).then(|| Fix::new(vec![name.into(), value.to_string()], why))
+fn flag(name: &str, value: u64, why: &str) -> Option<Remedy> {
+    (value > 0).then(|| Remedy::new(vec![name.into(), value.to_string()], why))
 }
 
 /// Rounds down to a hundredth. Less than a tenth of a card serves nothing.
-fn utilization(share: f64, why: &str) -> Option<Fix> {
+fn utilization(share: f64, why: &str) -> Option<Remedy> {
     let share = (share * 100.0 + 1e-6).floor() / 100.0;
-    (0.1..=1.0).contains(&share).then(|| Fix::new(vec!["--gpu-memory-utilization".into(), format!("{share:.2}")], why))
+    (0.1..=1.0)
+        .contains(&share)
+        .then(|| Remedy::new(vec!["--gpu-memory-utilization".into(), format!("{share:.2}")], why))
 }

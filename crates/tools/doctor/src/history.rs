@@ -1,26 +1,28 @@
 //! A log may hold many starts. This picks the one to explain.
 
-use crate::input::Record;
-use crate::run::Run;
-use crate::signs::{self, Sign, Stage};
+use crate::input::LogRecord;
+use crate::run::LoggedRun;
+use crate::signs::{self, RunStage, Sign};
 use crate::stack::Mark;
 
 #[derive(Default)]
 pub struct History {
-    current: Run,
+    current: LoggedRun,
     /// The last of the earlier runs that failed.
-    failed: Option<Run>,
+    failed: Option<LoggedRun>,
 }
 
 impl History {
-    pub fn read(&mut self, record: &Record) {
+    pub fn read(&mut self, record: &LogRecord) {
         let rules: Vec<_> = signs::matching(record.text).collect();
         for rule in &rules {
             match rule.sign {
-                Sign::Launch if self.current.stage > Stage::Unseen || self.current.has_failed() => self.restart(),
+                Sign::Launch if self.current.stage > RunStage::Unseen || self.current.has_failed() => self.restart(),
                 // With data parallelism, several engines start in one run.
-                Sign::EngineStart if self.current.stage >= Stage::Ready || self.current.has_failed() => self.restart(),
-                Sign::Reached(Stage::Ready) if self.current.has_failed() => self.recover(),
+                Sign::EngineStart if self.current.stage >= RunStage::Ready || self.current.has_failed() => {
+                    self.restart()
+                }
+                Sign::Reached(RunStage::Ready) if self.current.has_failed() => self.recover(),
                 Sign::Listening if self.current.has_failed() && !self.current.lacks_memory() => self.recover(),
                 _ => {}
             }
@@ -29,7 +31,7 @@ impl History {
     }
 
     /// The run, and a note where the log has others that matter.
-    pub fn finish(mut self) -> (Run, Option<&'static str>) {
+    pub fn finish(mut self) -> (LoggedRun, Option<&'static str>) {
         self.current.finish();
         match self.failed {
             None => (self.current, None),
@@ -37,7 +39,7 @@ impl History {
                 (self.current, Some("An earlier start in this log failed too. This is about the last."))
             }
             // A start that succeeds cures a failed start, but says nothing about a crash under load.
-            Some(failed) if self.current.stage >= Stage::Ready && !has_served(&failed) => {
+            Some(failed) if self.current.stage >= RunStage::Ready && !has_served(&failed) => {
                 (self.current, Some("The log has an earlier error, but vLLM started after it."))
             }
             Some(failed) => (failed, Some("vLLM was started again after this failure.")),
@@ -60,7 +62,7 @@ impl History {
     }
 }
 
-fn has_served(run: &Run) -> bool {
+fn has_served(run: &LoggedRun) -> bool {
     let phase = run.oom.as_ref().and_then(|oom| oom.stack.phase());
-    run.stage >= Stage::Ready || matches!(phase, Some(Mark::Step | Mark::Wake))
+    run.stage >= RunStage::Ready || matches!(phase, Some(Mark::Step | Mark::Wake))
 }

@@ -6,15 +6,15 @@ use serde::Serialize;
 use crate::figures::Figure::*;
 use crate::figures::Figures;
 
-type Line = plimsoll_planner::Line<&'static str>;
+type LoggedLine = plimsoll_planner::Line<&'static str>;
 
 /// The log rounds its figures, so smaller differences are noise.
 const RESOLUTION_GIB: f64 = 0.02;
 
 /// Sizes are bytes. A line is `measured` where the log states it, and `estimated` where it is what the others leave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Ledger {
-    pub lines: Vec<Line>,
+pub struct LoggedLedger {
+    pub lines: Vec<LoggedLine>,
     pub total: u64,
     /// The card's memory, and vLLM's share of it.
     pub device_total: Option<u64>,
@@ -23,10 +23,10 @@ pub struct Ledger {
     pub shortfall: Option<u64>,
 }
 
-impl Ledger {
+impl LoggedLedger {
     /// `has_cache`: whether the KV cache was in memory at the end. `None` where the log gives no sizes.
-    pub(crate) fn of(figures: &Figures, has_cache: bool) -> Option<Ledger> {
-        let mut lines = Lines::default();
+    pub(crate) fn of(figures: &Figures, has_cache: bool) -> Option<LoggedLedger> {
+        let mut lines = LoggedLines::default();
         lines.stated("weights", figures.get(WeightsGib));
         lines.stated("kv_cache", figures.get(KvGib).filter(|_| has_cache));
         if figures.get(TriedGib).is_some() {
@@ -34,8 +34,8 @@ impl Ledger {
         } else {
             lines.at_sizing(figures);
         }
-        let ledger = Ledger {
-            total: Line::sum(&lines.0),
+        let ledger = LoggedLedger {
+            total: LoggedLine::sum(&lines.0),
             lines: lines.0,
             device_total: figures.get(TotalGib).map(bytes),
             budget: budget_gib(figures).map(bytes),
@@ -58,9 +58,9 @@ fn budget_gib(figures: &Figures) -> Option<f64> {
 }
 
 #[derive(Default)]
-struct Lines(Vec<Line>);
+struct LoggedLines(Vec<LoggedLine>);
 
-impl Lines {
+impl LoggedLines {
     fn at_failed_allocation(&mut self, figures: &Figures) {
         let name = if self.0.is_empty() { "tensors" } else { "other_tensors" };
         self.rest(name, figures.get(TorchAllocatedGib));
@@ -89,14 +89,14 @@ impl Lines {
     }
 
     fn stated(&mut self, name: &'static str, gib: Option<f64>) {
-        self.0.extend(gib.filter(|&gib| gib > 0.0).map(|gib| Line::new(name, bytes(gib), Known::Measured)));
+        self.0.extend(gib.filter(|&gib| gib > 0.0).map(|gib| LoggedLine::new(name, bytes(gib), Known::Measured)));
     }
 
     /// What the lines so far leave of `whole_gib`.
     fn rest(&mut self, name: &'static str, whole_gib: Option<f64>) {
         let known = if self.0.is_empty() { Known::Measured } else { Known::Estimated };
-        let rest = whole_gib.map(|whole| bytes(whole).saturating_sub(Line::sum(&self.0)));
-        self.0.extend(rest.filter(|&rest| rest > bytes(RESOLUTION_GIB)).map(|rest| Line::new(name, rest, known)));
+        let rest = whole_gib.map(|whole| bytes(whole).saturating_sub(LoggedLine::sum(&self.0)));
+        self.0.extend(rest.filter(|&rest| rest > bytes(RESOLUTION_GIB)).map(|rest| LoggedLine::new(name, rest, known)));
     }
 }
 

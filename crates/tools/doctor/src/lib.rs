@@ -20,10 +20,10 @@ mod signs;
 mod stack;
 mod verdict;
 
-pub use cause::Cause;
-pub use check::Hints;
+pub use cause::DiagnosedCause;
+pub use check::UserHints;
 pub use diagnosis::{Diagnosis, diagnose};
 pub use figures::{Figure, Figures};
-pub use fixes::Fix;
-pub use ledger::Ledger;
-pub use settings::Settings;
+pub use fixes::Remedy;
+pub use ledger::LoggedLedger;
+pub use settings::LoggedSettings;

@@ -3,8 +3,8 @@
 use crate::figures::Figure::{self, *};
 use crate::figures::{Figures, parse};
 use crate::pattern::Pattern;
-use crate::signs::Stage;
-use crate::stack::Stack;
+use crate::signs::RunStage;
+use crate::stack::FrameMarks;
 
 static FIELDS: [(Figure, Pattern); 7] = [
     (TriedGib, Pattern::new(r"Tried to allocate <size>")),
@@ -23,8 +23,8 @@ static RESERVED: Pattern = Pattern::new(r"<size> reserved in total");
 pub struct Oom {
     pub line: String,
     pub process: String,
-    pub stage: Stage,
-    pub stack: Stack,
+    pub stage: RunStage,
+    pub stack: FrameMarks,
     pub figures: Figures,
 }
 

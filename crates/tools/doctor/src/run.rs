@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::cause::Cause;
+use crate::cause::DiagnosedCause;
 use crate::figures::{Figure, Figures, parse};
-use crate::input::{EXCEPTION, Record};
+use crate::input::{EXCEPTION, LogRecord};
 use crate::oom::{self, Oom};
 use crate::pattern::Pattern;
-use crate::settings::Settings;
-use crate::signs::{Rule, Sign, Stage};
-use crate::stack::{Mark, Stack, excerpt};
+use crate::settings::LoggedSettings;
+use crate::signs::{Rule, RunStage, Sign};
+use crate::stack::{FrameMarks, Mark, excerpt};
 
 /// More than write a traceback at once.
 const PROCESSES_MAX: usize = 256;
@@ -30,18 +30,18 @@ static ECHO: Pattern = Pattern::new(concat!(
 static INTERRUPTION: Pattern = Pattern::new(r"KeyboardInterrupt|CancelledError|ClientDisconnect");
 
 #[derive(Clone, Debug, Default)]
-pub struct Run {
-    pub settings: Settings,
+pub struct LoggedRun {
+    pub settings: LoggedSettings,
     pub figures: Figures,
-    pub stage: Stage,
+    pub stage: RunStage,
     /// The line that showed `stage`.
     pub progress: Option<String>,
     /// The line that gave the size of the cache.
     pub sizing: Option<String>,
     /// The GiB of weights on each process, with its line.
     pub weights: BTreeMap<String, (f64, String)>,
-    pub stated: Option<(Cause, String)>,
-    pub signal: Option<(Cause, String)>,
+    pub stated: Option<(DiagnosedCause, String)>,
+    pub signal: Option<(DiagnosedCause, String)>,
     pub oom: Option<Oom>,
     /// The first errors that are not about memory.
     pub errors: Vec<String>,
@@ -55,7 +55,7 @@ pub struct Run {
 
 #[derive(Clone, Debug, Default)]
 struct Traceback {
-    stack: Stack,
+    stack: FrameMarks,
     /// The last frame, until the exception comes.
     open_at: Option<String>,
     expects_source: bool,
@@ -65,8 +65,8 @@ struct Traceback {
     is_ignored: bool,
 }
 
-impl Run {
-    pub fn read(&mut self, record: &Record, rules: &[&Rule]) {
+impl LoggedRun {
+    pub fn read(&mut self, record: &LogRecord, rules: &[&Rule]) {
         if self.follow_traceback(record) {
             return;
         }
@@ -102,7 +102,7 @@ impl Run {
     }
 
     /// Whether the record is a traceback's header, frame or source, and so no message.
-    fn follow_traceback(&mut self, record: &Record) -> bool {
+    fn follow_traceback(&mut self, record: &LogRecord) -> bool {
         let text = record.text;
         let (is_header, is_frame) = (text.starts_with("Traceback"), FRAME.is_match(text));
         let is_ignored = text.starts_with("Exception ignored");
@@ -115,7 +115,7 @@ impl Run {
         let Some(traceback) = self.tracebacks.get_mut(record.process) else { return false };
         let is_source = std::mem::replace(&mut traceback.expects_source, is_frame) && !EXCEPTION.is_match(text);
         if is_header && !std::mem::take(&mut traceback.is_chained) {
-            traceback.stack = Stack::default();
+            traceback.stack = FrameMarks::default();
         }
         if is_frame {
             traceback.stack.push(text);
@@ -131,20 +131,22 @@ impl Run {
         is_header || is_frame || (is_source && SOURCE.is_match(text))
     }
 
-    fn apply(&mut self, rule: &Rule, record: &Record) {
+    fn apply(&mut self, rule: &Rule, record: &LogRecord) {
         let line = || excerpt(record.text, rule.pattern.find(record.text).map_or(0, |found| found.start()));
         match rule.sign {
             Sign::Launch | Sign::EngineStart | Sign::Settings => self.settings.read(record.text),
             Sign::Reached(stage) => self.reach(stage, line),
-            Sign::Listening => self.reach(Stage::Ready, line),
+            Sign::Listening => self.reach(RunStage::Ready, line),
             Sign::Answered => {
-                self.reach(Stage::Serving, line);
+                self.reach(RunStage::Serving, line);
                 // A request that is refused leaves a traceback too, but the server goes on.
                 self.errors.retain(|_| self.death.is_some());
             }
             Sign::Preempted => self.preemption = Some(line()),
             Sign::SmallShm => self.small_shm = true,
-            Sign::Stated(Cause::ShmTooSmall) => _ = self.stated.get_or_insert_with(|| (Cause::ShmTooSmall, line())),
+            Sign::Stated(DiagnosedCause::ShmTooSmall) => {
+                _ = self.stated.get_or_insert_with(|| (DiagnosedCause::ShmTooSmall, line()))
+            }
             Sign::Death => _ = self.death.get_or_insert_with(line),
             // What is only warned of has been survived.
             _ if record.is_warning => {}
@@ -159,7 +161,7 @@ impl Run {
         }
     }
 
-    fn take_figures(&mut self, rule: &Rule, record: &Record, line: impl FnOnce() -> String) {
+    fn take_figures(&mut self, rule: &Rule, record: &LogRecord, line: impl FnOnce() -> String) {
         let captures = rule.pattern.captures(record.text).next().unwrap_or_default();
         self.figures.read(rule.figures, &captures);
         match (rule.sign, rule.figures, captures.first().copied().and_then(parse)) {
@@ -172,14 +174,14 @@ impl Run {
         }
     }
 
-    fn reach(&mut self, stage: Stage, line: impl FnOnce() -> String) {
+    fn reach(&mut self, stage: RunStage, line: impl FnOnce() -> String) {
         if stage > self.stage {
             (self.stage, self.progress) = (stage, Some(line()));
         }
     }
 
     /// The first failed allocation is the cause. Its echoes in other processes may add figures and frames.
-    fn out_of_memory(&mut self, record: &Record, line: String) {
+    fn out_of_memory(&mut self, record: &LogRecord, line: String) {
         let mut stack = self.stack(record.process);
         stack.push_message(record.text);
         let figures = oom::figures(record.text);
@@ -193,14 +195,14 @@ impl Run {
         }
     }
 
-    fn exception(&mut self, record: &Record, position: usize) {
+    fn exception(&mut self, record: &LogRecord, position: usize) {
         let (text, stack) = (record.text, self.stack(record.process));
         self.locate_oom(&stack);
         let line = excerpt(text, position);
         let is_shm = stack.has(Mark::SharedMemory) && text.contains("No space left")
             || self.small_shm && text.contains("unhandled system error");
         if is_shm {
-            self.stated.get_or_insert((Cause::ShmTooSmall, line));
+            self.stated.get_or_insert((DiagnosedCause::ShmTooSmall, line));
         } else if ECHO.is_match(text) {
             self.death.get_or_insert(line);
         } else if !INTERRUPTION.is_match(text) {
@@ -209,7 +211,7 @@ impl Run {
     }
 
     /// A worker's traceback may lack the outer frames, which the engine's then has.
-    fn locate_oom(&mut self, stack: &Stack) {
+    fn locate_oom(&mut self, stack: &FrameMarks) {
         if let Some(oom) = self.oom.as_mut().filter(|oom| oom.stack.phase().is_none()) {
             oom.stack.merge(stack);
         }
@@ -222,7 +224,7 @@ impl Run {
     }
 
     /// An error that was wrapped away from its tag belongs to the traceback before it.
-    fn stack(&self, process: &str) -> Stack {
+    fn stack(&self, process: &str) -> FrameMarks {
         let process = if process.is_empty() { &self.last_traced } else { process };
         self.tracebacks.get(process).map(|traceback| traceback.stack.clone()).unwrap_or_default()
     }

@@ -57,7 +57,7 @@ static PAIR: Pattern = Pattern::new(r"([a-z_]+)(?:': |=)'?(?:torch\.)?([\w.-]{1,
 static FLAG: Pattern = Pattern::new(r#"\s--?([a-z_-]+)(?:[=\s] ['"]?(\w[\w.]{0,40}|\{))?"#);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
+pub struct LoggedSettings {
     pub(crate) version: Option<String>,
     pub(crate) model: Option<String>,
     /// Only some releases have both engines.
@@ -67,7 +67,7 @@ pub struct Settings {
     values: BTreeMap<&'static str, String>,
 }
 
-impl Settings {
+impl LoggedSettings {
     /// As on a `vllm serve` line.
     pub fn flags(&self) -> Vec<String> {
         let flag = |(&name, value): (&&str, &String)| match value.as_str() {

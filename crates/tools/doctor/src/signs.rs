@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::RegexSet;
 
-use crate::cause::Cause;
+use crate::cause::DiagnosedCause;
 use crate::figures::Figure::{self, *};
 use crate::pattern::Pattern;
 
@@ -16,15 +16,15 @@ pub enum Sign {
     /// The engine's settings, which it prints at its start.
     EngineStart,
     Settings,
-    Reached(Stage),
+    Reached(RunStage),
     /// An HTTP server is up: vLLM's, or that of a program around it.
     Listening,
     /// A request succeeded.
     Answered,
     /// An error that names its own cause.
-    Stated(Cause),
+    Stated(DiagnosedCause),
     /// A signal that usually has this cause, and leaves no other word.
-    Signal(Cause),
+    Signal(DiagnosedCause),
     GpuOutOfMemory,
     /// An error that is not about memory, and no Python exception.
     OtherError,
@@ -37,7 +37,7 @@ pub enum Sign {
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub enum RunStage {
     #[default]
     Unseen,
     Loading,
@@ -71,11 +71,11 @@ const fn gives(pattern: &'static str, figures: &'static [Figure]) -> Rule {
     rule(Sign::Figures, pattern, figures)
 }
 
-const fn reached(stage: Stage, pattern: &'static str, figures: &'static [Figure]) -> Rule {
+const fn reached(stage: RunStage, pattern: &'static str, figures: &'static [Figure]) -> Rule {
     rule(Sign::Reached(stage), pattern, figures)
 }
 
-const fn states(cause: Cause, pattern: &'static str, figures: &'static [Figure]) -> Rule {
+const fn states(cause: DiagnosedCause, pattern: &'static str, figures: &'static [Figure]) -> Rule {
     rule(Sign::Stated(cause), pattern, figures)
 }
 
@@ -88,9 +88,9 @@ static RULES: [Rule; 62] = [
     gives(r"Using max model len <n>", &[MaxModelLen]),
     gives(r"Chunked prefill is enabled with max_num_batched_tokens=<n>", &[MaxNumBatchedTokens]),
 
-    reached(Stage::Loading, r"Starting to load model|Loading \w+ checkpoint shards|Loading weights took|Loading model from scratch", &[]),
-    reached(Stage::Loaded, r"(?:Loading model weights|Model loading) took <size>", &[WeightsGib]),
-    reached(Stage::Loaded, r"Encoder cache will be initialized|Starting profile run|Dynamo bytecode transform", &[]),
+    reached(RunStage::Loading, r"Starting to load model|Loading \w+ checkpoint shards|Loading weights took|Loading model from scratch", &[]),
+    reached(RunStage::Loaded, r"(?:Loading model weights|Model loading) took <size>", &[WeightsGib]),
+    reached(RunStage::Loaded, r"Encoder cache will be initialized|Starting profile run|Dynamo bytecode transform", &[]),
 
     gives(r"total_gpu_memory=<size>", &[TotalGib]),
     gives(r"non_torch_memory=<size> kv_cache_size=<size> gpu_memory_utilization=<n>", &[NonTorchGib, KvGib, GpuMemoryUtilization]),
@@ -107,39 +107,39 @@ static RULES: [Rule; 62] = [
     gives(r"KV cache blocks \(<size>\) fit within the requested <size>", &[KvGib, RequestedGib]),
     gives(r"KV cache size: <n> tokens", &[KvTokens]),
     gives(r"Maximum concurrency for <n> tokens", &[MaxModelLen]),
-    reached(Stage::CacheSized, r"(?:Available KV cache memory:|reserved for KV Cache is) <size>", &[KvGib]),
-    reached(Stage::CacheSized, r"reserved <size> memory for KV Cache", &[KvGib]),
-    reached(Stage::CacheSized, r"# (?:GPU|cuda) blocks: <n>,", &[GpuBlocks]),
+    reached(RunStage::CacheSized, r"(?:Available KV cache memory:|reserved for KV Cache is) <size>", &[KvGib]),
+    reached(RunStage::CacheSized, r"reserved <size> memory for KV Cache", &[KvGib]),
+    reached(RunStage::CacheSized, r"# (?:GPU|cuda) blocks: <n>,", &[GpuBlocks]),
 
     gives(r"warming up (?:sampler|pooler) with <n> dummy requests", &[MaxNumSeqs]),
-    reached(Stage::Capturing, r"Capturing (?:CUDA graph|cudagraphs|the model for CUDA graphs)", &[]),
-    reached(Stage::Captured, r"Graph capturing finished", &[]),
-    reached(Stage::Ready, r"init engine \(profile", &[]),
+    reached(RunStage::Capturing, r"Capturing (?:CUDA graph|cudagraphs|the model for CUDA graphs)", &[]),
+    reached(RunStage::Captured, r"Graph capturing finished", &[]),
+    reached(RunStage::Ready, r"init engine \(profile", &[]),
     rule(Sign::Listening, r"Application startup complete|Uvicorn running on", &[]),
-    reached(Stage::Serving, r"Added request|Avg prompt throughput|Processed prompts:", &[]),
+    reached(RunStage::Serving, r"Added request|Avg prompt throughput|Processed prompts:", &[]),
     rule(Sign::Answered, r#"POST /\S+ HTTP/[\d.]+\\?" 200"#, &[]),
-    reached(Stage::Serving, r"Dumping (?:input data|scheduler output)|It took \S+ seconds to (?:fall asleep|wake up)", &[]),
+    reached(RunStage::Serving, r"Dumping (?:input data|scheduler output)|It took \S+ seconds to (?:fall asleep|wake up)", &[]),
 
-    states(Cause::UtilizationAboveFree, r"on startup is less than (?:desired|the engine)", &[]),
-    states(Cause::NoMemoryForCache, r"No available memory for the cache blocks|Cannot auto-fit max_model_len|leaving none for the KV cache", &[]),
-    states(Cause::MaxLenExceedsKv, r"max seq len \(<n>\) is larger than the maximum number of tokens", &[MaxModelLen]),
-    states(Cause::MaxLenExceedsKv, r"To serve at least one request with the model\S* max seq len", &[]),
-    states(Cause::MaxLenExceedsKv, r"can be stored in KV cache \(<n>\)", &[KvTokens]),
-    states(Cause::MaxLenExceedsKv, r"larger than the available KV cache memory \(<size>\)", &[KvGib]),
+    states(DiagnosedCause::UtilizationAboveFree, r"on startup is less than (?:desired|the engine)", &[]),
+    states(DiagnosedCause::NoMemoryForCache, r"No available memory for the cache blocks|Cannot auto-fit max_model_len|leaving none for the KV cache", &[]),
+    states(DiagnosedCause::MaxLenExceedsKv, r"max seq len \(<n>\) is larger than the maximum number of tokens", &[MaxModelLen]),
+    states(DiagnosedCause::MaxLenExceedsKv, r"To serve at least one request with the model\S* max seq len", &[]),
+    states(DiagnosedCause::MaxLenExceedsKv, r"can be stored in KV cache \(<n>\)", &[KvTokens]),
+    states(DiagnosedCause::MaxLenExceedsKv, r"larger than the available KV cache memory \(<size>\)", &[KvGib]),
     gives(r"max seq len \(<n>\), \(<size> KV cache is needed", &[MaxModelLen, KvNeededGib]),
     gives(r"estimated maximum model length is <n>\.", &[EstimatedMaxLen]),
-    states(Cause::SeqsExceedMambaBlocks, r"\(<n>\) exceeds available Mamba cache blocks \(<n>\)", &[MaxNumSeqs, MambaBlocks]),
-    states(Cause::MemoryChangedDuringProfile, r"Error in memory profiling", &[]),
+    states(DiagnosedCause::SeqsExceedMambaBlocks, r"\(<n>\) exceeds available Mamba cache blocks \(<n>\)", &[MaxNumSeqs, MambaBlocks]),
+    states(DiagnosedCause::MemoryChangedDuringProfile, r"Error in memory profiling", &[]),
     gives(r"Initial free memory <size>, current free memory <size>", &[InitialFreeGib, CurrentFreeGib]),
-    states(Cause::SleepWakeOom, r"Memory usage increased after sleeping", &[]),
+    states(DiagnosedCause::SleepWakeOom, r"Memory usage increased after sleeping", &[]),
 
-    states(Cause::HostRam, r"killed due to (?:the node running low on memory|memory pressure)|Too large swap space|Available memory on node", &[]),
-    states(Cause::HostRam, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|std::bad_alloc|^(?:\S*_Array)?MemoryError(?:$|: Unable)", &[]),
-    states(Cause::HostRam, r"\[Errno 12\]|Cannot allocate memory \((?:os error )?12\)|paging file is too small|Killed signal terminated program|died due to signal 9|FAILED: \[code=137\]", &[]),
-    states(Cause::HostRam, r#"OOMKilled(?:"?[:=] true|$|[\s,.)])|\boom[-_]kill(?:er|\s+event|:|')|[Oo]ut of memory: Kill|killed by the OOM killer"#, &[]),
+    states(DiagnosedCause::HostRam, r"killed due to (?:the node running low on memory|memory pressure)|Too large swap space|Available memory on node", &[]),
+    states(DiagnosedCause::HostRam, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|std::bad_alloc|^(?:\S*_Array)?MemoryError(?:$|: Unable)", &[]),
+    states(DiagnosedCause::HostRam, r"\[Errno 12\]|Cannot allocate memory \((?:os error )?12\)|paging file is too small|Killed signal terminated program|died due to signal 9|FAILED: \[code=137\]", &[]),
+    states(DiagnosedCause::HostRam, r#"OOMKilled(?:"?[:=] true|$|[\s,.)])|\boom[-_]kill(?:er|\s+event|:|')|[Oo]ut of memory: Kill|killed by the OOM killer"#, &[]),
     gives(r"was running was <size> / <size>", &[HostUsedGib, HostTotalGib]),
-    states(Cause::ShmTooSmall, r"Error while creating shared memory segment|Insufficient space in /dev/shm|insufficient shared memory", &[]),
-    states(Cause::ShmTooSmall, r"failed to extend /dev/shm|/dev/shm.*No space left|No space left.*/dev/shm|unable to write to file </torch_", &[]),
+    states(DiagnosedCause::ShmTooSmall, r"Error while creating shared memory segment|Insufficient space in /dev/shm|insufficient shared memory", &[]),
+    states(DiagnosedCause::ShmTooSmall, r"failed to extend /dev/shm|/dev/shm.*No space left|No space left.*/dev/shm|unable to write to file </torch_", &[]),
     gives(r"Insufficient space in /dev/shm.*: <size> required", &[ShmNeededGib]),
     rule(Sign::SmallShm, r"/dev/shm has only", &[]),
 
@@ -147,8 +147,8 @@ static RULES: [Rule; 62] = [
         r"(?:CUDA|HIP|XPU|NPU) out of memory|(?i:(?:cuda|hip|triton) (?:runtime |driver )?(?:error|failure).{0,80}out of memory)|torch\.(?:cuda\.)?OutOfMemoryError",
         r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED|load model - not enough GPU|Tried to allocate \d.*total capac",
     ), &[]),
-    rule(Sign::Signal(Cause::HostRam), r"^Killed$|\d\s+Killed(?:\s|$)|(?i:exit(?:ed with)? ?code) [:=]? (?:-9|137)\b|proc\(s\): \{[^}]*: -9\b|status=9/KILL|died with <Signals.SIGKILL", &[]),
-    rule(Sign::Signal(Cause::ShmTooSmall), r"Bus error|SIGBUS|(?i:exit(?:ed with)? ?code) [:=]? (?:-7|135)\b|proc\(s\): \{[^}]*: -7\b", &[]),
+    rule(Sign::Signal(DiagnosedCause::HostRam), r"^Killed$|\d\s+Killed(?:\s|$)|(?i:exit(?:ed with)? ?code) [:=]? (?:-9|137)\b|proc\(s\): \{[^}]*: -9\b|status=9/KILL|died with <Signals.SIGKILL", &[]),
+    rule(Sign::Signal(DiagnosedCause::ShmTooSmall), r"Bus error|SIGBUS|(?i:exit(?:ed with)? ?code) [:=]? (?:-7|135)\b|proc\(s\): \{[^}]*: -7\b", &[]),
     rule(Sign::OtherError, r"(?:vllm(?: serve)?|\.py): error: |Value error, ", &[]),
     rule(Sign::Death, r"failed to start|died unexpectedly|died, exit code|is already dead|encountered a fatal error|hit an exception|worker died|Segmentation fault|Segfault", &[]),
     rule(Sign::Preempted, r"total_num_cumulative_preemption=<n>|Preemptions: ([1-9]\d*)|num_preemptions_total\{.*\} ([1-9][\d.]*)", &[Preemptions]),

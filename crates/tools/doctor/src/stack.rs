@@ -53,15 +53,15 @@ static MARKS: [(Mark, Pattern); 17] = [
 
 /// The innermost frame of each kind, or failing that a line of source.
 #[derive(Clone, Debug, Default)]
-pub struct Stack(BTreeMap<Mark, String>);
+pub struct FrameMarks(BTreeMap<Mark, String>);
 
-impl Stack {
+impl FrameMarks {
     pub fn push(&mut self, frame: &str) {
         self.push_where(frame, |_| true);
     }
 
     pub fn push_source(&mut self, source: &str) {
-        let mut hinted = Stack::default();
+        let mut hinted = FrameMarks::default();
         hinted.push(source);
         self.merge(&hinted);
     }
@@ -73,7 +73,7 @@ impl Stack {
         });
     }
 
-    pub fn merge(&mut self, other: &Stack) {
+    pub fn merge(&mut self, other: &FrameMarks) {
         for (&mark, frame) in &other.0 {
             self.0.entry(mark).or_insert_with(|| frame.clone());
         }

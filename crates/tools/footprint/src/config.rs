@@ -8,9 +8,9 @@ const SIZE_MAX: u64 = 1 << 22;
 const LAYERS_MAX: u64 = 1 << 10;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Config<'a>(pub &'a Value);
+pub(crate) struct SizeKeys<'a>(pub &'a Value);
 
-impl<'a> Config<'a> {
+impl<'a> SizeKeys<'a> {
     pub fn new(value: &'a Value) -> Self {
         Self(value)
     }

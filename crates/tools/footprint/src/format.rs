@@ -1,13 +1,13 @@
 //! Quantised number formats, by what they take.
 
-use crate::Shape;
+use crate::ShareShape;
 
 /// A block of this many columns is the whole row.
 const ROW: u64 = u64::MAX;
 
 /// Small values, and a scale for each block of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Format {
+pub struct QuantFormat {
     pub bits: u64,
     pub block_rows: u64,
     pub block_columns: u64,
@@ -15,7 +15,7 @@ pub struct Format {
     pub scale_bits: u64,
 }
 
-impl Format {
+impl QuantFormat {
     /// Two bytes that stay two bytes, whatever type the engine computes in.
     pub const STORED: Self = Self::grouped(16, ROW, 0);
     /// FP8 or INT8, with a scale for each output.
@@ -35,11 +35,11 @@ impl Format {
         Self::grouped(bits, group.unwrap_or(ROW), if zero_point { 16 + bits } else { 16 })
     }
 
-    pub fn value_bytes(self, shape: Shape) -> u64 {
+    pub fn value_bytes(self, shape: ShareShape) -> u64 {
         (shape.values() * self.bits).div_ceil(8)
     }
 
-    pub fn scale_bytes(self, shape: Shape) -> u64 {
+    pub fn scale_bytes(self, shape: ShareShape) -> u64 {
         let blocks = shape.experts * shape.rows.div_ceil(self.block_rows) * shape.columns.div_ceil(self.block_columns);
         (blocks * self.scale_bits).div_ceil(8)
     }

@@ -4,8 +4,10 @@ use plimsoll_families::Model;
 use plimsoll_graph::{Graph, KvSource, Op, Span, Weight, WeightId};
 use serde_json::Value;
 
-use crate::config::Config;
-use crate::{Axis, Cache, Decoder, Error, Experts, Layer, Place, Role, Split, Tensor};
+use crate::config::SizeKeys;
+use crate::{
+    Axis, AxisSplit, Error, ExpertUse, LanguageModel, LayerCache, LayerSizes, PipelinePlace, WeightRole, WeightSizes,
+};
 
 /// Keys that change no weight's shape, and for which the graph might refuse the model.
 const SHAPELESS: [&str; 9] = [
@@ -20,26 +22,35 @@ const SHAPELESS: [&str; 9] = [
     "swiglu_limit",
 ];
 
-pub(crate) fn decoder(config: Config) -> Result<Decoder, Error> {
+pub(crate) fn decoder(config: SizeKeys) -> Result<LanguageModel, Error> {
     let graph = build(config)?.graph;
-    let mut reader = Reader {
+    let mut reader = GraphReader {
         graph: &graph,
-        roles: vec![Role::Small; graph.weights.len()],
+        roles: vec![WeightRole::Small; graph.weights.len()],
         layers: Vec::new(),
         rotary_dims: Vec::new(),
     };
     graph.nodes.iter().for_each(|node| reader.read(&node.op, layer_of(&node.output.name)));
-    let Reader { roles, mut layers, rotary_dims, .. } = reader;
+    let GraphReader { roles, mut layers, rotary_dims, .. } = reader;
     // Plimsoll's own are always in F32, but other engines go by this key.
     let in_f32 = config.text_config().text("mamba_ssm_dtype") == Some("float32");
     layers.iter_mut().filter_map(|layer| layer.state.as_mut()).for_each(|state| state.recurrent_in_f32 = in_f32);
-    let tensors: Vec<Tensor> = graph.weights.iter().zip(&roles).map(|(weight, &role)| tensor(weight, role)).collect();
-    let hidden = tensors.iter().find(|tensor| tensor.role == Role::Embedding).map_or(0, |table| table.columns.len);
-    Ok(Decoder { hidden, vocab: graph.vocab as u64, tied: !roles.contains(&Role::Head), tensors, layers, rotary_dims })
+    let tensors: Vec<WeightSizes> =
+        graph.weights.iter().zip(&roles).map(|(weight, &role)| tensor(weight, role)).collect();
+    let hidden =
+        tensors.iter().find(|tensor| tensor.role == WeightRole::Embedding).map_or(0, |table| table.columns.len);
+    Ok(LanguageModel {
+        hidden,
+        vocab: graph.vocab as u64,
+        tied: !roles.contains(&WeightRole::Head),
+        tensors,
+        layers,
+        rotary_dims,
+    })
 }
 
 /// The whole config if its family has a graph, and otherwise the language model inside it.
-fn build(config: Config) -> Result<Model, Error> {
+fn build(config: SizeKeys) -> Result<Model, Error> {
     let mut whole = config.0.clone();
     strip(&mut whole);
     whole.get_mut("text_config").map(strip);
@@ -73,7 +84,7 @@ fn strip(config: &mut Value) {
 }
 
 /// Qwen's vision models give their plain language models names of their own.
-fn language_model(config: Config) -> Value {
+fn language_model(config: SizeKeys) -> Value {
     let text = config.text_config();
     let family = text.text("model_type").unwrap_or_default().trim_end_matches("_text");
     let mut inner = text.0.clone();
@@ -83,50 +94,50 @@ fn language_model(config: Config) -> Value {
     inner
 }
 
-struct Reader<'a> {
+struct GraphReader<'a> {
     graph: &'a Graph,
-    roles: Vec<Role>,
-    layers: Vec<Layer>,
+    roles: Vec<WeightRole>,
+    layers: Vec<LayerSizes>,
     rotary_dims: Vec<u64>,
 }
 
-impl Reader<'_> {
+impl GraphReader<'_> {
     fn read(&mut self, op: &Op, layer: Option<usize>) {
         match op {
-            Op::Embed { table } => self.assign(*table, Role::Embedding),
-            Op::Logits(head) => self.assign(head.weight, Role::Head),
-            Op::Linear(linear) if !linear.precise => self.assign(linear.weight, Role::Linear),
-            Op::PerHead(op) => self.assign(op.weight, Role::Linear),
+            Op::Embed { table } => self.assign(*table, WeightRole::Embedding),
+            Op::Logits(head) => self.assign(head.weight, WeightRole::Head),
+            Op::Linear(linear) if !linear.precise => self.assign(linear.weight, WeightRole::Linear),
+            Op::PerHead(op) => self.assign(op.weight, WeightRole::Linear),
             Op::Experts(experts) => {
-                [experts.gate_up, experts.down].into_iter().for_each(|id| self.assign(id, Role::Experts))
+                [experts.gate_up, experts.down].into_iter().for_each(|id| self.assign(id, WeightRole::Experts))
             }
             Op::Angles(rope) => self.rotary_dims.push(2 * rope.frequencies.len() as u64),
             _ => {}
         }
         if let Some(index) = layer {
-            self.layers.resize(self.layers.len().max(index + 1), Layer::EMPTY);
+            self.layers.resize(self.layers.len().max(index + 1), LayerSizes::EMPTY);
             describe(&mut self.layers[index], self.graph, op);
         }
     }
 
     /// The first use counts, so a tied table stays the embedding.
-    fn assign(&mut self, weight: WeightId, role: Role) {
-        if self.roles[weight.0] == Role::Small {
+    fn assign(&mut self, weight: WeightId, role: WeightRole) {
+        if self.roles[weight.0] == WeightRole::Small {
             self.roles[weight.0] = role;
         }
     }
 }
 
-fn describe(layer: &mut Layer, graph: &Graph, op: &Op) {
+fn describe(layer: &mut LayerSizes, graph: &Graph, op: &Op) {
     match op {
         Op::Attention(attention) => {
             let window = attention.window.map(|window| window as u64);
             layer.heads = attention.heads.queries as u64;
             let (heads, head_dim) = (attention.heads.kv as u64, attention.head_dim as u64);
             layer.cache = match attention.source {
-                KvSource::Apart | KvSource::Keys => Cache::Heads { heads, head_dim, window },
-                KvSource::Latent(_) => Cache::Latent { width: head_dim },
-                KvSource::Earlier => Cache::None,
+                KvSource::Apart | KvSource::Keys => LayerCache::Heads { heads, head_dim, window },
+                KvSource::Latent(_) => LayerCache::Latent { width: head_dim },
+                KvSource::Earlier => LayerCache::None,
             };
         }
         Op::Linear(linear) if graph[linear.weight].columns.split == plimsoll_graph::Split::Even => {
@@ -134,7 +145,7 @@ fn describe(layer: &mut Layer, graph: &Graph, op: &Op) {
         }
         Op::Experts(experts) => {
             let width = graph[experts.down].columns.len as u64;
-            layer.experts.get_or_insert(Experts { per_token: 0, width }).per_token += experts.picks as u64;
+            layer.experts.get_or_insert(ExpertUse { per_token: 0, width }).per_token += experts.picks as u64;
         }
         Op::Conv(conv) => {
             let taps = &graph[conv.taps];
@@ -148,29 +159,35 @@ fn describe(layer: &mut Layer, graph: &Graph, op: &Op) {
     }
 }
 
-fn tensor(weight: &Weight, role: Role) -> Tensor {
+fn tensor(weight: &Weight, role: WeightRole) -> WeightSizes {
     let name = weight.parts[0].tensor.replacen("language_model.", "", 1);
     let name = name.trim_end_matches(".weight");
     let place = match (layer_of(name), role) {
-        (Some(layer), _) => Place::Layer(layer),
-        (None, Role::Embedding) => Place::First,
-        (None, _) => Place::Last,
+        (Some(layer), _) => PipelinePlace::Layer(layer),
+        (None, WeightRole::Embedding) => PipelinePlace::First,
+        (None, _) => PipelinePlace::Last,
     };
     let rows: Vec<Axis> = weight.parts.iter().map(|part| axis(part.rows)).collect();
     let name = name.replace(plimsoll_graph::EXPERT, "0");
     if let Some(heads) = weight.parts[0].heads {
-        return Tensor::new(name, role, place, &[Axis::heads(heads.len as u64, rows[0].len)], axis(weight.columns));
+        return WeightSizes::new(
+            name,
+            role,
+            place,
+            &[Axis::heads(heads.len as u64, rows[0].len)],
+            axis(weight.columns),
+        );
     }
-    Tensor { experts: weight.experts as u64, ..Tensor::new(name, role, place, &rows, axis(weight.columns)) }
+    WeightSizes { experts: weight.experts as u64, ..WeightSizes::new(name, role, place, &rows, axis(weight.columns)) }
 }
 
 fn axis(span: Span) -> Axis {
     use plimsoll_graph::Split::{Even, FirstRank, Keys, Queries, Replicated};
     let split = match span.split {
-        Replicated | FirstRank => Split::Whole,
-        Even => Split::Even,
-        Queries(heads) => Split::Heads(heads.queries as u64),
-        Keys(heads) => Split::Heads(heads.kv as u64),
+        Replicated | FirstRank => AxisSplit::Whole,
+        Even => AxisSplit::Even,
+        Queries(heads) => AxisSplit::Heads(heads.queries as u64),
+        Keys(heads) => AxisSplit::Heads(heads.kv as u64),
     };
     Axis { len: span.len as u64, split }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::Config;
+use crate::config::SizeKeys;
 use crate::formulas::read_heads;
 use crate::graph::layer_of;
-use crate::{Axis, Cache, Decoder, Error, Experts, Format, Layer, Place, Role, Tensor};
+use crate::{
+    Axis, Error, ExpertUse, LanguageModel, LayerCache, LayerSizes, PipelinePlace, QuantFormat, WeightRole, WeightSizes,
+};
 
 /// A config key with one of these in it tells of a cache that plain attention does not explain.
 const UNUSUAL_KEYS: [&str; 12] = [
@@ -25,7 +27,7 @@ const UNUSUAL_KEYS: [&str; 12] = [
 /// Smaller tensors are norms and biases, which every rank has whole.
 const SPLIT_BYTES_MIN: u64 = 1 << 17;
 
-pub(crate) fn decoder(config: Config, stored: &[(String, u64)]) -> Result<Decoder, Error> {
+pub(crate) fn decoder(config: SizeKeys, stored: &[(String, u64)]) -> Result<LanguageModel, Error> {
     let text = config.text_config();
     let key = |keys: &[&'static str]| keys.iter().copied().find(|key| text.get(key).is_some()).unwrap_or(keys[0]);
     let hidden = text.size(key(&["hidden_size", "n_embd", "d_model"]))?;
@@ -35,9 +37,9 @@ pub(crate) fn decoder(config: Config, stored: &[(String, u64)]) -> Result<Decode
     let width = size(&["intermediate_size", "ffn_dim", "n_inner"]);
     let experts = Some(size(&["num_experts_per_tok"])).filter(|&per_token| per_token > 0);
     let experts =
-        experts.map(|per_token| Experts { per_token, width: size(&["moe_intermediate_size", "intermediate_size"]) });
-    let layer = |index| Layer {
-        cache: cache(text, hidden, index).unwrap_or(Cache::Unknown),
+        experts.map(|per_token| ExpertUse { per_token, width: size(&["moe_intermediate_size", "intermediate_size"]) });
+    let layer = |index| LayerSizes {
+        cache: cache(text, hidden, index).unwrap_or(LayerCache::Unknown),
         state: None,
         heads: size(&["num_attention_heads", "n_head"]),
         dense_width: if experts.is_some() {
@@ -51,7 +53,7 @@ pub(crate) fn decoder(config: Config, stored: &[(String, u64)]) -> Result<Decode
     };
     let tied = config.is_tied(false);
     let layers = (0..count).map(layer).collect();
-    Ok(Decoder {
+    Ok(LanguageModel {
         hidden,
         vocab: text.size("vocab_size")?,
         tied,
@@ -62,36 +64,41 @@ pub(crate) fn decoder(config: Config, stored: &[(String, u64)]) -> Result<Decode
 }
 
 /// One for each role in each place, since a checkpoint can have a hundred thousand.
-fn tensors(stored: &[(String, u64)], layers: usize, tied: bool) -> Vec<Tensor> {
-    let mut sums = BTreeMap::<(Place, Role), u64>::new();
+fn tensors(stored: &[(String, u64)], layers: usize, tied: bool) -> Vec<WeightSizes> {
+    let mut sums = BTreeMap::<(PipelinePlace, WeightRole), u64>::new();
     for (name, bytes) in stored {
-        if let Some(kind) = classify(name, *bytes, layers).filter(|&(_, role)| !(tied && role == Role::Head)) {
+        if let Some(kind) = classify(name, *bytes, layers).filter(|&(_, role)| !(tied && role == WeightRole::Head)) {
             sums.entry(kind).and_modify(|sum| *sum = sum.saturating_add(*bytes)).or_insert(*bytes);
         }
     }
-    let tensor = |((place, role), bytes): ((Place, Role), u64)| {
-        let columns = if role == Role::Small { Axis::whole } else { Axis::even }(bytes.div_ceil(2));
-        Tensor { format: Some(Format::STORED), ..Tensor::new(String::new(), role, place, &[Axis::whole(1)], columns) }
+    let tensor = |((place, role), bytes): ((PipelinePlace, WeightRole), u64)| {
+        let columns = if role == WeightRole::Small { Axis::whole } else { Axis::even }(bytes.div_ceil(2));
+        WeightSizes {
+            format: Some(QuantFormat::STORED),
+            ..WeightSizes::new(String::new(), role, place, &[Axis::whole(1)], columns)
+        }
     };
     sums.into_iter().map(tensor).collect()
 }
 
 /// `None` for a drafter's tensors, which sit in `mtp` or past the last layer and are loaded only on request.
-fn classify(name: &str, bytes: u64, layers: usize) -> Option<(Place, Role)> {
+fn classify(name: &str, bytes: u64, layers: usize) -> Option<(PipelinePlace, WeightRole)> {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     Some(match layer_of(name) {
-        _ if has(&["vision", "visual", "audio"]) => (Place::First, Role::Tower),
+        _ if has(&["vision", "visual", "audio"]) => (PipelinePlace::First, WeightRole::Tower),
         _ if has(&["mtp."]) => return None,
         Some(layer) if layer >= layers => return None,
-        Some(layer) if has(&["experts"]) => (Place::Layer(layer), Role::Experts),
-        Some(layer) => (Place::Layer(layer), if bytes < SPLIT_BYTES_MIN { Role::Small } else { Role::Linear }),
-        None if has(&["head", "unembed", "embed_out"]) => (Place::Last, Role::Head),
-        None if has(&["embed", "wte"]) => (Place::First, Role::Embedding),
-        None => (Place::Last, Role::Small),
+        Some(layer) if has(&["experts"]) => (PipelinePlace::Layer(layer), WeightRole::Experts),
+        Some(layer) => {
+            (PipelinePlace::Layer(layer), if bytes < SPLIT_BYTES_MIN { WeightRole::Small } else { WeightRole::Linear })
+        }
+        None if has(&["head", "unembed", "embed_out"]) => (PipelinePlace::Last, WeightRole::Head),
+        None if has(&["embed", "wte"]) => (PipelinePlace::First, WeightRole::Embedding),
+        None => (PipelinePlace::Last, WeightRole::Small),
     })
 }
 
-fn cache(config: Config, hidden: u64, layer: usize) -> Option<Cache> {
+fn cache(config: SizeKeys, hidden: u64, layer: usize) -> Option<LayerCache> {
     let keys = config.0.as_object()?.iter().filter(|(_, value)| !value.is_null()).map(|(key, _)| key);
     let latent = config.count("kv_lora_rank").ok()?;
     let mut unusual = keys.filter(|key| UNUSUAL_KEYS.iter().any(|word| key.contains(word)));
@@ -99,7 +106,7 @@ fn cache(config: Config, hidden: u64, layer: usize) -> Option<Cache> {
         return None;
     }
     if latent > 0 {
-        return Some(Cache::Latent { width: latent + config.count("qk_rope_head_dim").ok()? });
+        return Some(LayerCache::Latent { width: latent + config.count("qk_rope_head_dim").ok()? });
     }
     let heads = read_heads(config, hidden).ok()?;
     let window = match config.list("layer_types").get(layer).map_or(Some("full_attention"), |kind| kind.as_str())? {
@@ -107,5 +114,5 @@ fn cache(config: Config, hidden: u64, layer: usize) -> Option<Cache> {
         "sliding_attention" => Some(config.size("sliding_window").ok()?),
         _ => return None,
     };
-    Some(Cache::Heads { heads: heads.kv, head_dim: heads.dim, window })
+    Some(LayerCache::Heads { heads: heads.kv, head_dim: heads.dim, window })
 }

@@ -3,20 +3,20 @@
 use crate::Axis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layer {
-    pub cache: Cache,
+pub struct LayerSizes {
+    pub cache: LayerCache,
     /// What it keeps for each sequence, whatever the length.
-    pub state: Option<State>,
+    pub state: Option<StateSizes>,
     /// Query heads, which tensor parallelism must divide.
     pub heads: u64,
     /// The width of its dense feed-forward block or of its shared experts; 0 if it has neither.
     pub dense_width: u64,
-    pub experts: Option<Experts>,
+    pub experts: Option<ExpertUse>,
 }
 
 /// What a layer keeps for each token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cache {
+pub enum LayerCache {
     /// A key and a value for each head; with a window, only for that many of the latest tokens.
     Heads {
         heads: u64,
@@ -34,7 +34,7 @@ pub enum Cache {
 
 /// Counts of values, which divide evenly among ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct State {
+pub struct StateSizes {
     /// The latest inputs of its convolutions.
     pub convolution: u64,
     pub recurrent: u64,
@@ -42,16 +42,17 @@ pub struct State {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Experts {
+pub struct ExpertUse {
     pub per_token: u64,
     pub width: u64,
 }
 
-impl Layer {
-    pub(crate) const EMPTY: Self = Self { cache: Cache::None, state: None, heads: 0, dense_width: 0, experts: None };
+impl LayerSizes {
+    pub(crate) const EMPTY: Self =
+        Self { cache: LayerCache::None, state: None, heads: 0, dense_width: 0, experts: None };
 }
 
-impl Cache {
+impl LayerCache {
     /// On each of this many tensor-parallel ranks.
     pub fn values_per_token(self, ranks: u64) -> u64 {
         match self {

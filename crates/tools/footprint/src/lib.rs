@@ -19,10 +19,10 @@ use plimsoll_families::Quantization;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::config::Config;
-pub use format::Format;
-pub use layer::{Cache, Experts, Layer, State};
-pub use tensor::{Axis, Place, Role, Shape, Sharding, Split, Tensor};
+use crate::config::SizeKeys;
+pub use format::QuantFormat;
+pub use layer::{ExpertUse, LayerCache, LayerSizes, StateSizes};
+pub use tensor::{Axis, AxisSplit, PipelinePlace, Sharding, ShareShape, WeightRole, WeightSizes};
 pub use tower::Tower;
 
 /// Some thirty times the largest model, and low enough that no count of bytes overflows.
@@ -33,8 +33,8 @@ pub struct Footprint {
     /// The config's `model_type`.
     pub family: String,
     pub origin: Origin,
-    pub decoder: Decoder,
-    /// The vision tower's sizes; its weights are among the decoder's tensors, as [`Role::Tower`].
+    pub decoder: LanguageModel,
+    /// The vision tower's sizes; its weights are among the decoder's tensors, as [`WeightRole::Tower`].
     pub tower: Option<Tower>,
     /// The longest context that the config allows.
     pub max_context: u64,
@@ -48,13 +48,13 @@ pub struct Footprint {
 
 /// The language model.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Decoder {
+pub struct LanguageModel {
     pub hidden: u64,
     pub vocab: u64,
     /// Whether the head is the embedding table.
     pub tied: bool,
-    pub tensors: Vec<Tensor>,
-    pub layers: Vec<Layer>,
+    pub tensors: Vec<WeightSizes>,
+    pub layers: Vec<LayerSizes>,
     /// How many of a head's values rotate, for each kind of rotation. The first is that of the full layers.
     pub rotary_dims: Vec<u64>,
 }
@@ -84,7 +84,7 @@ pub enum Error {
 
 impl Footprint {
     pub fn from_config(config: &Value) -> Result<Self, Error> {
-        let config = Config::new(config);
+        let config = SizeKeys::new(config);
         let family = config.family()?;
         let (origin, mut decoder) = match formulas::decoder(config)? {
             Some(decoder) => (Origin::Formula, decoder),
@@ -98,7 +98,7 @@ impl Footprint {
 
     /// From the name and the bytes of each tensor in a checkpoint.
     pub fn from_headers(config: &Value, tensors: &[(String, u64)]) -> Result<Self, Error> {
-        let config = Config::new(config);
+        let config = SizeKeys::new(config);
         Self::finish(
             config,
             config.family().unwrap_or("unknown"),
@@ -115,18 +115,18 @@ impl Footprint {
     }
 
     pub fn cache_is_known(&self) -> bool {
-        self.decoder.layers.iter().all(|layer| layer.cache != Cache::Unknown)
+        self.decoder.layers.iter().all(|layer| layer.cache != LayerCache::Unknown)
     }
 
     fn finish(
-        config: Config,
+        config: SizeKeys,
         family: &str,
         origin: Origin,
-        decoder: Decoder,
+        decoder: LanguageModel,
         tower: Option<Tower>,
         quantization: Option<Quantization>,
     ) -> Result<Self, Error> {
-        let parameters: f64 = decoder.tensors.iter().map(Tensor::approximate_values).sum();
+        let parameters: f64 = decoder.tensors.iter().map(WeightSizes::approximate_values).sum();
         if parameters > PARAMETERS_MAX {
             return Err(Error::Absurd(parameters));
         }

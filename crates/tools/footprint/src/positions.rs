@@ -2,21 +2,21 @@
 
 use plimsoll_families::MAX_CONTEXT;
 
-use crate::config::Config;
+use crate::config::SizeKeys;
 
 const LENGTH_KEYS: [&str; 5] =
     ["model_max_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"];
 /// What transformers takes for Gemma 3, whose released configs leave the length out.
 const DEFAULT_LENGTH: f64 = 131_072.0;
 
-pub(crate) struct Positions {
+pub(crate) struct PositionCounts {
     pub max_context: u64,
     /// Before any scaling: what the windowed layers' table covers.
     trained: u64,
     scaled: u64,
 }
 
-pub(crate) fn read(config: Config) -> Positions {
+pub(crate) fn read(config: SizeKeys) -> PositionCounts {
     let trained = LENGTH_KEYS.iter().find_map(|key| config.number(key)).unwrap_or(DEFAULT_LENGTH);
     let scaling = config.object("rope_scaling").or(config.object("rope_parameters"));
     let scaling = scaling.map(|scaling| scaling.object("full_attention").unwrap_or(scaling));
@@ -34,14 +34,14 @@ pub(crate) fn read(config: Config) -> Positions {
     let is_counted = config.text("model_type").is_some_and(|family| family.starts_with("gemma3"))
         || scaling.is_some_and(|scaling| scaling.get("factor").is_none());
     let whole = |length: f64| (length as u64).clamp(1, MAX_CONTEXT as u64);
-    Positions {
+    PositionCounts {
         max_context: whole(if is_counted { trained } else { scaled }),
         trained: whole(trained),
         scaled: whole(scaled),
     }
 }
 
-impl Positions {
+impl PositionCounts {
     pub fn table_values(&self, rotary_dims: &[u64]) -> u64 {
         rotary_dims
             .split_first()

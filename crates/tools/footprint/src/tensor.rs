@@ -2,26 +2,26 @@
 
 use serde::Serialize;
 
-use crate::Format;
+use crate::QuantFormat;
 
 /// One allocation: projections of the same input are stacked by rows, and a layer's experts are stacked too.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tensor {
+pub struct WeightSizes {
     /// Its module in the checkpoint; for stacked projections, that of the first.
     pub name: String,
-    pub role: Role,
-    pub place: Place,
+    pub role: WeightRole,
+    pub place: PipelinePlace,
     pub rows: Vec<Axis>,
     pub columns: Axis,
     /// 1, unless it belongs to routed experts.
     pub experts: u64,
     /// `None` is the model's floating-point type.
-    pub format: Option<Format>,
+    pub format: Option<QuantFormat>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum WeightRole {
     /// A table with a row for each token.
     Embedding,
     Head,
@@ -36,7 +36,7 @@ pub enum Role {
 
 /// Which stage of a pipeline holds a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum PipelinePlace {
     First,
     Layer(usize),
     Last,
@@ -45,11 +45,11 @@ pub enum Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
     pub len: u64,
-    pub split: Split,
+    pub split: AxisSplit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
+pub enum AxisSplit {
     /// Every rank has all of it.
     Whole,
     Even,
@@ -68,33 +68,33 @@ pub struct Sharding {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct ShareShape {
     pub experts: u64,
     pub rows: u64,
     pub columns: u64,
 }
 
-impl Tensor {
-    pub(crate) fn new(name: String, role: Role, place: Place, rows: &[Axis], columns: Axis) -> Self {
+impl WeightSizes {
+    pub(crate) fn new(name: String, role: WeightRole, place: PipelinePlace, rows: &[Axis], columns: Axis) -> Self {
         Self { name, role, place, rows: rows.to_vec(), columns, experts: 1, format: None }
     }
 
     /// The largest share that a rank has.
-    pub fn shape(&self, sharding: Sharding) -> Shape {
+    pub fn shape(&self, sharding: Sharding) -> ShareShape {
         self.padded_shape(sharding, |_, len| len)
     }
 
     /// The same for a kernel that pads each axis: `pad` takes the axis, and a rank's length of it.
-    pub fn padded_shape(&self, sharding: Sharding, pad: impl Fn(Axis, u64) -> u64) -> Shape {
+    pub fn padded_shape(&self, sharding: Sharding, pad: impl Fn(Axis, u64) -> u64) -> ShareShape {
         let (experts, ranks) = match (self.experts > 1, sharding.expert_parallel) {
             // Headers give a layer's experts as one run of bytes.
-            (false, _) if self.role == Role::Experts => (1, sharding.expert_ranks),
+            (false, _) if self.role == WeightRole::Experts => (1, sharding.expert_ranks),
             (false, _) => (1, sharding.tensor_ranks),
             (true, false) => (self.experts, sharding.expert_ranks),
             (true, true) => (self.experts.div_ceil(sharding.expert_ranks), 1),
         };
         let local = |axis: &Axis| pad(*axis, axis.share(ranks));
-        Shape { experts, rows: self.rows.iter().map(local).sum(), columns: local(&self.columns) }
+        ShareShape { experts, rows: self.rows.iter().map(local).sum(), columns: local(&self.columns) }
     }
 
     /// In floating point, which no config can overflow.
@@ -105,22 +105,22 @@ impl Tensor {
 
 impl Axis {
     pub fn whole(len: u64) -> Self {
-        Self { len, split: Split::Whole }
+        Self { len, split: AxisSplit::Whole }
     }
 
     pub fn even(len: u64) -> Self {
-        Self { len, split: Split::Even }
+        Self { len, split: AxisSplit::Even }
     }
 
     pub fn heads(heads: u64, head_dim: u64) -> Self {
-        Self { len: heads * head_dim, split: Split::Heads(heads) }
+        Self { len: heads * head_dim, split: AxisSplit::Heads(heads) }
     }
 
     pub fn share(self, ranks: u64) -> u64 {
         match self.split {
-            Split::Whole => self.len,
-            Split::Even => self.len.div_ceil(ranks),
-            Split::Heads(heads) => self.len / heads * heads.div_ceil(ranks),
+            AxisSplit::Whole => self.len,
+            AxisSplit::Even => self.len.div_ceil(ranks),
+            AxisSplit::Heads(heads) => self.len / heads * heads.div_ceil(ranks),
         }
     }
 }
@@ -129,7 +129,7 @@ impl Sharding {
     pub const WHOLE: Self = Self { tensor_ranks: 1, expert_ranks: 1, expert_parallel: false };
 }
 
-impl Shape {
+impl ShareShape {
     pub fn values(self) -> u64 {
         self.experts * self.rows * self.columns
     }

@@ -1,6 +1,6 @@
 //! The counts of parameters are those of transformers for the same configs, with the buffers that it saves.
 
-use plimsoll_footprint::{Cache, Error, Footprint, Format, Origin, Role, Sharding, Tensor};
+use plimsoll_footprint::{Error, Footprint, LayerCache, Origin, QuantFormat, Sharding, WeightRole, WeightSizes};
 use serde_json::{Value, json};
 
 fn with(mut config: Value, more: Value) -> Value {
@@ -20,7 +20,7 @@ fn read(family: &str, more: Value) -> Footprint {
     Footprint::from_config(&small(family, more)).unwrap()
 }
 
-fn named<'a>(footprint: &'a Footprint, name: &str) -> &'a Tensor {
+fn named<'a>(footprint: &'a Footprint, name: &str) -> &'a WeightSizes {
     footprint.decoder.tensors.iter().find(|tensor| tensor.name == name).unwrap()
 }
 
@@ -64,12 +64,12 @@ fn parameters_are_counted_exactly() {
 #[test]
 fn each_layer_has_its_kind_of_cache() {
     let [.., gemma, gpt_oss, deepseek, hybrid] = families().map(|(family, more)| read(family, more).decoder.layers);
-    assert_eq!(gemma[3].cache, Cache::Heads { heads: 2, head_dim: 64, window: None });
+    assert_eq!(gemma[3].cache, LayerCache::Heads { heads: 2, head_dim: 64, window: None });
     assert_eq!(Vec::from_iter(gpt_oss.iter().map(|layer| layer.cache.window())), [Some(128), None, Some(128), None]);
     assert_eq!([1, 8].map(|ranks| deepseek[0].cache.values_per_token(ranks)), [80, 80]);
     assert_eq!([1, 2, 8].map(|ranks| hybrid[3].cache.values_per_token(ranks)), [128, 64, 64]);
     let state = hybrid[0].state.unwrap();
-    assert_eq!((hybrid[0].cache, state.convolution, state.recurrent), (Cache::None, 256 * 3, 8 * 16 * 16));
+    assert_eq!((hybrid[0].cache, state.convolution, state.recurrent), (LayerCache::None, 256 * 3, 8 * 16 * 16));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn exempt_modules_keep_their_type() {
     let footprint = read("llama", json!({"quantization_config": {"quant_method": "fp8", "ignore": ignore}}));
     let names = ["0.mlp.down_proj", "1.self_attn.o_proj", "3.mlp.gate_proj", "1.mlp.gate_proj"];
     let formats = names.map(|name| named(&footprint, &format!("model.layers.{name}")).format);
-    assert_eq!(formats, [None, None, None, Some(Format::BYTE)]);
+    assert_eq!(formats, [None, None, None, Some(QuantFormat::BYTE)]);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_tower_is_added_to_the_graph_of_its_language_model() {
         Footprint::from_config(&json!({"model_type": "qwen3_vl", "text_config": text, "vision_config": vision}))
             .unwrap();
     assert_eq!((footprint.max_context, footprint.tower.unwrap().image_patches), (4096, 65536));
-    footprint.decoder.tensors.retain(|tensor| tensor.role != Role::Tower);
+    footprint.decoder.tensors.retain(|tensor| tensor.role != WeightRole::Tower);
     assert_eq!(footprint.decoder, read("qwen3", json!({})).decoder);
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
-use plimsoll_vllm_forecast::{Command, Setup};
+use plimsoll_vllm_forecast::{VllmCommand, VllmSetup};
 use serde_json::json;
 
 const RUNS: u32 = 20;
@@ -22,8 +22,8 @@ fn main() {
         let start = Instant::now();
         for _ in 0..RUNS {
             let model = Footprint::from_config(&config).unwrap();
-            let command = Command::parse(&[format!("vllm serve m {flags}")]).unwrap();
-            let setup = Setup::new(&model, command, Card::find(card).unwrap());
+            let command = VllmCommand::parse(&[format!("vllm serve m {flags}")]).unwrap();
+            let setup = VllmSetup::new(&model, command, Card::find(card).unwrap());
             black_box((setup.plan().unwrap(), setup.longest_context(1), setup.fewest_cards(1), setup.smallest_card(1)));
         }
         println!("{card:<5}{flags:<15}{:>8.1?}", start.elapsed() / RUNS);

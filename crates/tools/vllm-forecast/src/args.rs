@@ -4,7 +4,7 @@ use plimsoll_planner::Bytes;
 use serde_json::{Map, Value};
 
 use crate::command::Flag;
-use crate::{Command, Error, Ignored};
+use crate::{Error, Ignored, VllmCommand};
 
 const RANKS_MAX: u64 = 1024;
 const TOKENS_MAX: u64 = 1 << 24;
@@ -106,7 +106,7 @@ pub(crate) struct Speculation {
 }
 
 impl Args {
-    pub fn read(command: &Command) -> Result<Self, Error> {
+    pub fn read(command: &VllmCommand) -> Result<Self, Error> {
         let mut args = Self::default();
         for (name, value) in &command.environment {
             match name.as_str() {

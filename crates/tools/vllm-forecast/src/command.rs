@@ -34,7 +34,7 @@ const SWITCHES: [&str; 10] = [
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Command {
+pub struct VllmCommand {
     pub model: Option<String>,
     /// From the tag of a pasted Docker image.
     pub version: Option<Version>,
@@ -49,7 +49,7 @@ pub(crate) struct Flag {
     pub values: Vec<String>,
 }
 
-impl Command {
+impl VllmCommand {
     /// From a model and flags, or from a whole line that starts vLLM: as separate words, or as one string.
     pub fn parse(words: &[impl AsRef<str>]) -> Result<Self, Error> {
         let mut split = Vec::new();
@@ -135,7 +135,7 @@ impl Command {
 }
 
 /// The line to paste into a shell.
-impl fmt::Display for Command {
+impl fmt::Display for VllmCommand {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.environment.iter().try_for_each(|(name, value)| write!(f, "{name}={} ", quote(value)))?;
         write!(f, "vllm serve {}", quote(self.model.as_deref().unwrap_or("MODEL")))?;

@@ -76,13 +76,13 @@ pub const FRAGMENTS_MAX: f64 = 2.0 * GIB;
 
 /// Which end of every range a forecast takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Case {
+pub enum RangeEnd {
     Low,
     Best,
     High,
 }
 
-impl Case {
+impl RangeEnd {
     pub fn of(self, [low, high]: [f64; 2]) -> f64 {
         match self {
             Self::Low => low,

@@ -1,10 +1,10 @@
 //! What one rank holds besides its cache, estimated from the tensors that are alive in each phase.
 
-use plimsoll_footprint::{Cache, Layer};
+use plimsoll_footprint::{LayerCache, LayerSizes};
 
 use crate::constants::*;
-use crate::run::{HOPPER, Run, Runner};
-use crate::stage::Stage;
+use crate::run::{HOPPER, ModelRunner, ResolvedLaunch};
+use crate::stage::PipelineStage;
 use crate::version::since;
 
 /// Bytes.
@@ -41,9 +41,9 @@ pub(crate) struct Costs {
 
 impl Costs {
     /// On a card that no other program uses.
-    pub fn new(run: &Run, stage: &Stage, leads_stage: bool, case: Case) -> Self {
+    pub fn new(run: &ResolvedLaunch, stage: &PipelineStage, leads_stage: bool, case: RangeEnd) -> Self {
         let (card, peak) = (&run.setup.card, case.of(PEAK_RANGE));
-        let rank = Rank { run, stage, has_logits: run.runner != Runner::V0 || leads_stage };
+        let rank = RankCosts { run, stage, has_logits: run.runner != ModelRunner::V0 || leads_stage };
         let (tokens, (non_torch, all_reduce)) = (run.step_tokens as f64, rank.outside_torch());
         let is_lasting = run.since(since::LASTING_EXPERT_WORKSPACE) && !stage.weights.has_mxfp4;
         let workspace = rank.expert_workspace(tokens);
@@ -63,7 +63,7 @@ impl Costs {
             loading: if run.since(since::QUANTISING_BY_LAYER) { 0.0 } else { stage.weights.quantised_away as f64 },
             non_torch: non_torch * case.of(NON_TORCH_RANGE),
             all_reduce: all_reduce * case.of(COLLECTIVES_RANGE),
-            penalty_table: if run.runner == Runner::V2 { rank.logit_count() * PENALTY_TABLE } else { 0.0 },
+            penalty_table: if run.runner == ModelRunner::V2 { rank.logit_count() * PENALTY_TABLE } else { 0.0 },
             expert_workspace: lasting * peak,
             compiling: rank.compiling(),
             step: (forward.max(rank.sampling()) + encoded).max(encoding) * peak,
@@ -94,18 +94,18 @@ impl Costs {
     }
 }
 
-struct Rank<'a> {
-    run: &'a Run<'a>,
-    stage: &'a Stage,
+struct RankCosts<'a> {
+    run: &'a ResolvedLaunch<'a>,
+    stage: &'a PipelineStage,
     /// V0 gathers the logits on the first rank of a stage, and V1 on all of them.
     has_logits: bool,
 }
 
-impl Rank<'_> {
+impl RankCosts<'_> {
     fn outside_torch(&self) -> (f64, f64) {
         let (run, card) = (self.run, &self.run.setup.card);
         let non_torch = match card.capability >= HOPPER && card.nvlink {
-            true if run.since(since::LARGER_RUNTIME) && run.runner == Runner::V1 => NON_TORCH_HOPPER_LATER,
+            true if run.since(since::LARGER_RUNTIME) && run.runner == ModelRunner::V1 => NON_TORCH_HOPPER_LATER,
             true => NON_TORCH_HOPPER,
             false => NON_TORCH,
         };
@@ -123,7 +123,7 @@ impl Rank<'_> {
         tokens * (self.run.setup.model.decoder.hidden * self.run.element_bytes) as f64
     }
 
-    fn widest(&self, width: impl Fn(&Layer) -> u64) -> f64 {
+    fn widest(&self, width: impl Fn(&LayerSizes) -> u64) -> f64 {
         self.stage.layers.iter().map(width).max().unwrap_or(0) as f64 * self.run.element_bytes as f64
     }
 
@@ -138,7 +138,7 @@ impl Rank<'_> {
     fn expert_workspace(&self, tokens: f64) -> f64 {
         let (sharding, hidden) = (self.run.sharding(), self.run.setup.model.decoder.hidden);
         let ranks = if sharding.expert_parallel { 1 } else { sharding.expert_ranks };
-        let values = |layer: &Layer| {
+        let values = |layer: &LayerSizes| {
             layer.experts.map_or(0, |experts| {
                 experts.per_token * (hidden.max(experts.width / ranks) + hidden.max(2 * experts.width / ranks))
             })
@@ -147,8 +147,8 @@ impl Rank<'_> {
     }
 
     fn latent_prefill(&self) -> f64 {
-        let heads = |layer: &Layer| {
-            if matches!(layer.cache, Cache::Latent { .. }) { layer.heads / self.run.tensor_ranks } else { 0 }
+        let heads = |layer: &LayerSizes| {
+            if matches!(layer.cache, LayerCache::Latent { .. }) { layer.heads / self.run.tensor_ranks } else { 0 }
         };
         LATENT_PREFILL_TOKENS.min(8.0 * self.run.context as f64) * LATENT_HEAD_VALUES * self.widest(heads)
     }
@@ -191,11 +191,11 @@ impl Rank<'_> {
         let added = match run.runner {
             _ if !self.stage.is_last => return 0.0,
             _ if !self.has_logits => return self.logit_count() * element / run.tensor_ranks as f64,
-            Runner::V2 if !run.since(since::FULL_SAMPLER_PROFILED) => SAMPLER_PLAIN,
+            ModelRunner::V2 if !run.since(since::FULL_SAMPLER_PROFILED) => SAMPLER_PLAIN,
             _ if run.since(since::SORT_FREE_SAMPLER) => SAMPLER_SORT_FREE,
             _ => SAMPLER_SORTING,
         };
-        let base = if run.runner == Runner::V2 { 0.0 } else { SAMPLER_BASE };
+        let base = if run.runner == ModelRunner::V2 { 0.0 } else { SAMPLER_BASE };
         let bytes = (element + added).max(run.draft_tokens() as f64 * SAMPLER_DRAFT + element);
         self.logit_count() * bytes + self.hidden(run.step_tokens as f64) + base
     }
@@ -219,12 +219,12 @@ impl Rank<'_> {
         let (run, (sizes, largest)) = (self.run, self.run.graph_sizes());
         let [actual, expected] = match run.runner {
             _ if sizes == 0 => return (0.0, 0.0),
-            Runner::V0 => [GRAPH_LAYER_LEAN; 2],
-            Runner::V2 if run.since(since::RUNNER_V2) => [GRAPH_LAYER_LEAN, GRAPH_LAYER_LEAN_ESTIMATE],
+            ModelRunner::V0 => [GRAPH_LAYER_LEAN; 2],
+            ModelRunner::V2 if run.since(since::RUNNER_V2) => [GRAPH_LAYER_LEAN, GRAPH_LAYER_LEAN_ESTIMATE],
             _ if run.setup.card.capability >= HOPPER && run.setup.card.nvlink => [GRAPH_LAYER_HOPPER; 2],
             _ => [GRAPH_LAYER; 2],
         };
-        let weight = |layer: &Layer| if layer.experts.is_some() { GRAPH_EXPERTS_FACTOR } else { 1.0 };
+        let weight = |layer: &LayerSizes| if layer.experts.is_some() { GRAPH_EXPERTS_FACTOR } else { 1.0 };
         let captured = sizes as f64 * self.stage.layers.iter().map(weight).sum::<f64>();
         let fixed = GRAPHS_BASE + self.forward(largest as f64);
         (fixed + captured * actual, fixed + captured * expected)

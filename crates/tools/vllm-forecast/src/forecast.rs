@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_footprint::{Origin, Role};
+use plimsoll_footprint::{Origin, WeightRole};
 use plimsoll_planner::{HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 use serde::Serialize;
 
-use crate::constants::Case;
-use crate::run::Run;
-use crate::stage::Stage;
-use crate::startup::{Rank, Startup, measured_reserve};
-use crate::{Cause, Error, Phase, Setup, Version};
+use crate::constants::RangeEnd;
+use crate::run::ResolvedLaunch;
+use crate::stage::PipelineStage;
+use crate::startup::{Startup, VllmRank, measured_reserve};
+use crate::{Error, ForecastCause, StartupPhase, Version, VllmSetup};
 
 /// In the ledger, `total` and `memory_limit` are those of the tightest rank, and `kv_tokens` is one replica's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -20,9 +20,9 @@ pub struct Forecast {
     pub vllm_version: Version,
     pub gpu: String,
     pub gpu_memory_utilization: f64,
-    pub cause: Option<Cause>,
+    pub cause: Option<ForecastCause>,
     /// Where it fails.
-    pub phase: Option<Phase>,
+    pub phase: Option<StartupPhase>,
     /// The rank that fails first, or else the one that sizes the cache.
     pub tightest_rank: usize,
     /// For each rank, the range of each of its lines.
@@ -32,7 +32,7 @@ pub struct Forecast {
     pub room_bytes: u64,
     pub step_bytes: u64,
     /// The tightest rank's weights.
-    pub weights_by_role: BTreeMap<Role, u64>,
+    pub weights_by_role: BTreeMap<WeightRole, u64>,
     pub sizes_from: Origin,
     /// If not, `kv_cache` is what is left for it, and `kv_tokens` is 0.
     pub cache_is_known: bool,
@@ -46,20 +46,21 @@ pub struct Ignored {
     pub affects_memory: bool,
 }
 
-impl Setup<'_> {
+impl VllmSetup<'_> {
     /// Without fixes.
     pub fn forecast(&self) -> Result<Forecast, Error> {
-        let run = Run::new(self)?;
+        let run = ResolvedLaunch::new(self)?;
         if run.args.auto_model_len {
             let context = self.longest_context(1).unwrap_or(run.context);
             let mut forecast = self.with(&["--max-model-len", &context.to_string()])?.forecast()?;
             forecast.ledger.notes.push(format!("--max-model-len auto comes to {context} tokens."));
             return Ok(forecast);
         }
-        let stages = Stage::all(&run);
-        let [low, best, high] = [Case::Low, Case::Best, Case::High].map(|case| Startup::new(&run, &stages, case));
+        let stages = PipelineStage::all(&run);
+        let [low, best, high] =
+            [RangeEnd::Low, RangeEnd::Best, RangeEnd::High].map(|case| Startup::new(&run, &stages, case));
         let failure = best.failure();
-        let blocks = |rank: &Rank| rank.available / rank.stage.pool.block_bytes.max(1.0);
+        let blocks = |rank: &VllmRank| rank.available / rank.stage.pool.block_bytes.max(1.0);
         let smallest = best.ranks.iter().min_by(|a, b| blocks(a).total_cmp(&blocks(b))).map(|rank| rank.index);
         let tightest_rank = failure.map(|failure| failure.rank).or(smallest).unwrap_or(0);
         let fullest =
@@ -89,7 +90,7 @@ impl Setup<'_> {
     }
 }
 
-fn ledger(run: &Run, startup: &Startup, tightest: usize) -> Ledger {
+fn ledger(run: &ResolvedLaunch, startup: &Startup, tightest: usize) -> Ledger {
     let failure = startup.failure();
     let ranks: Vec<RankLedger> = (0..run.cards()).map(|card| rank_ledger(run, startup, startup.rank(card))).collect();
     let (kv_tokens, concurrency) = held(startup);
@@ -118,10 +119,10 @@ fn held(startup: &Startup) -> (u64, f64) {
 }
 
 fn has_cache(startup: &Startup) -> bool {
-    startup.failure().is_none_or(|failure| !matches!(failure.phase, Phase::Loading | Phase::ProfileRun))
+    startup.failure().is_none_or(|failure| !matches!(failure.phase, StartupPhase::Loading | StartupPhase::ProfileRun))
 }
 
-fn rank_ledger(run: &Run, startup: &Startup, rank: &Rank) -> RankLedger {
+fn rank_ledger(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> RankLedger {
     let all = lines(run, startup, rank).into_iter().filter(|&(name, bytes)| bytes > 0.0 || name == LineName::KvCache);
     let lines: Vec<Line> = all.map(|(name, bytes)| Line::new(name, bytes as u64, Known::Estimated)).collect();
     RankLedger {
@@ -136,7 +137,7 @@ fn rank_ledger(run: &Run, startup: &Startup, rank: &Rank) -> RankLedger {
     }
 }
 
-fn lines(run: &Run, startup: &Startup, rank: &Rank) -> [(LineName, f64); 8] {
+fn lines(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> [(LineName, f64); 8] {
     let costs = &rank.costs;
     let (peak, margin) = if run.measured { measured_reserve(costs) } else { (costs.profile_peak(), 0.0) };
     [
@@ -151,7 +152,7 @@ fn lines(run: &Run, startup: &Startup, rank: &Rank) -> [(LineName, f64); 8] {
     ]
 }
 
-fn ranges(run: &Run, cases: [&Startup; 3], card: u64) -> Vec<Range> {
+fn ranges(run: &ResolvedLaunch, cases: [&Startup; 3], card: u64) -> Vec<Range> {
     let [low, best, high] = cases.map(|startup| lines(run, startup, startup.rank(card)));
     let shown = (0..best.len()).filter(|&line| best[line].1 > 0.0 || best[line].0 == LineName::KvCache);
     let range = |line: usize| {
@@ -161,7 +162,7 @@ fn ranges(run: &Run, cases: [&Startup; 3], card: u64) -> Vec<Range> {
     shown.map(range).collect()
 }
 
-fn notes(run: &Run, startup: &Startup) -> Vec<String> {
+fn notes(run: &ResolvedLaunch, startup: &Startup) -> Vec<String> {
     let (setup, model) = (run.setup, run.setup.model);
     let (version, nearest) = (setup.version, setup.version.clamp(Version::OLDEST, Version::NEWEST));
     let is_compiling_the_peak = startup.ranks.iter().any(|rank| rank.costs.compiling > rank.costs.step);

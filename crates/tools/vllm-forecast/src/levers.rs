@@ -5,19 +5,19 @@ use std::iter::successors;
 use plimsoll_planner::{Bytes, MIB};
 
 use crate::Cards;
-use crate::run::Run;
+use crate::run::ResolvedLaunch;
 use crate::version::since;
 
 /// One setting of a lever.
 #[derive(Clone)]
-pub(crate) struct Step {
+pub(crate) struct LeverSetting {
     pub flags: Vec<String>,
     pub cost: String,
     pub raises_budget: bool,
 }
 
 /// Its steps, from the mildest.
-pub(crate) type Lever = Vec<Step>;
+pub(crate) type Lever = Vec<LeverSetting>;
 
 /// Below these, a server is of little use.
 const CONTEXT_MIN: u64 = 1024;
@@ -26,9 +26,10 @@ const STEP_TOKENS_MIN: u64 = 512;
 const UTILIZATION_PERCENT_MAX: u64 = 98;
 
 /// Those that keep the weights and the cards as they are, from the least harmful. The first is the cache's budget.
-pub(crate) fn settings(run: &Run) -> Vec<Lever> {
-    let only =
-        |applies: bool, flags: &[&str], cost: &str| Vec::from_iter(applies.then(|| Step::new(flags, cost.into())));
+pub(crate) fn settings(run: &ResolvedLaunch) -> Vec<Lever> {
+    let only = |applies: bool, flags: &[&str], cost: &str| {
+        Vec::from_iter(applies.then(|| LeverSetting::new(flags, cost.into())))
+    };
     let text_only: &[&str] = match run.since(since::TEXT_ONLY_FLAG) {
         true => &["--language-model-only"],
         false => &["--limit-mm-per-prompt", r#"{"image":0,"video":0}"#],
@@ -49,25 +50,25 @@ pub(crate) fn settings(run: &Run) -> Vec<Lever> {
     ]
 }
 
-pub(crate) fn cards(run: &Run) -> Lever {
+pub(crate) fn cards(run: &ResolvedLaunch) -> Lever {
     let more = Cards::all().filter(|cards| cards.count() > run.tensor_ranks * run.stages);
     let step = |cards: Cards| {
         let cost = format!("it takes {} cards in place of {}", cards.count() * run.replicas, run.cards());
         let mut flags = cards.flags();
         flags.truncate(if cards.pipeline_parallel == run.stages { 2 } else { 4 });
-        Step { flags, cost, raises_budget: false }
+        LeverSetting { flags, cost, raises_budget: false }
     };
     more.map(step).collect()
 }
 
-pub(crate) fn quantization(run: &Run) -> Lever {
+pub(crate) fn quantization(run: &ResolvedLaunch) -> Lever {
     let applies =
         run.setup.model.quantization.is_none() && run.online_format.is_none() && run.setup.card.capability >= (8, 0);
     let cost = "the weights are rounded to 8 bits as they load, which costs a little accuracy";
-    Vec::from_iter(applies.then(|| Step::new(&["--quantization", "fp8"], cost.into())))
+    Vec::from_iter(applies.then(|| LeverSetting::new(&["--quantization", "fp8"], cost.into())))
 }
 
-impl Step {
+impl LeverSetting {
     fn new(flags: &[&str], cost: String) -> Self {
         Self { flags: flags.iter().map(|&flag| flag.into()).collect(), cost, raises_budget: false }
     }
@@ -78,13 +79,13 @@ impl Step {
 }
 
 /// Upwards for a larger cache, then downwards for more room around it.
-fn utilization(run: &Run) -> Lever {
+fn utilization(run: &ResolvedLaunch) -> Lever {
     let now = (run.utilization * 100.0).round() as u64;
     let step = |percent: u64| {
         let cost = if percent > now { "less of the card is left for peaks under load" } else { "the cache is smaller" };
-        Step {
+        LeverSetting {
             raises_budget: percent > now,
-            ..Step::of("--gpu-memory-utilization", percent as f64 / 100.0, cost.into())
+            ..LeverSetting::of("--gpu-memory-utilization", percent as f64 / 100.0, cost.into())
         }
     };
     let lower = (5..now).rev().filter(|percent| now - percent <= 10 || percent.is_multiple_of(5));
@@ -95,14 +96,14 @@ fn cache_bytes(now: u64) -> Lever {
     let step = |tenths: u64| {
         let bytes = (now / 10 * tenths).next_multiple_of(MIB);
         let cost = format!("the cache takes {} in place of {}", Bytes(bytes), Bytes(now));
-        Step { raises_budget: tenths > 10, ..Step::of("--kv-cache-memory-bytes", bytes, cost) }
+        LeverSetting { raises_budget: tenths > 10, ..LeverSetting::of("--kv-cache-memory-bytes", bytes, cost) }
     };
     [12, 15, 20, 40].into_iter().chain((1..10).rev()).map(step).collect()
 }
 
-fn step_tokens(run: &Run) -> Lever {
+fn step_tokens(run: &ResolvedLaunch) -> Lever {
     let step = |tokens| {
-        let mut step = Step::of("--max-num-batched-tokens", tokens, "long prompts take more steps".into());
+        let mut step = LeverSetting::of("--max-num-batched-tokens", tokens, "long prompts take more steps".into());
         step.flags.extend((!run.chunked_prefill).then(|| "--enable-chunked-prefill".into()));
         step
     };
@@ -110,9 +111,9 @@ fn step_tokens(run: &Run) -> Lever {
     halves(run.step_tokens, STEP_TOKENS_MIN.max(run.sequences)).map(step).collect()
 }
 
-fn sequences(run: &Run) -> Lever {
+fn sequences(run: &ResolvedLaunch) -> Lever {
     let step = |count| {
-        Step::of(
+        LeverSetting::of(
             "--max-num-seqs",
             count,
             format!("at most {count} requests run at once, in place of {}", run.sequences),
@@ -122,11 +123,15 @@ fn sequences(run: &Run) -> Lever {
 }
 
 /// Four round lengths to each doubling.
-fn context(run: &Run) -> Lever {
+fn context(run: &ResolvedLaunch) -> Lever {
     let lengths =
         halves(2 * run.context, CONTEXT_MIN).flat_map(|power| (4..8).rev().map(move |quarters| power / 4 * quarters));
     let step = |length| {
-        Step::of("--max-model-len", length, format!("a request may have {length} tokens, in place of {}", run.context))
+        LeverSetting::of(
+            "--max-model-len",
+            length,
+            format!("a request may have {length} tokens, in place of {}", run.context),
+        )
     };
     lengths.filter(|&length| length < run.context).map(step).collect()
 }

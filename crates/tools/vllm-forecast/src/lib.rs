@@ -21,19 +21,19 @@ mod version;
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 
-pub use command::{Command, quote, shell_words};
+pub use command::{VllmCommand, quote, shell_words};
 pub use forecast::{Forecast, Ignored};
 pub use reverse::Cards;
-pub use startup::{Cause, Phase};
+pub use startup::{ForecastCause, StartupPhase};
 pub use version::Version;
 
-/// One start of vLLM. [`Setup::forecast`] says how it would go, and [`Setup::plan`] adds the fixes.
+/// One start of vLLM. [`VllmSetup::forecast`] says how it would go, and [`VllmSetup::plan`] adds the fixes.
 #[derive(Clone, Debug)]
-pub struct Setup<'a> {
+pub struct VllmSetup<'a> {
     pub model: &'a Footprint,
-    /// The model that [`Command::drafter`] names.
+    /// The model that [`VllmCommand::drafter`] names.
     pub drafter: Option<&'a Footprint>,
-    pub command: Command,
+    pub command: VllmCommand,
     /// Every rank has one of these.
     pub card: Card,
     /// What a desktop or another program holds on the first card.
@@ -50,9 +50,9 @@ pub struct Setup<'a> {
 #[error("{0}")]
 pub struct Error(String);
 
-impl<'a> Setup<'a> {
+impl<'a> VllmSetup<'a> {
     /// A first start of the newest `vllm serve`, on an empty card.
-    pub fn new(model: &'a Footprint, command: Command, card: Card) -> Self {
+    pub fn new(model: &'a Footprint, command: VllmCommand, card: Card) -> Self {
         let version = Version::NEWEST;
         Self {
             model,

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_footprint::{Layer, State};
+use plimsoll_footprint::{LayerSizes, StateSizes};
 
-use crate::run::{Run, Runner};
+use crate::run::{ModelRunner, ResolvedLaunch};
 use crate::version::since;
 
 /// A block that is raised to hold a recurrent state stays a multiple of this many tokens.
 const BLOCK_GRANULE: u64 = 16;
 
 /// One stage's pool, on each of its ranks.
-pub(crate) struct Pool {
+pub(crate) struct VllmPool {
     pub block_bytes: f64,
     pub block_tokens: u64,
     pub groups: u64,
@@ -23,19 +23,19 @@ pub(crate) struct Pool {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum PoolKind {
     Attention { token_bytes: u64, window: Option<u64> },
     State { bytes: u64 },
 }
 
-impl Pool {
-    pub fn new(run: &Run, layers: &[Layer]) -> Self {
+impl VllmPool {
+    pub fn new(run: &ResolvedLaunch, layers: &[LayerSizes]) -> Self {
         let kinds = kinds(run, layers);
         let (mut token_bytes, mut state_bytes) = (0, 0);
         for kind in kinds.keys() {
             match *kind {
-                Kind::Attention { token_bytes: bytes, .. } => token_bytes = bytes.max(token_bytes),
-                Kind::State { bytes } => state_bytes = bytes.max(state_bytes),
+                PoolKind::Attention { token_bytes: bytes, .. } => token_bytes = bytes.max(token_bytes),
+                PoolKind::State { bytes } => state_bytes = bytes.max(state_bytes),
             }
         }
         let tokens_for_state = if token_bytes == 0 { 0 } else { state_bytes.div_ceil(token_bytes) };
@@ -60,20 +60,21 @@ impl Pool {
 }
 
 /// How many layers there are of each kind.
-fn kinds(run: &Run, layers: &[Layer]) -> BTreeMap<Kind, u64> {
-    let has_groups = run.runner != Runner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.args.no_cache_groups;
+fn kinds(run: &ResolvedLaunch, layers: &[LayerSizes]) -> BTreeMap<PoolKind, u64> {
+    let has_groups =
+        run.runner != ModelRunner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.args.no_cache_groups;
     let mut kinds = BTreeMap::new();
     for layer in layers {
         let token_bytes = layer.cache.values_per_token(run.tensor_ranks) * run.cache_element_bytes;
         let window = layer.cache.window().filter(|_| has_groups);
-        let attention = (token_bytes > 0).then_some(Kind::Attention { token_bytes, window });
-        let state = layer.state.map(|state| Kind::State { bytes: state_bytes(run, state) });
+        let attention = (token_bytes > 0).then_some(PoolKind::Attention { token_bytes, window });
+        let state = layer.state.map(|state| PoolKind::State { bytes: state_bytes(run, state) });
         attention.into_iter().chain(state).for_each(|kind| *kinds.entry(kind).or_default() += 1);
     }
     kinds
 }
 
-fn state_bytes(run: &Run, state: State) -> u64 {
+fn state_bytes(run: &ResolvedLaunch, state: StateSizes) -> u64 {
     let recurrent_bytes = if state.recurrent_in_f32 { 4 } else { run.element_bytes };
     let bytes = state
         .convolution
@@ -82,15 +83,15 @@ fn state_bytes(run: &Run, state: State) -> u64 {
     bytes.div_ceil(run.tensor_ranks).min(1 << 50)
 }
 
-fn request_blocks(run: &Run, kind: Kind, page_bytes: u64) -> u64 {
+fn request_blocks(run: &ResolvedLaunch, kind: PoolKind, page_bytes: u64) -> u64 {
     match kind {
         // A kind with smaller tokens fits more of them into the same page.
-        Kind::Attention { token_bytes, window: None } => run.context.div_ceil(page_bytes / token_bytes),
-        Kind::Attention { token_bytes, window: Some(window) } => {
+        PoolKind::Attention { token_bytes, window: None } => run.context.div_ceil(page_bytes / token_bytes),
+        PoolKind::Attention { token_bytes, window: Some(window) } => {
             let batches = if run.since(since::CONSUMPTION_CHARGED) { run.stages.max(2) } else { 1 };
             (window - 1 + batches * run.step_tokens).min(run.context).div_ceil(page_bytes / token_bytes) + 1
         }
-        Kind::State { .. } => {
+        PoolKind::State { .. } => {
             1 + u64::from(run.args.prefix_caching.unwrap_or(run.since(since::CONSUMPTION_CHARGED))) + run.draft_tokens()
         }
     }

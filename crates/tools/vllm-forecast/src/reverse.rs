@@ -3,9 +3,9 @@
 use plimsoll_cards::{Card, catalogue};
 use serde::Serialize;
 
-use crate::Setup;
-use crate::constants::Case;
-use crate::run::Run;
+use crate::VllmSetup;
+use crate::constants::RangeEnd;
+use crate::run::ResolvedLaunch;
 
 /// Tensor parallelism stays within one host of this many cards.
 const HOST_CARDS: u64 = 8;
@@ -18,7 +18,7 @@ pub struct Cards {
     pub pipeline_parallel: u64,
 }
 
-impl Setup<'_> {
+impl VllmSetup<'_> {
     /// `None` if no context fits, or if the cache's layout is unknown.
     pub fn longest_context(&self, users: u64) -> Option<u64> {
         let holds = |context: u64| self.serves(users, vec!["--max-model-len".into(), context.to_string()]);
@@ -32,8 +32,8 @@ impl Setup<'_> {
 
     /// How many requests of this length run at once.
     pub fn users_at(&self, context: u64) -> u64 {
-        let concurrency = self.succeeds(&["--max-model-len", &context.to_string()], &[Case::Best]);
-        Run::new(self).map_or(0, |run| run.sequences.min(concurrency.unwrap_or(0.0) as u64))
+        let concurrency = self.succeeds(&["--max-model-len", &context.to_string()], &[RangeEnd::Best]);
+        ResolvedLaunch::new(self).map_or(0, |run| run.sequences.min(concurrency.unwrap_or(0.0) as u64))
     }
 
     /// For a single replica.
@@ -51,10 +51,10 @@ impl Setup<'_> {
     }
 
     fn serves(&self, users: u64, mut flags: Vec<String>) -> bool {
-        if Run::new(self).is_ok_and(|run| run.sequences < users) {
+        if ResolvedLaunch::new(self).is_ok_and(|run| run.sequences < users) {
             flags.extend(["--max-num-seqs".into(), users.to_string()]);
         }
-        self.succeeds(&flags, &[Case::Best]).is_some_and(|concurrency| concurrency >= users as f64)
+        self.succeeds(&flags, &[RangeEnd::Best]).is_some_and(|concurrency| concurrency >= users as f64)
     }
 }
 

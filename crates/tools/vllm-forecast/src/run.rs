@@ -1,12 +1,12 @@
 //! A command with its version's defaults filled in, and checked as vLLM checks it before it touches a GPU.
 
-use plimsoll_footprint::{Format, Layer, Sharding, Tower};
+use plimsoll_footprint::{LayerSizes, QuantFormat, Sharding, Tower};
 use plimsoll_planner::GIB;
 use serde_json::Value;
 
 use crate::args::Args;
 use crate::version::since;
-use crate::{Error, Setup};
+use crate::{Error, VllmSetup};
 
 const CARDS_MAX: u64 = 1024;
 const AMPERE: (u8, u8) = (8, 0);
@@ -14,16 +14,16 @@ pub(crate) const HOPPER: (u8, u8) = (9, 0);
 
 /// The code that runs the model. V1 and V2 are the two model runners of the V1 engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Runner {
+pub(crate) enum ModelRunner {
     V0,
     V1,
     V2,
 }
 
-pub(crate) struct Run<'a> {
-    pub setup: &'a Setup<'a>,
+pub(crate) struct ResolvedLaunch<'a> {
+    pub setup: &'a VllmSetup<'a>,
     pub args: Args,
-    pub runner: Runner,
+    pub runner: ModelRunner,
     pub tensor_ranks: u64,
     pub stages: u64,
     pub replicas: u64,
@@ -38,15 +38,15 @@ pub(crate) struct Run<'a> {
     pub element_bytes: u64,
     pub cache_element_bytes: u64,
     /// What `--quantization` makes of a checkpoint that is not quantised.
-    pub online_format: Option<Format>,
+    pub online_format: Option<QuantFormat>,
 }
 
-impl<'a> Run<'a> {
-    pub fn new(setup: &'a Setup<'a>) -> Result<Self, Error> {
+impl<'a> ResolvedLaunch<'a> {
+    pub fn new(setup: &'a VllmSetup<'a>) -> Result<Self, Error> {
         let (args, version) = (Args::read(&setup.command)?, setup.version);
         let runner = runner(setup);
         let context = args.max_model_len.unwrap_or(setup.model.max_context);
-        let chunked_prefill = args.chunked_prefill.unwrap_or(runner != Runner::V0 || context > 32768);
+        let chunked_prefill = args.chunked_prefill.unwrap_or(runner != ModelRunner::V0 || context > 32768);
         let (step_tokens, sequences) = step(setup, &args, runner, context, chunked_prefill);
         let is_fixed = args.kv_cache_bytes.is_some() || args.blocks_override.is_some();
         let measured = version >= since::MEASURED_CACHE && args.extensible_cache != Some(false) && !is_fixed;
@@ -99,7 +99,7 @@ impl<'a> Run<'a> {
     pub fn compiles(&self) -> bool {
         let is_off =
             self.is_off("mode") || self.is_off("level") || self.is_off("use_inductor") || self.is_off("backend");
-        self.runner != Runner::V0 && !self.args.eager && !is_off
+        self.runner != ModelRunner::V0 && !self.args.eager && !is_off
     }
 
     /// The batch sizes that get a CUDA graph: how many, and the largest.
@@ -115,7 +115,7 @@ impl<'a> Run<'a> {
             );
         }
         let ceiling = if self.since(since::RUNNER_V2) && self.setup.card.capability.0 == 10 { 1024 } else { 512 };
-        let rows = self.sequences * if self.runner == Runner::V0 { 1 } else { 2 * (1 + self.draft_tokens()) };
+        let rows = self.sequences * if self.runner == ModelRunner::V0 { 1 } else { 2 * (1 + self.draft_tokens()) };
         let largest = setting("max_cudagraph_capture_size").and_then(Value::as_u64).unwrap_or(rows.min(ceiling));
         let largest = largest.clamp(1, self.step_tokens);
         (u64::from(largest.min(4).ilog2()) + 1 + largest.min(256) / 8 + largest.saturating_sub(256) / 16, largest)
@@ -124,7 +124,7 @@ impl<'a> Run<'a> {
     /// Whether the budget makes room for the graphs.
     pub fn charges_graphs(&self) -> bool {
         let chosen = self.setup.command.variable("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS").map(|value| value != "0");
-        let can_estimate = self.runner != Runner::V2 || self.since(since::RUNNER_V2);
+        let can_estimate = self.runner != ModelRunner::V2 || self.since(since::RUNNER_V2);
         can_estimate && chosen.unwrap_or(self.since(since::GRAPHS_CHARGED)) && self.graph_sizes().0 > 0
     }
 
@@ -188,32 +188,32 @@ impl<'a> Run<'a> {
     }
 }
 
-fn runner(setup: &Setup) -> Runner {
+fn runner(setup: &VllmSetup) -> ModelRunner {
     let (version, chosen) = (setup.version, |name| setup.command.variable(name).map(|value| value != "0"));
     let suits_v1 =
         version >= since::V1_BEFORE_AMPERE || (version >= since::ENGINE_V1 && setup.card.capability >= AMPERE);
     if version < since::V0_REMOVED && !chosen("VLLM_USE_V1").unwrap_or(suits_v1) {
-        return Runner::V0;
+        return ModelRunner::V0;
     }
     let is_dense = setup.model.decoder.layers.iter().all(|layer| layer.experts.is_none() && layer.state.is_none());
     let suits_v2 = version >= since::RUNNER_V2 || (version >= since::RUNNER_V2_FOR_DENSE && is_dense);
     if version >= since::MEASURED_CACHE || chosen("VLLM_USE_V2_MODEL_RUNNER").unwrap_or(suits_v2) {
-        Runner::V2
+        ModelRunner::V2
     } else {
-        Runner::V1
+        ModelRunner::V1
     }
 }
 
 /// The most tokens and sequences in a step.
-fn step(setup: &Setup, args: &Args, runner: Runner, context: u64, chunked: bool) -> (u64, u64) {
+fn step(setup: &VllmSetup, args: &Args, runner: ModelRunner, context: u64, chunked: bool) -> (u64, u64) {
     let card = &setup.card;
     // vLLM keeps the small defaults on an A100, where large steps are slower.
     let is_large = card.total_bytes >= 70 * GIB
         && !card.unified
         && (card.model != "A100" || setup.version < since::BASELINE_AFTER_NCCL);
     let (tokens, sequences) = match (runner, is_large, setup.offline_api) {
-        (Runner::V0, ..) if chunked && setup.version < since::PROFILE_BY_DIFFERENCE => (512, 256),
-        (Runner::V0, ..) | (_, false, false) => (2048, 256),
+        (ModelRunner::V0, ..) if chunked && setup.version < since::PROFILE_BY_DIFFERENCE => (512, 256),
+        (ModelRunner::V0, ..) | (_, false, false) => (2048, 256),
         (_, false, true) => (8192, 256),
         (_, true, false) if card.total_bytes < 160 * GIB || setup.version < since::RUNNER_V2 => (8192, 1024),
         (_, true, _) => (16384, 1024),
@@ -225,21 +225,23 @@ fn step(setup: &Setup, args: &Args, runner: Runner, context: u64, chunked: bool)
     (tokens, args.max_num_seqs.unwrap_or(sequences.min(tokens)))
 }
 
-fn online_format(setup: &Setup, args: &Args) -> Result<Option<Format>, Error> {
+fn online_format(setup: &VllmSetup, args: &Args) -> Result<Option<QuantFormat>, Error> {
     match args.quantization.as_deref().filter(|_| setup.model.quantization.is_none()) {
         None | Some("None") => Ok(None),
-        Some(name) if name.starts_with("fp8") => Ok(Some(Format { scale_bits: 0, ..Format::BYTE })),
-        Some("mxfp8") => Ok(Some(Format::MXFP8)),
-        Some("bitsandbytes") => Ok(Some(Format::NF4)),
+        Some(name) if name.starts_with("fp8") => Ok(Some(QuantFormat { scale_bits: 0, ..QuantFormat::BYTE })),
+        Some("mxfp8") => Ok(Some(QuantFormat::MXFP8)),
+        Some("bitsandbytes") => Ok(Some(QuantFormat::NF4)),
         Some(name) => Err(Error(format!(
             "--quantization {name:?} needs a checkpoint in that format, and this config has no `quantization_config`; name the quantised checkpoint, or drop the flag"
         ))),
     }
 }
 
-fn divides(layer: &Layer, ranks: u64) -> bool {
+fn divides(layer: &LayerSizes, ranks: u64) -> bool {
     let kv_divides = match layer.cache {
-        plimsoll_footprint::Cache::Heads { heads, .. } => heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads),
+        plimsoll_footprint::LayerCache::Heads { heads, .. } => {
+            heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads)
+        }
         _ => true,
     };
     kv_divides && layer.heads.is_multiple_of(ranks)

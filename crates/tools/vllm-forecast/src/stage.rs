@@ -3,30 +3,30 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use plimsoll_footprint::{Axis, Format, Layer, Place, Role, Split, Tensor};
+use plimsoll_footprint::{Axis, AxisSplit, LayerSizes, PipelinePlace, QuantFormat, WeightRole, WeightSizes};
 use plimsoll_planner::{GIB, MIB};
 
-use crate::pool::Pool;
-use crate::run::Run;
+use crate::pool::VllmPool;
+use crate::run::ResolvedLaunch;
 use crate::version::since;
 
 /// Cards before this have no FP8 arithmetic, and run such weights through Marlin.
 const ADA: (u8, u8) = (8, 9);
 const VOCAB_GRANULE: u64 = 64;
 
-pub(crate) struct Stage {
+pub(crate) struct PipelineStage {
     pub is_first: bool,
     pub is_last: bool,
     /// A drafter's among them.
-    pub layers: Vec<Layer>,
-    pub weights: Weights,
-    pub pool: Pool,
+    pub layers: Vec<LayerSizes>,
+    pub weights: WeightBytes,
+    pub pool: VllmPool,
 }
 
 /// Bytes on one rank.
 #[derive(Default)]
-pub(crate) struct Weights {
-    pub by_role: BTreeMap<Role, u64>,
+pub(crate) struct WeightBytes {
+    pub by_role: BTreeMap<WeightRole, u64>,
     pub offloaded: u64,
     /// What the allocator adds by rounding, which is a part of `by_role`.
     pub rounding: u64,
@@ -36,8 +36,8 @@ pub(crate) struct Weights {
     pub has_mxfp4: bool,
 }
 
-impl Stage {
-    pub fn all(run: &Run) -> Vec<Self> {
+impl PipelineStage {
+    pub fn all(run: &ResolvedLaunch) -> Vec<Self> {
         let (layers, stages) = (run.setup.model.decoder.layers.len(), run.stages as usize);
         // Spare layers go to the stages before the last, working backwards.
         let spare = stages - 1 - layers % stages..stages - 1;
@@ -45,40 +45,45 @@ impl Stage {
         (0..stages).map(|stage| Self::new(run, start(stage)..start(stage + 1))).collect()
     }
 
-    fn new(run: &Run, range: Range<usize>) -> Self {
+    fn new(run: &ResolvedLaunch, range: Range<usize>) -> Self {
         let model = run.setup.model;
         let (is_first, is_last) = (range.start == 0, range.end == model.decoder.layers.len());
-        let mut weights = Weights::default();
+        let mut weights = WeightBytes::default();
         for tensor in &model.decoder.tensors {
             let is_here = match (tensor.role, tensor.place) {
-                (Role::Tower, _) => !run.args.text_only,
-                (Role::Embedding, _) => is_first || (is_last && model.decoder.tied),
-                (_, Place::First) => is_first,
-                (_, Place::Layer(layer)) => range.contains(&layer),
-                (_, Place::Last) => is_last,
+                (WeightRole::Tower, _) => !run.args.text_only,
+                (WeightRole::Embedding, _) => is_first || (is_last && model.decoder.tied),
+                (_, PipelinePlace::First) => is_first,
+                (_, PipelinePlace::Layer(layer)) => range.contains(&layer),
+                (_, PipelinePlace::Last) => is_last,
             };
             if is_here {
                 weights.add(run, tensor);
             }
         }
-        weights.add_bytes(run, Role::Small, model.rope_table_values.saturating_mul(run.element_bytes).min(1 << 50));
-        let in_layers: u64 = [Role::Linear, Role::Experts].iter().filter_map(|role| weights.by_role.get(role)).sum();
+        weights.add_bytes(
+            run,
+            WeightRole::Small,
+            model.rope_table_values.saturating_mul(run.element_bytes).min(1 << 50),
+        );
+        let in_layers: u64 =
+            [WeightRole::Linear, WeightRole::Experts].iter().filter_map(|role| weights.by_role.get(role)).sum();
         weights.offloaded = in_layers.min((run.args.offload_gib * GIB as f64) as u64);
         let mut layers = model.decoder.layers[range].to_vec();
         if is_last {
             add_drafter(run, &mut weights, &mut layers);
         }
-        Self { is_first, is_last, pool: Pool::new(run, &layers), layers, weights }
+        Self { is_first, is_last, pool: VllmPool::new(run, &layers), layers, weights }
     }
 }
 
-impl Weights {
+impl WeightBytes {
     pub fn bytes(&self) -> u64 {
         self.by_role.values().sum::<u64>() - self.offloaded
     }
 
-    fn add(&mut self, run: &Run, tensor: &Tensor) {
-        let is_quantisable = matches!(tensor.role, Role::Linear | Role::Experts);
+    fn add(&mut self, run: &ResolvedLaunch, tensor: &WeightSizes) {
+        let is_quantisable = matches!(tensor.role, WeightRole::Linear | WeightRole::Experts);
         let online = run.online_format.filter(|_| is_quantisable);
         let format = online.or(tensor.format).map(|format| as_loaded(run, format));
         let shape = tensor.padded_shape(run.sharding(), |axis, len| padded(run, tensor, axis, len));
@@ -89,14 +94,14 @@ impl Weights {
             self.add_bytes(run, tensor.role, format.scale_bytes(shape));
         }
         self.quantised_away += online.map_or(0, |_| plain.saturating_sub(bytes));
-        self.has_mxfp4 |= format == Some(Format::MXFP4);
-        if tensor.role == Role::Embedding {
+        self.has_mxfp4 |= format == Some(QuantFormat::MXFP4);
+        if tensor.role == WeightRole::Embedding {
             self.largest_embedding = self.largest_embedding.max(bytes);
         }
     }
 
     /// PyTorch takes large blocks in steps of 2 MiB, and keeps the remainder with the tensor unless it splits it off.
-    fn add_bytes(&mut self, run: &Run, role: Role, bytes: u64) {
+    fn add_bytes(&mut self, run: &ResolvedLaunch, role: WeightRole, bytes: u64) {
         let remainder = bytes.next_multiple_of(2 * MIB) - bytes;
         let is_kept =
             (bytes >= 10 * MIB && remainder <= MIB) || (bytes >= 20 * MIB && run.since(since::UNSPLIT_WEIGHT_BLOCKS));
@@ -107,26 +112,26 @@ impl Weights {
 }
 
 /// Marlin wants a scale for every output, so it spreads out those of FP8's square blocks.
-fn as_loaded(run: &Run, format: Format) -> Format {
+fn as_loaded(run: &ResolvedLaunch, format: QuantFormat) -> QuantFormat {
     let is_spread = format.block_rows > 1 && run.setup.card.capability < ADA;
-    if is_spread { Format::grouped(format.bits, format.block_columns, 16) } else { format }
+    if is_spread { QuantFormat::grouped(format.bits, format.block_columns, 16) } else { format }
 }
 
-fn padded(run: &Run, tensor: &Tensor, axis: Axis, len: u64) -> u64 {
+fn padded(run: &ResolvedLaunch, tensor: &WeightSizes, axis: Axis, len: u64) -> u64 {
     match (tensor.role, tensor.format, axis.split) {
-        (Role::Embedding | Role::Head, None, Split::Even) => {
+        (WeightRole::Embedding | WeightRole::Head, None, AxisSplit::Even) => {
             axis.len.next_multiple_of(VOCAB_GRANULE).div_ceil(run.tensor_ranks)
         }
-        (Role::Experts, Some(Format::MXFP4), Split::Even) if run.setup.card.capability.0 != 10 => {
+        (WeightRole::Experts, Some(QuantFormat::MXFP4), AxisSplit::Even) if run.setup.card.capability.0 != 10 => {
             len.next_multiple_of(128)
         }
-        (Role::Experts, Some(Format::MXFP4), _) => len.next_multiple_of(256),
+        (WeightRole::Experts, Some(QuantFormat::MXFP4), _) => len.next_multiple_of(256),
         _ => len,
     }
 }
 
 /// A draft model is loaded whole. EAGLE and MTP add layers and a projection, and share the model's own tables.
-fn add_drafter(run: &Run, weights: &mut Weights, layers: &mut Vec<Layer>) {
+fn add_drafter(run: &ResolvedLaunch, weights: &mut WeightBytes, layers: &mut Vec<LayerSizes>) {
     let Some(speculation) = &run.args.speculation else { return };
     let (model, method) = (&run.setup.model.decoder, speculation.method.as_str());
     let (source, kept) = match run.setup.drafter {
@@ -135,9 +140,9 @@ fn add_drafter(run: &Run, weights: &mut Weights, layers: &mut Vec<Layer>) {
         None => return,
     };
     let is_whole = method == "draft_model";
-    let is_loaded = |tensor: &&Tensor| match tensor.place {
-        Place::Layer(layer) => kept.contains(&layer),
-        _ => is_whole || (method == "eagle3" && tensor.role == Role::Head),
+    let is_loaded = |tensor: &&WeightSizes| match tensor.place {
+        PipelinePlace::Layer(layer) => kept.contains(&layer),
+        _ => is_whole || (method == "eagle3" && tensor.role == WeightRole::Head),
     };
     source.tensors.iter().filter(is_loaded).for_each(|tensor| weights.add(run, tensor));
     let inputs = if is_whole {
@@ -147,6 +152,6 @@ fn add_drafter(run: &Run, weights: &mut Weights, layers: &mut Vec<Layer>) {
     } else {
         2
     };
-    weights.add_bytes(run, Role::Linear, inputs * model.hidden * source.hidden * run.element_bytes);
+    weights.add_bytes(run, WeightRole::Linear, inputs * model.hidden * source.hidden * run.element_bytes);
     layers.extend(&source.layers[kept]);
 }

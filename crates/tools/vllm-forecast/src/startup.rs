@@ -2,16 +2,16 @@
 
 use serde::Serialize;
 
-use crate::constants::{Case, FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE};
+use crate::constants::{FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE, RangeEnd};
 use crate::costs::Costs;
-use crate::run::{Run, Runner};
-use crate::stage::Stage;
+use crate::run::{ModelRunner, ResolvedLaunch};
+use crate::stage::PipelineStage;
 use crate::version::since;
 
 /// In the order in which they come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Phase {
+pub enum StartupPhase {
     FreeMemoryCheck,
     Loading,
     ProfileRun,
@@ -23,7 +23,7 @@ pub enum Phase {
 /// Why a start fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Cause {
+pub enum ForecastCause {
     GpuOccupied,
     UtilizationAboveFree,
     WeightsDoNotFit,
@@ -38,66 +38,66 @@ pub enum Cause {
 }
 
 pub(crate) struct Startup<'a> {
-    run: &'a Run<'a>,
-    case: Case,
+    run: &'a ResolvedLaunch<'a>,
+    case: RangeEnd,
     /// One of each kind: the first card, then each stage's first rank and its others.
-    pub ranks: Vec<Rank<'a>>,
+    pub ranks: Vec<VllmRank<'a>>,
     /// The same on every rank: the fewest that any can hold.
     pub blocks: u64,
 }
 
-pub(crate) struct Rank<'a> {
+pub(crate) struct VllmRank<'a> {
     /// The first card of this kind.
     pub index: usize,
-    pub stage: &'a Stage,
+    pub stage: &'a PipelineStage,
     pub costs: Costs,
     /// What its budget leaves for the cache, which can be negative.
     pub available: f64,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Failure {
-    pub phase: Phase,
-    pub cause: Cause,
+pub(crate) struct StartupFailure {
+    pub phase: StartupPhase,
+    pub cause: ForecastCause,
     pub rank: usize,
     pub shortfall: f64,
 }
 
 impl<'a> Startup<'a> {
-    pub fn new(run: &'a Run<'a>, stages: &'a [Stage], case: Case) -> Self {
+    pub fn new(run: &'a ResolvedLaunch<'a>, stages: &'a [PipelineStage], case: RangeEnd) -> Self {
         let rank = |place: usize, leads: bool, others: u64| {
             let (stage, index) = (&stages[place], place * run.tensor_ranks as usize + usize::from(!leads));
             let costs = Costs { others: others as f64, ..Costs::new(run, stage, leads, case) };
-            Rank { index, stage, costs, available: available(run, &costs) }
+            VllmRank { index, stage, costs, available: available(run, &costs) }
         };
         let places =
             (0..stages.len()).flat_map(|place| [true, run.tensor_ranks == 1].map(|leads| rank(place, leads, 0)));
-        let ranks: Vec<Rank> = [rank(0, true, run.setup.used_bytes)].into_iter().chain(places).collect();
+        let ranks: Vec<VllmRank> = [rank(0, true, run.setup.used_bytes)].into_iter().chain(places).collect();
         let cached = ranks.iter().filter(|rank| rank.stage.pool.block_bytes > 0.0);
         let fewest = cached.map(|rank| (rank.available / rank.stage.pool.block_bytes) as u64).min();
         Self { run, case, blocks: run.args.blocks_override.or(fewest).unwrap_or(0), ranks }
     }
 
     /// Cards are counted replica by replica, and stage by stage within each.
-    pub fn rank(&self, card: u64) -> &Rank<'a> {
+    pub fn rank(&self, card: u64) -> &VllmRank<'a> {
         let place = card / self.run.tensor_ranks % self.run.stages;
         let kind = if card == 0 { 0 } else { 1 + 2 * place + u64::from(!card.is_multiple_of(self.run.tensor_ranks)) };
         &self.ranks[kind as usize]
     }
 
     /// The earliest, and among ranks that fail alike, the one that lacks most.
-    pub fn failure(&self) -> Option<Failure> {
-        let on_rank = |rank: &Rank| {
+    pub fn failure(&self) -> Option<StartupFailure> {
+        let on_rank = |rank: &VllmRank| {
             let mut checks = self.checks(rank).into_iter().enumerate();
             let (order, (phase, cause, shortfall)) = checks.find(|(_, (.., shortfall))| *shortfall > 0.0)?;
-            Some((order, Failure { phase, cause, rank: rank.index, shortfall }))
+            Some((order, StartupFailure { phase, cause, rank: rank.index, shortfall }))
         };
         let failures = self.ranks.iter().filter_map(on_rank);
         failures.min_by(|a, b| a.0.cmp(&b.0).then(b.1.shortfall.total_cmp(&a.1.shortfall))).map(|(_, failure)| failure)
     }
 
     /// Where the layout is unknown, all that the budget leaves.
-    pub fn cache_bytes(&self, rank: &Rank) -> f64 {
+    pub fn cache_bytes(&self, rank: &VllmRank) -> f64 {
         match self.run.setup.model.cache_is_known() {
             true => self.blocks as f64 * rank.stage.pool.block_bytes,
             false => rank.available.max(0.0),
@@ -105,7 +105,7 @@ impl<'a> Startup<'a> {
     }
 
     /// What is free between steps.
-    pub fn room(&self, rank: &Rank) -> f64 {
+    pub fn room(&self, rank: &VllmRank) -> f64 {
         self.free_after_profile(rank) - self.cache_bytes(rank) - rank.costs.after_cache()
     }
 
@@ -123,42 +123,46 @@ impl<'a> Startup<'a> {
         }
     }
 
-    pub fn free_after_profile(&self, rank: &Rank) -> f64 {
+    pub fn free_after_profile(&self, rank: &VllmRank) -> f64 {
         self.run.setup.card.total_bytes as f64 - rank.costs.before_start() - rank.costs.lasting()
     }
 
     /// Everything that can fail, in order, with the bytes by which it does.
-    fn checks(&self, rank: &Rank) -> [(Phase, Cause, f64); 10] {
+    fn checks(&self, rank: &VllmRank) -> [(StartupPhase, ForecastCause, f64); 10] {
         let (run, costs, pool) = (self.run, &rank.costs, &rank.stage.pool);
         let total = run.setup.card.total_bytes as f64;
         let (free, left) = (total - costs.before_start(), self.free_after_profile(rank));
         let when = |applies: bool, shortfall: f64| if applies { shortfall } else { 0.0 };
         let is_occupied = costs.others > OCCUPIED_SHARE * total;
-        let above_free = if is_occupied { Cause::GpuOccupied } else { Cause::UtilizationAboveFree };
+        let above_free = if is_occupied { ForecastCause::GpuOccupied } else { ForecastCause::UtilizationAboveFree };
         let is_crowded_out = is_occupied && costs.weights + costs.loading <= free + costs.others;
-        let unloadable = if is_crowded_out { Cause::GpuOccupied } else { Cause::WeightsDoNotFit };
-        let checks_free = run.runner != Runner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.measured;
+        let unloadable = if is_crowded_out { ForecastCause::GpuOccupied } else { ForecastCause::WeightsDoNotFit };
+        let checks_free = run.runner != ModelRunner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.measured;
         let budgeted = run.args.blocks_override.map_or(rank.available, |_| self.cache_bytes(rank));
         let lacking = |blocks: u64| blocks as f64 * pool.block_bytes - budgeted;
         let request_blocks = pool.request_blocks + u64::from(run.since(since::MEASURED_CACHE));
 
         let checks_state = pool.is_recurrent && run.since(since::MAMBA_BLOCKS_CHECKED) && run.graph_sizes().0 > 0;
-        let step =
-            costs.step + if self.case == Case::High { FRAGMENTS_MAX.min(FRAGMENTS_SHARE * costs.step) } else { 0.0 };
+        let step = costs.step
+            + if self.case == RangeEnd::High { FRAGMENTS_MAX.min(FRAGMENTS_SHARE * costs.step) } else { 0.0 };
         [
-            (Phase::FreeMemoryCheck, above_free, when(checks_free, total * run.utilization - free)),
-            (Phase::Loading, unloadable, costs.weights + costs.loading - free),
-            (Phase::ProfileRun, Cause::CompileAutotuneOom, when(costs.compiling > 0.0, costs.compiling - left)),
-            (Phase::ProfileRun, Cause::ProfileRunOom, costs.step - left),
-            (Phase::Cache, Cause::NoMemoryForCache, when(lacking(1) > 0.0, lacking(request_blocks))),
-            (Phase::Cache, Cause::MaxLenExceedsKv, lacking(request_blocks)),
-            (Phase::Cache, Cause::KvAllocationOom, self.cache_bytes(rank) - left),
-            (Phase::Graphs, Cause::SeqsExceedMambaBlocks, when(checks_state, lacking(run.sequences))),
-            (Phase::Graphs, Cause::GraphCaptureOom, -self.room(rank)),
+            (StartupPhase::FreeMemoryCheck, above_free, when(checks_free, total * run.utilization - free)),
+            (StartupPhase::Loading, unloadable, costs.weights + costs.loading - free),
             (
-                Phase::WarmUp,
-                Cause::SamplerWarmupOom,
-                when(run.runner != Runner::V0 && !run.measured, step - self.room(rank)),
+                StartupPhase::ProfileRun,
+                ForecastCause::CompileAutotuneOom,
+                when(costs.compiling > 0.0, costs.compiling - left),
+            ),
+            (StartupPhase::ProfileRun, ForecastCause::ProfileRunOom, costs.step - left),
+            (StartupPhase::Cache, ForecastCause::NoMemoryForCache, when(lacking(1) > 0.0, lacking(request_blocks))),
+            (StartupPhase::Cache, ForecastCause::MaxLenExceedsKv, lacking(request_blocks)),
+            (StartupPhase::Cache, ForecastCause::KvAllocationOom, self.cache_bytes(rank) - left),
+            (StartupPhase::Graphs, ForecastCause::SeqsExceedMambaBlocks, when(checks_state, lacking(run.sequences))),
+            (StartupPhase::Graphs, ForecastCause::GraphCaptureOom, -self.room(rank)),
+            (
+                StartupPhase::WarmUp,
+                ForecastCause::SamplerWarmupOom,
+                when(run.runner != ModelRunner::V0 && !run.measured, step - self.room(rank)),
             ),
         ]
     }
@@ -171,7 +175,7 @@ pub(crate) fn measured_reserve(costs: &Costs) -> (f64, f64) {
 }
 
 /// Each version's rule for the cache's size.
-fn available(run: &Run, costs: &Costs) -> f64 {
+fn available(run: &ResolvedLaunch, costs: &Costs) -> f64 {
     let total = run.setup.card.total_bytes as f64;
     let budget = total * run.utilization;
     if let Some(bytes) = run.args.kv_cache_bytes {
@@ -182,12 +186,12 @@ fn available(run: &Run, costs: &Costs) -> f64 {
         return budget.min(total - costs.before_start() - margin) - costs.lasting() - costs.after_cache() - peak;
     }
     let charges_device = match run.runner {
-        Runner::V0 => run.since(since::DEVICE_USE_CHARGED) && !run.since(since::PROFILE_BY_DIFFERENCE),
+        ModelRunner::V0 => run.since(since::DEVICE_USE_CHARGED) && !run.since(since::PROFILE_BY_DIFFERENCE),
         _ => !run.since(since::BASELINE_AFTER_NCCL),
     };
     let early = if charges_device {
         costs.before_start()
-    } else if run.runner == Runner::V0 {
+    } else if run.runner == ModelRunner::V0 {
         costs.nccl
     } else {
         0.0

@@ -16,14 +16,14 @@ mod vector;
 
 pub(crate) use self::vector::{LANES, Vector, first_lanes, operators};
 use crate::kernels::dot::{CacheDot, Dot, FloatDot};
-use crate::kernels::product::Tile;
+use crate::kernels::product::RegisterTile;
 
 /// A set of kernels that this CPU can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Path(pub(crate) Kind);
+pub struct Path(pub(crate) InstructionSet);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
@@ -53,23 +53,23 @@ impl Path {
             let avx2 = has!("avx2") && has!("fma") && has!("f16c");
             let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
             let vnni = avx512 && has!("avx512vnni");
-            kinds.extend((vnni && has!("avx512bf16")).then_some(Kind::Avx512Bf16));
-            kinds.extend(vnni.then_some(Kind::Avx512Vnni));
-            kinds.extend(avx512.then_some(Kind::Avx512));
-            kinds.extend(avx2.then_some(Kind::Avx2));
+            kinds.extend((vnni && has!("avx512bf16")).then_some(InstructionSet::Avx512Bf16));
+            kinds.extend(vnni.then_some(InstructionSet::Avx512Vnni));
+            kinds.extend(avx512.then_some(InstructionSet::Avx512));
+            kinds.extend(avx2.then_some(InstructionSet::Avx2));
         }
         #[cfg(target_arch = "aarch64")]
         {
             use std::arch::is_aarch64_feature_detected as has;
-            kinds.extend((has!("dotprod") && has!("bf16")).then_some(Kind::NeonBf16));
-            kinds.extend(has!("dotprod").then_some(Kind::NeonDot));
+            kinds.extend((has!("dotprod") && has!("bf16")).then_some(InstructionSet::NeonBf16));
+            kinds.extend(has!("dotprod").then_some(InstructionSet::NeonDot));
             // `bfdot` costs precision, and is known to repay that on Arm's own cores, but not on Apple's.
             if cfg!(target_vendor = "apple") {
                 kinds.reverse();
             }
-            kinds.extend(has!("neon").then_some(Kind::Neon));
+            kinds.extend(has!("neon").then_some(InstructionSet::Neon));
         }
-        kinds.extend([Kind::Portable, Kind::PortableBf16]);
+        kinds.extend([InstructionSet::Portable, InstructionSet::PortableBf16]);
         kinds.into_iter().map(Self).collect()
     }
 
@@ -97,21 +97,21 @@ macro_rules! with_isa {
     ($path:expr, $isa:ident => $body:expr) => {
         match $path.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx512Bf16 => with_isa!(@ $isa = $crate::isa::avx512::Avx512Bf16, $body),
+            $crate::isa::InstructionSet::Avx512Bf16 => with_isa!(@ $isa = $crate::isa::avx512::Avx512Bf16, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx512Vnni => with_isa!(@ $isa = $crate::isa::avx512::Avx512Vnni, $body),
+            $crate::isa::InstructionSet::Avx512Vnni => with_isa!(@ $isa = $crate::isa::avx512::Avx512Vnni, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx512 => with_isa!(@ $isa = $crate::isa::avx512::Avx512, $body),
+            $crate::isa::InstructionSet::Avx512 => with_isa!(@ $isa = $crate::isa::avx512::Avx512, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx2 => with_isa!(@ $isa = $crate::isa::avx2::Avx2, $body),
+            $crate::isa::InstructionSet::Avx2 => with_isa!(@ $isa = $crate::isa::avx2::Avx2, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::isa::Kind::NeonBf16 => with_isa!(@ $isa = $crate::isa::neon::NeonBf16, $body),
+            $crate::isa::InstructionSet::NeonBf16 => with_isa!(@ $isa = $crate::isa::neon::NeonBf16, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::isa::Kind::NeonDot => with_isa!(@ $isa = $crate::isa::neon::NeonDot, $body),
+            $crate::isa::InstructionSet::NeonDot => with_isa!(@ $isa = $crate::isa::neon::NeonDot, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::isa::Kind::Neon => with_isa!(@ $isa = $crate::isa::neon::Neon, $body),
-            $crate::isa::Kind::Portable => with_isa!(@ $isa = $crate::isa::portable::Portable, $body),
-            $crate::isa::Kind::PortableBf16 => with_isa!(@ $isa = $crate::isa::portable::PortableBf16, $body),
+            $crate::isa::InstructionSet::Neon => with_isa!(@ $isa = $crate::isa::neon::Neon, $body),
+            $crate::isa::InstructionSet::Portable => with_isa!(@ $isa = $crate::isa::portable::Portable, $body),
+            $crate::isa::InstructionSet::PortableBf16 => with_isa!(@ $isa = $crate::isa::portable::PortableBf16, $body),
         }
     };
     (@ $isa:ident = $type:ty, $body:expr) => {{
@@ -143,8 +143,8 @@ pub(crate) trait Isa: Sized + 'static {
     fn strips(rows: usize, left: usize) -> usize;
 
     /// # Safety
-    /// As for [`Tile::run`], with a shape that [`Isa::strips`] allows for these rows or more.
-    unsafe fn tile<D: Dot<Isa = Self>>(rows: usize, tile: &Tile);
+    /// As for [`RegisterTile::run`], with a shape that [`Isa::strips`] allows for these rows or more.
+    unsafe fn tile<D: Dot<Isa = Self>>(rows: usize, tile: &RegisterTile);
 
     /// Runs `body` compiled for this instruction set. It must be marked `#[inline(always)]`, as must all that it calls.
     fn enter<R>(body: impl FnOnce() -> R) -> R;
@@ -204,9 +204,12 @@ macro_rules! tile_shapes {
             widths.iter().copied().find(|&strips| strips <= left).unwrap_or(1)
         }
 
-        unsafe fn tile<D: $crate::kernels::dot::Dot<Isa = Self>>(rows: usize, tile: &$crate::kernels::product::Tile) {
+        unsafe fn tile<D: $crate::kernels::dot::Dot<Isa = Self>>(
+            rows: usize,
+            tile: &$crate::kernels::product::RegisterTile,
+        ) {
             match (rows, tile.strips.len()) {
-                // SAFETY: the caller's contract is that of `Tile::run`.
+                // SAFETY: the caller's contract is that of `RegisterTile::run`.
                 $($(($rows, $strips) => Self::enter(#[inline(always)] || unsafe { tile.run::<D, $rows, $strips>() }),)+)+
                 shape => unreachable!("no tile of shape {shape:?}"),
             }

@@ -8,12 +8,12 @@ pub(crate) struct Portable;
 pub(crate) struct PortableBf16;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes([f32; LANES]);
+pub(crate) struct PortableVector([f32; LANES]);
 
 macro_rules! portable {
     ($isa:ty, $name:literal, $dot:ident, $biased:literal) => {
         impl Isa for $isa {
-            type V = Lanes;
+            type V = PortableVector;
             type Weights = $dot<Self>;
             type F16 = Halves<Portable>;
             // Half precision is slow to widen without an instruction for it.
@@ -36,7 +36,7 @@ macro_rules! portable {
 portable!(Portable, "portable", Widened, false);
 portable!(PortableBf16, "portable-bf16", Paired, true);
 
-impl Lanes {
+impl PortableVector {
     #[inline(always)]
     fn zip(mut self, other: Self, combine: impl Fn(f32, f32) -> f32) -> Self {
         for lane in 0..LANES {
@@ -51,14 +51,14 @@ impl Lanes {
     }
 }
 
-operators!(Lanes, |a, b| {
+operators!(PortableVector, |a, b| {
     Add add => a.zip(b, |a, b| a + b),
     Sub sub => a.zip(b, |a, b| a - b),
     Mul mul => a.zip(b, |a, b| a * b),
     Div div => a.zip(b, |a, b| a / b),
 });
 
-impl Vector for Lanes {
+impl Vector for PortableVector {
     #[inline(always)]
     fn splat(value: f32) -> Self {
         Self([value; LANES])

@@ -3,17 +3,17 @@
 use plimsoll_graph::Activation;
 use plimsoll_scheduler::Step;
 
-use super::kv::Cache;
+use super::kv::KvPool;
 use super::rows::gated;
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ConvKernel<'a> {
     pub node: usize,
     pub step: &'a Step,
-    pub cache: Cache<'a>,
+    pub cache: KvPool<'a>,
     /// A row of `channels` values for each tap.
     pub taps: &'a [f32],
     pub channels: usize,
@@ -36,7 +36,7 @@ fn ring_len(taps: usize) -> usize {
 }
 
 impl ConvKernel<'_> {
-    pub fn run<I: Isa>(&self, pool: &Pool) {
+    pub fn run<I: Isa>(&self, pool: &ThreadPool) {
         let planes = planes(self.channels, self.taps.len() / self.channels, self.cache.layout.plane_bytes as usize);
         pool.run(self.step.chunks.len() * planes, &|tasks| {
             for task in tasks {

@@ -6,12 +6,12 @@ use plimsoll_graph::{self as graph, Activation};
 use plimsoll_planner::Strips;
 use plimsoll_scheduler::Step;
 
-use super::kv::Cache;
+use super::kv::KvPool;
 use super::route::log_sigmoid;
 use super::rows::{RmsNorm, gated};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 const _: () = assert!(Strips::COLUMNS == LANES);
 
@@ -27,7 +27,7 @@ pub(crate) struct DeltaKernel<'a> {
     pub op: graph::Delta,
     pub node: usize,
     pub step: &'a Step,
-    pub cache: Cache<'a>,
+    pub cache: KvPool<'a>,
     pub log_rate: &'a [f32],
     pub step_bias: &'a [f32],
     pub norm: RmsNorm<'a>,
@@ -38,7 +38,7 @@ pub(crate) struct DeltaKernel<'a> {
 
 /// What one token does to all the strips of a head.
 #[derive(Clone, Copy, Default)]
-struct Token<'a> {
+struct DeltaUpdate<'a> {
     query: &'a [f32],
     key: &'a [f32],
     decay: f32,
@@ -51,7 +51,7 @@ pub(crate) fn thread_bytes(op: graph::Delta) -> usize {
 }
 
 impl DeltaKernel<'_> {
-    pub fn run<I: Isa>(&self, pool: &Pool, scratch: &mut [u8]) {
+    pub fn run<I: Isa>(&self, pool: &ThreadPool, scratch: &mut [u8]) {
         let heads = self.op.heads.queries;
         pool.run_with(self.step.chunks.len() * heads, scratch, thread_bytes(self.op), |tasks, mut bytes| {
             let room = carve(&mut bytes, TILE_TOKENS * 2 * self.op.key_dim);
@@ -72,7 +72,7 @@ impl DeltaKernel<'_> {
         let first: usize = chunks[..chunk].iter().map(|chunk| chunk.tokens as usize).sum();
         let (end, outputs) = (first + chunks[chunk].tokens as usize, head * op.value_dim);
         for start in (first..end).step_by(TILE_TOKENS) {
-            let (rows, mut tokens) = (start..end.min(start + TILE_TOKENS), [Token::default(); TILE_TOKENS]);
+            let (rows, mut tokens) = (start..end.min(start + TILE_TOKENS), [DeltaUpdate::default(); TILE_TOKENS]);
             for ((row, token), room) in rows.clone().zip(&mut tokens).zip(room.chunks_exact_mut(2 * op.key_dim)) {
                 *token = self.token::<V>(row, head, room);
             }
@@ -109,7 +109,7 @@ impl DeltaKernel<'_> {
     }
 
     #[inline(always)]
-    fn token<'r, V: Vector>(&self, row: usize, head: usize, room: &'r mut [f32]) -> Token<'r> {
+    fn token<'r, V: Vector>(&self, row: usize, head: usize, room: &'r mut [f32]) -> DeltaUpdate<'r> {
         let (dim, [queries, keys, ..]) = (self.op.key_dim, self.op.columns(head));
         // SAFETY: nothing writes the inputs.
         let (x, ba) = unsafe { (self.qkvz.row(row), self.ba.row(row)) };
@@ -118,11 +118,11 @@ impl DeltaKernel<'_> {
         resize::<V>(&x[keys..][..dim], 1.0, key);
         let (b, a) = (ba[head], ba[self.op.heads.queries + head]);
         let log_decay = self.log_rate[head].exp() * log_sigmoid(-(a + self.step_bias[head]));
-        Token { query, key, decay: log_decay.max(LEAST_LOG_DECAY).exp(), strength: log_sigmoid(b).exp() }
+        DeltaUpdate { query, key, decay: log_decay.max(LEAST_LOG_DECAY).exp(), strength: log_sigmoid(b).exp() }
     }
 }
 
-impl Token<'_> {
+impl DeltaUpdate<'_> {
     /// Writes the token into a strip, and gives what its query then reads there.
     #[inline(always)]
     fn advance<V: Vector>(&self, state: &mut [[f32; LANES]], value: V) -> V {

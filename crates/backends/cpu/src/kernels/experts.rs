@@ -12,7 +12,7 @@ use super::linear::{self, LinearKernel, Scatter, Worker};
 use super::matrix::{Matrix, Packing, WeightVector};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::Isa;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// Each expert's weights are read once for each tile.
 const TILE_TOKENS: usize = 1024;
@@ -42,7 +42,7 @@ pub(crate) struct ExpertSizes {
 }
 
 /// A tile's picks, sorted by expert and then by token.
-struct Sorted<'a> {
+struct SortedPicks<'a> {
     /// For each expert, where its picks end.
     ends: &'a mut [u32],
     /// The experts that have any, and then room to spare.
@@ -74,11 +74,11 @@ impl ExpertSizes {
 }
 
 impl ExpertsKernel<'_> {
-    pub fn run<I: Isa>(&self, pool: &Pool, mut scratch: &mut [u8]) {
+    pub fn run<I: Isa>(&self, pool: &ThreadPool, mut scratch: &mut [u8]) {
         let (ExpertSizes { experts, picks, width, .. }, tokens) = (self.shape, self.out.rows);
         let rows = tokens.min(TILE_TOKENS) * picks;
         let [ends, busy, picked] = [experts, experts, rows].map(|len| carve(&mut scratch, len));
-        let mut sorted = Sorted { ends, busy, tokens: picked, weights: carve(&mut scratch, rows) };
+        let mut sorted = SortedPicks { ends, busy, tokens: picked, weights: carve(&mut scratch, rows) };
         let gated = Grid::new(carve(&mut scratch, rows * width), width);
         for first in (0..tokens).step_by(TILE_TOKENS) {
             let tile = first..tokens.min(first + TILE_TOKENS);
@@ -94,7 +94,7 @@ impl ExpertsKernel<'_> {
     }
 
     /// A counting sort. Gives the count of busy experts.
-    fn sort(&self, tile: Range<usize>, sorted: &mut Sorted) -> usize {
+    fn sort(&self, tile: Range<usize>, sorted: &mut SortedPicks) -> usize {
         let picks = tile.flat_map(|token| {
             // SAFETY: nothing writes the routes.
             let (experts, weights) = unsafe { self.routes.row(token) }.split_at(self.routes.width / 2);
@@ -118,7 +118,7 @@ impl ExpertsKernel<'_> {
     }
 
     /// A task is one band of one expert's gate and up.
-    fn widen<I: Isa>(&self, pool: &Pool, scratch: &mut [u8], sorted: &Sorted, busy: &[u32], gated: Grid) {
+    fn widen<I: Isa>(&self, pool: &ThreadPool, scratch: &mut [u8], sorted: &SortedPicks, busy: &[u32], gated: Grid) {
         let bands = linear::bands(self.gate_up.packing, pool.threads().div_ceil(busy.len()));
         let layer = |task: usize| {
             let (expert, rows) = sorted.rows(busy[task / bands]);
@@ -144,9 +144,9 @@ impl ExpertsKernel<'_> {
     /// A task is one band of the output, through every busy expert in turn.
     fn narrow<I: Isa>(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         scratch: &mut [u8],
-        sorted: &Sorted,
+        sorted: &SortedPicks,
         busy: &[u32],
         gated: Grid,
         tile: Range<usize>,
@@ -169,7 +169,7 @@ impl ExpertsKernel<'_> {
     }
 }
 
-impl Sorted<'_> {
+impl SortedPicks<'_> {
     fn rows(&self, expert: u32) -> (usize, Range<usize>) {
         let expert = expert as usize;
         (expert, expert.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..self.ends[expert] as usize)

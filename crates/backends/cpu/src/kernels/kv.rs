@@ -30,13 +30,13 @@ pub(crate) fn head_block_values(head_dim: usize) -> usize {
 
 /// The pool, as a row for each plane of each page.
 #[derive(Clone, Copy)]
-pub(crate) struct Cache<'a> {
+pub(crate) struct KvPool<'a> {
     planes: Grid<'a, u16>,
     pages: usize,
     pub layout: &'a CacheLayout,
 }
 
-impl<'a> Cache<'a> {
+impl<'a> KvPool<'a> {
     pub fn new(bytes: &'a mut [u8], layout: &'a CacheLayout) -> Self {
         let planes = Grid::new(bytemuck::cast_slice_mut(bytes), layout.plane_bytes as usize / 2);
         Self { planes, pages: planes.rows / layout.planes_per_block, layout }
@@ -148,14 +148,14 @@ pub(crate) fn mirror<D: CacheDot>(block: &mut [u16]) {
 }
 
 /// The tokens of one chunk that fall in one block: the unit of attention's tasks.
-pub(crate) struct Piece {
+pub(crate) struct BlockPiece {
     pub chunk: usize,
     pub positions: Range<usize>,
     /// The step's row of the first of them.
     pub first_row: usize,
 }
 
-impl Piece {
+impl BlockPiece {
     pub fn count(step: &Step) -> usize {
         step.chunks.iter().map(|chunk| blocks(chunk.position, chunk.tokens).len()).sum()
     }

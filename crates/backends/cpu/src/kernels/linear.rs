@@ -13,12 +13,12 @@ use super::int4::Int4;
 use super::int8;
 use super::matrix::{Matrix, Packing, WeightVector, byte_bias};
 use super::narrow::{self, Narrow, WIDE_VALUES};
-use super::packed::{Codes, Layout, Unpacked};
+use super::packed::{Codes, StripLayout, Unpacked};
 use super::product::{CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len};
 use super::rows::{RmsNorm, gated};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// A block's rows should stay in the second-level cache, beside the strips that stream past them.
 const BLOCK_SLOTS: usize = 96 * 1536;
@@ -119,7 +119,7 @@ impl<'a> LinearKernel<'a> {
         Self { x, picked: None, norm: None, matrix, bias: None, gate: None, residual: None, scatter: None, out }
     }
 
-    pub fn run<I: Isa>(self, pool: &Pool, scratch: &mut [u8]) {
+    pub fn run<I: Isa>(self, pool: &ThreadPool, scratch: &mut [u8]) {
         let (packing, rows) = (self.matrix.packing, self.rows());
         let (blocks, bands) = (Blocking::new::<I>(packing, rows).blocks, bands(packing, pool.threads()));
         pool.run_with(blocks * bands, scratch, scratch_bytes(packing, rows), |tasks, scratch| {
@@ -191,7 +191,7 @@ impl<'a, I: Isa> Worker<'a, I> {
                 WeightType::Int8 => self.product::<I::Bytes>(count, part),
                 WeightType::Int4 => self.narrow_product(Int4::<I>::new(matrix.packing.runs), count, part),
                 WeightType::Packed(format) => {
-                    let (layout, isa) = (Layout::new(format, matrix.packing.runs), PhantomData::<I>);
+                    let (layout, isa) = (StripLayout::new(format, matrix.packing.runs), PhantomData::<I>);
                     match format.code {
                         Code::Uint4 => self.narrow_product(Codes::<I, 4, false>(layout, isa), count, part),
                         Code::Uint8 => self.narrow_product(Codes::<I, 8, false>(layout, isa), count, part),

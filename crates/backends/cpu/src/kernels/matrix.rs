@@ -5,7 +5,7 @@
 use plimsoll_graph::{Form, Weight, WeightType};
 
 use super::dot::{Dot, f16_index, paired_index};
-use super::packed::Layout;
+use super::packed::StripLayout;
 use super::product::{LINE_BYTES, RUN_BYTES};
 use super::{int4, int8};
 use crate::isa::{Isa, LANES, Vector, first_lanes};
@@ -67,7 +67,7 @@ impl Packing {
             WeightType::Bf16 | WeightType::F16 => return self.runs * RUN_BYTES,
             WeightType::Int8 => self.runs * RUN_BYTES,
             WeightType::Int4 => self.runs * (int4::CODE_BYTES + LANES),
-            WeightType::Packed(format) => Layout::new(format, self.runs).bytes(),
+            WeightType::Packed(format) => StripLayout::new(format, self.runs).bytes(),
         };
         bytes.next_multiple_of(LINE_BYTES) + LINE_BYTES
     }

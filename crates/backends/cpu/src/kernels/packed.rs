@@ -20,14 +20,14 @@ pub(crate) type Unpacked<I> = Floats<<<I as Isa>::Bytes as Dot>::Isa>;
 
 /// Where things are in a strip.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct StripLayout {
     format: Packed,
     runs: usize,
 }
 
-pub(crate) struct Codes<I, const BITS: usize, const FLOAT: bool>(pub Layout, pub PhantomData<I>);
+pub(crate) struct Codes<I, const BITS: usize, const FLOAT: bool>(pub StripLayout, pub PhantomData<I>);
 
-impl Layout {
+impl StripLayout {
     pub fn new(format: Packed, runs: usize) -> Self {
         Self { format, runs }
     }

@@ -4,7 +4,7 @@ use super::linear::{self, LinearKernel, Worker};
 use super::matrix::Matrix;
 use crate::grid::Grid;
 use crate::isa::Isa;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 pub(crate) struct PerHeadKernel<'a> {
     /// The first head's, with the others after it.
@@ -20,7 +20,7 @@ pub(crate) struct PerHeadKernel<'a> {
 
 impl PerHeadKernel<'_> {
     /// A task is one head of every row.
-    pub fn run<I: Isa>(&self, pool: &Pool, scratch: &mut [u8]) {
+    pub fn run<I: Isa>(&self, pool: &ThreadPool, scratch: &mut [u8]) {
         let Self { matrix, heads, depth, kept, x, out } = *self;
         let (bands, [from, to]) = (linear::bands(matrix.packing, 1), [x, out].map(|grid| grid.width / heads));
         pool.run_with(heads, scratch, linear::scratch_bytes(matrix.packing, x.rows), |tasks, scratch| {

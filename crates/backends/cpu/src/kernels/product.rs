@@ -66,7 +66,7 @@ pub(crate) struct Sums<'a> {
 }
 
 /// One register tile's work.
-pub(crate) struct Tile<'a> {
+pub(crate) struct RegisterTile<'a> {
     left: *const f32,
     /// From one run of the left operand to the next.
     left_stride: usize,
@@ -163,7 +163,7 @@ impl<'a, D: Dot> Left<'a, D> {
                 Prefetch::NextStrips(bytes) => (&[][..], bytes * strips.len()),
             };
             for (turn, first) in rows.clone().step_by(self.height).enumerate() {
-                let tile = Tile {
+                let tile = RegisterTile {
                     left: self.values[(first * self.runs + first_run * self.height) * D::SLOTS..].as_ptr(),
                     left_stride: self.height * D::SLOTS,
                     strips,
@@ -183,7 +183,7 @@ impl<'a, D: Dot> Left<'a, D> {
     }
 }
 
-impl Tile<'_> {
+impl RegisterTile<'_> {
     /// # Safety
     /// The tile has `S` strips, and its three operands are valid for `R` rows, `S` strips and all of its runs.
     #[inline(always)]

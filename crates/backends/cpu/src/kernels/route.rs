@@ -5,7 +5,7 @@ use plimsoll_graph::Grouped;
 use super::rows::each_row;
 use crate::grid::Grid;
 use crate::isa::Isa;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 #[derive(Clone, Copy)]
 pub(crate) enum RouterScoring<'a> {
@@ -15,7 +15,7 @@ pub(crate) enum RouterScoring<'a> {
 }
 
 /// Each row of `out` is the picks' indices, then their weights. Even logits of NaN give indices in range.
-pub(crate) fn route<I: Isa>(pool: &Pool, scoring: RouterScoring, chosen: usize, logits: Grid, out: Grid) {
+pub(crate) fn route<I: Isa>(pool: &ThreadPool, scoring: RouterScoring, chosen: usize, logits: Grid, out: Grid) {
     each_row::<I>(pool, logits, |row| {
         // SAFETY: the row is this task's alone, and the output overlaps no input.
         let (logits, out) = unsafe { (logits.row(row), out.row_mut(row)) };

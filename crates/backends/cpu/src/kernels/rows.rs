@@ -5,7 +5,7 @@ use plimsoll_graph::{Activation, Elementwise, Factor, Rope, Span, WeightId};
 use super::matrix::{Matrix, WeightVector};
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// Fewer values than this are not worth another thread's time.
 const TASK_VALUES: usize = 8192;
@@ -92,7 +92,7 @@ pub(crate) fn rotate_neighbours(head: &mut [f32], angles: &[f32]) {
 }
 
 /// `rows` is the stretch of the vocabulary that the table has.
-pub(crate) fn embed<I: Isa>(pool: &Pool, table: Matrix, rows: Span, tokens: &[u32], out: Grid) {
+pub(crate) fn embed<I: Isa>(pool: &ThreadPool, table: Matrix, rows: Span, tokens: &[u32], out: Grid) {
     each_row::<I>(
         pool,
         out,
@@ -108,7 +108,7 @@ pub(crate) fn embed<I: Isa>(pool: &Pool, table: Matrix, rows: Span, tokens: &[u3
     );
 }
 
-pub(crate) fn angles<I: Isa>(pool: &Pool, rope: &Rope, positions: &[u32], out: Grid) {
+pub(crate) fn angles<I: Isa>(pool: &ThreadPool, rope: &Rope, positions: &[u32], out: Grid) {
     each_row::<I>(pool, out, |row| {
         // SAFETY: the row is this task's alone.
         let (cosines, sines) = unsafe { out.row_mut(row) }.split_at_mut(rope.frequencies.len());
@@ -119,7 +119,7 @@ pub(crate) fn angles<I: Isa>(pool: &Pool, rope: &Rope, positions: &[u32], out: G
     });
 }
 
-pub(crate) fn norm<I: Isa>(pool: &Pool, norm: RmsNorm, x: Grid, out: Grid) {
+pub(crate) fn norm<I: Isa>(pool: &ThreadPool, norm: RmsNorm, x: Grid, out: Grid) {
     each_row::<I>(
         pool,
         out,
@@ -134,7 +134,7 @@ pub(crate) fn norm<I: Isa>(pool: &Pool, norm: RmsNorm, x: Grid, out: Grid) {
     );
 }
 
-pub(crate) fn gate<I: Isa>(pool: &Pool, activation: Activation, x: Grid, ups: Option<Grid>, out: Grid) {
+pub(crate) fn gate<I: Isa>(pool: &ThreadPool, activation: Activation, x: Grid, ups: Option<Grid>, out: Grid) {
     let ups = ups.unwrap_or_else(|| x.columns(out.width, out.width));
     each_vector::<I>(
         pool,
@@ -145,7 +145,7 @@ pub(crate) fn gate<I: Isa>(pool: &Pool, activation: Activation, x: Grid, ups: Op
     );
 }
 
-pub(crate) fn soft_cap<I: Isa>(pool: &Pool, cap: f32, logits: Grid) {
+pub(crate) fn soft_cap<I: Isa>(pool: &ThreadPool, cap: f32, logits: Grid) {
     each_vector::<I>(
         pool,
         logits,
@@ -159,7 +159,7 @@ pub(crate) fn soft_cap<I: Isa>(pool: &Pool, cap: f32, logits: Grid) {
 }
 
 pub(crate) fn elementwise<'a, I: Isa>(
-    pool: &Pool,
+    pool: &ThreadPool,
     op: Elementwise,
     input: impl Fn(usize) -> Grid<'a>,
     table: impl Fn(WeightId) -> &'a [f32],
@@ -173,7 +173,7 @@ pub(crate) fn elementwise<'a, I: Isa>(
     }
 }
 
-fn sigmoid_gate<I: Isa>(pool: &Pool, x: Grid, gate: Grid, out: Grid) {
+fn sigmoid_gate<I: Isa>(pool: &ThreadPool, x: Grid, gate: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,
@@ -186,7 +186,7 @@ fn sigmoid_gate<I: Isa>(pool: &Pool, x: Grid, gate: Grid, out: Grid) {
     );
 }
 
-fn add<I: Isa>(pool: &Pool, a: Grid, b: Grid, out: Grid) {
+fn add<I: Isa>(pool: &ThreadPool, a: Grid, b: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,
@@ -196,7 +196,7 @@ fn add<I: Isa>(pool: &Pool, a: Grid, b: Grid, out: Grid) {
     );
 }
 
-fn scale<I: Isa>(pool: &Pool, factor: f32, x: Grid, out: Grid) {
+fn scale<I: Isa>(pool: &ThreadPool, factor: f32, x: Grid, out: Grid) {
     each_vector::<I>(
         pool,
         out,
@@ -206,7 +206,7 @@ fn scale<I: Isa>(pool: &Pool, factor: f32, x: Grid, out: Grid) {
     );
 }
 
-fn each_vector<I: Isa>(pool: &Pool, out: Grid, value: impl Fn(usize, usize) -> I::V + Sync) {
+fn each_vector<I: Isa>(pool: &ThreadPool, out: Grid, value: impl Fn(usize, usize) -> I::V + Sync) {
     each_row::<I>(
         pool,
         out,
@@ -220,7 +220,7 @@ fn each_vector<I: Isa>(pool: &Pool, out: Grid, value: impl Fn(usize, usize) -> I
     );
 }
 
-pub(crate) fn each_row<I: Isa>(pool: &Pool, grid: Grid, body: impl Fn(usize) + Sync) {
+pub(crate) fn each_row<I: Isa>(pool: &ThreadPool, grid: Grid, body: impl Fn(usize) + Sync) {
     let task_rows = TASK_VALUES.div_ceil(grid.width);
     pool.run(grid.rows.div_ceil(task_rows), &|tasks| {
         I::enter(

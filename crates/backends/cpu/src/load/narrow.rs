@@ -4,7 +4,7 @@ use plimsoll_graph::{Packed, PackedValues, Values};
 
 use super::{Strip, measure, mixed, pieces, shift};
 use crate::isa::{Isa, LANES, Vector};
-use crate::kernels::packed::Layout;
+use crate::kernels::packed::StripLayout;
 use crate::kernels::product::LINE_BYTES;
 use crate::kernels::{int4, int8};
 
@@ -39,7 +39,7 @@ impl<E> Strip<'_, E> {
     }
 
     pub(super) fn repack(&self, format: Packed, runs: usize, buffer: &mut [u16], bytes: &mut [u8]) -> Result<(), E> {
-        let (&Self { weight, expert, read, .. }, layout) = (self, Layout::new(format, runs));
+        let (&Self { weight, expert, read, .. }, layout) = (self, StripLayout::new(format, runs));
         let (strip, row_scales) = bytes.split_at_mut(bytes.len() - LINE_BYTES);
         let row_scales: &mut [f32] = bytemuck::cast_slice_mut(row_scales);
         // Half of the buffer is for codes. The rest is ample for their scales and zeros.

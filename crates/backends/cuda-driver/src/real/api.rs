@@ -13,7 +13,7 @@ use crate::{Error, GroupId, Result};
 /// Any of the libraries' opaque pointers. Each may be used by any one thread at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub(super) struct Handle(usize);
+pub(super) struct Opaque(usize);
 
 /// A `cublasLtMatmulHeuristicResult_t`.
 #[derive(Clone, Copy, Default)]
@@ -23,7 +23,7 @@ pub(super) struct Heuristic {
     rest: [u64; 4],
 }
 
-pub(super) trait Table: Sized {
+pub(super) trait FunctionTable: Sized {
     /// # Safety
     /// The library is the one that the table describes, and is never unloaded.
     unsafe fn bind(library: &Library) -> std::result::Result<Self, &'static str>;
@@ -36,7 +36,7 @@ macro_rules! tables {
                 $(pub $name: unsafe extern "C" fn($($arg),*) -> $result,)*
             }
 
-            impl Table for $table {
+            impl FunctionTable for $table {
                 unsafe fn bind(library: &Library) -> std::result::Result<Self, &'static str> {
                     // SAFETY: each field's type is the header's, as a test checks.
                     unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)* }) }
@@ -78,43 +78,43 @@ tables! {
         cuDeviceGetName(*mut c_char, c_int, c_int) -> c_int;
         cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
         cuDeviceTotalMem_v2(*mut usize, c_int) -> c_int;
-        cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> c_int;
+        cuDevicePrimaryCtxRetain(*mut Opaque, c_int) -> c_int;
         cuDevicePrimaryCtxRelease_v2(c_int) -> c_int;
-        cuCtxSetCurrent(Handle) -> c_int;
+        cuCtxSetCurrent(Opaque) -> c_int;
         cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
         cuMemAlloc_v2(*mut u64, usize) -> c_int;
         cuMemFree_v2(u64) -> c_int;
-        cuMemHostAlloc(*mut Handle, usize, c_uint) -> c_int;
-        cuMemFreeHost(Handle) -> c_int;
-        cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle) -> c_int;
-        cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle) -> c_int;
-        cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle) -> c_int;
-        cuMemsetD8Async(u64, u8, usize, Handle) -> c_int;
-        cuModuleLoadData(*mut Handle, *const c_void) -> c_int;
-        cuModuleUnload(Handle) -> c_int;
-        cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
-        cuFuncGetAttribute(*mut c_int, c_int, Handle) -> c_int;
-        cuFuncSetAttribute(Handle, c_int, c_int) -> c_int;
+        cuMemHostAlloc(*mut Opaque, usize, c_uint) -> c_int;
+        cuMemFreeHost(Opaque) -> c_int;
+        cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Opaque) -> c_int;
+        cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Opaque) -> c_int;
+        cuMemcpyDtoDAsync_v2(u64, u64, usize, Opaque) -> c_int;
+        cuMemsetD8Async(u64, u8, usize, Opaque) -> c_int;
+        cuModuleLoadData(*mut Opaque, *const c_void) -> c_int;
+        cuModuleUnload(Opaque) -> c_int;
+        cuModuleGetFunction(*mut Opaque, Opaque, *const c_char) -> c_int;
+        cuFuncGetAttribute(*mut c_int, c_int, Opaque) -> c_int;
+        cuFuncSetAttribute(Opaque, c_int, c_int) -> c_int;
         cuLaunchKernel(
-            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
+            Opaque, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Opaque,
             *const *const c_void, *const *const c_void
         ) -> c_int;
-        cuStreamCreate(*mut Handle, c_uint) -> c_int;
-        cuStreamDestroy_v2(Handle) -> c_int;
-        cuStreamSynchronize(Handle) -> c_int;
-        cuStreamBeginCapture_v2(Handle, c_int) -> c_int;
-        cuStreamEndCapture(Handle, *mut Handle) -> c_int;
-        cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> c_int;
-        cuGraphUpload(Handle, Handle) -> c_int;
-        cuGraphLaunch(Handle, Handle) -> c_int;
-        cuGraphDestroy(Handle) -> c_int;
-        cuGraphExecDestroy(Handle) -> c_int;
-        cuEventCreate(*mut Handle, c_uint) -> c_int;
-        cuEventDestroy_v2(Handle) -> c_int;
-        cuEventRecord(Handle, Handle) -> c_int;
-        cuEventQuery(Handle) -> c_int;
-        cuEventSynchronize(Handle) -> c_int;
-        cuEventElapsedTime(*mut f32, Handle, Handle) -> c_int;
+        cuStreamCreate(*mut Opaque, c_uint) -> c_int;
+        cuStreamDestroy_v2(Opaque) -> c_int;
+        cuStreamSynchronize(Opaque) -> c_int;
+        cuStreamBeginCapture_v2(Opaque, c_int) -> c_int;
+        cuStreamEndCapture(Opaque, *mut Opaque) -> c_int;
+        cuGraphInstantiateWithFlags(*mut Opaque, Opaque, u64) -> c_int;
+        cuGraphUpload(Opaque, Opaque) -> c_int;
+        cuGraphLaunch(Opaque, Opaque) -> c_int;
+        cuGraphDestroy(Opaque) -> c_int;
+        cuGraphExecDestroy(Opaque) -> c_int;
+        cuEventCreate(*mut Opaque, c_uint) -> c_int;
+        cuEventDestroy_v2(Opaque) -> c_int;
+        cuEventRecord(Opaque, Opaque) -> c_int;
+        cuEventQuery(Opaque) -> c_int;
+        cuEventSynchronize(Opaque) -> c_int;
+        cuEventElapsedTime(*mut f32, Opaque, Opaque) -> c_int;
     }
 
     Nvrtc {
@@ -123,52 +123,52 @@ tables! {
         nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
         nvrtcGetSupportedArchs(*mut c_int) -> c_int;
         nvrtcCreateProgram(
-            *mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+            *mut Opaque, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
         ) -> c_int;
-        nvrtcDestroyProgram(*mut Handle) -> c_int;
-        nvrtcAddNameExpression(Handle, *const c_char) -> c_int;
-        nvrtcCompileProgram(Handle, c_int, *const *const c_char) -> c_int;
-        nvrtcGetProgramLogSize(Handle, *mut usize) -> c_int;
-        nvrtcGetProgramLog(Handle, *mut c_char) -> c_int;
-        nvrtcGetLoweredName(Handle, *const c_char, *mut *const c_char) -> c_int;
-        nvrtcGetCUBINSize(Handle, *mut usize) -> c_int;
-        nvrtcGetCUBIN(Handle, *mut c_char) -> c_int;
+        nvrtcDestroyProgram(*mut Opaque) -> c_int;
+        nvrtcAddNameExpression(Opaque, *const c_char) -> c_int;
+        nvrtcCompileProgram(Opaque, c_int, *const *const c_char) -> c_int;
+        nvrtcGetProgramLogSize(Opaque, *mut usize) -> c_int;
+        nvrtcGetProgramLog(Opaque, *mut c_char) -> c_int;
+        nvrtcGetLoweredName(Opaque, *const c_char, *mut *const c_char) -> c_int;
+        nvrtcGetCUBINSize(Opaque, *mut usize) -> c_int;
+        nvrtcGetCUBIN(Opaque, *mut c_char) -> c_int;
     }
 
     Blas {
         cublasLtGetVersion() -> usize;
         cublasLtGetStatusString(c_int) -> *const c_char;
-        cublasLtCreate(*mut Handle) -> c_int;
-        cublasLtDestroy(Handle) -> c_int;
-        cublasLtMatmulDescCreate(*mut Handle, c_int, c_int) -> c_int;
-        cublasLtMatmulDescDestroy(Handle) -> c_int;
-        cublasLtMatmulDescSetAttribute(Handle, c_int, *const c_void, usize) -> c_int;
-        cublasLtMatrixLayoutCreate(*mut Handle, c_int, u64, u64, i64) -> c_int;
-        cublasLtMatrixLayoutDestroy(Handle) -> c_int;
-        cublasLtMatmulPreferenceCreate(*mut Handle) -> c_int;
-        cublasLtMatmulPreferenceDestroy(Handle) -> c_int;
-        cublasLtMatmulPreferenceSetAttribute(Handle, c_int, *const c_void, usize) -> c_int;
+        cublasLtCreate(*mut Opaque) -> c_int;
+        cublasLtDestroy(Opaque) -> c_int;
+        cublasLtMatmulDescCreate(*mut Opaque, c_int, c_int) -> c_int;
+        cublasLtMatmulDescDestroy(Opaque) -> c_int;
+        cublasLtMatmulDescSetAttribute(Opaque, c_int, *const c_void, usize) -> c_int;
+        cublasLtMatrixLayoutCreate(*mut Opaque, c_int, u64, u64, i64) -> c_int;
+        cublasLtMatrixLayoutDestroy(Opaque) -> c_int;
+        cublasLtMatmulPreferenceCreate(*mut Opaque) -> c_int;
+        cublasLtMatmulPreferenceDestroy(Opaque) -> c_int;
+        cublasLtMatmulPreferenceSetAttribute(Opaque, c_int, *const c_void, usize) -> c_int;
         cublasLtMatmulAlgoGetHeuristic(
-            Handle, Handle, Handle, Handle, Handle, Handle, Handle, c_int, *mut Heuristic, *mut c_int
+            Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, c_int, *mut Heuristic, *mut c_int
         ) -> c_int;
         cublasLtMatmul(
-            Handle, Handle, *const c_void, u64, Handle, u64, Handle, *const c_void, u64, Handle, u64, Handle,
-            *const [u64; 8], u64, usize, Handle
+            Opaque, Opaque, *const c_void, u64, Opaque, u64, Opaque, *const c_void, u64, Opaque, u64, Opaque,
+            *const [u64; 8], u64, usize, Opaque
         ) -> c_int;
     }
 
     Nccl {
         ncclGetVersion(*mut c_int) -> c_int;
         ncclGetErrorString(c_int) -> *const c_char;
-        ncclGetLastError(Handle) -> *const c_char;
+        ncclGetLastError(Opaque) -> *const c_char;
         ncclGetUniqueId(*mut GroupId) -> c_int;
-        ncclCommInitRank(*mut Handle, c_int, GroupId, c_int) -> c_int;
-        ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
-        ncclCommAbort(Handle) -> c_int;
-        ncclCommDestroy(Handle) -> c_int;
-        ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
-        ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
-        ncclAllGather(u64, u64, usize, c_int, Handle, Handle) -> c_int;
+        ncclCommInitRank(*mut Opaque, c_int, GroupId, c_int) -> c_int;
+        ncclCommGetAsyncError(Opaque, *mut c_int) -> c_int;
+        ncclCommAbort(Opaque) -> c_int;
+        ncclCommDestroy(Opaque) -> c_int;
+        ncclAllReduce(u64, u64, usize, c_int, c_int, Opaque, Opaque) -> c_int;
+        ncclReduceScatter(u64, u64, usize, c_int, c_int, Opaque, Opaque) -> c_int;
+        ncclAllGather(u64, u64, usize, c_int, Opaque, Opaque) -> c_int;
     }
 }
 
@@ -217,7 +217,7 @@ constants! {
     ncclBfloat16 = 9,
 }
 
-impl Handle {
+impl Opaque {
     pub fn pointer(self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.0)
     }
@@ -276,7 +276,7 @@ impl Nccl {
         }
         // SAFETY: both give strings of the library's own, and the last error needs no communicator.
         let words =
-            unsafe { [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(Handle(0))].map(|at| text(at)) };
+            unsafe { [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(Opaque(0))].map(|at| text(at)) };
         let cause = format!("{}: {}; NCCL_DEBUG=WARN shows more", words[0], words[1].trim());
         Err(Error::Failed { call, cause })
     }

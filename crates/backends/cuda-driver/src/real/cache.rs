@@ -14,9 +14,9 @@ use crate::queue::lock;
 use crate::{KernelSource, Result};
 
 /// Ranks take turns, so that the first compiles and the others read.
-pub(super) struct Cache(Mutex<Option<PathBuf>>);
+pub(super) struct KernelCache(Mutex<Option<PathBuf>>);
 
-impl Cache {
+impl KernelCache {
     pub fn default_folder() -> Option<PathBuf> {
         let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
         Some(caches.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("plimsoll/kernels"))

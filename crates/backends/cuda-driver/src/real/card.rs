@@ -9,24 +9,24 @@ use std::{ptr, slice};
 
 use super::Libraries;
 use super::api::*;
-use super::context::{Context, Owned};
-use super::group::Member;
+use super::context::{CudaContext, Owned};
+use super::group::NcclMember;
 use super::products::Products;
-use crate::launch::Parameters;
-use crate::queue::{Flag, Gauge, Queue, Work};
-use crate::{CudaGraph, DeviceSpan, Error, Group, Kernel, KernelSource, Launch, Properties, Result};
+use crate::launch::LaunchArguments;
+use crate::queue::{AbandonFlag, DeviceQueue, MemoryReader, QueuedWork};
+use crate::{CudaGraph, DeviceSpan, Error, Kernel, KernelSource, Launch, Properties, RankGroup, Result};
 
 /// A launch blocks when about a thousand are waiting, and could then not see a stall. So a rank in a group is never
 /// more than twice this many calls ahead of its card.
 const STRIDE_CALLS: usize = 128;
 
-pub(super) struct Card {
+pub(super) struct RealCard {
     libraries: Arc<Libraries>,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
     architecture: u32,
     shared_bytes: usize,
-    member: Option<Member>,
-    functions: Vec<Handle>,
+    member: Option<NcclMember>,
+    functions: Vec<Opaque>,
     /// Each with whether it holds a collective.
     graphs: Vec<(Owned, bool)>,
     /// The same of the one that is being captured.
@@ -41,16 +41,16 @@ pub(super) struct Card {
     modules: HashMap<&'static str, (Owned, Vec<String>)>,
 }
 
-pub(super) struct Buffer {
+pub(super) struct CardBuffer {
     memory: Owned,
     bytes: usize,
     copied: Owned,
 }
 
-impl Card {
+impl RealCard {
     pub fn open(libraries: Arc<Libraries>, ordinal: usize, properties: &Properties) -> Result<Self> {
         let architecture = libraries.compiler.architecture(properties)?;
-        let context = Context::new(libraries.driver.0, ordinal)?;
+        let context = CudaContext::new(libraries.driver.0, ordinal)?;
         Ok(Self {
             architecture,
             shared_bytes: properties.shared_bytes,
@@ -70,8 +70,8 @@ impl Card {
         })
     }
 
-    fn launch(&self, launch: Launch, parameters: &Parameters) -> Result<()> {
-        let (Context { driver, stream, .. }, function) = (&*self.context, self.functions[launch.kernel.0]);
+    fn launch(&self, launch: Launch, parameters: &LaunchArguments) -> Result<()> {
+        let (CudaContext { driver, stream, .. }, function) = (&*self.context, self.functions[launch.kernel.0]);
         let ([x, y, z], pointers) = (launch.blocks.map(|count| count as u32), parameters.pointers());
         let (threads, shared, pointers) = (launch.threads as u32, launch.shared_bytes as u32, pointers.as_ptr());
         // SAFETY: the driver copies the parameters before it returns. That they are the kernel's, and that it keeps
@@ -82,7 +82,7 @@ impl Card {
     }
 
     /// Does what starts a collective on the card, in step with the ranks in this process.
-    fn together(&mut self, start: impl FnOnce(&mut Member) -> Result<()>) -> Result<()> {
+    fn together(&mut self, start: impl FnOnce(&mut NcclMember) -> Result<()>) -> Result<()> {
         let member = self.member.as_mut().ok_or(Error::Abandoned)?;
         if let Some(collective) = &mut self.capture {
             *collective = true;
@@ -104,7 +104,7 @@ impl Card {
     }
 }
 
-fn wait(context: &Context, member: &mut Option<Member>, event: &Owned) -> Result<()> {
+fn wait(context: &CudaContext, member: &mut Option<NcclMember>, event: &Owned) -> Result<()> {
     match member {
         Some(member) => member.wait(|| context.has_reached(event)),
         // SAFETY: the event is alive.
@@ -112,14 +112,14 @@ fn wait(context: &Context, member: &mut Option<Member>, event: &Owned) -> Result
     }
 }
 
-impl Queue for Card {
-    type Buffer = Buffer;
+impl DeviceQueue for RealCard {
+    type Buffer = CardBuffer;
 
     fn enter(&mut self) -> Result<()> {
         self.context.enter()
     }
 
-    fn gauge(&self) -> Gauge {
+    fn gauge(&self) -> MemoryReader {
         let context = self.context.clone();
         Box::new(move || context.memory())
     }
@@ -146,7 +146,7 @@ impl Queue for Card {
         };
         let symbol = source.exports().zip(&*symbols).find(|(export, _)| export == name);
         let symbol = symbol.and_then(|(_, symbol)| CString::new(&**symbol).ok()).unwrap_or_default();
-        let (mut function, mut fixed) = (Handle::default(), 0);
+        let (mut function, mut fixed) = (Opaque::default(), 0);
         // SAFETY: the pointers are to locals, and the module is kept as long as the function.
         unsafe {
             call!(driver, cuModuleGetFunction(&mut function, module.handle, symbol.as_ptr()))?;
@@ -158,34 +158,36 @@ impl Queue for Card {
         Ok(Kernel(self.functions.len() - 1))
     }
 
-    fn join(&mut self, group: Group, abandoned: Arc<Flag>) -> Result<()> {
-        self.member = Some(Member::join(self.libraries.nccl()?, self.context.clone(), group, abandoned)?);
+    fn join(&mut self, group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<()> {
+        self.member = Some(NcclMember::join(self.libraries.nccl()?, self.context.clone(), group, abandoned)?);
         Ok(())
     }
 
-    fn run(&mut self, work: Work) -> Result<()> {
+    fn run(&mut self, work: QueuedWork) -> Result<()> {
         self.keep_pace()?;
-        let Context { driver, stream, .. } = *self.context;
+        let CudaContext { driver, stream, .. } = *self.context;
         match work {
             // SAFETY: the span lies in an arena.
-            Work::Fill(span, byte) => unsafe { call!(driver, cuMemsetD8Async(span.address, byte, span.bytes, stream)) },
+            QueuedWork::Fill(span, byte) => unsafe {
+                call!(driver, cuMemsetD8Async(span.address, byte, span.bytes, stream))
+            },
             // SAFETY: both do, and they have one size.
-            Work::Copy { from, to } => unsafe {
+            QueuedWork::Copy { from, to } => unsafe {
                 call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, stream))
             },
-            Work::Launch(launch, parameters) => self.launch(launch, &parameters),
-            Work::Matmul(matmul) => {
+            QueuedWork::Launch(launch, parameters) => self.launch(launch, &parameters),
+            QueuedWork::Matmul(matmul) => {
                 // Loading a kernel would wait for the card too, but with no timeout.
                 if self.member.is_some() && self.capture.is_none() && !self.products.has_run(&matmul) {
                     self.finish()?;
                 }
                 self.products.run(&matmul)
             }
-            Work::Exchange(exchange) => self.together(|member| member.exchange(exchange)),
+            QueuedWork::Exchange(exchange) => self.together(|member| member.exchange(exchange)),
         }
     }
 
-    fn buffer(&mut self, bytes: usize) -> Result<Buffer> {
+    fn buffer(&mut self, bytes: usize) -> Result<CardBuffer> {
         let (context, driver) = (&self.context, self.context.driver);
         // SAFETY: the two calls are a pair.
         let memory =
@@ -196,26 +198,26 @@ impl Queue for Card {
         })?;
         // SAFETY: it has that many bytes, and no copy yet.
         unsafe { memory.handle.pointer().write_bytes(0, bytes) };
-        Ok(Buffer { memory, bytes, copied: context.event(CU_EVENT_DISABLE_TIMING)? })
+        Ok(CardBuffer { memory, bytes, copied: context.event(CU_EVENT_DISABLE_TIMING)? })
     }
 
-    fn upload(&mut self, buffer: &mut Buffer, offset: usize, to: DeviceSpan) -> Result<()> {
+    fn upload(&mut self, buffer: &mut CardBuffer, offset: usize, to: DeviceSpan) -> Result<()> {
         self.keep_pace()?;
-        let (Context { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
+        let (CudaContext { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
         // SAFETY: the guard has checked both ends, and the host reaches the buffer only after `copied`.
         unsafe { call!(driver, cuMemcpyHtoDAsync_v2(to.address, host.add(offset).cast(), to.bytes, *stream))? };
         self.context.record(&buffer.copied)
     }
 
-    fn download(&mut self, from: DeviceSpan, buffer: &mut Buffer, offset: usize) -> Result<()> {
+    fn download(&mut self, from: DeviceSpan, buffer: &mut CardBuffer, offset: usize) -> Result<()> {
         self.keep_pace()?;
-        let (Context { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
+        let (CudaContext { driver, stream, .. }, host) = (&*self.context, buffer.memory.handle.pointer());
         // SAFETY: as for an upload.
         unsafe { call!(driver, cuMemcpyDtoHAsync_v2(host.add(offset).cast(), from.address, from.bytes, *stream))? };
         self.context.record(&buffer.copied)
     }
 
-    fn settle<'a>(&mut self, buffer: &'a mut Buffer) -> Result<&'a mut [u8]> {
+    fn settle<'a>(&mut self, buffer: &'a mut CardBuffer) -> Result<&'a mut [u8]> {
         wait(&self.context, &mut self.member, &buffer.copied)?;
         // SAFETY: its copies are over, and none can start while it is borrowed.
         Ok(unsafe { slice::from_raw_parts_mut(buffer.memory.handle.pointer(), buffer.bytes) })
@@ -224,7 +226,7 @@ impl Queue for Card {
     fn begin_capture(&mut self) -> Result<()> {
         // Within a capture nothing can be waited for.
         self.finish()?;
-        let Context { driver, stream, .. } = *self.context;
+        let CudaContext { driver, stream, .. } = *self.context;
         // SAFETY: the stream is our own. This mode leaves the other ranks' threads free.
         unsafe { call!(driver, cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))? };
         self.capture = Some(false);
@@ -233,7 +235,7 @@ impl Queue for Card {
 
     fn end_capture(&mut self) -> Result<CudaGraph> {
         let (context, collective) = (&self.context, self.capture.take() == Some(true));
-        let Context { driver, stream, .. } = **context;
+        let CudaContext { driver, stream, .. } = **context;
         // SAFETY: each thing is made and ended by a pair of calls. What can be launched needs no more of its plan.
         let graph = unsafe {
             let plan = context.own(driver.cuGraphDestroy, |plan| call!(driver, cuStreamEndCapture(stream, plan)))?;
@@ -248,7 +250,7 @@ impl Queue for Card {
 
     fn replay(&mut self, graph: CudaGraph) -> Result<()> {
         self.keep_pace()?;
-        let Context { driver, stream, .. } = *self.context;
+        let CudaContext { driver, stream, .. } = *self.context;
         let (Owned { handle: graph, .. }, collective) = self.graphs[graph.0];
         // SAFETY: the graph is alive, and so are the arenas and the modules that it names.
         let launch = || unsafe { call!(driver, cuGraphLaunch(graph, stream)) };
@@ -274,7 +276,7 @@ impl Queue for Card {
     }
 }
 
-impl Drop for Card {
+impl Drop for RealCard {
     fn drop(&mut self) {
         let _ = self.enter();
         if self.capture.is_some() {

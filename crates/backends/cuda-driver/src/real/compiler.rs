@@ -5,9 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::ptr;
 
-use super::Version;
+use super::CudaVersion;
 use super::api::*;
-use super::search::{self, Search, Wanted};
+use super::search::{self, LibrarySearch, Wanted};
 use crate::{Error, KernelSource, Properties, Result};
 
 const PRIMITIVES: (&str, &str) = ("primitives.cuh", include_str!("../../include/primitives.cuh"));
@@ -17,7 +17,7 @@ const OPTIONS: [&str; 4] =
 
 pub(super) struct Compiler {
     nvrtc: &'static Nvrtc,
-    pub version: Version,
+    pub version: CudaVersion,
 }
 
 /// All of a file's exports, for one architecture.
@@ -28,19 +28,19 @@ pub(super) struct Binary {
     pub cubin: Vec<u8>,
 }
 
-struct Program(&'static Nvrtc, Handle);
+struct NvrtcProgram(&'static Nvrtc, Opaque);
 
 /// Keeps the strings that its pointers are to.
 struct Texts(#[expect(dead_code)] Vec<CString>, Vec<*const c_char>);
 
 impl Compiler {
-    pub fn load(search: &Search, majors: &[u32], least: Version, cure: &str) -> Result<Self> {
+    pub fn load(search: &LibrarySearch, majors: &[u32], least: CudaVersion, cure: &str) -> Result<Self> {
         let files: Vec<_> = majors.iter().map(|major| format!("libnvrtc.so.{major}")).collect();
         let accept = |nvrtc: &Nvrtc, path: &Path| {
             let (mut major, mut minor) = (0, 0);
             // SAFETY: it writes two numbers.
             unsafe { call!(nvrtc, nvrtcVersion(&mut major, &mut minor)) }.map_err(|error| error.to_string())?;
-            let version = Version(major as u32, minor as u32).at_least(least)?;
+            let version = CudaVersion(major as u32, minor as u32).at_least(least)?;
             // NVRTC asks the system for this by name, and so finds the one beside it only if it is already loaded.
             // Should there be none, it may know better, and otherwise says so when it compiles.
             let _ = search::open(&path.with_file_name(format!("libnvrtc-builtins.so.{version}")));
@@ -83,7 +83,7 @@ impl Compiler {
             (Texts::new(headers().map(|header| header.0)), Texts::new(headers().map(|header| header.1)));
         let (file, exports) = (Texts::new([source.text, source.file]), Texts::new(source.exports()));
         let options = Texts::new(OPTIONS.into_iter().chain([&*format!("--gpu-architecture=sm_{architecture}")]));
-        let mut program = Program(nvrtc, Handle::default());
+        let mut program = NvrtcProgram(nvrtc, Opaque::default());
         // SAFETY: each list has the length that goes with it, and its strings outlive the program. A symbol is the
         // program's own, and is copied while that lives.
         unsafe {
@@ -105,14 +105,14 @@ impl Compiler {
     }
 }
 
-impl Program {
+impl NvrtcProgram {
     /// # Safety
     /// `get` writes as many bytes as `size` says.
     unsafe fn read(
         &self,
         call: &'static str,
-        size: unsafe extern "C" fn(Handle, *mut usize) -> c_int,
-        get: unsafe extern "C" fn(Handle, *mut c_char) -> c_int,
+        size: unsafe extern "C" fn(Opaque, *mut usize) -> c_int,
+        get: unsafe extern "C" fn(Opaque, *mut c_char) -> c_int,
     ) -> Result<Vec<u8>> {
         let mut count = 0;
         // SAFETY: the caller's promise.
@@ -124,9 +124,9 @@ impl Program {
     }
 }
 
-impl Drop for Program {
+impl Drop for NvrtcProgram {
     fn drop(&mut self) {
-        if self.1 != Handle::default() {
+        if self.1 != Opaque::default() {
             // SAFETY: the program was made, and is not used again.
             unsafe { (self.0.nvrtcDestroyProgram)(&mut self.1) };
         }

@@ -4,34 +4,34 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::api::*;
-use crate::queue::Flag;
-use crate::{DeviceSpan, Error, Memory, Result};
+use crate::queue::AbandonFlag;
+use crate::{CardMemory, DeviceSpan, Error, Result};
 
 /// The primary one, which cuBLASLt and NCCL use too.
-pub(super) struct Context {
+pub(super) struct CudaContext {
     pub driver: &'static Driver,
-    pub stream: Handle,
+    pub stream: Opaque,
     card: c_int,
-    handle: Handle,
-    given_up: Flag,
+    handle: Opaque,
+    given_up: AbandonFlag,
 }
 
 /// It keeps its context alive.
-pub(super) struct Owned<T: Copy = Handle> {
+pub(super) struct Owned<T: Copy = Opaque> {
     pub handle: T,
     destroy: unsafe extern "C" fn(T) -> c_int,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
 }
 
-impl Context {
+impl CudaContext {
     pub fn new(driver: &'static Driver, ordinal: usize) -> Result<Arc<Self>> {
-        let (mut card, mut handle) = (0, Handle::default());
+        let (mut card, mut handle) = (0, Opaque::default());
         // SAFETY: the pointers are to locals.
         unsafe {
             call!(driver, cuDeviceGet(&mut card, ordinal as c_int))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle, card))?;
         }
-        let mut context = Self { driver, stream: Handle::default(), card, handle, given_up: Flag::default() };
+        let mut context = Self { driver, stream: Opaque::default(), card, handle, given_up: AbandonFlag::default() };
         context.enter()?;
         // SAFETY: it writes one handle.
         unsafe { call!(driver, cuStreamCreate(&mut context.stream, CU_STREAM_NON_BLOCKING as u32))? };
@@ -43,12 +43,12 @@ impl Context {
         unsafe { call!(self.driver, cuCtxSetCurrent(self.handle)) }
     }
 
-    pub fn memory(&self) -> Result<Memory> {
+    pub fn memory(&self) -> Result<CardMemory> {
         let (mut free, mut total) = (0, 0);
         self.enter()?;
         // SAFETY: it writes two numbers.
         unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
+        Ok(CardMemory { free_bytes: free as u64, total_bytes: total as u64 })
     }
 
     /// From now on all is left for the process's end. Giving memory back waits for the card, which may never answer.
@@ -100,14 +100,14 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         if self.given_up.is_raised() {
             return;
         }
         // SAFETY: all that was made in the context held a share of it, and so has gone.
         unsafe {
-            if self.stream != Handle::default() && self.enter().is_ok() {
+            if self.stream != Opaque::default() && self.enter().is_ok() {
                 (self.driver.cuStreamDestroy_v2)(self.stream);
             }
             (self.driver.cuDevicePrimaryCtxRelease_v2)(self.card);

@@ -8,9 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::api::*;
-use super::context::Context;
-use crate::queue::{Collective, Exchange, Flag, PerGroup};
-use crate::{Error, Group, Number, Result};
+use super::context::CudaContext;
+use crate::queue::{AbandonFlag, CollectiveCall, CollectiveKind, PerGroup};
+use crate::{Error, Number, RankGroup, Result};
 
 /// A wait only yields for this long, which covers a decoding step, and then it naps.
 const EAGER: Duration = Duration::from_millis(100);
@@ -29,10 +29,10 @@ struct Neighbours {
     arrivals: AtomicU64,
 }
 
-pub(super) struct Member {
-    link: Link,
+pub(super) struct NcclMember {
+    link: Communicator,
     timeout: Duration,
-    abandoned: Arc<Flag>,
+    abandoned: Arc<AbandonFlag>,
     neighbours: Arc<Neighbours>,
     meetings: u64,
     /// Once there is one, the communicator has been aborted.
@@ -40,18 +40,23 @@ pub(super) struct Member {
 }
 
 #[derive(Clone)]
-struct Link {
+struct Communicator {
     nccl: &'static Nccl,
-    context: Arc<Context>,
-    communicator: Handle,
+    context: Arc<CudaContext>,
+    communicator: Opaque,
 }
 
-impl Member {
-    pub fn join(nccl: &'static Nccl, context: Arc<Context>, group: Group, abandoned: Arc<Flag>) -> Result<Self> {
+impl NcclMember {
+    pub fn join(
+        nccl: &'static Nccl,
+        context: Arc<CudaContext>,
+        group: RankGroup,
+        abandoned: Arc<AbandonFlag>,
+    ) -> Result<Self> {
         let neighbours = NEIGHBOURS.of(group.id);
         neighbours.count.fetch_add(1, SeqCst);
         let shared = context.clone();
-        let joining = spawn(move || Link::start(nccl, shared, group))?;
+        let joining = spawn(move || Communicator::start(nccl, shared, group))?;
         let link = poll(group.timeout, &abandoned, || Ok(joining.is_finished()))
             .and_then(|()| joining.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
             .inspect_err(|_| context.give_up())?;
@@ -62,7 +67,7 @@ impl Member {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    pub fn exchange(&mut self, exchange: Exchange) -> Result<()> {
+    pub fn exchange(&mut self, exchange: CollectiveCall) -> Result<()> {
         self.failure()?;
         self.link.exchange(exchange).map_err(|error| self.fail(error))
     }
@@ -102,20 +107,25 @@ impl Member {
     }
 }
 
-impl Link {
-    fn start(nccl: &'static Nccl, context: Arc<Context>, Group { id, rank, ranks, .. }: Group) -> Result<Self> {
+impl Communicator {
+    fn start(
+        nccl: &'static Nccl,
+        context: Arc<CudaContext>,
+        RankGroup { id, rank, ranks, .. }: RankGroup,
+    ) -> Result<Self> {
         context.enter()?;
         // Taken before any rank can be in a collective. What it holds does not matter.
         let (_memory, span) = context.allocate(LARGEST_REHEARSAL_BYTES)?;
-        let mut link = Self { nccl, context, communicator: Handle::default() };
+        let mut link = Self { nccl, context, communicator: Opaque::default() };
         // SAFETY: it writes one handle, for the card whose context is current.
         unsafe { call!(nccl, ncclCommInitRank(&mut link.communicator, ranks as c_int, id, rank as c_int))? };
         for piece in (4..).map(|power| 1 << power).take_while(|piece| ranks * piece <= span.bytes) {
             let (whole, mine) = (span.first(ranks * piece), span.part(rank * piece, piece));
-            let (sum, scatter) = (Collective::AllReduce(Number::Bf16), Collective::ReduceScatter(Number::Bf16));
-            for (kind, from, to) in [(sum, whole, whole), (scatter, whole, mine), (Collective::AllGather, mine, whole)]
+            let (sum, scatter) = (CollectiveKind::AllReduce(Number::Bf16), CollectiveKind::ReduceScatter(Number::Bf16));
+            for (kind, from, to) in
+                [(sum, whole, whole), (scatter, whole, mine), (CollectiveKind::AllGather, mine, whole)]
             {
-                link.exchange(Exchange { kind, from, to })?;
+                link.exchange(CollectiveCall { kind, from, to })?;
                 // SAFETY: the stream is the context's own.
                 unsafe { call!(link.context.driver, cuStreamSynchronize(link.context.stream))? };
             }
@@ -123,7 +133,7 @@ impl Link {
         Ok(link)
     }
 
-    fn exchange(&self, Exchange { kind, from, to }: Exchange) -> Result<()> {
+    fn exchange(&self, CollectiveCall { kind, from, to }: CollectiveCall) -> Result<()> {
         let (nccl, communicator, stream, sent, got) =
             (self.nccl, self.communicator, self.context.stream, from.address, to.address);
         // Sums are counted by what a rank gets, and a gather by what it sends.
@@ -138,15 +148,15 @@ impl Link {
         // SAFETY: the spans are this card's, with the sizes that the collective needs, and the communicator is alive.
         unsafe {
             match kind {
-                Collective::AllReduce(number) => {
+                CollectiveKind::AllReduce(number) => {
                     let (count, kind) = typed(number);
                     call!(nccl, ncclAllReduce(sent, got, count, kind, ncclSum, communicator, stream))
                 }
-                Collective::ReduceScatter(number) => {
+                CollectiveKind::ReduceScatter(number) => {
                     let (count, kind) = typed(number);
                     call!(nccl, ncclReduceScatter(sent, got, count, kind, ncclSum, communicator, stream))
                 }
-                Collective::AllGather => {
+                CollectiveKind::AllGather => {
                     call!(nccl, ncclAllGather(sent, got, from.bytes, ncclUint8, communicator, stream))
                 }
             }
@@ -160,7 +170,7 @@ impl Link {
         if status == ncclInProgress { Ok(()) } else { self.nccl.check("a collective", status) }
     }
 
-    fn end(&self, how: unsafe extern "C" fn(Handle) -> c_int) -> Option<JoinHandle<()>> {
+    fn end(&self, how: unsafe extern "C" fn(Opaque) -> c_int) -> Option<JoinHandle<()>> {
         let link = self.clone();
         let end = move || {
             let _ = link.context.enter();
@@ -177,7 +187,7 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result
     spawned.map_err(|error| Error::Failed { call: "starting a thread for NCCL", cause: error.to_string() })
 }
 
-fn poll(timeout: Duration, abandoned: &Flag, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+fn poll(timeout: Duration, abandoned: &AbandonFlag, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     loop {
         let is_over = is_over()?;

@@ -3,14 +3,14 @@
 use std::{panic, thread};
 
 use super::compiler::Compiler;
-use super::search::Search;
+use super::search::LibrarySearch;
 use super::{BLACKWELL_CUDA, Error, Result};
 use crate::KernelSource;
 
 const ARCHITECTURES: [u32; 4] = [80, 90, 100, 120];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Usage {
+pub struct KernelUsage {
     pub file: &'static str,
     pub kernel: String,
     /// As in `sm_90`.
@@ -23,9 +23,9 @@ pub struct Usage {
 }
 
 /// Compiles every export for sm_80, sm_90, sm_100 and sm_120.
-pub fn inspect(sources: &[KernelSource]) -> Result<Vec<Usage>> {
+pub fn inspect(sources: &[KernelSource]) -> Result<Vec<KernelUsage>> {
     let cure = "install it with `pip install 'nvidia-cuda-nvrtc==13.0.*'`";
-    let compiler = &Compiler::load(&Search::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)?;
+    let compiler = &Compiler::load(&LibrarySearch::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)?;
     let of = |architecture| sources.iter().map(|source| usages(compiler, source, architecture)).collect::<Vec<_>>();
     let results = thread::scope(|scope| {
         let threads = ARCHITECTURES.map(|architecture| scope.spawn(move || of(architecture)));
@@ -34,12 +34,12 @@ pub fn inspect(sources: &[KernelSource]) -> Result<Vec<Usage>> {
     Ok(results.into_iter().flatten().collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Vec<Usage>> {
+fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Vec<KernelUsage>> {
     let (binary, log) = compiler.compile(source, architecture)?;
     let usage = |(kernel, symbol): (String, &String)| {
         let report = log.split("Compiling entry function '").find(|part| part.starts_with(&format!("{symbol}'")))?;
         let before = |words| report.split_once(words)?.0.rsplit(' ').next()?.parse().ok();
-        Some(Usage {
+        Some(KernelUsage {
             file: source.file,
             kernel,
             architecture,

@@ -19,42 +19,42 @@ use std::sync::{Arc, OnceLock};
 use std::{fmt, fs};
 
 use self::api::*;
-use self::cache::Cache;
-use self::card::Card;
+use self::cache::KernelCache;
+use self::card::RealCard;
 use self::compiler::Compiler;
-use self::search::{Search, Wanted};
+use self::search::{LibrarySearch, Wanted};
 use crate::guard::Guard;
 use crate::{Device, Error, GroupId, Platform, Properties, Result};
 
-pub use inspect::{Usage, inspect};
+pub use inspect::{KernelUsage, inspect};
 
 /// BF16 on tensor cores starts with Ampere.
 pub const LEAST_CAPABILITY: (u8, u8) = (8, 0);
-const LEAST_CUDA: Version = Version(12, 0);
+const LEAST_CUDA: CudaVersion = CudaVersion(12, 0);
 /// The first to know Blackwell.
-const BLACKWELL_CUDA: Version = Version(12, 8);
+const BLACKWELL_CUDA: CudaVersion = CudaVersion(12, 8);
 /// Earlier drivers, and earlier releases of NCCL, take far more memory for each captured launch than the ledger allows.
-const LEAST_DRIVER: Version = Version(12, 4);
-const LEAST_NCCL: Version = Version(2, 22);
+const LEAST_DRIVER: CudaVersion = CudaVersion(12, 4);
+const LEAST_NCCL: CudaVersion = CudaVersion(2, 22);
 
 /// Finds and checks the driver, NVRTC and cuBLASLt. NCCL is left until a group needs it.
 pub fn cuda() -> Result<Arc<dyn Platform>> {
     if cfg!(not(target_os = "linux")) {
         return Err(Error::Unavailable("CUDA needs Linux or WSL; use --device cpu".into()));
     }
-    load(Search::from_environment(), Cache::default_folder())
+    load(LibrarySearch::from_environment(), KernelCache::default_folder())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Version(u32, u32);
+struct CudaVersion(u32, u32);
 
 struct Libraries {
-    search: Search,
-    driver: (&'static Driver, Version),
-    blas: (&'static Blas, Version),
-    nccl: OnceLock<Result<(&'static Nccl, Version)>>,
+    search: LibrarySearch,
+    driver: (&'static Driver, CudaVersion),
+    blas: (&'static Blas, CudaVersion),
+    nccl: OnceLock<Result<(&'static Nccl, CudaVersion)>>,
     compiler: Compiler,
-    cache: Cache,
+    cache: KernelCache,
 }
 
 struct Nvidia {
@@ -62,7 +62,7 @@ struct Nvidia {
     cards: Vec<Properties>,
 }
 
-fn load(search: Search, cache: Option<PathBuf>) -> Result<Arc<dyn Platform>> {
+fn load(search: LibrarySearch, cache: Option<PathBuf>) -> Result<Arc<dyn Platform>> {
     let (driver, version) = load_driver(&search)?;
     let cards = cards(driver)?;
     if cards.iter().all(|card| card.capability < LEAST_CAPABILITY) {
@@ -79,20 +79,20 @@ fn load(search: Search, cache: Option<PathBuf>) -> Result<Arc<dyn Platform>> {
     let blas =
         search.load(&Wanted { title: "cuBLASLt", files: &files, in_wheels: true, cure: &cure }, |blas: &Blas, _| {
             // SAFETY: it takes nothing.
-            Version::from_code(unsafe { (blas.cublasLtGetVersion)() } as u32).at_least(least)
+            CudaVersion::from_code(unsafe { (blas.cublasLtGetVersion)() } as u32).at_least(least)
         })?;
-    let (driver, nccl, cache) = ((driver, version), OnceLock::new(), Cache::new(cache));
+    let (driver, nccl, cache) = ((driver, version), OnceLock::new(), KernelCache::new(cache));
     Ok(Arc::new(Nvidia { libraries: Arc::new(Libraries { search, driver, blas, nccl, compiler, cache }), cards }))
 }
 
-fn load_driver(search: &Search) -> Result<(&'static Driver, Version)> {
+fn load_driver(search: &LibrarySearch) -> Result<(&'static Driver, CudaVersion)> {
     let cure = "install NVIDIA's driver, 550 or later (under WSL, in Windows), or give a container `--gpus all`";
     let wanted = Wanted { title: "NVIDIA driver", files: &["libcuda.so.1".into()], in_wheels: false, cure };
     search.load(&wanted, |driver: &Driver, _| {
         let mut code = 0;
         // SAFETY: it writes one number, and may come before `cuInit`.
         unsafe { call!(driver, cuDriverGetVersion(&mut code)) }.map_err(|error| error.to_string())?;
-        Version(code as u32 / 1000, code as u32 % 1000 / 10).at_least(LEAST_DRIVER)
+        CudaVersion(code as u32 / 1000, code as u32 % 1000 / 10).at_least(LEAST_DRIVER)
     })
 }
 
@@ -151,7 +151,7 @@ impl Libraries {
             let mut code = 0;
             // SAFETY: it writes one number.
             unsafe { call!(nccl, ncclGetVersion(&mut code)) }.map_err(|error| error.to_string())?;
-            Version::from_code(code as u32).at_least(LEAST_NCCL)
+            CudaVersion::from_code(code as u32).at_least(LEAST_NCCL)
         };
         self.nccl.get_or_init(|| self.search.load(&wanted, accept)).clone().map(|(nccl, _)| nccl)
     }
@@ -173,7 +173,7 @@ impl Platform for Nvidia {
         if properties.capability < LEAST_CAPABILITY {
             return Err(too_old(properties));
         }
-        Ok(Guard::around(Card::open(self.libraries.clone(), card, properties)?, properties.clone()))
+        Ok(Guard::around(RealCard::open(self.libraries.clone(), card, properties)?, properties.clone()))
     }
 
     fn group_id(&self) -> Result<GroupId> {
@@ -183,7 +183,7 @@ impl Platform for Nvidia {
     }
 }
 
-impl Version {
+impl CudaVersion {
     /// As cuBLASLt and NCCL give theirs.
     fn from_code(code: u32) -> Self {
         Self(code / 10_000, code / 100 % 100)
@@ -194,7 +194,7 @@ impl Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for CudaVersion {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}.{}", self.0, self.1)
     }

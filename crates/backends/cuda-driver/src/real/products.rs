@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::api::*;
-use super::context::{Context, Owned};
+use super::context::{CudaContext, Owned};
 use crate::{DeviceSpan, Error, Matmul, Number, Result};
 
 /// Each length of a step has its own, so they are forgotten now and then.
@@ -16,14 +16,14 @@ const MOST_ALIGNMENT: u64 = 256;
 
 pub(super) struct Products {
     blas: &'static Blas,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
     library: Owned,
-    plans: HashMap<Problem, Heuristic>,
+    plans: HashMap<MatmulShape, Heuristic>,
 }
 
 /// All that the choice of an algorithm depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Problem {
+struct MatmulShape {
     shape: [usize; 3],
     number: Number,
     /// Of A, B, C and D.
@@ -39,7 +39,7 @@ struct Description {
 }
 
 impl Products {
-    pub fn new(blas: &'static Blas, context: &Arc<Context>) -> Result<Self> {
+    pub fn new(blas: &'static Blas, context: &Arc<CudaContext>) -> Result<Self> {
         // SAFETY: the two calls are a pair.
         let library = unsafe { context.own(blas.cublasLtDestroy, |handle| call!(blas, cublasLtCreate(handle)))? };
         Ok(Self { blas, context: context.clone(), library, plans: HashMap::new() })
@@ -47,11 +47,11 @@ impl Products {
 
     /// If not, the driver may have to load a kernel for it.
     pub fn has_run(&self, matmul: &Matmul) -> bool {
-        self.plans.contains_key(&Problem::of(matmul))
+        self.plans.contains_key(&MatmulShape::of(matmul))
     }
 
     pub fn run(&mut self, matmul: &Matmul) -> Result<()> {
-        let (problem, description) = (Problem::of(matmul), self.describe(matmul)?);
+        let (problem, description) = (MatmulShape::of(matmul), self.describe(matmul)?);
         if !self.plans.contains_key(&problem) {
             if self.plans.len() == MOST_PLANS {
                 self.plans.clear();
@@ -113,7 +113,7 @@ impl Products {
         }
     }
 
-    fn plan(&self, problem: Problem, description: &Description) -> Result<Heuristic> {
+    fn plan(&self, problem: MatmulShape, description: &Description) -> Result<Heuristic> {
         let (blas, mut best, mut count) = (self.blas, Heuristic::default(), 0);
         let (library, operation) = (self.library.handle, description.operation.handle);
         let [a, b, out] = description.layouts.each_ref().map(|layout| layout.handle);
@@ -144,7 +144,7 @@ impl Products {
     }
 }
 
-impl Problem {
+impl MatmulShape {
     fn of(matmul: &Matmul) -> Self {
         let alignment = |span: DeviceSpan| 1 << (span.address | MOST_ALIGNMENT).trailing_zeros();
         Self {

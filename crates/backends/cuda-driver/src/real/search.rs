@@ -9,7 +9,7 @@ use std::{env, fs, mem};
 
 use libloading::Library;
 
-use super::api::Table;
+use super::api::FunctionTable;
 use crate::{Error, Result};
 
 /// Folders to look in first, with colons between them.
@@ -17,7 +17,7 @@ const VARIABLE: &str = "PLIMSOLL_CUDA_LIBRARIES";
 /// CUDA 13's wheels share a folder, and older ones have one each.
 const WHEELS: [&str; 4] = ["cu13", "cuda_nvrtc", "cublas", "nccl"];
 
-pub(super) struct Search {
+pub(super) struct LibrarySearch {
     /// An empty one leaves the search to the system's loader.
     pub folders: Vec<PathBuf>,
     /// Python is asked only when all else has failed.
@@ -32,7 +32,7 @@ pub(super) struct Wanted<'a> {
     pub cure: &'a str,
 }
 
-impl Search {
+impl LibrarySearch {
     pub fn from_environment() -> Self {
         let named = env::var_os(VARIABLE).unwrap_or_default();
         let under = |(variable, folder)| Some(Path::new(&env::var_os(variable)?).join(folder));
@@ -46,7 +46,7 @@ impl Search {
     }
 
     /// The first copy that loads and that `accept` takes. Otherwise the error says what was wrong with each.
-    pub fn load<T: Table + 'static, V>(
+    pub fn load<T: FunctionTable + 'static, V>(
         &self,
         wanted: &Wanted,
         accept: impl Fn(&T, &Path) -> std::result::Result<V, String>,
@@ -78,7 +78,7 @@ pub(super) fn open(path: &Path) -> std::result::Result<mem::ManuallyDrop<Library
     library.map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
-fn bind<T: Table>(path: &Path) -> std::result::Result<T, String> {
+fn bind<T: FunctionTable>(path: &Path) -> std::result::Result<T, String> {
     // SAFETY: the file has the name of the table's library.
     unsafe { T::bind(&*open(path)?) }.map_err(|function| format!("it is too old to have {function}"))
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::queue::Gauge;
-use crate::{DeviceSpan, Error, Memory, Result};
+use crate::queue::MemoryReader;
+use crate::{CardMemory, DeviceSpan, Error, Result};
 
 /// As a float of any width, this is a NaN.
 pub(super) const POISON: u8 = 0xff;
@@ -12,7 +12,7 @@ const ALIGNMENT: usize = 256;
 /// The driver hands out whole pages.
 const PAGE_BYTES: u64 = 2 << 20;
 
-pub(super) struct Arenas {
+pub(super) struct SimArenas {
     /// Each with its address.
     blocks: Vec<(u64, Vec<u8>)>,
     total_bytes: u64,
@@ -21,14 +21,14 @@ pub(super) struct Arenas {
     used_bytes: Arc<AtomicU64>,
 }
 
-impl Arenas {
+impl SimArenas {
     pub fn new(total_bytes: u64, used_bytes: Arc<AtomicU64>) -> Self {
         Self { blocks: Vec::new(), total_bytes, own_bytes: 0, used_bytes }
     }
 
-    pub fn gauge(&self) -> Gauge {
+    pub fn gauge(&self) -> MemoryReader {
         let (total_bytes, used_bytes) = (self.total_bytes, self.used_bytes.clone());
-        Box::new(move || Ok(Memory { free_bytes: total_bytes - used_bytes.load(Relaxed), total_bytes }))
+        Box::new(move || Ok(CardMemory { free_bytes: total_bytes - used_bytes.load(Relaxed), total_bytes }))
     }
 
     pub fn take(&mut self, bytes: usize) -> Result<DeviceSpan> {
@@ -62,7 +62,7 @@ impl Arenas {
     }
 }
 
-impl Drop for Arenas {
+impl Drop for SimArenas {
     fn drop(&mut self) {
         self.used_bytes.fetch_sub(self.own_bytes, Relaxed);
     }

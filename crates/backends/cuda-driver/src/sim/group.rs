@@ -5,24 +5,24 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::numbers;
-use crate::queue::{Collective, Flag, PerGroup, lock};
+use crate::queue::{AbandonFlag, CollectiveKind, PerGroup, lock};
 use crate::rules::require;
-use crate::{Error, Group, Result};
+use crate::{Error, RankGroup, Result};
 
 /// How often a waiting rank looks whether its group was abandoned.
 const PATIENCE: Duration = Duration::from_millis(20);
 
-static TABLES: PerGroup<Table> = PerGroup::new();
+static TABLES: PerGroup<Rendezvous> = PerGroup::new();
 
-pub(super) struct Member {
-    group: Group,
-    table: Arc<Table>,
-    abandoned: Arc<Flag>,
+pub(super) struct SimMember {
+    group: RankGroup,
+    table: Arc<Rendezvous>,
+    abandoned: Arc<AbandonFlag>,
     round: u64,
 }
 
 #[derive(Default)]
-struct Table {
+struct Rendezvous {
     /// By round and rank.
     offers: Mutex<BTreeMap<(u64, usize), Arc<Offer>>>,
     changed: Condvar,
@@ -36,30 +36,32 @@ struct Offer {
 /// All of it must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Call {
-    kind: Collective,
+    kind: CollectiveKind,
     bytes: usize,
     ranks: usize,
     replayed: bool,
 }
 
-impl Member {
-    pub fn join(group: Group, abandoned: Arc<Flag>) -> Result<Self> {
+impl SimMember {
+    pub fn join(group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<Self> {
         let mut member = Self { group, table: TABLES.of(group.id), abandoned, round: 0 };
-        member.exchange(Collective::AllGather, false, &[])?;
+        member.exchange(CollectiveKind::AllGather, false, &[])?;
         Ok(member)
     }
 
-    pub fn exchange(&mut self, kind: Collective, replayed: bool, bytes: &[u8]) -> Result<Vec<u8>> {
-        let Group { rank, ranks, .. } = self.group;
+    pub fn exchange(&mut self, kind: CollectiveKind, replayed: bool, bytes: &[u8]) -> Result<Vec<u8>> {
+        let RankGroup { rank, ranks, .. } = self.group;
         let call = Call { kind, bytes: bytes.len(), ranks, replayed };
         let offers = self.meet(Offer { call, bytes: bytes.to_vec() }).inspect_err(|_| self.abandoned.raise())?;
         for (other, offer) in offers.iter().enumerate() {
             require!(offer.call == call, "rank {rank} makes {call:?}, but rank {other} {:?}", offer.call);
         }
         let (number, part) = match kind {
-            Collective::AllGather => return Ok(offers.iter().flat_map(|offer| &offer.bytes).copied().collect()),
-            Collective::AllReduce(number) => (number, 0..bytes.len()),
-            Collective::ReduceScatter(number) => (number, bytes.len() / ranks * rank..bytes.len() / ranks * (rank + 1)),
+            CollectiveKind::AllGather => return Ok(offers.iter().flat_map(|offer| &offer.bytes).copied().collect()),
+            CollectiveKind::AllReduce(number) => (number, 0..bytes.len()),
+            CollectiveKind::ReduceScatter(number) => {
+                (number, bytes.len() / ranks * rank..bytes.len() / ranks * (rank + 1))
+            }
         };
         let mut sums = offers[0].bytes[part.clone()].to_vec();
         offers[1..].iter().for_each(|offer| numbers::add(&mut sums, &offer.bytes[part.clone()], number));
@@ -67,7 +69,7 @@ impl Member {
     }
 
     fn meet(&mut self, offer: Offer) -> Result<Vec<Arc<Offer>>> {
-        let (Group { rank, ranks, timeout, .. }, round, start) = (self.group, self.round, Instant::now());
+        let (RankGroup { rank, ranks, timeout, .. }, round, start) = (self.group, self.round, Instant::now());
         self.round += 1;
         let mut offers = lock(&self.table.offers);
         require!(offers.insert((round, rank), Arc::new(offer)).is_none(), "two devices join as rank {rank}");

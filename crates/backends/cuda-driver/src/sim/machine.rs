@@ -6,12 +6,12 @@ use std::iter;
 use std::ptr::NonNull;
 
 use super::SHARED_BYTES;
-use super::arenas::Arenas;
-use crate::launch::{Parameters, Size};
+use super::arenas::SimArenas;
+use crate::launch::{LaunchArguments, Size};
 use crate::rules::require;
 use crate::{Error, Launch, Result};
 
-pub(super) struct Machine {
+pub(super) struct SimMachine {
     state: NonNull<c_void>,
     seed: u64,
 }
@@ -26,7 +26,7 @@ pub(super) struct Export {
 }
 
 #[repr(C)]
-struct Job {
+struct SimJob {
     kernel: &'static Export,
     parameters: *const *const c_void,
     spans: *const [usize; 2],
@@ -39,7 +39,7 @@ struct Job {
 }
 
 // SAFETY: between launches the shim keeps nothing of a machine with any thread.
-unsafe impl Send for Machine {}
+unsafe impl Send for SimMachine {}
 // SAFETY: exports point to constants, and are not written once the program has started.
 unsafe impl Sync for Export {}
 
@@ -47,7 +47,7 @@ unsafe extern "C" {
     safe fn plimsoll_sim_exports() -> Option<&'static Export>;
     safe fn plimsoll_sim_start() -> Option<NonNull<c_void>>;
     fn plimsoll_sim_stop(machine: NonNull<c_void>);
-    fn plimsoll_sim_run(machine: NonNull<c_void>, job: &Job) -> *const c_char;
+    fn plimsoll_sim_run(machine: NonNull<c_void>, job: &SimJob) -> *const c_char;
 }
 
 impl Export {
@@ -66,7 +66,7 @@ impl Export {
     }
 }
 
-impl Machine {
+impl SimMachine {
     pub fn new(seed: u64) -> Result<Self> {
         let state = plimsoll_sim_start().ok_or_else(|| Error::OutOfMemory("starting the simulator".into()))?;
         Ok(Self { state, seed })
@@ -76,15 +76,15 @@ impl Machine {
         &mut self,
         kernel: &'static Export,
         launch: &Launch,
-        given: &Parameters,
-        arenas: &mut Arenas,
+        given: &LaunchArguments,
+        arenas: &mut SimArenas,
     ) -> Result<()> {
         let sizes = kernel.sizes();
         require!(sizes == given.sizes, "it takes {sizes:?}, but was given {:?}", given.sizes);
         let region = |&span| [arenas.write(span).as_mut_ptr().expose_provenance(), span.bytes];
         let (parameters, spans): (_, Vec<_>) = (given.pointers(), given.spans.iter().map(region).collect());
         self.seed = self.seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let job = Job {
+        let job = SimJob {
             kernel,
             parameters: parameters.as_ptr(),
             spans: spans.as_ptr(),
@@ -102,7 +102,7 @@ impl Machine {
     }
 }
 
-impl Drop for Machine {
+impl Drop for SimMachine {
     fn drop(&mut self) {
         // SAFETY: it came from `plimsoll_sim_start`, and is not used again.
         unsafe { plimsoll_sim_stop(self.state) }

@@ -9,12 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use self::arenas::Arenas;
-use self::group::Member;
-use self::machine::{Export, Machine};
+use self::arenas::SimArenas;
+use self::group::SimMember;
+use self::machine::{Export, SimMachine};
 use crate::guard::Guard;
-use crate::queue::{Flag, Gauge, Queue, Work};
-use crate::{CudaGraph, Device, DeviceSpan, Error, Group, GroupId, Kernel, KernelSource, Platform, Properties, Result};
+use crate::queue::{AbandonFlag, DeviceQueue, MemoryReader, QueuedWork};
+use crate::{
+    CudaGraph, Device, DeviceSpan, Error, GroupId, Kernel, KernelSource, Platform, Properties, RankGroup, Result,
+};
 
 /// The least of any card that we serve.
 const SHARED_BYTES: usize = 99 << 10;
@@ -43,12 +45,12 @@ struct Simulator {
 }
 
 struct Simulated {
-    arenas: Arenas,
-    machine: Machine,
+    arenas: SimArenas,
+    machine: SimMachine,
     kernels: Vec<&'static Export>,
-    member: Option<Member>,
-    recording: Option<Vec<Work>>,
-    graphs: Vec<Arc<[Work]>>,
+    member: Option<SimMember>,
+    recording: Option<Vec<QueuedWork>>,
+    graphs: Vec<Arc<[QueuedWork]>>,
     started: Instant,
 }
 
@@ -64,8 +66,8 @@ impl Platform for Simulator {
     fn open(&self, card: usize) -> Result<Arc<dyn Device>> {
         let properties = Properties::of(&self.cards, card)?;
         let queue = Simulated {
-            arenas: Arenas::new(properties.total_bytes, self.used[card].clone()),
-            machine: Machine::new(self.seed.wrapping_add(card as u64))?,
+            arenas: SimArenas::new(properties.total_bytes, self.used[card].clone()),
+            machine: SimMachine::new(self.seed.wrapping_add(card as u64))?,
             kernels: Vec::new(),
             member: None,
             recording: None,
@@ -85,18 +87,18 @@ impl Platform for Simulator {
 }
 
 impl Simulated {
-    fn perform(&mut self, work: &Work, replayed: bool) -> Result<()> {
+    fn perform(&mut self, work: &QueuedWork, replayed: bool) -> Result<()> {
         match work {
-            &Work::Fill(span, byte) => self.arenas.write(span).fill(byte),
-            &Work::Copy { from, to } => {
+            &QueuedWork::Fill(span, byte) => self.arenas.write(span).fill(byte),
+            &QueuedWork::Copy { from, to } => {
                 let bytes = self.arenas.read(from).to_vec();
                 self.arenas.write(to).copy_from_slice(&bytes);
             }
-            Work::Launch(launch, parameters) => {
+            QueuedWork::Launch(launch, parameters) => {
                 self.machine.run(self.kernels[launch.kernel.0], launch, parameters, &mut self.arenas)?;
             }
-            Work::Matmul(matmul) => numbers::matmul(&mut self.arenas, matmul),
-            Work::Exchange(exchange) => {
+            QueuedWork::Matmul(matmul) => numbers::matmul(&mut self.arenas, matmul),
+            QueuedWork::Exchange(exchange) => {
                 let member = self.member.as_mut().ok_or(Error::Abandoned)?;
                 let result = member.exchange(exchange.kind, replayed, self.arenas.read(exchange.from))?;
                 self.arenas.write(exchange.to).copy_from_slice(&result);
@@ -106,14 +108,14 @@ impl Simulated {
     }
 }
 
-impl Queue for Simulated {
+impl DeviceQueue for Simulated {
     type Buffer = Vec<u128>;
 
     fn enter(&mut self) -> Result<()> {
         Ok(())
     }
 
-    fn gauge(&self) -> Gauge {
+    fn gauge(&self) -> MemoryReader {
         self.arenas.gauge()
     }
 
@@ -126,15 +128,15 @@ impl Queue for Simulated {
         Ok(Kernel(self.kernels.len() - 1))
     }
 
-    fn join(&mut self, group: Group, abandoned: Arc<Flag>) -> Result<()> {
+    fn join(&mut self, group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<()> {
         if !group.id.0.starts_with(&std::process::id().to_le_bytes()) {
             return Err(Error::Unavailable("simulated GPUs must be in one process; start it without mpiexec".into()));
         }
-        self.member = Some(Member::join(group, abandoned)?);
+        self.member = Some(SimMember::join(group, abandoned)?);
         Ok(())
     }
 
-    fn run(&mut self, work: Work) -> Result<()> {
+    fn run(&mut self, work: QueuedWork) -> Result<()> {
         let Some(recording) = &mut self.recording else { return self.perform(&work, false) };
         recording.push(work);
         Ok(())

@@ -2,13 +2,13 @@
 
 use half::bf16;
 
-use super::arenas::{Arenas, POISON};
+use super::arenas::{POISON, SimArenas};
 use crate::{DeviceSpan, Matmul, Number};
 
 /// Enough to show in whatever a caller wrongly keeps at a workspace's start, and quick.
 const SPOILED_BYTES: usize = 64 << 10;
 
-pub(super) fn matmul(arenas: &mut Arenas, matmul: &Matmul) {
+pub(super) fn matmul(arenas: &mut SimArenas, matmul: &Matmul) {
     let &Matmul { rows, inputs, outputs, number, workspace, .. } = matmul;
     let values =
         |span: DeviceSpan, count: usize, number: Number| widen(arenas.read(span.first(count * number.bytes())), number);

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use half::bf16;
-use plimsoll_cuda_driver::{Group, Number};
+use plimsoll_cuda_driver::{Number, RankGroup};
 
 use super::*;
 
@@ -17,7 +17,7 @@ fn on_ranks(ranks: usize, timeout: Duration, work: impl Fn(usize, &dyn Device) +
         for rank in 0..ranks {
             let (device, work) = (platform.open(rank).unwrap(), &work);
             scope.spawn(move || {
-                device.join(Group { id, rank, ranks, timeout }).unwrap();
+                device.join(RankGroup { id, rank, ranks, timeout }).unwrap();
                 work(rank, &*device);
             });
         }
@@ -71,6 +71,6 @@ fn a_failed_rank_or_an_absent_one_ends_the_wait() {
         _ => refused(device.all_reduce(put(device, &[0f32]), Number::F32), "another rank has failed"),
     });
     let platform = simulated(2, CARD_BYTES, 0);
-    let alone = Group { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
+    let alone = RankGroup { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
     refused(platform.open(0).unwrap().join(alone), "did not answer");
 }

@@ -8,7 +8,7 @@ use plimsoll_planner::StepLimits;
 use super::{DeviceTensor, MOST_THREADS, Runner, WARP};
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
-use crate::shares::{AttentionKind, Merge, SEGMENT_QUERIES, Segment, TILE_QUERIES, Tile};
+use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
 
 const THREADS: usize = 4 * WARP;
 /// The dimensions of a wide head that each warp takes.
@@ -100,7 +100,7 @@ impl Runner<'_> {
             false => (1, THREADS),
         };
         self.device.launch(
-            attend_tile.over([tiles.bytes() / size_of::<Tile>() * op.heads.kv, parts, 1], threads),
+            attend_tile.over([tiles.bytes() / size_of::<QueryTile>() * op.heads.kv, parts, 1], threads),
             args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape],
         )?;
 

@@ -5,9 +5,9 @@ use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
 use plimsoll_graph::{Experts, Graph, Grouped, Route, Scoring};
 
 use super::linear::copy_bytes;
-use super::product::{GROUP_BYTES, Height, Product, Sorted};
+use super::product::{GROUP_BYTES, Height, MatrixProduct, Sorted};
 use super::{DeviceTensor, Runner, WARP, over_runs};
-use crate::inputs::Row;
+use crate::inputs::TokenRow;
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
 /// Each expert's weights are read once for each tile of tokens.
@@ -81,7 +81,7 @@ impl Runner<'_> {
     ) -> Result<()> {
         (0..out.rows).step_by(TILE_TOKENS).try_for_each(|first| {
             let tile = first..out.rows.min(first + TILE_TOKENS);
-            let rows = self.inputs.rows.part(first * size_of::<Row>(), tile.len() * size_of::<Row>());
+            let rows = self.inputs.rows.part(first * size_of::<TokenRow>(), tile.len() * size_of::<TokenRow>());
             self.experts_tile(op, inputs.map(|input| input.part(tile.clone())), rows, out.part(tile), Scratch(room.0))
         })
     }
@@ -110,7 +110,7 @@ impl Runner<'_> {
 
         let sorted = |sources, targets| Some(Sorted { groups, sources, targets, picks: op.picks });
         let [up_bias, bias] = [0, 1].map(|role| op.biases.map(|biases| biases[role]));
-        let up = Product {
+        let up = MatrixProduct {
             x,
             rows: count,
             weight: op.gate_up,
@@ -125,7 +125,16 @@ impl Runner<'_> {
         let sorted = sorted(None, Some(order));
         self.multiply(up, height, 1)?;
         self.multiply(
-            Product { x: gated, weight: op.down, gate: None, bias, out: outputs, stride: out.width, sorted, ..up },
+            MatrixProduct {
+                x: gated,
+                weight: op.down,
+                gate: None,
+                bias,
+                out: outputs,
+                stride: out.width,
+                sorted,
+                ..up
+            },
             height,
             1,
         )?;

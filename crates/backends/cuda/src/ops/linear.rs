@@ -3,7 +3,7 @@
 use plimsoll_cuda_driver::{DeviceSpan, Matmul, Number, Result};
 use plimsoll_graph::{Element, Linear, Weight};
 
-use super::product::{Height, MANY_WEIGHT_ROWS, Product};
+use super::product::{Height, MANY_WEIGHT_ROWS, MatrixProduct};
 use super::{DeviceTensor, Runner};
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
@@ -38,7 +38,8 @@ impl Runner<'_> {
         let (bias, added) = (op.bias, added.map(|added| added.span));
         assert!(!precise || added.is_none(), "no tensor is added to logits");
         let (weight, outputs, out) = (op.weight, out.width, out.span);
-        let product = Product { x, rows, weight, gate: None, bias, added, out, stride: outputs, precise, sorted: None };
+        let product =
+            MatrixProduct { x, rows, weight, gate: None, bias, added, out, stride: outputs, precise, sorted: None };
         if packing.is_narrow() || self.is_f16(weight) || bias.is_some_and(|bias| self.is_f16(bias)) {
             return self.multiply_converting(product, packing, room.rest());
         }
@@ -63,7 +64,7 @@ impl Runner<'_> {
         if copy.bytes() == 0 { Ok(x.span) } else { self.pad_rows(x, picked, copy, weight.stride).map(|()| copy) }
     }
 
-    fn multiply_converting(&self, product: Product, packing: WeightLayout, room: DeviceSpan) -> Result<()> {
+    fn multiply_converting(&self, product: MatrixProduct, packing: WeightLayout, room: DeviceSpan) -> Result<()> {
         let blocks =
             |height: Height| product.rows.div_ceil(height as usize) * product.stride.div_ceil(MANY_WEIGHT_ROWS);
         // Each multiprocessor holds at least two blocks.

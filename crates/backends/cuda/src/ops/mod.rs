@@ -30,7 +30,7 @@ const RUN: usize = 8;
 const MOST_THREADS: usize = 256;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Arenas {
+pub(crate) struct DeviceArenas {
     pub weights: DeviceSpan,
     pub cache: DeviceSpan,
     pub activations: DeviceSpan,
@@ -41,7 +41,7 @@ pub(crate) struct Runner<'a> {
     pub device: &'a dyn Device,
     pub kernels: &'a Kernels,
     pub plan: &'a RankPlan,
-    pub arenas: Arenas,
+    pub arenas: DeviceArenas,
     pub inputs: &'a Inputs,
     /// Which of the picked rows the head takes.
     pub tile: Range<usize>,

@@ -27,7 +27,7 @@ const FEW_MOST_WARPS: usize = 8;
 
 /// `out = x · weightᵀ + bias + added`, where `x` has the weight's stride.
 #[derive(Clone, Copy)]
-pub(super) struct Product {
+pub(super) struct MatrixProduct {
     pub x: DeviceSpan,
     pub rows: usize,
     pub weight: WeightId,
@@ -69,8 +69,8 @@ struct ProductArgs {
 
 impl Runner<'_> {
     /// With several `splits`, `out` is as many matrices, which add up to the product.
-    pub(super) fn multiply(&self, product: Product, height: Height, splits: usize) -> Result<()> {
-        let Product { x, rows, weight, bias, added, out, sorted, .. } = product;
+    pub(super) fn multiply(&self, product: MatrixProduct, height: Height, splits: usize) -> Result<()> {
+        let MatrixProduct { x, rows, weight, bias, added, out, sorted, .. } = product;
         let (packing, (weights, scales)) = (WeightLayout::of(&self.plan.graph[weight]), self.matrix(weight));
         let groups = sorted.map_or(rows.div_ceil(height as usize), |sorted| sorted.groups.bytes() / GROUP_BYTES);
         // The blocks cover the zeros that end each row of `out` too.
@@ -98,9 +98,13 @@ impl Runner<'_> {
     }
 
     /// Cuts the sums, so that a product with few outputs still fills the card. Its parts wait in `room`.
-    pub(super) fn multiply_in_splits(&self, product: Product, splits: usize, room: DeviceSpan) -> Result<()> {
+    pub(super) fn multiply_in_splits(&self, product: MatrixProduct, splits: usize, room: DeviceSpan) -> Result<()> {
         let parts = room.first(splits * product.rows * product.stride * WORD);
-        self.multiply(Product { bias: None, added: None, out: parts, precise: true, ..product }, Height::Many, splits)?;
+        self.multiply(
+            MatrixProduct { bias: None, added: None, out: parts, precise: true, ..product },
+            Height::Many,
+            splits,
+        )?;
         let bias = product.bias.map(|bias| self.weight(bias));
         self.device.launch(
             over_runs(self.kernels.add_splits, product.rows, product.stride),
@@ -108,7 +112,7 @@ impl Runner<'_> {
         )
     }
 
-    fn product_shape(&self, product: Product) -> ProductArgs {
+    fn product_shape(&self, product: MatrixProduct) -> ProductArgs {
         let weight = &self.plan.graph[product.weight];
         ProductArgs {
             lines: WeightLayout::of(weight).for_kernels(),

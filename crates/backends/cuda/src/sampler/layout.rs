@@ -6,8 +6,8 @@ use plimsoll_planner::StepLimits;
 use plimsoll_sampler::shard::{BINS, Exchange, Protocol, RowQuery, Rules, Seen};
 use plimsoll_sampler::{MAX_TOP, SamplerShape};
 
-use super::Slot;
-use super::query::Query;
+use super::CudaSlot;
+use super::query::DeviceQuery;
 
 /// The columns that a thread block takes, as in `sampler_rows.cuh`.
 const CHUNK: usize = 4096;
@@ -18,7 +18,7 @@ const _: () = assert!(size_of::<Rules>() == 17060, "`sampler_rows.cuh` repeats t
 
 /// The parts of the sampler's arena.
 #[derive(Clone, Copy)]
-pub struct Workspace {
+pub struct SamplerArena {
     pub queries: DeviceSpan,
     pub replies: DeviceSpan,
     /// Each chunk's reply to each query.
@@ -46,7 +46,7 @@ pub fn staging_bytes(shape: &SamplerShape) -> u64 {
 }
 
 pub fn heap_bytes(shape: &SamplerShape) -> u64 {
-    (Protocol::heap_bytes(shape) + Exchange::words(shape) * WORD + shape.slots * size_of::<Slot>()) as u64
+    (Protocol::heap_bytes(shape) + Exchange::words(shape) * WORD + shape.slots * size_of::<CudaSlot>()) as u64
 }
 
 /// Of all its graphs together: two passes of two nodes, at each size.
@@ -78,7 +78,7 @@ pub fn staging(shape: &SamplerShape) -> [usize; 4] {
     [queries, replies, size_of::<Rules>() + seen_bytes(shape), masks]
 }
 
-impl Workspace {
+impl SamplerArena {
     pub fn new(shape: &SamplerShape, mut arena: DeviceSpan) -> Self {
         let [queries, replies, parts, rules, seen, masks] = sizes(shape).map(|bytes| {
             let part = arena.first(bytes);
@@ -92,7 +92,7 @@ impl Workspace {
 fn sizes(shape: &SamplerShape) -> [usize; 6] {
     let query = RowQuery::words_for(Some(MAX_TOP));
     [
-        shape.rows * size_of::<Query>(),
+        shape.rows * size_of::<DeviceQuery>(),
         shape.rows * BINS.max(query) * WORD,
         shape.rows * chunks(shape) * query * WORD,
         shape.slots * size_of::<Rules>(),

@@ -16,26 +16,26 @@ use plimsoll_request::Mask;
 use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, RowQuery, Rules, Tally};
 use plimsoll_sampler::{Admission, Answer, SamplerShape, Task, Traffic};
 
-use self::layout::Workspace;
+use self::layout::SamplerArena;
 pub use self::layout::{graph_nodes, heap_bytes, shape, staging_bytes, workspace_bytes};
 use self::passes::{Rounds, SamplerPass};
-use self::query::{NONE, Query};
+use self::query::{DeviceQuery, NONE};
 
 /// One rank's. All ranks make the same calls, in the same order, and none while the device captures.
-pub struct Sampler {
+pub struct CudaSampler {
     shape: SamplerShape,
     tokens: Range<u32>,
-    workspace: Workspace,
+    workspace: SamplerArena,
     protocol: Protocol,
     exchange: Vec<u64>,
     rounds: Rounds,
-    slots: Vec<Slot>,
+    slots: Vec<CudaSlot>,
     admission: Box<dyn Pinned>,
     masks: Box<dyn Pinned>,
 }
 
 #[derive(Clone, Default)]
-struct Slot {
+struct CudaSlot {
     /// Whether the card holds rules for it. Most requests have none.
     is_ruled: bool,
     /// Until the tile with its draw comes.
@@ -49,10 +49,10 @@ struct LogitsTile<'a> {
     device: &'a dyn Device,
     rounds: &'a mut Rounds,
     tasks: &'a [Task],
-    slots: &'a [Slot],
+    slots: &'a [CudaSlot],
 }
 
-impl Sampler {
+impl CudaSampler {
     /// `workspace` has [`workspace_bytes`], and `logits` is where the head leaves each tile, in rows of `shape.width`.
     pub fn new(
         device: &dyn Device,
@@ -61,7 +61,7 @@ impl Sampler {
         workspace: DeviceSpan,
         logits: DeviceSpan,
     ) -> Result<Self, Fault> {
-        let (workspace, [.., admission, masks]) = (Workspace::new(&shape, workspace), layout::staging(&shape));
+        let (workspace, [.., admission, masks]) = (SamplerArena::new(&shape, workspace), layout::staging(&shape));
         Ok(Self {
             shape,
             tokens: shape.tokens(rank),
@@ -69,7 +69,7 @@ impl Sampler {
             protocol: Protocol::new(&shape),
             exchange: vec![0; Exchange::words(&shape)],
             rounds: Rounds::new(device, shape, rank, workspace, logits).map_err(fault)?,
-            slots: vec![Slot::default(); shape.slots],
+            slots: vec![CudaSlot::default(); shape.slots],
             admission: device.pinned(admission).map_err(fault)?,
             masks: device.pinned(masks).map_err(fault)?,
         })
@@ -87,7 +87,7 @@ impl Sampler {
         let rules: &mut Rules = from_bytes_mut(rules);
         rules.admit(admission, self.tokens.start, &mut cast_slice_mut(seen)[..self.tokens.len()]);
         let (is_ruled, has_history) = (rules.apply_from(admission.prompt_tokens), rules.has_penalties());
-        self.slots[slot] = Slot { is_ruled, ..Slot::default() };
+        self.slots[slot] = CudaSlot { is_ruled, ..CudaSlot::default() };
         if is_ruled {
             let place = self.workspace.rules.part(slot * size_of::<Rules>(), size_of::<Rules>());
             self.admission.upload(0, place).map_err(fault)?;
@@ -124,7 +124,7 @@ impl Sampler {
         self.protocol.run(tasks, &mut tile, &mut exchange, answers)?;
         let ruled = drawing(tasks).filter(|&slot| self.slots[slot as usize].is_ruled);
         self.rounds
-            .record(device, ruled.map(|slot| Query::drawn(slot, self.protocol.last_drawn(slot))))
+            .record(device, ruled.map(|slot| DeviceQuery::drawn(slot, self.protocol.last_drawn(slot))))
             .map_err(fault)?;
         Ok(exchange.traffic)
     }
@@ -133,7 +133,7 @@ impl Sampler {
     fn send_masks(&mut self, tasks: &[Task]) -> plimsoll_cuda_driver::Result<()> {
         let (bytes, mut count) = (layout::mask_bytes(&self.shape), 0);
         for slot in drawing(tasks) {
-            let Slot { mask, mask_row, .. } = &mut self.slots[slot as usize];
+            let CudaSlot { mask, mask_row, .. } = &mut self.slots[slot as usize];
             *mask_row = mask.is_some().then_some(count as u32);
             let Some(mask) = mask.take() else { continue };
             let words = cast_slice_mut::<u8, u32>(&mut self.masks.bytes()?[count * bytes..][..bytes]);
@@ -159,14 +159,14 @@ impl Passes for LogitsTile<'_> {
 impl LogitsTile<'_> {
     fn ask<Q>(&mut self, pass: SamplerPass, questions: &[Q], replies: &mut [u64]) -> Result<(), Fault>
     where
-        Q: shard::Query + Copy + Into<Query>,
+        Q: shard::Query + Copy + Into<DeviceQuery>,
     {
         let mut end = 0;
         let queries = questions.iter().map(|&question| {
-            let mut query: Query = question.into();
+            let mut query: DeviceQuery = question.into();
             (query.reply, end) = (end, end + question.words() as u32);
             if let Task::Draw { slot, position, .. } = self.tasks[query.row as usize] {
-                let Slot { is_ruled, mask_row, .. } = self.slots[slot as usize];
+                let CudaSlot { is_ruled, mask_row, .. } = self.slots[slot as usize];
                 query.slot = if is_ruled { slot } else { NONE };
                 (query.mask, query.position) = (mask_row.unwrap_or(NONE), position);
             }

@@ -5,8 +5,8 @@ use plimsoll_cuda_driver::{Arg, CudaGraph, Device, DeviceSpan, Kernel, Pinned, R
 use plimsoll_sampler::SamplerShape;
 use plimsoll_sampler::shard::BINS;
 
-use super::layout::{self, WORD, Workspace};
-use super::query::{Query, Shard};
+use super::layout::{self, SamplerArena, WORD};
+use super::query::{DeviceQuery, ShardBounds};
 use crate::kernels::SAMPLER;
 
 const THREADS: usize = 128;
@@ -20,9 +20,9 @@ pub enum SamplerPass {
 
 pub struct Rounds {
     shape: SamplerShape,
-    shard: Shard,
+    shard: ShardBounds,
     logits: DeviceSpan,
-    workspace: Workspace,
+    workspace: SamplerArena,
     survey: Kernel,
     merge: Kernel,
     tally: Kernel,
@@ -38,13 +38,13 @@ impl Rounds {
         device: &dyn Device,
         shape: SamplerShape,
         rank: usize,
-        workspace: Workspace,
+        workspace: SamplerArena,
         logits: DeviceSpan,
     ) -> Result<Self> {
         let (tokens, [queries, replies, ..]) = (shape.tokens(rank), layout::staging(&shape));
         Ok(Self {
             shape,
-            shard: Shard { first: tokens.start, tokens: tokens.len() as u32, width: shape.width as u32 },
+            shard: ShardBounds { first: tokens.start, tokens: tokens.len() as u32, width: shape.width as u32 },
             logits,
             workspace,
             survey: device.kernel(&SAMPLER, "survey_chunks")?,
@@ -72,13 +72,13 @@ impl Rounds {
         &mut self,
         device: &dyn Device,
         pass: SamplerPass,
-        queries: impl ExactSizeIterator<Item = Query>,
+        queries: impl ExactSizeIterator<Item = DeviceQuery>,
         replies: &mut [u64],
     ) -> Result<()> {
         let count = queries.len();
         match self.graphs.iter().find(|graph| graph.0 == pass && graph.1 >= count) {
             Some(&(_, batch, graph)) => {
-                self.send(queries.chain((count..batch).map(|_| Query::zeroed())))?;
+                self.send(queries.chain((count..batch).map(|_| DeviceQuery::zeroed())))?;
                 device.replay(graph)?;
             }
             None => {
@@ -93,22 +93,22 @@ impl Rounds {
     }
 
     /// Adds tokens to their slots' histories, and does not wait for that.
-    pub fn record(&mut self, device: &dyn Device, draws: impl Iterator<Item = Query>) -> Result<()> {
-        let (count, Workspace { queries, rules, seen, .. }) = (self.send(draws)?, self.workspace);
+    pub fn record(&mut self, device: &dyn Device, draws: impl Iterator<Item = DeviceQuery>) -> Result<()> {
+        let (count, SamplerArena { queries, rules, seen, .. }) = (self.send(draws)?, self.workspace);
         device.launch(self.record.over([count, 1, 1], WARP), args![queries, Arg::of(&self.shard), rules, seen])
     }
 
-    fn send(&mut self, queries: impl Iterator<Item = Query>) -> Result<usize> {
-        let places = cast_slice_mut::<u8, Query>(self.queries.bytes()?).iter_mut();
+    fn send(&mut self, queries: impl Iterator<Item = DeviceQuery>) -> Result<usize> {
+        let places = cast_slice_mut::<u8, DeviceQuery>(self.queries.bytes()?).iter_mut();
         let count = places.zip(queries).map(|(place, query)| *place = query).count();
         if count > 0 {
-            self.queries.upload(0, self.workspace.queries.first(count * size_of::<Query>()))?;
+            self.queries.upload(0, self.workspace.queries.first(count * size_of::<DeviceQuery>()))?;
         }
         Ok(count)
     }
 
     fn enqueue(&self, device: &dyn Device, pass: SamplerPass, count: usize) -> Result<()> {
-        let (Workspace { queries, replies, parts, rules, seen, masks }, chunks) =
+        let (SamplerArena { queries, replies, parts, rules, seen, masks }, chunks) =
             (self.workspace, layout::chunks(&self.shape));
         let over_chunks = |kernel: Kernel, out: DeviceSpan| {
             let args = args![queries, self.logits, Arg::of(&self.shard), rules, seen, masks, out];

@@ -5,10 +5,10 @@ use plimsoll_sampler::shard::{Goal, Measure, RowQuery, Tally};
 
 pub const NONE: u32 = u32::MAX;
 
-/// All zeros is a query whose blocks do nothing.
+/// `Query` in `kernels/sampler_rows.cuh`. All zeros is a query whose blocks do nothing.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Query {
+pub struct DeviceQuery {
     kind: u32,
     pub row: u32,
     pub slot: u32,
@@ -25,9 +25,10 @@ pub struct Query {
     shift: u32,
 }
 
+/// `Shard` in `kernels/sampler_rows.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Shard {
+pub struct ShardBounds {
     pub first: u32,
     pub tokens: u32,
     pub width: u32,
@@ -42,7 +43,7 @@ enum QueryKind {
     Mass,
 }
 
-impl Query {
+impl DeviceQuery {
     /// A token for a slot's history.
     pub fn drawn(slot: u32, token: u32) -> Self {
         Self { slot, token, ..Self::zeroed() }
@@ -53,7 +54,7 @@ impl Query {
     }
 }
 
-impl From<RowQuery> for Query {
+impl From<RowQuery> for DeviceQuery {
     fn from(RowQuery { row, goal, top }: RowQuery) -> Self {
         let query = match goal {
             Goal::Best => Self::new(QueryKind::Best, row),
@@ -66,7 +67,7 @@ impl From<RowQuery> for Query {
     }
 }
 
-impl From<Tally> for Query {
+impl From<Tally> for DeviceQuery {
     fn from(tally: Tally) -> Self {
         let (row, window) = match tally {
             Tally::Above { row, logit } => return Self { logit, ..Self::new(QueryKind::Above, row) },

@@ -8,7 +8,7 @@ use plimsoll_cuda_driver::Device;
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, SamplerShape, Task, reference};
 
-use super::{Sampler, fault, workspace_bytes};
+use super::{CudaSampler, fault, workspace_bytes};
 
 /// Several chunks, and the last a part of one.
 const VOCAB: usize = 9001;
@@ -23,7 +23,7 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let bytes = rows * VOCAB * size_of::<f32>();
     let workspace = device.arena(workspace_bytes(&shape) as usize).map_err(fault)?;
     let (logits, mut staging) = (device.arena(bytes).map_err(fault)?, device.pinned(bytes).map_err(fault)?);
-    let mut sampler = Sampler::new(device, shape, 0, workspace, logits)?;
+    let mut sampler = CudaSampler::new(device, shape, 0, workspace, logits)?;
     sequences.iter().try_for_each(|sequence| sampler.admit(device, sequence))?;
     let mut worst = 0f32;
     for step in 0..STEPS {

@@ -9,10 +9,10 @@ use plimsoll_graph::{
 };
 
 use crate::blocks::{Builder, Mlp, Projections};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::decoder::{Moe, read_activation, read_chosen};
-use crate::stack::{Blocks, Defaults, Layer, Stack};
-use crate::{Error, Hints, Model, rope};
+use crate::stack::{Defaults, Layer, LayerBlocks, Stack};
+use crate::{CheckpointHints, Error, Model, rope};
 
 const DEFAULTS: Defaults = Defaults {
     vocab: 129_280,
@@ -61,7 +61,7 @@ struct SparseMlp {
     scale: f32,
 }
 
-pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let mut stack = Stack::read(config, DEFAULTS, config.flag("tie_word_embeddings", false)?)?;
     let mla = Mla::read(config)?;
     let positions = rope::read(config, mla.rope_dim, DEFAULTS, rope::RopeOptions::default())?;
@@ -83,7 +83,7 @@ pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
     Ok(model)
 }
 
-impl Blocks for DeepSeek {
+impl LayerBlocks for DeepSeek {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
         self.mla.build(b, &layer.name("self_attn"), x, layer.angles[0])
     }
@@ -97,7 +97,7 @@ impl Blocks for DeepSeek {
 }
 
 impl SparseMlp {
-    fn read(config: &Config, dense: Mlp, projections: Projections) -> Result<Self, Error> {
+    fn read(config: &ModelConfig, dense: Mlp, projections: Projections) -> Result<Self, Error> {
         config.require_text("scoring_func", "sigmoid", "DeepSeek-V3's router scores with sigmoid")?;
         config.require_text("topk_method", "noaux_tc", "DeepSeek-V3's router picks with noaux_tc")?;
         if config.index("moe_layer_freq", 1)? != 1 {
@@ -139,7 +139,7 @@ impl SparseMlp {
 }
 
 impl Mla {
-    fn read(config: &Config) -> Result<Self, Error> {
+    fn read(config: &ModelConfig) -> Result<Self, Error> {
         let queries = config.size("num_attention_heads", DEFAULTS.heads, most::HEADS)?;
         let nope_dim = config.size("qk_nope_head_dim", 128, most::HEAD_DIM)?;
         let rope_dim = config.size("qk_rope_head_dim", 64, most::HEAD_DIM / 4)?;

@@ -3,10 +3,10 @@
 use plimsoll_graph::{Attention, TensorId};
 
 use crate::blocks::{Builder, Mlp, Projections};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::decoder::{read_activation, read_attention, read_sliding};
-use crate::stack::{Blocks, Defaults, Layer, Names, Stack};
-use crate::{Error, Hints, MAX_CONTEXT, Model, rope};
+use crate::stack::{Defaults, Layer, LayerBlocks, Names, Stack};
+use crate::{CheckpointHints, Error, MAX_CONTEXT, Model, rope};
 
 const DEFAULTS: Defaults = Defaults {
     vocab: 262_208,
@@ -33,11 +33,11 @@ struct Gemma3 {
     mlp: Mlp,
 }
 
-pub(super) fn text(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     build(config, hints, config.flag("tie_word_embeddings", true)?, NAMES)
 }
 
-pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let names = match (hints.has)("model.language_model.norm.weight") {
         true => Names { body: "model.language_model", ..NAMES },
         false => Names { body: "language_model.model", head: "language_model.lm_head", ..NAMES },
@@ -46,7 +46,7 @@ pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> 
     Ok(model.without("vision tower", &["vision_tower.", "multi_modal_projector."]))
 }
 
-fn build(config: &Config, hints: Hints, tied: bool, names: Names) -> Result<Model, Error> {
+fn build(config: &ModelConfig, hints: CheckpointHints, tied: bool, names: Names) -> Result<Model, Error> {
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         config.refuse(key, "the published Gemma 3 models have no soft cap")?;
     }
@@ -85,7 +85,7 @@ fn build(config: &Config, hints: Hints, tied: bool, names: Names) -> Result<Mode
     Ok(stack.build(blocks, local.context, hints))
 }
 
-impl Blocks for Gemma3 {
+impl LayerBlocks for Gemma3 {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
         let (block, local) = (layer.name("self_attn"), self.local[layer.index]);
         let norms = Some(b.head_norms(&block, self.attention.head_dim));

@@ -4,10 +4,10 @@ use plimsoll_graph::{Activation, Attention, Experts, Form, Op, Part, Span, Split
 use serde_json::json;
 
 use crate::blocks::{Builder, Mlp, Projections, Stored};
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::{Decoder, Moe, read_sliding};
-use crate::stack::{Blocks, Defaults, Layer};
-use crate::{Error, Hints, Model, rope};
+use crate::stack::{Defaults, Layer, LayerBlocks};
+use crate::{CheckpointHints, Error, Model, rope};
 
 const DEFAULTS: Defaults = Defaults {
     vocab: 201_088,
@@ -29,7 +29,7 @@ struct GptOss<'a> {
     moe: Moe,
 }
 
-pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     for (key, value) in [("swiglu_alpha", Activation::STEEPNESS), ("swiglu_limit", Activation::LIMIT)] {
         if config.number(key, value.into())? as f32 != value {
             return Err(config.unsupported(key, &format!("the published gpt-oss models have {value}")));
@@ -42,7 +42,7 @@ pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
         }
         let yarn =
             json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
-        rope::read_flat(config, Config::new(&yarn), head_dim, DEFAULTS, options)
+        rope::read_flat(config, ModelConfig::new(&yarn), head_dim, DEFAULTS, options)
     })?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", true)?);
     let sliding = read_sliding(config, decoder.stack.layers)?;
@@ -52,7 +52,7 @@ pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
     Ok(decoder.stack.build(blocks, decoder.context, hints))
 }
 
-impl Blocks for GptOss<'_> {
+impl LayerBlocks for GptOss<'_> {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
         let (op, block) = (self.decoder.attention, layer.name("self_attn"));
         let heads = Span::new(op.heads.queries, Split::Queries(op.heads));

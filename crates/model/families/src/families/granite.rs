@@ -2,17 +2,17 @@
 
 use super::llama;
 use crate::blocks::{Mlp, Projections, Stored};
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::{Decoder, Moe};
-use crate::{Error, Hints, Model};
+use crate::{CheckpointHints, Error, Model};
 
 const EXPERTS: Projections = Projections::new(Stored::Stacked("input_linear.weight"), "output_linear.weight");
 
-pub(super) fn dense(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     Ok(read(config)?.build(hints))
 }
 
-pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let mut decoder = read(config)?;
     let moe = Moe::read(config, [8, 2], Mlp { projections: EXPERTS, ..decoder.mlp }, true)?;
     let moe = Moe { router_name: "block_sparse_moe.router.layer", experts_name: "block_sparse_moe", ..moe };
@@ -21,7 +21,7 @@ pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
     Ok(decoder.build(hints))
 }
 
-fn read(config: &Config) -> Result<Decoder, Error> {
+fn read(config: &ModelConfig) -> Result<Decoder, Error> {
     let read = |key: &str| config.positive(key, 1.0).map(|multiplier| multiplier as f32);
     let mut decoder = llama::read(config)?;
     decoder.attention.scale = read("attention_multiplier")?;

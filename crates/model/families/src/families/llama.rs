@@ -1,10 +1,10 @@
 //! Llama, and the many models that share its `model_type`.
 
 use crate::blocks::Projections;
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::Decoder;
 use crate::stack::Defaults;
-use crate::{Error, Hints, Model, rope};
+use crate::{CheckpointHints, Error, Model, rope};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     vocab: 32000,
@@ -19,11 +19,11 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     max_positions: 2048,
 };
 
-pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     Ok(read(config)?.build(hints))
 }
 
-pub(super) fn read(config: &Config) -> Result<Decoder, Error> {
+pub(super) fn read(config: &ModelConfig) -> Result<Decoder, Error> {
     let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
     decoder.mlp.projections = Projections::MLP.biased(config.flag("mlp_bias", false)?);

@@ -2,23 +2,23 @@
 
 use super::llama;
 use crate::blocks::{Mlp, Projections, Stored};
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::{Decoder, Moe, read_sliding};
 use crate::stack::Defaults;
-use crate::{Error, Hints, Model, rope};
+use crate::{CheckpointHints, Error, Model, rope};
 
 const DEFAULTS: Defaults = Defaults { width: 14336, kv_heads: Some(8), max_positions: 131_072, ..llama::DEFAULTS };
 
 const EXPERTS: Projections = Projections::new(Stored::Apart(&["*.w1.weight", "*.w3.weight"]), "*.w2.weight");
 
-pub(super) fn dense(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     let sliding = read_sliding(config, decoder.stack.layers)?;
     decoder.slide(config.window(Some(4096))?, hints, |layer| sliding.as_ref().is_none_or(|sliding| sliding[layer]));
     Ok(decoder.build(hints))
 }
 
-pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let mut decoder =
         Decoder::read(config, Defaults { eps: 1e-5, theta: 1e6, ..DEFAULTS }, rope::RopeOptions::default())?;
     decoder.slide(config.window(None)?, hints, |_| true);

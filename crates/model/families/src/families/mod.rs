@@ -12,10 +12,10 @@ mod phi3;
 mod qwen;
 mod qwen3_5;
 
-use crate::config::Config;
-use crate::{Error, Hints, Model};
+use crate::config::ModelConfig;
+use crate::{CheckpointHints, Error, Model};
 
-type Build = fn(&Config, Hints) -> Result<Model, Error>;
+type Build = fn(&ModelConfig, CheckpointHints) -> Result<Model, Error>;
 
 /// By `model_type`.
 pub(crate) const FAMILIES: &[(&str, Build)] = &[

@@ -2,15 +2,15 @@
 
 use super::llama;
 use crate::blocks::Stored;
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::Decoder;
 use crate::stack::Defaults;
-use crate::{Error, Hints, Model, rope};
+use crate::{CheckpointHints, Error, Model, rope};
 
 const DEFAULTS: Defaults =
     Defaults { vocab: 32064, hidden: 3072, width: 8192, eps: 1e-5, max_positions: 4096, ..llama::DEFAULTS };
 
-pub(super) fn build(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let rope = rope::RopeOptions { long_rope_for: Some(hints.context), partial: Some(1.0) };
     let mut decoder = Decoder::read(config, DEFAULTS, rope)?;
     decoder.attention_stored.up = Stored::Stacked("qkv_proj.weight");

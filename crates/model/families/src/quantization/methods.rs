@@ -4,7 +4,7 @@ use plimsoll_graph::Packed;
 
 use super::{Modules, Quantization, SERVED, Scheme, Spelling, inert};
 use crate::Error;
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 
 const FP8: Scheme = Scheme { spelling: Spelling::Beside, float: true, bits: 8, rows: None, group: None, zeros: false };
 const FP8_ROWS: Scheme = Scheme { rows: Some(1), ..FP8 };
@@ -26,7 +26,7 @@ const COMPRESSED: [&str; 8] = [
 ];
 
 impl Quantization {
-    pub(super) fn read_method(&mut self, settings: &Config) -> Result<(), Error> {
+    pub(super) fn read_method(&mut self, settings: &ModelConfig) -> Result<(), Error> {
         self.usual = match self.method.as_str() {
             _ if settings.has("quant_algo") => return self.modelopt(settings),
             _ if settings.has("config_groups") => return self.compressed_tensors(settings),
@@ -63,7 +63,7 @@ impl Quantization {
         Ok(())
     }
 
-    fn gptq(&mut self, settings: &Config) -> Result<Scheme, Error> {
+    fn gptq(&mut self, settings: &ModelConfig) -> Result<Scheme, Error> {
         let key = settings.spelling(["checkpoint_format", "format"]);
         self.expect(settings, key, &["gptq", "gptq_v2"])?;
         settings.accept(["format"]);
@@ -71,7 +71,7 @@ impl Quantization {
         self.gptq_rules(settings, Spelling::Gptq { zero_offset: (!is_second_version).into() })
     }
 
-    fn gptq_rules(&mut self, settings: &Config, spelling: Spelling) -> Result<Scheme, Error> {
+    fn gptq_rules(&mut self, settings: &ModelConfig, spelling: Spelling) -> Result<Scheme, Error> {
         self.expect(settings, "pack_dtype", &["int32"])?;
         if settings.flag("is_marlin_format", false)? {
             self.lacks(settings.unsupported("is_marlin_format", SERVED));
@@ -91,7 +91,7 @@ impl Quantization {
         Ok(usual)
     }
 
-    fn auto_round(&mut self, settings: &Config) -> Result<Scheme, Error> {
+    fn auto_round(&mut self, settings: &ModelConfig) -> Result<Scheme, Error> {
         let key = settings.spelling(["packing_format", "backend"]);
         let spelling = match settings.text(key)?.unwrap_or("auto_round:auto_gptq") {
             packing if packing.contains("awq") => Spelling::Awq,
@@ -116,7 +116,7 @@ impl Quantization {
         Ok(usual)
     }
 
-    fn modelopt(&mut self, settings: &Config) -> Result<(), Error> {
+    fn modelopt(&mut self, settings: &ModelConfig) -> Result<(), Error> {
         self.activations = settings.text("quant_algo")? != Some("W4A16_NVFP4");
         // It repeats the algorithm in the words of compressed-tensors.
         settings.accept(["config_groups"]);
@@ -131,7 +131,7 @@ impl Quantization {
         Ok(())
     }
 
-    fn algorithm(&mut self, settings: &Config) -> Result<Option<Scheme>, Error> {
+    fn algorithm(&mut self, settings: &ModelConfig) -> Result<Option<Scheme>, Error> {
         // The algorithm settles it, and the scales' shapes are checked.
         settings.accept(["group_size"]);
         for key in ["has_zero_point", "pre_quant_scale"] {
@@ -152,7 +152,7 @@ impl Quantization {
         }))
     }
 
-    fn compressed_tensors(&mut self, settings: &Config) -> Result<(), Error> {
+    fn compressed_tensors(&mut self, settings: &ModelConfig) -> Result<(), Error> {
         self.expect(settings, "format", &COMPRESSED)?;
         self.expect(&settings.section("sparsity_config")?, "format", &["dense"])?;
         if !settings.section("transform_config")?.objects("config_groups")?.is_empty() {
@@ -187,7 +187,7 @@ impl Quantization {
     }
 
     /// A format as compressed-tensors spells it out.
-    fn described(&mut self, weights: &Config) -> Result<Scheme, Error> {
+    fn described(&mut self, weights: &ModelConfig) -> Result<Scheme, Error> {
         weights.accept(inert::WEIGHTS);
         if let Err(reason) = weights.require("dynamic", false, SERVED) {
             self.lacks(reason);
@@ -213,7 +213,7 @@ impl Quantization {
     }
 
     /// The keys that AWQ, GPTQ and AutoRound share, laid over `usual`.
-    fn integers(&mut self, settings: &Config, usual: Scheme) -> Result<Scheme, Error> {
+    fn integers(&mut self, settings: &ModelConfig, usual: Scheme) -> Result<Scheme, Error> {
         let (bits, is_awq) = (self.bits(settings, "bits", usual.bits)?, usual.spelling == Spelling::Awq);
         if is_awq && bits != 4 {
             self.lacks(settings.unsupported("bits", &format!("AWQ works with 4 bits, so {SERVED}")));
@@ -228,7 +228,7 @@ impl Quantization {
         Ok(Scheme { bits, group, zeros, ..usual })
     }
 
-    fn bits(&mut self, settings: &Config, key: &str, default: usize) -> Result<usize, Error> {
+    fn bits(&mut self, settings: &ModelConfig, key: &str, default: usize) -> Result<usize, Error> {
         let bits = settings.size(key, default, 32)?;
         if bits != 4 && bits != 8 {
             self.lacks(settings.unsupported(key, &format!("the widths that work are 4 and 8 bits, so {SERVED}")));
@@ -237,7 +237,7 @@ impl Quantization {
     }
 
     /// GPTQ writes -1 for the whole row.
-    fn group(&mut self, settings: &Config, default: Option<usize>) -> Result<Option<usize>, Error> {
+    fn group(&mut self, settings: &ModelConfig, default: Option<usize>) -> Result<Option<usize>, Error> {
         if settings.number("group_size", 1.0)? <= 0.0 {
             return Ok(None);
         }
@@ -246,7 +246,7 @@ impl Quantization {
         Ok(group)
     }
 
-    fn blocked(&mut self, settings: &Config, key: &str, otherwise: Scheme) -> Result<Scheme, Error> {
+    fn blocked(&mut self, settings: &ModelConfig, key: &str, otherwise: Scheme) -> Result<Scheme, Error> {
         match settings.indices(key)?.as_deref() {
             None => Ok(otherwise),
             Some(&[rows @ 1..=most::WIDTH, columns @ 1..=most::WIDTH]) => {
@@ -257,7 +257,7 @@ impl Quantization {
         }
     }
 
-    fn check_group(&mut self, settings: &Config, key: &str, group: Option<usize>) {
+    fn check_group(&mut self, settings: &ModelConfig, key: &str, group: Option<usize>) {
         if group.is_some_and(|group| !group.is_multiple_of(Packed::GRANULE)) {
             let cure = format!("a scale must be for a multiple of {} columns, so {SERVED}", Packed::GRANULE);
             self.lacks(settings.unsupported(key, &cure));
@@ -265,7 +265,7 @@ impl Quantization {
     }
 
     /// A key that is missing, or has one of these values.
-    fn expect(&mut self, settings: &Config, key: &str, values: &[&str]) -> Result<(), Error> {
+    fn expect(&mut self, settings: &ModelConfig, key: &str, values: &[&str]) -> Result<(), Error> {
         if settings.text(key)?.is_some_and(|value| !values.contains(&value.to_lowercase().as_str())) {
             self.lacks(settings.unsupported(key, &format!("it must be {}, so {SERVED}", values.join(" or "))));
         }
@@ -285,6 +285,6 @@ impl Quantization {
     }
 }
 
-fn reordered(settings: &Config, key: &str) -> Error {
+fn reordered(settings: &ModelConfig, key: &str) -> Error {
     settings.unsupported(key, &format!("that is activation ordering, so choose a checkpoint without it, or {SERVED}"))
 }

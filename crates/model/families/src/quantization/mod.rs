@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use self::modules::Modules;
 use crate::Error;
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 /// Each tool has its own name for the modules that it leaves alone.
 const EXEMPTIONS: [&str; 5] =
@@ -72,10 +72,10 @@ pub enum Spelling {
 impl Quantization {
     /// `None` if the checkpoint is not quantised.
     pub fn read(config: &Value) -> Result<Option<Self>, Error> {
-        Self::from_config(&Config::new(config))
+        Self::from_config(&ModelConfig::new(config))
     }
 
-    pub(crate) fn from_config(config: &Config) -> Result<Option<Self>, Error> {
+    pub(crate) fn from_config(config: &ModelConfig) -> Result<Option<Self>, Error> {
         let places = [
             config.section("quantization_config")?,
             config.section("text_config")?.section("quantization_config")?,

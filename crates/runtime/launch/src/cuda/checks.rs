@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use plimsoll_conformance::{Case, LENGTHS, Logits, Scale, Traffic, aligned_cases, cases, packed_cases};
-use plimsoll_cuda::selftest::Setup;
+use plimsoll_conformance::{KernelCase, LENGTHS, Logits, Scale, StepScript, aligned_cases, cases, packed_cases};
+use plimsoll_cuda::selftest::CudaHarness;
 use plimsoll_cuda_driver::{Device, DeviceSpan, Matmul, Number, Platform};
 use plimsoll_graph::{Graph, Op, WeightType};
 use plimsoll_planner::MIB;
@@ -29,7 +29,7 @@ pub struct Check {
 pub struct Suite {
     lengths: &'static [usize],
     /// Each with the reference's logits, once a card has asked for them.
-    cases: Vec<(Case, OnceLock<Logits>)>,
+    cases: Vec<(KernelCase, OnceLock<Logits>)>,
 }
 
 /// A product of BF16 matrices of a real model's size, as cuBLASLt runs it.
@@ -62,7 +62,7 @@ impl Suite {
         Self::new(&QUICK_LENGTHS, aligned)
     }
 
-    fn new(lengths: &'static [usize], more: Vec<Case>) -> Self {
+    fn new(lengths: &'static [usize], more: Vec<KernelCase>) -> Self {
         Self { lengths, cases: cases(Scale::Awkward).into_iter().chain(more).map(|it| (it, OnceLock::new())).collect() }
     }
 
@@ -92,10 +92,10 @@ impl Suite {
             return Ok(());
         }
         for (case, expected) in &self.cases {
-            let sequences = Traffic::sequences(self.lengths, case.graph.vocab);
+            let sequences = StepScript::sequences(self.lengths, case.graph.vocab);
             let reference = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&case.graph, tokens);
             let expected = expected.get_or_init(|| sequences.iter().flat_map(reference).collect());
-            let setup = Setup { first_card: card, ..Setup::new(platform) };
+            let setup = CudaHarness { first_card: card, ..CudaHarness::new(platform) };
             let logits = setup.logits(&case.graph, &sequences)?;
             report(Check::new(
                 case.name,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_cuda::{Cuda, CudaSizing, Options};
+use plimsoll_cuda::{Cuda, CudaOptions, CudaSizing};
 use plimsoll_cuda_driver::Device;
 use plimsoll_planner::{Bytes, Fitted, LineName, MIB, UNIFIED_RESERVE_BYTES};
 
@@ -27,7 +27,7 @@ impl<'a> Loaded<'a> {
     ) -> Result<Self, Failure> {
         let ranks = side_by_side(cards, |card| {
             let plan = fitted.plan.for_rank(&checkpoint.whole, card.rank, sizing);
-            let options = Options { rank: card.rank, context: fitted.ledger.max_model_len };
+            let options = CudaOptions { rank: card.rank, context: fitted.ledger.max_model_len };
             let mut cuda = Cuda::new(card.device.clone(), plan, options)?;
             cuda.load::<_, Failure>(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
             card.device.seal();

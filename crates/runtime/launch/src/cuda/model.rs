@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use plimsoll_backend::{Backend, Batch};
-use plimsoll_conformance::{Scheduled, Traffic};
+use plimsoll_conformance::{ScriptedStep, StepScript};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_families::Model;
 use plimsoll_planner::{Bytes, Fitted, LineName, MIB, Settings};
@@ -40,7 +40,7 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
             "the GPU is {shortfall} too full for the test; nvidia-smi shows its users"
         )));
     }
-    let sequences = Traffic::sequences(&LENGTHS, model.graph.vocab);
+    let sequences = StepScript::sequences(&LENGTHS, model.graph.vocab);
     let (batches, expected) = script(&model, &fitted, &sequences);
     let cards = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(model.graph))?.warm_up()?;
     let errors =
@@ -70,11 +70,11 @@ pub fn model() -> Result<Model, Failure> {
 fn script(model: &Model, fitted: &Fitted, sequences: &[Vec<u32>]) -> (Vec<Batch>, Vec<f32>) {
     let logits = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&model.graph, tokens);
     let mut rows: Vec<_> = sequences.iter().map(|tokens| logits(tokens).into_iter().zip(tokens)).collect();
-    let (mut traffic, _) = Traffic::new(sequences.to_vec(), &fitted.plan.cache.groups, None);
+    let (mut traffic, _) = StepScript::new(sequences.to_vec(), &fitted.plan.cache.groups, None);
     let (mut batches, mut expected) = (Vec::<Batch>::new(), Vec::new());
     while !traffic.is_done() {
         let each = if batches.is_empty() { PROMPT_TOKENS } else { 1 };
-        let Scheduled { step, owners } = traffic.step(fitted.plan.limits.tokens, || each);
+        let ScriptedStep { step, owners } = traffic.step(fitted.plan.limits.tokens, || each);
         let mut tasks = Vec::new();
         for (row, &token) in owners.iter().filter_map(|&owner| rows[owner].next()) {
             tasks.push(Task::Score { token, top: 1 });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_cuda::CudaSizing;
-use plimsoll_cuda_driver::{Device, Group, GroupId, Number, Platform};
+use plimsoll_cuda_driver::{Device, GroupId, Number, Platform, RankGroup};
 use plimsoll_graph::Graph;
 use plimsoll_planner::{Case, LineName};
 use serde::{Deserialize, Serialize};
@@ -111,7 +111,7 @@ impl Started {
         side_by_side(&self.cards, |RankCard { rank, device, others_bytes, .. }| {
             let before = memory(&**device)?;
             if let Some(id) = id {
-                device.join(Group { id, rank: *rank, ranks: self.ranks, timeout })?;
+                device.join(RankGroup { id, rank: *rank, ranks: self.ranks, timeout })?;
             }
             let properties = device.properties();
             Ok(Reading {
@@ -129,7 +129,7 @@ impl Started {
 }
 
 /// Where a card shares the host's memory, the driver counts the page cache as used, though it would be given back.
-pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_cuda_driver::Memory, Failure> {
+pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_cuda_driver::CardMemory, Failure> {
     let mut memory = device.memory()?;
     if device.properties().integrated {
         memory.free_bytes = crate::machine::Machine::read().free_bytes().min(memory.total_bytes);

@@ -27,7 +27,7 @@ pub static EXCEPTION: Pattern =
 static REQUEST: Pattern = Pattern::new(r"^(?:Received request|Generated response|Request \S+ details:)");
 
 /// One message, or one part of a traceback.
-pub struct Record<'a> {
+pub struct LogRecord<'a> {
     /// Empty where the log does not say.
     pub process: &'a str,
     pub is_warning: bool,
@@ -41,7 +41,7 @@ pub struct Joiner {
 }
 
 impl Joiner {
-    pub fn push(&mut self, line: &str, width: usize, sink: &mut impl FnMut(&Record)) {
+    pub fn push(&mut self, line: &str, width: usize, sink: &mut impl FnMut(&LogRecord)) {
         let may_continue = self.last_width >= WRAP_WIDTH_MIN && self.joined.len() + line.len() < LINE_BYTES_MAX;
         if !may_continue || TAGS.is_match(line) || BEGINNING.is_match(line) {
             self.flush(sink);
@@ -53,7 +53,7 @@ impl Joiner {
         self.last_width = width;
     }
 
-    pub fn flush(&mut self, sink: &mut impl FnMut(&Record)) {
+    pub fn flush(&mut self, sink: &mut impl FnMut(&LogRecord)) {
         let (mut tags, mut start) = ("", 0);
         for next in TAGS.find_all(&self.joined) {
             emit(tags, &self.joined[start..next.start()], sink);
@@ -64,7 +64,7 @@ impl Joiner {
     }
 }
 
-fn emit(tags: &str, message: &str, sink: &mut impl FnMut(&Record)) {
+fn emit(tags: &str, message: &str, sink: &mut impl FnMut(&LogRecord)) {
     if message.trim().is_empty() || REQUEST.is_match(message) {
         return;
     }
@@ -73,7 +73,7 @@ fn emit(tags: &str, message: &str, sink: &mut impl FnMut(&Record)) {
     let is_warning = [tags, &message[..message.floor_char_boundary(60)]].iter().any(|text| text.contains("WARNING"));
     let mut part = |text: &str| {
         if !text.trim().is_empty() {
-            sink(&Record { process, is_warning, text: text.trim() });
+            sink(&LogRecord { process, is_warning, text: text.trim() });
         }
     };
     let mut starts = TRACEBACK_PART.find_all(message).map(|found| found.start()).chain([message.len()]);

@@ -1,6 +1,6 @@
 //! At least one log for each cause, and the logs that look like them.
 
-use plimsoll_doctor::Cause::{self, *};
+use plimsoll_doctor::DiagnosedCause::{self, *};
 
 pub const ARGUMENTS: &str = "non-default args: {'model_tag': 'acme/tern-8b', 'api_key': ['hunter2'], \
                              'max_model_len': 32768, 'gpu_memory_utilization': 0.9}";
@@ -42,11 +42,11 @@ pub fn crash(frames: &[&str], error: &str) -> String {
     tagged("EngineCore pid=7", "ERROR", &traceback(frames, error)) + &traceback(&["v1/engine/utils.py:wait"], ECHO)
 }
 
-pub fn all() -> Vec<(Cause, String)> {
+pub fn all() -> Vec<(DiagnosedCause, String)> {
     [by_phase(), by_figures(), stated(), host(), harmless(), several_starts()].concat()
 }
 
-fn by_phase() -> Vec<(Cause, String)> {
+fn by_phase() -> Vec<(DiagnosedCause, String)> {
     let v0_chain = traceback(&["worker/model_runner.py:execute_model"], FULL)
         + "\nThe above exception was the direct cause of the following exception:\n\n"
         + &traceback(&["worker/worker.py:determine_num_available_blocks"], "RuntimeError: Error in model execution");
@@ -72,7 +72,7 @@ fn by_phase() -> Vec<(Cause, String)> {
     ]
 }
 
-fn by_figures() -> Vec<(Cause, String)> {
+fn by_figures() -> Vec<(DiagnosedCause, String)> {
     let start = |free: &str| {
         let error = format!(
             "ValueError: Free memory on device cuda:0 ({free}/24.0 GiB) on startup is less than desired GPU memory \
@@ -102,7 +102,7 @@ fn by_figures() -> Vec<(Cause, String)> {
     ]
 }
 
-fn stated() -> Vec<(Cause, String)> {
+fn stated() -> Vec<(DiagnosedCause, String)> {
     let sized = info(ARGUMENTS) + &info(LOADED) + &info("Available KV cache memory: -0.5 GiB");
     let v0 = "ValueError: The model's max seq len (8192) is larger than the maximum number of tokens that can be stored \
               in KV cache (5120).";
@@ -123,7 +123,7 @@ fn stated() -> Vec<(Cause, String)> {
     ]
 }
 
-fn host() -> Vec<(Cause, String)> {
+fn host() -> Vec<(DiagnosedCause, String)> {
     let pinned = traceback(&["worker/worker.py:_init_cache_engine"], "").replace("x = f", "self.cpu_cache = f") + BARE;
     vec![
         (HostRam, crash(&[LOAD], "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried 9 bytes.")),
@@ -141,7 +141,7 @@ fn host() -> Vec<(Cause, String)> {
     ]
 }
 
-fn harmless() -> Vec<(Cause, String)> {
+fn harmless() -> Vec<(DiagnosedCause, String)> {
     let served = "INFO:     10.0.0.2:5000 - \"POST /v1/completions HTTP/1.1\" 200 OK\n";
     let prompt = info(&format!("Received request 1: prompt: {:?}", traceback(&[STEP], FULL)));
     let survived = tagged("EngineCore pid=7", "WARNING", &traceback(&[PROFILE], FULL));
@@ -169,7 +169,7 @@ fn harmless() -> Vec<(Cause, String)> {
     ]
 }
 
-fn several_starts() -> Vec<(Cause, String)> {
+fn several_starts() -> Vec<(DiagnosedCause, String)> {
     let start = info(ARGUMENTS) + &info(LOADED);
     let (failed, crashed) = (start.clone() + &crash(&[PROFILE], FULL), start.clone() + READY + &crash(&[STEP], FULL));
     vec![

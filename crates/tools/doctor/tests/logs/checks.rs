@@ -1,9 +1,9 @@
 //! A fix is checked only where the forecast fails as the log did, and fits with it.
 
 use plimsoll_cards::Card;
-use plimsoll_doctor::{Diagnosis, Hints};
+use plimsoll_doctor::{Diagnosis, UserHints};
 use plimsoll_footprint::Footprint;
-use plimsoll_vllm_forecast::{Command, Setup, Version};
+use plimsoll_vllm_forecast::{Version, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
 use crate::cases::{FULL, LOAD, LOADED, STEP, crash, info};
@@ -28,7 +28,7 @@ fn start(arguments: &str) -> String {
 
 fn checked(log: &str, gpu: Option<&str>, config: Value) -> Diagnosis {
     let mut diagnosis = read(log);
-    diagnosis.check(&Hints { gpu: gpu.map(String::from), ..Hints::default() }, || Ok(config));
+    diagnosis.check(&UserHints { gpu: gpu.map(String::from), ..UserHints::default() }, || Ok(config));
     diagnosis
 }
 
@@ -40,8 +40,8 @@ fn checked_flags(diagnosis: &Diagnosis) -> Vec<String> {
 fn checked_fixes_fit_and_keep_within_the_logs_own_limit() {
     let diagnosis = checked(&(start("") + &info(LOADED) + &crash(&[], TOO_LONG)), Some("RTX 4090"), config(32));
     let model = Footprint::from_config(&config(32)).unwrap();
-    let setup = Setup::new(&model, Command::parse(&["acme/tern"]).unwrap(), Card::find("RTX 4090").unwrap());
-    let setup = Setup { version: Version(0, 11, 0), ..setup };
+    let setup = VllmSetup::new(&model, VllmCommand::parse(&["acme/tern"]).unwrap(), Card::find("RTX 4090").unwrap());
+    let setup = VllmSetup { version: Version(0, 11, 0), ..setup };
     for fix in diagnosis.fixes.iter().filter(|fix| fix.checked) {
         assert!(setup.with(&fix.flags).unwrap().forecast().unwrap().ledger.fits, "{fix:?}");
     }
@@ -88,8 +88,8 @@ fn nothing_is_checked_unless_the_forecast_is_of_this_failure() {
 
 #[test]
 fn the_config_is_asked_for_last_and_may_be_missing() {
-    read(crash(&[], TOO_LONG)).check(&Hints::default(), || panic!("the card is not known"));
+    read(crash(&[], TOO_LONG)).check(&UserHints::default(), || panic!("the card is not known"));
     let mut diagnosis = read(crash(&[LOAD], FULL));
-    diagnosis.check(&Hints::default(), || Err("no \x1b[2Jnetwork".into()));
+    diagnosis.check(&UserHints::default(), || Err("no \x1b[2Jnetwork".into()));
     assert_eq!(diagnosis.notes, ["No fix is checked: no [2Jnetwork."]);
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use plimsoll_doctor::{Cause, Diagnosis, diagnose};
+use plimsoll_doctor::{DiagnosedCause, Diagnosis, diagnose};
 use serde_json::json;
 
 use crate::cases::{self, FULL, LOAD, PROFILE, STEP, TOO_LONG, crash, tagged, traceback};
@@ -65,8 +65,8 @@ fn every_form_gives_the_same_answer() {
 fn vllms_own_json_is_read_with_its_level() {
     let record =
         |level| json!({"levelname": level, "process": 7, "message": "x", "exc_info": traceback(&[LOAD], FULL)});
-    assert_eq!(read(record("ERROR").to_string()).cause, Cause::WeightsDoNotFit);
-    assert_eq!(read(record("WARNING").to_string()).cause, Cause::Unknown);
+    assert_eq!(read(record("ERROR").to_string()).cause, DiagnosedCause::WeightsDoNotFit);
+    assert_eq!(read(record("WARNING").to_string()).cause, DiagnosedCause::Unknown);
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn interleaved_ranks_keep_their_own_frames() {
     let failing = tagged("Worker_TP1 pid=9", "ERROR", &traceback(&[STEP], FULL));
     let other = tagged("Worker_TP0 pid=8", "ERROR", &traceback(&["x.py:f v1/sample/sampler.py:forward"], "EOFError"));
     let log: String = other.lines().zip(failing.lines()).map(|(a, b)| format!("{a}\n{b}\n")).collect();
-    assert_eq!(read(log).cause, Cause::RuntimeActivationOom);
+    assert_eq!(read(log).cause, DiagnosedCause::RuntimeActivationOom);
 }
 
 #[test]
@@ -83,7 +83,10 @@ fn a_cut_log_gives_its_cause_or_none() {
     for cut in 0..log.len() {
         for part in [&log[..cut], &log[cut..]] {
             let cause = read(part).cause;
-            assert!(matches!(cause, Cause::ProfileRunOom | Cause::Unknown), "{cause:?} from:\n{part}");
+            assert!(
+                matches!(cause, DiagnosedCause::ProfileRunOom | DiagnosedCause::Unknown),
+                "{cause:?} from:\n{part}"
+            );
         }
     }
 }
@@ -94,7 +97,7 @@ fn an_error_is_found_wherever_it_lies_in_an_endless_line() {
         let log = io::repeat(b'.').take(before).chain(TOO_LONG.as_bytes()).chain(io::repeat(b'.').take(70_000));
         assert_eq!(diagnose(log).unwrap().figures, read(TOO_LONG).figures, "after {before} bytes");
     }
-    assert_eq!(read(crash(&[PROFILE], FULL).replace('\n', " ")).cause, Cause::ProfileRunOom);
+    assert_eq!(read(crash(&[PROFILE], FULL).replace('\n', " ")).cause, DiagnosedCause::ProfileRunOom);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Mutated logs give some answer, and it is safe to print.
 
-use plimsoll_doctor::Hints;
+use plimsoll_doctor::UserHints;
 use serde_json::Value;
 
 use crate::{cases, checks, forms};
@@ -54,7 +54,7 @@ fn mutated_logs_never_panic_or_reach_the_terminal() {
         }
         let answer = std::panic::catch_unwind(|| {
             let mut diagnosis = crate::read(&log);
-            diagnosis.check(&Hints::default(), || Ok(checks::config(32)));
+            diagnosis.check(&UserHints::default(), || Ok(checks::config(32)));
             serde_json::json!(diagnosis)
         });
         assert!(answer.is_ok_and(|answer| is_printable(&answer)), "seed {seed}");

@@ -1,10 +1,10 @@
-use plimsoll_vllm_forecast::{Command, Version};
+use plimsoll_vllm_forecast::{Version, VllmCommand};
 use serde_json::json;
 
 use crate::{dense, setup};
 
 fn printed(line: &str) -> String {
-    Command::parse(&[line]).unwrap().to_string()
+    VllmCommand::parse(&[line]).unwrap().to_string()
 }
 
 #[test]
@@ -19,19 +19,19 @@ fn every_spelling_reads_alike() {
     for line in lines {
         assert_eq!(printed(line), "vllm serve org/m --trust-remote-code --tensor-parallel-size 2 --max-model-len 8K");
     }
-    assert_eq!(Command::parse(&[lines[4]]).unwrap().version, Some(Version(0, 11, 0)));
+    assert_eq!(VllmCommand::parse(&[lines[4]]).unwrap().version, Some(Version(0, 11, 0)));
 }
 
 #[test]
 fn text_stays_text_in_the_printed_line() {
     let words = ["A=x y", "vllm", "serve", "m; reboot", "--served-model-name", "$(id)", "it's", "-cc.mode=0"];
-    let command = Command::parse(&words).unwrap();
+    let command = VllmCommand::parse(&words).unwrap();
     let line = command.to_string();
     assert_eq!(
         line,
         r#"A='x y' vllm serve 'm; reboot' --served-model-name '$(id)' "it's" --compilation-config.mode 0"#
     );
-    assert_eq!(Command::parse(&[line]), Ok(command));
+    assert_eq!(VllmCommand::parse(&[line]), Ok(command));
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn ignored_flags_are_named_and_those_about_memory_make_it_close() {
 #[test]
 fn overrides_and_drafters_are_found() {
     let line = r#"vllm serve m --hf-overrides '{"a": {"b": 2}}' --speculative-config.model org/eagle3-m"#;
-    let (command, mut config) = (Command::parse(&[line]).unwrap(), json!({"a": {"b": 1, "c": 1}}));
+    let (command, mut config) = (VllmCommand::parse(&[line]).unwrap(), json!({"a": {"b": 1, "c": 1}}));
     command.override_config(&mut config);
     assert_eq!((config, command.drafter()), (json!({"a": {"b": 2, "c": 1}}), Some("org/eagle3-m".into())));
 }
@@ -68,7 +68,7 @@ fn bad_lines_name_their_fault() {
         ("-tp 2 vllm serve m", "after it"),
     ];
     for (line, words) in cases {
-        let message = Command::parse(&[line]).unwrap_err().to_string();
+        let message = VllmCommand::parse(&[line]).unwrap_err().to_string();
         assert!(message.contains(words), "{line}: {message}");
     }
 }

@@ -1,6 +1,6 @@
 use plimsoll_cards::catalogue;
 use plimsoll_planner::Line;
-use plimsoll_vllm_forecast::{Cards, Setup};
+use plimsoll_vllm_forecast::{Cards, VllmSetup};
 
 use crate::{dense, recurrent, setup, sparse, windowed};
 
@@ -68,7 +68,7 @@ fn the_reverse_questions_find_the_edge() {
     assert_eq!(setup.fewest_cards(1), Some(Cards { tensor_parallel: 1, pipeline_parallel: 1 }));
     assert_eq!(setup.fewest_cards(8), Some(Cards { tensor_parallel: 2, pipeline_parallel: 1 }));
     let card = setup.smallest_card(8).unwrap();
-    let users = |card| Setup { card, ..setup.clone() }.users_at(32768);
+    let users = |card| VllmSetup { card, ..setup.clone() }.users_at(32768);
     assert!(users(card.clone()) >= 8);
     assert!(
         catalogue().iter().filter(|other| other.total_bytes < card.total_bytes).all(|other| users(other.clone()) < 8)

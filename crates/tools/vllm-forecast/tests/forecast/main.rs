@@ -5,7 +5,7 @@ mod startups;
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 use plimsoll_planner::GIB;
-use plimsoll_vllm_forecast::{Command, Forecast, Setup};
+use plimsoll_vllm_forecast::{Forecast, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
 /// A dense model of 7.6 billion parameters, with 56 KiB of cache a token, and these keys changed.
@@ -39,9 +39,9 @@ fn recurrent() -> Footprint {
     }))
 }
 
-fn setup<'a>(model: &'a Footprint, card: &str, version: &str, flags: &str) -> Setup<'a> {
-    let command = Command::parse(&[format!("vllm serve m {flags}")]).unwrap();
-    Setup { version: version.parse().unwrap(), ..Setup::new(model, command, Card::find(card).unwrap()) }
+fn setup<'a>(model: &'a Footprint, card: &str, version: &str, flags: &str) -> VllmSetup<'a> {
+    let command = VllmCommand::parse(&[format!("vllm serve m {flags}")]).unwrap();
+    VllmSetup { version: version.parse().unwrap(), ..VllmSetup::new(model, command, Card::find(card).unwrap()) }
 }
 
 fn gib(forecast: &Forecast, rank: usize, name: &str) -> f64 {

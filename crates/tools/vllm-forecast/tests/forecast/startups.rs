@@ -1,6 +1,6 @@
 use plimsoll_planner::GIB;
-use plimsoll_vllm_forecast::Cause;
-use plimsoll_vllm_forecast::{Forecast, Phase, Setup};
+use plimsoll_vllm_forecast::ForecastCause;
+use plimsoll_vllm_forecast::{Forecast, StartupPhase, VllmSetup};
 use serde_json::json;
 
 use crate::{dense, gib, model, recurrent, setup, sparse, windowed};
@@ -26,15 +26,27 @@ fn defaults_follow_the_version_and_the_card() {
 #[test]
 fn each_failure_has_its_phase() {
     let cases = [
-        ("H100", "0.19", "--gpu-memory-utilization 0.999", Phase::FreeMemoryCheck, Cause::UtilizationAboveFree),
-        ("RTX 3070", "0.35", "", Phase::Loading, Cause::WeightsDoNotFit),
-        ("RTX 5080", "0.29", "--gpu-memory-utilization 0.96", Phase::ProfileRun, Cause::CompileAutotuneOom),
-        ("RTX 5080", "0.11", "", Phase::ProfileRun, Cause::ProfileRunOom),
-        ("L4", "0.19", "--gpu-memory-utilization 0.6", Phase::Cache, Cause::NoMemoryForCache),
-        ("L4", "0.19", "--gpu-memory-utilization 0.75", Phase::Cache, Cause::MaxLenExceedsKv),
-        ("L4", "0.19", "--kv-cache-memory 9G", Phase::Cache, Cause::KvAllocationOom),
-        ("L4", "0.19", "--kv-cache-memory 7.2G", Phase::Graphs, Cause::GraphCaptureOom),
-        ("H100", "0.11", "--gpu-memory-utilization 0.99", Phase::WarmUp, Cause::SamplerWarmupOom),
+        (
+            "H100",
+            "0.19",
+            "--gpu-memory-utilization 0.999",
+            StartupPhase::FreeMemoryCheck,
+            ForecastCause::UtilizationAboveFree,
+        ),
+        ("RTX 3070", "0.35", "", StartupPhase::Loading, ForecastCause::WeightsDoNotFit),
+        (
+            "RTX 5080",
+            "0.29",
+            "--gpu-memory-utilization 0.96",
+            StartupPhase::ProfileRun,
+            ForecastCause::CompileAutotuneOom,
+        ),
+        ("RTX 5080", "0.11", "", StartupPhase::ProfileRun, ForecastCause::ProfileRunOom),
+        ("L4", "0.19", "--gpu-memory-utilization 0.6", StartupPhase::Cache, ForecastCause::NoMemoryForCache),
+        ("L4", "0.19", "--gpu-memory-utilization 0.75", StartupPhase::Cache, ForecastCause::MaxLenExceedsKv),
+        ("L4", "0.19", "--kv-cache-memory 9G", StartupPhase::Cache, ForecastCause::KvAllocationOom),
+        ("L4", "0.19", "--kv-cache-memory 7.2G", StartupPhase::Graphs, ForecastCause::GraphCaptureOom),
+        ("H100", "0.11", "--gpu-memory-utilization 0.99", StartupPhase::WarmUp, ForecastCause::SamplerWarmupOom),
     ];
     for (card, version, flags, phase, cause) in cases {
         let forecast = forecast(card, version, flags);
@@ -46,7 +58,7 @@ fn each_failure_has_its_phase() {
 fn a_first_start_pays_for_a_copy_of_the_embedding_table() {
     let model = dense();
     let cold = setup(&model, "L4", "0.32", "");
-    let warm = Setup { warm_compile_cache: true, ..cold.clone() };
+    let warm = VllmSetup { warm_compile_cache: true, ..cold.clone() };
     let [cold, warm] = [cold, warm].map(|setup| gib(&setup.forecast().unwrap(), 0, "activations"));
     let table = (152064 * 3584 * 2) as f64 / GIB as f64;
     assert!(warm < 0.3 && (table..table + 0.05).contains(&cold), "{warm} and {cold}");
@@ -57,12 +69,13 @@ fn another_program_shrinks_only_a_measured_cache() {
     let model = dense();
     let lost = |version| {
         let empty = setup(&model, "H100", version, "-tp 2");
-        let [empty, shared] = [0, 2 * GIB].map(|used_bytes| Setup { used_bytes, ..empty.clone() }.forecast().unwrap());
+        let [empty, shared] =
+            [0, 2 * GIB].map(|used_bytes| VllmSetup { used_bytes, ..empty.clone() }.forecast().unwrap());
         (gib(&empty, 1, "kv_cache") - gib(&shared, 1, "kv_cache")).round()
     };
     assert_eq!((lost("0.33"), lost("0.34")), (0.0, 2.0));
-    let occupied = Setup { used_bytes: 40 * GIB, ..setup(&model, "H100", "0.33", "") };
-    assert_eq!(occupied.forecast().unwrap().cause, Some(Cause::GpuOccupied));
+    let occupied = VllmSetup { used_bytes: 40 * GIB, ..setup(&model, "H100", "0.33", "") };
+    assert_eq!(occupied.forecast().unwrap().cause, Some(ForecastCause::GpuOccupied));
 }
 
 #[test]
@@ -106,7 +119,7 @@ fn a_request_takes_blocks_by_its_layers_kinds() {
 #[test]
 fn every_sequence_needs_a_block_for_its_state() {
     let forecast = setup(&recurrent(), "L40S", "0.29", "--max-num-seqs 2048").forecast().unwrap();
-    assert_eq!(forecast.cause, Some(Cause::SeqsExceedMambaBlocks));
+    assert_eq!(forecast.cause, Some(ForecastCause::SeqsExceedMambaBlocks));
 }
 
 #[test]
@@ -121,7 +134,7 @@ fn a_drafter_adds_its_weights_and_its_cache() {
     let plain = setup(&target, "H100", "0.19", "--num-gpu-blocks-override 4096");
     let drafted = |method: &str| {
         let setup = plain.with(&["--spec-model", "d", "--spec-method", method]).unwrap();
-        Setup { drafter: Some(&drafter), ..setup }.forecast().unwrap()
+        VllmSetup { drafter: Some(&drafter), ..setup }.forecast().unwrap()
     };
     let (plain, eagle, whole) = (plain.forecast().unwrap(), drafted("eagle"), drafted("draft_model"));
     assert_eq!(gib(&eagle, 0, "kv_cache") * 28.0, gib(&plain, 0, "kv_cache") * 29.0);

@@ -3,7 +3,7 @@
 use plimsoll_graph::Attention;
 use plimsoll_scheduler::BLOCK_TOKENS;
 
-use super::{AttentionKernel, Task};
+use super::{AttentionKernel, AttentionTask};
 use crate::isa::{LANES, Vector};
 use crate::kernels::dot::CacheDot;
 use crate::kernels::kv;
@@ -11,7 +11,7 @@ use crate::kernels::rows::{norm_scale, rotate, rotate_neighbours};
 
 /// One row of a task.
 #[derive(Clone, Copy)]
-pub(super) struct Query {
+pub(super) struct QueryRow {
     /// Its row of the step.
     pub token: usize,
     pub head: usize,
@@ -63,14 +63,14 @@ impl AttentionKernel<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn query(&self, task: &Task, row: usize) -> Query {
+    pub(super) fn query(&self, task: &AttentionTask, row: usize) -> QueryRow {
         let (group, piece) = (self.shape.heads.group(), &task.piece);
         let (token, head) = (row / group, task.kv_head * group + row % group);
-        Query { token: piece.first_row + token, head, position: piece.positions.start + token }
+        QueryRow { token: piece.first_row + token, head, position: piece.positions.start + token }
     }
 
     #[inline(always)]
-    pub(super) fn sharpness(&self, query: Query) -> f32 {
+    pub(super) fn sharpness(&self, query: QueryRow) -> f32 {
         self.shape.log_scaling.map_or(1.0, |log_scaling| log_scaling.at(query.position))
     }
 
@@ -81,7 +81,7 @@ impl AttentionKernel<'_> {
 
     /// Hides the keys that a query may not see, and adds its bias. `scores` starts at position `start`.
     #[inline(always)]
-    pub(super) fn adjust<V: Vector>(&self, query: Query, scores: &mut [f32], start: usize) {
+    pub(super) fn adjust<V: Vector>(&self, query: QueryRow, scores: &mut [f32], start: usize) {
         let len = scores.len();
         let seen = self.first_seen(query.position).saturating_sub(start).min(len)..len.min(query.position + 1 - start);
         scores[..seen.start].fill(f32::NEG_INFINITY);
@@ -102,7 +102,7 @@ impl AttentionKernel<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn store<D: CacheDot>(&self, task: &Task, key: &mut [f32], value: &mut [f32]) {
+    pub(super) fn store<D: CacheDot>(&self, task: &AttentionTask, key: &mut [f32], value: &mut [f32]) {
         let (piece, page) = (&task.piece, task.table[task.piece.positions.start / BLOCK_TOKENS]);
         // SAFETY: a block that is still being filled belongs to one sequence, and this task has its only piece.
         let block = unsafe { self.cache.head_block_mut(task.plane, task.place.clone(), page) };

@@ -14,12 +14,12 @@ use plimsoll_graph::Attention;
 use plimsoll_planner::Plane;
 use plimsoll_scheduler::{BLOCK_TOKENS, Step};
 
-use self::segment::{SEGMENT_BLOCKS, Scratch, clear, fold, folded_width};
-use super::kv::{Cache, Piece};
+use self::segment::{AttentionScratch, SEGMENT_BLOCKS, clear, fold, folded_width};
+use super::kv::{BlockPiece, KvPool};
 use super::rows::RmsNorm;
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES};
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 /// Storing fewer keys than this is not worth another thread's time.
 const KEYS_FOR_ONE_THREAD: usize = 16;
@@ -34,7 +34,7 @@ pub(crate) struct AttentionKernel<'a> {
     pub shape: Attention,
     pub node: usize,
     pub step: &'a Step,
-    pub cache: Cache<'a>,
+    pub cache: KvPool<'a>,
     pub qkv: Grid<'a>,
     pub angles: Option<Grid<'a>>,
     /// The latent head, and the norm of its first values.
@@ -49,12 +49,12 @@ pub(crate) struct AttentionKernel<'a> {
 }
 
 /// One KV head of one piece of the step.
-struct Task<'a> {
+struct AttentionTask<'a> {
     plane: Plane,
     /// Of the head's block in its plane.
     place: Range<usize>,
     table: &'a [u32],
-    piece: Piece,
+    piece: BlockPiece,
     kv_head: usize,
     rows: usize,
     /// Those that any of its rows sees.
@@ -66,7 +66,7 @@ pub(crate) fn scratch_bytes(shape: Attention, threads: usize) -> usize {
 }
 
 fn thread_bytes(shape: Attention) -> usize {
-    Scratch::bytes(shape) + carved_bytes::<f32>(BLOCK_TOKENS * token_len(shape))
+    AttentionScratch::bytes(shape) + carved_bytes::<f32>(BLOCK_TOKENS * token_len(shape))
 }
 
 /// For sharing by segments: the tasks' softmaxes, and those of a wave.
@@ -79,7 +79,7 @@ fn token_len(shape: Attention) -> usize {
     shape.heads.group() * folded_width(shape)
 }
 
-impl Task<'_> {
+impl AttentionTask<'_> {
     fn segments(&self) -> Range<usize> {
         self.blocks.start / SEGMENT_BLOCKS..self.blocks.end.div_ceil(SEGMENT_BLOCKS)
     }
@@ -90,8 +90,8 @@ impl Task<'_> {
 }
 
 impl AttentionKernel<'_> {
-    pub fn run<I: Isa>(&self, pool: &Pool, mut scratch: &mut [u8]) {
-        let (pieces, threads) = (Piece::count(self.step), pool.threads());
+    pub fn run<I: Isa>(&self, pool: &ThreadPool, mut scratch: &mut [u8]) {
+        let (pieces, threads) = (BlockPiece::count(self.step), pool.threads());
         let count = pieces * self.shape.heads.kv;
         let shared = shared_lens(self.shape, threads).map(|len| carve(&mut scratch, len));
         let together = if self.out.rows * self.shape.heads.kv < KEYS_FOR_ONE_THREAD { count } else { 1 };
@@ -126,7 +126,13 @@ impl AttentionKernel<'_> {
     }
 
     /// For tasks of one token each.
-    fn run_by_segments<I: Isa>(&self, pool: &Pool, scratch: &mut [u8], [folded, wave]: [&mut [f32]; 2], pieces: usize) {
+    fn run_by_segments<I: Isa>(
+        &self,
+        pool: &ThreadPool,
+        scratch: &mut [u8],
+        [folded, wave]: [&mut [f32]; 2],
+        pieces: usize,
+    ) {
         let (count, len, width) = (pieces * self.shape.heads.kv, token_len(self.shape), folded_width(self.shape));
         let longest = (0..count).map(|index| self.task(index, pieces).segments().len()).max().unwrap_or(0);
         let (folded, wave) = (&mut folded[..count * len], Grid::new(wave, len));
@@ -173,13 +179,13 @@ impl AttentionKernel<'_> {
     /// Runs a job, whose tasks get their thread's scratch and its room for a piece's softmaxes.
     fn each<I: Isa>(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         count: usize,
         scratch: &mut [u8],
-        body: impl Fn(usize, &mut Scratch, &mut [f32]) + Sync,
+        body: impl Fn(usize, &mut AttentionScratch, &mut [f32]) + Sync,
     ) {
         pool.run_with(count, scratch, thread_bytes(self.shape), |tasks, mut bytes| {
-            let mut scratch = Scratch::carve(&mut bytes, self.shape);
+            let mut scratch = AttentionScratch::carve(&mut bytes, self.shape);
             let folded = carve(&mut bytes, BLOCK_TOKENS * token_len(self.shape));
             for task in tasks {
                 I::enter(
@@ -190,11 +196,11 @@ impl AttentionKernel<'_> {
         });
     }
 
-    fn task(&self, index: usize, pieces: usize) -> Task<'_> {
-        let (kv_head, piece) = (index / pieces, Piece::nth(self.step, index % pieces));
+    fn task(&self, index: usize, pieces: usize) -> AttentionTask<'_> {
+        let (kv_head, piece) = (index / pieces, BlockPiece::nth(self.step, index % pieces));
         let ((plane, place), rows) =
             (self.cache.head(self.node, self.shape, kv_head), piece.positions.len() * self.shape.heads.group());
         let blocks = self.first_seen(piece.positions.start) / BLOCK_TOKENS..piece.positions.end.div_ceil(BLOCK_TOKENS);
-        Task { plane, place, table: self.step.table(piece.chunk, plane.group), piece, kv_head, rows, blocks }
+        AttentionTask { plane, place, table: self.step.table(piece.chunk, plane.group), piece, kv_head, rows, blocks }
     }
 }

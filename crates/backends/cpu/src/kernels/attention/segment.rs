@@ -5,8 +5,8 @@ use std::ops::Range;
 use plimsoll_graph::{Attention, CacheType};
 use plimsoll_scheduler::BLOCK_TOKENS;
 
-use super::heads::Query;
-use super::{AttentionKernel, Task};
+use super::heads::QueryRow;
+use super::{AttentionKernel, AttentionTask};
 use crate::grid::{carve, carved_bytes};
 use crate::isa::{LANES, Vector};
 use crate::kernels::dot::CacheDot;
@@ -20,7 +20,7 @@ const SCORES_STRIDE: usize = SEGMENT_TOKENS + LANES;
 const MOST_HEAD_RUNS: usize = 64;
 
 /// One thread's.
-pub(super) struct Scratch<'a> {
+pub(super) struct AttentionScratch<'a> {
     pub head: &'a mut [f32],
     pub value: &'a mut [f32],
     queries: &'a mut [f32],
@@ -37,7 +37,7 @@ struct TileScratch<'a> {
 }
 
 /// The blocks of one segment that a task reads.
-struct Segment<'a> {
+struct SegmentBlocks<'a> {
     blocks: Range<usize>,
     starts: [*const u8; SEGMENT_BLOCKS],
     /// The runs of the segment that comes next, which the first tile fetches while it works on this one.
@@ -57,7 +57,7 @@ fn is_widened(shape: Attention) -> bool {
     shape.cache == CacheType::Fp8 || shape.latent().is_some()
 }
 
-impl<'a> Scratch<'a> {
+impl<'a> AttentionScratch<'a> {
     pub fn bytes(shape: Attention) -> usize {
         Self::lens(shape).map(carved_bytes::<f32>).iter().sum::<usize>()
             + carved_bytes::<usize>(SEGMENT_BLOCKS * block_runs(shape))
@@ -84,10 +84,10 @@ impl AttentionKernel<'_> {
     #[inline(always)]
     pub(super) fn attend<D: CacheDot>(
         &self,
-        task: &Task,
-        next: Option<&Task>,
+        task: &AttentionTask,
+        next: Option<&AttentionTask>,
         segments: Range<usize>,
-        scratch: &mut Scratch,
+        scratch: &mut AttentionScratch,
         folded: &mut [f32],
     ) {
         let (runs, width) = (self.shape.head_dim.div_ceil(LANES), folded_width(self.shape));
@@ -108,7 +108,7 @@ impl AttentionKernel<'_> {
             };
             let ahead = following.map_or(&[][..], |(task, index)| self.list_runs(task, index, scratch.ahead));
             let segment =
-                Segment { ahead, ..self.segment::<D>(task, index, bytemuck::cast_slice_mut(scratch.widened)) };
+                SegmentBlocks { ahead, ..self.segment::<D>(task, index, bytemuck::cast_slice_mut(scratch.widened)) };
             for tile in queries.tiles() {
                 let folded = &mut folded[tile.start * width..tile.end * width];
                 self.attend_tile(task, &segment, &queries, tile, &mut scratch.tile, folded);
@@ -118,10 +118,10 @@ impl AttentionKernel<'_> {
 
     /// Divides by the weights' sum, and writes the output.
     #[inline(always)]
-    pub(super) fn finish<D: CacheDot>(&self, task: &Task, folded: &[f32]) {
+    pub(super) fn finish<D: CacheDot>(&self, task: &AttentionTask, folded: &[f32]) {
         let (head_dim, width) = (self.shape.head_dim, folded_width(self.shape));
         for (row, folded) in folded.chunks_exact(width).take(task.rows).enumerate() {
-            let Query { token, head, .. } = self.query(task, row);
+            let QueryRow { token, head, .. } = self.query(task, row);
             let sunk = self.sinks.map_or(0.0, |sinks| (sinks[head] - folded[width - LANES]).exp());
             let total = D::V::splat((folded[width - LANES + 1] + sunk) / self.cache_scale::<D>());
             // SAFETY: this head of this token belongs to this task alone.
@@ -139,7 +139,7 @@ impl AttentionKernel<'_> {
 
     /// The addresses of a segment's runs.
     #[inline(always)]
-    fn list_runs<'a>(&self, task: &Task, index: usize, list: &'a mut [usize]) -> &'a [usize] {
+    fn list_runs<'a>(&self, task: &AttentionTask, index: usize, list: &'a mut [usize]) -> &'a [usize] {
         let (pages, runs) = (&task.table[task.blocks_of(index)], block_runs(self.shape));
         for (addresses, &page) in list.chunks_exact_mut(runs).zip(pages) {
             // SAFETY: every write to the cache ended with the job before.
@@ -150,7 +150,7 @@ impl AttentionKernel<'_> {
     }
 
     #[inline(always)]
-    fn segment<D: CacheDot>(&self, task: &Task, index: usize, widened: &mut [u16]) -> Segment<'static> {
+    fn segment<D: CacheDot>(&self, task: &AttentionTask, index: usize, widened: &mut [u16]) -> SegmentBlocks<'static> {
         let blocks = task.blocks_of(index);
         let (values, mut starts) = (head_block_values(self.shape.head_dim), [std::ptr::null(); SEGMENT_BLOCKS]);
         for (nth, &page) in task.table[blocks.clone()].iter().enumerate() {
@@ -175,15 +175,15 @@ impl AttentionKernel<'_> {
         if is_widened(self.shape) {
             starts = std::array::from_fn(|nth| widened[nth * values..].as_ptr().cast());
         }
-        Segment { blocks, starts, ahead: &[] }
+        SegmentBlocks { blocks, starts, ahead: &[] }
     }
 
     /// Attends one tile of rows to one segment, and folds the result into those rows.
     #[inline(always)]
     fn attend_tile<D: CacheDot>(
         &self,
-        task: &Task,
-        segment: &Segment,
+        task: &AttentionTask,
+        segment: &SegmentBlocks,
         queries: &Left<D>,
         tile: Range<usize>,
         scratch: &mut TileScratch,

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::{DeviceSpan, Group, Number};
+use crate::{DeviceSpan, Number, RankGroup};
 
 const LONG: Duration = Duration::from_secs(600);
 
@@ -15,7 +15,7 @@ fn on_ranks(mock: &Mock, ranks: usize, timeout: Duration, work: impl Fn(usize, &
         for rank in 0..ranks {
             let (device, work) = (platform.open(rank).unwrap(), &work);
             scope.spawn(move || {
-                device.join(Group { id, rank, ranks, timeout }).unwrap();
+                device.join(RankGroup { id, rank, ranks, timeout }).unwrap();
                 work(rank, &*device, device.arena(64).unwrap());
             });
         }
@@ -79,7 +79,7 @@ fn a_stall_is_seen_before_the_drivers_queue_is_full() {
     let joined = |power: u32| {
         let (device, timeout) = (platform.open(0).unwrap(), Duration::from_millis(1 << power));
         let id = GroupId(platform.group_id().unwrap().0.map(|byte| if byte == 0 { power as u8 } else { byte }));
-        device.join(Group { id, rank: 0, ranks: 1, timeout }).is_ok().then_some(device)
+        device.join(RankGroup { id, rank: 0, ranks: 1, timeout }).is_ok().then_some(device)
     };
     let device = (4..20).find_map(joined).unwrap();
     let values = device.arena(1).unwrap();
@@ -105,6 +105,6 @@ fn a_failed_rank_frees_its_neighbour() {
 fn a_rank_that_never_comes_ends_the_join() {
     let mock = Mock::new();
     let platform = mock.load().unwrap();
-    let group = Group { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
+    let group = RankGroup { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
     refused(platform.open(0).unwrap().join(group), ["did not answer"]);
 }

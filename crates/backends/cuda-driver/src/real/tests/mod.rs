@@ -48,7 +48,7 @@ impl Mock {
     }
 
     fn load_with_wheels(&self, wheels: Vec<PathBuf>) -> Result<Arc<dyn Platform>> {
-        load(Search { folders: vec![self.0.path().into()], wheels: wheels.into() }, Some(self.path("cache")))
+        load(LibrarySearch { folders: vec![self.0.path().into()], wheels: wheels.into() }, Some(self.path("cache")))
     }
 
     fn load(&self) -> Result<Arc<dyn Platform>> {

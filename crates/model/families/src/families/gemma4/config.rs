@@ -4,12 +4,12 @@ use plimsoll_graph::{Attention, Heads, KvSource, Route, Scoring};
 use serde_json::json;
 
 use crate::blocks::{Mlp, Projections};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::decoder::{Moe, read_activation, read_attention, read_sliding};
 use crate::families::gemma3;
 use crate::rope::{self, ContextLimits, Positions};
 use crate::stack::{Defaults, Names, Stack};
-use crate::{Error, Hints, MAX_CONTEXT};
+use crate::{CheckpointHints, Error, MAX_CONTEXT};
 
 const DEFAULTS: Defaults = Defaults {
     vocab: 262_144,
@@ -42,7 +42,7 @@ pub(super) struct Gemma4Config {
 }
 
 impl Gemma4Config {
-    pub fn read(config: &Config, hints: Hints, tied: bool, body: &'static str) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, hints: CheckpointHints, tied: bool, body: &'static str) -> Result<Self, Error> {
         config.require_text("use_bidirectional_attention", "vision", "only models that generate text are served")?;
         let mut stack = Stack { names: Names { body, ..gemma3::NAMES }, ..Stack::read(config, DEFAULTS, tied)? };
         let Stack { vocab, hidden, layers, eps, .. } = stack;
@@ -80,7 +80,7 @@ impl Gemma4Config {
 }
 
 /// The published configs have keys for the global layers' heads, and transformers saves them layer by layer.
-fn read_kinds(config: &Config, usual: Attention, local: &[bool]) -> Result<[Attention; 2], Error> {
+fn read_kinds(config: &ModelConfig, usual: Attention, local: &[bool]) -> Result<[Attention; 2], Error> {
     let keys_are_values = config.flag("attention_k_eq_v", false)?;
     let [global, sliding] = match config.sets("per_layer_config") {
         true => read_by_layer(config, &config.section("per_layer_config")?, usual, local)?,
@@ -94,7 +94,12 @@ fn read_kinds(config: &Config, usual: Attention, local: &[bool]) -> Result<[Atte
     Ok([Attention { source, ..global }, Attention { window, ..sliding }])
 }
 
-fn read_by_layer(config: &Config, layers: &Config, usual: Attention, local: &[bool]) -> Result<[Attention; 2], Error> {
+fn read_by_layer(
+    config: &ModelConfig,
+    layers: &ModelConfig,
+    usual: Attention,
+    local: &[bool],
+) -> Result<[Attention; 2], Error> {
     const KEYS: [&str; 2] = ["head_dim", "num_key_value_heads"];
     let mut each = vec![usual; local.len()];
     for key in layers.keys() {
@@ -112,7 +117,7 @@ fn read_by_layer(config: &Config, layers: &Config, usual: Attention, local: &[bo
     Ok(kinds)
 }
 
-fn resized(config: &Config, usual: Attention, dim_key: &str, kv_key: Option<&str>) -> Result<Attention, Error> {
+fn resized(config: &ModelConfig, usual: Attention, dim_key: &str, kv_key: Option<&str>) -> Result<Attention, Error> {
     let (Heads { queries, mut kv }, head_dim) = (usual.heads, config.size(dim_key, usual.head_dim, most::HEAD_DIM)?);
     if head_dim % 2 == 1 {
         return Err(config.invalid(dim_key, "an even number"));
@@ -126,11 +131,11 @@ fn resized(config: &Config, usual: Attention, dim_key: &str, kv_key: Option<&str
     Ok(Attention { heads: Heads { queries, kv }, head_dim, ..usual })
 }
 
-fn read_positions(config: &Config, [global, local]: [Attention; 2]) -> Result<[Positions; 2], Error> {
+fn read_positions(config: &ModelConfig, [global, local]: [Attention; 2]) -> Result<[Positions; 2], Error> {
     config.refuse("rope_scaling", "Gemma 4 takes its rotations from rope_parameters")?;
     let usual =
         json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}});
-    let kinds = config.object("rope_parameters")?.unwrap_or(Config::new(&usual));
+    let kinds = config.object("rope_parameters")?.unwrap_or(ModelConfig::new(&usual));
     let read = |kind, op: Attention| {
         rope::read_nested(config, vec![kinds.section(kind)?], "rope_theta", op.head_dim, DEFAULTS)
     };
@@ -142,7 +147,7 @@ fn read_positions(config: &Config, [global, local]: [Attention; 2]) -> Result<[P
     Ok(positions)
 }
 
-fn read_experts(config: &Config, mlp: Mlp) -> Result<Moe, Error> {
+fn read_experts(config: &ModelConfig, mlp: Mlp) -> Result<Moe, Error> {
     let size = |key, most| config.optional_size(key, most)?.ok_or_else(|| config.invalid(key, "a whole number"));
     let count = size("num_experts", most::EXPERTS)?;
     let chosen = size("top_k_experts", count.min(most::PICKS))?;
@@ -155,7 +160,7 @@ fn read_experts(config: &Config, mlp: Mlp) -> Result<Moe, Error> {
     })
 }
 
-fn read_per_layer_inputs(config: &Config, vocab: usize) -> Result<Option<[usize; 2]>, Error> {
+fn read_per_layer_inputs(config: &ModelConfig, vocab: usize) -> Result<Option<[usize; 2]>, Error> {
     const WIDTH: &str = "hidden_size_per_layer_input";
     const TOKENS: &str = "vocab_size_per_layer_input";
     if config.index(WIDTH, 1)? == 0 {

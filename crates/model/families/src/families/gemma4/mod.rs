@@ -7,10 +7,10 @@ use plimsoll_graph::{Attention, Experts, Factor, Form, KvSource, Norm, Op, Part,
 
 use self::config::Gemma4Config;
 use crate::blocks::Builder;
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::decoder::Moe;
-use crate::stack::{Blocks, Layer, Stack};
-use crate::{Error, Hints, Model};
+use crate::stack::{Layer, LayerBlocks, Stack};
+use crate::{CheckpointHints, Error, Model};
 
 struct Gemma4<'a> {
     config: &'a Gemma4Config,
@@ -25,11 +25,11 @@ struct PerLayerInputs {
     norm: Norm,
 }
 
-pub(super) fn text(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     Ok(build(&Gemma4Config::read(config, hints, config.flag("tie_word_embeddings", true)?, "model")?, hints))
 }
 
-pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let (text, tied) = (config.section("text_config")?, config.flag("tie_word_embeddings", true)?);
     let mut model = build(&Gemma4Config::read(&text, hints, tied, "model.language_model")?, hints);
     if config.object("vision_config")?.is_some() {
@@ -41,7 +41,7 @@ pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> 
     Ok(model)
 }
 
-fn build(config: &Gemma4Config, hints: Hints) -> Model {
+fn build(config: &Gemma4Config, hints: CheckpointHints) -> Model {
     let mut model = config.stack.build(Gemma4 { config, per_layer_inputs: None }, config.context, hints);
     // The published checkpoints have these even where nothing reads them.
     for layer in config.first_sharing..config.stack.layers {
@@ -50,7 +50,7 @@ fn build(config: &Gemma4Config, hints: Hints) -> Model {
     model
 }
 
-impl Blocks for Gemma4<'_> {
+impl LayerBlocks for Gemma4<'_> {
     fn before_layers(&mut self, b: &mut Builder, embedded: TensorId) -> TensorId {
         let Stack { names, hidden, .. } = self.config.stack;
         if let Some([width, tokens]) = self.config.per_layer_inputs {

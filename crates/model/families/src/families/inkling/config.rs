@@ -3,7 +3,7 @@
 use plimsoll_graph::{Attention, LogScaling};
 
 use crate::blocks::{Mlp, Projections};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::decoder::{read_activation, read_attention, read_chosen};
 use crate::rope::ContextLimits;
 use crate::stack::{Defaults, Names, Stack};
@@ -49,7 +49,7 @@ pub(super) struct InklingConfig {
 }
 
 impl InklingConfig {
-    pub fn read(config: &Config, names: Names) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, names: Names) -> Result<Self, Error> {
         check_switches(config)?;
         let stack = Stack::read(config, DEFAULTS, false)?;
         let routed = config.size(config.spelling(["num_local_experts", "n_routed_experts"]), 256, most::EXPERTS)?;
@@ -86,7 +86,7 @@ impl InklingConfig {
     }
 }
 
-fn check_switches(config: &Config) -> Result<(), Error> {
+fn check_switches(config: &ModelConfig) -> Result<(), Error> {
     ALWAYS_ON.iter().try_for_each(|key| config.require(key, true, CURE))?;
     ALWAYS_OFF.iter().try_for_each(|key| config.require(key, false, CURE))?;
     config.require_text("gate_activation", "sigmoid", CURE)?;
@@ -94,7 +94,7 @@ fn check_switches(config: &Config) -> Result<(), Error> {
 }
 
 /// Which layers are local, and which have experts.
-fn read_layers(config: &Config, layers: usize) -> Result<[Vec<bool>; 2], Error> {
+fn read_layers(config: &ModelConfig, layers: usize) -> Result<[Vec<bool>; 2], Error> {
     let (ids, dense) = (config.indices("local_layer_ids")?, config.index("dense_mlp_idx", 0)?);
     let is_local = |layer: usize| ids.as_ref().map_or(layer % 6 != 5, |ids| ids.contains(&layer));
     let local = config.layer_kinds("layer_types", layers, ["hybrid", "hybrid_sliding"])?;
@@ -106,7 +106,7 @@ fn read_layers(config: &Config, layers: usize) -> Result<[Vec<bool>; 2], Error> 
 }
 
 /// Local, then global. Both scale by the head's size, not by its root.
-fn read_attentions(config: &Config, hidden: usize) -> Result<[(Attention, usize); 2], Error> {
+fn read_attentions(config: &ModelConfig, hidden: usize) -> Result<[(Attention, usize); 2], Error> {
     let read = |prefix, kv_heads| {
         let attention = read_attention(config, prefix, hidden, Defaults { kv_heads, ..DEFAULTS })?;
         Ok::<_, Error>(Attention { scale: (attention.head_dim as f32).recip(), ..attention })

@@ -9,26 +9,26 @@ use plimsoll_graph::{Attention, Factor, Op, Route, Scoring, Span, Split, TensorI
 use self::config::InklingConfig;
 use self::names::InklingNames;
 use crate::blocks::{Builder, Mlp, head_spans};
-use crate::config::Config;
-use crate::stack::{Blocks, Layer};
-use crate::{Error, Hints, Model};
+use crate::config::ModelConfig;
+use crate::stack::{Layer, LayerBlocks};
+use crate::{CheckpointHints, Error, Model};
 
 struct Inkling<'a> {
     config: &'a InklingConfig,
     names: InklingNames,
 }
 
-pub(super) fn multimodal(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     Ok(build(&config.section("text_config")?, hints, names::RELEASED)?
         .without("vision tower", &["model.visual.", "model.vision_tower."])
         .without("audio tower", &["model.audio.", "model.audio_tower."]))
 }
 
-pub(super) fn text(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     build(config, hints, names::TRANSFORMERS)
 }
 
-fn build(config: &Config, hints: Hints, usual: InklingNames) -> Result<Model, Error> {
+fn build(config: &ModelConfig, hints: CheckpointHints, usual: InklingNames) -> Result<Model, Error> {
     let names = InklingNames::find(hints, usual);
     let config = &InklingConfig::read(config, names.stack)?;
     let mut model = config.stack.build(Inkling { config, names }, config.context, hints);
@@ -37,7 +37,7 @@ fn build(config: &Config, hints: Hints, usual: InklingNames) -> Result<Model, Er
     Ok(model)
 }
 
-impl Blocks for Inkling<'_> {
+impl LayerBlocks for Inkling<'_> {
     fn before_layers(&mut self, b: &mut Builder, embedded: TensorId) -> TensorId {
         b.norm(&format!("{}.{}", self.names.stack.body, self.names.embedding_norm), embedded)
     }

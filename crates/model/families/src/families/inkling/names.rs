@@ -1,6 +1,6 @@
 //! Inkling's tensors are named one way in the released checkpoints, and another by transformers.
 
-use crate::Hints;
+use crate::CheckpointHints;
 use crate::blocks::{Projections, Stored};
 use crate::decoder::Moe;
 use crate::stack::Names;
@@ -56,7 +56,7 @@ pub(super) const TRANSFORMERS: InklingNames = InklingNames {
 
 impl InklingNames {
     /// Those that the checkpoint uses, or `usual` where it is not at hand.
-    pub fn find(hints: Hints, usual: Self) -> Self {
+    pub fn find(hints: CheckpointHints, usual: Self) -> Self {
         let all = [
             RELEASED,
             TRANSFORMERS,

@@ -4,7 +4,7 @@ use plimsoll_graph::{Activation, Conv, Delta, Form, Heads, Norm, Op, Part, Span,
 
 use crate::Error;
 use crate::blocks::{Builder, Projections, Stored, parts};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 
 #[derive(Clone, Copy)]
 pub(super) struct DeltaNet {
@@ -18,7 +18,7 @@ pub(super) struct DeltaNet {
 }
 
 impl DeltaNet {
-    pub fn read(config: &Config, activation: Activation, by_key_head: bool) -> Result<Self, Error> {
+    pub fn read(config: &ModelConfig, activation: Activation, by_key_head: bool) -> Result<Self, Error> {
         let heads = Heads {
             queries: config.size("linear_num_value_heads", 32, most::HEADS)?,
             kv: config.size("linear_num_key_heads", 16, most::HEADS)?,

@@ -8,10 +8,10 @@ use plimsoll_graph::{Attention, Elementwise, Op, Span, TensorId};
 use self::delta_net::DeltaNet;
 use super::qwen::sparse_layers;
 use crate::blocks::{Builder, Mlp, Projections, Stored, head_spans, parts};
-use crate::config::{Config, most};
+use crate::config::{ModelConfig, most};
 use crate::decoder::{Decoder, Moe};
-use crate::stack::{Blocks, Defaults, Layer};
-use crate::{Error, Hints, Model, rope};
+use crate::stack::{Defaults, Layer, LayerBlocks};
+use crate::{CheckpointHints, Error, Model, rope};
 
 const DENSE: Defaults = Defaults {
     vocab: 248_320,
@@ -35,33 +35,33 @@ enum Variant {
     Next,
 }
 
-pub(super) fn dense_text(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn dense_text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     text(config, hints, Variant::Dense)
 }
 
-pub(super) fn sparse_text(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn sparse_text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     text(config, hints, Variant::Sparse)
 }
 
-pub(super) fn next(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn next(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     text(config, hints, Variant::Next)
 }
 
-pub(super) fn dense(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     multimodal(config, hints, Variant::Dense)
 }
 
-pub(super) fn sparse(config: &Config, hints: Hints) -> Result<Model, Error> {
+pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     multimodal(config, hints, Variant::Sparse)
 }
 
 /// A text model that was saved from a multimodal checkpoint keeps its names.
-fn text(config: &Config, hints: Hints, variant: Variant) -> Result<Model, Error> {
+fn text(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.language_model.norm.weight") { "model.language_model" } else { "model" };
     Ok(Hybrid::read(config, hints, variant, body)?.build(hints))
 }
 
-fn multimodal(config: &Config, hints: Hints, variant: Variant) -> Result<Model, Error> {
+fn multimodal(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.norm.weight") { "model" } else { "model.language_model" };
     let mut hybrid = Hybrid::read(&config.section("text_config")?, hints, variant, body)?;
     hybrid.decoder.stack.tied = config.flag("tie_word_embeddings", hybrid.decoder.stack.tied)?;
@@ -77,7 +77,7 @@ struct Hybrid {
 }
 
 impl Hybrid {
-    fn read(config: &Config, hints: Hints, variant: Variant, body: &'static str) -> Result<Self, Error> {
+    fn read(config: &ModelConfig, hints: CheckpointHints, variant: Variant, body: &'static str) -> Result<Self, Error> {
         config.require("attention_bias", false, "the published models of this family have no such bias")?;
         config.require("attn_output_gate", true, "the published models of this family gate their attention")?;
         let (defaults, experts) = match variant {
@@ -111,7 +111,7 @@ impl Hybrid {
         })
     }
 
-    fn build(&self, hints: Hints) -> Model {
+    fn build(&self, hints: CheckpointHints) -> Model {
         let mut model = self.decoder.stack.build(self, self.decoder.context, hints);
         // The layers that draft tokens for speculative decoding, and the tower, which a text config may come with too.
         model.skipped.extend(["mtp.", "visual."]);
@@ -145,7 +145,7 @@ impl Hybrid {
     }
 }
 
-impl Blocks for &Hybrid {
+impl LayerBlocks for &Hybrid {
     fn attention(&self, b: &mut Builder, layer: &Layer, x: TensorId) -> TensorId {
         match self.attends[layer.index] {
             true => self.gated_attention(b, &layer.name("self_attn"), x, layer.angles[0]),
