@@ -1,6 +1,8 @@
 //! Every figure that vLLM measures and the forecast must estimate. They were fitted to public start-up logs;
 //! `docs/vllm-memory.md` gives the error. Sizes are bytes, in floating point so that no flag can overflow them.
 
+use plimsoll_planner::Case;
+
 pub const MIB: f64 = (1 << 20) as f64;
 pub const GIB: f64 = (1 << 30) as f64;
 
@@ -74,20 +76,11 @@ pub const GRAPHS_RANGE: [f64; 2] = [0.6, 1.6];
 pub const FRAGMENTS_SHARE: f64 = 0.75;
 pub const FRAGMENTS_MAX: f64 = 2.0 * GIB;
 
-/// Which end of every range a forecast takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RangeEnd {
-    Low,
-    Best,
-    High,
-}
-
-impl RangeEnd {
-    pub fn of(self, [low, high]: [f64; 2]) -> f64 {
-        match self {
-            Self::Low => low,
-            Self::Best => 1.0,
-            Self::High => high,
-        }
+/// The factor that an estimate takes from its range.
+pub fn factor(case: Case, [low, high]: [f64; 2]) -> f64 {
+    match case {
+        Case::Low => low,
+        Case::Best => 1.0,
+        Case::High => high,
     }
 }

@@ -1,6 +1,7 @@
 //! What one rank holds besides its cache, estimated from the tensors that are alive in each phase.
 
 use plimsoll_footprint::{LayerCache, LayerSizes};
+use plimsoll_planner::Case;
 
 use crate::constants::*;
 use crate::run::{HOPPER, ModelRunner, ResolvedLaunch};
@@ -41,8 +42,8 @@ pub(crate) struct Costs {
 
 impl Costs {
     /// On a card that no other program uses.
-    pub fn new(run: &ResolvedLaunch, stage: &PipelineStage, leads_stage: bool, case: RangeEnd) -> Self {
-        let (card, peak) = (&run.setup.card, case.of(PEAK_RANGE));
+    pub fn new(run: &ResolvedLaunch, stage: &PipelineStage, leads_stage: bool, case: Case) -> Self {
+        let (card, peak) = (&run.setup.card, factor(case, PEAK_RANGE));
         let rank = RankCosts { run, stage, has_logits: run.runner != ModelRunner::V0 || leads_stage };
         let (tokens, (non_torch, all_reduce)) = (run.step_tokens as f64, rank.outside_torch());
         let is_lasting = run.since(since::LASTING_EXPERT_WORKSPACE) && !stage.weights.has_mxfp4;
@@ -54,15 +55,15 @@ impl Costs {
         let attention_workspace = if run.uses_flashinfer() { FLASHINFER_WORKSPACE } else { 0.0 };
         let (graphs, estimate) = rank.graphs();
         let nccl = if card.nvlink { NCCL_NVLINK } else { NCCL_PCIE };
-        let estimate = estimate * case.of(GRAPHS_RANGE) + attention_workspace;
+        let estimate = estimate * factor(case, GRAPHS_RANGE) + attention_workspace;
         Self {
             others: 0.0,
-            context: (CONTEXT + CONTEXT_SHARE * card.total_bytes as f64) * case.of(CONTEXT_RANGE),
-            nccl: if run.cards() > 1 { nccl * case.of(COLLECTIVES_RANGE) } else { 0.0 },
-            weights: stage.weights.bytes() as f64 * case.of(WEIGHTS_RANGE),
+            context: (CONTEXT + CONTEXT_SHARE * card.total_bytes as f64) * factor(case, CONTEXT_RANGE),
+            nccl: if run.cards() > 1 { nccl * factor(case, COLLECTIVES_RANGE) } else { 0.0 },
+            weights: stage.weights.bytes() as f64 * factor(case, WEIGHTS_RANGE),
             loading: if run.since(since::QUANTISING_BY_LAYER) { 0.0 } else { stage.weights.quantised_away as f64 },
-            non_torch: non_torch * case.of(NON_TORCH_RANGE),
-            all_reduce: all_reduce * case.of(COLLECTIVES_RANGE),
+            non_torch: non_torch * factor(case, NON_TORCH_RANGE),
+            all_reduce: all_reduce * factor(case, COLLECTIVES_RANGE),
             penalty_table: if run.runner == ModelRunner::V2 { rank.logit_count() * PENALTY_TABLE } else { 0.0 },
             expert_workspace: lasting * peak,
             compiling: rank.compiling(),
@@ -70,7 +71,7 @@ impl Costs {
             logprobs: rank.logprobs() * peak,
             logits: rank.logit_count()
                 * if rank.has_logits { 4.0 } else { run.element_bytes as f64 / run.tensor_ranks as f64 },
-            graphs: graphs * case.of(GRAPHS_RANGE),
+            graphs: graphs * factor(case, GRAPHS_RANGE),
             attention_workspace,
             graphs_estimate: if run.charges_graphs() { estimate } else { 0.0 },
         }

@@ -1,8 +1,7 @@
 //! Flags that make a start succeed. Each is planned again, through the same parser as the user's own.
 
-use plimsoll_planner::Fix;
+use plimsoll_planner::{Case, Fix};
 
-use crate::constants::RangeEnd;
 use crate::levers::{self, Lever, LeverSetting};
 use crate::run::ResolvedLaunch;
 use crate::stage::PipelineStage;
@@ -42,20 +41,20 @@ impl VllmSetup<'_> {
 
     /// What fits over the whole range of the estimates if anything does, and else what fits at the best guess.
     fn surest<T>(&self, find: impl Fn(FixSearch) -> Option<T>) -> Option<T> {
-        let likely = find(FixSearch { setup: self, cases: &[RangeEnd::Best] })?;
-        find(FixSearch { setup: self, cases: &[RangeEnd::Best, RangeEnd::High, RangeEnd::Low] }).or(Some(likely))
+        let likely = find(FixSearch { setup: self, cases: &[Case::Best] })?;
+        find(FixSearch { setup: self, cases: &[Case::Best, Case::High, Case::Low] }).or(Some(likely))
     }
 
     fn fix(&self, steps: &[&LeverSetting]) -> Fix {
         let costs: Vec<&str> = steps.iter().map(|step| step.cost.as_str()).collect();
-        let is_sure = FixSearch { setup: self, cases: &[RangeEnd::High, RangeEnd::Low] }.fits(steps.iter().copied());
+        let is_sure = FixSearch { setup: self, cases: &[Case::High, Case::Low] }.fits(steps.iter().copied());
         let mut why = format!("{}{}.", costs.join("; "), if is_sure { "" } else { "; and it is close" });
         why[..1].make_ascii_uppercase();
         Fix { flags: steps.iter().flat_map(|step| step.flags.clone()).collect(), why }
     }
 
     /// The cache's concurrency, if the start succeeds in each of these cases.
-    pub(crate) fn succeeds(&self, flags: &[impl AsRef<str>], cases: &[RangeEnd]) -> Option<f64> {
+    pub(crate) fn succeeds(&self, flags: &[impl AsRef<str>], cases: &[Case]) -> Option<f64> {
         let setup = self.with(flags).ok()?;
         let run = ResolvedLaunch::new(&setup).ok()?;
         let stages = PipelineStage::all(&run);
@@ -68,7 +67,7 @@ impl VllmSetup<'_> {
 #[derive(Clone, Copy)]
 struct FixSearch<'a> {
     setup: &'a VllmSetup<'a>,
-    cases: &'a [RangeEnd],
+    cases: &'a [Case],
 }
 
 impl FixSearch<'_> {

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use plimsoll_footprint::{Origin, WeightRole};
-use plimsoll_planner::{HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
+use plimsoll_planner::{Case, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 use serde::Serialize;
 
-use crate::constants::RangeEnd;
 use crate::run::ResolvedLaunch;
 use crate::stage::PipelineStage;
 use crate::startup::{Startup, VllmRank, measured_reserve};
@@ -57,8 +56,7 @@ impl VllmSetup<'_> {
             return Ok(forecast);
         }
         let stages = PipelineStage::all(&run);
-        let [low, best, high] =
-            [RangeEnd::Low, RangeEnd::Best, RangeEnd::High].map(|case| Startup::new(&run, &stages, case));
+        let [low, best, high] = [Case::Low, Case::Best, Case::High].map(|case| Startup::new(&run, &stages, case));
         let failure = best.failure();
         let blocks = |rank: &VllmRank| rank.available / rank.stage.pool.block_bytes.max(1.0);
         let smallest = best.ranks.iter().min_by(|a, b| blocks(a).total_cmp(&blocks(b))).map(|rank| rank.index);

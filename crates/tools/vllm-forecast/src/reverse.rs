@@ -1,10 +1,10 @@
 //! The reverse questions: given the users, what context, and on how many cards? A user is a request of the full length.
 
 use plimsoll_cards::{Card, catalogue};
+use plimsoll_planner::Case;
 use serde::Serialize;
 
 use crate::VllmSetup;
-use crate::constants::RangeEnd;
 use crate::run::ResolvedLaunch;
 
 /// Tensor parallelism stays within one host of this many cards.
@@ -32,7 +32,7 @@ impl VllmSetup<'_> {
 
     /// How many requests of this length run at once.
     pub fn users_at(&self, context: u64) -> u64 {
-        let concurrency = self.succeeds(&["--max-model-len", &context.to_string()], &[RangeEnd::Best]);
+        let concurrency = self.succeeds(&["--max-model-len", &context.to_string()], &[Case::Best]);
         ResolvedLaunch::new(self).map_or(0, |run| run.sequences.min(concurrency.unwrap_or(0.0) as u64))
     }
 
@@ -54,7 +54,7 @@ impl VllmSetup<'_> {
         if ResolvedLaunch::new(self).is_ok_and(|run| run.sequences < users) {
             flags.extend(["--max-num-seqs".into(), users.to_string()]);
         }
-        self.succeeds(&flags, &[RangeEnd::Best]).is_some_and(|concurrency| concurrency >= users as f64)
+        self.succeeds(&flags, &[Case::Best]).is_some_and(|concurrency| concurrency >= users as f64)
     }
 }
 

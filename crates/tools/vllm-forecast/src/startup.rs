@@ -1,8 +1,9 @@
 //! A start of vLLM, phase by phase, on every rank: the cache that its budget gives, and the first thing to fail.
 
+use plimsoll_planner::Case;
 use serde::Serialize;
 
-use crate::constants::{FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE, RangeEnd};
+use crate::constants::{FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE};
 use crate::costs::Costs;
 use crate::run::{ModelRunner, ResolvedLaunch};
 use crate::stage::PipelineStage;
@@ -39,7 +40,7 @@ pub enum ForecastCause {
 
 pub(crate) struct Startup<'a> {
     run: &'a ResolvedLaunch<'a>,
-    case: RangeEnd,
+    case: Case,
     /// One of each kind: the first card, then each stage's first rank and its others.
     pub ranks: Vec<VllmRank<'a>>,
     /// The same on every rank: the fewest that any can hold.
@@ -64,7 +65,7 @@ pub(crate) struct StartupFailure {
 }
 
 impl<'a> Startup<'a> {
-    pub fn new(run: &'a ResolvedLaunch<'a>, stages: &'a [PipelineStage], case: RangeEnd) -> Self {
+    pub fn new(run: &'a ResolvedLaunch<'a>, stages: &'a [PipelineStage], case: Case) -> Self {
         let rank = |place: usize, leads: bool, others: u64| {
             let (stage, index) = (&stages[place], place * run.tensor_ranks as usize + usize::from(!leads));
             let costs = Costs { others: others as f64, ..Costs::new(run, stage, leads, case) };
@@ -143,8 +144,8 @@ impl<'a> Startup<'a> {
         let request_blocks = pool.request_blocks + u64::from(run.since(since::MEASURED_CACHE));
 
         let checks_state = pool.is_recurrent && run.since(since::MAMBA_BLOCKS_CHECKED) && run.graph_sizes().0 > 0;
-        let step = costs.step
-            + if self.case == RangeEnd::High { FRAGMENTS_MAX.min(FRAGMENTS_SHARE * costs.step) } else { 0.0 };
+        let step =
+            costs.step + if self.case == Case::High { FRAGMENTS_MAX.min(FRAGMENTS_SHARE * costs.step) } else { 0.0 };
         [
             (StartupPhase::FreeMemoryCheck, above_free, when(checks_free, total * run.utilization - free)),
             (StartupPhase::Loading, unloadable, costs.weights + costs.loading - free),
