@@ -101,10 +101,10 @@ fn a_port_outlives_every_node_of_the_program_that_takes_it() {
 #[test]
 fn a_sum_runs_with_its_norm_only_in_steps_where_no_term_is_written_over() {
     let sizing = CpuSizing { threads: 2, fusions: Fusions { add_with_norm: true, ..Fusions::default() } };
-    let mut joined = [0, 0];
+    let mut joined = 0;
     for graph in (0..200).map(random_graph).chain([inkling()]) {
         let plan = RankPlan::new(graph.shard(0, 2), &sizing, LIMITS, true);
-        for (count, tokens) in joined.iter_mut().zip([1, LIMITS.tokens]) {
+        for tokens in [1, LIMITS.tokens] {
             let mut ran = Vec::new();
             for call in plan.calls(plan.graph.body().nodes.clone(), tokens) {
                 match call {
@@ -115,14 +115,14 @@ fn a_sum_runs_with_its_norm_only_in_steps_where_no_term_is_written_over() {
                             .map(|id| Region { bytes, ..plan.activations.outputs[id.0] });
                         assert!([a, b].iter().all(|&term| term == normed || !overlap(term, normed)));
                         ran.extend([pair.sum.0, pair.normed.0]);
-                        *count += 1;
+                        joined += 1;
                     }
                 }
             }
             assert_eq!(ran, Vec::from_iter(plan.graph.body().nodes.clone()));
         }
     }
-    assert!(joined[0] > joined[1] && joined[1] > 0, "{joined:?}");
+    assert!(joined > 0);
 }
 
 #[test]

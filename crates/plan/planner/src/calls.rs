@@ -36,8 +36,7 @@ impl AddWithNorm {
             let (Op::Elementwise(Elementwise::Add), &Op::Norm(norm)) = (&add.op, &next.op) else { return None };
             let terms = [add.inputs[0], add.inputs[1]];
             let row_bytes = add.output.width as u64 * sizing.element_bytes(add.output.element);
-            let distances = terms.iter().map(|term| outputs[term.0].offset.abs_diff(outputs[normed.0].offset));
-            let rows_max = distances.filter(|&it| it > 0).min().map_or(usize::MAX, |it| (it / row_bytes) as usize);
+            let rows_max = rows_apart(terms.map(|term| outputs[term.0].offset), outputs[normed.0].offset, row_bytes);
             (sizing.fusions().add_with_norm && next.inputs == [sum]).then_some(Self {
                 terms,
                 sum,
@@ -60,5 +59,24 @@ impl RankPlan {
                 _ => Some(KernelCall::Node(index)),
             }
         })
+    }
+}
+
+/// How many rows can be written at `output` before a different row of a term is in the way.
+fn rows_apart(terms: [u64; 2], output: u64, row_bytes: u64) -> usize {
+    let distances = terms.into_iter().map(|term| term.abs_diff(output)).filter(|&distance| distance > 0);
+    distances.min().map_or(usize::MAX, |distance| (distance / row_bytes) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_term_at_another_offset_limits_the_rows() {
+        assert_eq!(rows_apart([640, 640], 640, 100), usize::MAX);
+        assert_eq!(rows_apart([640, 0], 640, 100), 6);
+        assert_eq!(rows_apart([0, 896], 640, 100), 2);
+        assert_eq!(rows_apart([0, 704], 640, 100), 0);
     }
 }
