@@ -1,5 +1,6 @@
 //! Templates and grammars that would take any amount of memory or time, and helpers that die.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -52,6 +53,7 @@ fn a_costly_grammar_is_refused_and_the_helpers_stay_inside_their_line() {
     let server = Folder::new("llama").serve(&format!("{FLAGS} --fence-timeout-seconds 600"));
     let modest = json!({"regex": "[0-9]{20}"});
     let before = guided(&server, &modest, 20).1["choices"].take();
+    let processes = BTreeSet::from_iter(helpers(&server));
     assert_refused(guided(&server, &explosive(), 4), "--fence-memory");
     let chain = String::from_iter((0..9000).map(|index| format!("a{index}: a{}\n", index + 1)));
     let (status, reply) = guided(&server, &json!({"grammar": format!("start: a0\n{chain}a9000: \"x\"")}), 4);
@@ -64,7 +66,7 @@ fn a_costly_grammar_is_refused_and_the_helpers_stay_inside_their_line() {
     };
     let ledger = server.memory();
     let fence = ledger["host"]["lines"].as_array().unwrap().iter().find(|line| line["name"] == "fence").unwrap();
-    assert_eq!(helpers(&server).len(), 2);
+    assert_eq!((processes.len(), &processes), (2, &BTreeSet::from_iter(helpers(&server))), "nothing was spawned");
     assert!(1024 * helpers(&server).iter().map(resident).sum::<u64>() <= fence["bytes"].as_u64().unwrap());
 }
 

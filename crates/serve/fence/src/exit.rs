@@ -1,7 +1,20 @@
-//! A helper's exit status says which lane ended it, and how.
+//! A helper that ends says which lane is to blame, and then replaces its own program with a fresh one.
+//!
+//! A process that the server spawns shares the server's memory until its `exec`. A watchdog that adds up resident sizes
+//! would see the model twice, so a request must not be able to cause a spawn.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, ptr};
 
 pub const LANES_MAX: usize = 8;
-const FIRST_CODE: usize = 64;
+
+/// The program and its name. A helper that ends before it is ready has none, and exits.
+static SUCCESSOR: OnceLock<[CString; 2]> = OnceLock::new();
+static IS_LEAVING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -15,15 +28,38 @@ pub enum Cause {
 
 const CAUSES: [Cause; 3] = [Cause::OverQuota, Cause::Crowded, Cause::Crashed];
 
+/// On Linux it is a link, which still works when an upgrade has replaced the file.
+pub fn program() -> io::Result<PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}
+
+pub fn name_successor() -> io::Result<()> {
+    let name = std::env::args_os().next().unwrap_or_default();
+    SUCCESSOR.set([CString::new(program()?.into_os_string().into_vec())?, CString::new(name.into_vec())?]).ok();
+    Ok(())
+}
+
 /// Safe inside an allocator or a signal handler. With no lane, nobody is blamed.
 #[allow(unsafe_code)]
 pub fn leave(cause: Cause, lane: Option<usize>) -> ! {
-    let code = lane.map_or(1, |lane| FIRST_CODE + cause as usize * LANES_MAX + lane);
-    // SAFETY: `_exit` takes an integer, and runs none of the process's code.
-    unsafe { libc::_exit(code as i32) }
+    let code = lane.map_or(u8::MAX, |lane| (cause as usize * LANES_MAX + lane) as u8);
+    // SAFETY: these calls are async-signal-safe, and each pointer is to a live value of the type that it expects.
+    unsafe {
+        while IS_LEAVING.swap(true, Ordering::Relaxed) {
+            libc::pause();
+        }
+        // The write fails if the server has gone.
+        if let Some([program, name]) = SUCCESSOR.get()
+            && libc::write(libc::STDIN_FILENO, ptr::from_ref(&code).cast(), 1) == 1
+        {
+            // The signals that a handler has blocked would stay blocked.
+            libc::pthread_sigmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
+            libc::execv(program.as_ptr(), [name.as_ptr(), ptr::null()].as_ptr());
+        }
+        libc::_exit(1)
+    }
 }
 
-pub fn decode(code: i32) -> Option<(Cause, usize)> {
-    let index = usize::try_from(code).ok()?.checked_sub(FIRST_CODE)?;
-    Some((*CAUSES.get(index / LANES_MAX)?, index % LANES_MAX))
+pub fn decode(code: u8) -> Option<(Cause, usize)> {
+    Some((*CAUSES.get(usize::from(code) / LANES_MAX)?, usize::from(code) % LANES_MAX))
 }

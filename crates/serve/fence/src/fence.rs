@@ -107,7 +107,7 @@ impl Fence {
         Some(self.shared.process_id.load(Relaxed)).filter(|&id| id != 0)
     }
 
-    /// How many helpers have exited or been killed.
+    /// How many helpers have ended or been killed.
     pub fn endings(&self) -> u64 {
         self.shared.endings.load(Relaxed)
     }
@@ -147,11 +147,7 @@ impl Fence {
             return Err(Breach::Busy);
         }
         let Allowance { call_bytes, call_time, .. } = self.shared.spec.allowance;
-        let asked = Instant::now();
-        let process = self.process();
-        // Waiting for the helper to start does not make a task slow.
-        self.with_record(lane, |record| record.since += asked.elapsed());
-        let (mut is_late, process) = (false, process?);
+        let (mut is_late, process) = (false, self.off_the_clock(lane, || self.process())?);
         let reply = process.call(lane, message, |waited| {
             is_late = waited >= call_time;
             !is_late && !self.queue().is_blocked(Instant::now())
@@ -159,7 +155,7 @@ impl Fence {
         if let Ok(reply) = reply {
             return Ok(reply);
         }
-        let blame = self.end(&process).filter(|&(_, blamed)| blamed == lane);
+        let blame = self.off_the_clock(lane, || self.end(&process)).filter(|&(_, blamed)| blamed == lane);
         Err(self.with_record(lane, |record| match blame {
             _ if is_late => Breach::Time(call_time),
             Some((Cause::OverQuota, _)) => Breach::Memory(call_bytes),
@@ -175,13 +171,20 @@ impl Fence {
         }))
     }
 
-    /// The helper, started if there is none. One that is killed while it starts gets a second try.
+    /// Waiting for the helper to start or end does not make a task slow.
+    fn off_the_clock<T>(&self, lane: usize, wait: impl FnOnce() -> T) -> T {
+        let (began, outcome) = (Instant::now(), wait());
+        self.with_record(lane, |record| record.since += began.elapsed());
+        outcome
+    }
+
+    /// The helper, started if there is none.
     fn process(&self) -> Result<Arc<Process>, Breach> {
         let (mut current, spec) = (lock(&self.shared.process), &self.shared.spec);
-        if let Some(process) = &*current {
+        if let Some(process) = current.as_ref().filter(|process| !process.has_ended()) {
             return Ok(process.clone());
         }
-        let started = Process::start(spec).or_else(|_| Process::start(spec)).map_err(|error| {
+        let started = Process::start(spec, current.take()).map_err(|error| {
             format!("cannot start the helper process {} ({error}); raise the limits on processes and files", spec.name)
         });
         *lock(&self.shared.start_failure) = started.as_ref().err().cloned();
@@ -190,14 +193,11 @@ impl Fence {
         Ok(current.insert(Arc::new(process)).clone())
     }
 
-    /// No other helper starts until this one's memory is free.
-    fn end(&self, process: &Arc<Process>) -> Option<(Cause, usize)> {
-        let blame = process.end();
-        if lock(&self.shared.process).take_if(|current| Arc::ptr_eq(current, process)).is_some() {
-            self.shared.process_id.compare_exchange(process.id(), 0, Relaxed, Relaxed).ok();
+    fn end(&self, process: &Process) -> Option<(Cause, usize)> {
+        process.end(|| {
+            self.shared.process_id.store(0, Relaxed);
             self.shared.endings.fetch_add(1, Relaxed);
-        }
-        blame
+        })
     }
 
     fn own_lane(&self) -> Option<usize> {

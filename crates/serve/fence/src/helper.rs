@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 pub use crate::allocator::growth_bytes;
-use crate::exit::{Cause, leave};
+use crate::exit::{Cause, leave, name_successor};
 use crate::{Allowance, allocator, wire};
 
 static ASKED: AtomicBool = AtomicBool::new(false);
@@ -38,6 +38,7 @@ fn run<S: Fn(Vec<u8>) -> Vec<u8> + Sync>(start: impl FnOnce(Vec<u8>) -> S) -> io
     let allowance: Allowance = postcard::from_bytes(&wire::receive(&control)?).map_err(io::Error::other)?;
     allocator::confine(allowance.heap_bytes as usize, allowance.call_bytes as usize);
     let answer = &start(wire::receive(&control)?);
+    name_successor()?;
     thread::scope(|scope| {
         for (lane, socket) in sockets.into_iter().enumerate() {
             let serve_lane = move || -> io::Result<()> {
@@ -49,7 +50,7 @@ fn run<S: Fn(Vec<u8>) -> Vec<u8> + Sync>(start: impl FnOnce(Vec<u8>) -> S) -> io
             let builder = thread::Builder::new().stack_size(allowance.stack_bytes as usize);
             builder.spawn_scoped(scope, serve_lane).expect("a lane starts");
         }
-        // This thread runs no library's code, so it sees the socket close however the server ends.
+        // This thread runs no library's code, so it always sees the server's order to end, or the socket close.
         wire::send(&control, &[]).and_then(|()| (&control).read(&mut [0])).ok();
         crash(0)
     })

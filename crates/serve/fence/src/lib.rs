@@ -1,8 +1,8 @@
 //! Runs other people's code on a stranger's input, within a limit of bytes and a deadline.
 //!
 //! Rust can neither unwind out of an allocator nor stop a thread, so the fence is a process boundary. The helper is
-//! this same program, started under another name. It allocates from a fixed arena (`allocator`) and exits when a call
-//! takes too much of it; the server kills it when a call takes too long. The next call starts a new one.
+//! this same program, started under another name. It allocates from a fixed arena (`allocator`) and ends when a call
+//! takes too much of it; the server ends it when a call takes too long. The next call gets a new one.
 //!
 //! A helper has a few lanes: a thread in the server, a socket, and a thread in the helper. `queue` deals them out so
 //! that slow tasks hold up only each other.

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::exit::{self, Cause};
@@ -14,6 +14,8 @@ use crate::{Allowance, wire};
 /// How often a waiting call looks at its deadline and at the queue.
 pub const TICK: Duration = Duration::from_millis(25);
 const START_TIME: Duration = Duration::from_secs(60);
+/// A helper that has not obeyed the order to end by then is killed.
+const END_TIME: Duration = Duration::from_secs(1);
 /// All that a helper gets of the server's environment, which holds keys and tokens.
 const VARIABLES: [&str; 4] = ["TZ", "TZDIR", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"];
 
@@ -25,22 +27,66 @@ pub struct Spec {
     pub setup: Vec<u8>,
 }
 
+/// One life of a helper. The next usually runs in the same process.
 pub struct Process {
+    host: Arc<Host>,
+    lanes: Vec<UnixStream>,
+    /// Set once it has ended.
+    blame: OnceLock<Option<(Cause, usize)>>,
+}
+
+/// The system's process.
+struct Host {
     child: Mutex<Child>,
     /// The helper exits when this closes.
     control: UnixStream,
-    lanes: Vec<UnixStream>,
 }
 
 impl Process {
-    /// Returns once the helper is ready for calls.
-    pub fn start(spec: &Spec) -> io::Result<Self> {
-        // The link still works when an upgrade has replaced the file.
-        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    /// Returns once the helper is ready for calls. One that is killed while it starts gets a second try.
+    pub fn start(spec: &Spec, last: Option<Arc<Self>>) -> io::Result<Self> {
+        if let Some(process) = last.and_then(|last| Self::start_in(last.host.clone(), spec).ok()) {
+            return Ok(process);
+        }
+        let spawn = || Self::start_in(Arc::new(Host::spawn(spec)?), spec);
+        spawn().or_else(|_| spawn())
+    }
+
+    fn start_in(host: Arc<Host>, spec: &Spec) -> io::Result<Self> {
+        let lanes = host.set_up(spec).inspect_err(|_| host.kill())?;
+        Ok(Self { host, lanes, blame: OnceLock::new() })
+    }
+
+    /// `goes_on` is asked at each tick, with the time waited so far.
+    pub fn call(&self, lane: usize, message: &[u8], mut goes_on: impl FnMut(Duration) -> bool) -> io::Result<Vec<u8>> {
+        let mut socket = Waiting::new(&self.lanes[lane], |waited| !self.host.is_suspended() && goes_on(waited));
+        wire::send(&mut socket, message)?;
+        wire::receive(socket)
+    }
+
+    /// Ends the helper. If it had left by itself, says which lane it blamed. `on_end` runs for the first caller only.
+    pub fn end(&self, on_end: impl FnOnce()) -> Option<(Cause, usize)> {
+        *self.blame.get_or_init(|| {
+            on_end();
+            let (mut control, mut code) = (self.host.control_within(END_TIME), [0]);
+            let obeyed = control.write_all(&[wire::END]).and_then(|()| control.read_exact(&mut code));
+            obeyed.inspect_err(|_| self.host.kill()).ok().and_then(|()| exit::decode(code[0]))
+        })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.blame.get().is_some()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.host.id()
+    }
+}
+
+impl Host {
+    fn spawn(spec: &Spec) -> io::Result<Self> {
         let (control, stdin) = UnixStream::pair()?;
-        let pairs = (0..spec.allowance.lanes).map(|_| UnixStream::pair());
-        let (lanes, theirs): (Vec<_>, Vec<_>) = pairs.collect::<io::Result<_>>()?;
-        let child = Command::new(program)
+        let child = Command::new(exit::program()?)
             .arg0(spec.name)
             .env_clear()
             .envs(std::env::vars_os().filter(|(name, _)| VARIABLES.iter().any(|kept| name == kept)))
@@ -48,34 +94,36 @@ impl Process {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        let process = Self { child: Mutex::new(child), control, lanes };
-        for socket in process.lanes.iter().chain([&process.control]) {
+        Ok(Self { child: Mutex::new(child), control })
+    }
+
+    /// Gives the server's ends of the lanes.
+    fn set_up(&self, spec: &Spec) -> io::Result<Vec<UnixStream>> {
+        let pairs = (0..spec.allowance.lanes).map(|_| UnixStream::pair());
+        let (lanes, theirs): (Vec<_>, Vec<_>) = pairs.collect::<io::Result<_>>()?;
+        for socket in lanes.iter().chain([&self.control]) {
             socket.set_read_timeout(Some(TICK))?;
             socket.set_write_timeout(Some(TICK))?;
         }
-        wire::send_sockets(&process.control, &theirs)?;
-        let mut control = Waiting::new(&process.control, |waited| waited < START_TIME && !process.is_suspended());
+        wire::send_sockets(&self.control, &theirs)?;
+        let mut control = self.control_within(START_TIME);
         wire::send(&mut control, &postcard::to_allocvec(&spec.allowance).map_err(io::Error::other)?)?;
         wire::send(&mut control, &spec.setup)?;
         wire::receive(control)?;
-        Ok(process)
+        Ok(lanes)
     }
 
-    /// `goes_on` is asked at each tick, with the time waited so far.
-    pub fn call(&self, lane: usize, message: &[u8], mut goes_on: impl FnMut(Duration) -> bool) -> io::Result<Vec<u8>> {
-        let mut socket = Waiting::new(&self.lanes[lane], |waited| !self.is_suspended() && goes_on(waited));
-        wire::send(&mut socket, message)?;
-        wire::receive(socket)
+    fn control_within(&self, time: Duration) -> impl Read + Write {
+        Waiting::new(&self.control, move |waited| waited < time && !self.is_suspended())
     }
 
-    /// Ends the helper, and waits until its memory is free. If it had left by itself, says which lane it blamed.
-    pub fn end(&self) -> Option<(Cause, usize)> {
+    /// Waits until its memory is free.
+    fn kill(&self) {
         let mut child = self.child();
-        child.kill().ok();
-        exit::decode(child.wait().ok()?.code()?)
+        child.kill().and_then(|()| child.wait()).ok();
     }
 
-    pub fn id(&self) -> u32 {
+    fn id(&self) -> u32 {
         self.child().id()
     }
 
@@ -95,9 +143,9 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for Host {
     fn drop(&mut self) {
-        self.end();
+        self.kill();
     }
 }
 

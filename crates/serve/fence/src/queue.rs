@@ -136,6 +136,9 @@ impl<T> Queue<T> {
             let is_stuck = |it: &Record| it.interruptions > 0 && Pace::of(it.expected) == Pace::Stuck;
             let stuck_waiting = self.waiting.iter().filter(|(it, _)| is_stuck(it)).count();
             let has_no_place = record.stage == Stage::New && is_stuck(&record) && stuck_waiting >= STUCK_WAITING_MAX;
+            if has_no_place {
+                self.refuse_backlog();
+            }
             if has_no_place || record.interruptions >= INTERRUPTIONS_MAX {
                 record = Record { is_refused: true, ..Record::new(last.stage, Duration::ZERO, now) };
             }
@@ -148,6 +151,15 @@ impl<T> Queue<T> {
     pub fn is_blocked(&self, now: Instant) -> bool {
         self.lanes.iter().all(|lane| lane.is_some_and(|it| now - it.since >= STUCK))
             && self.startable(now).next().is_some()
+    }
+
+    /// Trying each task of a flood of stuck ones takes a quarter of a second, while their requests keep others from being
+    /// read. So only the newest are still tried.
+    fn refuse_backlog(&mut self) {
+        let untried = self.waiting.iter_mut().filter(|(it, _)| it.stage == Stage::New && it.interruptions == 0);
+        for (record, _) in untried.rev().skip(STUCK_WAITING_MAX) {
+            record.is_refused = true;
+        }
     }
 
     fn pace_at(&self, index: usize) -> Pace {
@@ -216,6 +228,7 @@ mod tests {
     fn only_so_many_stuck_tasks_wait() {
         assert_eq!(behind_hangs(3, STUCK_WAITING_MAX, Duration::from_secs(60)).1, 0);
         assert!(behind_hangs(3, 100, Duration::from_secs(60)).1 >= 100 - STUCK_WAITING_MAX - 3);
+        assert!(behind_hangs(3, 500, Duration::from_secs(10)).1 >= 500 - STUCK_WAITING_MAX - 3);
     }
 
     #[test]

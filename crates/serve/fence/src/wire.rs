@@ -12,6 +12,8 @@ use rustix::net::{
 
 use crate::exit::LANES_MAX;
 
+/// On the control socket, tells a helper to end.
+pub const END: u8 = 1;
 const SOCKETS_BYTES: usize = rustix::cmsg_space!(ScmRights(LANES_MAX));
 
 /// In one write, so that the reader wakes once.
@@ -46,9 +48,15 @@ pub fn send_sockets(control: &UnixStream, sockets: &[UnixStream]) -> io::Result<
 pub fn receive_sockets(control: &UnixStream) -> io::Result<Vec<UnixStream>> {
     let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(control, &mut [IoSliceMut::new(&mut [0])], &mut attached, RecvFlags::empty())?;
+    // The order that ended the last helper may come first.
+    let mut byte = [END];
+    while byte == [END] {
+        byte = [0];
+        recvmsg(control, &mut [IoSliceMut::new(&mut byte)], &mut attached, RecvFlags::empty())?;
+    }
     match attached.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(sockets)) => Ok(sockets.map(UnixStream::from).collect()),
+        // A copy is closed by `exec`, which is how the server's lanes learn of a helper's end.
+        Some(RecvAncillaryMessage::ScmRights(sockets)) => sockets.map(|it| UnixStream::from(it).try_clone()).collect(),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }
