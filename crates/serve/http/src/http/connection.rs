@@ -44,15 +44,15 @@ pub async fn converse(state: Arc<State>, mut stream: TcpStream) {
     let _ = stream.set_nodelay(true);
     let limits = &state.config.limits;
     loop {
-        // A client that has left earlier replies unread would block the next one, which holds a place.
-        let next = async {
-            let arrival = arrival::wait(&stream, limits).await?;
-            timeout(limits.caps.client_time, stream.writable()).await.ok()?.ok().map(|()| arrival)
-        };
-        let Some(Some(arrival)) = while_idle(&state, next).await else { return };
+        let Some(Some(arrival)) = while_idle(&state, arrival::wait(&stream, limits)).await else { return };
         let (arrived, is_too_late) = (Instant::now(), state.is_draining());
-        let (_place, room) = Box::pin(state.places.take(arrival.body)).await;
-        match Box::pin(exchange(&state, &mut stream, arrival, Admission { arrived, is_too_late, room })).await {
+        let (place, room) = Box::pin(state.places.take(arrival.body)).await;
+        let outcome = tokio::select! {
+            biased;
+            outcome = Box::pin(exchange(&state, &mut stream, arrival, Admission { arrived, is_too_late, room })) => outcome,
+            () = Box::pin(state.places.reclaim(&place)) => return,
+        };
+        match outcome {
             Ok(Next::Rest) => {}
             Err(error) if error.is_timeout() => return,
             _ => break,

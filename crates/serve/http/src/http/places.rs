@@ -5,14 +5,20 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use hyper::StatusCode;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio::time::sleep;
 
 use super::arrival::Body;
+use super::upload::PAUSE;
 use crate::budget::{QUEUE_BYTES, QUEUED_BYTES, SMALL_BODY_BYTES, SPARE_PLACES, WHOLE_BODIES_BYTES};
 use crate::pool::{Counted, Lease, Pool};
 use crate::{ApiError, Limits};
+
+/// A reply in a spare place is ready at once, so one that has not left after this long is not being read.
+const SPARE_TIME: Duration = Duration::from_millis(250);
 
 pub struct Places {
     limits: Limits,
@@ -30,12 +36,14 @@ pub struct Places {
     open: AtomicUsize,
     waiting: AtomicUsize,
     waiting_uploads: AtomicUsize,
+    waiting_for_spare: AtomicUsize,
 }
 
 /// Held until the reply has left.
 pub struct Place<'a> {
     _permit: SemaphorePermit<'a>,
-    _open: Option<Counted<'a>>,
+    /// `None` in a spare place.
+    open: Option<Counted<'a>>,
 }
 
 /// Pays for a body, until it has been parsed.
@@ -62,6 +70,7 @@ impl Places {
             open: AtomicUsize::new(0),
             waiting: AtomicUsize::new(0),
             waiting_uploads: AtomicUsize::new(0),
+            waiting_for_spare: AtomicUsize::new(0),
         }
     }
 
@@ -75,7 +84,19 @@ impl Places {
                 Err(refusal) => Err(refusal),
             },
         };
-        (Place { _permit: self.spare.acquire().await.expect("it is never closed"), _open: None }, room)
+        let _waiting = Counted::new(&self.waiting_for_spare);
+        (Place { _permit: self.spare.acquire().await.expect("it is never closed"), open: None }, room)
+    }
+
+    /// Ends when a spare place must be given up, because its reply is stuck and another request waits for it.
+    pub async fn reclaim(&self, place: &Place<'_>) {
+        if place.open.is_some() {
+            return std::future::pending().await;
+        }
+        sleep(SPARE_TIME).await;
+        while self.waiting_for_spare.load(Relaxed) == 0 {
+            sleep(SPARE_TIME).await;
+        }
     }
 
     /// Requests with a body, from their arrival to the end of their replies.
@@ -109,23 +130,32 @@ impl Places {
         let (open, _waiting) = (Counted::new(&self.open), Counted::new(&self.waiting));
         let mut room = BodyRoom { bytes, lease: None, freed: None };
         if let Body::Streamed(_) = body {
-            self.in_queue(&self.upload_queue, bytes, self.make_room(&mut room)).await?;
+            // The queue may be full of stalled uploads, and then the express room is free again after a pause.
+            self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, self.make_room(&mut room)).await?;
         }
-        let permit = self.in_queue(&self.queue, bytes, self.places.acquire()).await?.expect("it is never closed");
+        let permit = self.in_queue(&self.queue, bytes, Duration::ZERO, self.places.acquire()).await?;
+        let permit = permit.expect("it is never closed");
         if room.lease.is_none() && bytes > SMALL_BODY_BYTES {
             room.lease = Some(self.whole_bodies.lease(bytes).await);
         }
-        Ok((Place { _permit: permit, _open: Some(open) }, room))
+        Ok((Place { _permit: permit, open: Some(open) }, room))
     }
 
-    /// The operator's count, where there is one, takes the place of the limit in bytes.
-    async fn in_queue<T>(&self, queue: &Pool, bytes: usize, turn: impl Future<Output = T>) -> Result<T, ApiError> {
+    /// A full queue refuses a request whose turn has not come within `grace`. The operator's count, where there is one,
+    /// takes the place of the limit in bytes.
+    async fn in_queue<T>(
+        &self,
+        queue: &Pool,
+        bytes: usize,
+        grace: Duration,
+        turn: impl Future<Output = T>,
+    ) -> Result<T, ApiError> {
         let lease = queue.try_lease(bytes.clamp(*QUEUED_BYTES.start(), *QUEUED_BYTES.end()));
         let may_wait = lease.is_some() || self.limits.caps.queued_requests.is_some();
         tokio::select! {
             biased;
             turn = turn => Ok(turn),
-            () = async {}, if !may_wait => Err(self.busy()),
+            () = sleep(grace), if !may_wait => Err(self.busy()),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::ApiError;
 use crate::front_end::{Caller, State, Upload};
 
 /// An upload that pauses for longer, or is slower on average, gives way to one that waits for its room.
-const PAUSE: Duration = Duration::from_secs(1);
+pub const PAUSE: Duration = Duration::from_secs(1);
 const BYTES_PER_SECOND: f64 = 32e3;
 const RECHECK_TIME: Duration = Duration::from_millis(100);
 

@@ -74,3 +74,20 @@ fn a_client_that_expects_leave_to_send_gets_it() {
     stream.write_all(br#"{"prompt":"a"}"#).unwrap();
     assert_eq!(receive(stream).0, 200);
 }
+
+#[test]
+fn an_upload_passes_a_queue_that_is_full_of_stalled_ones() {
+    let server = start(PATIENT);
+    let start = format!("{COMPLETE} HTTP/1.1\r\nContent-Length: 200000\r\nExpect: 100-continue\r\n\r\n");
+    let _stalled: Vec<_> = (0..280).map(|_| begin(&server, &start)).collect();
+    wait_until(|| server.gauge("plimsoll:open_requests") > 200.0);
+    assert_eq!(server.json(COMPLETE, json!({"prompt": "a", "user": "a".repeat(50_000)})).0, 200);
+}
+
+#[test]
+fn pages_that_are_never_read_do_not_keep_health_out() {
+    let server = start(PATIENT);
+    let _unread: Vec<_> = (0..17).map(|_| begin(&server, &"GET /openapi.json HTTP/1.1\r\n\r\n".repeat(400))).collect();
+    // Connections are served in turns, so those have filled their sockets before the last of these.
+    assert!((0..400).all(|_| server.json("GET /health", "").0 == 200));
+}
