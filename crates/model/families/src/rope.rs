@@ -91,6 +91,16 @@ pub(crate) fn read_nested(
     RopeParameters { config, objects, is_flat: false, theta }.positions(head_dim, defaults, RopeOptions::default())
 }
 
+/// Refuses any key beside the objects for the two kinds of layer, but for the defaults of a flat object. Some versions
+/// of transformers save those there, and no layer reads them.
+pub(crate) fn refuse_beside_kinds(kinds: &Config) -> Result<(), Error> {
+    if kinds.has("full_attention") && kinds.has("sliding_attention") {
+        kinds.require_text("rope_type", "default", "move it into the object of the layers that it is for")?;
+        kinds.accept([THETA]);
+    }
+    kinds.refuse_unread()
+}
+
 /// What DeepSeek multiplies its scores by, to make up for a stretched context.
 pub(crate) fn score_scale(config: &ModelConfig) -> Result<f64, Error> {
     let object = flat_object(config)?;
@@ -247,10 +257,8 @@ impl Frequencies {
             _ => mscale(factor, 1.0),
         };
         // `attn_factor` is from YaRN's own code. transformers skips it, but models are published that rely on it.
-        self.magnitude = match parameters.optional("attention_factor")? {
-            Some(magnitude) => magnitude,
-            None => implied * parameters.optional("attn_factor")?.unwrap_or(1.0),
-        };
+        let implied = implied * parameters.optional("attn_factor")?.unwrap_or(1.0);
+        self.magnitude = parameters.optional("attention_factor")?.unwrap_or(implied);
         if parameters.of("extrapolation_factor").number("extrapolation_factor", 1.0)? != 1.0 {
             return Err(parameters.of("extrapolation_factor").unsupported("extrapolation_factor", "only 1 works"));
         }

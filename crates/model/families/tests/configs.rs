@@ -31,7 +31,12 @@ fn each_odd_spelling_gives_the_model_of_the_usual_one() {
     let original = json!({"original_max_position_embeddings": 128});
     let linear = json!({"rope_type": "linear", "factor": 2});
     let sliding = json!({"sliding_window": 9});
+    let kinds = json!({"full_attention": {"rope_theta": 7}, "sliding_attention": {"rope_theta": 9}});
+    let mut saved = kinds.clone();
+    (saved["rope_type"], saved["rope_theta"]) = (json!("default"), json!(5));
     let cases = [
+        ("gemma3_text", json!({"rope_parameters": saved}), json!({"rope_parameters": kinds})),
+        ("gemma4_text", json!({"rope_parameters": saved}), json!({"rope_parameters": kinds})),
         ("deepseek_v3", json!({"norm_topk_prob": null}), json!({"norm_topk_prob": false})),
         ("deepseek_v3", json!({"rope_interleave": null}), json!({"rope_interleave": false})),
         ("deepseek_v3", json!({"num_local_experts": 64}), json!({"n_routed_experts": 64})),
@@ -111,6 +116,7 @@ fn the_model_knows_which_keys_had_no_say_in_it() {
 fn yarns_own_factor_multiplies_its_magnitude() {
     let magnitude = |keys| rope(&model("qwen3", json!({"rope_scaling": yarn(keys)}), 0)).magnitude;
     assert_eq!(magnitude(json!({"attn_factor": 0.5})), magnitude(json!({})) / 2.0);
+    assert_eq!(magnitude(json!({"attn_factor": 0.5, "attention_factor": 3})), 3.0);
 }
 
 #[test]
@@ -153,6 +159,8 @@ fn keys_that_only_describe_a_checkpoint_are_accepted() {
     for settings in [
         json!({"quant_method": "fp8", "weight_per_tensor": false, "act_per_tensor": false}),
         json!({"quant_method": "gptq", "method": "gptq", "damp_percent": 0.1, "meta": {"quantizer": ["any"]}}),
+        json!({"quant_algo": "FP8", "kv_cache_quantized_layers": {"a": {"quant_algo": "FP8"}},
+            "kv_cache_schema_version": 1, "packed_modules_mapping": {"gate_up_proj": ["gate_proj", "up_proj"]}}),
         json!({"quant_method": "awq", "do_fuse": false, "modules_to_fuse": null, "desc_act": false}),
     ] {
         assert!(model("llama", json!({"quantization_config": settings}), 0).quantization.is_some());

@@ -77,7 +77,7 @@ fn build(config: &ModelConfig, hints: CheckpointHints, tied: bool, names: Names)
     let local = vec![kinds.section("sliding_attention")?];
     let local =
         rope::read_nested(config, local, "rope_local_base_freq", head_dim, Defaults { theta: 1e4, ..DEFAULTS })?;
-    kinds.refuse_unread()?;
+    rope::refuse_beside_kinds(&kinds)?;
 
     let ropes = vec![("global_rope_angles", global.rope), ("local_rope_angles", local.rope)];
     let stack = Stack { names, ropes, norm_offset: 1.0, embedding_scale: (stack.hidden as f32).sqrt(), ..stack };

@@ -13,11 +13,11 @@ const SETTINGS: [&str; 5] = [
      train_bs true_sequential use_quant_input",
     // Which kernels another engine is to use.
     "backend dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse \
-     pack_impl run_compressed use_cuda_fp16 use_exllama use_optimized_inference",
+     pack_impl packed_modules_mapping run_compressed use_cuda_fp16 use_exllama use_optimized_inference",
     // Activations and the cache, which are not quantised here.
     "act_bits act_data_type act_dynamic act_group_size act_per_tensor act_sym activation_scale_ub activation_scheme \
-     kv_cache_quant_algo kv_cache_scheme static_attention_dtype static_attention_granularity static_kv_dtype \
-     static_kv_granularity",
+     kv_cache_deployment_supported kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version \
+     kv_cache_scheme static_attention_dtype static_attention_granularity static_kv_dtype static_kv_granularity",
     // What the tensors show for themselves, and are checked for.
     "block_name_to_quantize is_checkpoint_fp8_serialized modules_to_convert q_group_size quant_block_list scale_dtype \
      supported_types to_quant_block_names w_bit weight_per_tensor zero_point",

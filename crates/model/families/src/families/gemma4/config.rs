@@ -140,7 +140,7 @@ fn read_positions(config: &ModelConfig, [global, local]: [Attention; 2]) -> Resu
         rope::read_nested(config, vec![kinds.section(kind)?], "rope_theta", op.head_dim, DEFAULTS)
     };
     let positions = [read("full_attention", global)?, read("sliding_attention", local)?];
-    kinds.refuse_unread()?;
+    rope::refuse_beside_kinds(&kinds)?;
     if !kinds.has("full_attention") {
         return Err(kinds.invalid("full_attention", "the global layers' parameters"));
     }
