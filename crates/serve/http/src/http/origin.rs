@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use hyper::header::{self, AsHeaderName, HeaderMap};
 use hyper::http::uri::Authority;
-use hyper::{Method, Request};
+use hyper::{Method, Request, Uri};
 
 const FETCH_SITE: &str = "sec-fetch-site";
 
@@ -26,10 +26,17 @@ pub fn foreign_page<B>(request: &Request<B>, has_key: bool) -> Option<String> {
         };
         return (!is_own).then(|| origin.to_owned());
     }
-    // A page's GET to its own host name has no `Origin`, and over plain HTTP no `Sec-Fetch-Site` either.
-    let is_browser = headers.contains_key(header::REFERER) || text(headers, header::USER_AGENT).contains("Gecko");
+    let referrer = text(headers, header::REFERER);
+    // The GET for an image or a script has no `Origin`.
+    if text(headers, "sec-fetch-mode") == "no-cors" && matches!(text(headers, FETCH_SITE), "cross-site" | "same-site") {
+        let page =
+            referrer.parse::<Uri>().ok().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
+        return Some(page.unwrap_or_else(|| "null".into()));
+    }
+    // A page's GET to its own host name has none either, and over plain HTTP no `Sec-Fetch-Site`.
+    let is_browser = !referrer.is_empty() || text(headers, header::USER_AGENT).contains("Gecko");
     let reads = matches!(*request.method(), Method::GET | Method::HEAD);
-    let is_plain = !headers.contains_key(FETCH_SITE);
+    let is_plain = !headers.contains_key(FETCH_SITE) || referrer.starts_with(&format!("http://{host}/"));
     (is_browser && reads && is_plain && !has_key && can_be_rebound(host)).then(|| format!("http://{host}"))
 }
 

@@ -134,9 +134,10 @@ fn each_key_has_a_prefix_cache_of_its_own() {
 #[test]
 fn web_pages_are_refused_and_other_clients_are_not() {
     const BROWSER: &str = "User-Agent: Mozilla/5.0 (KHTML, like Gecko)";
+    const EMBEDDED: &str = "Sec-Fetch-Site: cross-site\r\nSec-Fetch-Mode: no-cors";
     let access = Access { allowed_origins: vec!["http://listed.test".into()], ..Access::default() };
     let server = Server::with(text(false), Config { access, ..config(LIMITS) });
-    let cases: [(&str, &str, &[&str], u16); 17] = [
+    let cases: [(&str, &str, &[&str], u16); 22] = [
         (COMPLETE, "127.0.0.1:1", &[], 200),
         (COMPLETE, "container:1", &["User-Agent: curl/8"], 200),
         (COMPLETE, "proxy.test", &["X-Forwarded-For: 192.0.2.1", BROWSER], 200),
@@ -151,6 +152,11 @@ fn web_pages_are_refused_and_other_clients_are_not() {
         (COMPLETE, "page.test:1", &["Origin: http://page.test:1", "X-Forwarded-Proto: https"], 403),
         ("GET /memory", "localhost.page.test:1", &[BROWSER], 403),
         ("GET /memory", "page.test:1", &["Referer: http://page.test:1/"], 403),
+        ("GET /memory", "page.test:1", &["Referer: http://page.test:1/", "Sec-Fetch-Site: same-origin"], 403),
+        ("GET /memory", "127.0.0.1:1", &[EMBEDDED], 403),
+        ("GET /memory", "127.0.0.1:1", &[EMBEDDED, "Referer: https://page.test/"], 403),
+        ("GET /memory", "127.0.0.1:1", &[EMBEDDED, "Referer: http://listed.test/a"], 200),
+        ("GET /memory", "127.0.0.1:1", &["Sec-Fetch-Site: cross-site", "Sec-Fetch-Mode: navigate"], 200),
         ("GET /memory", "container:1", &[], 200),
         ("GET /memory", "192.0.2.1:1", &[BROWSER], 200),
         ("GET /memory", "proxy.test", &[BROWSER, "Sec-Fetch-Site: none"], 200),
