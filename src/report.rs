@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use plimsoll_launch::{Bound, Overview};
 use plimsoll_planner::{Bytes, Cause, Known, Ledger, Line, LineName};
+use plimsoll_vllm_forecast::shell_words;
 
 pub struct Report<'a>(pub &'a Overview<'a>);
 
@@ -86,7 +87,7 @@ impl Report<'_> {
             );
         }
         writeln!(f, "Add one of these:")?;
-        ledger.fixes.iter().try_for_each(|fix| writeln!(f, "  {}\n      {}", fix.flags.join(" "), fix.why))
+        ledger.fixes.iter().try_for_each(|fix| writeln!(f, "  {}\n      {}", shell_words(&fix.flags), fix.why))
     }
 }
 

@@ -37,12 +37,16 @@ pub fn apply(saved: &Value, changes: &Object) -> Result<Value, String> {
         && let Ok(model) = Model::from_config(&config)
     {
         let differs = |path: &String| {
-            let [before, after] = [saved, &config].map(|root| path.split('.').fold(root, |value, key| &value[key]));
+            let [before, after] = [saved, &config].map(|root| path.split('.').try_fold(root, Value::get));
+            let numbers = before.and_then(Value::as_f64).zip(after.and_then(Value::as_f64));
             // A key with a dot in its name is at no such path.
-            changes.contains_key(path) && path.contains('.') || before != after
+            changes.contains_key(path) && path.contains('.')
+                || numbers.map_or(before != after, |(before, after)| before != after)
         };
         let unread = model.unread_keys(&Value::Object(changes.clone()));
-        if let Some(path) = unread.into_iter().filter(differs).find(|path| path.rsplit('.').next() != Some(EOS)) {
+        if let Some(path) =
+            unread.into_iter().filter(differs).find(|path| path.trim_start_matches("text_config.") != EOS)
+        {
             let place = if saved[TEXT].is_object() { ", or move it into \"text_config\"" } else { "" };
             return Err(format!(
                 "--hf-overrides: {path:?} would change nothing, because this model does not read it or another key \
@@ -135,11 +139,14 @@ mod tests {
     #[test]
     fn a_key_that_would_change_nothing_is_refused() {
         let saved = llama(json!({}));
-        for key in ["num_hiden_layers", "architectures", "dtype", "rope_scaling.factor"] {
-            assert!(applied(&saved, json!({key: 2})).unwrap_err().contains(key));
+        for key in ["num_hiden_layers", "architectures", "dtype", "rope_scaling.factor", "a.eos_token_id"] {
+            for value in [json!(2), Value::Null] {
+                assert!(applied(&saved, json!({key: value})).unwrap_err().contains(key));
+            }
         }
         assert!(applied(&saved, json!({"text_config": {"hidden_size": 32}})).unwrap_err().contains("text_config"));
         applied(&saved, json!({"num_hidden_layers": 2, "dtype": "bfloat16", "eos_token_id": 3})).unwrap();
+        applied(&llama(json!({"pretraining_tp": 1.0})), json!({"pretraining_tp": 1})).unwrap();
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub struct GenerationConfig(Object);
 impl GenerationConfig {
     pub fn new(mut keys: Object) -> Result<Self, String> {
         for (name, value) in &mut keys {
-            make_whole(value);
+            read_numbers(value);
             match (name.as_str(), fits(name, value)) {
                 (_, Some((false, kind))) => return Err(format!("{name:?} must be {kind}, not {value}")),
                 (_, Some(_)) => {}
@@ -60,6 +60,10 @@ impl GenerationConfig {
     }
 
     pub fn update(&mut self, later: &Self) {
+        // An earlier `do_sample: false` would turn the later temperature into 0.
+        if later.0.contains_key("temperature") {
+            self.0.remove("do_sample");
+        }
         self.0.extend(later.0.clone());
     }
 
@@ -102,7 +106,7 @@ impl Text {
 /// The model's own file. The operator may be unable to change it, so a wrong value is passed over with a warning.
 pub(super) fn of_model(mut keys: Object) -> Object {
     keys.retain(|name, value| {
-        make_whole(value);
+        read_numbers(value);
         let Some((false, kind)) = fits(name, value) else { return true };
         tracing::warn!("generation_config.json: {name:?} must be {kind}, not {value}, so it is not used; correct it");
         false
@@ -130,13 +134,16 @@ fn changes_nothing(name: &str, value: &Value) -> bool {
     value.is_null() || INERT.contains(&name) || OFF.iter().any(|&(key, off)| key == name && value.as_f64() == Some(off))
 }
 
-/// Some tools save 40 as 40.0.
-fn make_whole(value: &mut Value) {
+/// Some tools save 40 as 40.0, or as "40".
+fn read_numbers(value: &mut Value) {
+    if let Some(number) = value.as_str().and_then(|text| text.parse().ok()) {
+        *value = Value::Number(number);
+    }
     if let Some(number) = value.as_f64().filter(|number| number.fract() == 0.0) {
         *value = (number as i64).into();
     }
     for item in value.as_array_mut().into_iter().flatten() {
-        make_whole(item);
+        read_numbers(item);
     }
 }
 
@@ -152,9 +159,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_models_whole_floats_are_integers_and_its_wrong_values_are_left_out() {
-        let saved = json!({"top_k": 40.0, "eos_token_id": [2.0], "top_p": 0.5, "min_p": "0.1", "other": "x"});
+    fn a_models_numbers_count_in_any_spelling_and_its_wrong_values_are_left_out() {
+        let saved = json!({"top_k": 40.0, "eos_token_id": [2.0, "3"], "top_p": "0.5", "min_p": "low", "other": "x"});
         let read = Value::Object(of_model(serde_json::from_value(saved).unwrap()));
-        assert_eq!(read, json!({"top_k": 40, "eos_token_id": [2], "top_p": 0.5, "other": "x"}));
+        assert_eq!(read, json!({"top_k": 40, "eos_token_id": [2, 3], "top_p": 0.5, "other": "x"}));
+    }
+
+    #[test]
+    fn a_later_temperature_wins_over_an_earlier_greedy_config() {
+        let config = |keys: Value| GenerationConfig::new(serde_json::from_value(keys).unwrap()).unwrap();
+        let mut keys = config(json!({"do_sample": false, "top_k": 3}));
+        keys.update(&config(json!({"temperature": 0.5})));
+        assert_eq!(Value::Object(keys.0), json!({"top_k": 3, "temperature": 0.5}));
     }
 }
