@@ -48,6 +48,8 @@ enum Member {
     Name,
     Arguments,
     QuotedArguments,
+    /// A list in their place, which means no arguments if it is empty.
+    ListedArguments,
     /// An argument that stands beside the name.
     Loose,
     Other,
@@ -87,6 +89,8 @@ impl Envelope {
             (Member::Arguments, Event::Text) if is_own => {
                 (self.member, self.quoted) = (Member::QuotedArguments, Reader::default());
             }
+            (Member::Arguments, Event::Open('[')) if is_own => self.member = Member::ListedArguments,
+            (Member::ListedArguments, _) if !is_own => (self.member, self.is_cut) = (Member::Other, self.filled == 0),
             (Member::Arguments, _) => self.take_argument(event, depth - self.depth, out),
             (Member::QuotedArguments, _) => self.take_quoted(event, out),
             (Member::Loose, _) => out.argument(event, depth + 1 - self.depth),

@@ -49,6 +49,7 @@ pub struct Reader {
     /// The string has an unescaped quote, whose partner therefore does not end it.
     has_stray_quote: bool,
     high_surrogate: Option<u16>,
+    has_key: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -149,6 +150,8 @@ impl Reader {
                 self.closers.push(if c == '{' { '}' } else { ']' });
                 self.expects = self.next_member();
             }
+            // Some templates show the first brace twice, and their models copy that.
+            ('{', Expect::Key) if !self.has_key && self.closers.len() == 1 => {}
             // The marker or the fence after a call that lacks its last brackets.
             ('`' | '[', Expect::Comma) => {
                 self.held.push(c);
@@ -293,6 +296,7 @@ impl Reader {
     fn end_string(&mut self, emit: Emit) {
         self.drop_surrogate(emit);
         let is_key = self.expects == Expect::Key;
+        self.has_key |= is_key;
         emit(if is_key { Event::KeyEnd } else { Event::TextEnd }, self.closers.len());
         (self.lexeme, self.expects) = (Lexeme::None, if is_key { Expect::Colon } else { Expect::Comma });
         self.held.clear();

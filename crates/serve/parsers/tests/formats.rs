@@ -109,6 +109,9 @@ const CASES: &[(Calls, &str, &str)] = &[
 
 /// What models get wrong.
 const SLIPS: &[(Calls, &str, &str)] = &[
+    // The wrong brackets.
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": []}</tool_call>"#, "f{}"),
+    (Calls::Free(Hermes), r#"<tool_call>{{"name": "f", "arguments": {"n": 1}}}</tool_call>"#, r#"f{"n": 1}"#),
     // Keys that come twice, or late.
     (Calls::Free(Granite), r#"<tool_call>[{"arguments": {}, "name": "f", "arguments": {"n": 1}}]"#, r#"f{"n": 1}"#),
     (Calls::Free(Granite), r#"[{"arguments": {"s": ""}, "name": "f", "arguments": {"n": 1}}]"#, r#"f{"n": 1}"#),
