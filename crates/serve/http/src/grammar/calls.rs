@@ -198,7 +198,7 @@ impl Writer<'_> {
     }
 
     fn json(&mut self, mut schema: Value) -> Result<String, String> {
-        simplify(&mut schema, false);
+        simplify(&mut schema, true);
         Ok(self.rule(embedded(schema)?))
     }
 
@@ -230,7 +230,7 @@ impl Writer<'_> {
             });
         }
         let mut root = function.arguments()?;
-        simplify(&mut root, false);
+        simplify(&mut root, true);
         let object = resolve(&root, &root);
         let combines = ["anyOf", "oneOf", "allOf", "minProperties"].into_iter().find(|key| object.get(key).is_some());
         if let Some(keyword) = combines {
@@ -333,7 +333,7 @@ impl Writer<'_> {
 }
 
 impl FunctionRule {
-    fn arguments(&self) -> Result<Value, String> {
+    pub(super) fn arguments(&self) -> Result<Value, String> {
         self.schema.as_deref().map_or(Ok(json!({"type": "object"})), serde_json::from_str).map_err(bad_schema)
     }
 }
@@ -374,11 +374,11 @@ fn special(vocabulary: &Vocabulary, marker: &str) -> Option<String> {
 }
 
 /// A part of `root`, with all that it may refer to.
-fn standing_alone(schema: &Value, root: &Value) -> Value {
+pub fn standing_alone(schema: &Value, root: &Value) -> Value {
     if !schema.to_string().contains("\"$ref\"") {
         return schema.clone();
     }
-    let mut whole = json!({"allOf": [schema], "$defs": {"root": root}});
-    rebase_references(&mut whole, "#/$defs/root");
-    whole
+    let mut parts = [schema.clone(), root.clone()];
+    parts.iter_mut().for_each(|part| rebase_references(part, "#/$defs/root"));
+    json!({"allOf": [parts[0]], "$defs": {"root": parts[1]}})
 }

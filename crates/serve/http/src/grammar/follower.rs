@@ -8,7 +8,10 @@ use llguidance::Logger;
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::earley::{BiasComputer, Parser};
 use llguidance::toktrie::{INVALID_TOKEN, SimpleVob};
+use plimsoll_parsers::ToolFormat;
 
+use super::Shape;
+use super::call_sets::CallSets;
 use super::calls::{self, ANSWER, BARE, CallGrammar, FIRST_OPENER};
 use super::protocol::Recipe;
 use super::source::{Lark, to_lark};
@@ -28,6 +31,7 @@ pub struct Follower {
     openers: Vec<Trigger>,
     meter: Option<Meter>,
     unique: Option<UniqueItems>,
+    call_sets: Option<CallSets>,
 }
 
 struct Rules {
@@ -57,6 +61,11 @@ impl Follower {
     pub fn compile(recipe: Recipe, vocabulary: &Vocabulary) -> Result<Self, String> {
         let Recipe { shape, calls, after, bridge, budget, stop_tokens } = recipe;
         let (has_shape, has_entrances) = (shape.is_some(), calls.is_some());
+        let call_sets = match (&calls, &shape) {
+            (Some(rules), _) => CallSets::of(&rules.functions, rules.format),
+            (None, Some(Shape::Calls { functions, .. })) => CallSets::of(functions, ToolFormat::Granite),
+            _ => None,
+        };
         let (answer, unique) = shape.map(to_lark).transpose()?.map(|Lark { text, unique }| (text, unique)).unzip();
         let (lark, openers) = match &calls {
             Some(rules) => {
@@ -78,6 +87,7 @@ impl Follower {
             openers: openers.into_iter().map(|opener| Trigger::new(opener.to_owned())).collect(),
             meter: budget.map(|(budget, closing)| Meter::new(budget, closing)),
             unique: unique.flatten(),
+            call_sets,
         };
         match after {
             Some(text) => follower.stage = Stage::Waiting(Trigger::new(text)),
@@ -95,7 +105,8 @@ impl Follower {
             (Stage::Waiting(_) | Stage::Free { .. }, None) => self.free_tokens(vocabulary),
             (Stage::Parsing, _) => allowed(self.parser(), vocabulary, &rules.stop_tokens)?,
         };
-        if let Some(unique) = self.unique.as_ref().filter(|unique| unique.is_in_set()) {
+        let in_call = self.call_sets.as_ref().and_then(CallSets::json);
+        if let Some(unique) = in_call.or(self.unique.as_ref()).filter(|unique| unique.is_in_set()) {
             for token in tokens.clone().iter().filter(|&token| unique.rules_out(vocabulary.spelling(token))) {
                 tokens.disallow_token(token);
             }
@@ -114,7 +125,10 @@ impl Follower {
             meter.read(token, spelling);
         }
         match self.stage {
-            Stage::Parsing => self.parse(&vocabulary.trie().decode_raw(&[token]), token),
+            Stage::Parsing => {
+                self.read_sets(spelling);
+                self.parse(&vocabulary.trie().decode_raw(&[token]), token)
+            }
             Stage::Bridge(crossed) => self.cross_bridge(crossed + 1),
             Stage::Waiting(_) | Stage::Free { .. } => self.read_free(spelling),
         }
@@ -149,6 +163,8 @@ impl Follower {
     fn read_free(&mut self, spelling: &[u8]) -> Result<(), String> {
         let fired = (FIRST_OPENER..).zip(&mut self.openers).filter_map(|(digit, it)| Some((digit, it.push(spelling)?)));
         if let Some((digit, rest)) = fired.max_by_key(|(_, rest)| rest.len()) {
+            let opener = self.openers[usize::from(digit - FIRST_OPENER)].text();
+            self.call_sets.iter_mut().for_each(|sets| sets.read(opener));
             return self.enter(digit, rest);
         }
         match &mut self.stage {
@@ -156,7 +172,10 @@ impl Follower {
                 let Some(rest) = trigger.push(spelling) else { return Ok(()) };
                 self.cross_bridge(0)?;
                 match self.stage {
-                    Stage::Parsing if !rest.is_empty() => self.parse(rest, INVALID_TOKEN),
+                    Stage::Parsing if !rest.is_empty() => {
+                        self.read_sets(rest);
+                        self.parse(rest, INVALID_TOKEN)
+                    }
                     _ => Ok(()),
                 }
             }
@@ -185,13 +204,20 @@ impl Follower {
     fn enter(&mut self, entrance: u8, rest: &[u8]) -> Result<(), String> {
         self.stage = Stage::Parsing;
         self.unique.take_if(|_| entrance != ANSWER);
+        self.read_sets(rest);
         self.parse(&[&[entrance], rest].concat(), INVALID_TOKEN)
     }
 
-    fn parse(&mut self, bytes: &[u8], token: u32) -> Result<(), String> {
+    fn read_sets(&mut self, spelling: &[u8]) {
         if let Some(unique) = &mut self.unique {
-            unique.read(bytes);
+            unique.read(spelling);
         }
+        if let Some(sets) = &mut self.call_sets {
+            sets.read(spelling);
+        }
+    }
+
+    fn parse(&mut self, bytes: &[u8], token: u32) -> Result<(), String> {
         match self.parser().apply_token(bytes, token) {
             Ok(0) => Ok(()),
             Ok(_) => Err("has a rule with `stop=`, which would take back text; use `suffix=`".to_owned()),

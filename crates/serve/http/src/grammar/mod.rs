@@ -5,6 +5,7 @@
 //! `cache` keeps what it can of both. So the helper may end at any time, and no output changes.
 
 mod cache;
+mod call_sets;
 mod calls;
 mod follower;
 mod gbnf;

@@ -15,14 +15,47 @@ const HOPS: usize = 16;
 
 /// Rewrites what pydantic and its like put in a schema. `uniqueItems` is taken out where the caller enforces it.
 pub fn simplify(schema: &mut Value, enforces_unique: bool) {
-    let root = schema.clone();
+    let (root, mut tags) = (schema.clone(), Vec::new());
+    for_each_object(schema, &mut |object| tags.extend(untag_union(object)));
     for_each_object(schema, &mut |object| {
         if enforces_unique || object.get("uniqueItems") == Some(&json!(false)) {
             object.shift_remove("uniqueItems");
         }
+        require_tags(object, &tags);
+        rewrite_decimal(object);
         rewrite_format(object);
         rewrite_property_names(object, &root);
     });
+}
+
+/// The members of a tagged union exclude each other, which llguidance cannot always prove. Returns the tag's name.
+fn untag_union(object: &mut Object) -> Option<String> {
+    let tag = object.get("discriminator")?.get("propertyName")?.as_str()?.to_owned();
+    object.get("anyOf").is_none().then_some(())?;
+    let members = object.shift_remove("oneOf")?;
+    object.insert("anyOf".into(), members);
+    Some(tag)
+}
+
+/// A tag with a default is not listed as required, but the union cannot be read without it.
+fn require_tags(object: &mut Object, tags: &[String]) {
+    for tag in tags {
+        if object.get("properties").and_then(|properties| listed_values(properties.get(tag)?)).is_some()
+            && let Value::Array(required) = object.entry("required").or_insert(json!([]))
+            && !required.contains(&json!(tag))
+        {
+            required.push(json!(tag));
+        }
+    }
+}
+
+/// A decimal is a number, or a string whose pattern looks ahead, which no lexer can. The number is enough.
+fn rewrite_decimal(object: &mut Object) {
+    if let Some(Value::Array(branches)) = object.get_mut("anyOf")
+        && branches.iter().any(|branch| branch["type"] == "number")
+    {
+        branches.retain(|branch| !branch["pattern"].as_str().is_some_and(|pattern| pattern.starts_with("^(?!")));
+    }
 }
 
 /// Any other format is a note for the reader, such as `path` or `password`, and every string meets it.
@@ -57,6 +90,8 @@ fn rewrite_property_names(object: &mut Object, root: &Value) {
 
 /// A schema that moves into another, to `base`, must go on pointing into itself.
 pub fn rebase_references(schema: &mut Value, base: &str) {
+    // With an `$id`, pointers would still start from the schema itself.
+    schema.as_object_mut().map(|object| object.shift_remove("$id"));
     for_each_object(schema, &mut |object| {
         if let Some(Value::String(reference)) = object.get_mut("$ref")
             && let Some(pointer) = reference.strip_prefix('#').filter(|it| it.is_empty() || it.starts_with('/'))

@@ -20,8 +20,11 @@ pub struct Lark {
 /// An error continues a sentence that starts with the field's name.
 pub fn to_lark(shape: Shape) -> Result<Lark, String> {
     let text = match shape {
-        Shape::Json(json) => return schema_to_lark(serde_json::from_str(&json).map_err(bad_schema)?),
-        Shape::Calls { functions, parallel } => return schema_to_lark(calls::list_schema(&functions, parallel)?),
+        Shape::Json(json) => {
+            let schema: Value = serde_json::from_str(&json).map_err(bad_schema)?;
+            return Ok(Lark { unique: UniqueItems::of(schema.clone()), text: schema_to_lark(schema)? });
+        }
+        Shape::Calls { functions, parallel } => schema_to_lark(calls::list_schema(&functions, parallel)?),
         Shape::Regex(regex) if regex.is_empty() => Ok(r#"start: """#.to_owned()),
         Shape::Regex(regex) => Ok(format!("start: /{}/", regex_to_lark(&regex, "dw"))),
         Shape::Choice(choices) if choices.is_empty() => Err("must have at least one choice".to_owned()),
@@ -35,10 +38,9 @@ pub fn to_lark(shape: Shape) -> Result<Lark, String> {
     Ok(Lark { text: text?, unique: None })
 }
 
-fn schema_to_lark(mut schema: Value) -> Result<Lark, String> {
-    let unique = UniqueItems::of(&mut schema);
+fn schema_to_lark(mut schema: Value) -> Result<String, String> {
     simplify(&mut schema, true);
-    Ok(Lark { text: format!("start: {}", embedded(schema)?), unique })
+    Ok(format!("start: {}", embedded(schema)?))
 }
 
 /// A schema inside Lark. Our options replace any that it brings.

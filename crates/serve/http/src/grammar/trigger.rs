@@ -14,6 +14,10 @@ impl Trigger {
         Self { text: text.into_bytes().into(), matched: 0 }
     }
 
+    pub fn text(&self) -> &[u8] {
+        &self.text
+    }
+
     pub fn is_under_way(&self) -> bool {
         self.matched > 0
     }

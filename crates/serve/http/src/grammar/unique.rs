@@ -44,11 +44,19 @@ struct Set {
 }
 
 impl UniqueItems {
+    pub fn new(schema: Value) -> Self {
+        Self { schema: schema.into(), frames: Vec::new(), in_string: false, is_escaped: false }
+    }
+
     /// `None` if no list in the schema must be unique.
-    pub fn of(schema: &mut Value) -> Option<Self> {
+    pub fn of(mut schema: Value) -> Option<Self> {
         let mut has_set = false;
-        for_each_object(schema, &mut |object| has_set |= object.get("uniqueItems") == Some(&true.into()));
-        has_set.then(|| Self { schema: schema.clone().into(), frames: Vec::new(), in_string: false, is_escaped: false })
+        for_each_object(&mut schema, &mut |object| has_set |= object.get("uniqueItems") == Some(&true.into()));
+        has_set.then(|| Self::new(schema))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.frames.is_empty()
     }
 
     pub fn is_in_set(&self) -> bool {

@@ -24,7 +24,8 @@ pub enum ToolKind {
     ApplyPatch,
 }
 
-/// What a custom tool's input must be. The model is told its grammar, and is not held to it.
+/// What a custom tool's input must be. The model is held to a regex. A Lark grammar cannot govern the inside
+/// of a JSON string, so the model is only told it.
 #[derive(Default, Deserialize, JsonSchema)]
 pub struct CustomFormat {
     syntax: Option<String>,
@@ -45,7 +46,14 @@ pub fn custom(
         let syntax = format.syntax.as_deref().unwrap_or("formal");
         append(&mut description, "\n\n", &format!("`input` must match this {syntax} grammar:\n{definition}"));
     }
-    function(body, name, &description, json!({"input": text("The tool's input, as plain text")}), &["input"])
+    let mut input = text("The tool's input, as plain text");
+    let regex = format.definition.as_ref().filter(|_| format.syntax.as_deref() == Some("regex"));
+    if let Some(regex) = regex {
+        body.spend_on_text(regex.len())?;
+        input["pattern"] = format!("^({regex})$").into();
+    }
+    let function = function(body, name, &description, json!({"input": input}), &["input"])?;
+    Ok(Function { strict: regex.map(|_| true), ..function })
 }
 
 pub fn custom_call(body: &Body, id: Option<String>, name: String, input: &str) -> Result<PastCall, ApiError> {

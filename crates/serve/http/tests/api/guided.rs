@@ -44,6 +44,15 @@ fn only_a_strict_function_is_held_to_its_schema_under_auto() {
 }
 
 #[test]
+fn a_custom_tool_is_held_to_its_regex() {
+    let (server, format) = (start(), json!({"type": "grammar", "grammar": {"syntax": "regex", "definition": "a|b+"}}));
+    let tools = json!([{"type": "custom", "custom": {"name": "pay", "format": format}}]);
+    ask(&server, "chat/completions", json!({"tools": tools}));
+    let call = |input: &str| CALL.replace("\"cents\": 7", &format!("\"input\": {input:?}"));
+    assert!(takes(&server, &call("bb")) && !takes(&server, &call("ab")));
+}
+
+#[test]
 fn a_response_format_allows_a_call_and_a_structured_output_does_not() {
     let server = start();
     ask(&server, "chat/completions", json!({"tools": tools(false), "response_format": {"type": "json_object"}}));

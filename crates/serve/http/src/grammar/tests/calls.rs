@@ -96,6 +96,38 @@ fn a_strict_call_is_held_to_its_schema_in_every_format_and_other_text_is_free() 
 }
 
 #[test]
+fn a_set_in_a_strict_call_repeats_no_item_and_another_functions_list_may() {
+    let function = |name: &str, is_set: bool| {
+        let list = json!({"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": is_set});
+        let schema = json!({"$id": "urn:tool", "$defs": {"List": list}, "type": "object", "additionalProperties": false,
+            "properties": {"note": {"type": "string"}, "tags": {"$ref": "#/$defs/List"}}});
+        FunctionRule { name: name.into(), schema: Some(schema.to_string()) }
+    };
+    let functions = || vec![function("tag", true), function("tag_all", false)];
+    let (vocabulary, twice) = (marked_vocabulary(true), json!({"tags": ["a", "a"]}));
+    for format in formats() {
+        let calls = Some(CallRules { format, functions: functions(), parallel: true });
+        let follower = Follower::compile(Recipe { shape: None, calls, ..recipe(grammar(""), None) }, &vocabulary);
+        let walker = Walker(follower.unwrap_or_else(|complaint| panic!("{format:?}: {complaint}")), &vocabulary);
+        let takes_calls = |calls: &[(&str, &Value)]| {
+            // Gemma's lists are held to JSON's own quotes.
+            let text = format.spell(calls).replace(r#"<|"|>a<|"|>"#, r#""a""#).replace(r#"<|"|>b<|"|>"#, r#""b""#);
+            takes(&walker, &text)
+        };
+        let sound = json!({"note": ",tags:[x", "tags": ["b", "a"]});
+        assert!(takes_calls(&[("tag", &sound)]) && takes_calls(&[("tag_all", &twice)]), "{format:?}");
+        assert!(
+            !takes_calls(&[("tag", &twice)]) && !takes_calls(&[("tag_all", &sound), ("tag", &twice)]),
+            "{format:?}"
+        );
+    }
+    let forced = Walker::new(&vocabulary, Shape::Calls { functions: functions(), parallel: true }, None).unwrap();
+    let list =
+        |first, second| json!([{"name": first, "arguments": {}}, {"name": second, "arguments": twice}]).to_string();
+    assert!(forced.takes(&list("tag", "tag_all")) && !forced.takes(&list("tag_all", "tag")));
+}
+
+#[test]
 fn beside_a_format_the_answer_is_that_or_a_call() {
     let vocabulary = marked_vocabulary(true);
     for format in formats().filter(|&format| format != ToolFormat::Harmony) {

@@ -35,6 +35,21 @@ fn formats_and_the_keys_of_dictionaries_are_served_and_held_to() {
 }
 
 #[test]
+fn tagged_unions_and_decimals_are_served() {
+    let union =
+        json!({"discriminator": {"propertyName": "op"}, "oneOf": [{"$ref": "#/$defs/Not"}, {"$ref": "#/$defs/Is"}]});
+    let decimal =
+        json!({"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]});
+    let member = |tag: &str, of: &Value| json!({"type": "object", "properties": {"op": {"const": tag, "default": tag}, "of": of}});
+    let case =
+        json!({"$defs": {"Not": member("not", &union), "Is": member("is", &decimal)}, "properties": {"x": union}});
+    let vocabulary = vocabulary();
+    let walker = Walker::new(&vocabulary, schema(case), None).unwrap();
+    assert!(walker.takes(r#"{"x": {"op": "not", "of": {"op": "is", "of": 1.5}}}"#));
+    assert!(!walker.takes(r#"{"x": {"of": 1}}"#) && !walker.takes(r#"{"x": {"op": "is", "of": "."}}"#));
+}
+
+#[test]
 fn a_set_repeats_no_item_and_a_list_beside_it_may() {
     let set = |items| json!({"type": "array", "items": items, "uniqueItems": true});
     let case = json!({"$defs": {"Tags": set(json!({"type": "string"}))}, "properties": {
