@@ -93,7 +93,7 @@ pub(crate) fn read_nested(
 
 /// Refuses any key beside the objects for the two kinds of layer, but for the defaults of a flat object. Some versions
 /// of transformers save those there, and no layer reads them.
-pub(crate) fn refuse_beside_kinds(kinds: &Config) -> Result<(), Error> {
+pub(crate) fn refuse_beside_kinds(kinds: &ModelConfig) -> Result<(), Error> {
     if kinds.has("full_attention") && kinds.has("sliding_attention") {
         kinds.require_text("rope_type", "default", "move it into the object of the layers that it is for")?;
         kinds.accept([THETA]);

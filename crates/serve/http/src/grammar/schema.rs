@@ -34,6 +34,8 @@ fn untag_union(object: &mut Object) -> Option<String> {
     object.get("anyOf").is_none().then_some(())?;
     let members = object.shift_remove("oneOf")?;
     object.insert("anyOf".into(), members);
+    // With a keyword beside it, a union could not refer to itself.
+    object.shift_remove("discriminator");
     Some(tag)
 }
 

@@ -227,7 +227,7 @@ fn each_of_the_operators_generation_keys_is_applied_or_refused() {
     assert_eq!((sampling.temperature, sampling.presence_penalty, sampling.top_k, request.max_tokens), (0.0, 1.5, 7, 5));
     assert_eq!(sampling.stop_tokens, [9, 99, 256]);
     for (name, value) in
-        [("temprature", json!(1)), ("top_p", json!(2)), ("min_p", json!("0.1")), ("num_beams", json!(4))]
+        [("temprature", json!(1)), ("top_p", json!(2)), ("min_p", json!("low")), ("num_beams", json!(4))]
     {
         assert!(checked(json!({name: value})).unwrap_err().contains(name));
     }
