@@ -84,8 +84,8 @@ def test_each_rank_masks_its_own_shard():
     ("fields", "param", "words"),
     [
         ({"guided_regex": "(a"}, "guided_regex", "unclosed group"),
-        ({"guided_choice": [str(number) * 99 for number in range(999)]}, "guided_choice", r"limit of \d+ bytes"),
-        ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
+        ({"guided_choice": []}, "guided_choice", "at least one choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "needs a `schema`"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs", "structural_tag"),
         ({"structured_outputs": {"regex": "a"}, "guided_json": {}}, "guided_json", "only one"),
         ({"guided_regex": "a", "min_tokens": 2}, "guided_regex", "min_tokens"),
