@@ -1,6 +1,6 @@
 //! `--hf-overrides`: each key changes the model's config, or is refused.
 
-use plimsoll_families::Model;
+use plimsoll_families::{Error, Model};
 use serde_json::{Map, Value};
 
 type Object = Map<String, Value>;
@@ -32,29 +32,41 @@ pub fn apply(saved: &Value, changes: &Object) -> Result<Value, String> {
     }
     update(&mut config, changes, |key| key.ends_with("_config"));
     let config = Value::Object(config);
-    // The caller reports a config that gives no model.
-    if !changes.is_empty()
-        && let Ok(model) = Model::from_config(&config)
-    {
-        let differs = |path: &String| {
-            let [before, after] = [saved, &config].map(|root| path.split('.').try_fold(root, Value::get));
-            let numbers = before.and_then(Value::as_f64).zip(after.and_then(Value::as_f64));
-            // A key with a dot in its name is at no such path.
-            changes.contains_key(path) && path.contains('.')
-                || numbers.map_or(before != after, |(before, after)| before != after)
-        };
-        let unread = model.unread_keys(&Value::Object(changes.clone()));
-        if let Some(path) =
-            unread.into_iter().filter(differs).find(|path| path.trim_start_matches("text_config.") != EOS)
-        {
-            let place = if saved[TEXT].is_object() { ", or move it into \"text_config\"" } else { "" };
-            return Err(format!(
-                "--hf-overrides: {path:?} would change nothing, because this model does not read it or another key \
-                 overrules it; spell it as config.json does{place}, or remove it"
-            ));
-        }
+    if !changes.is_empty() {
+        check(saved, &config, changes).map_err(|fault| format!("--hf-overrides: {fault}"))?;
     }
     Ok(config)
+}
+
+fn check(saved: &Value, config: &Value, changes: &Object) -> Result<(), String> {
+    let inner = changes.get(TEXT).and_then(Value::as_object).into_iter().flatten();
+    if let Some((key, _)) = changes.iter().chain(inner).find(|(key, _)| key.contains('.')) {
+        return Err(format!("{key:?} is no key of a config; nest the objects, or write --hf-overrides.KEY.KEY VALUE"));
+    }
+    let was_refused = Model::from_config(saved).is_err();
+    let model = match Model::from_config(config) {
+        Ok(model) => model,
+        Err(Error::Invalid { key, found, expected }) if !was_refused => {
+            return Err(format!("{key:?} must now be {expected}, but is {found}"));
+        }
+        // `plan` may still size such a model, so the caller reports it.
+        Err(_) => return Ok(()),
+    };
+    let is_dropped = |path: &String| match [saved, config].map(|root| path.split('.').try_fold(root, Value::get)) {
+        _ if path.trim_start_matches("text_config.") == EOS => false,
+        // That is how to take out a key for which the config is refused.
+        [Some(_), Some(Value::Null)] if was_refused => false,
+        [Some(Value::Number(before)), Some(Value::Number(after))] => before.as_f64() != after.as_f64(),
+        [before, after] => before != after,
+    };
+    let Some(path) = model.unread_keys(&Value::Object(changes.clone())).into_iter().find(is_dropped) else {
+        return Ok(());
+    };
+    let place = if saved[TEXT].is_object() { ", or move it into \"text_config\"" } else { "" };
+    Err(format!(
+        "{path:?} would change nothing, because this model does not read it or another key overrules it; spell it as \
+         config.json does{place}, or remove it"
+    ))
 }
 
 fn update(object: &mut Object, changes: &Object, is_section: fn(&str) -> bool) {
@@ -77,9 +89,10 @@ fn make_way_for_rope(section: &mut Object, changes: &Object) {
             let inner = section.get_mut(name).and_then(|rope| rope.as_object_mut()?.remove(key));
             section.extend(inner.filter(|value| !value.is_null()).map(|value| (key.to_owned(), value)));
         }
-        if let (Some(saved), Some(new)) = (section.get_mut(ORIGINAL), changes.get(name).and_then(|it| it.get(ORIGINAL)))
-        {
-            *saved = new.clone();
+        let Some(new) = changes.get(name) else { continue };
+        section.extend(new.get(ORIGINAL).map(|length| (ORIGINAL.to_owned(), length.clone())));
+        if let (Some(Value::Object(rope)), Some(_)) = (section.get_mut(name), new.get("type")) {
+            rope.remove("rope_type");
         }
     }
     // Where each kind of layer has its own settings, the older spelling is about full attention alone.
@@ -147,6 +160,35 @@ mod tests {
         assert!(applied(&saved, json!({"text_config": {"hidden_size": 32}})).unwrap_err().contains("text_config"));
         applied(&saved, json!({"num_hidden_layers": 2, "dtype": "bfloat16", "eos_token_id": 3})).unwrap();
         applied(&llama(json!({"pretraining_tp": 1.0})), json!({"pretraining_tp": 1})).unwrap();
+    }
+
+    #[test]
+    fn a_dotted_key_does_not_pass_for_the_nested_one() {
+        let saved = llama(json!({"rope_scaling": {"rope_type": "linear", "factor": 2}}));
+        for changes in [json!({"rope_scaling.factor": 8}), json!({"text_config": {"rope_scaling.factor": 8}})] {
+            assert!(applied(&saved, changes).unwrap_err().contains("nest the objects"));
+        }
+    }
+
+    #[test]
+    fn a_rope_type_wins_in_its_older_spelling_inside_a_section() {
+        let gemma = |scaling: Value| json!({"model_type": "gemma3", "text_config": {"rope_scaling": scaling}});
+        let changes = json!({"text_config": {"rope_scaling": {"type": "yarn"}}});
+        let changed = applied(&gemma(json!({"rope_type": "linear", "factor": 8})), changes).unwrap();
+        assert_eq!(changed, gemma(json!({"type": "yarn", "factor": 8})));
+    }
+
+    #[test]
+    fn a_null_takes_out_a_key_for_which_the_config_is_refused() {
+        let saved = llama(json!({"quantization_config": {"quant_method": "fp8", "new": 1, "newer": 2}}));
+        let changed = applied(&saved, json!({"quantization_config": {"new": null, "newer": null}})).unwrap();
+        assert!(Model::from_config(&saved).is_err() && Model::from_config(&changed).unwrap().quantization.is_some());
+    }
+
+    #[test]
+    fn a_wrong_value_is_blamed_on_the_flag() {
+        let message = applied(&llama(json!({})), json!({"rms_norm_eps": "0.1"})).unwrap_err();
+        assert!(message.starts_with("--hf-overrides: \"rms_norm_eps\""), "{message}");
     }
 
     #[test]
