@@ -208,10 +208,14 @@ pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, c
     Ok(command)
 }
 
-/// `8k` is 8,000 and `8K` is 8,192.
 pub fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
+    within::<1, MOST>(text)
+}
+
+/// `8k` is 8,000 and `8K` is 8,192.
+fn within<const LEAST: usize, const MOST: usize>(text: &str) -> Result<usize, String> {
     let number = text.parse::<Bytes>().ok().map(|number| number.0 as usize);
-    number.filter(|number| (1..=MOST).contains(number)).ok_or(format!("write a whole number from 1 to {MOST}"))
+    number.filter(|it| (LEAST..=MOST).contains(it)).ok_or(format!("write a whole number from {LEAST} to {MOST}"))
 }
 
 fn context(text: &str) -> Result<Context, String> {

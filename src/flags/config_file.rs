@@ -21,6 +21,7 @@ fn parse(text: &str) -> Result<Map<String, Value>, String> {
     let options = || {
         serde_saphyr::options! {
             with_snippet: false,
+            reject_unsupported_tags: true,
             leading_zero_numbers_as_strings: true,
             non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         }
@@ -29,7 +30,8 @@ fn parse(text: &str) -> Result<Map<String, Value>, String> {
         format!("{}; correct it, or put the value in quotes", error.render_with_formatter(&UserMessageFormatter))
     };
     match serde_saphyr::from_str_with_options(text, options()).map_err(explain)? {
-        Value::Null => Ok(Map::new()),
+        // A secret that was never filled in is an empty file, and would start a server with no key.
+        Value::Null => Err("it is empty; write the flags in it, or leave --config out".into()),
         Value::Object(flags) => serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
             yaml.deserialize_map(AsTyped(flags))
         })

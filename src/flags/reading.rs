@@ -121,7 +121,7 @@ mod tests {
     fn a_line_for_vllm_is_read_with_one_warning_that_names_each_idle_flag() {
         let line = "--model a_b --max_num_seqs=3 --tensor-parallel 2 --served-model-name x y --dtype half -pp 1 -O3 \
                     --enforce-eager --no-enforce_eager --no-enable-lora --block-size 8 --block-size 16 -cc.mode 0 \
-                    --no-enable-flashinfer-autotune --mamba-ssm-cache-dtype float32";
+                    --use-v2-block-manager --no-enable-flashinfer-autotune --mamba-ssm-cache-dtype float32";
         let (Serve { model, engine }, warning) = serve(line).unwrap();
         assert_eq!((&*model, engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
         assert_eq!(engine.served_model_name, ["x", "y"]);
@@ -130,6 +130,7 @@ mod tests {
             "compilation-config",
             "optimization-level",
             "dtype",
+            "use-v2-block-manager",
             "no-enable-flashinfer-autotune",
             "mamba-ssm-cache-dtype",
         ];
@@ -175,7 +176,12 @@ mod tests {
         }
         assert_eq!(keys(with_variable(Some("k\r\n"), "")), ["k"]);
         assert_eq!(keys(with_variable(Some(""), "--api-key k")), ["k"]);
+        for blank in ["", "# api-key: k\n"] {
+            assert!(with_config(blank, "").unwrap_err().contains("it is empty"));
+        }
+        assert!(with_config("api-key: !secret name", "").unwrap_err().contains("in quotes"));
         let second = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&second, "port: 1").unwrap();
         assert_eq!(keys(with_config("api-key: k", &format!("--config {}", second.path().display()))), ["k"]);
         assert!(!with_config("api-key: secret\nport: [", "").unwrap_err().contains("secret"));
     }

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use clap::Args;
 use plimsoll_http::Caps;
-use plimsoll_planner::Bytes;
 use plimsoll_request::limits::TOP_LOGPROBS;
 
-use super::count;
+use super::{count, within};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Server")]
@@ -91,9 +90,4 @@ impl LimitFlags {
             fence_time: Duration::from_secs(self.fence_timeout_seconds as u64),
         }
     }
-}
-
-fn within<const LEAST: usize, const MOST: usize>(text: &str) -> Result<usize, String> {
-    let number = text.parse::<Bytes>().ok().map(|number| number.0 as usize);
-    number.filter(|it| (LEAST..=MOST).contains(it)).ok_or(format!("write a whole number from {LEAST} to {MOST}"))
 }

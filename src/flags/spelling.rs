@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::vec::IntoIter;
 
 use clap::{Arg, Command, Id};
 use serde_json::{Value, json};
@@ -38,8 +39,8 @@ const SHORT_FORMS: &[(&str, &str)] = &[
 ];
 
 /// The words of a subcommand, in clap's spelling.
-pub struct Words<'a> {
-    command: &'a Command,
+#[derive(Default)]
+pub struct Words {
     pub words: Vec<OsString>,
     /// From `--model`, which a positional model overrides.
     pub model: Option<String>,
@@ -50,33 +51,25 @@ pub struct Words<'a> {
     configs: Vec<String>,
 }
 
-impl<'a> Words<'a> {
+impl Words {
     /// A config file's flags come first, so that a later file and the command line override them.
-    pub fn read(command: &'a Command, given: Vec<OsString>) -> Result<Self, String> {
-        let blank = || Self {
-            command,
-            words: Vec::new(),
-            model: None,
-            is_model_typed: false,
-            lists: Vec::new(),
-            configs: Vec::new(),
-        };
-        let mut typed = blank();
-        typed.take(given.clone())?;
-        let mut all = Self { is_model_typed: typed.model.is_some(), ..blank() };
+    pub fn read(command: &Command, given: Vec<OsString>) -> Result<Self, String> {
+        let mut typed = Self::default();
+        typed.take(command, given.clone())?;
+        let mut all = Self { is_model_typed: typed.model.is_some(), ..Self::default() };
         for path in &typed.configs {
             for (name, value) in config_file::read(Path::new(path))? {
-                all.take_entry(&name, &value).map_err(|fault| format!("--config {path:?}: {name:?} {fault}"))?;
+                let taken = all.take_entry(command, &name, &value);
+                taken.map_err(|fault| format!("--config {path:?}: {name:?} {fault}"))?;
             }
         }
-        all.take(given).map(|()| all)
+        all.take(command, given).map(|()| all)
     }
 
     /// One line of a config file.
-    fn take_entry(&mut self, name: &str, value: &Value) -> Result<(), String> {
+    fn take_entry(&mut self, command: &Command, name: &str, value: &Value) -> Result<(), String> {
         let name = name.trim_start_matches('-').replace('_', "-");
-        let flag = find(self.command, &name)
-            .or_else(|| find(self.command, name.strip_prefix("no-")?).filter(|flag| is_switch(flag)));
+        let flag = find(command, &name).or_else(|| negated(command, &name));
         let flag = flag.filter(|_| name != "config").ok_or("is not a flag; correct it, or remove it")?;
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         if name == KEY_FLAG && (items.is_empty() || !items.iter().all(Value::is_string)) {
@@ -99,23 +92,23 @@ impl<'a> Words<'a> {
             _ if items.len() == 1 => format!("--{name}={}", text(&items[0])),
             _ => format!("--{name}={value}"),
         };
-        self.take(vec![word.into()])
+        self.take(command, vec![word.into()])
     }
 
-    fn take(&mut self, given: Vec<OsString>) -> Result<(), String> {
+    fn take(&mut self, command: &Command, given: Vec<OsString>) -> Result<(), String> {
         let mut given = given.into_iter();
         while let Some(argument) = given.next() {
             match argument.to_str().filter(|text| text.starts_with('-')) {
                 Some("--") => self.words.extend([argument].into_iter().chain(&mut given)),
                 Some("-p" | "--prompt") => self.words.extend([argument].into_iter().chain(given.next())),
-                Some(flag) => self.take_flag(flag, &mut given)?,
+                Some(flag) => self.take_flag(command, flag, &mut given)?,
                 None => self.words.push(argument),
             }
         }
         Ok(())
     }
 
-    fn take_flag(&mut self, flag: &str, rest: &mut impl Iterator<Item = OsString>) -> Result<(), String> {
+    fn take_flag(&mut self, command: &Command, flag: &str, rest: &mut IntoIter<OsString>) -> Result<(), String> {
         let (head, attached) = match flag.split_once('=') {
             None if flag.len() == 3 && flag.starts_with("-O") => ("-O", Some(&flag[2..])),
             parts => parts.map_or((flag, None), |(head, value)| (head, Some(value))),
@@ -130,7 +123,7 @@ impl<'a> Words<'a> {
             let next = attached.map(str::to_owned).or_else(|| rest.next()?.into_string().ok());
             next.filter(|value| !value.starts_with("--")).ok_or(format!("--{name} needs a value"))
         };
-        match (name.as_str(), keys, self.negated(&name)) {
+        match (name.as_str(), keys, negated(command, &name)) {
             ("model", None, _) => self.model = Some(value()?),
             ("config", None, _) => self.configs.push(value()?),
             (_, Some(keys), _) => {
@@ -139,17 +132,16 @@ impl<'a> Words<'a> {
                 let tree = keys.rsplit('.').fold(leaf, |tree, key| json!({key: tree}));
                 self.words.push(format!("--{name}={tree}").into());
             }
-            (_, None, Some(switch)) => self.words.retain(|word| *word != *switch),
+            (_, None, Some(_)) => self.words.retain(|word| *word != *name.replacen("no-", "--", 1)),
             _ => self.words.push(attached.map_or(format!("--{name}"), |value| format!("--{name}={value}")).into()),
         }
         Ok(())
     }
+}
 
-    /// The switch that `name` turns off, where that has no flag of its own.
-    fn negated(&self, name: &str) -> Option<String> {
-        let switch = name.strip_prefix("no-").filter(|_| find(self.command, name).is_none())?;
-        find(self.command, switch).filter(|flag| is_switch(flag)).map(|_| format!("--{switch}"))
-    }
+/// The switch that `name` turns off, where that has no flag of its own.
+fn negated<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    find(command, name.strip_prefix("no-")?).filter(|flag| is_switch(flag) && find(command, name).is_none())
 }
 
 pub fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
