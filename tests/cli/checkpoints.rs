@@ -128,6 +128,23 @@ fn long_rope_gives_short_prompts_the_short_factors_unless_a_longer_context_is_as
     assert!(folder.plan("--max-model-len 128")["notes"].to_string().contains("keep --max-model-len to 32"));
 }
 
+#[test]
+fn the_older_file_of_special_tokens_wins_unless_the_settings_list_their_tokens() {
+    let folder = Folder::new("llama");
+    let write = |name: &str, json: Value| fs::write(folder.path().join(name), json.to_string()).unwrap();
+    write("special_tokens_map.json", json!({"bos_token": "<start>", "eos_token": "<start>"}));
+    let mut settings =
+        json!({"eos_token": "<end>", "chat_template": "{{ bos_token }}{{ eos_token }}{{ messages[0].content }}"});
+    let special_tokens = |settings: &Value| {
+        write("tokenizer_config.json", settings.clone());
+        let reply = folder.serve("").ask("/tokenize", &json!({"messages": [{"role": "user", "content": "a"}]})).1;
+        reply["tokens"].as_array().unwrap().split_last().unwrap().1.to_vec()
+    };
+    assert_eq!(special_tokens(&settings), [0, 0]);
+    settings["added_tokens_decoder"] = json!({});
+    assert_eq!(special_tokens(&settings), [1]);
+}
+
 /// A BF16 matrix as signed bytes, and a scale for each row.
 fn in_eight_bits(bytes: &[u8], columns: usize) -> [Tensor; 2] {
     let (mut codes, mut scales) = (Vec::new(), Vec::new());

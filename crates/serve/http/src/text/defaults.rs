@@ -93,10 +93,10 @@ impl Text {
         }
         // As in vLLM, the model's own length is only a default, and the operator's is a limit.
         if let Some(tokens) = keys.get("max_new_tokens").and_then(Value::as_u64) {
-            self.cap_answers(tokens as usize);
+            self.answer_tokens_max = tokens as usize;
         }
-        if let Some(ids) = keys.get(EOS).and_then(token_ids) {
-            self.eos_tokens = ids;
+        if let Some(ids) = keys.get(EOS) {
+            self.eos_tokens = token_ids(ids).unwrap_or_default();
             self.stop_at_end_of_turn();
         }
         self.eos_tokens.extend(keys.get(STOPS).and_then(token_ids).unwrap_or_default());

@@ -64,9 +64,11 @@ impl Text {
     pub fn load(file: Fetch, config: &Value, limits: &Limits) -> Result<Self, LoadError> {
         let fence = helpers::start_text(limits)?;
         let mut settings = read_object(file, "tokenizer_config.json")?;
-        if !named_tokens(&settings).contains_key("eos_token") {
+        // transformers reads the older file unless the settings list the tokens, and lets it win.
+        if !settings.contains_key("added_tokens_decoder") {
             settings.extend(read_object(file, "special_tokens_map.json")?);
         }
+        settings.entry("tokenizer_class").or_insert_with(|| config["tokenizer_class"].clone());
         let built =
             read(file, "tokenizer.json", |json| pipeline::build(json, &settings, config["model_type"].as_str()))?;
         let mut tokenizer = Tokenizer::new(built.ok_or(LoadError::NoTokenizer)?);
@@ -132,10 +134,6 @@ impl Text {
 
     pub fn set_template_defaults(&mut self, variables: Map<String, Value>) {
         self.template_defaults = variables;
-    }
-
-    pub fn cap_answers(&mut self, tokens: usize) {
-        self.answer_tokens_max = tokens.max(1);
     }
 }
 

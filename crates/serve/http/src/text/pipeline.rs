@@ -42,8 +42,10 @@ pub fn build(json: &str, settings: &Object, model_type: Option<&str>) -> tokeniz
     model.resize_cache(0);
     // Other families name this class too, as do byte-level tokenizers, and transformers leaves their files alone.
     let class = settings.get("tokenizer_class").and_then(Value::as_str).map(|class| class.trim_end_matches("Fast"));
-    if class == Some("LlamaTokenizer") && model_type == Some("llama") && model.token_to_id("▁").is_some() {
-        space_like_llama(&mut file, settings)?;
+    if let (Some(class @ ("LlamaTokenizer" | "CodeLlamaTokenizer")), Some("llama")) = (class, model_type)
+        && model.token_to_id("▁").is_some()
+    {
+        space_like_llama(&mut file, class, settings)?;
     }
     let mut tokenizer = Tokenizer::new(model);
     tokenizer.with_normalizer(file.normalizer)?;
@@ -66,11 +68,11 @@ pub fn build(json: &str, settings: &Object, model_type: Option<&str>) -> tokeniz
 
 /// Llama 2's file puts a space before the text after every special token, and even before a space. Its settings say
 /// where the model had one in training.
-fn space_like_llama(file: &mut File, settings: &Object) -> serde_json::Result<()> {
+fn space_like_llama(file: &mut File, class: &str, settings: &Object) -> serde_json::Result<()> {
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
     let scheme = match (flag("add_prefix_space"), flag("legacy")) {
         (Some(false), _) => PrependScheme::Never,
-        (_, Some(true)) => PrependScheme::Always,
+        (_, Some(true)) if class == "LlamaTokenizer" => PrependScheme::Always,
         _ => PrependScheme::First,
     };
     file.normalizer = None;
@@ -127,11 +129,12 @@ mod tests {
     #[test]
     fn llamas_settings_decide_where_a_space_is_added() {
         let class = "LlamaTokenizerFast";
-        let cases: [(_, _, &[u32]); 5] = [
+        let cases: [(_, _, &[u32]); 6] = [
             (json!({"tokenizer_class": class}), "llama", &[3, 0, 2, 0, 3]),
             (json!({"tokenizer_class": class, "legacy": true}), "llama", &[3, 0, 3, 0, 3]),
             (json!({"tokenizer_class": class, "add_prefix_space": false}), "llama", &[2, 0, 2, 0, 3]),
             (json!({"tokenizer_class": class}), "mistral", &[3, 0, 3, 0, 1, 3]),
+            (json!({"tokenizer_class": "CodeLlamaTokenizer", "legacy": true}), "llama", &[3, 0, 2, 0, 3]),
             (json!({}), "llama", &[3, 0, 3, 0, 1, 3]),
         ];
         for (settings, model_type, expected) in cases {

@@ -231,6 +231,11 @@ fn each_of_the_operators_generation_keys_is_applied_or_refused() {
     {
         assert!(checked(json!({name: value})).unwrap_err().contains(name));
     }
+    let mut text = crate::text(false);
+    for ids in [json!(99), json!(null)] {
+        text.override_defaults(&checked(json!({"eos_token_id": ids})).unwrap());
+    }
+    assert_eq!(Server::start(text).json(COMPLETE, json!({"prompt": "abcd"})).1["choices"][0]["text"], "abcd".repeat(4));
     assert!(checked(json!({"eos_token_id": 300})).unwrap().check_stop_tokens(300).unwrap_err().contains("below 300"));
 }
 
@@ -279,7 +284,9 @@ fn small_requests_pass_large_ones_that_wait_for_memory() {
 #[test]
 fn the_operators_length_caps_every_answer_and_a_whole_float_is_an_integer() {
     let mut text = text(false);
-    text.cap_answers(4);
+    text.override_defaults(
+        &GenerationConfig::new(serde_json::from_value(json!({"max_new_tokens": 4})).unwrap()).unwrap(),
+    );
     let server = Server::start(text);
     for (asked, given) in [(json!(null), 4), (json!(9999), 4), (json!(2.0), 2)] {
         let reply = server.json(COMPLETE, json!({"prompt": "a", "max_tokens": asked, "seed": 1.0, "top_k": 40.0})).1;
