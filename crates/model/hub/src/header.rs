@@ -34,10 +34,11 @@ impl Header {
     }
 }
 
-/// Reads the header of a newly opened file, and proves that its tensors tile the rest of the file exactly.
-pub(crate) fn read(file: &File, path: &Path) -> Result<Header, Error> {
+/// Reads a file's header, and proves that its tensors tile the rest of the file exactly.
+pub(crate) fn open(path: &Path) -> Result<(Header, File), Error> {
+    let file = File::open(path).map_err(Error::reading(path))?;
     let file_bytes = file.metadata().map_err(Error::reading(path))?.len();
-    read_from(file, file_bytes, path)
+    Ok((read_from(&file, file_bytes, path)?, file))
 }
 
 /// The same from the start of a file that may be elsewhere.

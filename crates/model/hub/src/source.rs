@@ -78,16 +78,11 @@ impl Source {
     pub fn model_config(&self) -> Result<Value, Error> {
         let mut config = self.config()?;
         if config["quantization_config"].is_null()
-            && let Some(settings) = self.optional_json(MODELOPT)?
+            && let Some(path) = self.optional_file(MODELOPT)?
         {
-            config["quantization_config"] = settings;
+            config["quantization_config"] = json::read_object(&path)?.into();
         }
         Ok(config)
-    }
-
-    /// Another small JSON object, read as the config is.
-    pub fn optional_json(&self, name: &str) -> Result<Option<Value>, Error> {
-        self.optional_file(name)?.map(|path| json::read_object(&path).map(Value::Object)).transpose()
     }
 
     /// Downloads the safetensors files that are not yet here, and validates their headers.
@@ -130,10 +125,7 @@ impl Source {
     fn header(&self, name: &str) -> Result<Header, Error> {
         self.require_contained(name)?;
         match &self.place {
-            Place::Local { .. } => {
-                let path = self.file(name)?;
-                header::read(&fs::File::open(&path).map_err(Error::reading(&path))?, &path)
-            }
+            Place::Local { .. } => Ok(header::open(&self.file(name)?)?.0),
             Place::Hub(repo) => repo.header(name)?.ok_or_else(|| self.absent(name)),
         }
     }

@@ -163,8 +163,7 @@ impl Weights {
     pub(crate) fn open(paths: Vec<PathBuf>) -> Result<Weights, Error> {
         let mut weights = Weights { shards: Vec::new(), tensors: BTreeMap::new() };
         for (shard, path) in paths.into_iter().enumerate() {
-            let file = File::open(&path).map_err(Error::reading(&path))?;
-            let header = header::read(&file, &path)?;
+            let (header, file) = header::open(&path)?;
             weights.shards.push(Shard { file, path, data_start: header.data_start });
             for (name, entry) in header.entries {
                 if let Some(earlier) = weights.tensors.get(&name) {

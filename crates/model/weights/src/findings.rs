@@ -55,7 +55,7 @@ fn has_zero_points(weights: &Weights, quantization: &Quantization) -> Result<boo
 }
 
 /// `test` takes each piece of a tensor's bytes, with its offset.
-fn any_piece(
+pub(crate) fn any_piece(
     weights: &Weights,
     tensor: &str,
     mut test: impl FnMut(usize, &[u8]) -> Result<bool, Error>,

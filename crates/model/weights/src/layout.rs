@@ -4,6 +4,7 @@ use plimsoll_families::{Scheme, Spelling};
 use plimsoll_graph::Code;
 use plimsoll_hub::{Error, Weights};
 
+use crate::findings::any_piece;
 use crate::grid::{BitGrid, PackingOrder};
 use crate::matrix::{Float, FloatGrid, IntegerGrid, QuantisedMatrix};
 
@@ -147,11 +148,8 @@ impl TensorFinder<'_> {
     /// Early versions of compressed-tensors wrote zero points for symmetric formats too.
     fn is_all_zeros(&self, tensor: &str, [rows, columns]: [usize; 2]) -> bool {
         let shape = [self.experts, &[rows, columns]].concat();
-        self.weights.check_stored(tensor, &["I8", "F8_E4M3"], &shape).is_ok() && {
-            let mut bytes = vec![0; shape.iter().product()];
-            self.weights.read_bytes(tensor, bytes.len(), 0..1, 0..bytes.len(), &mut bytes).is_ok()
-                && bytes.iter().all(|&byte| byte == 0)
-        }
+        self.weights.check_stored(tensor, &["I8", "F8_E4M3"], &shape).is_ok()
+            && matches!(any_piece(self.weights, tensor, |_, piece| Ok(piece.iter().any(|&byte| byte != 0))), Ok(false))
     }
 
     /// compressed-tensors has signed bytes, or codes in words.

@@ -12,6 +12,7 @@ mod phi3;
 mod qwen;
 mod qwen3_5;
 
+use self::qwen3_5::Variant;
 use crate::config::ModelConfig;
 use crate::{CheckpointHints, Error, Model};
 
@@ -35,10 +36,10 @@ pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("phi3", phi3::build),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
-    ("qwen3_5", qwen3_5::dense),
-    ("qwen3_5_moe", qwen3_5::sparse),
-    ("qwen3_5_moe_text", qwen3_5::sparse_text),
-    ("qwen3_5_text", qwen3_5::dense_text),
+    ("qwen3_5", |config, hints| qwen3_5::multimodal(config, hints, Variant::Dense)),
+    ("qwen3_5_moe", |config, hints| qwen3_5::multimodal(config, hints, Variant::Sparse)),
+    ("qwen3_5_moe_text", |config, hints| qwen3_5::text(config, hints, Variant::Sparse)),
+    ("qwen3_5_text", |config, hints| qwen3_5::text(config, hints, Variant::Dense)),
     ("qwen3_moe", qwen::qwen3_moe),
-    ("qwen3_next", qwen3_5::next),
+    ("qwen3_next", |config, hints| qwen3_5::text(config, hints, Variant::Next)),
 ];

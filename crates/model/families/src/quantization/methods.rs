@@ -73,9 +73,7 @@ impl Quantization {
 
     fn gptq_rules(&mut self, settings: &ModelConfig, spelling: Spelling) -> Result<Scheme, Error> {
         self.expect(settings, "pack_dtype", &["int32"])?;
-        if settings.flag("is_marlin_format", false)? {
-            self.lacks(settings.unsupported("is_marlin_format", SERVED));
-        }
+        self.expect_off(settings, "is_marlin_format");
         let usual = self.integers(settings, Scheme { spelling, ..INT4 })?;
         self.head = settings.flag("lm_head", false)?;
         self.restrict(settings.names("modules_in_block_to_quantize"));
@@ -134,11 +132,8 @@ impl Quantization {
     fn algorithm(&mut self, settings: &ModelConfig) -> Result<Option<Scheme>, Error> {
         // The algorithm settles it, and the scales' shapes are checked.
         settings.accept(["group_size"]);
-        for key in ["has_zero_point", "pre_quant_scale"] {
-            if let Err(reason) = settings.require(key, false, SERVED) {
-                self.lacks(reason);
-            }
-        }
+        self.expect_off(settings, "has_zero_point");
+        self.expect_off(settings, "pre_quant_scale");
         Ok(Some(match settings.text("quant_algo")?.unwrap_or_default().to_uppercase().as_str() {
             "FP8" => FP8,
             "FP8_PER_CHANNEL_PER_TOKEN" => FP8_ROWS,
@@ -189,9 +184,7 @@ impl Quantization {
     /// A format as compressed-tensors spells it out.
     fn described(&mut self, weights: &ModelConfig) -> Result<Scheme, Error> {
         weights.accept(inert::WEIGHTS);
-        if let Err(reason) = weights.require("dynamic", false, SERVED) {
-            self.lacks(reason);
-        }
+        self.expect_off(weights, "dynamic");
         self.expect(weights, "type", &["int", "float"])?;
         self.expect(weights, "strategy", &["tensor", "channel", "group", "block", "tensor_group"])?;
         let (float, bits) = (weights.text("type")? == Some("float"), self.bits(weights, "num_bits", 8)?);
@@ -270,6 +263,10 @@ impl Quantization {
             self.lacks(settings.unsupported(key, &format!("it must be {}, so {SERVED}", values.join(" or "))));
         }
         Ok(())
+    }
+
+    fn expect_off(&mut self, settings: &ModelConfig, key: &str) {
+        settings.require(key, false, SERVED).unwrap_or_else(|reason| self.lacks(reason));
     }
 
     fn restrict(&mut self, names: Vec<&str>) {

@@ -10,7 +10,6 @@ mod proxy;
 mod remote;
 mod settings;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -108,7 +107,7 @@ impl Repo {
     /// A safetensors file's header, without the rest of the file. `None` if the model has no such file.
     pub fn header(&self, name: &str) -> Result<Option<Header>, Error> {
         if let Some(path) = self.cached(name) {
-            return header::read(&File::open(&path).map_err(Error::reading(&path))?, &path).map(Some);
+            return Ok(Some(header::open(&path)?.0));
         }
         let Some(file) = self.insist(name)? else { return Ok(None) };
         let mut start = self.remote.first_bytes(&file, HEADER_GUESS_BYTES)?;

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::thread;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::http::{Ask, Http, Response, describe, encode, header};
 use crate::{CONFIG, Error, HubSettings, names};
@@ -58,16 +58,6 @@ pub(super) enum Effort {
     /// One short attempt, for when the cache can stand in.
     Hurried,
     Persistent,
-}
-
-#[derive(Deserialize)]
-struct Listing {
-    siblings: Vec<Sibling>,
-}
-
-#[derive(Deserialize)]
-struct Sibling {
-    rfilename: String,
 }
 
 impl Remote {
@@ -162,8 +152,8 @@ impl Remote {
     fn list(&self, revision: &str) -> Option<Vec<String>> {
         let path = format!("api/models/{}/revision/{}", self.model, encode(revision, b""));
         let mut response = self.http.send(Ask::Get { start: 0 }, &path, self.etag_timeout).ok()?;
-        let listing: Listing = serde_json::from_slice(&response.body_mut().read_to_vec().ok()?).ok()?;
-        Some(listing.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
+        let listing: Value = serde_json::from_slice(&response.body_mut().read_to_vec().ok()?).ok()?;
+        listing["siblings"].as_array()?.iter().map(|file| file["rfilename"].as_str().map(str::to_owned)).collect()
     }
 
     fn fetch(&self, ask: Ask, file: &RemoteFile) -> Result<Response, Error> {

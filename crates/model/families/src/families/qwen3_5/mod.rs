@@ -29,39 +29,19 @@ const SPARSE: Defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2),
 const NEXT: Defaults = Defaults { vocab: 151_936, width: 5632, layers: 48, ..SPARSE };
 
 #[derive(Clone, Copy, PartialEq)]
-enum Variant {
+pub(super) enum Variant {
     Dense,
     Sparse,
     Next,
 }
 
-pub(super) fn dense_text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    text(config, hints, Variant::Dense)
-}
-
-pub(super) fn sparse_text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    text(config, hints, Variant::Sparse)
-}
-
-pub(super) fn next(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    text(config, hints, Variant::Next)
-}
-
-pub(super) fn dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    multimodal(config, hints, Variant::Dense)
-}
-
-pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    multimodal(config, hints, Variant::Sparse)
-}
-
 /// A text model that was saved from a multimodal checkpoint keeps its names.
-fn text(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
+pub(super) fn text(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.language_model.norm.weight") { "model.language_model" } else { "model" };
     Ok(Hybrid::read(config, hints, variant, body)?.build(hints))
 }
 
-fn multimodal(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
+pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints, variant: Variant) -> Result<Model, Error> {
     let body = if (hints.has)("model.norm.weight") { "model" } else { "model.language_model" };
     let mut hybrid = Hybrid::read(&config.section("text_config")?, hints, variant, body)?;
     hybrid.decoder.stack.tied = config.flag("tie_word_embeddings", hybrid.decoder.stack.tied)?;
