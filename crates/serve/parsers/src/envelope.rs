@@ -25,10 +25,10 @@ pub struct Envelope {
     /// The key or the name that is being read.
     word: String,
     name: Option<String>,
-    /// Another name has come, so the next arguments are another call's.
-    is_renamed: bool,
+    /// A name that has come after a call's arguments, so the next arguments are another call's.
+    next_name: Option<String>,
     has_arguments: bool,
-    /// Objects of arguments that have had a member.
+    /// Objects of arguments that have had a member, or that another call's name has followed.
     filled: usize,
     /// The arguments that are being read have had no member yet.
     is_empty: bool,
@@ -108,12 +108,18 @@ impl Envelope {
             "name" | "function" => Member::Name,
             "arguments" | "parameters" | "args" => Member::Arguments,
             "type" | "id" | "description" => Member::Other,
-            _ if !self.has_arguments && tool.is_some_and(|tool| tool.declares(&key)) => Member::Loose,
+            _ if tool.is_some_and(|tool| tool.declares(&key)) => Member::Loose,
             "input" | "params" if !self.has_arguments => Member::Arguments,
             _ => Member::Other,
         };
         match self.member {
-            Member::Arguments => (self.has_arguments, self.is_empty) = (true, true),
+            Member::Arguments => {
+                (self.has_arguments, self.is_empty) = (true, true);
+                if let Some(name) = self.next_name.take() {
+                    out.end_call(true);
+                    out.start_call(self.name.insert(name).clone());
+                }
+            }
             Member::Loose => {
                 self.filled = self.filled.max(1);
                 out.string(Event::Key, &key, Some(Event::KeyEnd));
@@ -135,7 +141,11 @@ impl Envelope {
             Some(earlier) if *earlier == name || !is_known(&name) => return,
             // Nothing says which arguments go with which name.
             Some(earlier) if self.arguments_came_first => self.is_rejected |= is_known(earlier),
-            Some(_) => self.is_renamed = self.filled > 0,
+            Some(earlier) if self.filled > 0 || (self.has_arguments && is_known(earlier)) => {
+                (self.next_name, self.filled) = (Some(name), self.filled.max(1));
+                return;
+            }
+            Some(_) => {}
         }
         self.name = Some(name);
     }
@@ -151,10 +161,6 @@ impl Envelope {
         if std::mem::take(&mut self.is_empty) {
             self.filled += 1;
             self.arguments_came_first |= self.name.is_none();
-            if std::mem::take(&mut self.is_renamed) {
-                out.end_call(true);
-                out.start_call(self.name.clone().unwrap_or_default());
-            }
         }
         if self.filled > self.drafts {
             out.argument(event, depth);

@@ -171,6 +171,11 @@ impl ReasoningFormat {
         if self == Self::Harmony { harmony::END } else { self.markers()[1] }
     }
 
+    /// Whether a thought may also follow other text.
+    pub fn opens_anywhere(self) -> bool {
+        !matches!(self, Self::Think | Self::Mistral)
+    }
+
     /// The marker that ends one thought. An answer need not come next.
     pub fn end_of_thought(self) -> &'static str {
         if self == Self::Inkling { INKLING_END } else { self.closer() }
@@ -244,6 +249,7 @@ impl Calls {
             Self::Free(ToolFormat::DeepSeek { .. }) => &[deepseek::SEPARATOR],
             _ => &[],
         };
-        self.openers().iter().chain(self.closers()).chain(inner).copied()
+        // A code fence is ordinary text, too.
+        self.openers().iter().chain(self.closers()).chain(inner).copied().filter(|&marker| marker != FENCE_END)
     }
 }

@@ -1,7 +1,8 @@
 //! JSON as models write it, read one character at a time and written again as valid JSON.
 //!
 //! The reader mends slips that have one plain meaning: other quotes, bare keys and words, Python's constants, raw line
-//! breaks, bad escapes, and missing or extra commas and brackets. It gives up at anything else, rather than guess.
+//! breaks, bad escapes, comments, and missing or extra commas and brackets. It gives up at anything else, rather than
+//! guess.
 
 use std::fmt::Write;
 
@@ -74,6 +75,7 @@ enum Lexeme {
     /// Gemma's quote, or the tag that ends the call.
     Tag,
     GemmaString,
+    Comment,
 }
 
 /// Writes events as JSON.
@@ -102,6 +104,8 @@ impl Reader {
                 self.has_stray_quote &= c != quote;
                 self.emit_char(c, emit);
             }
+            Lexeme::Comment if c == '\n' => self.lexeme = Lexeme::None,
+            Lexeme::Comment => {}
             Lexeme::Tag => {
                 self.held.push(c);
                 if self.held == QUOTE {
@@ -158,6 +162,8 @@ impl Reader {
                 return Some(self.finish(emit));
             }
             (_, Expect::Colon) => return self.fail(c),
+            ('/', Expect::Comma) => self.lexeme = Lexeme::Comment,
+            ('`', Expect::Value) if self.closers.last() == Some(&'}') => self.start_string(Lexeme::String(c), emit),
             ('<', _) => (self.lexeme, self.held) = (Lexeme::Tag, c.into()),
             _ if let Some(quote) = closing_quote(c) => self.start_string(Lexeme::String(quote), emit),
             (_, Expect::Comma) | ('{' | '}' | '[' | ']' | ',' | ':', _) => return self.fail(c),
@@ -179,10 +185,15 @@ impl Reader {
     }
 
     fn in_word(&mut self, c: char, emit: Emit) -> Option<Done> {
+        if (self.expects, &*self.held, c) == (Expect::Key, "/", '/') {
+            (self.lexeme, self.held) = (Lexeme::Comment, String::new());
+            return None;
+        }
         let is_full = self.held.len() >= WORD_BYTES;
         let ends = match self.expects {
             Expect::Key => c == ':',
             _ if ",}]\n".contains(c) => true,
+            _ if c == '/' && self.held.ends_with(' ') => literal(self.held.trim_end()).is_some(),
             _ => ("<\"".contains(c) || (is_full && c.is_whitespace())) && literal(self.held.trim_end()).is_some(),
         };
         if ends {
@@ -341,8 +352,8 @@ impl Writer {
 pub fn literal(word: &str) -> Option<&str> {
     match word {
         "null" | "None" => Some("null"),
-        "true" | "True" => Some("true"),
-        "false" | "False" => Some("false"),
+        "true" | "True" | "TRUE" => Some("true"),
+        "false" | "False" | "FALSE" => Some("false"),
         _ if word.starts_with(['"', '[', '{']) => None,
         _ => serde_json::from_str::<IgnoredAny>(word).ok().map(|_| word),
     }

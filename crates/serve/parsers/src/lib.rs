@@ -77,16 +77,6 @@ struct Stages {
     finder: Finder,
 }
 
-impl Piece {
-    /// What it adds to the reasoning, the content or the arguments.
-    pub fn text(&self) -> &str {
-        match self {
-            Self::Reasoning(text) | Self::Content(text) | Self::Arguments(text) => text,
-            Self::Call(_) | Self::CallEnd { .. } => "",
-        }
-    }
-}
-
 impl Syntax {
     /// The parser needs to see these, although special tokens are hidden from users.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {

@@ -98,7 +98,7 @@ impl Parameters {
 }
 
 /// Whether a value ends where `tail` starts. A value may hold tags, so a closing tag counts only before another tag or
-/// at the answer's end, and an opening tag only if the tool has such a parameter.
+/// if no tag follows it at all, and an opening tag only if the tool has such a parameter.
 fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
     let tail = tail.strip_prefix('\n').unwrap_or(tail);
     let starts = |text: &str, tag: &str| match text {
@@ -107,6 +107,7 @@ fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
         _ => Match::No,
     };
     let closes = |closer, next: &[&str]| match tail.strip_prefix(closer) {
+        Some(rest) if !rest.contains('<') => starts("", closer),
         Some(rest) => next.iter().map(|tag| starts(rest.trim_start(), tag)).fold(Match::No, Match::max),
         None => starts(tail, closer),
     };
@@ -119,6 +120,7 @@ fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
         .max(closes(PARAMETER_END, &[PARAMETER, PARAMETER_END, FUNCTION_END, TOOL_CALL_END, FUNCTION, TOOL_CALL]))
         .max(closes(FUNCTION_END, &[TOOL_CALL_END, FUNCTION, TOOL_CALL]))
         .max(closes(TOOL_CALL_END, &[TOOL_CALL]))
+        .max(starts(tail, "<tool_call>\n<function="))
 }
 
 impl Parameter {

@@ -131,6 +131,16 @@ const SLIPS: &[(Calls, &str, &str)] = &[
         r#"<tool_call>{"name": "g", "args": {"n": 1}, "name": "f", "args": {"n": 2}}"#,
         r#"g{"n": 1}|f{"n": 2}"#,
     ),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "f", "args": {"n": 1}, "name": "now", "args": {}}"#,
+        r#"f{"n": 1}|now{}"#,
+    ),
+    (
+        Calls::Free(Hermes),
+        r#"<tool_call>{"name": "now", "args": {}, "name": "f", "args": {"n": 1}}"#,
+        r#"now{}|f{"n": 1}"#,
+    ),
     // Other shapes.
     (
         Calls::Free(Llama3),
@@ -162,7 +172,15 @@ const SLIPS: &[(Calls, &str, &str)] = &[
         "{\"s\": \"\\d\\users\n\\ud83d\\ude42\\ud83d\\u0001\"}",
         "f{\"s\": \"\\\\d\\\\users\\n🙂\u{fffd}\\u0001\"}",
     ),
+    (
+        Calls::Arguments,
+        "{\"n\": 1 // one, }\n, // and\n\"s\": `a`, o: [] // none\n, /p: 1/2, b: TRUE}",
+        r#"f{"n": 1, "s": "a", "o": [], "/p": "1/2", "b": true}"#,
+    ),
     // Brackets and tags that are missing or extra.
+    (Calls::Free(Hermes), r#"<tool_call>{"name": "f", "arguments": {"s": "a"}, "n": 1}}"#, r#"f{"s": "a", "n": 1}"#),
+    (Calls::Free(QwenXml), "<function=f><parameter=s>a\n</function>\nDone.", r#"f{"s": "a"}|Done."#),
+    (Calls::Free(QwenXml), "<function=f><parameter=s>a\n<tool_call>\n<function=g></function>", r#"f{"s": "a"}|g{}"#),
     (
         Calls::Free(Hermes),
         r#"<tool_call>{"name": "f", "arguments": {"n": [1, 2}}}</tool_call>So"#,
@@ -220,7 +238,7 @@ fn syntax(calls: Calls) -> Syntax {
         reasoning: reasoning.or(Some(ReasoningFormat::Think)),
         starts_in_reasoning: false,
         calls: Some(calls),
-        tools: vec![Tool::new("f", &json!({"properties": properties}))],
+        tools: vec![Tool::new("f", &json!({"properties": properties})), Tool::new("now", &Value::Null)],
     }
 }
 

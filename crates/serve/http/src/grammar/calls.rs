@@ -22,7 +22,8 @@ pub const FIRST_OPENER: u8 = b'2';
 /// What may stand between the parts of a call.
 const BLANKS: &str = "GAP: /[ \\n]{1,4}/\n";
 /// Text that would end a value in Qwen's XML.
-const XML_TAGS: &[&str] = &[xml::PARAMETER, xml::PARAMETER_END, xml::FUNCTION_END, markers::TOOL_CALL_END];
+const XML_TAGS: &[&str] =
+    &[xml::PARAMETER, xml::PARAMETER_END, xml::FUNCTION, xml::FUNCTION_END, markers::TOOL_CALL_END];
 
 #[derive(Serialize, Deserialize)]
 pub struct CallRules {

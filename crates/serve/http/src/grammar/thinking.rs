@@ -13,6 +13,8 @@ pub struct ThinkingBudget {
     pub closer: String,
     /// The prompt has opened the reasoning.
     pub is_open: bool,
+    /// If not, the opener counts only at the start, and is text of the answer anywhere else.
+    pub opens_anywhere: bool,
 }
 
 #[derive(Clone)]
@@ -21,15 +23,27 @@ pub struct Meter {
     opener: Trigger,
     closer: Trigger,
     is_open: bool,
+    opens_anywhere: bool,
+    is_blank: bool,
     closing: Arc<[u32]>,
     /// Those of `closing` that the output ends with.
     closed: usize,
 }
 
 impl Meter {
-    pub fn new(ThinkingBudget { tokens, opener, closer, is_open }: ThinkingBudget, closing: Vec<u32>) -> Self {
+    pub fn new(budget: ThinkingBudget, closing: Vec<u32>) -> Self {
+        let ThinkingBudget { tokens, opener, closer, is_open, opens_anywhere } = budget;
         let [opener, closer] = [opener, closer].map(Trigger::new);
-        Self { left: tokens, opener, closer, is_open, closing: closing.into(), closed: 0 }
+        Self {
+            left: tokens,
+            opener,
+            closer,
+            is_open,
+            opens_anywhere,
+            is_blank: !is_open,
+            closing: closing.into(),
+            closed: 0,
+        }
     }
 
     /// The token that must come next, if the budget is spent.
@@ -39,7 +53,8 @@ impl Meter {
 
     pub fn read(&mut self, token: u32, spelling: &[u8]) {
         if !self.is_open {
-            self.is_open = self.opener.push(spelling).is_some();
+            self.is_open = (self.opens_anywhere || self.is_blank) && self.opener.push(spelling).is_some();
+            self.is_blank &= self.opener.is_under_way() || spelling.trim_ascii().is_empty();
             return;
         }
         self.closed = if self.closing.get(self.closed) == Some(&token) { self.closed + 1 } else { 0 };

@@ -41,5 +41,5 @@ pub fn add_calls(
 pub fn add_budget(constraint: &mut Option<Constraint>, budget: Named<u32>, format: ReasoningFormat, is_open: bool) {
     let (opener, closer) = (format.opener().to_owned(), format.end_of_thought().to_owned());
     constraint.get_or_insert(Constraint::free(budget.name)).budget =
-        Some(ThinkingBudget { tokens: budget.value, opener, closer, is_open });
+        Some(ThinkingBudget { tokens: budget.value, opener, closer, is_open, opens_anywhere: format.opens_anywhere() });
 }

@@ -68,6 +68,7 @@ fn a_thinking_budget_is_kept_in_either_api() {
     for (route, body) in [("chat/completions", json!({"thinking_token_budget": 2})), ("messages", anthropic)] {
         ask(&server, route, body);
         assert!(takes(&server, "<think>ab</think>yes") && !takes(&server, "<think>abc</think>yes"), "{route}");
+        assert!(takes(&server, "<think>a</think>A <think> tag") && takes(&server, "A <think> tag"), "{route}");
     }
     ask(&server, "chat/completions", json!({"thinking_token_budget": 9}));
     assert!(is_free(&server));

@@ -105,6 +105,15 @@ fn a_chat_has_the_same_calls_whole_and_streamed() {
 }
 
 #[test]
+fn a_code_fence_stops_the_content_and_neither_a_thought_nor_a_call() {
+    let script = r#"<think>a ``` b</think><tool_call>{"name":"f","arguments":{"p":"```"}}</tool_call>c```d"#;
+    let more = json!({"stop": "```", "chat_template_kwargs": {"script": script}});
+    let message = start(RICH).json(CHAT, request(CHAT, more)).1["choices"][0]["message"].take();
+    let arguments = &message["tool_calls"][0]["function"]["arguments"];
+    assert_eq!([&message["reasoning"], arguments, &message["content"]], ["a ``` b", r#"{"p": "```"}"#, "c"]);
+}
+
+#[test]
 fn a_response_ends_with_the_items_that_it_streamed() {
     let server = start(RICH);
     let events = named_events(&server, RESPONSES, json!({}));

@@ -171,8 +171,10 @@ fn any_walk_through_a_strict_call_is_parsed_as_arguments_that_meet_the_schema() 
             .iter()
             .skip_while(|it| **it != Piece::Call("pay".into()))
             .take_while(|it| !matches!(it, Piece::CallEnd { .. }));
-        let arguments: Value =
-            serde_json::from_str(&String::from_iter(first.map(Piece::text))).unwrap_or_else(|_| panic!("{text}"));
+        let arguments: Value = serde_json::from_str(&String::from_iter(
+            first.filter_map(|it| if let Piece::Arguments(json) = it { Some(&**json) } else { None }),
+        ))
+        .unwrap_or_else(|_| panic!("{text}"));
         let json = Walker::new(&vocabulary, schema(parameters()), None).unwrap();
         assert!(json.takes(&arguments.to_string()), "{format:?} gives {arguments} for {text}");
     }
@@ -190,7 +192,8 @@ fn a_token_that_starts_a_bare_call_must_go_on_as_one() {
 fn reasoning_is_closed_when_its_budget_is_spent() {
     let vocabulary = vocabulary();
     let walker = |shape: Option<Shape>, is_open: bool| {
-        let budget = ThinkingBudget { tokens: 3, opener: "<t>".into(), closer: "</t>".into(), is_open };
+        let budget =
+            ThinkingBudget { tokens: 3, opener: "<t>".into(), closer: "</t>".into(), is_open, opens_anywhere: true };
         let (budget, after) = (Some((budget, "</t>".bytes().map(u32::from).collect())), is_open.then(|| "</t>".into()));
         Walker(
             Follower::compile(Recipe { shape, after, budget, ..recipe(grammar(""), None) }, &vocabulary).unwrap(),
