@@ -40,35 +40,30 @@ pub fn fit(
     if !tools.hosted.is_empty() {
         instruct(&mut messages, &format!("These tools are not available here: {}.", tools.hosted.join(", ")));
     }
-    quirks::fit_calls(name, fit_roles(messages, capabilities), body, capabilities)
+    quirks::fit_calls(name, fit_roles(messages, !tools.declared.is_empty(), capabilities), body, capabilities)
 }
 
 /// What no change of form would bring into the prompt.
 fn refuse_unshown(name: Name, messages: &[ChatMessage], template: &Template) -> Result<(), ApiError> {
+    let refuse = |complaint: &str| Err(ApiError::field(name, complaint));
     if messages.is_empty() {
-        return Err(ApiError::field(name, "must have at least one message"));
+        return refuse("must have at least one message");
     }
     if template.capabilities.drops_history && messages.iter().filter(|message| message.role != Role::System).count() > 1
     {
-        return Err(ApiError::field(
-            name,
-            "has several turns, and this model's chat template shows one; send only that",
-        ));
+        return refuse("has several turns, and this model's chat template shows one; send only that");
     }
     let mut shown = Vec::new();
     for message in messages {
         if !message.calls.is_empty() && message.role != Role::Assistant {
-            return Err(ApiError::field(name, "has tool calls in a message that is not the assistant's; move them"));
+            return refuse("has tool calls in a message that is not the assistant's; move them");
         }
         if let Role::Other(role) = &message.role
             && !shown.contains(&role)
         {
             if shown.len() == OTHER_ROLES_MAX || !Capabilities::shows_role(template, role) {
                 let cure = "use \"system\", \"user\", \"assistant\" or \"tool\"";
-                return Err(ApiError::field(
-                    name,
-                    format_args!("has the role {role:?}, which this model lacks; {cure}"),
-                ));
+                return refuse(&format!("has the role {role:?}, which this model lacks; {cure}"));
             }
             shown.push(role);
         }
@@ -105,11 +100,16 @@ fn instruct(messages: &mut Vec<ChatMessage>, text: &str) {
 
 /// A message whose role the template has no place for becomes the user's, and joins its neighbours so that turns
 /// still alternate. It stays where it was, which keeps the cache of all that came before it.
-fn fit_roles(messages: Vec<ChatMessage>, capabilities: &Capabilities) -> Vec<ChatMessage> {
-    let Capabilities { shows_first_system, shows_later_system, needs_alternation, .. } = *capabilities;
+fn fit_roles(messages: Vec<ChatMessage>, has_tools: bool, capabilities: &Capabilities) -> Vec<ChatMessage> {
+    let Capabilities { shows_results, shows_lone_results, shows_later_system, needs_alternation, .. } = *capabilities;
+    let is_user = |message: &ChatMessage| message.role == Role::User;
+    let shows_first_system =
+        capabilities.takes_first_system(has_tools, messages.iter().any(is_user), messages.last().is_some_and(is_user));
+    let mut follows_calls = false;
     let (mut fitted, mut last_was_moved) = (Vec::<ChatMessage>::with_capacity(messages.len()), false);
     for mut message in messages {
-        let is_result = message.role == Role::Tool && !capabilities.shows_results;
+        let is_result = message.role == Role::Tool && !(shows_results && (follows_calls || shows_lone_results));
+        follows_calls = !message.calls.is_empty() || (follows_calls && message.role == Role::Tool);
         let shows_system = if fitted.is_empty() { shows_first_system } else { shows_later_system };
         let is_system = message.role == Role::System && !shows_system;
         let is_moved = is_result || is_system;

@@ -44,7 +44,7 @@ impl Quoter<'_> {
             Value::String(text) => self.text(text)?,
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.tree(item))?,
             Value::Object(members) => {
-                if members.keys().any(|key| self.control.count(key) > 0) {
+                if members.keys().any(|key| self.control.places(key).next().is_some()) {
                     for (mut key, member) in std::mem::take(members) {
                         self.text(&mut key)?;
                         members.insert(key, member);
@@ -58,7 +58,7 @@ impl Quoter<'_> {
     }
 
     fn text(&self, text: &mut String) -> Result<(), ApiError> {
-        self.body.spend_on_text(MARK_BYTES * self.control.count(text))?;
+        self.body.spend_on_text(MARK_BYTES * self.control.places(text).count())?;
         self.control.mark(text);
         Ok(())
     }

@@ -27,7 +27,14 @@ pub struct Capabilities {
     pub shows_tools: bool,
     pub shows_calls: bool,
     pub shows_results: bool,
+    /// It shows a result that follows no call.
+    pub shows_lone_results: bool,
     pub shows_first_system: bool,
+    /// It shows the first system message only in the user's turn that ends a conversation.
+    pub system_needs_last_user: bool,
+    /// It shows the first system message, or the tools, only if some turn is the user's.
+    pub system_needs_user: bool,
+    pub tools_need_user: bool,
     pub shows_later_system: bool,
     pub shows_reasoning_without_calls: bool,
     pub shows_text_beside_calls: bool,
@@ -109,12 +116,17 @@ impl Capabilities {
             // Simple templates print any role, even one that the model has never seen.
             shows_results: (shows_tools || shows_calls || is_deepseek)
                 && shows_result(tool_parts, takes_arguments_as_text),
+            shows_lone_results: shows(&[&user, &assistant, &result_as(PROBE, tool_parts)], "d"),
             shows_first_system,
+            system_needs_last_user: !shows(&[&system, &user, &assistant], ""),
+            system_needs_user: !shows(&[&system], ""),
+            tools_need_user: shows_tools && !shows(&[&other_system], PROBE),
             // Some templates keep only the last.
             shows_later_system: shows(&[&user, &assistant, &system, &user], "")
                 && (!shows_first_system || shows(&[&system, &user, &assistant, &other_system, &user], "")),
             shows_reasoning_without_calls: shows_thought(reasoning_key),
-            shows_text_beside_calls: shows(&[&user, &calls(PROBE, &["v"]), &result], "d"),
+            // R1's template shows it only in the first turn of calls.
+            shows_text_beside_calls: shows(&[&user, &calls("", &["v"]), &result, &calls(PROBE, &["v"]), &result], "d"),
             shows_text_before_calls: shows(
                 &[&user, &answers(PROBE), &calls("", &["v"]), &result, &assistant, &user],
                 "d",
@@ -125,6 +137,12 @@ impl Capabilities {
             drops_history: shows(&[&probing_user], "")
                 && !(shows(&[&probing_user, &assistant, &user], "") && shows(&[&user, &answers(PROBE), &user], "")),
         }
+    }
+
+    /// Whether the first system message and the tools both show, in a conversation of these other turns.
+    pub fn takes_first_system(&self, has_tools: bool, has_user: bool, ends_with_user: bool) -> bool {
+        let needs_user = self.system_needs_user || (has_tools && self.tools_need_user);
+        self.shows_first_system && (has_user || !needs_user) && (ends_with_user || !self.system_needs_last_user)
     }
 
     /// For a role that is none of the usual four.

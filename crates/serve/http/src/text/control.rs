@@ -23,6 +23,8 @@ pub struct ControlTokens {
     finder: AhoCorasick,
     /// Their spellings, a line each.
     spellings: String,
+    /// Texts that the templates take out of messages, such as `/no_think`.
+    removed: Vec<String>,
     firsts: Vec<char>,
     lasts: Vec<char>,
     longest_bytes: usize,
@@ -36,7 +38,7 @@ pub struct ChatPrompt {
 }
 
 impl ControlTokens {
-    pub fn new(tokens: &[&str]) -> Self {
+    pub fn new(tokens: &[&str], templates: &[&str]) -> Self {
         let letters = |pick: fn(&str) -> Option<char>| {
             let mut letters = Vec::from_iter(tokens.iter().filter_map(|token| pick(token)));
             letters.sort_unstable();
@@ -48,20 +50,25 @@ impl ControlTokens {
         Self {
             finder: builder.build(tokens).expect("the tokenizer has built a finder of more tokens"),
             spellings: tokens.join("\n"),
+            removed: templates.iter().flat_map(|source| source.split("replace(").skip(1).filter_map(removed)).collect(),
             firsts: letters(|token| token.chars().next()),
             lasts: letters(|token| token.chars().next_back()),
             longest_bytes: tokens.iter().map(|token| token.len()).max().unwrap_or(0),
         }
     }
 
-    /// How many control tokens the text spells.
-    pub fn count(&self, text: &str) -> usize {
-        self.find(text).count()
+    /// Where a text needs marks: in each control token, and where taking a part out could close up to one.
+    pub fn places<'a>(&'a self, text: &'a str) -> impl Iterator<Item = usize> + 'a {
+        let removed = self.removed.iter().flat_map(|part| text.match_indices(part.as_str()));
+        // After a blank, a mark would keep the template from trimming that.
+        let is_joint = |before: &str, part| before.ends_with(|it: char| !it.is_whitespace()) && !before.ends_with(part);
+        let joints = removed.filter_map(move |(start, part)| is_joint(&text[..start], part).then_some(start));
+        self.find(text).map(|token| text.ceil_char_boundary(token.start + 1)).chain(joints)
     }
 
-    /// Marks the control tokens that the text spells.
     pub fn mark(&self, text: &mut String) {
-        let places = Vec::from_iter(self.find(text).map(|token| text.ceil_char_boundary(token.start + 1)));
+        let mut places = Vec::from_iter(self.places(text));
+        places.sort_unstable();
         insert(text, &places, &MARK);
     }
 
@@ -104,6 +111,13 @@ impl ControlTokens {
         let from = move |start| self.finder.find(Input::new(text).range(start..)).map(|token| token.range());
         std::iter::successors(from(0), move |token| from(token.start + 1))
     }
+}
+
+/// The first argument of a template's `replace`, if the second is empty.
+fn removed(arguments: &str) -> Option<String> {
+    let (text, by) = arguments.split_once(')')?.0.rsplit_once(',')?;
+    let text = text.trim().strip_prefix(['"', '\''])?.strip_suffix(['"', '\''])?;
+    (matches!(by.trim(), "''" | "\"\"") && !text.is_empty()).then(|| text.to_owned())
 }
 
 /// `places` is sorted.

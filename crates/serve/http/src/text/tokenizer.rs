@@ -58,7 +58,7 @@ impl Tokenizer {
         };
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let control = added.filter(|token| token.special || is_marker(&token.content));
-        ControlTokens::new(&Vec::from_iter(control.map(|token| &*token.content)))
+        ControlTokens::new(&Vec::from_iter(control.map(|token| &*token.content)), templates)
     }
 
     /// As the vocabulary spells it.

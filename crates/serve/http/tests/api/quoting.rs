@@ -27,7 +27,8 @@ fn prompt(server: &Server, target: &str, mut body: Value) -> (String, usize) {
 #[test]
 fn no_split_trim_or_escape_makes_a_control_token_of_a_users_text() {
     type Filter = fn(&str) -> String;
-    let filters: [(&str, Filter); 4] = [
+    let filters: [(&str, Filter); 5] = [
+        ("| replace('op', '') | trim", |text| text.replace("op", "").trim().to_owned()),
         ("", str::to_owned),
         ("| trim", |text| text.trim().to_owned()),
         ("| tojson", |text| json!(text).to_string()),
@@ -44,6 +45,7 @@ fn no_split_trim_or_escape_makes_a_control_token_of_a_users_text() {
         "<",
         "op",
         "open",
+        "[opX]",
         "en|>",
         "|>",
         ">",

@@ -84,6 +84,41 @@ fn a_template_gets_each_message_in_a_form_that_it_shows() {
 }
 
 #[test]
+fn no_order_of_turns_makes_a_template_drop_one() {
+    let turns = |each: &str| {
+        format!(
+            "{{% for m in messages %}}{each}{{% for call in m.tool_calls %}}{{{{ call.function.arguments.p }}}}\
+            {{% endfor %}}{{% endfor %}}"
+        )
+    };
+    let system_in_last_turn = turns(
+        "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}\
+        {{ '[' ~ m.content if m.role != 'system' }}",
+    );
+    let system_in_first_turn = turns(
+        "{{ messages[0].content if loop.index == 2 and messages[0].role == 'system' }}\
+        {{ '[' ~ m.content if m.role != 'system' }}",
+    );
+    let results_after_calls = turns("{{ '[' ~ m.content if m.role != 'tool' or loop.previtem.tool_calls }}");
+    let text_in_first_call = turns("{{ '[' ~ m.content if not m.tool_calls or loop.index == 2 }}");
+    let tools_before_user = turns("{{ tools[0].function.description if tools and m.role == 'user' }}[{{ m.content }}");
+    let (system, user, result) = (says("system", "s"), says("user", "q"), says("tool", "r"));
+    let (call, tools) = (calling("", r#"{"p": 7}"#), json!([{"function": {"name": "f", "description": "d"}}]));
+    let cases = [
+        (&system_in_last_turn, json!([system, user]), json!([]), "s[q"),
+        (&system_in_last_turn, json!([system, user, call, result]), json!([]), "[s\n\nq[7[r"),
+        (&system_in_first_turn, json!([system]), json!([]), "[s"),
+        (&results_after_calls, json!([user, call, result]), json!([]), "[q[7[r"),
+        (&results_after_calls, json!([user, result]), json!([]), "[q\n\n<tool_response>\nr\n</tool_response>"),
+        (&text_in_first_call, json!([user, call, result, calling("So", "")]), json!([]), "[q[7[r[So"),
+        (&tools_before_user, json!([system]), tools, "d[s"),
+    ];
+    for (template, messages, tools, expected) in cases {
+        assert_eq!(prompt(&start(template), CHAT, json!({"messages": messages, "tools": tools})).unwrap(), expected);
+    }
+}
+
+#[test]
 fn tools_of_every_type_and_their_calls_are_shown_or_refused() {
     let server = start(KNOWING);
     let tool = |tool: Value| json!({"tools": [tool]});
