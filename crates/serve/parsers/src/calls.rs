@@ -10,7 +10,7 @@ use crate::json::{Done, Event, Reader};
 use crate::lead::{self, Lead};
 use crate::output::Output;
 use crate::reasoning::Channel;
-use crate::scanner::{Scan, Scanner};
+use crate::scanner::Scanner;
 use crate::{Calls, Ending, Piece, Syntax, xml};
 
 /// What a scout has rejected is not searched again, but for this many characters, which may hold the next marker.
@@ -164,16 +164,14 @@ impl Finder {
     fn scan(&mut self, c: char, calls: Calls) {
         let openers = if self.plain_chars > 0 { &[] } else { calls.openers() };
         self.plain_chars = self.plain_chars.saturating_sub(1);
-        match self.scanner.push(c, openers) {
-            Scan::Text(text) => self.out.text(self.channel, &text),
-            Scan::Marker { text, space, marker } => {
-                self.out.text(self.channel, &text);
-                self.open(space + marker, true);
-                if marker == xml::FUNCTION {
-                    self.state = State::Lead(marker.into());
-                }
+        let (mut text, marker) = self.scanner.push(c, openers);
+        if let Some(marker) = marker {
+            self.open(text.split_off(text.trim_end().len()) + marker, true);
+            if marker == xml::FUNCTION {
+                self.state = State::Lead(marker.into());
             }
         }
+        self.out.text(self.channel, &text);
     }
 
     /// A call may start after `marker`.
@@ -192,7 +190,7 @@ impl Finder {
                 (State::Envelope(Reader::default(), envelope.into()), None, "{")
             }
             Lead::Json(name) => (State::Arguments(Reader::default()), Some(name), "{"),
-            Lead::Xml { name, tag } => {
+            Lead::Xml(name, tag) => {
                 (State::Xml(Box::default(), syntax.tools.iter().position(|tool| tool.name == name)), Some(name), tag)
             }
         };

@@ -16,11 +16,8 @@ pub enum Lead<'a> {
     Envelope,
     /// The brace at its end opens the arguments of this function.
     Json(&'a str),
-    /// It ends with this tag, which starts the body of this function.
-    Xml {
-        name: &'a str,
-        tag: &'static str,
-    },
+    /// The body of this function starts with this tag, at its end.
+    Xml(&'a str, &'static str),
 }
 
 pub fn read<'a>(lead: &'a str, is_marked: bool, calls: Calls, syntax: &'a Syntax) -> Lead<'a> {
@@ -34,7 +31,7 @@ pub fn read<'a>(lead: &'a str, is_marked: bool, calls: Calls, syntax: &'a Syntax
     if let Some((name, rest)) = xml::tag(lead, xml::FUNCTION).filter(|(name, _)| is_name(name))
         && let Some(tag) = xml::BODY_STARTS.into_iter().find(|tag| rest.trim_start() == *tag)
     {
-        return Lead::Xml { name, tag };
+        return Lead::Xml(name, tag);
     }
     let has_marker = lead != xml::FUNCTION && calls.openers().iter().any(|opener| lead.ends_with(opener));
     let is_prose = !is_marked && !matches!(lead.trim_end(), "" | "[");

@@ -2,7 +2,7 @@
 
 use crate::harmony::{self, Body};
 use crate::markers::{INKLING_CALL, INKLING_END, INKLING_TEXT, INKLING_THINKING};
-use crate::scanner::{Scan, Scanner};
+use crate::scanner::Scanner;
 use crate::{ReasoningFormat, Syntax};
 
 /// More than any function's name, with the markers around it.
@@ -45,10 +45,12 @@ impl Splitter {
     }
 
     pub fn push(&mut self, c: char, syntax: &Syntax, emit: &mut impl FnMut(Channel, &str)) {
+        self.skips_space &= c.is_whitespace();
         match self.format {
             None => emit(Channel::Answer, c.encode_utf8(&mut [0; 4])),
             Some(ReasoningFormat::Inkling) => self.push_to_blocks(c, emit),
             Some(ReasoningFormat::Harmony) => self.push_to_messages(c, syntax, emit),
+            Some(_) if self.skips_space => {}
             Some(ReasoningFormat::Gemma) => self.push_to_thoughts(c, emit),
             Some(format) => self.push_to_tags(c, format, emit),
         }
@@ -61,21 +63,19 @@ impl Splitter {
 
     /// Only a tag at the very start opens reasoning, so an answer may speak of such tags.
     fn push_to_tags(&mut self, c: char, format: ReasoningFormat, emit: &mut impl FnMut(Channel, &str)) {
-        self.skips_space &= c.is_whitespace();
         let (marker, next) = match self.state {
-            _ if self.skips_space => return,
             State::Undecided => (format.opener(), State::Reasoning),
             State::Reasoning => (format.closer(), State::Answer),
             _ => return emit(Channel::Answer, c.encode_utf8(&mut [0; 4])),
         };
         match self.scanner.push(c, &[marker]) {
-            Scan::Text(text) if self.state == State::Undecided && !text.is_empty() => {
+            (text, None) if self.state == State::Undecided && !text.is_empty() => {
                 self.state = State::Answer;
                 emit(Channel::Answer, &(text + &self.scanner.take()));
             }
-            Scan::Text(text) => emit(self.channel(), &text),
-            Scan::Marker { text, .. } => {
-                emit(self.channel(), &text);
+            (text, None) => emit(self.channel(), &text),
+            (text, Some(_)) => {
+                emit(self.channel(), text.trim_end());
                 (self.state, self.skips_space) = (next, true);
             }
         }
@@ -83,16 +83,12 @@ impl Splitter {
 
     /// Gemma's markers are special tokens, so they count wherever they stand.
     fn push_to_thoughts(&mut self, c: char, emit: &mut impl FnMut(Channel, &str)) {
-        self.skips_space &= c.is_whitespace();
-        if self.skips_space {
-            return;
-        }
         let (opener, closer) = (ReasoningFormat::Gemma.opener(), ReasoningFormat::Gemma.closer());
         match self.scanner.push(c, &[opener, closer]) {
-            Scan::Text(text) if text.is_empty() => {}
-            Scan::Text(text) => self.emit_body(&text, emit),
-            Scan::Marker { text, space, marker } => {
-                emit(self.channel(), &if self.state == State::Answer { text + &space } else { text });
+            (text, None) if text.is_empty() => {}
+            (text, None) => self.emit_body(&text, emit),
+            (text, Some(marker)) => {
+                emit(self.channel(), if self.state == State::Answer { &text } else { text.trim_end() });
                 self.state = if marker == opener { State::Reasoning } else { State::Undecided };
                 self.skips_space = true;
             }
@@ -102,7 +98,7 @@ impl Splitter {
     /// An answer that starts with no header goes on with a message that the prompt has opened.
     fn push_to_messages(&mut self, c: char, syntax: &Syntax, emit: &mut impl FnMut(Channel, &str)) {
         let markers = if self.state == State::Undecided { harmony::OPENINGS } else { harmony::MARKERS };
-        let (text, marker) = self.scan_keeping_space(c, markers);
+        let (text, marker) = self.scanner.push(c, markers);
         match self.state {
             State::Header => self.header += &text,
             State::Undecided if marker.is_some() || text.is_empty() => {}
@@ -139,7 +135,7 @@ impl Splitter {
 
     /// A call goes on to the next stage with its markers.
     fn push_to_blocks(&mut self, c: char, emit: &mut impl FnMut(Channel, &str)) {
-        let (text, marker) = self.scan_keeping_space(c, ReasoningFormat::Inkling.markers());
+        let (text, marker) = self.scanner.push(c, ReasoningFormat::Inkling.markers());
         if self.state != State::Undecided {
             emit(self.channel(), &text);
         } else {
@@ -160,13 +156,6 @@ impl Splitter {
             INKLING_CALL => State::Call,
             _ => State::Undecided,
         };
-    }
-
-    fn scan_keeping_space(&mut self, c: char, markers: &[&'static str]) -> (String, Option<&'static str>) {
-        match self.scanner.push(c, markers) {
-            Scan::Text(text) => (text, None),
-            Scan::Marker { text, space, marker } => (text + &space, Some(marker)),
-        }
     }
 
     /// Text before any marker is the answer.

@@ -9,15 +9,8 @@ pub struct Scanner {
     held: String,
 }
 
-pub enum Scan {
-    /// No part of a marker. It is empty while the scanner is in doubt.
-    Text(String),
-    Marker {
-        text: String,
-        space: String,
-        marker: &'static str,
-    },
-}
+/// Text that is no part of a marker, and the marker that has ended it. Both are empty while the scanner is in doubt.
+pub type Scan = (String, Option<&'static str>);
 
 impl Scanner {
     pub fn push(&mut self, c: char, markers: &[&'static str]) -> Scan {
@@ -25,14 +18,13 @@ impl Scanner {
         if let Some(&marker) = markers.iter().find(|marker| self.held.ends_with(**marker)) {
             let mut text = self.take();
             text.truncate(text.len() - marker.len());
-            let space = text.split_off(text.trim_end().len());
-            return Scan::Marker { text, space, marker };
+            return (text, Some(marker));
         }
         let mut starts = self.held.char_indices().map(|(start, _)| start);
         let start = starts.find(|&start| markers.iter().any(|marker| marker.starts_with(&self.held[start..])));
         let before = &self.held[..start.unwrap_or(self.held.len())];
         let certain = before.trim_end().len().max(before.ceil_char_boundary(before.len().saturating_sub(SPACE_BYTES)));
-        Scan::Text(self.held.drain(..certain).collect())
+        (self.held.drain(..certain).collect(), None)
     }
 
     pub fn take(&mut self) -> String {

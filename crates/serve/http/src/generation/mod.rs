@@ -13,7 +13,7 @@ use self::cursor::Rules;
 pub use self::cursor::{Change, Cursor, Edit, End, SectionKind, Step};
 use self::log::Log;
 pub use self::replay::Section;
-use self::stops::{Scope, StopSet};
+use self::stops::StopSet;
 use crate::front_end::{Caller, State};
 use crate::parse::{Job, Prompt, Route};
 use crate::pool::Lease;
@@ -50,7 +50,7 @@ pub struct Usage {
 /// The most memory that a job takes, in the engine and here, until its reply has been sent.
 pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
     let Job { stops, syntax, format, .. } = job;
-    let [raw, content] = [Scope::Raw, Scope::Content].map(|it| StopSet::new(stops, syntax, it).longest_bytes(stops));
+    let [raw, content] = StopSet::split(stops, syntax).map(|set| set.longest_bytes(stops));
     let text = spellings.longest_bytes() + raw;
     let input = if format.settings.has_custom_tools() { INPUT_BYTES } else { 0 };
     let cursor = size_of::<Cursor>() + syntax.parser_bytes(text) + input + 2 * (raw + content);
@@ -87,9 +87,7 @@ impl Generation {
     pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
         let log = Log::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());
-        let owner = plimsoll_request::OwnerId::unique();
         for (index, Prompt { request, .. }) in job.prompts.iter_mut().enumerate() {
-            request.owner = owner;
             if !job.seeded {
                 Arc::make_mut(&mut request.sampling).seed = state.next_seed();
             }
@@ -99,8 +97,7 @@ impl Generation {
             tickets.push(state.engine.submit(request.clone(), sink)?);
         }
         let cursors = (0..job.prompts.len() * job.n).map(|choice| Cursor::new(choice, &job)).collect();
-        let [raw_stops, content_stops] =
-            [Scope::Raw, Scope::Content].map(|it| StopSet::new(&job.stops, &job.syntax, it));
+        let [raw_stops, content_stops] = StopSet::split(&job.stops, &job.syntax);
         Ok(Self { job, state, tickets, cursors, raw_stops, content_stops, turn: 0, log })
     }
 

@@ -4,16 +4,7 @@ use plimsoll_parsers::Syntax;
 
 use crate::parse::Stops;
 
-/// Stop strings apply to the content, and so never end a thought or a call. One that has a marker in it, such as
-/// `</think>`, could not occur there, and applies to the text as the model wrote it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
-    Content,
-    Raw,
-}
-
-/// The stop strings of one scope.
-#[derive(Default)]
+/// Some of a job's stop strings.
 pub struct StopSet {
     indices: Vec<usize>,
 }
@@ -25,9 +16,12 @@ pub struct StopScanner {
 }
 
 impl StopSet {
-    pub fn new(stops: &Stops, syntax: &Syntax, scope: Scope) -> Self {
+    /// Those for the text as the model wrote it, and those for the content, which never end a thought or a call. The
+    /// first are the strings with a marker in them, such as `</think>`, which the content could not have.
+    pub fn split(stops: &Stops, syntax: &Syntax) -> [Self; 2] {
         let has_marker = |index: &usize| syntax.markers().any(|marker| stops.strings[*index].contains(marker));
-        Self { indices: (0..stops.strings.len()).filter(|index| has_marker(index) == (scope == Scope::Raw)).collect() }
+        let (raw, content) = (0..stops.strings.len()).partition(has_marker);
+        [Self { indices: raw }, Self { indices: content }]
     }
 
     pub fn longest_bytes(&self, stops: &Stops) -> usize {
@@ -91,7 +85,7 @@ mod tests {
             let mut word = |letters| (0..letters).map(|_| ['a', 'b', '안'][rng.usize(..3)]).collect::<String>();
             let (whole, strings) = (word(24), vec![word(3), word(5)]);
             let stops = Stops { strings, include: rng.bool(), skip_special_tokens: true };
-            let set = StopSet::new(&stops, &Syntax::default(), Scope::Content);
+            let [_, set] = StopSet::split(&stops, &Syntax::default());
             let (mut scanner, mut text, mut stop, mut rest) = (StopScanner::default(), String::new(), None, &*whole);
             while stop.is_none() && !rest.is_empty() {
                 let (part, certain);

@@ -39,11 +39,6 @@ pub struct FunctionRule {
     pub schema: Option<String>,
 }
 
-pub struct CallGrammar {
-    pub lark: String,
-    pub openers: Vec<&'static str>,
-}
-
 struct Writer<'a> {
     rules: &'a CallRules,
     vocabulary: &'a Vocabulary,
@@ -51,13 +46,13 @@ struct Writer<'a> {
     names: usize,
 }
 
-/// `answer` is the Lark of an answer that is no call, if that has a shape. Blanks may come first if reasoning has.
+/// The Lark, and the openers. `answer` is the Lark of an answer that is no call, if that has a shape.
 pub fn grammar(
     rules: &CallRules,
     answer: Option<String>,
     follows_reasoning: bool,
     vocabulary: &Vocabulary,
-) -> Result<CallGrammar, String> {
+) -> Result<(String, Vec<&'static str>), String> {
     let mut writer = Writer { rules, vocabulary, lark: BLANKS.to_owned(), names: 0 };
     let Layout { lead, call, separator, tail, bare, openers, answer_lead } = writer.layout()?;
     let more = match separator.filter(|_| rules.parallel) {
@@ -75,7 +70,7 @@ pub fn grammar(
         either.map(|it| (ANSWER, it)).into_iter().chain(calls.map(|(digit, it)| (digit, format!("{it} {more}"))));
     let entrances = Vec::from_iter(entrances.map(|(digit, rest)| format!("\"{}\" {rest}", char::from(digit))));
     let lark = format!("start: {}\n{}", entrances.join("\n  | "), writer.lark);
-    Ok(CallGrammar { lark, openers: openers.into_iter().map(|(opener, _)| opener).collect() })
+    Ok((lark, openers.into_iter().map(|(opener, _)| opener).collect()))
 }
 
 /// A format's parts, as Lark.
@@ -99,44 +94,35 @@ struct Layout {
 impl Writer<'_> {
     fn layout(&mut self) -> Result<Layout, String> {
         let vocabulary = self.vocabulary;
-        let mark = |marker: &str| special(vocabulary, marker).unwrap_or_else(|| literal(marker));
+        let mark = |text: &str| marker(vocabulary, text);
         let after = |opener: &'static str, rest: String| Layout {
             call: format!("{} {rest}", mark(opener)),
             separator: Some("GAP?".to_owned()),
             openers: vec![(opener, rest)],
             ..Layout::default()
         };
+        let end = mark(markers::TOOL_CALL_END);
         Ok(match self.rules.format {
-            ToolFormat::Hermes => after(
-                markers::TOOL_CALL,
-                format!("GAP? {} GAP? {}", self.envelope("arguments")?, mark(markers::TOOL_CALL_END)),
-            ),
+            ToolFormat::Hermes => after(markers::TOOL_CALL, format!("GAP? {} GAP? {end}", self.envelope("arguments")?)),
             ToolFormat::QwenXml => {
                 let function = self.each_function(|writer, function| {
                     Ok(format!("{} {}", literal(&format!("{}>\n", function.name)), writer.members(function)?))
                 })?;
-                let rest = format!("{function} {} {}", literal("</function>\n"), mark(markers::TOOL_CALL_END));
+                let rest = format!("{function} {} {end}", literal("</function>\n"));
                 let mut layout = after(markers::TOOL_CALL, format!("GAP? {} {rest}", literal(xml::FUNCTION)));
                 layout.openers.push((xml::FUNCTION, rest));
                 layout
             }
             ToolFormat::Llama3 => {
                 let call = self.envelope("parameters")?;
-                let (opener, bare) = (markers::PYTHON_TAG, Some(format!("GAP? {call}")));
-                Layout {
-                    call: format!("{}? {call}", mark(opener)),
-                    bare,
-                    separator: None,
-                    ..after(opener, format!("GAP? {call}"))
-                }
+                let layout = after(markers::PYTHON_TAG, format!("GAP? {call}"));
+                let bare = Some(format!("GAP? {call}"));
+                Layout { call: format!("{}? {call}", mark(markers::PYTHON_TAG)), bare, separator: None, ..layout }
             }
             ToolFormat::Mistral => {
-                let lead = format!(
-                    "({} /[a-zA-Z0-9]{{1,16}}/)? {}",
-                    mark(markers::MISTRAL_ID),
-                    mark(markers::MISTRAL_ARGUMENTS)
-                );
-                let named = self.named(|name| format!("{} {lead}", literal(name)))?;
+                let [id, arguments] = [markers::MISTRAL_ID, markers::MISTRAL_ARGUMENTS].map(mark);
+                let named =
+                    self.named(|name| format!("{} ({id} /[a-zA-Z0-9]{{1,16}}/)? {arguments}", literal(name)))?;
                 after(markers::MISTRAL_CALLS, format!("(GAP? {} | {named})", self.list()?))
             }
             ToolFormat::Granite => {
@@ -169,11 +155,8 @@ impl Writer<'_> {
             }
             ToolFormat::Gemma => {
                 let function = self.each_function(|writer, function| {
-                    Ok(format!(
-                        "{} {}",
-                        literal(&format!("{}{}{{", gemma::NAME, function.name)),
-                        writer.members(function)?
-                    ))
+                    let head = literal(&[gemma::NAME, &function.name, "{"].concat());
+                    Ok(format!("{head} {}", writer.members(function)?))
                 })?;
                 after(gemma::CALL, function)
             }
@@ -198,14 +181,13 @@ impl Writer<'_> {
         self.json(list_schema(&self.rules.functions, self.rules.parallel)?)
     }
 
-    fn json(&mut self, mut schema: Value) -> Result<String, String> {
-        simplify(&mut schema, true);
-        Ok(self.rule(embedded(schema)?))
+    fn json(&mut self, schema: Value) -> Result<String, String> {
+        Ok(self.rule(embedded(schema, true)?))
     }
 
     /// What `head` makes of a function's name, and then its arguments as JSON.
     fn named(&mut self, head: impl Fn(&str) -> String) -> Result<String, String> {
-        self.each_function(|writer, function| Ok(format!("{} {}", head(&function.name), writer.arguments(function)?)))
+        self.each_function(|writer, it| Ok(format!("{} {}", head(&it.name), writer.json(it.arguments()?)?)))
     }
 
     fn each_function(
@@ -214,10 +196,6 @@ impl Writer<'_> {
     ) -> Result<String, String> {
         let calls: Result<Vec<_>, _> = self.rules.functions.iter().map(|function| call(self, function)).collect();
         Ok(self.rule(calls?.join(" | ")))
-    }
-
-    fn arguments(&mut self, function: &FunctionRule) -> Result<String, String> {
-        self.json(function.arguments()?)
     }
 
     /// The arguments in Qwen's or Gemma's own spelling, and in Gemma's the end of the call.
@@ -235,10 +213,8 @@ impl Writer<'_> {
         let object = resolve(&root, &root);
         let combines = ["anyOf", "oneOf", "allOf", "minProperties"].into_iter().find(|key| object.get(key).is_some());
         if let Some(keyword) = combines {
-            return Err(format!(
-                "has `{keyword}` at the top of the strict function {:?}; list its properties",
-                function.name
-            ));
+            let name = &function.name;
+            return Err(format!("has `{keyword}` at the top of the strict function {name:?}; list its properties"));
         }
         let mut properties = Vec::from_iter(object["properties"].as_object().into_iter().flatten());
         if !is_xml {
@@ -258,7 +234,7 @@ impl Writer<'_> {
                 false => self.rule(format!("{comma} {member} | {without}")),
             });
         }
-        let end = special(self.vocabulary, gemma::CALL_END).unwrap_or_else(|| literal(gemma::CALL_END));
+        let end = marker(self.vocabulary, gemma::CALL_END);
         Ok(if is_xml { first } else { format!("{first} \"}}\" {end}") })
     }
 
@@ -295,7 +271,7 @@ impl Writer<'_> {
                 return Ok(if is_xml { format!("{json} {}", literal("\n</parameter>\n")) } else { json });
             }
         };
-        let quote = special(self.vocabulary, gemma::QUOTE).unwrap_or_else(|| literal(gemma::QUOTE));
+        let quote = marker(self.vocabulary, gemma::QUOTE);
         Ok(if is_xml { self.text(patterns) } else { format!("{quote} {}", self.text(patterns)) })
     }
 
@@ -311,9 +287,9 @@ impl Writer<'_> {
         let tags = Vec::from_iter(tags.iter().map(|tag| literal(tag))).join(" | ");
         patterns.extend(["/(?s:.*)/".to_owned(), format!("~(/(?s:.*)/ ({tags}) /(?s:.*)/)")]);
         let text = patterns.join(" & ");
-        match special(self.vocabulary, end) {
-            Some(end) => format!("({} {end})", self.terminal(text)),
-            None => self.terminal(format!("({text}) {}", literal(end))),
+        match self.vocabulary.special_token(end) {
+            Some(end) => format!("({} <[{end}]>)", self.define('T', text)),
+            None => self.define('T', format!("({text}) {}", literal(end))),
         }
     }
 
@@ -321,10 +297,7 @@ impl Writer<'_> {
         self.define('r', body)
     }
 
-    fn terminal(&mut self, body: String) -> String {
-        self.define('T', body)
-    }
-
+    /// A name that starts with a capital is a lexeme's.
     fn define(&mut self, letter: char, body: String) -> String {
         self.names += 1;
         let name = format!("{letter}{}", self.names);
@@ -369,9 +342,9 @@ fn envelope_schema(functions: &[FunctionRule], key: &str) -> Result<Value, Strin
     Ok(Value::from_iter([("anyOf", calls?)]))
 }
 
-/// The Lark of a marker that is a special token, which its spelling does not match.
-fn special(vocabulary: &Vocabulary, marker: &str) -> Option<String> {
-    vocabulary.special_token(marker).map(|token| format!("<[{token}]>"))
+/// As Lark, in which a special token's spelling does not match it.
+fn marker(vocabulary: &Vocabulary, text: &str) -> String {
+    vocabulary.special_token(text).map_or_else(|| literal(text), |token| format!("<[{token}]>"))
 }
 
 /// A part of `root`, with all that it may refer to.

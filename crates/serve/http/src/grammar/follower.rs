@@ -12,9 +12,9 @@ use plimsoll_parsers::ToolFormat;
 
 use super::Shape;
 use super::call_sets::CallSets;
-use super::calls::{self, ANSWER, BARE, CallGrammar, FIRST_OPENER};
+use super::calls::{self, ANSWER, BARE, FIRST_OPENER};
 use super::protocol::Recipe;
-use super::source::{Lark, to_lark};
+use super::source::to_lark;
 use super::thinking::Meter;
 use super::trigger::Trigger;
 use super::unique::UniqueItems;
@@ -66,11 +66,15 @@ impl Follower {
             (None, Some(Shape::Calls { functions, .. })) => CallSets::of(functions, ToolFormat::Granite),
             _ => None,
         };
-        let (answer, unique) = shape.map(to_lark).transpose()?.map(|Lark { text, unique }| (text, unique)).unzip();
+        let unique = match &shape {
+            Some(Shape::Json(json)) => serde_json::from_str(json).ok().and_then(UniqueItems::of),
+            _ => None,
+        };
+        let answer = shape.map(to_lark).transpose()?;
         let (lark, openers) = match &calls {
             Some(rules) => {
                 let answer = answer.as_deref().and_then(|lark| lark.strip_prefix("start: ")).map(str::to_owned);
-                let CallGrammar { lark, openers } = calls::grammar(rules, answer, after.is_some(), vocabulary)?;
+                let (lark, openers) = calls::grammar(rules, answer, after.is_some(), vocabulary)?;
                 (Some(lark), openers)
             }
             None => (answer, Vec::new()),
@@ -86,7 +90,7 @@ impl Follower {
             parser,
             openers: openers.into_iter().map(|opener| Trigger::new(opener.to_owned())).collect(),
             meter: budget.map(|(budget, closing)| Meter::new(budget, closing)),
-            unique: unique.flatten(),
+            unique,
             call_sets,
         };
         match after {
@@ -111,9 +115,7 @@ impl Follower {
                 tokens.disallow_token(token);
             }
             if tokens.is_zero() {
-                return Err(
-                    "has `uniqueItems`, and the list can go on only with an item that it has already".to_owned()
-                );
+                return Err("has `uniqueItems`, and the list can go on only with an item that it has already".into());
             }
         }
         Ok(tokens)

@@ -4,26 +4,16 @@ use llguidance::regex_to_lark;
 use serde_json::{Deserializer, Value, json};
 
 use super::schema::simplify;
-use super::unique::UniqueItems;
 use super::{Shape, calls, gbnf};
 
 /// Between two JSON tokens: a space, or a new line and its indent. Left free, a model may write blanks for ever.
 const WHITESPACE: &str = r" |\n[ \t]{0,20}";
 
-/// Its first rule is `start`.
-pub struct Lark {
-    pub text: String,
-    /// What a schema asks for beyond that.
-    pub unique: Option<UniqueItems>,
-}
-
-/// An error continues a sentence that starts with the field's name.
-pub fn to_lark(shape: Shape) -> Result<Lark, String> {
-    let text = match shape {
-        Shape::Json(json) => {
-            let schema: Value = serde_json::from_str(&json).map_err(bad_schema)?;
-            return Ok(Lark { unique: UniqueItems::of(schema.clone()), text: schema_to_lark(schema)? });
-        }
+/// The first rule is `start`. An error continues a sentence that starts with the field's name.
+pub fn to_lark(shape: Shape) -> Result<String, String> {
+    let schema_to_lark = |schema| Ok(format!("start: {}", embedded(schema, true)?));
+    match shape {
+        Shape::Json(json) => schema_to_lark(serde_json::from_str(&json).map_err(bad_schema)?),
         Shape::Calls { functions, parallel } => schema_to_lark(calls::list_schema(&functions, parallel)?),
         Shape::Regex(regex) if regex.is_empty() => Ok(r#"start: """#.to_owned()),
         Shape::Regex(regex) => Ok(format!("start: /{}/", regex_to_lark(&regex, "dw"))),
@@ -34,17 +24,12 @@ pub fn to_lark(shape: Shape) -> Result<Lark, String> {
         }
         Shape::Grammar(text) if gbnf::is_gbnf(&text) => gbnf::to_lark(&text),
         Shape::Grammar(text) => with_our_options(&text),
-    };
-    Ok(Lark { text: text?, unique: None })
-}
-
-fn schema_to_lark(mut schema: Value) -> Result<String, String> {
-    simplify(&mut schema, true);
-    Ok(format!("start: {}", embedded(schema)?))
+    }
 }
 
 /// A schema inside Lark. Our options replace any that it brings.
-pub fn embedded(schema: Value) -> Result<String, String> {
+pub fn embedded(mut schema: Value, enforces_unique: bool) -> Result<String, String> {
+    simplify(&mut schema, enforces_unique);
     let mut schema = match schema {
         Value::Bool(true) => json!({}),
         Value::Object(_) => schema,
@@ -60,9 +45,8 @@ fn with_our_options(mut rest: &str) -> Result<String, String> {
     while let Some(first) = rest.chars().next() {
         if let Some(json) = rest.strip_prefix("%json") {
             let mut values = Deserializer::from_str(json).into_iter();
-            let mut schema = values.next().ok_or("has a %json without a schema")?.map_err(bad_schema)?;
-            simplify(&mut schema, false);
-            lark += &embedded(schema)?;
+            let schema = values.next().ok_or("has a %json without a schema")?.map_err(bad_schema)?;
+            lark += &embedded(schema, false)?;
             rest = &json[values.byte_offset()..];
             continue;
         }

@@ -110,9 +110,7 @@ impl<'a> Body<'a> {
 
 pub fn members(json: &str) -> Result<Members<'_>, ApiError> {
     if Census::of(json).members > MEMBERS_MAX {
-        return Err(ApiError::bad_request(format_args!(
-            "the body has an object of over {MEMBERS_MAX} fields; send fewer"
-        )));
+        return Err(ApiError::bad_request(format!("the body has an object of over {MEMBERS_MAX} fields; send fewer")));
     }
     serde_json::from_str(json).map_err(not_an_object)
 }

@@ -70,10 +70,7 @@ impl ConstraintFields<'_> {
             let StructuredOutputs { json, json_object, regex, choice, grammar } = lazy.read(NAME)?;
             for (key, value) in members(lazy.json.get())? {
                 if is_set(value) && !KEYS.contains(&&*key) && !IGNORED.contains(&&*key) {
-                    return Err(ApiError::field(
-                        NAME,
-                        format_args!("has `{key}`, but this server takes only {KEYS:?}"),
-                    ));
+                    return Err(ApiError::field(NAME, format!("has `{key}`, but this server takes only {KEYS:?}")));
                 }
             }
             add(&mut only, NAME, json.map(schema))?;
@@ -96,15 +93,14 @@ impl ConstraintFields<'_> {
 pub fn add_format(only: &mut Option<Constraint>, name: Name, format: Option<ResponseFormat>) -> Result<(), ApiError> {
     let Some(format) = format else { return Ok(()) };
     let shape = match (format.r#type, format.json_schema.and_then(|inner| inner.schema).or(format.schema)) {
-        (FormatType::Text, _) => None,
-        (_, Some(json)) => Some(schema(json)),
-        (FormatType::JsonObject, None) => Some(Shape::Json(ANY_OBJECT.into())),
+        (FormatType::Text, _) => return Ok(()),
+        (_, Some(json)) => schema(json),
+        (FormatType::JsonObject, None) => Shape::Json(ANY_OBJECT.into()),
         (FormatType::JsonSchema, None) => return Err(ApiError::field(name, "needs a `schema`")),
     };
-    let is_format = shape.is_some();
-    add(only, name, shape)?;
+    add(only, name, Some(shape))?;
     if let Some(constraint) = only {
-        constraint.allows_calls |= is_format;
+        constraint.allows_calls = true;
     }
     Ok(())
 }

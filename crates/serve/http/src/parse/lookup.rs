@@ -42,8 +42,7 @@ pub struct DetokenizeFields {
 
 pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &Config) -> Result<Found, ApiError> {
     let (body, limits) = (open(body, config)?, &config.limits);
-    let tokens_of =
-        |conversation| Ok::<_, ApiError>(render::chat(conversation, &body, text, config, &mut None)?.tokens);
+    let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, _)| tokens);
     let mut with_names = false;
     let tokens = match lookup {
         Lookup::Tokenize => {

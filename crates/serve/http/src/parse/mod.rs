@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use plimsoll_parsers::Syntax;
-use plimsoll_request::Request;
+use plimsoll_request::{OwnerId, Request};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -128,14 +128,15 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
             }
         }
         Input::Conversation(conversation) => {
-            let chat = render::chat(*conversation, body, text, config, &mut options.constraint)?;
-            (syntax, options.format.parallel_calls) = (chat.syntax, chat.parallel_calls);
-            inputs.push((chat.tokens, None));
+            options.format.parallel_calls = conversation.tools.parallel;
+            let tokens;
+            (tokens, syntax) = render::chat(*conversation, body, text, config, &mut options.constraint)?;
+            inputs.push((tokens, None));
         }
     }
 
     let (sampling, format) = (Arc::new(options.sampling.clone()), &options.format);
-    let mut prompts = Vec::with_capacity(count);
+    let (mut prompts, owner) = (Vec::with_capacity(count), OwnerId::unique());
     for (tokens, written) in inputs {
         let request = Request {
             max_tokens: options.answer_tokens(tokens.len(), text, limits)?,
@@ -147,7 +148,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
             beams: options.beams,
             grammar: None,
             cache_salt: options.cache_salt,
-            owner: plimsoll_request::OwnerId::unique(),
+            owner,
         };
         prompts.push(Prompt { request, text: written });
     }

@@ -13,7 +13,7 @@ use super::tools::ToolChoice;
 use super::variables::Variables;
 use super::{guidance, history, prompt, quirks};
 use crate::grammar::Constraint;
-use crate::text::{ChatPrompt, ControlTokens, Reading, RenderError};
+use crate::text::{ControlTokens, Reading, RenderError};
 use crate::{ApiError, Config, Text};
 
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
@@ -26,12 +26,6 @@ pub struct Parsers {
     pub reasoning: Option<ReasoningFormat>,
 }
 
-pub struct Chat {
-    pub tokens: Arc<[u32]>,
-    pub syntax: Syntax,
-    pub parallel_calls: bool,
-}
-
 /// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
 /// for the end of the reasoning.
 pub fn chat(
@@ -40,7 +34,7 @@ pub fn chat(
     text: &Text,
     config: &Config,
     constraint: &mut Option<Constraint>,
-) -> Result<Chat, ApiError> {
+) -> Result<(Arc<[u32]>, Syntax), ApiError> {
     let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;
     let (name, limits) = (messages.name, &config.limits);
     let template = text.template_for(!tools.declared.is_empty());
@@ -53,8 +47,7 @@ pub fn chat(
         return Err(ApiError::field(name, "needs `add_generation_prompt` to be false"));
     }
 
-    // A model that makes several calls all the same has them all delivered.
-    let parallel_calls = tools.parallel;
+    // The reply has its own limit, so a model that makes several calls all the same has them all delivered.
     tools.parallel &= !capabilities.takes_one_call;
     guidance::add_calls(constraint, &tools, format, body)?;
     let is_forced_call = matches!(tools.choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -94,7 +87,7 @@ pub fn chat(
         reopen(name, &mut prompt)?;
     }
     let crowded = || ApiError::field(name, "has too many characters that Unicode does not define; send text");
-    let ChatPrompt { text: mut prompt, gap } = text.control.resolve(prompt).ok_or_else(crowded)?;
+    let (mut prompt, gap) = text.control.resolve(prompt).ok_or_else(crowded)?;
 
     let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
     if let Some(format) = reasoning {
@@ -114,11 +107,10 @@ pub fn chat(
             guidance::add_budget(constraint, budget, format, is_reasoning(&prompt));
         }
     }
-    let starts_in_reasoning = is_reasoning(&prompt);
-    let syntax = Syntax { reasoning, starts_in_reasoning, calls, tools: callable };
+    let syntax = Syntax { reasoning, starts_in_reasoning: is_reasoning(&prompt), calls, tools: callable };
     let reading = Reading { add_special_tokens: conversation.add_special_tokens, gap: Some(gap) };
     let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
-    Ok(Chat { tokens: prompt::checked(name, tokens, limits)?, syntax, parallel_calls })
+    Ok((prompt::checked(name, tokens, limits)?, syntax))
 }
 
 /// Takes off whatever the template put after the last message, so that the model goes on with it.

@@ -71,12 +71,9 @@ impl Tools {
 
     /// A tool of a type that is no function. Agents send hosted ones unasked, so those are no reason to refuse.
     pub fn declare_other(&mut self, kind: &str) -> Result<(), ApiError> {
-        let Some(hosted) = HOSTED.iter().find(|hosted| kind.starts_with(**hosted)) else {
-            return Err(ApiError::field(
-                "tools",
-                format_args!("has a tool of type {kind:?}; declare it as a function"),
-            ));
-        };
+        let unknown =
+            || ApiError::field("tools", format_args!("has a tool of type {kind:?}; declare it as a function"));
+        let hosted = HOSTED.iter().find(|hosted| kind.starts_with(**hosted)).ok_or_else(unknown)?;
         if !self.hosted.contains(hosted) {
             self.hosted.push(hosted);
         }
@@ -84,19 +81,13 @@ impl Tools {
     }
 
     pub fn choose_mode(&mut self, mode: &str) -> Result<(), ApiError> {
+        let refuse = |complaint: &str| Err(ApiError::field("tool_choice", complaint));
         self.choice = match (mode, self.declared.is_empty()) {
             ("none", _) | ("auto", true) => ToolChoice::None,
             ("auto", false) => ToolChoice::Auto,
             ("required" | "any", false) => ToolChoice::Required,
-            ("required" | "any", true) => {
-                return Err(ApiError::field("tool_choice", "requires a call, but `tools` has no function"));
-            }
-            _ => {
-                return Err(ApiError::field(
-                    "tool_choice",
-                    "must allow any call, forbid or require one, or name a function",
-                ));
-            }
+            ("required" | "any", true) => return refuse("requires a call, but `tools` has no function"),
+            _ => return refuse("must allow any call, forbid or require one, or name a function"),
         };
         Ok(())
     }

@@ -30,13 +30,6 @@ pub struct ControlTokens {
     longest_bytes: usize,
 }
 
-/// A rendered conversation.
-pub struct ChatPrompt {
-    pub text: String,
-    /// Stands inside each control token that is to stay text.
-    pub gap: char,
-}
-
 impl ControlTokens {
     pub fn new(tokens: &[&str], templates: &[&str]) -> Self {
         let letters = |pick: fn(&str) -> Option<char>| {
@@ -83,8 +76,8 @@ impl ControlTokens {
         insert(text, &places, &MARK);
     }
 
-    /// `None` for a text that has nearly every character that could be a gap.
-    pub fn resolve(&self, marked: String) -> Option<ChatPrompt> {
+    /// The prompt, and its gap. `None` for a text that has nearly every character that could be one.
+    pub fn resolve(&self, marked: String) -> Option<(String, char)> {
         let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
         for part in marked.split(MARK.as_str()) {
             text.push_str(part);
@@ -98,7 +91,7 @@ impl ControlTokens {
         drop(tokens);
         let gap = (0..GAP_TRIES).map(|_| fastrand::char(GAPS)).find(|&gap| !text.contains(gap))?;
         insert(&mut text, &places, gap.encode_utf8(&mut [0; 4]));
-        Some(ChatPrompt { text, gap })
+        Some((text, gap))
     }
 
     /// For a message that may quote marked text.

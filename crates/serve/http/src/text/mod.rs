@@ -19,7 +19,7 @@ use plimsoll_fence::Fence;
 use serde_json::{Map, Value};
 
 pub(crate) use self::capabilities::{Capabilities, EFFORTS};
-pub(crate) use self::control::{ChatPrompt, ControlTokens, MARK_BYTES};
+pub(crate) use self::control::{ControlTokens, MARK_BYTES};
 pub use self::defaults::GenerationConfig;
 pub(crate) use self::jinja::render_message;
 pub(crate) use self::spelling::{Spellings, Utf8Stream};

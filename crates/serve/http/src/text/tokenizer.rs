@@ -327,8 +327,8 @@ mod tests {
         let (control, mut text) = (tokenizer.control_tokens(&["<|user|>"]), text.to_owned());
         control.mark_ends(&mut text);
         control.mark(&mut text);
-        let prompt = control.resolve(text).unwrap();
-        tokenizer.encode_pieces(&prompt.text, Some(prompt.gap), 1, usize::MAX, usize::MAX).unwrap()
+        let (prompt, gap) = control.resolve(text).unwrap();
+        tokenizer.encode_pieces(&prompt, Some(gap), 1, usize::MAX, usize::MAX).unwrap()
     }
 
     #[test]
