@@ -60,7 +60,7 @@ pub fn custom_call(body: &Body, id: Option<String>, name: String, input: &str) -
     Ok(PastCall { id, name, arguments: body.keep(&json!({"input": input}), input.len())? })
 }
 
-/// One of OpenAI's, whose name is its type.
+/// One of OpenAI's, whose name is its type. It is strict, since its call has a place only for these arguments.
 pub fn of_openai(body: &Body, kind: &str) -> Result<Option<(Function, ToolKind)>, ApiError> {
     let (texts, timeout) = (list("string"), integer("The time limit in milliseconds"));
     let (tool_kind, description, properties, required): (_, _, _, &[_]) = match kind {
@@ -89,7 +89,8 @@ pub fn of_openai(body: &Body, kind: &str) -> Result<Option<(Function, ToolKind)>
         ),
         _ => return Ok(None),
     };
-    Ok(Some((function(body, kind.into(), description, properties, required)?, tool_kind)))
+    let function = function(body, kind.into(), description, properties, required)?;
+    Ok(Some((Function { strict: Some(true), ..function }, tool_kind)))
 }
 
 /// One of Anthropic's, whose type ends with a date.

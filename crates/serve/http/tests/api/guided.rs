@@ -53,6 +53,15 @@ fn a_custom_tool_is_held_to_its_regex() {
 }
 
 #[test]
+fn a_shell_call_is_held_to_the_members_that_its_item_has() {
+    let server = start();
+    ask(&server, "responses", json!({"input": "a", "tools": [{"type": "shell"}]}));
+    let takes_call = |arguments| takes(&server, &CALL.replace("pay", "shell").replace("\"cents\": 7", arguments));
+    assert!(takes_call(r#""commands": ["ls"]"#));
+    assert!(!takes_call(r#""command": ["ls"]"#) && !takes_call(r#""commands": "ls""#));
+}
+
+#[test]
 fn a_response_format_allows_a_call_and_a_structured_output_does_not() {
     let server = start();
     ask(&server, "chat/completions", json!({"tools": tools(false), "response_format": {"type": "json_object"}}));
