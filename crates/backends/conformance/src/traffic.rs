@@ -1,4 +1,4 @@
-//! Steps for a back end under test: sequences cut into chunks, over pages in no order.
+//! Steps for a back end under test: sequences cut into chunks, over blocks in no order.
 
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_BLOCK, Step};
 
@@ -7,7 +7,7 @@ use crate::Logits;
 /// Sequences that end inside a block, at its edge, and past a segment of attention.
 pub const LENGTHS: [usize; 4] = [1, 32, 45, 290];
 
-/// Sequences, each with its own pages in each group.
+/// Sequences, each with its own blocks in each group.
 pub struct StepScript {
     pub sequences: Vec<Vec<u32>>,
     done: Vec<usize>,
@@ -27,16 +27,16 @@ impl StepScript {
         lengths.iter().map(|&length| (0..length).map(|_| rng.u32(..vocab as u32)).collect()).collect()
     }
 
-    /// Gives the traffic, and the count of pages that it needs. `shuffle` scatters them.
+    /// Gives the traffic, and the count of blocks that it needs. `shuffle` scatters them.
     pub fn new(sequences: Vec<Vec<u32>>, groups: &[GroupKind], shuffle: Option<&mut fastrand::Rng>) -> (Self, u32) {
         let count = |tokens: &Vec<u32>, kind| if kind == GroupKind::State { 1 } else { blocks(tokens.len()) };
         let total: usize = sequences.iter().flat_map(|tokens| groups.iter().map(|&kind| count(tokens, kind))).sum();
-        let mut pages: Vec<u32> = (0..total as u32).collect();
+        let mut ids: Vec<u32> = (0..total as u32).collect();
         if let Some(rng) = shuffle {
-            rng.shuffle(&mut pages);
+            rng.shuffle(&mut ids);
         }
-        let mut pages = pages.into_iter();
-        let mut table = |tokens, kind| (kind, pages.by_ref().take(count(tokens, kind)).collect());
+        let mut ids = ids.into_iter();
+        let mut table = |tokens, kind| (kind, ids.by_ref().take(count(tokens, kind)).collect());
         let tables = sequences.iter().map(|tokens| groups.iter().map(|&kind| table(tokens, kind)).collect()).collect();
         (Self { done: vec![0; sequences.len()], sequences, tables }, total as u32)
     }
@@ -74,13 +74,13 @@ impl StepScript {
             step.chunks.push(Chunk { position: start as u32, tokens: count as u32 });
             step.inputs.extend(tokens[start..*done].iter().map(|&token| Input::Token(token)));
             owners.resize(step.inputs.len(), owner);
-            for (kind, pages) in &self.tables[owner] {
+            for (kind, table) in &self.tables[owner] {
                 let gone = match *kind {
                     GroupKind::Sliding { window } => (start + 1).saturating_sub(window as usize) / BLOCK_TOKENS,
                     GroupKind::Full | GroupKind::State => 0,
                 };
                 step.blocks
-                    .extend((0..gone).map(|_| NO_BLOCK).chain(pages.iter().copied().take(blocks(*done)).skip(gone)));
+                    .extend((0..gone).map(|_| NO_BLOCK).chain(table.iter().copied().take(blocks(*done)).skip(gone)));
                 step.table_ends.push(step.blocks.len() as u32);
             }
         }

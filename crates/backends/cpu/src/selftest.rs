@@ -23,7 +23,7 @@ pub struct CpuHarness {
     pub fuse: bool,
     pub in_place: bool,
     pub step_tokens: usize,
-    /// For the chunks' sizes and the pages' order.
+    /// For the chunks' sizes and the blocks' order.
     pub seed: u64,
 }
 
@@ -127,10 +127,10 @@ impl CpuHarness {
         let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
         let limits = StepLimits { tokens: self.step_tokens, sequences: sequences.len() };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, pages) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let (traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = Placement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
         let (mut cpu, weights) =
-            (Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?, RandomWeights::new(graph));
+            (Cpu::new(RankPlan { blocks, ..plan }, &sizing, placement)?, RandomWeights::new(graph));
         let Ok(()) = cpu.load(&|tensor, rows, columns, out| weights.read(tensor, rows, columns, out));
         Ok((cpu, traffic))
     }

@@ -146,13 +146,13 @@ fn a_layer_takes_two_sums_over_the_ranks() {
 
 /// Qwen3.5-27B keeps 48 heads of 128 by 128, and three inputs of 10,240 channels, in each of 48 layers.
 #[test]
-fn a_recurrent_state_nearly_fills_its_pages() {
+fn a_recurrent_state_nearly_fills_its_blocks() {
     let config = json!({ "model_type": "qwen3_5_text", "num_hidden_layers": 64, "linear_num_value_heads": 48 });
     let (graph, bytes) = (Model::from_config(&config).unwrap().graph, 48 * (48 * 128 * 128 + 3 * 10240) * 4);
     for ranks in [1, 2, 4, 8, 16] {
         let cache = plan(&graph, ranks, true).cache;
-        let pages = cache.groups.iter().filter(|&&kind| kind == GroupKind::State).count();
-        let taken = (pages * ranks) as u64 * cache.block_bytes();
+        let blocks = cache.groups.iter().filter(|&&kind| kind == GroupKind::State).count();
+        let taken = (blocks * ranks) as u64 * cache.block_bytes();
         assert!((bytes..bytes * 105 / 100).contains(&taken), "{ranks} ranks take {taken}");
     }
 }

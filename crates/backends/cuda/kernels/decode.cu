@@ -24,7 +24,7 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
     if (segment.first_block == segment.end_block) return;
     u32 lane = lane_index(), warp = warp_index(), first_query = blockIdx.x / shape.kv % parts * WARP_QUERIES + lane / 4;
     Blocks blocks = head_blocks(cache, tables, planes, shape, segment.chunk, kv_head);
-    u32 page = blocks.page(min(segment.first_block + warp, segment.end_block - 1));
+    u32 block_id = blocks.id(min(segment.first_block + warp, segment.end_block - 1));
 
     Softmax<DIM> softmax;
     UNROLL for (u32 half = 0; half < 2; half++) {
@@ -42,10 +42,10 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
         constexpr u32 PIECES = 2 * SLABS * (FP8 ? 1 : 2);
         // All of the block is asked for before any is used, as far as there are registers for it.
         constexpr u32 EARLY = DIM <= 128 ? PIECES : 8;
-        const Piece* from = reinterpret_cast<const Piece*>(blocks.in_page(page)) + lane;
+        const Piece* from = reinterpret_cast<const Piece*>(blocks.with_id(block_id)) + lane;
         Piece early[EARLY];
         UNROLL for (u32 i = 0; i < EARLY; i++) early[i] = stream_piece(from + i * WARP);
-        page = blocks.page(min(block + SEGMENT_WARPS, segment.end_block - 1));
+        block_id = blocks.id(min(block + SEGMENT_WARPS, segment.end_block - 1));
         auto piece = [&](u32 i) { return i < EARLY ? early[i % EARLY] : stream_piece(from + i * WARP); };
         auto operands = [&](u32 slab) {
             return FP8 ? widen_fp8(piece(slab)) : Operands{{piece(2 * slab), piece(2 * slab + 1)}};

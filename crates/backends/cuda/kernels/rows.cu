@@ -121,11 +121,11 @@ KERNEL(256) move_columns(const bf16* from, const u32* picked, bf16* to, Side sou
     write_pairs(to, piece, min(width - column, target.columns - counted));
 }
 
-// A thread takes the same piece of every page, and so makes the copies in their order.
-KERNEL(256) copy_pages(u8* cache, const u32* copies, u32 count, Planes planes) {
+// A thread takes the same piece of every block, and so makes the copies in their order.
+KERNEL(256) copy_blocks(u8* cache, const u32* copies, u32 count, Planes planes) {
     u64 byte = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * sizeof(Piece), plane = byte / planes.bytes;
-    if (plane >= planes.per_page) return;
-    u8* first = cache + plane * planes.pages * planes.bytes + byte % planes.bytes;
+    if (plane >= planes.per_block) return;
+    u8* first = cache + plane * planes.blocks * planes.bytes + byte % planes.bytes;
     for (u32 copy = 0; copy < count; copy++) {
         Piece piece = load_piece(first + u64(copies[2 * copy]) * planes.bytes);
         store_piece(first + u64(copies[2 * copy + 1]) * planes.bytes, piece);
@@ -174,4 +174,4 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
 }
 
 EXPORT(embed) EXPORT(angles) EXPORT(rms_norm) EXPORT(gate) EXPORT(soft_cap) EXPORT(sigmoid_gate) EXPORT(scale_and_add)
-EXPORT(move_columns) EXPORT(copy_pages) EXPORT(convolve)
+EXPORT(move_columns) EXPORT(copy_blocks) EXPORT(convolve)

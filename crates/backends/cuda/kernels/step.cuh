@@ -1,4 +1,4 @@
-// A step as the kernels read it, and the way from its rows to their pages. src/inputs.rs writes it.
+// A step as the kernels read it, and the way from its rows to their blocks. src/inputs.rs writes it.
 #pragma once
 
 constexpr u32 BLOCK_TOKENS = 16;
@@ -12,9 +12,9 @@ struct Row {
 };
 
 // The cache's shape, and the first of its planes that an operator owns.
-struct Planes { u32 bytes, pages, per_page, groups, first; };
+struct Planes { u32 bytes, blocks, per_block, groups, first; };
 
-// One plane of one chunk's pages.
+// One plane of one chunk's blocks.
 struct Blocks {
     u8* plane;
     const u32* tables;
@@ -22,13 +22,13 @@ struct Blocks {
     u32 table_start;
     u32 bytes;
 
-    DEVICE u32 page(u32 block) const { return tables[table_start + block]; }
-    DEVICE u8* in_page(u32 page) const { return plane + u64(page) * bytes; }
-    DEVICE u8* at(u32 block) const { return in_page(page(block)); }
+    DEVICE u32 id(u32 block) const { return tables[table_start + block]; }
+    DEVICE u8* with_id(u32 block_id) const { return plane + u64(block_id) * bytes; }
+    DEVICE u8* at(u32 block) const { return with_id(id(block)); }
 };
 
 DEVICE Blocks blocks_of(u8* cache, const u32* tables, Planes planes, u32 chunk, u32 nth) {
-    u32 group = (planes.first + nth) / planes.per_page, index = (planes.first + nth) % planes.per_page;
-    u8* plane = cache + u64(index) * planes.pages * planes.bytes;
+    u32 group = (planes.first + nth) / planes.per_block, index = (planes.first + nth) % planes.per_block;
+    u8* plane = cache + u64(index) * planes.blocks * planes.bytes;
     return {plane, tables, tables[chunk * planes.groups + group], planes.bytes};
 }

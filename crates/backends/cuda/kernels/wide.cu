@@ -20,14 +20,14 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
                           u32 first_block, u32 end_block, const Attention& shape) {
     // Blocks take turns, so that one barrier for each is enough.
     SHARED(float[2][MOST_WARPS][2][WARP][4], passed);
-    u32 lane = lane_index(), slabs = shape.stored_dim / SLAB, page = blocks.page(first_block);
+    u32 lane = lane_index(), slabs = shape.stored_dim / SLAB, block_id = blocks.id(first_block);
     part.start(shape);
     Operands queries[WARP_SLABS];
     UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
         queries[slab] = load_queries(out, shape, part.queries, own_slab(slab));
     }
     NO_UNROLL for (u32 block = first_block; block < end_block; block++) {
-        const Piece* from = reinterpret_cast<const Piece*>(blocks.in_page(page)) + lane;
+        const Piece* from = reinterpret_cast<const Piece*>(blocks.with_id(block_id)) + lane;
         // Past the head the last slab repeats. It meets queries of zeros, and its sums are dropped.
         auto fetch = [&](u32 first, u32 slab) {
             const Piece* own = from + (first + min(own_slab(slab), slabs - 1)) * (FP8 ? WARP : SLAB_PIECES);
@@ -36,7 +36,7 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
         Operands keys[WARP_SLABS], values[WARP_SLABS];
         UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) keys[slab] = fetch(0, slab);
         UNROLL for (u32 slab = 0; slab < WARP_SLABS && !LATENT; slab++) values[slab] = fetch(slabs, slab);
-        page = blocks.page(min(block + 1, end_block - 1));
+        block_id = blocks.id(min(block + 1, end_block - 1));
 
         float own[2][4] = {}, scores[2][4] = {};
         part.score<1>(own, [&](u32 slab) { return queries[slab]; }, [&](u32, u32 slab) { return keys[slab]; });

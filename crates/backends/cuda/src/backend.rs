@@ -143,7 +143,7 @@ impl Cuda {
         let rows = step.inputs.len();
         let graph = self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && rows <= batch);
         self.send(step, picked, graph.map(|(batch, _)| batch))?;
-        self.runner(0..0).copy_pages().map_err(fault)?;
+        self.runner(0..0).copy_blocks().map_err(fault)?;
         match graph {
             _ if rows == 0 => Ok(()),
             Some((_, graph)) => self.device.replay(graph).map_err(fault),

@@ -58,8 +58,8 @@ pub(crate) struct Shares {
 
 pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let (limits, context) = (plan.limits, u32::try_from(context).unwrap_or(u32::MAX));
-    let pages = |kind: &GroupKind| u64::from(kind.blocks_per_sequence(context, limits.tokens as u32));
-    let group = |kind| (1 + pages(kind)) * WORD as u64 + size_of::<BlockCopy>() as u64;
+    let blocks = |kind: &GroupKind| u64::from(kind.blocks_per_sequence(context, limits.tokens as u32));
+    let group = |kind| (1 + blocks(kind)) * WORD as u64 + size_of::<BlockCopy>() as u64;
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
@@ -102,10 +102,10 @@ impl Inputs {
 
         self.tables = stream.rest();
         let tables = || (0..chunks.len()).flat_map(|chunk| live_tables(step, chunk, groups));
-        stream.list(tables().scan(chunks.len() * groups.len(), |next, (gone, pages)| {
-            Some(std::mem::replace(next, *next + pages.len()).wrapping_sub(gone) as u32)
+        stream.list(tables().scan(chunks.len() * groups.len(), |next, (gone, blocks)| {
+            Some(std::mem::replace(next, *next + blocks.len()).wrapping_sub(gone) as u32)
         }))?;
-        stream.runs(tables().map(|(_, pages)| pages))?;
+        stream.runs(tables().map(|(_, blocks)| blocks))?;
         self.copies = stream.list(step.copies.iter().map(|copy| [copy.from, copy.to]))?;
         self.picked = stream.list(picked.iter().copied())?;
         stream.flush()
@@ -134,7 +134,7 @@ fn rows(step: &Step, last_drawn: impl Fn(u32) -> u32) -> impl Iterator<Item = To
     })
 }
 
-/// For each group, the count of blocks that have left the chunk's window, and the pages of the others.
+/// For each group, the count of blocks that have left the chunk's window, and the blocks of the others.
 fn live_tables<'a>(step: &'a Step, chunk: usize, groups: &'a [GroupKind]) -> impl Iterator<Item = (usize, &'a [u32])> {
     groups.iter().enumerate().map(move |(group, &kind)| {
         let gone = kind.first_live_block(step.chunks[chunk].position) as usize;

@@ -40,7 +40,7 @@ pub struct CudaHarness<'a> {
     /// Whether to cut work up as for a tiny card, so that small graphs reach the kernels that large ones use.
     pub miniature: bool,
     pub step_tokens: usize,
-    /// For the chunks' sizes and the pages' order.
+    /// For the chunks' sizes and the blocks' order.
     pub seed: u64,
 }
 
@@ -135,9 +135,9 @@ impl<'a> CudaHarness<'a> {
         let (card, limits) = (card(&*device), StepLimits { tokens: self.step_tokens, sequences: sequences.len() });
         let sizing = CudaSizing { card: &card, graphs: self.graphs };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, pages) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let (traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let options = CudaOptions { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
-        let (plan, weights) = (RankPlan { blocks: pages, ..plan }, RandomWeights::new(graph));
+        let (plan, weights) = (RankPlan { blocks, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {
             true => Cuda::with_grain(device, plan, options, MINIATURE)?,
             false => Cuda::new(device, plan, options)?,

@@ -125,7 +125,7 @@ fn decoding_agrees_with_the_reference_at_every_batch() {
 }
 
 #[test]
-fn a_sequence_goes_on_from_copies_of_another_ones_pages() {
+fn a_sequence_goes_on_from_copies_of_another_ones_blocks() {
     for name in ["heads of 64", "convolution", "gated delta rule"] {
         let (graph, platform) = (case(name).graph, platform(0));
         let sequences = vec![StepScript::sequences(&[22], graph.vocab).remove(0); 3];
@@ -134,7 +134,7 @@ fn a_sequence_goes_on_from_copies_of_another_ones_pages() {
         let mut takes = [21, 0, 0, 0, 21, 21].into_iter();
         let [ran, skipped] = [(); 2].map(|()| traffic.step(64, || takes.next().unwrap()).step);
         cuda.forward(&ran, &[]).unwrap();
-        // The third sequence's pages are copied from the second's, so the order matters.
+        // The third sequence's blocks are copied from the second's, so the order matters.
         let chain = ran.blocks.iter().chain(&skipped.blocks).zip(&skipped.blocks);
         let copies = chain.map(|(&from, &to)| BlockCopy { from, to }).collect();
         let rows = cuda.logits(&Step { copies, ..traffic.step(64, || 1).step }, &[0, 1, 2]).unwrap();

@@ -54,7 +54,7 @@ impl ConvKernel<'_> {
         let (taps, plane) = (self.taps.len() / self.channels, self.cache.layout.plane(self.node, nth));
         let (width, slots) = (plane_channels(taps, self.cache.layout.plane_bytes as usize), ring_len(taps));
         let channels = nth * width..self.channels.min((nth + 1) * width);
-        // SAFETY: a state's page belongs to one sequence, and this task has its only chunk in this plane.
+        // SAFETY: a state's block belongs to one sequence, and this task has its only chunk in this plane.
         let ring = unsafe { self.cache.block_mut(plane, self.step.table(chunk, plane.group)[0]) };
         let ring: &mut [f32] = bytemuck::cast_slice_mut(ring);
         let (start, tokens) = (self.step.chunks[chunk].position as usize, self.step.chunks[chunk].tokens as usize);

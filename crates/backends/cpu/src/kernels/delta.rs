@@ -80,9 +80,9 @@ impl DeltaKernel<'_> {
                 let (nth, columns) =
                     (head * strips.per_head + strip, strip * LANES..op.value_dim.min((strip + 1) * LANES));
                 let (plane, len) = (self.cache.layout.plane(self.node, nth / strips.per_plane), op.key_dim * LANES);
-                let (page, at) = (self.step.table(chunk, plane.group)[0], nth % strips.per_plane * len);
-                // SAFETY: a state's page belongs to one sequence, and this task has its only chunk in this strip.
-                let state = unsafe { self.cache.floats_mut(plane, page, at..at + len) };
+                let (block, at) = (self.step.table(chunk, plane.group)[0], nth % strips.per_plane * len);
+                // SAFETY: a state's block belongs to one sequence, and this task has its only chunk in this strip.
+                let state = unsafe { self.cache.floats_mut(plane, block, at..at + len) };
                 if start == first && chunks[chunk].position == 0 {
                     state.fill(0.0);
                 }

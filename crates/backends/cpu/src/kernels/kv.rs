@@ -28,34 +28,34 @@ pub(crate) fn head_block_values(head_dim: usize) -> usize {
     2 * head_dim.next_multiple_of(LANES) * BLOCK_TOKENS
 }
 
-/// The pool, as a row for each plane of each page.
+/// The pool, as a row for each plane of each block.
 #[derive(Clone, Copy)]
 pub(crate) struct KvPool<'a> {
     planes: Grid<'a, u16>,
-    pages: usize,
+    blocks: usize,
     pub layout: &'a CacheLayout,
 }
 
 impl<'a> KvPool<'a> {
     pub fn new(bytes: &'a mut [u8], layout: &'a CacheLayout) -> Self {
         let planes = Grid::new(bytemuck::cast_slice_mut(bytes), layout.plane_bytes as usize / 2);
-        Self { planes, pages: planes.rows / layout.planes_per_block, layout }
+        Self { planes, blocks: planes.rows / layout.planes_per_block, layout }
     }
 
     /// # Safety
-    /// Nothing else reads or writes this plane of the page while the slice lives.
+    /// Nothing else reads or writes this plane of the block while the slice lives.
     #[inline(always)]
-    pub unsafe fn block_mut(self, plane: Plane, page: u32) -> &'a mut [u16] {
+    pub unsafe fn block_mut(self, plane: Plane, block: u32) -> &'a mut [u16] {
         // SAFETY: the caller's contract is the same.
-        unsafe { self.planes.row_mut(self.row(plane.index, page)) }
+        unsafe { self.planes.row_mut(self.row(plane.index, block)) }
     }
 
     /// # Safety
-    /// Nothing writes this plane of the page while the slice lives.
+    /// Nothing writes this plane of the block while the slice lives.
     #[inline(always)]
-    pub unsafe fn block(self, plane: Plane, page: u32) -> &'a [u16] {
+    pub unsafe fn block(self, plane: Plane, block: u32) -> &'a [u16] {
         // SAFETY: the caller's contract is the same.
-        unsafe { self.planes.row(self.row(plane.index, page)) }
+        unsafe { self.planes.row(self.row(plane.index, block)) }
     }
 
     /// A stretch of a plane that holds a state.
@@ -63,10 +63,10 @@ impl<'a> KvPool<'a> {
     /// # Safety
     /// Nothing else reads or writes this stretch while the slice lives.
     #[inline(always)]
-    pub unsafe fn floats_mut(self, plane: Plane, page: u32, floats: Range<usize>) -> &'a mut [f32] {
+    pub unsafe fn floats_mut(self, plane: Plane, block: u32, floats: Range<usize>) -> &'a mut [f32] {
         let halves = 2 * floats.start..2 * floats.end;
         // SAFETY: the caller's contract is the same.
-        bytemuck::cast_slice_mut(unsafe { self.planes.part_mut(self.row(plane.index, page), halves) })
+        bytemuck::cast_slice_mut(unsafe { self.planes.part_mut(self.row(plane.index, block), halves) })
     }
 
     /// Where a head's block lies: its plane, and its place there in units of 16 bits.
@@ -76,11 +76,11 @@ impl<'a> KvPool<'a> {
     }
 
     /// # Safety
-    /// Nothing else reads or writes this place of the page while the slice lives.
+    /// Nothing else reads or writes this place of the block while the slice lives.
     #[inline(always)]
-    pub unsafe fn head_block_mut(self, plane: Plane, place: Range<usize>, page: u32) -> &'a mut [u16] {
+    pub unsafe fn head_block_mut(self, plane: Plane, place: Range<usize>, block: u32) -> &'a mut [u16] {
         // SAFETY: the caller's contract is the same.
-        unsafe { self.planes.part_mut(self.row(plane.index, page), place) }
+        unsafe { self.planes.part_mut(self.row(plane.index, block), place) }
     }
 
     pub fn copy(&mut self, BlockCopy { from, to }: BlockCopy) {
@@ -91,9 +91,9 @@ impl<'a> KvPool<'a> {
     }
 
     #[inline(always)]
-    fn row(self, plane: usize, page: u32) -> usize {
-        assert!((page as usize) < self.pages);
-        plane * self.pages + page as usize
+    fn row(self, plane: usize, block: u32) -> usize {
+        assert!((block as usize) < self.blocks);
+        plane * self.blocks + block as usize
     }
 }
 

@@ -60,8 +60,8 @@ pub(crate) struct DeviceTensor {
 #[repr(C)]
 struct Planes {
     bytes: u32,
-    pages: u32,
-    per_page: u32,
+    blocks: u32,
+    per_block: u32,
     groups: u32,
     first: u32,
 }
@@ -86,10 +86,10 @@ impl Runner<'_> {
         })
     }
 
-    pub fn copy_pages(&self) -> Result<()> {
+    pub fn copy_blocks(&self) -> Result<()> {
         let (copies, planes) = (self.inputs.copies, self.planes(0));
-        let blocks = (self.plan.cache.block_bytes() as usize).div_ceil(MOST_THREADS * 4 * WORD);
-        let launch = self.kernels.copy_pages.over([blocks, 1, 1], MOST_THREADS);
+        let grid = (self.plan.cache.block_bytes() as usize).div_ceil(MOST_THREADS * 4 * WORD);
+        let launch = self.kernels.copy_blocks.over([grid, 1, 1], MOST_THREADS);
         match copies.bytes() / (2 * WORD) {
             0 => Ok(()),
             count => self.device.launch(launch, args![self.arenas.cache, copies, count, Arg::of(&planes)]),
@@ -155,8 +155,8 @@ impl Runner<'_> {
         let (cache, first) = (&self.plan.cache, self.plan.cache.plane(node, 0));
         Planes {
             bytes: cache.plane_bytes as u32,
-            pages: self.plan.blocks,
-            per_page: cache.planes_per_block as u32,
+            blocks: self.plan.blocks,
+            per_block: cache.planes_per_block as u32,
             groups: cache.groups.len() as u32,
             first: (first.group * cache.planes_per_block + first.index) as u32,
         }

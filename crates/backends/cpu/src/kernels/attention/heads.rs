@@ -103,9 +103,9 @@ impl AttentionKernel<'_> {
 
     #[inline(always)]
     pub(super) fn store<D: CacheDot>(&self, task: &AttentionTask, key: &mut [f32], value: &mut [f32]) {
-        let (piece, page) = (&task.piece, task.table[task.piece.positions.start / BLOCK_TOKENS]);
+        let (piece, block_id) = (&task.piece, task.table[task.piece.positions.start / BLOCK_TOKENS]);
         // SAFETY: a block that is still being filled belongs to one sequence, and this task has its only piece.
-        let block = unsafe { self.cache.head_block_mut(task.plane, task.place.clone(), page) };
+        let block = unsafe { self.cache.head_block_mut(task.plane, task.place.clone(), block_id) };
         for (row, position) in (piece.first_row..).zip(piece.positions.clone()) {
             self.prepared::<D::V>(row, self.shape.heads.queries + task.kv_head, key);
             kv::write::<D>(block, self.shape.cache, position, key, self.value::<D::V>(row, task.kv_head, value));
