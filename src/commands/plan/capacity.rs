@@ -31,7 +31,7 @@ pub struct Curve {
 
 impl Capacity {
     pub fn of(problem: &Problem, Fitted { ledger, plan, .. }: &Fitted, users: usize) -> Self {
-        let (context, is_on_cards) = (ledger.max_model_len, matches!(problem.memory, Memory::Cards(_)));
+        let (context, is_on_cards) = (ledger.max_model_len, matches!(problem.memory, Memory::Cards(..)));
         let ranks = is_on_cards.then(|| problem.fewest_ranks(context, users)).flatten();
         Self {
             users,

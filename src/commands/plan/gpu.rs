@@ -1,19 +1,19 @@
 //! `plan --gpu` for our own engine: the same graph and planner as on the CPU, with CUDA's sizes and a card's budget.
 
 use plimsoll_cards::Card;
-use plimsoll_cuda::{CudaSizing, LEAST_CAPABILITY};
+use plimsoll_cuda::LEAST_CAPABILITY;
 use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
 use plimsoll_launch::Target;
 use plimsoll_launch::cuda::cards;
-use plimsoll_planner::{CardBudget, Case, Cause, Fitted, Ledger, Memory, Problem, Range, RankPlan};
+use plimsoll_planner::{Cause, Fitted, Ledger, Problem, Range};
 use plimsoll_vllm_forecast::{Forecast, VllmCommand, quote};
 use serde::Serialize;
 
 use super::bars::Bar;
 use super::capacity::{Capacity, Curve};
 use super::gpu_text::Text;
-use super::{Outcome, Plan, own, vllm};
+use super::{Outcome, Plan, vllm};
 
 const UNTRIED: &str = "Plimsoll has never run on a real GPU, so no plan has been compared with one.";
 
@@ -34,20 +34,13 @@ pub struct Answer {
     pub vllm: Option<Forecast>,
 }
 
-pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
-    let sizing = CudaSizing { card, graphs: !flags.engine.gpu.enforce_eager };
-    let overheads = |plan: &RankPlan, context, case| sizing.overheads(plan, context, case);
-    let host = |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context);
-    let memory = Memory::Cards(budget(card, flags, &overheads));
-    let (graph, max_context) = (&target.model.graph, target.max_context());
-    let (default_step, ranks, settings) = (sizing.default_step(), target.ranks, target.options.settings);
-    let problem = Problem { graph, max_context, sizing: &sizing, default_step, ranks, host: &host, memory, settings };
-
+pub fn plan(target: &Target, card: &Card, problem: &Problem, flags: &Plan) -> Outcome {
+    let ranks = target.ranks;
     let fitted = problem.fit();
-    let capacity = Capacity::of(&problem, &fitted, flags.shared.users);
-    let mut curves = Vec::from_iter(Curve::ours(&problem, &fitted, flags));
+    let capacity = Capacity::of(problem, &fitted, flags.shared.users);
+    let mut curves = Vec::from_iter(Curve::ours(problem, &fitted, flags));
     let Fitted { mut ledger, cause, plan, ranges } = fitted;
-    let refusal = plimsoll_cuda::check(graph).err().map(|why| format!("`serve` would refuse it: {why}."));
+    let refusal = plimsoll_cuda::check(problem.graph).err().map(|why| format!("`serve` would refuse it: {why}."));
     ledger.notes.extend(target.notes().chain(refusal.clone()).chain(notes(card)));
     let (vllm, their_curve) = under_vllm(target, card, ledger.max_model_len, flags).unzip();
     curves.extend(their_curve.flatten());
@@ -65,24 +58,7 @@ pub fn plan(target: &Target, card: &Card, flags: &Plan) -> Outcome {
     ];
     let caveat = caveats.into_iter().flatten().next();
     let (model, json, plan) = (target.name.clone(), serde_json::json!(answer), Some(plan));
-    let outcome = Outcome { model, heading, ledger: answer.ledger, caveat, text, json, bars, curves, plan };
-    own::explained(outcome, &problem, flags)
-}
-
-pub fn budget<'a>(
-    card: &Card,
-    flags: &Plan,
-    overheads: &'a dyn Fn(&RankPlan, usize, Case) -> Vec<plimsoll_planner::Line>,
-) -> CardBudget<'a> {
-    CardBudget {
-        total: card.total_bytes,
-        used: flags.shared.gpu_memory_used.0,
-        utilization: flags.engine.gpu.utilization(),
-        limit: flags.engine.memory_limit.map(|size| size.0),
-        unified: card.unified,
-        overheads,
-        case: Case::Best,
-    }
+    Outcome { model, heading, ledger: answer.ledger, caveat, text, json, bars, curves, plan }
 }
 
 /// What every plan for this card must say.

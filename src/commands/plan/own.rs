@@ -2,7 +2,7 @@
 
 use plimsoll_families::{Error, Model};
 use plimsoll_launch::cpu::{CpuDriver, kernels};
-use plimsoll_launch::{Driver, Overview, Target};
+use plimsoll_launch::{Driver, Overview, Target, cuda};
 use plimsoll_planner::{Bytes, Fitted, Problem};
 use serde_json::json;
 
@@ -30,11 +30,14 @@ pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
     flags.engine.bits.check(model.quantization.as_ref())?;
     let mut target = Target::new(name, source, config, model, crate::start::options(&flags.engine))?;
     target.options.settings.gather_logits = flags.gather_logits;
+    let explain = |outcome, problem: &Problem| explained(outcome, problem, flags);
     let mut outcome = match card {
-        Some(card) => gpu::plan(&target, &card, flags),
+        Some(card) => cuda::with_problem(&target, &card, flags.shared.gpu_memory_used.0, |problem| {
+            explain(gpu::plan(&target, &card, &problem, flags), &problem)
+        }),
         None => {
             let driver = CpuDriver { path: kernels()? };
-            CpuDriver::with_problem(&target, |problem| on_cpu(&target, &driver, &problem, flags))
+            CpuDriver::with_problem(&target, |problem| explain(on_cpu(&target, &driver, &problem, flags), &problem))
         }
     };
     outcome.json["model"] = json!(name);
@@ -43,7 +46,7 @@ pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
 }
 
 /// Adds what `--explain` asks for.
-pub fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outcome {
+fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outcome {
     if let Some(plan) = outcome.plan.as_ref().filter(|_| flags.explain) {
         let explanation = &plan.explain(problem.sizing);
         outcome.text += &Explained { explanation, rank: &outcome.ledger.ranks[0] }.to_string();
@@ -67,6 +70,5 @@ fn on_cpu(target: &Target, driver: &CpuDriver, problem: &Problem, flags: &Plan) 
     json["capacity"] = json!(capacity);
     let (model, heading, curves) = (target.name.clone(), overview.heading, Vec::from_iter(curve));
     let Fitted { ledger, plan, .. } = fitted;
-    let outcome = Outcome { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) };
-    explained(outcome, problem, flags)
+    Outcome { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) }
 }

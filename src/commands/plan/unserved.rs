@@ -4,7 +4,7 @@ use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_footprint::{Footprint, LayerSizes, QuantFormat, Sharding, WeightSizes};
 use plimsoll_graph::CacheType;
-use plimsoll_launch::Machine;
+use plimsoll_launch::{Machine, cuda};
 use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, LineName, RankLedger};
 use serde_json::json;
 
@@ -22,14 +22,16 @@ pub fn plan(
     card: Option<&Card>,
     flags: &Plan,
 ) -> Outcome {
-    let ranks = flags.engine.tensor_parallel_size.unwrap_or(1);
+    let options = crate::start::options(&flags.engine);
+    let ranks = options.ranks.unwrap_or(1);
     let (mut ledger, cause) = match card {
         Some(card) => {
             let overheads = CudaSizing { card, graphs: false }.fixed_overheads(ranks, Case::Best);
-            ledger(model, gpu::budget(card, flags, &|_, _, _| Vec::new()).bytes(), &overheads, ranks, flags)
+            let budget = cuda::budget(card, options.cards, flags.shared.gpu_memory_used.0, options.memory_limit);
+            ledger(model, budget.bytes(), &overheads.lines(), ranks, flags)
         }
         None => {
-            let budget = flags.engine.memory_limit.map_or_else(|| Machine::read().free_bytes(), |size| size.0);
+            let budget = options.memory_limit.unwrap_or_else(|| Machine::read().free_bytes());
             ledger(model, budget / ranks as u64, &[], ranks, flags)
         }
     };
@@ -39,7 +41,7 @@ pub fn plan(
     };
     ledger.notes = vec![counted.into(), format!("Plimsoll cannot serve this model yet: {why}.")];
     ledger.notes.extend(card.into_iter().flat_map(gpu::notes));
-    let place = card.map_or("the CPU".into(), |card| plimsoll_launch::cuda::cards(card, ranks));
+    let place = card.map_or("the CPU".into(), |card| cuda::cards(card, ranks));
     let heading = format!("{} on {place}, which Plimsoll cannot serve yet", name.escape_debug());
     let bars = Bar::of_ranks("any engine", &ledger);
     let mut json = json!(ledger);

@@ -1,7 +1,7 @@
 //! Where values lie in weights, in the cache and in scratch.
 
 use plimsoll_cuda_driver::DeviceSpan;
-use plimsoll_graph::{Attention, CacheType, Form, Weight, WeightType};
+use plimsoll_graph::{Attention, CacheType, Element, Form, Weight, WeightType};
 use plimsoll_scheduler::BLOCK_TOKENS;
 
 use crate::packed::{Lines, PackedRow};
@@ -109,4 +109,8 @@ pub(crate) fn stored_dim(attention: Attention) -> usize {
 pub(crate) fn head_block_bytes(attention: Attention) -> usize {
     let vectors = if attention.latent().is_some() { 1 } else { 2 };
     vectors * BLOCK_TOKENS * stored_dim(attention) * if attention.cache == CacheType::Fp8 { 1 } else { BF16 }
+}
+
+pub(crate) fn element_bytes(element: Element) -> usize {
+    if element == Element::Activation { BF16 } else { WORD }
 }

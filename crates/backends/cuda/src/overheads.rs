@@ -1,7 +1,7 @@
 //! What a card holds beside the arenas. The driver's and the libraries' sizes can only be measured, so until then they
 //! are estimates, taken from public logs of PyTorch programs that use the same libraries.
 
-use plimsoll_planner::{Case, Known, Line, LineName, MIB, RankPlan};
+use plimsoll_planner::{CardOverheads, Case, Known, MIB, RankPlan};
 
 use crate::{CudaSizing, STAGING_BYTES, backend, inputs, ops, sampler};
 
@@ -18,33 +18,35 @@ const GRAPH_NODE_BYTES: u64 = 8 << 10;
 const MARGIN_BYTES: u64 = 128 * MIB;
 
 impl CudaSizing<'_> {
-    pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> Vec<Line> {
-        let inputs = Line::new(LineName::Inputs, inputs::arena_bytes(plan, context), Known::Exact);
-        let graphs = self.graphs.then(|| estimate(LineName::Graphs, graph_bytes(plan), [50, 200], case));
-        [inputs].into_iter().chain(graphs).chain(self.fixed_overheads(plan.graph.ranks, case)).collect()
+    pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> CardOverheads {
+        CardOverheads {
+            inputs: Some(inputs::arena_bytes(plan, context)),
+            graphs: self.graphs.then(|| estimate(graph_bytes(plan), [50, 200], case)),
+            ..self.fixed_overheads(plan.graph.ranks, case)
+        }
     }
 
     /// Those that are the same for any model.
-    pub fn fixed_overheads(&self, ranks: usize, case: Case) -> Vec<Line> {
+    pub fn fixed_overheads(&self, ranks: usize, case: Case) -> CardOverheads {
         let nccl = if self.card.nvlink { NCCL_NVLINK_BYTES } else { NCCL_PCIE_BYTES };
         let context = CONTEXT_BYTES + self.card.total_bytes / CARD_BYTES_FOR_A_CONTEXT_BYTE;
-        let collectives = (ranks > 1).then(|| estimate(LineName::Collectives, nccl, [60, 130], case));
-        let always = [
-            estimate(LineName::Runtime, context, [65, 150], case),
-            Line::new(LineName::Margin, MARGIN_BYTES, Known::Exact),
-        ];
-        collectives.into_iter().chain(always).collect()
+        CardOverheads {
+            inputs: None,
+            graphs: None,
+            collectives: (ranks > 1).then(|| (estimate(nccl, [60, 130], case), Known::Estimated)),
+            runtime: (estimate(context, [65, 150], case), Known::Estimated),
+            margin: MARGIN_BYTES,
+        }
     }
 }
 
 /// The range is in percent of the best guess.
-fn estimate(name: LineName, bytes: u64, [low, high]: [u64; 2], case: Case) -> Line {
-    let percent = match case {
-        Case::Low => low,
-        Case::Best => 100,
-        Case::High => high,
-    };
-    Line::new(name, bytes * percent / 100, Known::Estimated)
+fn estimate(bytes: u64, [low, high]: [u64; 2], case: Case) -> u64 {
+    match case {
+        Case::Low => bytes * low / 100,
+        Case::Best => bytes,
+        Case::High => bytes * high / 100,
+    }
 }
 
 fn graph_bytes(plan: &RankPlan) -> u64 {

@@ -9,8 +9,6 @@ use bytemuck::NoUninit;
 use half::bf16;
 use plimsoll_graph::{Code, Packed, PackedValues, Part, ReadWeights, Values, Weight, WeightType};
 
-use crate::layout::WORD;
-
 /// What `--quantization int4` makes.
 const INT4: Packed = Packed { code: Code::Uint4, group: Some(64), zeros: true };
 /// What a lane loads at once.
@@ -56,7 +54,7 @@ impl PackedRow {
 
     pub fn bytes(self) -> usize {
         let group_bytes = self.scale_bytes() + usize::from(self.format.zeros);
-        (self.code_bytes() + self.groups() * group_bytes + WORD).next_multiple_of(PIECE_BYTES)
+        (self.code_bytes() + self.groups() * group_bytes + size_of::<u32>()).next_multiple_of(PIECE_BYTES)
     }
 
     pub fn for_kernels(self) -> Lines {
@@ -117,7 +115,7 @@ impl PackedRow {
         let padding = |column| zero(self.format.group.map_or(0, |group| column / group));
         let code_at = |column| row.codes.get(column).copied().unwrap_or_else(|| padding(column));
         // Each word holds what one lane gives to `mma`: from every eight columns, the same two.
-        for (index, word) in codes.as_chunks_mut::<WORD>().0.iter_mut().enumerate() {
+        for (index, word) in codes.as_chunks_mut::<{ size_of::<u32>() }>().0.iter_mut().enumerate() {
             let pairs = 16 / code.bits();
             let pair = |pair: usize| {
                 let column = (index / 4 * pairs + pair) * 8 + index % 4 * 2;

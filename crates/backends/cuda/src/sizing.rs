@@ -3,7 +3,7 @@
 use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{MIB, Sizing, StepLimits};
 
-use crate::layout::{ALIGNMENT, BF16, WORD, WeightLayout, head_block_bytes, scratch_bytes};
+use crate::layout::{ALIGNMENT, WeightLayout, element_bytes, head_block_bytes, scratch_bytes};
 use crate::ops::{attention, conv, exchange, experts, linear};
 use crate::{CudaSizing, sampler};
 
@@ -54,8 +54,4 @@ impl Sizing for CudaSizing<'_> {
     fn collective_bytes(&self, _: usize) -> u64 {
         0
     }
-}
-
-pub(crate) fn element_bytes(element: Element) -> usize {
-    if element == Element::Activation { BF16 } else { WORD }
 }

@@ -2,7 +2,7 @@
 
 use plimsoll_graph::{Graph, TensorId};
 
-use crate::pack::{pack, peak};
+use crate::pack::{LiveBuffer, pack, peak};
 use crate::{ALIGNMENT, AddWithNorm, Region, Sizing, StepLimits};
 
 #[derive(Clone, Debug)]
@@ -21,16 +21,6 @@ pub struct Activations {
     pub buffers: Vec<LiveBuffer>,
     pub(crate) decisions: Vec<Decision>,
     pub(crate) pairs: Vec<Option<AddWithNorm>>,
-}
-
-/// Memory that is in use from one node to another, both included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LiveBuffer {
-    pub bytes: u64,
-    pub first: usize,
-    pub last: usize,
-    /// Whether it is the first node's scratch, and not its output.
-    pub scratch: bool,
 }
 
 /// Where a node's output goes.

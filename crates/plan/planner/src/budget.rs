@@ -1,18 +1,21 @@
 //! The memory that a plan must fit in: a process's, or a card's for each rank.
 
-use crate::{GIB, Line, RankPlan};
+use crate::{CardOverheads, GIB, Line, RankPlan};
 
 /// What must stay free where a card's memory is the host's: running out hangs such a machine.
 pub const UNIFIED_RESERVE_BYTES: u64 = 4 * GIB;
 /// A plan leaves this much more, since other programs' use moves while the weights load.
 const UNIFIED_DRIFT_BYTES: u64 = GIB;
 
+/// A card's overheads, for a plan and a context length. Every case has the same lines.
+pub(crate) type OverheadsFor<'a> = &'a dyn Fn(&RankPlan, usize, Case) -> CardOverheads;
+
 #[derive(Clone, Copy)]
 pub enum Memory<'a> {
     /// This many of the ranks share one process, and its budget covers the host's lines too.
     Process { budget: Budget, local_ranks: usize },
     /// The host's lines count only where the card's memory is the host's.
-    Cards(CardBudget<'a>),
+    Cards(CardBudget, OverheadsFor<'a>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +27,7 @@ pub struct Budget {
 }
 
 #[derive(Clone, Copy)]
-pub struct CardBudget<'a> {
+pub struct CardBudget {
     pub total: u64,
     /// By other programs, on the fullest card. The ranks are equal, so it sizes them all.
     pub used: u64,
@@ -32,8 +35,6 @@ pub struct CardBudget<'a> {
     pub limit: Option<u64>,
     /// Whether its memory is the host's too.
     pub unified: bool,
-    /// What a card holds beside the plan, for a context length. The lines are the same in every case.
-    pub overheads: &'a dyn Fn(&RankPlan, usize, Case) -> Vec<Line>,
     pub case: Case,
 }
 
@@ -51,7 +52,7 @@ impl Budget {
     }
 }
 
-impl CardBudget<'_> {
+impl CardBudget {
     pub fn bytes(self) -> u64 {
         let share = (self.total as f64 * self.utilization) as u64;
         let reserve = if self.unified { UNIFIED_RESERVE_BYTES + UNIFIED_DRIFT_BYTES } else { 0 };
@@ -63,7 +64,7 @@ impl Memory<'_> {
     pub fn bytes(self) -> u64 {
         match self {
             Self::Process { budget, .. } => budget.bytes(),
-            Self::Cards(card) => card.bytes(),
+            Self::Cards(card, _) => card.bytes(),
         }
     }
 
@@ -77,16 +78,10 @@ impl Memory<'_> {
         !matches!(self, Self::Process { budget: Budget { limit: None, .. }, .. })
     }
 
-    /// A rank's lines: the plan's, and on a card its overheads, which join any line of the same name.
     pub(crate) fn rank_lines(self, plan: &RankPlan, context: usize) -> Vec<Line> {
-        let mut lines = plan.lines();
-        let Self::Cards(card) = self else { return lines };
-        for overhead in (card.overheads)(plan, context, card.case) {
-            match lines.iter_mut().find(|line| line.name == overhead.name) {
-                Some(line) => *line = Line { bytes: line.bytes.saturating_add(overhead.bytes), ..overhead },
-                None => lines.push(overhead),
-            }
+        match self {
+            Self::Process { .. } => plan.lines(),
+            Self::Cards(card, overheads) => plan.lines_on_card(overheads(plan, context, card.case)),
         }
-        lines
     }
 }

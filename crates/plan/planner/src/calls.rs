@@ -1,12 +1,9 @@
 //! Which kernel runs which nodes. Only the plan can join two nodes whose outputs are both kept, because whether that is
 //! safe depends on where it has put them.
 
-use std::iter::from_fn;
-use std::ops::Range;
-
 use plimsoll_graph::{Elementwise, Graph, Norm, Op, TensorId};
 
-use crate::{RankPlan, Region, Sizing};
+use crate::{Region, Sizing};
 
 /// What a back end is to run next.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +21,7 @@ pub struct AddWithNorm {
     pub normed: TensorId,
     /// The terms are dead by the norm, so its output may lie over one. That is harmless row for row, and in a step too
     /// short to reach from one to the other.
-    rows_max: usize,
+    pub(crate) rows_max: usize,
 }
 
 impl AddWithNorm {
@@ -46,19 +43,6 @@ impl AddWithNorm {
             })
         };
         (0..graph.nodes.len()).map(pair).collect()
-    }
-}
-
-impl RankPlan {
-    /// The calls that run these nodes, in a step of this many tokens.
-    pub fn calls(&self, mut nodes: Range<usize>, tokens: usize) -> impl Iterator<Item = KernelCall> {
-        from_fn(move || {
-            let index = nodes.next()?;
-            match self.activations.pairs[index] {
-                Some(pair) if tokens <= pair.rows_max && nodes.next().is_some() => Some(KernelCall::AddWithNorm(pair)),
-                _ => Some(KernelCall::Node(index)),
-            }
-        })
     }
 }
 

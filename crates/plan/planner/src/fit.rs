@@ -176,7 +176,7 @@ impl Problem<'_> {
 
     pub(crate) fn charged_host_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         match self.memory {
-            Memory::Cards(card) if !card.unified => 0,
+            Memory::Cards(card, _) if !card.unified => 0,
             _ => Line::sum(&(self.host)(plan, context)),
         }
     }

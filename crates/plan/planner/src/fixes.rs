@@ -2,6 +2,7 @@
 
 use plimsoll_graph::{CacheType, Precision, WeightType};
 
+use crate::budget::OverheadsFor;
 use crate::fit::{Attempt, USEFUL_CONTEXT, halve};
 use crate::{Budget, Bytes, CardBudget, Cause, Fix, MIB, Memory, Problem, Settings};
 
@@ -9,15 +10,15 @@ impl Problem<'_> {
     /// Least harmful first.
     pub(crate) fn fixes(&self, failed: &Attempt) -> Vec<Fix> {
         let mut fixes = Vec::new();
-        if let Memory::Cards(card) = self.memory {
-            fixes.extend(self.more_of_the_card(card));
+        if let Memory::Cards(card, overheads) = self.memory {
+            fixes.extend(self.more_of_the_card(card, overheads));
         }
         if failed.cause != Some(Cause::WeightsDoNotFit) {
             fixes.extend(self.smaller_settings(failed));
         }
         fixes.extend(match self.memory {
             Memory::Process { budget, local_ranks } => self.higher_limit(failed, budget, local_ranks),
-            Memory::Cards(_) => self.more_cards(),
+            Memory::Cards(..) => self.more_cards(),
         });
         fixes.extend(self.fewer_bits());
         fixes
@@ -30,12 +31,12 @@ impl Problem<'_> {
     }
 
     /// Lifts whichever of the user's two caps are set.
-    fn more_of_the_card(&self, card: CardBudget) -> Option<Fix> {
+    fn more_of_the_card(&self, card: CardBudget, overheads: OverheadsFor) -> Option<Fix> {
         let whole = CardBudget { utilization: 1.0, limit: None, ..card };
         if whole.bytes() == card.bytes() {
             return None;
         }
-        let context = Problem { memory: Memory::Cards(whole), ..*self }.fitting()?.context;
+        let context = Problem { memory: Memory::Cards(whole, overheads), ..*self }.fitting()?.context;
         let utilization = (card.utilization < 1.0).then(|| ("--gpu-memory-utilization", "1".into()));
         let limit = card.limit.map(|_| ("--memory-limit", format!("{}MiB", whole.bytes().div_ceil(MIB))));
         let why = format!("All of the card's free memory holds a context of {context}, and leaves none for others.");

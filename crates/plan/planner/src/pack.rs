@@ -2,7 +2,17 @@
 
 use std::cmp::Reverse;
 
-use crate::{LiveBuffer, Region};
+use crate::Region;
+
+/// Memory that is in use from one node to another, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LiveBuffer {
+    pub bytes: u64,
+    pub first: usize,
+    pub last: usize,
+    /// Whether it is the first node's scratch, and not its output.
+    pub scratch: bool,
+}
 
 /// Largest first, each at the lowest offset that is free throughout its life.
 pub(crate) fn pack(buffers: &[LiveBuffer]) -> Vec<Region> {

@@ -40,7 +40,7 @@ impl Problem<'_> {
             _ => (sequences * *context as f64) as u64,
         };
         let (total, memory_limit) = match self.memory {
-            Memory::Cards(_) => (rank.total, rank.budget),
+            Memory::Cards(..) => (rank.total, rank.budget),
             process => (rank.total.saturating_mul(process.sharers()).saturating_add(charged), process.bytes()),
         };
         Ledger {
@@ -80,7 +80,9 @@ impl Problem<'_> {
     fn extremes(&self) -> impl Iterator<Item = Self> {
         [Case::Low, Case::High].into_iter().filter_map(|case| match self.memory {
             Memory::Process { .. } => None,
-            Memory::Cards(card) => Some(Self { memory: Memory::Cards(CardBudget { case, ..card }), ..*self }),
+            Memory::Cards(card, sizes) => {
+                Some(Self { memory: Memory::Cards(CardBudget { case, ..card }, sizes), ..*self })
+            }
         })
     }
 

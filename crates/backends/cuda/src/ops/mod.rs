@@ -21,8 +21,7 @@ use plimsoll_planner::{AddWithNorm, KernelCall, RankPlan, Region};
 pub(crate) use self::kernels::Kernels;
 pub use self::kernels::{check, load_kernels};
 use crate::inputs::Inputs;
-use crate::layout::{Scratch, WORD, WeightLayout};
-use crate::sizing::element_bytes;
+use crate::layout::{Scratch, WORD, WeightLayout, element_bytes};
 
 pub(crate) const WARP: usize = 32;
 /// The BF16 values that a thread moves at once.

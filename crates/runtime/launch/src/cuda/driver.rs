@@ -6,12 +6,12 @@ use plimsoll_cuda::CudaSizing;
 use plimsoll_cuda_driver::GroupId;
 use plimsoll_graph::Graph;
 use plimsoll_planner::{
-    Bytes, CardBudget, Case, Cause, Fitted, Known, Line, LineName, MIB, Memory, Problem, RankPlan, Settings,
+    Bytes, CardOverheads, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings,
 };
 
 use super::load::{Loaded, gauge};
-use super::start::{RankCard, Reading, Started};
-use super::{platform, settle};
+use super::start::{CardReading, RankCard, Started};
+use super::{budget, platform, settle};
 use crate::cluster::Cluster;
 use crate::driver::{Bound, Driver, Gauge, Loading};
 use crate::failure::Failure;
@@ -28,7 +28,7 @@ pub struct CudaDriver {
     options: CardOptions,
     ranks: usize,
     /// The worst of all ranks', in each respect.
-    worst: Reading,
+    worst: CardReading,
     limit: Option<u64>,
 }
 
@@ -54,9 +54,9 @@ impl CudaDriver {
     }
 
     /// `readings` has one for each rank of the job, so every process comes to the same plan.
-    pub fn new(started: Started, readings: Vec<Reading>, options: CardOptions, limit: Option<u64>) -> Self {
+    pub fn new(started: Started, readings: Vec<CardReading>, options: CardOptions, limit: Option<u64>) -> Self {
         let ranks = readings.len();
-        let worst = readings.into_iter().reduce(Reading::worse).expect("a job has a rank");
+        let worst = readings.into_iter().reduce(CardReading::worse).expect("a job has a rank");
         let card = Card { unified: worst.unified, ..super::card(&worst.name, worst.capability, worst.total_bytes) };
         Self { cards: started.cards, card, options, ranks, worst, limit }
     }
@@ -74,17 +74,8 @@ impl CudaDriver {
         let (sizing, ranks, others) = (self.sizing(), self.ranks, self.worst.others_bytes);
         let overheads = |plan: &RankPlan, context, _| self.overheads(plan, context);
         let fit = |used| {
-            let (total, utilization, limit) = (self.card.total_bytes, self.options.utilization, self.limit);
-            let card = CardBudget {
-                total,
-                used,
-                utilization,
-                limit,
-                unified: self.card.unified,
-                overheads: &overheads,
-                case: Case::Best,
-            };
-            let (memory, default_step) = (Memory::Cards(card), sizing.default_step());
+            let memory = Memory::Cards(budget(&self.card, self.options, used, self.limit), &overheads);
+            let default_step = sizing.default_step();
             Problem { graph, max_context, sizing: &sizing, default_step, ranks, host, memory, settings }.fit()
         };
         let mut fitted = fit(others);
@@ -95,17 +86,16 @@ impl CudaDriver {
         fitted
     }
 
-    fn overheads(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
-        let Reading { wsl, others_bytes, runtime_bytes, collectives_bytes, .. } = self.worst;
-        let measured = |line: Line| match line.name {
-            // Beside another program, only the sum of its memory and our context's is known.
-            LineName::Runtime if others_bytes > 0 => Line { bytes: runtime_bytes, ..line },
-            LineName::Runtime => Line::new(line.name, runtime_bytes, Known::Measured),
-            LineName::Collectives => Line::new(line.name, collectives_bytes, Known::Measured),
-            LineName::Margin if wsl => Line { bytes: WSL_MARGIN_BYTES, ..line },
-            _ => line,
-        };
-        self.sizing().overheads(plan, context, Case::Best).into_iter().map(measured).collect()
+    fn overheads(&self, plan: &RankPlan, context: usize) -> CardOverheads {
+        let estimates = self.sizing().overheads(plan, context, Case::Best);
+        // Beside another program, only the sum of its memory and our context's is known.
+        let runtime_known = if self.worst.others_bytes > 0 { Known::Estimated } else { Known::Measured };
+        CardOverheads {
+            collectives: estimates.collectives.and(Some((self.worst.collectives_bytes, Known::Measured))),
+            runtime: (self.worst.runtime_bytes, runtime_known),
+            margin: if self.worst.wsl { WSL_MARGIN_BYTES } else { estimates.margin },
+            ..estimates
+        }
     }
 
     fn notes(&self) -> impl Iterator<Item = String> {

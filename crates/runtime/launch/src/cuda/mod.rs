@@ -11,11 +11,14 @@ mod tests;
 use std::sync::Arc;
 
 use plimsoll_cards::Card;
+use plimsoll_cuda::CudaSizing;
 use plimsoll_cuda_driver::Platform;
+use plimsoll_planner::{CardBudget, Case, Memory, Problem};
 
 pub(crate) use self::driver::CudaDriver;
 use crate::failure::Failure;
-use crate::options::DeviceKind;
+use crate::options::{CardOptions, DeviceKind};
+use crate::target::Target;
 
 #[cfg(feature = "cuda-sim")]
 const SIMULATED: (usize, u64) = (3, 2 * plimsoll_planner::GIB);
@@ -46,6 +49,28 @@ pub fn settle<T>(device: DeviceKind, attempt: Result<T, Failure>) -> Result<Opti
 /// A card that is at hand, under its own name. The catalogue adds what the driver does not say.
 pub fn card(name: &str, capability: (u8, u8), total_bytes: u64) -> Card {
     Card { model: name.into(), nominal_gb: 0, capability, ..Card::with_total(Some(name), total_bytes) }
+}
+
+/// `used` is what other programs hold.
+pub fn budget(card: &Card, options: CardOptions, used: u64, limit: Option<u64>) -> CardBudget {
+    let (total, unified) = (card.total_bytes, card.unified);
+    CardBudget { total, used, utilization: options.utilization, limit, unified, case: Case::Best }
+}
+
+/// Asks a question of the plan for a card that is not at hand, whose overheads are therefore estimates.
+pub fn with_problem<T>(target: &Target, card: &Card, used: u64, ask: impl FnOnce(Problem) -> T) -> T {
+    let sizing = CudaSizing { card, graphs: target.options.cards.graphs };
+    let budget = budget(card, target.options.cards, used, target.options.memory_limit);
+    ask(Problem {
+        graph: &target.model.graph,
+        max_context: target.max_context(),
+        sizing: &sizing,
+        default_step: sizing.default_step(),
+        ranks: target.ranks,
+        host: &|plan, context| target.host.lines_beside_cards(plan, context),
+        memory: Memory::Cards(budget, &|plan, context, case| sizing.overheads(plan, context, case)),
+        settings: target.options.settings,
+    })
 }
 
 pub fn cards(card: &Card, ranks: usize) -> String {

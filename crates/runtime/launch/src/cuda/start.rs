@@ -6,7 +6,7 @@ use std::time::Duration;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_cuda_driver::{Device, GroupId, Number, Platform, RankGroup};
 use plimsoll_graph::Graph;
-use plimsoll_planner::{Case, LineName};
+use plimsoll_planner::Case;
 use serde::{Deserialize, Serialize};
 
 use super::card;
@@ -33,7 +33,7 @@ pub struct Started {
 
 /// One card, with everything on it but the arenas.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reading {
+pub struct CardReading {
     pub name: String,
     pub capability: (u8, u8),
     pub wsl: bool,
@@ -44,7 +44,7 @@ pub struct Reading {
     pub collectives_bytes: u64,
 }
 
-impl Reading {
+impl CardReading {
     pub fn worse(self, other: Self) -> Self {
         let total_bytes = self.total_bytes.min(other.total_bytes);
         Self {
@@ -107,14 +107,14 @@ impl Started {
     }
 
     /// Starts NCCL, where there is a group, and reads each card.
-    pub fn join(&self, id: Option<GroupId>, timeout: Duration) -> Result<Vec<Reading>, Failure> {
+    pub fn join(&self, id: Option<GroupId>, timeout: Duration) -> Result<Vec<CardReading>, Failure> {
         side_by_side(&self.cards, |RankCard { rank, device, others_bytes, .. }| {
             let before = memory(&**device)?;
             if let Some(id) = id {
                 device.join(RankGroup { id, rank: *rank, ranks: self.ranks, timeout })?;
             }
             let properties = device.properties();
-            Ok(Reading {
+            Ok(CardReading {
                 name: properties.name.clone(),
                 capability: properties.capability,
                 wsl: properties.wsl,
@@ -142,8 +142,7 @@ pub(super) fn memory(device: &dyn Device) -> Result<plimsoll_cuda_driver::CardMe
 fn others_bytes(device: &dyn Device) -> Result<u64, Failure> {
     let (memory, properties) = (memory(device)?, device.properties());
     let card = card(&properties.name, properties.capability, memory.total_bytes);
-    let estimates = CudaSizing { card: &card, graphs: false }.fixed_overheads(1, Case::High);
-    let context: u64 = estimates.iter().filter(|line| line.name == LineName::Runtime).map(|line| line.bytes).sum();
+    let (context, _) = CudaSizing { card: &card, graphs: false }.fixed_overheads(1, Case::High).runtime;
     Ok(memory.total_bytes.saturating_sub(memory.free_bytes + context))
 }
 

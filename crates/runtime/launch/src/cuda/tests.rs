@@ -7,7 +7,7 @@ use plimsoll_cuda_driver::{Device, Platform};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
 use super::load::{Use, judge_unified};
-use super::start::{Reading, Started};
+use super::start::{CardReading, Started};
 use super::{CudaDriver, model};
 use crate::cluster::LocalRanks;
 use crate::options::CardOptions;
@@ -26,7 +26,7 @@ fn neighbour(platform: &dyn Platform, card: usize, free: u64) -> Arc<dyn Device>
 }
 
 /// On two cards, for more cache than they have.
-fn fit(platform: &dyn Platform, options: CardOptions, limit: Option<u64>, change: fn(&mut Reading)) -> Fitted {
+fn fit(platform: &dyn Platform, options: CardOptions, limit: Option<u64>, change: fn(&mut CardReading)) -> Fitted {
     let graph = model::model().unwrap().graph;
     let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &graph).unwrap();
     let mut readings = started.join(started.group, Duration::from_secs(600)).unwrap();
@@ -69,7 +69,7 @@ fn what_a_context_takes_is_measured_on_the_fullest_card() {
 
 #[test]
 fn memory_that_is_the_hosts_too_keeps_four_gibibytes_free() {
-    let unified = |reading: &mut Reading| reading.unified = true;
+    let unified = |reading: &mut CardReading| reading.unified = true;
     let ledger =
         fit(&*plimsoll_cuda_driver::simulated(2, 5 * GIB + 400 * MIB, 0), CardOptions::default(), None, unified).ledger;
     assert!(ledger.fits && ledger.total <= 400 * MIB, "{ledger:?}");

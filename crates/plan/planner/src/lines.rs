@@ -1,0 +1,54 @@
+//! The one place where the sizes of a plan become the lines of its ledger, each with its name and how it is known.
+
+use crate::Known::{Estimated, Exact};
+use crate::{Known, Line, LineName, RankPlan};
+
+/// What a card holds beside the plan's arenas.
+#[derive(Clone, Copy)]
+pub struct CardOverheads {
+    pub inputs: Option<u64>,
+    pub graphs: Option<u64>,
+    pub collectives: Option<(u64, Known)>,
+    pub runtime: (u64, Known),
+    pub margin: u64,
+}
+
+impl RankPlan {
+    pub fn lines(&self) -> Vec<Line> {
+        present([
+            (LineName::Weights, Some((self.weight_bytes(), Exact))),
+            (LineName::KvCache, Some((self.cache_bytes(), Exact))),
+            (LineName::Activations, Some((self.activations.bytes, Exact))),
+            (LineName::Sampler, Some((self.sampler_bytes, Exact))),
+            (LineName::Collectives, (self.graph.ranks > 1).then_some((self.collective_bytes, Exact))),
+        ])
+    }
+
+    /// An overhead joins the plan's line of the same name, if there is one.
+    pub(crate) fn lines_on_card(&self, overheads: CardOverheads) -> Vec<Line> {
+        let mut lines = self.lines();
+        for overhead in overheads.lines() {
+            match lines.iter_mut().find(|line| line.name == overhead.name) {
+                Some(line) => *line = Line { bytes: line.bytes.saturating_add(overhead.bytes), ..overhead },
+                None => lines.push(overhead),
+            }
+        }
+        lines
+    }
+}
+
+impl CardOverheads {
+    pub fn lines(self) -> Vec<Line> {
+        present([
+            (LineName::Inputs, self.inputs.map(|bytes| (bytes, Exact))),
+            (LineName::Graphs, self.graphs.map(|bytes| (bytes, Estimated))),
+            (LineName::Collectives, self.collectives),
+            (LineName::Runtime, Some(self.runtime)),
+            (LineName::Margin, Some((self.margin, Exact))),
+        ])
+    }
+}
+
+fn present(sizes: impl IntoIterator<Item = (LineName, Option<(u64, Known)>)>) -> Vec<Line> {
+    sizes.into_iter().filter_map(|(name, size)| size.map(|(bytes, known)| Line::new(name, bytes, known))).collect()
+}

@@ -1,0 +1,76 @@
+//! What the planner asks of a back end, and the terms in which it asks.
+
+use std::ops::Range;
+
+use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Rows, Tensor, Weight};
+
+/// Every region starts on a cache line.
+pub const ALIGNMENT: u64 = 64;
+
+/// The head's tile is never smaller than this, so that scoring a prompt stays a matrix product.
+const LEAST_TILE_ROWS: usize = 32;
+
+/// What a back end needs, as pure functions: they run where the device is absent.
+pub trait Sizing {
+    fn fusions(&self) -> Fusions;
+
+    /// Once it is packed.
+    fn weight_bytes(&self, weight: &Weight) -> u64;
+
+    fn element_bytes(&self, element: Element) -> u64;
+
+    /// What an operator needs only while it runs.
+    fn scratch_bytes(&self, graph: &Graph, node: &Node, limits: StepLimits) -> u64;
+
+    /// One block of one KV head's keys and values.
+    fn head_block_bytes(&self, attention: Attention) -> u64;
+
+    /// How many planes of the cache hold one sequence's state for this operator.
+    fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize;
+
+    fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64;
+
+    fn collective_bytes(&self, ranks: usize) -> u64;
+}
+
+/// The largest step. A smaller one uses a prefix of each buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepLimits {
+    pub tokens: usize,
+    pub sequences: usize,
+}
+
+/// A stretch of an arena.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Region {
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl StepLimits {
+    /// Rows whose logits exist at one time.
+    pub fn tile_rows(self) -> usize {
+        self.sequences.max(LEAST_TILE_ROWS).min(self.tokens)
+    }
+
+    pub fn rows(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens,
+            Rows::Tile => self.tile_rows(),
+        }
+    }
+
+    pub(crate) fn tensor_bytes(self, tensor: &Tensor, sizing: &dyn Sizing) -> u64 {
+        self.rows(tensor.rows) as u64 * tensor.width as u64 * sizing.element_bytes(tensor.element)
+    }
+}
+
+impl Region {
+    pub fn end(self) -> u64 {
+        self.offset.saturating_add(self.bytes)
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.offset as usize..self.end() as usize
+    }
+}
