@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use clap::Args;
-use plimsoll_bench::{Client, Error, Load, Route};
+use plimsoll_bench::{Client, Endpoint, Error, Load};
 
 use crate::failure::{Failure, print, say};
 use crate::flags::count;
@@ -15,8 +15,8 @@ pub struct Bench {
     #[arg(long, visible_alias = "base-url", default_value = "http://127.0.0.1:8000")]
     url: String,
     /// /v1/completions or /v1/chat/completions
-    #[arg(long, value_name = "PATH", default_value = Route::Completions.path(), value_parser = route)]
-    endpoint: Route,
+    #[arg(long, value_name = "PATH", default_value = Endpoint::Completions.path(), value_parser = route)]
+    endpoint: Endpoint,
     /// The model to ask for [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
@@ -77,10 +77,10 @@ pub fn bench(flags: &Bench) -> Result<(), Failure> {
     if summary.failed == 0 { Ok(()) } else { Err(Failure::Reported) }
 }
 
-fn route(path: &str) -> Result<Route, String> {
-    let routes = [Route::Completions, Route::Chat];
+fn route(path: &str) -> Result<Endpoint, String> {
+    let routes = [Endpoint::Completions, Endpoint::Chat];
     let found = routes.into_iter().find(|route| route.path() == path);
-    found.ok_or_else(|| format!("write {}", routes.map(Route::path).join(" or ")))
+    found.ok_or_else(|| format!("write {}", routes.map(Endpoint::path).join(" or ")))
 }
 
 fn failure(error: Error) -> Failure {

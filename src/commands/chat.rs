@@ -2,7 +2,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::ops::ControlFlow;
 
 use plimsoll_http::{FrontEnd, Message};
-use plimsoll_launch::{Role, launch};
+use plimsoll_launch::{Launched, launch};
 
 use crate::failure::{Failure, print, report, say};
 use crate::flags::{Chat, Executor};
@@ -21,9 +21,9 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
         |overview| start::announce(overview, interactive),
         |target, limits| start::text(flags, target, limits),
     );
-    let Role::Leader(leader) = role? else { unreachable!("only an MPI job has followers") };
+    let Launched::Leader(leader) = role? else { unreachable!("only an MPI job has followers") };
     let (engine, front_end) = start::front_end(model, flags, *leader);
-    let mut conversation = Conversation { front_end, messages: Vec::new() };
+    let mut conversation = ChatSession { front_end, messages: Vec::new() };
     let result = match prompt {
         Some(prompt) => conversation.answer(prompt),
         None => conversation.read_turns(interactive),
@@ -32,12 +32,12 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
     result
 }
 
-struct Conversation {
+struct ChatSession {
     front_end: FrontEnd,
     messages: Vec<Message>,
 }
 
-impl Conversation {
+impl ChatSession {
     /// A turn for each line of standard input.
     fn read_turns(&mut self, interactive: bool) -> Result<(), Failure> {
         if interactive {

@@ -49,7 +49,11 @@ pub fn doctor(flags: &Doctor) -> Result<(), Failure> {
         (None, Some(model)) => logged_config(model).map_err(|reason| format!("{reason}; give the model with --model")),
         (None, None) => Err("the log does not name the model; give it with --model".into()),
     });
-    if flags.json { print(format_args!("{:#}\n", serde_json::json!(diagnosis))) } else { print(Report(&diagnosis)) }
+    if flags.json {
+        print(format_args!("{:#}\n", serde_json::json!(diagnosis)))
+    } else {
+        print(DiagnosisText(&diagnosis))
+    }
 }
 
 fn read(log: Option<&Path>) -> Result<Diagnosis, Failure> {
@@ -82,9 +86,9 @@ fn logged_config(model: String) -> Result<Value, String> {
     receiver.recv_timeout(LOGGED_MODEL_PATIENCE).unwrap_or(Err(reason))
 }
 
-struct Report<'a>(&'a Diagnosis);
+struct DiagnosisText<'a>(&'a Diagnosis);
 
-impl Display for Report<'_> {
+impl Display for DiagnosisText<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Diagnosis { cause, summary, vllm_version, model, evidence, ledger, fixes, notes, .. } = self.0;
         let run: Vec<_> = vllm_version.iter().map(|version| format!("vLLM {version}")).chain(model.clone()).collect();

@@ -40,7 +40,7 @@ struct Peaks {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct KernelRow {
     path: &'static str,
     kernel: &'static str,
     passed: bool,
@@ -77,7 +77,7 @@ pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
             rows.extend(rig.time(path, peak, checked)?);
             peaks.insert(path.name().into(), serde_json::json!(peak));
         } else {
-            let failed: String = checked.iter().filter(|row| !row.passed).map(Row::text).collect();
+            let failed: String = checked.iter().filter(|row| !row.passed).map(KernelRow::text).collect();
             rig.show(format!("\n{name}:{}\n{failed}", if failed.is_empty() { " ok" } else { "" }))?;
             rows.extend(checked);
         }
@@ -120,7 +120,7 @@ impl Rig {
         Ok(rig)
     }
 
-    fn check(&mut self, path: Path) -> Result<Vec<Row>, Failure> {
+    fn check(&mut self, path: Path) -> Result<Vec<KernelRow>, Failure> {
         let (setup, half) = (self.setup(path), path.half());
         let known = self.references.iter().position(|known| known.0 == half).unwrap_or_else(|| {
             self.references.push((half, self.awkward.iter().map(|case| expected(&case.graph, half)).collect()));
@@ -129,13 +129,13 @@ impl Rig {
         let row = |(case, expected): (&KernelCase, &Vec<Logits>)| {
             let (error, tolerance) = (setup.error(&case.graph, expected)?, setup.tolerance(case));
             let (path, kernel, passed) = (path.name(), case.name, error <= tolerance);
-            Ok(Row { path, kernel, passed, error, tolerance, one_token: None, many_tokens: None })
+            Ok(KernelRow { path, kernel, passed, error, tolerance, one_token: None, many_tokens: None })
         };
         self.awkward.iter().zip(&self.references[known].1).map(row).collect()
     }
 
     /// Adds their speeds to a path's rows, and shows each as it comes.
-    fn time(&self, path: Path, peaks: Peaks, mut rows: Vec<Row>) -> Result<Vec<Row>, Failure> {
+    fn time(&self, path: Path, peaks: Peaks, mut rows: Vec<KernelRow>) -> Result<Vec<KernelRow>, Failure> {
         self.show(format!("{:>42}{:>19}{:>22}\n", "error", "1 token", format!("{STEP_TOKENS} tokens")))?;
         for (row, case) in rows.iter_mut().zip(&self.realistic) {
             let speed = |tokens| {
@@ -178,7 +178,7 @@ impl Peaks {
     }
 }
 
-impl Row {
+impl KernelRow {
     fn text(&self) -> String {
         let one = self.one_token.map(Speed::bandwidth).unwrap_or_default();
         let many = self.many_tokens.map(Speed::arithmetic).unwrap_or_default();

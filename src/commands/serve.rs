@@ -3,7 +3,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use plimsoll_http::Limits;
-use plimsoll_launch::{Role, Target, launch, process};
+use plimsoll_launch::{Launched, Target, launch, process};
 
 use crate::failure::{Failure, report};
 use crate::flags::{EngineFlags, Executor, Serve};
@@ -32,8 +32,8 @@ fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
     };
     let open = || start::open(model, flags, options);
     let leader = match launch(options, open, |overview| start::announce(overview, true), listen_and_load_text)? {
-        Role::Leader(leader) => leader,
-        Role::Follower(follower) => {
+        Launched::Leader(leader) => leader,
+        Launched::Follower(follower) => {
             return follower.follow().map_err(|failure| {
                 report(&failure);
                 std::thread::sleep(FAREWELL);

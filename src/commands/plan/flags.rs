@@ -25,7 +25,7 @@ pub struct Plan {
     #[arg(long)]
     pub gather_logits: bool,
     #[command(flatten)]
-    pub shared: Shared,
+    pub shared: SharedFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
     /// What [`Plan::set_aside`] kept for vLLM.
@@ -35,7 +35,7 @@ pub struct Plan {
 
 /// What stays ours in a plan for vLLM. Every other word is then vLLM's.
 #[derive(Debug, Args)]
-pub struct Shared {
+pub struct SharedFlags {
     /// Print the ledger as one JSON document
     #[arg(long)]
     pub json: bool,
@@ -47,7 +47,7 @@ pub struct Shared {
     pub users: usize,
     /// Whose memory to work out; with vllm, any of vLLM's flags may follow
     #[arg(long = "engine", value_enum, value_name = "ENGINE", default_value_t)]
-    pub whose: Engine,
+    pub whose: EngineName,
 
     /// A card of the catalogue, such as H100 or "RTX 4060 Ti 16GB"
     #[arg(long, value_name = "NAME", help_heading = "GPU")]
@@ -71,7 +71,7 @@ pub struct Shared {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Engine {
+pub enum EngineName {
     #[default]
     Plimsoll,
     Vllm,
@@ -86,7 +86,7 @@ pub enum CompileCache {
 
 impl Plan {
     pub fn is_for_vllm(&self) -> bool {
-        self.shared.whose == Engine::Vllm || !self.vllm_words.is_empty()
+        self.shared.whose == EngineName::Vllm || !self.vllm_words.is_empty()
     }
 
     /// For vLLM, only a list of several that comes before any flag; otherwise its own words name the model.
@@ -106,7 +106,7 @@ impl Plan {
 
     /// For our own engine; `None` is this machine's CPU.
     pub fn card(&self) -> Result<Option<Card>, Failure> {
-        let Shared { gpu, gpu_memory, gpu_memory_used, .. } = &self.shared;
+        let SharedFlags { gpu, gpu_memory, gpu_memory_used, .. } = &self.shared;
         match (gpu.is_some() || gpu_memory.is_some(), self.engine.device) {
             (true, Device::Cpu) => Err(Failure::bad_input("--device cpu and a card exclude each other; drop one")),
             (true, _) => self.shared.card().map(Some),
@@ -136,7 +136,7 @@ impl Plan {
         {
             return (arguments, Vec::new());
         }
-        let shared = Shared::augment_args(clap::Command::new("plan"));
+        let shared = SharedFlags::augment_args(clap::Command::new("plan"));
         let (mut rest, mut theirs) = (arguments.split_off(2).into_iter(), vec!["--".into()]);
         while let Some(word) = rest.next() {
             let text = word.to_string_lossy().into_owned();
@@ -154,7 +154,7 @@ impl Plan {
     }
 }
 
-impl Shared {
+impl SharedFlags {
     pub fn card(&self) -> Result<Card, Failure> {
         let card = match (&self.gpu, self.gpu_memory) {
             (name, Some(Bytes(total @ GIB..=GPU_BYTES_MAX))) => Card::with_total(name.as_deref(), total),

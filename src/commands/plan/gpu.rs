@@ -12,14 +12,14 @@ use serde::Serialize;
 
 use super::bars::Bar;
 use super::capacity::{Capacity, Curve};
-use super::gpu_text::Text;
-use super::{Outcome, Plan, vllm};
+use super::gpu_text::GpuText;
+use super::{Plan, Planned, vllm};
 
 const UNTRIED: &str = "Plimsoll has never run on a real GPU, so no plan has been compared with one.";
 
 /// The JSON document.
 #[derive(Serialize)]
-pub struct Answer {
+pub struct GpuAnswer {
     #[serde(flatten)]
     pub ledger: Ledger,
     pub cause: Option<Cause>,
@@ -34,7 +34,7 @@ pub struct Answer {
     pub vllm: Option<Forecast>,
 }
 
-pub fn plan(target: &Target, card: &Card, problem: &Problem, flags: &Plan) -> Outcome {
+pub fn plan(target: &Target, card: &Card, problem: &Problem, flags: &Plan) -> Planned {
     let ranks = target.ranks;
     let fitted = problem.fit();
     let capacity = Capacity::of(problem, &fitted, flags.shared.users);
@@ -49,16 +49,16 @@ pub fn plan(target: &Target, card: &Card, problem: &Problem, flags: &Plan) -> Ou
 
     let (command, gpu_supported) = (command(&ledger), card.capability >= LEAST_CAPABILITY);
     let (gpu, ranges) = (card.to_string(), vec![ranges; ranks]);
-    let answer = Answer { ledger, cause, gpu, gpu_supported, ranges, capacity, command, vllm };
+    let answer = GpuAnswer { ledger, cause, gpu, gpu_supported, ranges, capacity, command, vllm };
     let heading = format!("{} on {}", target.name.escape_debug(), cards(card, ranks));
-    let text = Text { heading: &heading, answer: &answer, bars: &bars }.to_string();
+    let text = GpuText { heading: &heading, answer: &answer, bars: &bars }.to_string();
     let caveats = [
         (!gpu_supported).then_some("Plimsoll does not support this card."),
         refusal.map(|_| "The GPU kernels cannot run this model."),
     ];
     let caveat = caveats.into_iter().flatten().next();
     let (model, json, plan) = (target.name.clone(), serde_json::json!(answer), Some(plan));
-    Outcome { model, heading, ledger: answer.ledger, caveat, text, json, bars, curves, plan }
+    Planned { model, heading, ledger: answer.ledger, caveat, text, json, bars, curves, plan }
 }
 
 /// What every plan for this card must say.

@@ -5,19 +5,19 @@ use std::fmt::{self, Display, Formatter};
 use plimsoll_planner::{Bytes, Known, Ledger};
 
 use super::bars::{Bar, Bars};
-use super::gpu::Answer;
+use super::gpu::GpuAnswer;
 use super::{verdict, vllm_text};
 use crate::report::{beside_cards, reason};
 
-pub struct Text<'a> {
+pub struct GpuText<'a> {
     pub heading: &'a str,
-    pub answer: &'a Answer,
+    pub answer: &'a GpuAnswer,
     pub bars: &'a [Bar],
 }
 
-impl Display for Text<'_> {
+impl Display for GpuText<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let Answer { ledger, capacity, command, .. } = self.answer;
+        let GpuAnswer { ledger, capacity, command, .. } = self.answer;
         writeln!(f, "{}\n", self.heading)?;
         self.ledgers(f)?;
         writeln!(f, "\n{}", Bars(self.bars))?;
@@ -29,9 +29,9 @@ impl Display for Text<'_> {
     }
 }
 
-impl Text<'_> {
+impl GpuText<'_> {
     fn ledgers(&self, f: &mut Formatter) -> fmt::Result {
-        let Answer { ledger, ranges, vllm, .. } = self.answer;
+        let GpuAnswer { ledger, ranges, vllm, .. } = self.answer;
         let mut row = |name: &str, ours: &str, theirs: Option<String>, remark: &str| {
             let theirs = theirs.map(|text| format!("{text:>14}")).unwrap_or_default();
             writeln!(f, "{}", format!("  {name:<14}{ours:>11}{theirs}   {remark}").trim_end())
@@ -62,7 +62,7 @@ impl Text<'_> {
     }
 
     fn verdicts(&self, f: &mut Formatter) -> fmt::Result {
-        let Answer { ledger, cause, vllm, gpu_supported, .. } = self.answer;
+        let GpuAnswer { ledger, cause, vllm, gpu_supported, .. } = self.answer;
         let support = if *gpu_supported { "" } else { " But this card is not supported." };
         let why = |reason: String, ledger: &Ledger| format!("{reason}. It is {} short.", Bytes(ledger.shortfall));
         let ours = cause.map(|cause| format!(" The cause: {}", why(reason(cause, ledger), ledger))).unwrap_or_default();

@@ -25,7 +25,7 @@ use self::table::Table;
 use crate::failure::{Failure, print};
 
 /// The answer for one model, in each of its forms.
-pub struct Outcome {
+pub struct Planned {
     model: String,
     heading: String,
     ledger: Ledger,
@@ -67,7 +67,7 @@ pub fn plan(flags: &Plan) -> Result<(), Failure> {
 
 /// A model that cannot be read costs only its own row.
 fn several(table: &Table, as_json: bool) -> Result<(), Failure> {
-    let document = |(model, outcome): &(&str, Result<Outcome, Failure>)| match outcome {
+    let document = |(model, outcome): &(&str, Result<Planned, Failure>)| match outcome {
         Ok(outcome) => outcome.json.clone(),
         Err(failure) => json!({"model": model, "error": failure.message()}),
     };

@@ -8,12 +8,12 @@ use serde_json::json;
 
 use super::bars::{Bar, Bars};
 use super::capacity::{Capacity, Curve};
-use super::{Outcome, Plan, gpu, unserved, vllm};
+use super::{Plan, Planned, gpu, unserved, vllm};
 use crate::explained::Explained;
 use crate::failure::Failure;
 use crate::report::Report;
 
-pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
+pub fn plan(name: &str, flags: &Plan) -> Result<Planned, Failure> {
     let (card, files) = (flags.card()?, &flags.engine.files);
     let source = files.open(name, flags.engine.revision.as_deref())?;
     let config = files.config(&source)?;
@@ -46,7 +46,7 @@ pub fn plan(name: &str, flags: &Plan) -> Result<Outcome, Failure> {
 }
 
 /// Adds what `--explain` asks for.
-fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outcome {
+fn explained(mut outcome: Planned, problem: &Problem, flags: &Plan) -> Planned {
     if let Some(plan) = outcome.plan.as_ref().filter(|_| flags.explain) {
         let explanation = &plan.explain(problem.sizing);
         outcome.text += &Explained { explanation, rank: &outcome.ledger.ranks[0] }.to_string();
@@ -55,7 +55,7 @@ fn explained(mut outcome: Outcome, problem: &Problem, flags: &Plan) -> Outcome {
     outcome
 }
 
-fn on_cpu(target: &Target, driver: &CpuDriver, problem: &Problem, flags: &Plan) -> Outcome {
+fn on_cpu(target: &Target, driver: &CpuDriver, problem: &Problem, flags: &Plan) -> Planned {
     let mut fitted = driver.fit(target);
     let (capacity, curve) = (Capacity::of(problem, &fitted, flags.shared.users), Curve::ours(problem, &fitted, flags));
     let ledger = &mut fitted.ledger;
@@ -70,5 +70,5 @@ fn on_cpu(target: &Target, driver: &CpuDriver, problem: &Problem, flags: &Plan) 
     json["capacity"] = json!(capacity);
     let (model, heading, curves) = (target.name.clone(), overview.heading, Vec::from_iter(curve));
     let Fitted { ledger, plan, .. } = fitted;
-    Outcome { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) }
+    Planned { model, heading, ledger, caveat: None, text, json, bars, curves, plan: Some(plan) }
 }

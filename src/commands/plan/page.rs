@@ -7,7 +7,7 @@ use plimsoll_planner::Bytes;
 
 use super::bars::Bar;
 use super::charts::{self, Escaped};
-use super::{Outcome, shell_words, verdict};
+use super::{Planned, shell_words, verdict};
 use crate::failure::Failure;
 
 /// Enough for a layer or two.
@@ -17,7 +17,7 @@ const START: &str = "<!doctype html><html lang=en><meta charset=utf-8><title>";
 const END: &str = "<p>Point at any part of a chart for its size.</p></html>";
 const PAGE_BYTES_MAX: u64 = 64 << 20;
 
-pub struct Page<'a>(pub &'a Outcome);
+pub struct Page<'a>(pub &'a Planned);
 
 /// Refuses a file whose content would be lost: `--html` is easily taken for a switch, with a config after it.
 pub fn require_replaceable(path: &Path) -> Result<(), Failure> {
@@ -33,7 +33,7 @@ pub fn require_replaceable(path: &Path) -> Result<(), Failure> {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let Outcome { model, heading, ledger, caveat, curves, .. } = self.0;
+        let Planned { model, heading, ledger, caveat, curves, .. } = self.0;
         writeln!(f, "{START}{}</title>", Escaped(model))?;
         writeln!(f, "<meta name=viewport content='width=device-width'><style>{}</style>", include_str!("page.css"))?;
         let caveat = caveat.unwrap_or_default();

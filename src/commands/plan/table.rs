@@ -4,10 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use plimsoll_planner::Bytes;
 
-use super::Outcome;
+use super::Planned;
 use crate::failure::Failure;
 
-pub struct Table<'a>(pub Vec<(&'a str, Result<Outcome, Failure>)>);
+pub struct Table<'a>(pub Vec<(&'a str, Result<Planned, Failure>)>);
 
 impl Display for Table<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
@@ -26,7 +26,7 @@ impl Display for Table<'_> {
     }
 }
 
-fn row(Outcome { ledger, caveat, .. }: &Outcome, caveats: &[&str]) -> String {
+fn row(Planned { ledger, caveat, .. }: &Planned, caveats: &[&str]) -> String {
     let fits = format!("{}{}", if ledger.fits { "yes" } else { "no" }, if ledger.close { ", close" } else { "" });
     let mark = caveats.iter().position(|&other| Some(other) == *caveat).map(|index| format!("[{}]", index + 1));
     let count = |count: u64| if ledger.fits && ledger.kv_tokens > 0 { count.to_string() } else { "-".into() };

@@ -9,7 +9,7 @@ use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, Line
 use serde_json::json;
 
 use super::bars::{Bar, Bars};
-use super::{Outcome, Plan, gpu, verdict};
+use super::{Plan, Planned, gpu, verdict};
 use crate::report::reason;
 
 /// A step's buffers are not known, so a fit is close unless this share of the memory is spare.
@@ -21,7 +21,7 @@ pub fn plan(
     why: &plimsoll_families::Error,
     card: Option<&Card>,
     flags: &Plan,
-) -> Outcome {
+) -> Planned {
     let options = crate::start::options(&flags.engine);
     let ranks = options.ranks.unwrap_or(1);
     let (mut ledger, cause) = match card {
@@ -53,7 +53,7 @@ pub fn plan(
         true => "Plimsoll cannot serve this model yet; only its weights and cache are counted.",
         false => "Plimsoll cannot serve this model yet; only its weights are counted.",
     });
-    Outcome { model: name.into(), heading, ledger, caveat, text, json, bars, curves: Vec::new(), plan: None }
+    Planned { model: name.into(), heading, ledger, caveat, text, json, bars, curves: Vec::new(), plan: None }
 }
 
 /// `budget` is each rank's.

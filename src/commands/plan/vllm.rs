@@ -8,28 +8,28 @@ use plimsoll_vllm_forecast::{Cards, Forecast, Version, VllmCommand, VllmSetup};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Outcome;
+use super::Planned;
 use super::bars::Bar;
 use super::capacity::Curve;
-use super::flags::{CompileCache, Plan, Shared, no_model};
-use super::vllm_text::Text;
+use super::flags::{CompileCache, Plan, SharedFlags, no_model};
+use super::vllm_text::VllmText;
 use crate::failure::Failure;
 
 /// The JSON document.
 #[derive(Serialize)]
-pub struct Answer {
+pub struct VllmAnswer {
     pub model: String,
     #[serde(flatten)]
     pub forecast: Forecast,
     /// `None` where the cache's layout is unknown.
-    pub capacity: Option<Capacity>,
+    pub capacity: Option<VllmCapacity>,
     /// The line to paste: the user's own, with the first fix if it needs one.
     pub command: Option<String>,
 }
 
 /// The reverse questions, with every other flag as it is. A user is a request of the full length.
 #[derive(Serialize)]
-pub struct Capacity {
+pub struct VllmCapacity {
     pub users: u64,
     pub longest_context: Option<u64>,
     pub fewest_cards: Option<Cards>,
@@ -39,7 +39,7 @@ pub struct Capacity {
 }
 
 /// `model` is one of several; without it, vLLM's own words name the model.
-pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Outcome, Failure> {
+pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Planned, Failure> {
     let words: Vec<&str> = model.into_iter().chain(flags.vllm_words().iter().map(String::as_str)).collect();
     let command = VllmCommand::parse(&words).map_err(Failure::bad_input)?;
     let (name, card) = (command.model.clone().ok_or_else(no_model)?, flags.shared.card()?);
@@ -52,11 +52,11 @@ pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Outcome, Failure> {
     let heading =
         format!("{} under {engine} on {}", answer.model.escape_debug(), cards(&setup.card, ledger.ranks.len()));
     let (text, json) =
-        (Text { heading: &heading, answer: &answer, bars: &bars }.to_string(), serde_json::json!(answer));
-    Ok(Outcome { model: answer.model, heading, ledger, caveat: None, text, json, bars, curves, plan: None })
+        (VllmText { heading: &heading, answer: &answer, bars: &bars }.to_string(), serde_json::json!(answer));
+    Ok(Planned { model: answer.model, heading, ledger, caveat: None, text, json, bars, curves, plan: None })
 }
 
-pub fn setup<'a>(model: &'a Footprint, command: VllmCommand, card: Card, shared: &Shared) -> VllmSetup<'a> {
+pub fn setup<'a>(model: &'a Footprint, command: VllmCommand, card: Card, shared: &SharedFlags) -> VllmSetup<'a> {
     VllmSetup {
         model,
         drafter: None,
@@ -88,11 +88,11 @@ pub fn measure(source: &Source, config: &Value) -> Result<Footprint, Failure> {
     footprint.map_err(Failure::bad_input)
 }
 
-fn answer(model: String, setup: &VllmSetup, users: u64) -> Result<Answer, plimsoll_vllm_forecast::Error> {
+fn answer(model: String, setup: &VllmSetup, users: u64) -> Result<VllmAnswer, plimsoll_vllm_forecast::Error> {
     let forecast = setup.plan()?;
     let context = forecast.ledger.max_model_len as u64;
     let settled = setup.with(&["--max-model-len", &context.to_string()])?;
-    let capacity = forecast.cache_is_known.then(|| Capacity {
+    let capacity = forecast.cache_is_known.then(|| VllmCapacity {
         users,
         longest_context: settled.longest_context(users),
         fewest_cards: settled.fewest_cards(users),
@@ -103,5 +103,5 @@ fn answer(model: String, setup: &VllmSetup, users: u64) -> Result<Answer, plimso
         Some(fix) => Some(setup.with(&fix.flags)?.command.to_string()),
         None => forecast.ledger.fits.then(|| setup.command.to_string()),
     };
-    Ok(Answer { model, forecast, capacity, command })
+    Ok(VllmAnswer { model, forecast, capacity, command })
 }

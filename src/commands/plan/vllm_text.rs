@@ -8,19 +8,19 @@ use plimsoll_vllm_forecast::{Cards, StartupPhase, shell_words};
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;
-use super::vllm::{Answer, Capacity};
+use super::vllm::{VllmAnswer, VllmCapacity};
 use super::{counted, verdict};
 use crate::report;
 
-pub struct Text<'a> {
+pub struct VllmText<'a> {
     pub heading: &'a str,
-    pub answer: &'a Answer,
+    pub answer: &'a VllmAnswer,
     pub bars: &'a [Bar],
 }
 
-impl Display for Text<'_> {
+impl Display for VllmText<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let Answer { forecast, capacity, command, .. } = self.answer;
+        let VllmAnswer { forecast, capacity, command, .. } = self.answer;
         let ledger = &forecast.ledger;
         writeln!(f, "{}, at utilisation {}\n", self.heading, forecast.gpu_memory_utilization)?;
         let mut first = 0;
@@ -43,7 +43,7 @@ impl Display for Text<'_> {
     }
 }
 
-impl Text<'_> {
+impl VllmText<'_> {
     fn rank(&self, f: &mut Formatter, index: usize) -> fmt::Result {
         let forecast = &self.answer.forecast;
         let rank = &forecast.ledger.ranks[index];
@@ -110,7 +110,7 @@ impl Text<'_> {
         Ok(())
     }
 
-    fn capacity(&self, f: &mut Formatter, capacity: &Capacity) -> fmt::Result {
+    fn capacity(&self, f: &mut Formatter, capacity: &VllmCapacity) -> fmt::Result {
         let (users, context) = (counted(capacity.users, "user"), self.answer.forecast.ledger.max_model_len);
         let spread = |cards: Cards| match (cards.count(), cards.pipeline_parallel) {
             (1, _) => "1".into(),

@@ -9,7 +9,7 @@ use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightId, stacked}
 
 use crate::fault;
 use crate::layout::{BF16, WORD, WeightLayout};
-use crate::ops::{DeviceTensor, Runner, WARP};
+use crate::ops::{Operand, Runner, WARP};
 use crate::packed::PackedRow;
 use crate::staging::Staging;
 
@@ -97,7 +97,7 @@ impl WeightRows<'_> {
             runner.device.launch(launch, args![waiting, lines(), scales, columns, packing.stride])
         } else if columns < packing.stride && packing.packed.is_none() {
             staging.send(waiting)?;
-            runner.pad_rows(DeviceTensor { span: waiting, rows, width: columns }, None, lines(), packing.stride)
+            runner.pad_rows(Operand { span: waiting, rows, width: columns }, None, lines(), packing.stride)
         } else {
             staging.send(lines())
         }

@@ -5,7 +5,7 @@ mod names;
 use std::fmt;
 use std::sync::LazyLock;
 
-use crate::names::Query;
+use crate::names::CardName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Card {
@@ -44,7 +44,7 @@ pub fn catalogue() -> &'static [Card] {
 impl Card {
     /// Case, spacing and words such as `NVIDIA`, `GeForce` and `SXM4` do not matter.
     pub fn find(name: &str) -> Result<Self, Error> {
-        let query = Query::new(name);
+        let query = CardName::new(name);
         let models = query.best_matches();
         let sized: Vec<&Card> = models.iter().copied().filter(|card| query.allows_size_of(card)).collect();
         let names = |cards: &[&Card]| cards.iter().map(ToString::to_string).collect();
@@ -59,7 +59,7 @@ impl Card {
     /// A card whose total is known, under any name or none. What the name leaves open is taken from the card that is
     /// nearest in size.
     pub fn with_total(name: Option<&str>, total_bytes: u64) -> Self {
-        let named = name.map(|name| Query::new(name).best_matches()).unwrap_or_default();
+        let named = name.map(|name| CardName::new(name).best_matches()).unwrap_or_default();
         let distance = |card: &&Card| card.total_bytes.abs_diff(total_bytes);
         if let Some(card) = named.into_iter().min_by_key(distance) {
             return Self { total_bytes, derived: false, ..card.clone() };

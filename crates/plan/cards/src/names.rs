@@ -23,13 +23,13 @@ const NOISE: &[&str] = &[
 ];
 const SIMILAR_MAX: usize = 12;
 
-pub(crate) struct Query {
+pub(crate) struct CardName {
     /// The name's letters and digits in lower case, without noise and without the size.
     key: String,
     size_gb: Option<u64>,
 }
 
-impl Query {
+impl CardName {
     pub fn new(name: &str) -> Self {
         let name = name.to_ascii_lowercase().replace("mobile", "laptop").replace("spark", "gb10");
         let words: Vec<&str> = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|w| !w.is_empty()).collect();

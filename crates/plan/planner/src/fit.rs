@@ -60,7 +60,7 @@ pub struct Fitted {
 
 /// One try at a plan.
 #[derive(Clone)]
-pub(crate) struct Attempt {
+pub(crate) struct Trial {
     pub plan: RankPlan,
     pub context: usize,
     pub cause: Option<Cause>,
@@ -74,14 +74,14 @@ impl Problem<'_> {
     }
 
     /// Tries the default step and then smaller ones, until the context is long enough.
-    pub(crate) fn solve(&self) -> Attempt {
+    pub(crate) fn solve(&self) -> Trial {
         let shard = self.shard(self.ranks);
         let enough = self.settings.max_model_len.unwrap_or(self.max_context.min(USEFUL_CONTEXT));
         let mut step = self.step(self.default_step);
         let first = self.attempt(&shard, step);
         let mut later = None;
         loop {
-            let (last, smaller): (&Attempt, _) = (later.as_ref().unwrap_or(&first), self.step(halve(step)));
+            let (last, smaller): (&Trial, _) = (later.as_ref().unwrap_or(&first), self.step(halve(step)));
             let is_enough = last.cause.is_none() && last.context >= enough;
             if is_enough || smaller == step || last.cause == Some(Cause::WeightsDoNotFit) {
                 break;
@@ -90,8 +90,7 @@ impl Problem<'_> {
             later = Some(self.attempt(&shard, step));
         }
         // A smaller step is slower, so it must have bought something.
-        let is_better =
-            |last: &Attempt| first.cause.is_some() || (last.cause.is_none() && last.context > first.context);
+        let is_better = |last: &Trial| first.cause.is_some() || (last.cause.is_none() && last.context > first.context);
         later.filter(is_better).unwrap_or(first)
     }
 
@@ -115,7 +114,7 @@ impl Problem<'_> {
         StepLimits { tokens: max_num_batched_tokens.unwrap_or(defaults.tokens.min(useful).max(sequences)), sequences }
     }
 
-    fn attempt(&self, shard: &Graph, step: StepLimits) -> Attempt {
+    fn attempt(&self, shard: &Graph, step: StepLimits) -> Trial {
         let mut plan = RankPlan::new(shard.clone(), self.sizing, step, !self.settings.no_in_place);
         if self.settings.gather_logits && self.ranks > 1 {
             let gathered = plan.activations.logits_bytes * self.ranks as u64;
@@ -127,7 +126,7 @@ impl Problem<'_> {
             (largest(self.max_context as u64, fits) as usize).max(LEAST_CONTEXT.min(self.max_context))
         });
         let cause = self.size_cache(&mut plan, context);
-        Attempt { plan, context, cause }
+        Trial { plan, context, cause }
     }
 
     /// Gives the plan its blocks, and says why it fails if it does.

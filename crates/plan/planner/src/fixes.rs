@@ -3,12 +3,12 @@
 use plimsoll_graph::{CacheType, Precision, WeightType};
 
 use crate::budget::OverheadsFor;
-use crate::fit::{Attempt, USEFUL_CONTEXT, halve};
+use crate::fit::{Trial, USEFUL_CONTEXT, halve};
 use crate::{Budget, Bytes, CardBudget, Cause, Fix, MIB, Memory, Problem, Settings};
 
 impl Problem<'_> {
     /// Least harmful first.
-    pub(crate) fn fixes(&self, failed: &Attempt) -> Vec<Fix> {
+    pub(crate) fn fixes(&self, failed: &Trial) -> Vec<Fix> {
         let mut fixes = Vec::new();
         if let Memory::Cards(card, overheads) = self.memory {
             fixes.extend(self.more_of_the_card(card, overheads));
@@ -24,7 +24,7 @@ impl Problem<'_> {
         fixes
     }
 
-    fn smaller_settings(&self, failed: &Attempt) -> Vec<Fix> {
+    fn smaller_settings(&self, failed: &Trial) -> Vec<Fix> {
         let single = [self.other_cache(failed), self.smaller_step(failed), self.shorter_context()];
         let fixes: Vec<Fix> = single.into_iter().flatten().collect();
         if fixes.is_empty() { self.everything_smaller().into_iter().collect() } else { fixes }
@@ -52,13 +52,13 @@ impl Problem<'_> {
         })
     }
 
-    fn fitting(&self) -> Option<Attempt> {
+    fn fitting(&self) -> Option<Trial> {
         Some(self.solve()).filter(|attempt| attempt.cause.is_none())
     }
 
     /// As much cache as is left, where the user asked for too much; otherwise just enough for one sequence.
-    fn other_cache(&self, failed: &Attempt) -> Option<Fix> {
-        let Attempt { plan, context, .. } = failed;
+    fn other_cache(&self, failed: &Trial) -> Option<Fix> {
+        let Trial { plan, context, .. } = failed;
         let blocks = plan.cache.blocks_per_sequence(*context, plan.limits.tokens).max(plan.blocks.into());
         let bytes = blocks.saturating_mul(plan.cache.block_bytes());
         let context = self.with(Settings { kv_cache_bytes: Some(bytes), ..self.settings }).fitting()?.context;
@@ -66,7 +66,7 @@ impl Problem<'_> {
         Some(Fix { flags: flags(&[("--kv-cache-memory-bytes", bytes)]), why })
     }
 
-    fn smaller_step(&self, failed: &Attempt) -> Option<Fix> {
+    fn smaller_step(&self, failed: &Trial) -> Option<Fix> {
         let mut step = failed.plan.limits;
         while halve(step) != step {
             step = halve(step);
@@ -94,7 +94,7 @@ impl Problem<'_> {
         let Settings { precision, no_in_place, gather_logits, max_model_len, .. } = self.settings;
         let open = Settings { precision, no_in_place, gather_logits, ..Settings::default() };
         let max_context = max_model_len.unwrap_or(self.max_context);
-        let Attempt { plan, context, .. } = Self { max_context, ..self.with(open) }.fitting()?;
+        let Trial { plan, context, .. } = Self { max_context, ..self.with(open) }.fitting()?;
         let (step, cache) = (plan.limits, self.settings.kv_cache_bytes.map(|_| plan.cache_bytes()));
         let (max_num_seqs, max_num_batched_tokens) = (Some(step.sequences), Some(step.tokens));
         let chosen = Settings {
@@ -143,7 +143,7 @@ impl Problem<'_> {
     }
 
     /// Not offered beyond what the machine has, unless the user is already planning for a larger one.
-    fn higher_limit(&self, failed: &Attempt, budget: Budget, local_ranks: usize) -> Option<Fix> {
+    fn higher_limit(&self, failed: &Trial, budget: Budget, local_ranks: usize) -> Option<Fix> {
         let context = self.settings.max_model_len.unwrap_or(self.max_context.min(USEFUL_CONTEXT));
         let mebibytes = self.needed(failed, context).div_ceil(MIB);
         let (limit, available) = (mebibytes.checked_mul(MIB)?, budget.available);
@@ -157,7 +157,7 @@ impl Problem<'_> {
     }
 
     /// The least that the process or a card needs for this context, with the cache that the user asked for.
-    pub(crate) fn needed(&self, failed: &Attempt, context: usize) -> u64 {
+    pub(crate) fn needed(&self, failed: &Trial, context: usize) -> u64 {
         let mut plan = failed.plan.clone();
         let asked = self.settings.kv_cache_bytes.unwrap_or(0) / plan.cache.block_bytes();
         let blocks = plan.cache.blocks_per_sequence(context, plan.limits.tokens).max(asked);

@@ -3,7 +3,7 @@
 use plimsoll_graph::{Graph, Op};
 use plimsoll_scheduler::{BLOCK_TOKENS, GroupKind};
 
-use crate::fit::Attempt;
+use crate::fit::Trial;
 use crate::{CardBudget, Case, Cause, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
 
 /// Padding under this share of the weights and of the cache is not worth a note.
@@ -14,8 +14,8 @@ const NEIGHBOURS: usize = 16;
 const HOPELESS_FACTOR: u64 = 1024;
 
 impl Problem<'_> {
-    pub(crate) fn ledger(&self, attempt: &Attempt, ranges: &[Range]) -> Ledger {
-        let Attempt { plan, context, cause } = attempt;
+    pub(crate) fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
+        let Trial { plan, context, cause } = attempt;
         let host_lines = (self.host)(plan, *context);
         let host = HostLedger { total: Line::sum(&host_lines), lines: host_lines };
         let (mut lines, padding) = (self.memory.rank_lines(plan, *context), self.padding(&self.shard(1), self.ranks));
@@ -63,7 +63,7 @@ impl Problem<'_> {
     }
 
     /// With the step and the context as they are.
-    pub(crate) fn ranges(&self, attempt: &Attempt) -> Vec<Range> {
+    pub(crate) fn ranges(&self, attempt: &Trial) -> Vec<Range> {
         let (mut plan, context) = (attempt.plan.clone(), attempt.context);
         let best = self.memory.rank_lines(&plan, context);
         let mut ranges: Vec<Range> = best.iter().map(|line| Range { low: line.bytes, high: line.bytes }).collect();
@@ -86,8 +86,8 @@ impl Problem<'_> {
         })
     }
 
-    fn shortfall(&self, attempt: &Attempt) -> u64 {
-        let Attempt { plan, context, cause } = attempt;
+    fn shortfall(&self, attempt: &Trial) -> u64 {
+        let Trial { plan, context, cause } = attempt;
         let over_budget = || self.needed(attempt, *context).saturating_sub(self.memory.bytes());
         match cause {
             None => 0,
@@ -99,7 +99,7 @@ impl Problem<'_> {
         }
     }
 
-    fn context_note(&self, attempt: &Attempt) -> Option<String> {
+    fn context_note(&self, attempt: &Trial) -> Option<String> {
         let (context, most) = (attempt.context, self.max_context);
         (attempt.cause.is_none() && self.settings.max_model_len.is_none()).then(|| match context == most {
             true => format!("--max-model-len is {context}, the model's full context."),
@@ -108,7 +108,7 @@ impl Problem<'_> {
     }
 
     /// Names the nearest rank counts, one on each side, that divide the model better.
-    fn padding_note(&self, attempt: &Attempt, padding: Padding) -> Option<String> {
+    fn padding_note(&self, attempt: &Trial, padding: Padding) -> Option<String> {
         let is_hopeless = attempt.plan.weight_bytes() / HOPELESS_FACTOR > self.memory.bytes();
         if padding.worst() <= TOLERATED_PADDING || is_hopeless {
             return None;

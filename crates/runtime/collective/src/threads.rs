@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use crate::transport::{Round, Seat, Stage, Transport, YIELD};
+use crate::transport::{Round, Seat, Staging, Transport, YIELD};
 use crate::{Collective, Error, Solo};
 
 const SPIN: Duration = Duration::from_micros(30);
@@ -18,7 +18,7 @@ pub fn threads(ranks: usize, timeout: Duration) -> Vec<Box<dyn Collective>> {
     if ranks == 1 {
         return vec![Box::new(Solo)];
     }
-    let mailbox = || Mailbox { round: AtomicU64::new(0), stage: RwLock::new(Stage::new(ranks)) };
+    let mailbox = || Mailbox { round: AtomicU64::new(0), stage: RwLock::new(Staging::new(ranks)) };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let group = Arc::new(Group {
         mailboxes: (0..ranks).map(|_| [mailbox(), mailbox()]).collect(),
@@ -30,11 +30,11 @@ pub fn threads(ranks: usize, timeout: Duration) -> Vec<Box<dyn Collective>> {
         bedroom: Mutex::new(()),
         bell: Condvar::new(),
     });
-    let end = |rank| End { group: Arc::clone(&group), rank, completed: 0, slot: 0 };
+    let end = |rank| ThreadLink { group: Arc::clone(&group), rank, completed: 0, slot: 0 };
     (0..ranks).map(|rank| Box::new(end(rank)) as Box<dyn Collective>).collect()
 }
 
-struct End {
+struct ThreadLink {
     group: Arc<Group>,
     rank: usize,
     completed: u64,
@@ -49,7 +49,7 @@ struct Group {
     timeout: Duration,
     spin: Duration,
     /// Only the first is kept, since those that follow are its consequences.
-    failure: OnceLock<Failure>,
+    failure: OnceLock<FirstError>,
     sleepers: AtomicUsize,
     bedroom: Mutex<()>,
     bell: Condvar,
@@ -59,15 +59,15 @@ struct Group {
 #[repr(align(128))]
 struct Mailbox {
     round: AtomicU64,
-    stage: RwLock<Stage>,
+    stage: RwLock<Staging>,
 }
 
-struct Failure {
+struct FirstError {
     first_round: u64,
     error: Error,
 }
 
-impl Transport for End {
+impl Transport for ThreadLink {
     fn seat(&self) -> Seat {
         Seat { rank: self.rank, ranks: self.group.mailboxes.len() }
     }
@@ -99,7 +99,7 @@ impl Transport for End {
     }
 }
 
-impl Drop for End {
+impl Drop for ThreadLink {
     fn drop(&mut self) {
         self.leave();
     }
@@ -154,7 +154,7 @@ impl Group {
     }
 
     fn fail(&self, first_round: u64, error: Error) {
-        self.failure.get_or_init(|| Failure { first_round, error });
+        self.failure.get_or_init(|| FirstError { first_round, error });
         self.ring();
     }
 }

@@ -51,15 +51,15 @@ impl Round {
 }
 
 /// Words, so that any slot can be viewed as `f32` or `u64`.
-pub(crate) struct Stage {
+pub(crate) struct Staging {
     words: Box<[u64]>,
     slot_bytes: usize,
 }
 
-impl Stage {
-    pub fn new(ranks: usize) -> Stage {
+impl Staging {
+    pub fn new(ranks: usize) -> Staging {
         let slot_bytes = slot_bytes(ranks);
-        Stage { words: vec![0; ranks * slot_bytes / size_of::<u64>()].into(), slot_bytes }
+        Staging { words: vec![0; ranks * slot_bytes / size_of::<u64>()].into(), slot_bytes }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {

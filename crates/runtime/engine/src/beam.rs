@@ -15,7 +15,7 @@ pub(crate) struct Search {
     /// Best first.
     live: Vec<Beam>,
     /// Best first, and no more than the width.
-    finished: Vec<Ending>,
+    finished: Vec<BeamEnding>,
     last_branch: u32,
 }
 
@@ -26,7 +26,7 @@ struct Beam {
     list: Option<Vec<Candidate>>,
 }
 
-struct Ending {
+struct BeamEnding {
     score: f64,
     path: Hypothesis,
     reason: Finish,
@@ -78,7 +78,7 @@ impl Search {
 
     /// Sends a choice's tokens, and says how it ended. A tiny vocabulary can leave fewer endings than choices.
     pub fn report(&self, choice: u32, request: &Request, sink: &mut dyn Sink) -> Option<Finish> {
-        let Ending { path, reason, .. } = self.finished.get(choice as usize)?;
+        let BeamEnding { path, reason, .. } = self.finished.get(choice as usize)?;
         let mut links = Vec::with_capacity(path.tokens as usize);
         links.extend(std::iter::successors(path.last.as_deref(), |link| link.before.as_deref()));
         for TokenNode { chosen, alternatives, .. } in links.into_iter().rev() {
@@ -133,7 +133,7 @@ impl Search {
         let length = (path.tokens - u32::from(reason == Finish::Stop)).max(1);
         let score = path.logprob / f64::from(length).powf(self.length_penalty);
         let place = self.finished.partition_point(|ending| ending.score.total_cmp(&score).is_ge());
-        self.finished.insert(place, Ending { score, path, reason });
+        self.finished.insert(place, BeamEnding { score, path, reason });
         self.finished.truncate(request.choices as usize);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_request::{Failure, Grammar, Guide, Mask};
+use plimsoll_request::{EngineError, Grammar, Guide, Mask};
 use plimsoll_scheduler::SequenceId;
 
 /// Hands a mask to the step loop, from any thread.
@@ -19,7 +19,7 @@ pub(crate) struct Guided {
 pub(crate) struct NextMask {
     pub id: SequenceId,
     pub token: u32,
-    pub mask: Result<Mask, Failure>,
+    pub mask: Result<Mask, EngineError>,
 }
 
 impl Guided {
@@ -28,11 +28,11 @@ impl Guided {
     }
 
     /// A row in which everything is masked still yields a token.
-    pub fn check(&self, token: u32) -> Result<(), Failure> {
+    pub fn check(&self, token: u32) -> Result<(), EngineError> {
         if self.mask.as_ref().is_some_and(|mask| mask.allows(token)) {
             return Ok(());
         }
-        Err(Failure::Request("the request's other settings rule out every token that its grammar allows".into()))
+        Err(EngineError::Request("the request's other settings rule out every token that its grammar allows".into()))
     }
 
     pub fn advance(&mut self, id: SequenceId, token: u32, inbox: MaskInbox) {

@@ -10,16 +10,16 @@ use plimsoll_request::{Engine, Request, Sink, Stats, Stopped, Ticket};
 use plimsoll_scheduler::Config;
 
 use crate::Rank;
-use crate::message::Message;
+use crate::message::LoopMessage;
 use crate::rank::LocalRank;
-use crate::status::{Status, lock};
+use crate::status::{EngineStatus, lock};
 use crate::step_loop::{self, RankThread};
 
 const STACK_BYTES: usize = 1 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct EngineOptions {
     /// The other ranks are processes that [`crate::follow`], and this one holds rank 0 alone.
     pub remote_ranks: bool,
     /// How long a rank waits for another. Remote ranks hear from an idle engine well within it. A step that takes
@@ -27,7 +27,7 @@ pub struct Options {
     pub timeout: Duration,
 }
 
-impl Default for Options {
+impl Default for EngineOptions {
     fn default() -> Self {
         Self { remote_ranks: false, timeout: Duration::from_secs(300) }
     }
@@ -35,18 +35,18 @@ impl Default for Options {
 
 /// A running engine. Dropping it stops the engine without waiting.
 pub struct Handle {
-    inbox: Sender<Message>,
-    status: Arc<Status>,
+    inbox: Sender<LoopMessage>,
+    status: Arc<EngineStatus>,
     stall_time: Duration,
     step_loop: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// Starts the step loop, and a thread for each of `ranks`, among which is rank 0. If a thread cannot start, the
 /// engine's health says so.
-pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> {
+pub fn start(config: Config, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Handle> {
     assert!(ranks.iter().any(|rank| rank.collective.rank() == 0), "the step loop runs beside rank 0");
     let (inbox, messages) = channel();
-    let status = Arc::new(Status::default());
+    let status = Arc::new(EngineStatus::default());
     let start_rank = |rank: Rank| {
         let (sender, orders) = channel();
         let name = format!("rank-{}", rank.collective.rank());
@@ -56,7 +56,7 @@ pub fn start(config: Config, ranks: Vec<Rank>, options: Options) -> Arc<Handle> 
     };
     let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<_>>().and_then(|ranks| {
         let (status, reports) = (Arc::clone(&status), inbox.clone());
-        let mask_inbox = Arc::new(move |mask| drop(reports.send(Message::Mask(mask))));
+        let mask_inbox = Arc::new(move |mask| drop(reports.send(LoopMessage::Mask(mask))));
         spawn("step-loop".into(), move || step_loop::run(config, ranks, mask_inbox, &messages, &status))
     });
     let step_loop = step_loop.inspect_err(|error| {
@@ -69,7 +69,7 @@ impl Handle {
     /// Fails the open requests, lets the steps in flight end, and joins the threads. After a fault it leaves the
     /// ranks alone, since one may be stuck.
     pub fn shutdown(&self) {
-        self.inbox.send(Message::Shutdown).ok();
+        self.inbox.send(LoopMessage::Shutdown).ok();
         let mut step_loop = lock(&self.step_loop);
         if let Some(thread) = step_loop.take() {
             // The loop reports its own panics.
@@ -85,7 +85,7 @@ impl Engine for Handle {
         gate.check()?;
         let number = gate.submitted;
         gate.submitted += 1;
-        self.inbox.send(Message::Submit { number, request, sink }).ok();
+        self.inbox.send(LoopMessage::Submit { number, request, sink }).ok();
         Ok(Box::new(Claim { number, inbox: self.inbox.clone() }))
     }
 
@@ -105,25 +105,25 @@ impl Engine for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.inbox.send(Message::Shutdown).ok();
+        self.inbox.send(LoopMessage::Shutdown).ok();
     }
 }
 
 /// Once the loop has gone there is nothing left to stop, so a failed send is no error.
 struct Claim {
     number: u64,
-    inbox: Sender<Message>,
+    inbox: Sender<LoopMessage>,
 }
 
 impl Ticket for Claim {
     fn stop(&self, choice: u32) {
-        self.inbox.send(Message::Stop { number: self.number, choice }).ok();
+        self.inbox.send(LoopMessage::Stop { number: self.number, choice }).ok();
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.inbox.send(Message::Cancel { number: self.number }).ok();
+        self.inbox.send(LoopMessage::Cancel { number: self.number }).ok();
     }
 }
 

@@ -3,27 +3,27 @@
 use std::collections::BTreeMap;
 
 use plimsoll_backend::{Batch, Outcome};
-use plimsoll_request::{Event, Failure, Finish, Request, Sink, Stats};
+use plimsoll_request::{EngineError, Event, Finish, Request, Sink, Stats};
 use plimsoll_sampler::Answer;
 use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
 
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
 use crate::guided::{Guided, MaskInbox, NextMask};
-use crate::status::Status;
+use crate::status::EngineStatus;
 
 /// The open requests. A choice is the sequence whose branch is its index, and the first one scores the prompt.
 pub(crate) struct Jobs<'a> {
     scheduler: Scheduler,
-    open: BTreeMap<u64, Box<Job>>,
+    open: BTreeMap<u64, Box<ActiveJob>>,
     mask_inbox: MaskInbox,
     /// Sequences that rest until [`Self::take_mask`].
     masks_owed: usize,
     counters: Stats,
-    status: &'a Status,
+    status: &'a EngineStatus,
 }
 
-struct Job {
+struct ActiveJob {
     request: Request,
     search: Option<Search>,
     /// Empty without a grammar. Else each choice's, until it ends.
@@ -38,7 +38,7 @@ struct Job {
 }
 
 impl<'a> Jobs<'a> {
-    pub fn new(config: Config, mask_inbox: MaskInbox, status: &'a Status) -> Self {
+    pub fn new(config: Config, mask_inbox: MaskInbox, status: &'a EngineStatus) -> Self {
         Self {
             scheduler: Scheduler::new(config),
             open: BTreeMap::new(),
@@ -57,12 +57,12 @@ impl<'a> Jobs<'a> {
         let (prompt, limit) = (request.prompt.len(), self.config().max_model_len as usize);
         if prompt == 0 || request.choices == 0 || prompt + request.max_tokens as usize > limit {
             let reason = format!("a request needs a prompt, a choice, and at most {limit} tokens with its output");
-            return sink.send(Event::Failed(Failure::Server(reason)));
+            return sink.send(Event::Failed(EngineError::Server(reason)));
         }
         let guides = request.grammar.as_deref().map_or_else(Vec::new, |grammar| {
             (0..request.choices).map(|_| Some(Guided::new(grammar, request.max_tokens))).collect()
         });
-        let mut job = Box::new(Job {
+        let mut job = Box::new(ActiveJob {
             guides,
             search: request.beams.map(|beams| Search::new(number, beams)),
             started: false,
@@ -232,7 +232,7 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    fn fail(&mut self, number: u64, failure: Failure) {
+    fn fail(&mut self, number: u64, failure: EngineError) {
         self.open.get_mut(&number).expect("the job is open").sink.send(Event::Failed(failure));
         self.close(number);
     }
@@ -263,7 +263,7 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    fn detach(&mut self, number: u64) -> Option<Box<Job>> {
+    fn detach(&mut self, number: u64) -> Option<Box<ActiveJob>> {
         let job = self.open.remove(&number)?;
         self.masks_owed -= job.guides.iter().flatten().filter(|guided| guided.mask.is_none()).count();
         match &job.search {
@@ -276,7 +276,7 @@ impl<'a> Jobs<'a> {
     }
 }
 
-impl Job {
+impl ActiveJob {
     fn sequences_at_start(&self) -> u32 {
         match self.request.max_tokens {
             0 => u32::from(self.scores_owed > 0),

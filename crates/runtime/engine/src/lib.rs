@@ -12,5 +12,5 @@ mod status;
 mod step_loop;
 
 pub use footprint::bookkeeping_bytes;
-pub use handle::{Handle, Options, start};
+pub use handle::{EngineOptions, Handle, start};
 pub use rank::{Rank, follow};

@@ -5,7 +5,7 @@ use plimsoll_request::{Request, Sink};
 
 use crate::guided::NextMask;
 
-pub(crate) enum Message {
+pub(crate) enum LoopMessage {
     Submit {
         number: u64,
         request: Request,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use plimsoll_backend::{Backend, Batch, Fault};
 use plimsoll_collective::Collective;
 
-use crate::message::Message;
+use crate::message::LoopMessage;
 
 /// A share of the model, and its end of the group.
 pub struct Rank {
@@ -35,7 +35,7 @@ pub(crate) type Order = Option<Arc<Batch>>;
 pub(crate) struct LocalRank {
     pub rank: Rank,
     pub orders: Receiver<Order>,
-    pub reports: Sender<Message>,
+    pub reports: Sender<LoopMessage>,
     /// Set where it passes each order on to other processes. While there is none, it sends an empty message this
     /// often, so that a stalled rank is noticed in an idle job too.
     pub heartbeat: Option<Duration>,
@@ -47,7 +47,7 @@ impl LocalRank {
             Ok(true) => return,
             Ok(false) => {}
             // Before the others can fail in turn, so that the loop hears the root cause first.
-            Err(fault) => self.report(Message::Failed(format!("rank {}: {fault}", self.rank.collective.rank()))),
+            Err(fault) => self.report(LoopMessage::Failed(format!("rank {}: {fault}", self.rank.collective.rank()))),
         }
         self.rank.collective.abandon();
     }
@@ -63,7 +63,7 @@ impl LocalRank {
             // The loop builds another as soon as it hears, and the plan has no room for both.
             drop(batch);
             if self.rank.collective.rank() == 0 {
-                self.report(Message::Ran(outcome));
+                self.report(LoopMessage::Ran(outcome));
             }
         }
         Ok(false)
@@ -79,7 +79,7 @@ impl LocalRank {
         }
     }
 
-    fn report(&self, message: Message) {
+    fn report(&self, message: LoopMessage) {
         // A loop that has gone has closed `orders` too.
         self.reports.send(message).ok();
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use plimsoll_request::{Stats, Stopped};
 
 #[derive(Default)]
-pub(crate) struct Status {
+pub(crate) struct EngineStatus {
     pub gate: Mutex<Gate>,
     pub stats: Mutex<Stats>,
     /// When the loop last had a step end, or else woke up. `None` while it has nothing to do.
@@ -19,7 +19,7 @@ pub(crate) struct Gate {
     closed: Option<Stopped>,
 }
 
-impl Status {
+impl EngineStatus {
     pub fn post(&self, stats: Stats) {
         *lock(&self.stats) = stats;
     }

@@ -8,14 +8,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use plimsoll_backend::Outcome;
-use plimsoll_request::{Event, Failure, Sink};
+use plimsoll_request::{EngineError, Event, Sink};
 use plimsoll_scheduler::{Config, SequenceId, Work};
 
 use crate::guided::MaskInbox;
 use crate::jobs::Jobs;
-use crate::message::Message;
+use crate::message::LoopMessage;
 use crate::rank::{Order, describe_panic};
-use crate::status::Status;
+use crate::status::EngineStatus;
 
 /// One runs while the next waits at the ranks' door.
 const STEPS_IN_FLIGHT: usize = 2;
@@ -33,8 +33,8 @@ pub(crate) fn run(
     config: Config,
     ranks: Vec<RankThread>,
     mask_inbox: MaskInbox,
-    messages: &Receiver<Message>,
-    status: &Status,
+    messages: &Receiver<LoopMessage>,
+    status: &EngineStatus,
 ) {
     // Outside the guard, so that the open requests can still be told after a panic.
     let mut state = None;
@@ -64,10 +64,10 @@ pub(crate) fn run(
     let mut healthy = served.is_ok();
     while let Some(message) = if healthy && owed_steps > 0 { messages.recv().ok() } else { messages.try_recv().ok() } {
         match message {
-            Message::Submit { sink, .. } => fail(sink, reason),
-            Message::Ran(_) => owed_steps = owed_steps.saturating_sub(1),
-            Message::Failed(_) => healthy = false,
-            Message::Stop { .. } | Message::Cancel { .. } | Message::Mask(_) | Message::Shutdown => {}
+            LoopMessage::Submit { sink, .. } => fail(sink, reason),
+            LoopMessage::Ran(_) => owed_steps = owed_steps.saturating_sub(1),
+            LoopMessage::Failed(_) => healthy = false,
+            LoopMessage::Stop { .. } | LoopMessage::Cancel { .. } | LoopMessage::Mask(_) | LoopMessage::Shutdown => {}
         }
     }
     // Otherwise the ranks find their channels closed, and abandon the group.
@@ -93,23 +93,23 @@ struct StepLoop<'a> {
 
 impl StepLoop<'_> {
     /// Returns at shutdown, or with the cause of a failure.
-    fn serve(&mut self, messages: &Receiver<Message>, status: &Status) -> Result<(), String> {
+    fn serve(&mut self, messages: &Receiver<LoopMessage>, status: &EngineStatus) -> Result<(), String> {
         while let Some(first) = self.receive(messages) {
             if self.in_flight.is_empty() {
                 status.set_busy(true);
             }
             for message in first.into_iter().chain(messages.try_iter()) {
                 match message {
-                    Message::Submit { number, request, sink } => self.jobs.submit(number, request, sink),
-                    Message::Stop { number, choice } => self.jobs.stop(number, choice),
-                    Message::Cancel { number } => self.jobs.close(number),
-                    Message::Ran(outcome) => {
+                    LoopMessage::Submit { number, request, sink } => self.jobs.submit(number, request, sink),
+                    LoopMessage::Stop { number, choice } => self.jobs.stop(number, choice),
+                    LoopMessage::Cancel { number } => self.jobs.close(number),
+                    LoopMessage::Ran(outcome) => {
                         status.set_busy(true);
                         self.commit(outcome);
                     }
-                    Message::Mask(mask) => self.jobs.take_mask(mask),
-                    Message::Failed(cause) => return Err(cause),
-                    Message::Shutdown => return Ok(()),
+                    LoopMessage::Mask(mask) => self.jobs.take_mask(mask),
+                    LoopMessage::Failed(cause) => return Err(cause),
+                    LoopMessage::Shutdown => return Ok(()),
                 }
             }
             let is_early = Instant::now() < self.masks_due;
@@ -124,7 +124,7 @@ impl StepLoop<'_> {
     }
 
     /// The next message, or no message if masks fall due first. `None` once nobody can send any.
-    fn receive(&self, messages: &Receiver<Message>) -> Option<Option<Message>> {
+    fn receive(&self, messages: &Receiver<LoopMessage>) -> Option<Option<LoopMessage>> {
         if self.awaited.is_empty() {
             return messages.recv().ok().map(Some);
         }
@@ -172,5 +172,5 @@ fn send_all(ranks: &[RankThread], order: &Order) {
 
 /// A sink may be what panicked, and must not keep the news from the others.
 fn fail(mut sink: Box<dyn Sink>, reason: &str) {
-    catch_unwind(AssertUnwindSafe(move || sink.send(Event::Failed(Failure::Server(reason.to_owned()))))).ok();
+    catch_unwind(AssertUnwindSafe(move || sink.send(Event::Failed(EngineError::Server(reason.to_owned()))))).ok();
 }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
-use plimsoll_engine::{Options, Rank, bookkeeping_bytes, start};
+use plimsoll_engine::{EngineOptions, Rank, bookkeeping_bytes, start};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
 use plimsoll_scheduler::{Config, GroupKind};
 
@@ -86,7 +86,7 @@ fn least_slack(config: &Config, count: u32, cancel: bool, make: impl Fn(u32) -> 
     SLACK.store(bound, SeqCst);
     LEAST_SLACK.store(bound, SeqCst);
 
-    let engine = start(config.clone(), vec![rank], Options { remote_ranks: true, ..Options::default() });
+    let engine = start(config.clone(), vec![rank], EngineOptions { remote_ranks: true, ..EngineOptions::default() });
     for ((index, ticket), allowance) in (0..).zip(&tickets).zip(allowances) {
         SLACK.fetch_add(allowance, SeqCst);
         let account = Account { allowance, closed: closed.clone(), cancel: cancel.then(|| Arc::clone(ticket)) };

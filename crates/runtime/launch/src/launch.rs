@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_engine::{Handle, Rank};
+use plimsoll_engine::{EngineOptions, Handle, Rank};
 use plimsoll_http::{Limits, Text};
 use plimsoll_planner::Fitted;
 use plimsoll_request::Engine;
@@ -18,9 +18,9 @@ use crate::options::LaunchOptions;
 use crate::process;
 use crate::target::Target;
 
-pub enum Role {
+pub enum Launched {
     Leader(Box<Leader>),
-    Follower(Follower),
+    Follower(RemoteRank),
 }
 
 /// The process that holds rank 0: a running engine, and what its front end needs.
@@ -29,14 +29,14 @@ pub struct Leader {
     pub text: Text,
     pub limits: Limits,
     pub kv_blocks: u32,
-    pub memory: MemoryReport,
+    pub memory: MemoryBody,
 }
 
 /// The body of `GET /memory`, given the ids of the helper processes.
-type MemoryReport = Box<dyn Fn(&[u32]) -> Value + Send + Sync>;
+type MemoryBody = Box<dyn Fn(&[u32]) -> Value + Send + Sync>;
 
 /// Any other process of an MPI job.
-pub struct Follower(Rank);
+pub struct RemoteRank(Rank);
 
 /// Only the leader calls `announce` and `load_text`. `announce` gets each plan, and must tell the user of one that does
 /// not fit, since that ends the launch.
@@ -45,7 +45,7 @@ pub fn launch(
     open: impl FnOnce() -> Result<Target, Failure>,
     announce: impl Fn(&Overview),
     load_text: impl FnOnce(&Target, &Limits) -> Result<Text, Failure>,
-) -> Result<Role, Failure> {
+) -> Result<Launched, Failure> {
     let mut cluster = if options.mpi { Cluster::join(options.timeout)? } else { Cluster::alone() };
     let mut target = open()?;
     cluster.agree(&mut target)?;
@@ -73,12 +73,12 @@ pub fn launch(
 
     let mut ranks = cluster.connect(backends, options.timeout)?;
     Ok(match text {
-        Some(text) => Role::Leader(Box::new(lead(&target, &*driver, fitted, ranks, text))),
-        None => Role::Follower(Follower(ranks.remove(0))),
+        Some(text) => Launched::Leader(Box::new(lead(&target, &*driver, fitted, ranks, text))),
+        None => Launched::Follower(RemoteRank(ranks.remove(0))),
     })
 }
 
-impl Follower {
+impl RemoteRank {
     /// Runs the leader's steps, until it shuts down or something fails.
     pub fn follow(self) -> Result<(), Failure> {
         // A launcher passes SIGTERM to every rank. Rank 0 needs the others while it drains, and then stops them.
@@ -106,8 +106,7 @@ fn plan(
 
 fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, text: Text) -> Leader {
     let (ledger, Fitted { plan, .. }, context) = (json!(fitted), &fitted, fitted.ledger.max_model_len);
-    let options =
-        plimsoll_engine::Options { remote_ranks: ranks.len() < target.ranks, timeout: target.options.timeout };
+    let options = EngineOptions { remote_ranks: ranks.len() < target.ranks, timeout: target.options.timeout };
     let engine = plimsoll_engine::start(target.host.scheduler(plan, context), ranks, options);
     let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
     let memory = move |helpers: &[u32]| {

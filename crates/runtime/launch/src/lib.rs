@@ -18,7 +18,7 @@ mod target;
 pub use driver::{Bound, Driver, Overview};
 pub use failure::Failure;
 pub use host::LOG_BYTES;
-pub use launch::{Follower, Leader, Role, launch};
+pub use launch::{Launched, Leader, RemoteRank, launch};
 pub use machine::Machine;
 pub use options::{CardOptions, DeviceKind, LaunchOptions};
 pub use target::{Target, cores};

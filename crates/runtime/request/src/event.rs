@@ -21,11 +21,11 @@ pub enum Event {
         reason: Finish,
     },
     /// The whole request has failed, and nothing follows.
-    Failed(Failure),
+    Failed(EngineError),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Failure {
+pub enum EngineError {
     /// The same request would fail again.
     Request(String),
     Server(String),

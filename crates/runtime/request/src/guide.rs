@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
+use crate::EngineError;
 
 /// The outputs that a request may have. The step loop calls it and its guides, so no method may wait or do real work.
 pub trait Grammar: Debug + Send + Sync {
@@ -23,7 +23,7 @@ pub trait Guide: Send {
     fn advance(&mut self, token: u32, reply: MaskReply);
 }
 
-pub type MaskReply = Box<dyn FnOnce(Result<Mask, Failure>) + Send>;
+pub type MaskReply = Box<dyn FnOnce(Result<Mask, EngineError>) + Send>;
 
 /// A set of tokens: token `t` is bit `t % 32` of word `t / 32`. Tokens past the last word are not in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,7 +25,7 @@ pub trait Query: Sync {
     fn words(&self) -> usize;
 }
 
-/// The reply is a [`Pick`]. Where `top` is present, the [`Norm`] of the raw row follows, and its `top` best [`TopToken`]s.
+/// The reply is a [`Pick`]. Where `top` is present, the [`Normalizer`] of the raw row follows, and its `top` best [`TopToken`]s.
 #[derive(Clone, Copy, Debug)]
 pub struct RowQuery {
     pub row: usize,
@@ -89,7 +89,7 @@ pub struct Pick {
 /// The sum of a row's exponentials, as `sum` times the exponential of `peak`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Norm {
+pub struct Normalizer {
     pub peak: f32,
     pub sum: f32,
 }
@@ -137,7 +137,7 @@ impl Pick {
     }
 }
 
-impl Norm {
+impl Normalizer {
     pub const EMPTY: Self = Self { peak: f32::MIN, sum: 0.0 };
 
     pub fn merge(self, other: Self) -> Self {

@@ -11,15 +11,15 @@ use plimsoll_request::{Candidate, Logprobs};
 use crate::cut::Cut;
 use crate::math::{Softmax, key};
 use crate::noise::Noise;
-use crate::passes::{BINS, Goal, GumbelDraw, Norm, Passes, Pick, Query, RowQuery, Tally, TopToken};
+use crate::passes::{BINS, Goal, GumbelDraw, Normalizer, Passes, Pick, Query, RowQuery, Tally, TopToken};
 use crate::settings::DrawSettings;
 use crate::{Admission, Answer, MAX_TOP, SamplerShape, Task, Traffic};
 
 /// One rank's books. The lists are scratch that keeps its capacity, so that a call allocates none.
 pub struct Protocol {
     vocab: usize,
-    slots: Vec<Slot>,
-    rows: Vec<Row>,
+    slots: Vec<SlotState>,
+    rows: Vec<RowState>,
     row_queries: Vec<RowQuery>,
     tallies: Vec<Tally>,
 }
@@ -33,28 +33,29 @@ pub struct Exchange<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct SlotState {
     settings: DrawSettings,
     choice: u32,
     last_drawn: u32,
 }
 
-struct Row {
+struct RowState {
     pick: Pick,
-    report: Option<(Norm, Logprobs)>,
+    report: Option<(Normalizer, Logprobs)>,
     /// A draw that waits for its cut.
     pending: Option<(GumbelDraw, Cut)>,
 }
 
 impl Protocol {
     pub fn heap_bytes(shape: &SamplerShape) -> usize {
-        shape.slots * size_of::<Slot>() + shape.rows * (size_of::<Row>() + size_of::<RowQuery>() + size_of::<Tally>())
+        shape.slots * size_of::<SlotState>()
+            + shape.rows * (size_of::<RowState>() + size_of::<RowQuery>() + size_of::<Tally>())
     }
 
     pub fn new(shape: &SamplerShape) -> Self {
         Self {
             vocab: shape.vocab,
-            slots: vec![Slot::default(); shape.slots],
+            slots: vec![SlotState::default(); shape.slots],
             rows: Vec::with_capacity(shape.rows),
             row_queries: Vec::with_capacity(shape.rows),
             tallies: Vec::with_capacity(shape.rows),
@@ -82,7 +83,7 @@ impl Protocol {
         self.query_rows(tasks, shard, exchange)?;
         self.tally(tasks, shard, exchange)?;
         self.draw_above_cuts(shard, exchange)?;
-        for (task, Row { pick, report, .. }) in tasks.iter().zip(self.rows.drain(..)) {
+        for (task, RowState { pick, report, .. }) in tasks.iter().zip(self.rows.drain(..)) {
             if let Task::Draw { slot, .. } = *task {
                 self.slots[slot as usize].last_drawn = pick.token;
             }
@@ -118,7 +119,7 @@ impl Protocol {
             let pending = pending.map(|(gumbel, settings)| {
                 (gumbel, Cut::new(&settings, Softmax { peak: pick.score as f32, scale: gumbel.scale }))
             });
-            self.rows.push(Row { pick, report: query.top.map(|top| merge_reports(replies, top)), pending });
+            self.rows.push(RowState { pick, report: query.top.map(|top| merge_reports(replies, top)), pending });
         }
         Ok(())
     }
@@ -156,13 +157,13 @@ impl Protocol {
     /// A draw among all unmasked tokens, unless the task is no draw or a greedy one.
     fn gumbel(&self, task: Task) -> Option<(GumbelDraw, DrawSettings)> {
         let Task::Draw { slot, position, .. } = task else { return None };
-        let Slot { settings, choice, .. } = self.slots[slot as usize];
+        let SlotState { settings, choice, .. } = self.slots[slot as usize];
         let scale = settings.scale?;
         Some((GumbelDraw { noise: Noise::new(settings.seed, choice, position), scale, floor: key(f32::MIN) }, settings))
     }
 }
 
-impl Row {
+impl RowState {
     fn tally(&self, row: usize, task: &Task) -> Option<Tally> {
         if let (Task::Score { .. }, Some((_, Logprobs { rank: 0, .. }))) = (task, &self.report) {
             return Some(Tally::Above { row, logit: self.pick.raw_logit });
@@ -228,8 +229,8 @@ fn best_pick<'a>(replies: impl Iterator<Item = &'a [u64]>) -> Pick {
 }
 
 /// The token's own logprob and rank are left for later.
-fn merge_reports<'a>(replies: impl Iterator<Item = &'a [u64]>, top: usize) -> (Norm, Logprobs) {
-    let mut norm = Norm::EMPTY;
+fn merge_reports<'a>(replies: impl Iterator<Item = &'a [u64]>, top: usize) -> (Normalizer, Logprobs) {
+    let mut norm = Normalizer::EMPTY;
     let best = &mut [TopToken::default(); MAX_TOP][..top];
     for report in replies.map(|reply| &reply[Pick::WORDS..]) {
         norm = norm.merge(cast(report[0]));

@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use plimsoll_collective::{Collective, Error};
 use plimsoll_request::Mask;
 
-use crate::host::{HostPasses, Isa, Rules, Seen, Tile};
+use crate::host::{HostIsa, HostPasses, Rules, Seen, Tile};
 use crate::protocol::{Exchange, Protocol};
 use crate::{Admission, Answer, SamplerShape, Task, Traffic, Workers};
 
@@ -26,13 +26,13 @@ pub fn heap_bytes(shape: &SamplerShape) -> usize {
 pub struct Sampler {
     shape: SamplerShape,
     tokens: Range<u32>,
-    isa: Isa,
+    isa: HostIsa,
     protocol: Protocol,
 }
 
 impl Sampler {
     pub fn new(shape: SamplerShape, rank: usize) -> Self {
-        Self { shape, tokens: shape.tokens(rank), isa: Isa::best(), protocol: Protocol::new(&shape) }
+        Self { shape, tokens: shape.tokens(rank), isa: HostIsa::best(), protocol: Protocol::new(&shape) }
     }
 
     /// Copies what it needs, so a slot keeps nothing of a request alive and needs no release.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use plimsoll_fence::{Breach, Fence, Flow, Stage};
-use plimsoll_request::Failure;
+use plimsoll_request::EngineError;
 use tokio::sync::oneshot;
 
 use crate::ApiError;
@@ -32,11 +32,11 @@ pub async fn on_lane<T: Send + 'static>(
     outcome.await.map_err(|_| ApiError::internal("the request's worker has failed"))
 }
 
-impl From<&Failure> for ApiError {
-    fn from(failure: &Failure) -> Self {
+impl From<&EngineError> for ApiError {
+    fn from(failure: &EngineError) -> Self {
         match failure {
-            Failure::Request(reason) => Self::bad_request(reason),
-            Failure::Server(reason) => Self::internal(reason),
+            EngineError::Request(reason) => Self::bad_request(reason),
+            EngineError::Server(reason) => Self::internal(reason),
         }
     }
 }

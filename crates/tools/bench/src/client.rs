@@ -10,7 +10,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use crate::Error;
-use crate::reply::{Reply, complaint};
+use crate::reply::{TimedReply, complaint};
 
 const ERROR_BYTES_MAX: u64 = 64 << 10;
 
@@ -64,11 +64,11 @@ impl Client {
     }
 
     /// Sends a request and times its stream, or says why that failed.
-    pub(crate) fn stream(&self, path: &str, body: &Value) -> Result<Reply, String> {
+    pub(crate) fn stream(&self, path: &str, body: &Value) -> Result<TimedReply, String> {
         let request = self.authorized(self.agent.post(format!("{}{path}", self.root))).content_type("application/json");
         let (body, sent) = (body.to_string(), Instant::now());
         let response = accepted(request.send(&body))?;
-        Reply::read(BufReader::new(response.into_body().into_reader()), || sent.elapsed())
+        TimedReply::read(BufReader::new(response.into_body().into_reader()), || sent.elapsed())
     }
 
     fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {

@@ -8,7 +8,7 @@ use std::{io, iter, thread};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::reply::Reply;
+use crate::reply::TimedReply;
 use crate::{Client, Error, Summary};
 
 /// After a space, each is one token in the common vocabularies, so a prompt's length is known without a tokenizer.
@@ -22,7 +22,7 @@ const WORDS: &str = "air arm art back bank bed bird blue boat body book box car 
 #[derive(Clone, Debug, Serialize)]
 pub struct Load {
     pub model: String,
-    pub route: Route,
+    pub route: Endpoint,
     pub clients: usize,
     pub requests: usize,
     /// Sent first, one at a time, and not counted.
@@ -36,12 +36,12 @@ pub struct Load {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Route {
+pub enum Endpoint {
     Completions,
     Chat,
 }
 
-impl Route {
+impl Endpoint {
     pub fn path(self) -> &'static str {
         match self {
             Self::Completions => "/v1/completions",
@@ -63,7 +63,7 @@ impl Load {
         Ok(Summary::new(self, outcomes, start.elapsed()))
     }
 
-    fn send_all(&self, client: &Client) -> io::Result<Vec<Result<Reply, String>>> {
+    fn send_all(&self, client: &Client) -> io::Result<Vec<Result<TimedReply, String>>> {
         let taken = AtomicUsize::new(0);
         let send_some = || -> Vec<_> {
             let mine = iter::repeat_with(|| taken.fetch_add(1, Relaxed)).take_while(|&index| index < self.requests);
@@ -86,8 +86,8 @@ impl Load {
             "stream_options": {"include_usage": true},
         });
         match self.route {
-            Route::Completions => body["prompt"] = self.prompt(index).into(),
-            Route::Chat => body["messages"] = json!([{"role": "user", "content": self.prompt(index)}]),
+            Endpoint::Completions => body["prompt"] = self.prompt(index).into(),
+            Endpoint::Chat => body["messages"] = json!([{"role": "user", "content": self.prompt(index)}]),
         }
         if self.ignore_eos {
             body["ignore_eos"] = true.into();

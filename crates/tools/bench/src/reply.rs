@@ -13,22 +13,22 @@ const COMPLAINT_CHARS_MAX: usize = 300;
 
 /// Times count from when the request was sent.
 #[derive(Debug)]
-pub(crate) struct Reply {
+pub(crate) struct TimedReply {
     /// Of each chunk that held output. One that only names the role or the reason to finish does not count.
     pub chunks: Vec<Duration>,
     pub finished: Duration,
-    pub usage: Option<Usage>,
+    pub usage: Option<TokenCounts>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-pub(crate) struct Usage {
+pub(crate) struct TokenCounts {
     pub prompt_tokens: u32,
     pub completion_tokens: u32,
     #[serde(skip)]
     pub cached_tokens: u32,
 }
 
-impl Reply {
+impl TimedReply {
     pub fn read(mut stream: impl BufRead, clock: impl Fn() -> Duration) -> Result<Self, String> {
         let (mut chunks, mut finished, mut usage) = (Vec::new(), None, None);
         let (mut line, mut has_choices) = (Vec::new(), false);
@@ -52,7 +52,7 @@ impl Reply {
             has_choices |= choice.is_object();
             chunks.extend(holds_output(choice).then_some(now));
             finished = finished.or(is_filled(&choice["finish_reason"]).then_some(now));
-            usage = Usage::of(&event["usage"]).or(usage);
+            usage = TokenCounts::of(&event["usage"]).or(usage);
         }
         if !has_choices {
             return Err("the answer is not a stream of completions; check --url and --endpoint".into());
@@ -79,7 +79,7 @@ impl Reply {
     }
 }
 
-impl Usage {
+impl TokenCounts {
     fn of(usage: &Value) -> Option<Self> {
         let cached_tokens = u32::deserialize(&usage["prompt_tokens_details"]["cached_tokens"]).unwrap_or(0);
         Some(Self { cached_tokens, ..Self::deserialize(usage).ok()? })
@@ -110,10 +110,10 @@ mod tests {
     use super::*;
 
     /// An event comes each second.
-    fn read(events: &[&str]) -> Result<Reply, String> {
+    fn read(events: &[&str]) -> Result<TimedReply, String> {
         let stream: String = events.iter().map(|event| format!(": ping\r\ndata:{event}\r\n\r\n")).collect();
         let seconds = Cell::new(1);
-        Reply::read(stream.as_bytes(), || Duration::from_secs(seconds.replace(seconds.get() + 1)))
+        TimedReply::read(stream.as_bytes(), || Duration::from_secs(seconds.replace(seconds.get() + 1)))
     }
 
     const WORD: &str = r#"{"choices": [{"delta": {"content": "a"}, "finish_reason": null}], "usage": null}"#;

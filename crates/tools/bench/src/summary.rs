@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::Load;
-use crate::reply::{Reply, Usage};
+use crate::reply::{TimedReply, TokenCounts};
 
 /// Chunks hold whole characters, so even a server that holds nothing back sends a few tokens together.
 const TOKENS_PER_CHUNK_UNREMARKED: f64 = 1.05;
@@ -51,7 +51,7 @@ pub struct Spread {
 }
 
 impl Summary {
-    pub(crate) fn new(load: Load, outcomes: Vec<Result<Reply, String>>, duration: Duration) -> Self {
+    pub(crate) fn new(load: Load, outcomes: Vec<Result<TimedReply, String>>, duration: Duration) -> Self {
         let (mut replies, mut reasons) = (Vec::new(), BTreeMap::new());
         for outcome in outcomes {
             match outcome {
@@ -62,7 +62,7 @@ impl Summary {
         let mut failures: Vec<_> = reasons.into_iter().map(|(why, requests)| Failed { requests, why }).collect();
         failures.sort_by_key(|failed| Reverse(failed.requests));
         let input_tokens = total(&replies, |usage| usage.prompt_tokens);
-        let output_tokens = replies.iter().map(Reply::tokens).sum();
+        let output_tokens = replies.iter().map(TimedReply::tokens).sum();
         let rate = |count: usize| count as f64 / duration.as_secs_f64();
         let gaps = replies.iter().flat_map(|reply| reply.chunks.windows(2).map(|pair| pair[1] - pair[0]));
         Self {
@@ -75,8 +75,8 @@ impl Summary {
             requests_per_second: rate(replies.len()),
             input_tokens_per_second: input_tokens.map(rate),
             output_tokens_per_second: rate(output_tokens),
-            first_token_ms: Spread::of(replies.iter().map(Reply::first_token)),
-            per_output_token_ms: Spread::of(replies.iter().filter_map(Reply::per_token)),
+            first_token_ms: Spread::of(replies.iter().map(TimedReply::first_token)),
+            per_output_token_ms: Spread::of(replies.iter().filter_map(TimedReply::per_token)),
             between_chunks_ms: Spread::of(gaps),
             request_ms: Spread::of(replies.iter().map(|reply| reply.finished)),
             caveats: caveats(&load, &replies, output_tokens),
@@ -94,11 +94,11 @@ impl Spread {
     }
 }
 
-fn total(replies: &[Reply], count: impl Fn(Usage) -> u32) -> Option<usize> {
+fn total(replies: &[TimedReply], count: impl Fn(TokenCounts) -> u32) -> Option<usize> {
     replies.iter().map(|reply| Some(count(reply.usage?) as usize)).sum()
 }
 
-fn caveats(load: &Load, replies: &[Reply], tokens: usize) -> Vec<String> {
+fn caveats(load: &Load, replies: &[TimedReply], tokens: usize) -> Vec<String> {
     let Some(cached) = total(replies, |usage| usage.cached_tokens) else {
         return vec![
             "The server does not report usage, so each chunk is counted as one token, which may be too few.".into(),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use plimsoll_bench::{Client, Error, Failed, Load, Route};
+use plimsoll_bench::{Client, Endpoint, Error, Failed, Load};
 use serde_json::{Value, json};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -64,7 +64,7 @@ fn usage(tokens: usize, cached: usize) -> Value {
 }
 
 fn load() -> Load {
-    let (model, route) = ("m".into(), Route::Completions);
+    let (model, route) = ("m".into(), Endpoint::Completions);
     Load {
         model,
         route,
@@ -152,7 +152,7 @@ fn the_key_goes_with_every_request_and_the_model_comes_from_the_list() {
     });
     let client = Client::new(&format!("{}/v1/", mock.url), Some("k"), PATIENCE).unwrap();
     let model = client.model().unwrap();
-    Load { model, route: Route::Chat, requests: 1, ignore_eos: false, ..load() }.run(&client).unwrap();
+    Load { model, route: Endpoint::Chat, requests: 1, ignore_eos: false, ..load() }.run(&client).unwrap();
     let [(list, _), (chat, body)] = &mock.seen.lock().unwrap().clone()[..] else { panic!("two requests were due") };
     assert!(list.starts_with("GET /v1/models ") && chat.starts_with("POST /v1/chat/completions "));
     assert!([list, chat].iter().all(|head| head.contains("authorization: Bearer k")));

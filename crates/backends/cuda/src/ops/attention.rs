@@ -5,7 +5,7 @@ use plimsoll_cuda_driver::{Arg, Result, args};
 use plimsoll_graph::{Attention, CacheType, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
-use super::{DeviceTensor, MOST_THREADS, Runner, WARP};
+use super::{MOST_THREADS, Operand, Runner, WARP};
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
@@ -65,8 +65,8 @@ impl Runner<'_> {
         &self,
         node: usize,
         op: Attention,
-        (x, angles, latent): (DeviceTensor, Option<DeviceTensor>, Option<DeviceTensor>),
-        out: DeviceTensor,
+        (x, angles, latent): (Operand, Option<Operand>, Option<Operand>),
+        out: Operand,
         mut room: Scratch,
     ) -> Result<()> {
         let (shape, planes, kind) = (self.attention_shape(node, op, x), self.planes(node), AttentionKind::of(op));
@@ -116,7 +116,7 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn per_head(&self, op: PerHead, x: DeviceTensor, out: DeviceTensor) -> Result<()> {
+    pub(super) fn per_head(&self, op: PerHead, x: Operand, out: Operand) -> Result<()> {
         let weight = &self.plan.graph[op.weight];
         let (heads, depth, stride) = (weight.experts, weight.columns.padded, WeightLayout::of(weight).stride);
         let shape = [x.rows, x.width / heads, depth, stride, weight.rows(), op.kept, weight.is_f16().into()];
@@ -126,7 +126,7 @@ impl Runner<'_> {
         self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])
     }
 
-    fn attention_shape(&self, node: usize, op: Attention, x: DeviceTensor) -> AttentionArgs {
+    fn attention_shape(&self, node: usize, op: Attention, x: Operand) -> AttentionArgs {
         let table = op.relative.map(|id| &self.plan.graph[id]);
         let LogScaling { from, rate } = op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0 });
         AttentionArgs {

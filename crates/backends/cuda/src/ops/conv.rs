@@ -5,7 +5,7 @@ use plimsoll_graph::{Conv, Weight};
 
 use super::exchange::Side;
 use super::rows::activation_code;
-use super::{DeviceTensor, RUN, Runner, over_runs};
+use super::{Operand, RUN, Runner, over_runs};
 use crate::layout::{BF16, Scratch, WeightLayout};
 
 /// A row needs the inputs before its own, which other threads overwrite, so it reads a copy.
@@ -18,14 +18,7 @@ pub(crate) fn plane_channels(taps: &Weight, plane_bytes: u64) -> usize {
 }
 
 impl Runner<'_> {
-    pub(super) fn conv(
-        &self,
-        node: usize,
-        op: Conv,
-        x: DeviceTensor,
-        out: DeviceTensor,
-        mut room: Scratch,
-    ) -> Result<()> {
+    pub(super) fn conv(&self, node: usize, op: Conv, x: Operand, out: Operand, mut room: Scratch) -> Result<()> {
         let (weight, skipped) = (&self.plan.graph[op.taps], op.skipped.padded * BF16);
         let (channels, stride) = (weight.rows(), WeightLayout::of(weight).stride);
         let (mut from, mut from_stride) = (x.span.skip(skipped), x.width);

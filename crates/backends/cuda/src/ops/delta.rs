@@ -5,7 +5,7 @@ use plimsoll_cuda_driver::{Arg, Result, args};
 use plimsoll_graph::Delta;
 use plimsoll_planner::Strips;
 
-use super::{DeviceTensor, Runner, WARP};
+use super::{Operand, Runner, WARP};
 
 /// The rows of a strip that a warp's registers hold.
 pub(super) const MOST_KEY_DIM: usize = 128;
@@ -20,7 +20,7 @@ struct DeltaArgs {
 }
 
 impl Runner<'_> {
-    pub(super) fn delta(&self, node: usize, op: Delta, [x, ba]: [DeviceTensor; 2], out: DeviceTensor) -> Result<()> {
+    pub(super) fn delta(&self, node: usize, op: Delta, [x, ba]: [Operand; 2], out: Operand) -> Result<()> {
         let (strips, planes, heads) =
             (Strips::new(op, self.plan.cache.plane_bytes), self.planes(node), op.heads.queries);
         let sizes = [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane];

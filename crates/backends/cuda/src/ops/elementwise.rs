@@ -3,7 +3,7 @@
 use plimsoll_cuda_driver::{Device, Kernel, Result, args};
 use plimsoll_graph::{Element, Elementwise, Factor, TensorId};
 
-use super::{DeviceTensor, MOST_THREADS, RUN, Runner, WARP, over_runs};
+use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
 use crate::kernels::ROWS;
 
 pub(crate) struct ElementwiseKernels {
@@ -19,7 +19,7 @@ impl ElementwiseKernels {
 }
 
 impl Runner<'_> {
-    pub(super) fn elementwise(&self, op: Elementwise, inputs: &[TensorId], out: DeviceTensor) -> Result<()> {
+    pub(super) fn elementwise(&self, op: Elementwise, inputs: &[TensorId], out: Operand) -> Result<()> {
         let x = self.tensor(inputs[0]);
         match op {
             Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
@@ -28,20 +28,14 @@ impl Runner<'_> {
         }
     }
 
-    fn sigmoid_gate(&self, x: DeviceTensor, gate: TensorId, out: DeviceTensor) -> Result<()> {
+    fn sigmoid_gate(&self, x: Operand, gate: TensorId, out: Operand) -> Result<()> {
         let (element, gate) = (self.plan.graph[gate].element, self.tensor(gate));
         let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
         let launch = over_runs(self.kernels.elementwise.sigmoid_gate, out.rows, out.width);
         self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
     }
 
-    fn scale_and_add(
-        &self,
-        x: DeviceTensor,
-        factor: Factor,
-        added: Option<DeviceTensor>,
-        out: DeviceTensor,
-    ) -> Result<()> {
+    fn scale_and_add(&self, x: Operand, factor: Factor, added: Option<Operand>, out: Operand) -> Result<()> {
         let (factor, learned) = match factor {
             Factor::Constant(factor) => (factor, None),
             Factor::Learned(table) => (1.0, Some(self.weight(table))),

@@ -3,7 +3,7 @@
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, DeviceSpan, Number, Result, args};
 
-use super::{DeviceTensor, Runner, over_runs};
+use super::{Operand, Runner, over_runs};
 use crate::layout::{BF16, Scratch};
 
 /// As in `kernels/rows.cu`.
@@ -27,14 +27,14 @@ impl Side {
     }
 
     /// One whole piece after another.
-    fn stacked(piece: DeviceTensor) -> Self {
+    fn stacked(piece: Operand) -> Self {
         Self { piece_step: (piece.rows * piece.width) as u64, stride: piece.width as u32, columns: u32::MAX }
     }
 }
 
 impl Runner<'_> {
     /// Copies the `picked` rows, or all, into longer ones that end in zeros.
-    pub fn pad_rows(&self, x: DeviceTensor, picked: Option<DeviceSpan>, to: DeviceSpan, stride: usize) -> Result<()> {
+    pub fn pad_rows(&self, x: Operand, picked: Option<DeviceSpan>, to: DeviceSpan, stride: usize) -> Result<()> {
         let (source, target) = (Side::beside(0, x.width, x.width), Side::beside(0, stride, stride));
         self.move_columns((x.span, source), picked, (to, target), [to.bytes() / (stride * BF16), stride, 1])
     }
@@ -51,12 +51,12 @@ impl Runner<'_> {
         self.device.launch(launch, args![from, picked, to, Arg::of(&source), Arg::of(&target), width])
     }
 
-    pub(super) fn all_reduce(&self, x: DeviceTensor, out: DeviceTensor) -> Result<()> {
+    pub(super) fn all_reduce(&self, x: Operand, out: Operand) -> Result<()> {
         self.bring(x, out)?;
         self.device.all_reduce(out.span, Number::Bf16)
     }
 
-    pub(super) fn reduce_scatter(&self, x: DeviceTensor, out: DeviceTensor, mut room: Scratch) -> Result<()> {
+    pub(super) fn reduce_scatter(&self, x: Operand, out: Operand, mut room: Scratch) -> Result<()> {
         let ranks = self.plan.graph.ranks;
         let (pieces, source) =
             (room.take(scratch(out.rows, out.width, ranks)), Side::beside(out.width, x.width, x.width));
@@ -64,7 +64,7 @@ impl Runner<'_> {
         self.device.reduce_scatter(pieces, out.span, Number::Bf16)
     }
 
-    pub(super) fn all_gather(&self, x: DeviceTensor, out: DeviceTensor, mut room: Scratch) -> Result<()> {
+    pub(super) fn all_gather(&self, x: Operand, out: Operand, mut room: Scratch) -> Result<()> {
         let ranks = self.plan.graph.ranks;
         let (pieces, target) =
             (room.take(scratch(x.rows, x.width, ranks)), Side::beside(x.width, out.width, out.width));

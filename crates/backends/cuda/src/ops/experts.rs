@@ -6,7 +6,7 @@ use plimsoll_graph::{Experts, Graph, Grouped, Route, Scoring};
 
 use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, MatrixProduct, Sorted};
-use super::{DeviceTensor, Runner, WARP, over_runs};
+use super::{Operand, Runner, WARP, over_runs};
 use crate::inputs::TokenRow;
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
@@ -53,7 +53,7 @@ fn most_groups(experts: usize, picks: usize, height: usize) -> usize {
 }
 
 impl Runner<'_> {
-    pub(super) fn route(&self, op: Route, logits: DeviceTensor, out: DeviceTensor) -> Result<()> {
+    pub(super) fn route(&self, op: Route, logits: Operand, out: Operand) -> Result<()> {
         let [routed, chosen, shared] = [logits.width - op.shared, op.chosen, op.shared].map(|count| count as u32);
         let plain = Routing { routed, chosen, shared, groups: 1, kept: 1, divisor: Divisor::Picks, scale: 1.0 };
         let (tables, routing) = match op.scoring {
@@ -72,13 +72,7 @@ impl Runner<'_> {
         self.device.launch(launch, args![logits.span, bias, learned, out.span, Arg::of(&routing)])
     }
 
-    pub(super) fn experts(
-        &self,
-        op: Experts,
-        inputs: [DeviceTensor; 2],
-        out: DeviceTensor,
-        room: Scratch,
-    ) -> Result<()> {
+    pub(super) fn experts(&self, op: Experts, inputs: [Operand; 2], out: Operand, room: Scratch) -> Result<()> {
         (0..out.rows).step_by(TILE_TOKENS).try_for_each(|first| {
             let tile = first..out.rows.min(first + TILE_TOKENS);
             let rows = self.inputs.rows.part(first * size_of::<TokenRow>(), tile.len() * size_of::<TokenRow>());
@@ -89,9 +83,9 @@ impl Runner<'_> {
     fn experts_tile(
         &self,
         op: Experts,
-        [x, routes]: [DeviceTensor; 2],
+        [x, routes]: [Operand; 2],
         rows: DeviceSpan,
-        out: DeviceTensor,
+        out: Operand,
         mut room: Scratch,
     ) -> Result<()> {
         let (graph, tokens, count) = (&self.plan.graph, out.rows, out.rows * op.picks);

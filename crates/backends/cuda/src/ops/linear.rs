@@ -4,7 +4,7 @@ use plimsoll_cuda_driver::{DeviceSpan, Matmul, Number, Result};
 use plimsoll_graph::{Element, Linear, Weight};
 
 use super::product::{Height, MANY_WEIGHT_ROWS, MatrixProduct};
-use super::{DeviceTensor, Runner};
+use super::{Operand, Runner};
 use crate::layout::{BF16, Scratch, WORD, WeightLayout};
 
 /// Sums are split only as far as this many thread blocks, and this little depth.
@@ -27,9 +27,9 @@ impl Runner<'_> {
     pub(super) fn linear(
         &self,
         op: Linear,
-        (x, picked): (DeviceTensor, Option<DeviceSpan>),
-        added: Option<DeviceTensor>,
-        (out, element): (DeviceTensor, Element),
+        (x, picked): (Operand, Option<DeviceSpan>),
+        added: Option<Operand>,
+        (out, element): (Operand, Element),
         mut room: Scratch,
     ) -> Result<()> {
         let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
@@ -56,7 +56,7 @@ impl Runner<'_> {
     /// `x` itself, unless [`copy_bytes`] has made room for a copy.
     pub(super) fn operand(
         &self,
-        x: DeviceTensor,
+        x: Operand,
         picked: Option<DeviceSpan>,
         copy: DeviceSpan,
         weight: WeightLayout,

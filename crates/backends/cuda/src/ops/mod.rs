@@ -48,7 +48,7 @@ pub(crate) struct Runner<'a> {
 
 /// The rows that this step has.
 #[derive(Clone, Copy)]
-pub(crate) struct DeviceTensor {
+pub(crate) struct Operand {
     pub span: DeviceSpan,
     pub rows: usize,
     pub width: usize,
@@ -95,15 +95,11 @@ impl Runner<'_> {
         }
     }
 
-    pub fn tensor(&self, id: TensorId) -> DeviceTensor {
+    pub fn tensor(&self, id: TensorId) -> Operand {
         let tensor = &self.plan.graph[id];
         let rows = if tensor.rows == Rows::Tile { self.tile.len() } else { self.inputs.tokens };
         let region = part(self.arenas.activations, self.plan.activations.outputs[id.0]);
-        DeviceTensor {
-            span: region.first(rows * tensor.width * element_bytes(tensor.element)),
-            rows,
-            width: tensor.width,
-        }
+        Operand { span: region.first(rows * tensor.width * element_bytes(tensor.element)), rows, width: tensor.width }
     }
 
     /// Its values, and its scales if it is int8.
@@ -162,12 +158,12 @@ impl Runner<'_> {
     }
 
     /// For kernels that work only in place: gives `out` the values of `x`.
-    fn bring(&self, x: DeviceTensor, out: DeviceTensor) -> Result<()> {
+    fn bring(&self, x: Operand, out: Operand) -> Result<()> {
         if x.span == out.span { Ok(()) } else { self.device.copy(x.span, out.span) }
     }
 }
 
-impl DeviceTensor {
+impl Operand {
     fn part(self, rows: Range<usize>) -> Self {
         let row_bytes = self.span.bytes() / self.rows;
         Self { span: self.span.part(rows.start * row_bytes, rows.len() * row_bytes), rows: rows.len(), ..self }

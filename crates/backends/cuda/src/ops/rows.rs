@@ -3,7 +3,7 @@
 use plimsoll_cuda_driver::{Result, args};
 use plimsoll_graph::{Activation, Norm, Rope, WeightId};
 
-use super::{DeviceTensor, MOST_THREADS, RUN, Runner, WARP, over_runs};
+use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
 use crate::layout::{BF16, WeightLayout};
 
 const MOST_NORM_THREADS: usize = 512;
@@ -19,7 +19,7 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
 }
 
 impl Runner<'_> {
-    pub(super) fn embed(&self, table: WeightId, out: DeviceTensor) -> Result<()> {
+    pub(super) fn embed(&self, table: WeightId, out: Operand) -> Result<()> {
         let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
         let (tokens, stride, is_f16) =
             (weight.parts[0].rows, WeightLayout::of(weight).stride, u32::from(weight.is_f16()));
@@ -29,20 +29,14 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn angles(&self, node: usize, rope: &Rope, out: DeviceTensor) -> Result<()> {
+    pub(super) fn angles(&self, node: usize, rope: &Rope, out: Operand) -> Result<()> {
         let (frequencies, pairs) = (self.inputs.frequencies(node), rope.frequencies.len());
         let launch = self.kernels.angles.over([out.rows, 1, 1], pairs.next_multiple_of(WARP).clamp(WARP, MOST_THREADS));
         self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.magnitude])
     }
 
     /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.
-    pub(super) fn norm(
-        &self,
-        norm: Norm,
-        x: DeviceTensor,
-        sum: Option<[DeviceTensor; 2]>,
-        out: DeviceTensor,
-    ) -> Result<()> {
+    pub(super) fn norm(&self, norm: Norm, x: Operand, sum: Option<[Operand; 2]>, out: Operand) -> Result<()> {
         let [added, sum] = [0, 1].map(|role| sum.map(|tensors| tensors[role].span));
         let is_f16 = u32::from(self.is_f16(norm.weight));
         let threads = out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS);
@@ -52,19 +46,13 @@ impl Runner<'_> {
         )
     }
 
-    pub(super) fn gate(
-        &self,
-        activation: Activation,
-        x: DeviceTensor,
-        ups: Option<DeviceTensor>,
-        out: DeviceTensor,
-    ) -> Result<()> {
+    pub(super) fn gate(&self, activation: Activation, x: Operand, ups: Option<Operand>, out: Operand) -> Result<()> {
         let launch = over_runs(self.kernels.gate, out.rows, out.width);
         let ups = ups.map_or_else(|| x.span.skip(out.width * BF16), |ups| ups.span);
         self.device.launch(launch, args![x.span, ups, out.span, out.width, x.width, activation_code(Some(activation))])
     }
 
-    pub(super) fn soft_cap(&self, cap: f32, logits: DeviceTensor) -> Result<()> {
+    pub(super) fn soft_cap(&self, cap: f32, logits: Operand) -> Result<()> {
         let launch = over_runs(self.kernels.soft_cap, logits.rows, logits.width);
         self.device.launch(launch, args![logits.span, logits.width, cap])
     }

@@ -18,34 +18,34 @@ static TURN: Mutex<()> = Mutex::new(());
 
 /// An `int` in MPICH and a pointer in Open MPI. On the 64-bit little-endian targets that we run on, both travel in one
 /// register (no handle comes after the sixth argument), and an `int` stored in a zeroed word reads as the same number.
-type Handle = usize;
+type MpiHandle = usize;
 /// Larger than either ABI's `MPI_Status`, which is never read.
-type Status = [u64; 8];
-type Transfer = unsafe extern "C" fn(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
-type Query = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
+type MpiStatus = [u64; 8];
+type Transfer = unsafe extern "C" fn(*mut u8, c_int, MpiHandle, c_int, c_int, MpiHandle, *mut MpiHandle) -> c_int;
+type MpiQuery = unsafe extern "C" fn(MpiHandle, *mut c_int) -> c_int;
 
 /// Only `start` and `finalize` block. Errors are the library's own words.
 #[derive(Clone, Copy)]
 pub(super) struct Library {
-    world: Handle,
-    byte: Handle,
-    errors_return: Handle,
+    world: MpiHandle,
+    byte: MpiHandle,
+    errors_return: MpiHandle,
     init_thread: unsafe extern "C" fn(*mut c_void, *mut c_void, c_int, *mut c_int) -> c_int,
-    set_errhandler: unsafe extern "C" fn(Handle, Handle) -> c_int,
-    comm_rank: Query,
-    comm_size: Query,
+    set_errhandler: unsafe extern "C" fn(MpiHandle, MpiHandle) -> c_int,
+    comm_rank: MpiQuery,
+    comm_size: MpiQuery,
     processor_name: unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int,
     error_string: unsafe extern "C" fn(c_int, *mut u8, *mut c_int) -> c_int,
     isend: Transfer,
     irecv: Transfer,
-    test: unsafe extern "C" fn(*mut Handle, *mut c_int, *mut Status) -> c_int,
+    test: unsafe extern "C" fn(*mut MpiHandle, *mut c_int, *mut MpiStatus) -> c_int,
     finalize: unsafe extern "C" fn() -> c_int,
-    abort: unsafe extern "C" fn(Handle, c_int) -> c_int,
+    abort: unsafe extern "C" fn(MpiHandle, c_int) -> c_int,
 }
 
 /// A transfer under way, or by default none.
 #[derive(Default)]
-pub(super) struct Request(Option<Handle>);
+pub(super) struct MpiRequest(Option<MpiHandle>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -97,7 +97,7 @@ impl Library {
         bytes: *mut [u8],
         peer: usize,
         tag: c_int,
-    ) -> Result<Request, String> {
+    ) -> Result<MpiRequest, String> {
         let transfer = match direction {
             Direction::Send => self.isend,
             Direction::Receive => self.irecv,
@@ -105,15 +105,15 @@ impl Library {
         let (count, peer, mut handle) = (bytes.len() as c_int, peer as c_int, 0);
         // SAFETY: the caller answers for the buffer, and the handles are this library's.
         self.call(|| unsafe { transfer(bytes.cast(), count, self.byte, peer, tag, self.world, &mut handle) })?;
-        Ok(Request(Some(handle)))
+        Ok(MpiRequest(Some(handle)))
     }
 
     /// Also lets the library advance all other requests.
-    pub fn is_done(&self, request: &mut Request) -> Result<bool, String> {
+    pub fn is_done(&self, request: &mut MpiRequest) -> Result<bool, String> {
         let Some(mut handle) = request.0 else { return Ok(true) };
         let mut done = 0;
         // SAFETY: the handle came from `post`, and is not used again once MPI has freed it.
-        let tested = self.call(|| unsafe { (self.test)(&mut handle, &mut done, &mut Status::default()) });
+        let tested = self.call(|| unsafe { (self.test)(&mut handle, &mut done, &mut MpiStatus::default()) });
         // A failed request keeps the null handle that MPI leaves, which is valid to test.
         request.0 = (done == 0 || tested.is_err()).then_some(handle);
         tested.map(|()| done != 0)
@@ -134,7 +134,7 @@ impl Library {
     unsafe fn bind(library: &unix::Library) -> Option<Library> {
         // SAFETY: a symbol of data is read as its address, and the caller answers for the functions' types.
         unsafe {
-            let address = |name| symbol::<*mut c_void>(library, name).map(|address| address as Handle);
+            let address = |name| symbol::<*mut c_void>(library, name).map(|address| address as MpiHandle);
             let [world, byte, errors_return] = match address("ompi_mpi_comm_world") {
                 Some(world) => [world, address("ompi_mpi_byte")?, address("ompi_mpi_errors_return")?],
                 // MPICH's ABI, which Intel MPI and MVAPICH share, has this symbol and fixed handles.

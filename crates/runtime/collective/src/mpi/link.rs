@@ -10,9 +10,9 @@ use std::{mem, ptr, thread};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::library::{Direction, Library, Request};
+use super::library::{Direction, Library, MpiRequest};
 use crate::Error;
-use crate::transport::{Round, Seat, Stage, YIELD, slot_bytes};
+use crate::transport::{Round, Seat, Staging, YIELD, slot_bytes};
 
 const ROUND_TAG: c_int = 1;
 const FAREWELL_TAG: c_int = 2;
@@ -25,8 +25,8 @@ pub(super) struct Link {
     pub seat: Seat,
     pub timeout: Duration,
     library: Library,
-    outbox: &'static mut Stage,
-    inbox: &'static mut Stage,
+    outbox: &'static mut Staging,
+    inbox: &'static mut Staging,
     /// By rank. This rank's own entry has no requests.
     peers: Vec<Peer>,
     completed: u64,
@@ -37,9 +37,9 @@ pub(super) struct Link {
 
 struct Peer {
     /// The receive and the send of the current round.
-    round: [Request; 2],
-    farewell_receive: Request,
-    farewell_send: Request,
+    round: [MpiRequest; 2],
+    farewell_receive: MpiRequest,
+    farewell_send: MpiRequest,
     farewell: &'static mut Farewell,
 }
 
@@ -62,17 +62,17 @@ impl Link {
     pub fn new(library: Library, seat: Seat, timeout: Duration) -> Result<Link, Error> {
         let peer = |rank| {
             let farewell = Box::leak(Box::new(Farewell::zeroed()));
-            let mut farewell_receive = Request::default();
+            let mut farewell_receive = MpiRequest::default();
             if rank != seat.rank {
                 let bytes = bytemuck::bytes_of_mut(farewell);
                 // SAFETY: the farewell is never freed, and is read only once this request is done.
                 farewell_receive =
                     unsafe { library.post(Direction::Receive, bytes, rank, FAREWELL_TAG) }.map_err(lost(rank))?;
             }
-            Ok(Peer { round: Default::default(), farewell_receive, farewell_send: Request::default(), farewell })
+            Ok(Peer { round: Default::default(), farewell_receive, farewell_send: MpiRequest::default(), farewell })
         };
         let peers = (0..seat.ranks).map(peer).collect::<Result<_, _>>()?;
-        let [outbox, inbox] = [(); 2].map(|()| Box::leak(Box::new(Stage::new(seat.ranks))));
+        let [outbox, inbox] = [(); 2].map(|()| Box::leak(Box::new(Staging::new(seat.ranks))));
         // Every page is touched now, so that the stages count in full when MPI's memory is measured.
         outbox.bytes_mut().fill(1);
         inbox.bytes_mut().fill(1);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use fastrand::Rng;
-use plimsoll_engine::{Handle, Options, start};
-use plimsoll_request::{Engine, Event, Failure, Grammar, Guide, Mask, MaskReply, Request};
+use plimsoll_engine::{EngineOptions, Handle, start};
+use plimsoll_request::{Engine, EngineError, Event, Grammar, Guide, Mask, MaskReply, Request};
 
 use crate::client::{PATIENCE, call, ranks, rest};
 use crate::fake::{VOCAB, mix, request};
@@ -17,7 +17,7 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
     for seed in 0..24 {
         let rng = &mut Rng::with_seed(seed);
         let config = config(rng);
-        let engine = start(config.clone(), ranks(&config, 1 + seed as usize % 2, |_, _| {}), Options::default());
+        let engine = start(config.clone(), ranks(&config, 1 + seed as usize % 2, |_, _| {}), EngineOptions::default());
         let any = |first| {
             let request = Request { choices: rng.u32(1..4), ..request(first..first + rng.u32(1..70), 40) };
             if first % 3 == 0 { request } else { Chain::sound().holding(request) }
@@ -45,7 +45,7 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
 
 #[test]
 fn a_fault_in_a_guide_ends_its_request_alone() {
-    let (engine, failure) = (engine(), Failure::Request("too deep".into()));
+    let (engine, failure) = (engine(), EngineError::Request("too deep".into()));
     let fault = failure.clone();
     let chain = Chain::new(move |read, mask, reply| reply(if read == 3 { Err(fault.clone()) } else { Ok(mask) }));
     let faulty = call(&engine, &chain.holding(Request { choices: 3, ..request(0..5, 20) }));
@@ -118,7 +118,7 @@ impl Guide for Chain {
 fn engine() -> Arc<Handle> {
     let mut config = config(&mut Rng::with_seed(1));
     (config.max_num_seqs, config.blocks) = (4, 4 * config.blocks_per_sequence());
-    start(config.clone(), ranks(&config, 1, |_, _| {}), Options::default())
+    start(config.clone(), ranks(&config, 1, |_, _| {}), EngineOptions::default())
 }
 
 fn tokens(events: &[Event], of: u32) -> Vec<u32> {

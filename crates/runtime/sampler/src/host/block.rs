@@ -15,9 +15,9 @@ pub fn any(block: &[f32], test: impl Fn(f32) -> bool) -> bool {
 }
 
 /// The places in a block at which a flag is set, lowest first.
-pub struct Members(u64);
+pub struct SetBits(u64);
 
-impl Members {
+impl SetBits {
     #[inline(always)]
     pub fn total(&self) -> usize {
         self.0.count_ones() as usize
@@ -31,7 +31,7 @@ impl Members {
     }
 }
 
-impl Iterator for Members {
+impl Iterator for SetBits {
     type Item = usize;
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! The histogram of one row.
 
-use super::block::{BLOCK, Members, any};
+use super::block::{BLOCK, SetBits, any};
 use crate::math::{from_key, key, to_mass};
 use crate::passes::{BINS, Measure, Window};
 
@@ -67,7 +67,7 @@ impl Lanes {
         for lane in 0..BLOCK {
             inside[lane] = bounds.hold(block[lane]);
         }
-        let members = Members::new(&inside);
+        let members = SetBits::new(&inside);
         let total = members.total();
         if total <= FEW {
             for logit in members.map(|lane| block[lane]) {

@@ -3,7 +3,7 @@
 
 /// An instruction set that this machine has.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(Level);
+pub struct HostIsa(Level);
 
 #[derive(Clone, Copy, Debug)]
 enum Level {
@@ -14,7 +14,7 @@ enum Level {
     Portable,
 }
 
-impl Isa {
+impl HostIsa {
     pub fn best() -> Self {
         Self::available().next().unwrap_or(Self(Level::Portable))
     }

@@ -1,9 +1,9 @@
 //! Loops over one row, whose first logit is that of the token `first`.
 
-use super::block::{BLOCK, Members, any};
+use super::block::{BLOCK, SetBits, any};
 use crate::math::{Softmax, UNIT_MASS, clean, from_key, key, to_mass};
 use crate::noise::MAX_GUMBEL;
-use crate::passes::{GumbelDraw, Norm, TopToken};
+use crate::passes::{GumbelDraw, Normalizer, TopToken};
 
 /// Absent for a shard of padding alone.
 #[inline(always)]
@@ -15,7 +15,7 @@ pub fn best(logits: &[f32], first: u32) -> Option<TopToken> {
 
 /// Fills `list` with the likeliest tokens, and sums the row's exponentials.
 #[inline(always)]
-pub fn report(logits: &[f32], first: u32, list: &mut [TopToken]) -> Norm {
+pub fn report(logits: &[f32], first: u32, list: &mut [TopToken]) -> Normalizer {
     let one = &mut [TopToken::default()];
     let list = if list.is_empty() { one } else { list };
     top(logits, first, list);
@@ -31,7 +31,7 @@ pub fn report(logits: &[f32], first: u32, list: &mut [TopToken]) -> Norm {
             mass += to_mass(weight);
         }
     }
-    Norm { peak: softmax.peak, sum: mass as f32 / UNIT_MASS as f32 }
+    Normalizer { peak: softmax.peak, sum: mass as f32 / UNIT_MASS as f32 }
 }
 
 #[inline(always)]
@@ -64,7 +64,7 @@ pub fn draw(logits: &[f32], first: u32, GumbelDraw { noise, scale, floor }: Gumb
         if !found {
             continue;
         }
-        for lane in Members::new(&rivals) {
+        for lane in SetBits::new(&rivals) {
             let (logit, token) = (clean(block[lane]), start + lane as u32);
             let gumbel = noise.gumbel(token);
             let score = f64::from(logit) * f64::from(scale) + gumbel;
@@ -89,7 +89,7 @@ fn top(logits: &[f32], first: u32, list: &mut [TopToken]) {
         for (rival, &logit) in rivals.iter_mut().zip(block) {
             *rival = key(logit) > list[last].key();
         }
-        for lane in Members::new(&rivals) {
+        for lane in SetBits::new(&rivals) {
             TopToken::new(block[lane], start + lane as u32).enter(list);
         }
     }
@@ -98,7 +98,7 @@ fn top(logits: &[f32], first: u32, list: &mut [TopToken]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::Isa;
+    use crate::host::HostIsa;
     use crate::host::histogram::histogram;
     use crate::noise::Noise;
     use crate::passes::{BINS, Measure, Window};
@@ -124,7 +124,7 @@ mod tests {
             let odd = rng.usize(..logits.len());
             logits[odd] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0][rng.usize(..4)];
             let expected = run_all(&logits, seed);
-            for isa in Isa::available() {
+            for isa in HostIsa::available() {
                 let got = isa.run(
                     #[inline(always)]
                     || run_all(&logits, seed),

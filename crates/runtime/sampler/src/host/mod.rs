@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{cast, cast_slice_mut};
 
-pub use isa::Isa;
+pub use isa::HostIsa;
 pub use rules::{Rules, Seen};
 
 use crate::math::clean;
@@ -21,7 +21,7 @@ use crate::{Task, Workers};
 
 pub struct HostPasses<'a> {
     pub tile: Tile<'a>,
-    pub isa: Isa,
+    pub isa: HostIsa,
     pub workers: &'a dyn Workers,
     pub threads: usize,
     /// A row for each thread. Adjusting a row again in each pass is cheaper than a second tile of logits.

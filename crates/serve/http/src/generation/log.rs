@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use plimsoll_request::{Candidate, Event, Failure, Logprobs, Request, Sink};
+use plimsoll_request::{Candidate, EngineError, Event, Logprobs, Request, Sink};
 use tokio::sync::Notify;
 
 use crate::pool::Lease;
@@ -26,7 +26,7 @@ pub struct Record {
     pub outputs: Vec<Output>,
     pub cached_tokens: u32,
     /// Why nothing more will come. It matters only to a choice that is not finished.
-    pub failure: Option<Failure>,
+    pub failure: Option<EngineError>,
 }
 
 pub struct Output {
@@ -136,7 +136,7 @@ impl Drop for Recorder {
         self.log
             .record(self.prompt)
             .failure
-            .get_or_insert_with(|| Failure::Server("the engine dropped the request".to_owned()));
+            .get_or_insert_with(|| EngineError::Server("the engine dropped the request".to_owned()));
         self.log.changed.notify_one();
     }
 }

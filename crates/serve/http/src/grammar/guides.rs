@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use plimsoll_fence::{Breach, Fence, Flow, Stage};
-use plimsoll_request::{Failure, Grammar, Guide, Mask, MaskReply, Request};
+use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request};
 use tokio::sync::OnceCell;
 
 use super::protocol::{Answer, Output, Question, Recipe, Setup, encode};
@@ -186,10 +186,10 @@ impl Shared {
         }
     }
 
-    fn failure(&self, fault: Fault) -> Failure {
+    fn failure(&self, fault: Fault) -> EngineError {
         match fault {
-            Fault::Breach(breach @ (Breach::Busy | Breach::Unavailable(_))) => Failure::Server(breach.to_string()),
-            fault => Failure::Request(self.error(fault).to_string()),
+            Fault::Breach(breach @ (Breach::Busy | Breach::Unavailable(_))) => EngineError::Server(breach.to_string()),
+            fault => EngineError::Request(self.error(fault).to_string()),
         }
     }
 }
