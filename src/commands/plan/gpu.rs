@@ -6,33 +6,15 @@ use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
 use plimsoll_launch::Target;
 use plimsoll_launch::cuda::cards;
-use plimsoll_planner::{Cause, Fitted, Ledger, Problem, Range};
+use plimsoll_planner::{Fitted, Ledger, Problem};
 use plimsoll_vllm_forecast::{Forecast, VllmCommand, quote};
-use serde::Serialize;
 
 use super::bars::Bar;
 use super::capacity::{Capacity, Curve};
-use super::gpu_text::GpuText;
+use super::gpu_text::{GpuAnswer, GpuText};
 use super::{Plan, Planned, vllm};
 
 const UNTRIED: &str = "Plimsoll has never run on a real GPU, so no plan has been compared with one.";
-
-/// The JSON document.
-#[derive(Serialize)]
-pub struct GpuAnswer {
-    #[serde(flatten)]
-    pub ledger: Ledger,
-    pub cause: Option<Cause>,
-    pub gpu: String,
-    pub gpu_supported: bool,
-    /// For each rank, the range of each of its lines.
-    pub ranges: Vec<Vec<Range>>,
-    pub capacity: Capacity,
-    /// The user's line, with the first fix.
-    pub command: Option<String>,
-    /// With the same flags and context, where vLLM would take them.
-    pub vllm: Option<Forecast>,
-}
 
 pub fn plan(target: &Target, card: &Card, problem: &Problem, flags: &Plan) -> Planned {
     let ranks = target.ranks;

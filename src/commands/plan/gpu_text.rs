@@ -1,13 +1,32 @@
-//! Our own plan for a card as text, with vLLM's ledger beside it.
+//! Our own plan for a card, as JSON and as text, with vLLM's ledger beside it.
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_planner::{Bytes, Known, Ledger};
+use plimsoll_planner::{Bytes, Cause, Known, Ledger, Range};
+use plimsoll_vllm_forecast::Forecast;
+use serde::Serialize;
 
 use super::bars::{Bar, Bars};
-use super::gpu::GpuAnswer;
+use super::capacity::Capacity;
 use super::{verdict, vllm_text};
 use crate::report::{beside_cards, reason};
+
+/// The JSON document.
+#[derive(Serialize)]
+pub struct GpuAnswer {
+    #[serde(flatten)]
+    pub ledger: Ledger,
+    pub cause: Option<Cause>,
+    pub gpu: String,
+    pub gpu_supported: bool,
+    /// For each rank, the range of each of its lines.
+    pub ranges: Vec<Vec<Range>>,
+    pub capacity: Capacity,
+    /// The user's line, with the first fix.
+    pub command: Option<String>,
+    /// With the same flags and context, where vLLM would take them.
+    pub vllm: Option<Forecast>,
+}
 
 pub struct GpuText<'a> {
     pub heading: &'a str,

@@ -4,39 +4,15 @@ use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 use plimsoll_hub::Source;
 use plimsoll_launch::cuda::cards;
-use plimsoll_vllm_forecast::{Cards, Forecast, Version, VllmCommand, VllmSetup};
-use serde::Serialize;
+use plimsoll_vllm_forecast::{Version, VllmCommand, VllmSetup};
 use serde_json::Value;
 
 use super::Planned;
 use super::bars::Bar;
 use super::capacity::Curve;
 use super::flags::{CompileCache, Plan, SharedFlags, no_model};
-use super::vllm_text::VllmText;
+use super::vllm_text::{VllmAnswer, VllmCapacity, VllmText};
 use crate::failure::Failure;
-
-/// The JSON document.
-#[derive(Serialize)]
-pub struct VllmAnswer {
-    pub model: String,
-    #[serde(flatten)]
-    pub forecast: Forecast,
-    /// `None` where the cache's layout is unknown.
-    pub capacity: Option<VllmCapacity>,
-    /// The line to paste: the user's own, with the first fix if it needs one.
-    pub command: Option<String>,
-}
-
-/// The reverse questions, with every other flag as it is. A user is a request of the full length.
-#[derive(Serialize)]
-pub struct VllmCapacity {
-    pub users: u64,
-    pub longest_context: Option<u64>,
-    pub fewest_cards: Option<Cards>,
-    pub smallest_card: Option<String>,
-    /// At `max_model_len`.
-    pub users_at_context: u64,
-}
 
 /// `model` is one of several; without it, vLLM's own words name the model.
 pub fn plan(model: Option<&str>, flags: &Plan) -> Result<Planned, Failure> {

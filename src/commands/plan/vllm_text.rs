@@ -1,16 +1,38 @@
-//! The forecast of vLLM as text.
+//! The forecast of vLLM, as JSON and as text.
 
 use std::fmt::{self, Display, Formatter};
 
 use plimsoll_planner::{Bytes, Ledger, Line, LineName};
-use plimsoll_vllm_forecast::ForecastCause;
-use plimsoll_vllm_forecast::{Cards, StartupPhase, shell_words};
+use plimsoll_vllm_forecast::{Cards, Forecast, ForecastCause, StartupPhase, shell_words};
+use serde::Serialize;
 
 use super::bars::{Bar, Bars};
 use super::capacity::answers;
-use super::vllm::{VllmAnswer, VllmCapacity};
 use super::{counted, verdict};
 use crate::report;
+
+/// The JSON document.
+#[derive(Serialize)]
+pub struct VllmAnswer {
+    pub model: String,
+    #[serde(flatten)]
+    pub forecast: Forecast,
+    /// `None` where the cache's layout is unknown.
+    pub capacity: Option<VllmCapacity>,
+    /// The line to paste: the user's own, with the first fix if it needs one.
+    pub command: Option<String>,
+}
+
+/// The reverse questions, with every other flag as it is. A user is a request of the full length.
+#[derive(Serialize)]
+pub struct VllmCapacity {
+    pub users: u64,
+    pub longest_context: Option<u64>,
+    pub fewest_cards: Option<Cards>,
+    pub smallest_card: Option<String>,
+    /// At `max_model_len`.
+    pub users_at_context: u64,
+}
 
 pub struct VllmText<'a> {
     pub heading: &'a str,

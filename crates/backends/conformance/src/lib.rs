@@ -10,7 +10,7 @@ mod weights;
 mod work;
 
 pub use cases::{KernelCase, Scale, aligned_cases, cases, packed_cases, random_graph};
-pub use reference::{Half, Logits, error, expected, join_shards, reference, reference_in_bf16};
-pub use traffic::{LENGTHS, ScriptedStep, StepScript};
+pub use reference::{Half, error, expected, join_shards, reference, reference_in_bf16};
+pub use traffic::{LENGTHS, Logits, ScriptedStep, StepScript};
 pub use weights::RandomWeights;
 pub use work::work;

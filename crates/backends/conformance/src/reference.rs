@@ -7,10 +7,7 @@ use plimsoll_graph::{
 };
 
 use crate::heads::Cached;
-use crate::{LENGTHS, RandomWeights, StepScript};
-
-/// A row for each token.
-pub type Logits = Vec<Vec<f32>>;
+use crate::{LENGTHS, Logits, RandomWeights, StepScript};
 
 pub(crate) type ExactRows = Vec<Vec<f64>>;
 

@@ -2,7 +2,8 @@
 
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_BLOCK, Step};
 
-use crate::Logits;
+/// A row for each token.
+pub type Logits = Vec<Vec<f32>>;
 
 /// Sequences that end inside a block, at its edge, and past a segment of attention.
 pub const LENGTHS: [usize; 4] = [1, 32, 45, 290];

@@ -12,7 +12,7 @@ use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightType, stacke
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
 use crate::kernels::int8;
-use crate::kernels::matrix::{Packing, byte_bias};
+use crate::kernels::matrix::Packing;
 use crate::kernels::product::LINE_BYTES;
 use crate::pool::ThreadPool;
 
@@ -126,7 +126,7 @@ impl<E> Strip<'_, E> {
 
     fn quantise<I: Isa>(&self, buffer: &mut [u16], bytes: &mut [u8]) -> Result<(), E> {
         let (runs, scales) = bytes.split_at_mut(bytes.len() - LINE_BYTES);
-        let (mut largest, bias) = (self.largest_of_long_rows::<I>(buffer)?, byte_bias::<I>());
+        let (mut largest, bias) = (self.largest_of_long_rows::<I>(buffer)?, int8::byte_bias::<I>());
         runs.fill(bias);
         self.each_piece(buffer, |lane, depth, values| {
             largest[lane] = largest[lane].max(measure::<I>(values));

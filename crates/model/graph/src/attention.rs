@@ -1,6 +1,6 @@
 //! Attention, and the product that latent attention has on either side of it.
 
-use crate::{CacheType, Graph, Heads, Norm, WeightId};
+use crate::{Graph, Heads, Norm, WeightId};
 
 /// A score is `sharpness · (scale · query · key + bias)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +59,15 @@ pub struct PerHead {
     /// It has an expert for each head.
     pub weight: WeightId,
     pub kept: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheType {
+    /// Sixteen bits, in the format that suits the back end.
+    #[default]
+    Half,
+    /// E4M3, with no scale.
+    Fp8,
 }
 
 impl Attention {

@@ -1,7 +1,7 @@
 //! The operators in which each value of the output depends only on the inputs' values at the same place. The passes
 //! and the planner know no more of them than this file says.
 
-use crate::{Op, WeightId};
+use crate::WeightId;
 
 /// The output has the shape of the first input.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,11 +41,5 @@ impl Elementwise {
 impl Signature {
     pub fn takes(&self, first: usize, others: &[usize]) -> bool {
         1 + others.len() == self.inputs && others.iter().all(|&width| width == first || (self.broadcasts && width == 1))
-    }
-}
-
-impl From<Elementwise> for Op {
-    fn from(op: Elementwise) -> Self {
-        Self::Elementwise(op)
     }
 }

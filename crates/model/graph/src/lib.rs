@@ -7,6 +7,7 @@ mod attention;
 mod delta;
 mod elementwise;
 mod fuse;
+mod norm;
 mod op;
 mod packed;
 mod precision;
@@ -18,16 +19,17 @@ mod weight;
 
 use std::ops::Index;
 
-pub use attention::{Attention, KvSource, Latent, LogScaling, PerHead};
+pub use attention::{Attention, CacheType, KvSource, Latent, LogScaling, PerHead};
 pub use delta::Delta;
 pub use elementwise::{Elementwise, Factor};
 pub use fuse::Fusions;
-pub use op::{Activation, Conv, Experts, Grouped, Linear, Norm, Op, Rope, Route, Scoring};
+pub use norm::Norm;
+pub use op::{Activation, Conv, Experts, Grouped, Linear, Op, Rope, Route, Scoring};
 pub use packed::{Code, Packed, PackedValues};
-pub use precision::{CacheType, Precision, WeightType};
+pub use precision::Precision;
 pub use program::{Program, ProgramKind, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
-pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, stacked};
+pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, WeightType, stacked};
 
 /// A model, or one rank's share of it: programs over shared weights and states.
 #[derive(Clone, Debug, PartialEq)]

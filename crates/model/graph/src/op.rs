@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Delta, Elementwise, Graph, PerHead, Span, WeightId};
+use crate::{Attention, Delta, Elementwise, Graph, Norm, PerHead, Span, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -41,14 +41,6 @@ pub enum Op {
     },
     /// Picks a tile of its input's rows, and projects them to F32.
     Logits(Linear),
-}
-
-/// RMS normalisation of each row, times `weight + offset`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Norm {
-    pub weight: WeightId,
-    pub eps: f32,
-    pub offset: f32,
 }
 
 /// `x · weightᵀ + bias`. Only fusion sets `norm` and `gate`.
@@ -161,6 +153,12 @@ impl Activation {
     /// Of [`Activation::ClampedSilu`].
     pub const STEEPNESS: f32 = 1.702;
     pub const LIMIT: f32 = 7.0;
+}
+
+impl From<Elementwise> for Op {
+    fn from(op: Elementwise) -> Self {
+        Self::Elementwise(op)
+    }
 }
 
 impl Op {

@@ -1,40 +1,11 @@
 //! Quantisation, as a pass: it says what is to be stored in fewer bits, and each back end knows how.
 
-use crate::{Form, Graph, Linear, Op, Packed};
+use crate::{CacheType, Form, Graph, Linear, Op, WeightType};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Precision {
     pub weights: WeightType,
     pub cache: CacheType,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum WeightType {
-    #[default]
-    Bf16,
-    /// What [`Graph::keeping_f16`] makes of BF16 once the checkpoint is at hand. No size differs between the two.
-    F16,
-    /// Made while loading.
-    Int8,
-    /// Made while loading too, with a scale for each group.
-    Int4,
-    /// As the checkpoint has it. An embedding table is never packed.
-    Packed(Packed),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CacheType {
-    /// Sixteen bits, in the format that suits the back end.
-    #[default]
-    Half,
-    /// E4M3, with no scale.
-    Fp8,
-}
-
-impl WeightType {
-    pub fn has_16_bits(self) -> bool {
-        matches!(self, Self::Bf16 | Self::F16)
-    }
 }
 
 impl Graph {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{PackedValues, Span, Split, WeightType};
+use crate::{Packed, PackedValues, Span, Split};
 
 /// Stands for the expert's index in the name of a tensor of which each expert has its own.
 pub const EXPERT: char = '*';
@@ -20,6 +20,26 @@ pub struct Weight {
     /// How many matrices of this shape there are: one, but for experts.
     pub experts: usize,
     pub stored: WeightType,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WeightType {
+    #[default]
+    Bf16,
+    /// What [`crate::Graph::keeping_f16`] makes of BF16 once the checkpoint is at hand. No size differs between the two.
+    F16,
+    /// Made while loading.
+    Int8,
+    /// Made while loading too, with a scale for each group.
+    Int4,
+    /// As the checkpoint has it. An embedding table is never packed.
+    Packed(Packed),
+}
+
+impl WeightType {
+    pub fn has_16_bits(self) -> bool {
+        matches!(self, Self::Bf16 | Self::F16)
+    }
 }
 
 /// How a weight is read, which decides how a back end lays it out.

@@ -10,7 +10,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use crate::Error;
-use crate::reply::{TimedReply, complaint};
+use crate::reply::{TimedReply, complaint, describe};
 
 const ERROR_BYTES_MAX: u64 = 64 << 10;
 
@@ -73,17 +73,6 @@ impl Client {
 
     fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
         self.authorization.iter().fold(request, |request, key| request.header("authorization", key))
-    }
-}
-
-pub(crate) fn describe(error: impl Into<ureq::Error>) -> String {
-    match error.into() {
-        ureq::Error::Timeout(_) => "the server was silent for too long; raise --timeout-seconds".into(),
-        ureq::Error::Io(cause) if cause.kind() == std::io::ErrorKind::ConnectionRefused => {
-            "nothing listens there; start the server, or correct --url".into()
-        }
-        ureq::Error::Io(cause) => format!("the connection failed: {cause}"),
-        other => other.to_string(),
     }
 }
 

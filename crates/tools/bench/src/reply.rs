@@ -6,8 +6,6 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::client::describe;
-
 const LINE_BYTES_MAX: u64 = 4 << 20;
 const COMPLAINT_CHARS_MAX: usize = 300;
 
@@ -101,6 +99,17 @@ fn holds_output(choice: &Value) -> bool {
 
 fn is_filled(value: &Value) -> bool {
     value.as_str().is_some_and(|text| !text.is_empty()) || value.as_array().is_some_and(|items| !items.is_empty())
+}
+
+pub(crate) fn describe(error: impl Into<ureq::Error>) -> String {
+    match error.into() {
+        ureq::Error::Timeout(_) => "the server was silent for too long; raise --timeout-seconds".into(),
+        ureq::Error::Io(cause) if cause.kind() == std::io::ErrorKind::ConnectionRefused => {
+            "nothing listens there; start the server, or correct --url".into()
+        }
+        ureq::Error::Io(cause) => format!("the connection failed: {cause}"),
+        other => other.to_string(),
+    }
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
 //! The flags that the forecast follows, as typed values, and the names of the rest.
 
 use plimsoll_planner::Bytes;
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::command::Flag;
-use crate::{Error, Ignored, VllmCommand};
+use crate::{Error, VllmCommand};
 
 const RANKS_MAX: u64 = 1024;
 const TOKENS_MAX: u64 = 1 << 24;
@@ -103,6 +104,13 @@ pub(crate) struct Speculation {
     pub method: String,
     pub model: Option<String>,
     pub tokens: u64,
+}
+
+/// A flag or a variable that the forecast does not follow.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Ignored {
+    pub name: String,
+    pub affects_memory: bool,
 }
 
 impl Args {

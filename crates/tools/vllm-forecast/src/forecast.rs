@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::run::ResolvedLaunch;
 use crate::stage::PipelineStage;
 use crate::startup::{Startup, VllmRank, measured_reserve};
-use crate::{Error, ForecastCause, StartupPhase, Version, VllmSetup};
+use crate::{Error, ForecastCause, Ignored, StartupPhase, Version, VllmSetup};
 
 /// In the ledger, `total` and `memory_limit` are those of the tightest rank, and `kv_tokens` is one replica's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -36,13 +36,6 @@ pub struct Forecast {
     /// If not, `kv_cache` is what is left for it, and `kv_tokens` is 0.
     pub cache_is_known: bool,
     pub ignored: Vec<Ignored>,
-}
-
-/// A flag or a variable that the forecast does not follow.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Ignored {
-    pub name: String,
-    pub affects_memory: bool,
 }
 
 impl VllmSetup<'_> {

@@ -21,8 +21,9 @@ mod version;
 use plimsoll_cards::Card;
 use plimsoll_footprint::Footprint;
 
+pub use args::Ignored;
 pub use command::{VllmCommand, quote, shell_words};
-pub use forecast::{Forecast, Ignored};
+pub use forecast::Forecast;
 pub use reverse::Cards;
 pub use startup::{ForecastCause, StartupPhase};
 pub use version::Version;

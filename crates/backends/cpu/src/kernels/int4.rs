@@ -7,8 +7,7 @@
 use std::marker::PhantomData;
 
 use super::dot::Dot;
-use super::int8::{BIAS, RUN_DEPTH};
-use super::matrix::byte_bias;
+use super::int8::{BIAS, RUN_DEPTH, byte_bias};
 use super::narrow::Narrow;
 use super::product::LINE_BYTES;
 use crate::isa::{Isa, LANES, Vector};

@@ -4,7 +4,8 @@
 //! integers, the same on every instruction set. One scale would be too coarse for a row with outliers; so both sides are
 //! first mixed by a Hadamard transform over blocks of 64, which spreads an outlier out and leaves dot products as they were.
 
-use crate::isa::{LANES, Vector};
+use super::dot::Dot;
+use crate::isa::{Isa, LANES, Vector};
 
 /// Values that are mixed together, and values in a run.
 pub(crate) const BLOCK: usize = 64;
@@ -15,6 +16,11 @@ pub(crate) const GAIN: f32 = BLOCK as f32;
 
 /// Added to each weight where an instruction takes them unsigned.
 pub(crate) const BIAS: u8 = 128;
+
+/// What this instruction set's 8-bit weights have added to them.
+pub(crate) fn byte_bias<I: Isa>() -> u8 {
+    if <I::Bytes as Dot>::Isa::BIASED_BYTES { BIAS } else { 0 }
+}
 
 const MOST: f32 = 127.0;
 /// Adding this leaves the nearest integer in the low bits.

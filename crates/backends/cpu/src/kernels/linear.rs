@@ -11,7 +11,7 @@ use plimsoll_graph::{Activation, Code, WeightType};
 use super::dot::{Dot, FloatDot};
 use super::int4::Int4;
 use super::int8;
-use super::matrix::{Matrix, Packing, WeightVector, byte_bias};
+use super::matrix::{Matrix, Packing, WeightVector};
 use super::narrow::{self, Narrow, WIDE_VALUES};
 use super::packed::{Codes, StripLayout, Unpacked};
 use super::product::{CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len};
@@ -289,7 +289,7 @@ impl<'a, I: Isa> Worker<'a, I> {
     #[inline(always)]
     fn result<const INT8: bool>(&self, sums: &[f32], row: &Copied, strip: usize, bias_column: usize) -> I::V {
         let product = if INT8 {
-            let units: I::V = int8::to_float(sums, row.units.wrapping_mul(byte_bias::<I>().into()));
+            let units: I::V = int8::to_float(sums, row.units.wrapping_mul(int8::byte_bias::<I>().into()));
             units * I::V::splat(row.unit) * I::V::load(self.linear.matrix.scales(strip))
         } else if self.linear.matrix.packing.stored.has_16_bits() {
             I::V::load(sums)

@@ -4,7 +4,7 @@
 
 use plimsoll_graph::{Form, Weight, WeightType};
 
-use super::dot::{Dot, f16_index, paired_index};
+use super::dot::{f16_index, paired_index};
 use super::packed::StripLayout;
 use super::product::{LINE_BYTES, RUN_BYTES};
 use super::{int4, int8};
@@ -77,11 +77,6 @@ impl Packing {
     }
 }
 
-/// What this instruction set's 8-bit weights have added to them.
-pub(crate) fn byte_bias<I: Isa>() -> u8 {
-    if <I::Bytes as Dot>::Isa::BIASED_BYTES { int8::BIAS } else { 0 }
-}
-
 impl<'a> Matrix<'a> {
     pub fn new(weight: &Weight, bytes: &'a [u8]) -> Self {
         let packing = Packing::of(weight);
@@ -126,7 +121,7 @@ impl<'a> Matrix<'a> {
         for (first, out) in (0..).step_by(int8::BLOCK).zip(out.chunks_mut(int8::BLOCK)) {
             let mut block = [0.0; int8::BLOCK];
             for (depth, value) in (first..).zip(&mut block) {
-                *value = f32::from(strip[int8::index(lane, depth)].wrapping_sub(byte_bias::<I>()) as i8);
+                *value = f32::from(strip[int8::index(lane, depth)].wrapping_sub(int8::byte_bias::<I>()) as i8);
             }
             int8::mix::<I::V>(&mut block);
             for (out, values) in out.chunks_mut(LANES).zip(block.chunks_exact(LANES)) {
