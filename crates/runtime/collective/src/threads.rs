@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use crate::transport::{Round, Seat, Staging, Transport, YIELD};
+use crate::transport::{Round, Seat, StagingArea, Transport, YIELD};
 use crate::{Collective, Error, Solo};
 
 const SPIN: Duration = Duration::from_micros(30);
@@ -18,7 +18,7 @@ pub fn threads(ranks: usize, timeout: Duration) -> Vec<Box<dyn Collective>> {
     if ranks == 1 {
         return vec![Box::new(Solo)];
     }
-    let mailbox = || Mailbox { round: AtomicU64::new(0), stage: RwLock::new(Staging::new(ranks)) };
+    let mailbox = || Mailbox { round: AtomicU64::new(0), stage: RwLock::new(StagingArea::new(ranks)) };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let group = Arc::new(Group {
         mailboxes: (0..ranks).map(|_| [mailbox(), mailbox()]).collect(),
@@ -59,7 +59,7 @@ struct Group {
 #[repr(align(128))]
 struct Mailbox {
     round: AtomicU64,
-    stage: RwLock<Staging>,
+    stage: RwLock<StagingArea>,
 }
 
 struct FirstError {

@@ -51,15 +51,15 @@ impl Round {
 }
 
 /// Words, so that any slot can be viewed as `f32` or `u64`.
-pub(crate) struct Staging {
+pub(crate) struct StagingArea {
     words: Box<[u64]>,
     slot_bytes: usize,
 }
 
-impl Staging {
-    pub fn new(ranks: usize) -> Staging {
+impl StagingArea {
+    pub fn new(ranks: usize) -> StagingArea {
         let slot_bytes = slot_bytes(ranks);
-        Staging { words: vec![0; ranks * slot_bytes / size_of::<u64>()].into(), slot_bytes }
+        StagingArea { words: vec![0; ranks * slot_bytes / size_of::<u64>()].into(), slot_bytes }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {

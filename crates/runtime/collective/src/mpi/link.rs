@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::library::{Direction, Library, MpiRequest};
 use crate::Error;
-use crate::transport::{Round, Seat, Staging, YIELD, slot_bytes};
+use crate::transport::{Round, Seat, StagingArea, YIELD, slot_bytes};
 
 const ROUND_TAG: c_int = 1;
 const FAREWELL_TAG: c_int = 2;
@@ -25,8 +25,8 @@ pub(super) struct Link {
     pub seat: Seat,
     pub timeout: Duration,
     library: Library,
-    outbox: &'static mut Staging,
-    inbox: &'static mut Staging,
+    outbox: &'static mut StagingArea,
+    inbox: &'static mut StagingArea,
     /// By rank. This rank's own entry has no requests.
     peers: Vec<Peer>,
     completed: u64,
@@ -72,7 +72,7 @@ impl Link {
             Ok(Peer { round: Default::default(), farewell_receive, farewell_send: MpiRequest::default(), farewell })
         };
         let peers = (0..seat.ranks).map(peer).collect::<Result<_, _>>()?;
-        let [outbox, inbox] = [(); 2].map(|()| Box::leak(Box::new(Staging::new(seat.ranks))));
+        let [outbox, inbox] = [(); 2].map(|()| Box::leak(Box::new(StagingArea::new(seat.ranks))));
         // Every page is touched now, so that the stages count in full when MPI's memory is measured.
         outbox.bytes_mut().fill(1);
         inbox.bytes_mut().fill(1);
