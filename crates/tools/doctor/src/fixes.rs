@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::cause::DiagnosedCause;
+use crate::cause::DiagnosedCause::{self, *};
 use crate::figures::Figure::{self, *};
 use crate::figures::Figures;
 use crate::ledger::{bytes, shortfall_gib};
@@ -39,35 +39,35 @@ pub(crate) struct Adviser<'a> {
 impl Adviser<'_> {
     pub fn fixes(&self, cause: DiagnosedCause) -> Vec<Remedy> {
         let fixes = match cause {
-            DiagnosedCause::WeightsDoNotFit => vec![self.more_gpus(), self.quantise()],
-            DiagnosedCause::UnevenRankMemory => vec![self.rebalance(), self.lower_utilization(), self.quantise()],
-            DiagnosedCause::ProfileRunOom => {
+            WeightsDoNotFit => vec![self.more_gpus(), self.quantise()],
+            UnevenRankMemory => vec![self.rebalance(), self.lower_utilization(), self.quantise()],
+            ProfileRunOom => {
                 vec![self.smaller_steps(), self.fewer_seqs(), self.more_gpus(), self.quantise()]
             }
-            DiagnosedCause::CompileAutotuneOom => vec![self.lower_utilization(), self.eager(), self.more_gpus()],
-            DiagnosedCause::NoMemoryForCache => {
+            CompileAutotuneOom => vec![self.lower_utilization(), self.eager(), self.more_gpus()],
+            NoMemoryForCache => {
                 vec![self.raise_utilization(), self.fewer_seqs(), self.more_gpus(), self.quantise()]
             }
-            DiagnosedCause::MaxLenExceedsKv => vec![self.raise_utilization(), self.shorter_context(), self.fp8_cache()],
-            DiagnosedCause::SeqsExceedMambaBlocks => vec![self.seqs_within_blocks()],
-            DiagnosedCause::KvAllocationOom => vec![self.lower_utilization()],
-            DiagnosedCause::GraphCaptureOom => vec![self.lower_utilization(), self.fewer_seqs(), self.eager()],
-            DiagnosedCause::SamplerWarmupOom => vec![self.fewer_seqs(), self.lower_utilization()],
-            DiagnosedCause::MoeWorkspaceOom | DiagnosedCause::RuntimeActivationOom => {
+            MaxLenExceedsKv => vec![self.raise_utilization(), self.shorter_context(), self.fp8_cache()],
+            SeqsExceedMambaBlocks => vec![self.seqs_within_blocks()],
+            KvAllocationOom => vec![self.lower_utilization()],
+            GraphCaptureOom => vec![self.lower_utilization(), self.fewer_seqs(), self.eager()],
+            SamplerWarmupOom => vec![self.fewer_seqs(), self.lower_utilization()],
+            MoeWorkspaceOom | RuntimeActivationOom => {
                 vec![self.defragment(), self.lower_utilization(), self.smaller_steps()]
             }
-            DiagnosedCause::RuntimeLogprobsOom => {
+            RuntimeLogprobsOom => {
                 vec![self.smaller_steps(), self.lower_utilization(), advice(PROMPT_LOGPROBS)]
             }
-            DiagnosedCause::Preemption => vec![self.fewer_seqs(), self.fp8_cache(), self.more_gpus()],
-            DiagnosedCause::GpuOccupied => vec![advice(FREE_THE_GPU), self.utilization_within_free()],
-            DiagnosedCause::UtilizationAboveFree => vec![self.utilization_within_free()],
-            DiagnosedCause::SleepWakeOom => vec![advice(FREE_BEFORE_WAKING), self.lower_utilization()],
-            DiagnosedCause::MemoryChangedDuringProfile => vec![advice(START_ALONE)],
-            DiagnosedCause::OomWithMemoryFree => vec![advice(DRIVER)],
-            DiagnosedCause::HostRam => vec![advice(MORE_RAM), self.no_swap()],
-            DiagnosedCause::ShmTooSmall => vec![advice(MORE_SHM)],
-            DiagnosedCause::NotMemory | DiagnosedCause::NoFailure | DiagnosedCause::Unknown => vec![],
+            Preemption => vec![self.fewer_seqs(), self.fp8_cache(), self.more_gpus()],
+            GpuOccupied => vec![advice(FREE_THE_GPU), self.utilization_within_free()],
+            UtilizationAboveFree => vec![self.utilization_within_free()],
+            SleepWakeOom => vec![advice(FREE_BEFORE_WAKING), self.lower_utilization()],
+            MemoryChangedDuringProfile => vec![advice(START_ALONE)],
+            OomWithMemoryFree => vec![advice(DRIVER)],
+            HostRam => vec![advice(MORE_RAM), self.no_swap()],
+            ShmTooSmall => vec![advice(MORE_SHM)],
+            NotMemory | NoFailure | Unknown => vec![],
         };
         fixes.into_iter().flatten().collect()
     }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::RegexSet;
 
-use crate::cause::DiagnosedCause;
+use crate::cause::DiagnosedCause::{self, *};
 use crate::figures::Figure::{self, *};
 use crate::pattern::Pattern;
 
@@ -120,26 +120,26 @@ static RULES: [Rule; 62] = [
     rule(Sign::Answered, r#"POST /\S+ HTTP/[\d.]+\\?" 200"#, &[]),
     reached(RunStage::Serving, r"Dumping (?:input data|scheduler output)|It took \S+ seconds to (?:fall asleep|wake up)", &[]),
 
-    states(DiagnosedCause::UtilizationAboveFree, r"on startup is less than (?:desired|the engine)", &[]),
-    states(DiagnosedCause::NoMemoryForCache, r"No available memory for the cache blocks|Cannot auto-fit max_model_len|leaving none for the KV cache", &[]),
-    states(DiagnosedCause::MaxLenExceedsKv, r"max seq len \(<n>\) is larger than the maximum number of tokens", &[MaxModelLen]),
-    states(DiagnosedCause::MaxLenExceedsKv, r"To serve at least one request with the model\S* max seq len", &[]),
-    states(DiagnosedCause::MaxLenExceedsKv, r"can be stored in KV cache \(<n>\)", &[KvTokens]),
-    states(DiagnosedCause::MaxLenExceedsKv, r"larger than the available KV cache memory \(<size>\)", &[KvGib]),
+    states(UtilizationAboveFree, r"on startup is less than (?:desired|the engine)", &[]),
+    states(NoMemoryForCache, r"No available memory for the cache blocks|Cannot auto-fit max_model_len|leaving none for the KV cache", &[]),
+    states(MaxLenExceedsKv, r"max seq len \(<n>\) is larger than the maximum number of tokens", &[MaxModelLen]),
+    states(MaxLenExceedsKv, r"To serve at least one request with the model\S* max seq len", &[]),
+    states(MaxLenExceedsKv, r"can be stored in KV cache \(<n>\)", &[KvTokens]),
+    states(MaxLenExceedsKv, r"larger than the available KV cache memory \(<size>\)", &[KvGib]),
     gives(r"max seq len \(<n>\), \(<size> KV cache is needed", &[MaxModelLen, KvNeededGib]),
     gives(r"estimated maximum model length is <n>\.", &[EstimatedMaxLen]),
-    states(DiagnosedCause::SeqsExceedMambaBlocks, r"\(<n>\) exceeds available Mamba cache blocks \(<n>\)", &[MaxNumSeqs, MambaBlocks]),
-    states(DiagnosedCause::MemoryChangedDuringProfile, r"Error in memory profiling", &[]),
+    states(SeqsExceedMambaBlocks, r"\(<n>\) exceeds available Mamba cache blocks \(<n>\)", &[MaxNumSeqs, MambaBlocks]),
+    states(MemoryChangedDuringProfile, r"Error in memory profiling", &[]),
     gives(r"Initial free memory <size>, current free memory <size>", &[InitialFreeGib, CurrentFreeGib]),
-    states(DiagnosedCause::SleepWakeOom, r"Memory usage increased after sleeping", &[]),
+    states(SleepWakeOom, r"Memory usage increased after sleeping", &[]),
 
-    states(DiagnosedCause::HostRam, r"killed due to (?:the node running low on memory|memory pressure)|Too large swap space|Available memory on node", &[]),
-    states(DiagnosedCause::HostRam, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|std::bad_alloc|^(?:\S*_Array)?MemoryError(?:$|: Unable)", &[]),
-    states(DiagnosedCause::HostRam, r"\[Errno 12\]|Cannot allocate memory \((?:os error )?12\)|paging file is too small|Killed signal terminated program|died due to signal 9|FAILED: \[code=137\]", &[]),
-    states(DiagnosedCause::HostRam, r#"OOMKilled(?:"?[:=] true|$|[\s,.)])|\boom[-_]kill(?:er|\s+event|:|')|[Oo]ut of memory: Kill|killed by the OOM killer"#, &[]),
+    states(HostRam, r"killed due to (?:the node running low on memory|memory pressure)|Too large swap space|Available memory on node", &[]),
+    states(HostRam, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|std::bad_alloc|^(?:\S*_Array)?MemoryError(?:$|: Unable)", &[]),
+    states(HostRam, r"\[Errno 12\]|Cannot allocate memory \((?:os error )?12\)|paging file is too small|Killed signal terminated program|died due to signal 9|FAILED: \[code=137\]", &[]),
+    states(HostRam, r#"OOMKilled(?:"?[:=] true|$|[\s,.)])|\boom[-_]kill(?:er|\s+event|:|')|[Oo]ut of memory: Kill|killed by the OOM killer"#, &[]),
     gives(r"was running was <size> / <size>", &[HostUsedGib, HostTotalGib]),
-    states(DiagnosedCause::ShmTooSmall, r"Error while creating shared memory segment|Insufficient space in /dev/shm|insufficient shared memory", &[]),
-    states(DiagnosedCause::ShmTooSmall, r"failed to extend /dev/shm|/dev/shm.*No space left|No space left.*/dev/shm|unable to write to file </torch_", &[]),
+    states(ShmTooSmall, r"Error while creating shared memory segment|Insufficient space in /dev/shm|insufficient shared memory", &[]),
+    states(ShmTooSmall, r"failed to extend /dev/shm|/dev/shm.*No space left|No space left.*/dev/shm|unable to write to file </torch_", &[]),
     gives(r"Insufficient space in /dev/shm.*: <size> required", &[ShmNeededGib]),
     rule(Sign::SmallShm, r"/dev/shm has only", &[]),
 
@@ -147,8 +147,8 @@ static RULES: [Rule; 62] = [
         r"(?:CUDA|HIP|XPU|NPU) out of memory|(?i:(?:cuda|hip|triton) (?:runtime |driver )?(?:error|failure).{0,80}out of memory)|torch\.(?:cuda\.)?OutOfMemoryError",
         r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED|load model - not enough GPU|Tried to allocate \d.*total capac",
     ), &[]),
-    rule(Sign::Signal(DiagnosedCause::HostRam), r"^Killed$|\d\s+Killed(?:\s|$)|(?i:exit(?:ed with)? ?code) [:=]? (?:-9|137)\b|proc\(s\): \{[^}]*: -9\b|status=9/KILL|died with <Signals.SIGKILL", &[]),
-    rule(Sign::Signal(DiagnosedCause::ShmTooSmall), r"Bus error|SIGBUS|(?i:exit(?:ed with)? ?code) [:=]? (?:-7|135)\b|proc\(s\): \{[^}]*: -7\b", &[]),
+    rule(Sign::Signal(HostRam), r"^Killed$|\d\s+Killed(?:\s|$)|(?i:exit(?:ed with)? ?code) [:=]? (?:-9|137)\b|proc\(s\): \{[^}]*: -9\b|status=9/KILL|died with <Signals.SIGKILL", &[]),
+    rule(Sign::Signal(ShmTooSmall), r"Bus error|SIGBUS|(?i:exit(?:ed with)? ?code) [:=]? (?:-7|135)\b|proc\(s\): \{[^}]*: -7\b", &[]),
     rule(Sign::OtherError, r"(?:vllm(?: serve)?|\.py): error: |Value error, ", &[]),
     rule(Sign::Death, r"failed to start|died unexpectedly|died, exit code|is already dead|encountered a fatal error|hit an exception|worker died|Segmentation fault|Segfault", &[]),
     rule(Sign::Preempted, r"total_num_cumulative_preemption=<n>|Preemptions: ([1-9]\d*)|num_preemptions_total\{.*\} ([1-9][\d.]*)", &[Preemptions]),

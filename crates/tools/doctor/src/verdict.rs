@@ -1,6 +1,6 @@
 //! The cause, from the phase that failed and the figures.
 
-use crate::cause::DiagnosedCause;
+use crate::cause::DiagnosedCause::{self, *};
 use crate::figures::Figure::*;
 use crate::oom::Oom;
 use crate::run::LoggedRun;
@@ -27,9 +27,7 @@ impl Finding {
     pub fn of(run: &LoggedRun) -> Finding {
         let mut verdict = match (&run.stated, &run.oom) {
             // The host's troubles may follow from the GPU's, but vLLM's own checks come before any crash.
-            (Some((DiagnosedCause::HostRam | DiagnosedCause::ShmTooSmall, _)) | None, Some(oom)) => {
-                out_of_memory(run, oom)
-            }
+            (Some((HostRam | ShmTooSmall, _)) | None, Some(oom)) => out_of_memory(run, oom),
             (Some((cause, line)), _) => stated(run, *cause, line),
             (None, None) => unexplained(run),
         };
@@ -56,12 +54,10 @@ pub fn follows_cache(oom: &Oom) -> bool {
 
 fn stated(run: &LoggedRun, cause: DiagnosedCause, line: &String) -> Finding {
     match (cause, run.figures.get(TotalGib).zip(run.figures.get(InitialFreeGib))) {
-        (DiagnosedCause::UtilizationAboveFree, Some((total, free))) if occupies(total - free, total) => {
-            Finding::new(DiagnosedCause::GpuOccupied, [line])
+        (UtilizationAboveFree, Some((total, free))) if occupies(total - free, total) => {
+            Finding::new(GpuOccupied, [line])
         }
-        (DiagnosedCause::NoMemoryForCache | DiagnosedCause::MaxLenExceedsKv, _) => {
-            Finding::new(cause, run.sizing.iter().chain([line]))
-        }
+        (NoMemoryForCache | MaxLenExceedsKv, _) => Finding::new(cause, run.sizing.iter().chain([line])),
         _ => Finding::new(cause, [line]),
     }
 }
@@ -69,13 +65,13 @@ fn stated(run: &LoggedRun, cause: DiagnosedCause, line: &String) -> Finding {
 fn unexplained(run: &LoggedRun) -> Finding {
     let has_started = run.stage >= RunStage::Ready;
     if !run.errors.is_empty() {
-        Finding::new(DiagnosedCause::NotMemory, &run.errors)
+        Finding::new(NotMemory, &run.errors)
     } else if let Some((cause, line)) = &run.signal {
         match cause {
-            DiagnosedCause::ShmTooSmall => Finding::new(*cause, [line]).noting(
+            ShmTooSmall => Finding::new(*cause, [line]).noting(
                 "This is inferred from a bus error, which a full /dev/shm causes. `df -h /dev/shm` shows its size.",
             ),
-            _ if has_started => Finding::new(DiagnosedCause::Unknown, [line]).noting(
+            _ if has_started => Finding::new(Unknown, [line]).noting(
                 "The server was killed from outside: by the kernel for lack of RAM, or by whatever stops it. \
                  `dmesg` or `kubectl describe pod` says which.",
             ),
@@ -85,34 +81,34 @@ fn unexplained(run: &LoggedRun) -> Finding {
             ),
         }
     } else if !has_started && run.figures.get(KvGib).is_some_and(|gib| gib <= 0.0) {
-        Finding::new(DiagnosedCause::NoMemoryForCache, &run.sizing)
+        Finding::new(NoMemoryForCache, &run.sizing)
     } else if run.death.is_some() {
-        Finding::new(DiagnosedCause::Unknown, &run.death)
+        Finding::new(Unknown, &run.death)
             .noting("vLLM failed, but the error that began it is not here. Give the whole log, with standard error.")
     } else if run.preemption.is_some() {
-        Finding::new(DiagnosedCause::Preemption, &run.preemption)
+        Finding::new(Preemption, &run.preemption)
     } else if run.stage >= RunStage::Captured {
-        Finding::new(DiagnosedCause::NoFailure, &run.progress)
+        Finding::new(NoFailure, &run.progress)
     } else if run.stage > RunStage::Unseen || run.settings.version.is_some() || run.settings.has_arguments {
-        Finding::new(DiagnosedCause::Unknown, &run.progress)
+        Finding::new(Unknown, &run.progress)
             .noting("The log ends during the start, without an error. Give the whole log, with standard error.")
     } else {
-        Finding::new(DiagnosedCause::Unknown, []).noting("No line shows vLLM starting, serving or failing.")
+        Finding::new(Unknown, []).noting("No line shows vLLM starting, serving or failing.")
     }
 }
 
 fn out_of_memory(run: &LoggedRun, oom: &Oom) -> Finding {
     let (cause, mark) = by_phase(oom);
-    let is_vllms = cause != DiagnosedCause::Unknown;
-    if cause != DiagnosedCause::SleepWakeOom {
+    let is_vllms = cause != Unknown;
+    if cause != SleepWakeOom {
         if is_vllms && had_room(oom) {
-            return Finding::new(DiagnosedCause::OomWithMemoryFree, [&oom.line]);
+            return Finding::new(OomWithMemoryFree, [&oom.line]);
         }
         if is_occupied(oom) && !oom.stack.has(Mark::Training) {
-            return Finding::new(DiagnosedCause::GpuOccupied, [&oom.line]);
+            return Finding::new(GpuOccupied, [&oom.line]);
         }
         if let Some(lines) = uneven_weights(run, oom, cause).filter(|_| is_vllms) {
-            return Finding::new(DiagnosedCause::UnevenRankMemory, lines.into_iter().chain([&oom.line]));
+            return Finding::new(UnevenRankMemory, lines.into_iter().chain([&oom.line]));
         }
     }
     let place = match mark {
@@ -122,8 +118,8 @@ fn out_of_memory(run: &LoggedRun, oom: &Oom) -> Finding {
     };
     let verdict = Finding::new(cause, place.into_iter().chain([&oom.line]));
     match (cause, mark) {
-        (DiagnosedCause::Unknown, Some(_)) => verdict.noting("The GPU ran out of memory in the training code, not in vLLM."),
-        (DiagnosedCause::Unknown, None) => verdict.noting(
+        (Unknown, Some(_)) => verdict.noting("The GPU ran out of memory in the training code, not in vLLM."),
+        (Unknown, None) => verdict.noting(
             "A GPU ran out of memory, but nothing shows that it was in vLLM, or in which phase. Give the traceback too.",
         ),
         (_, None) => verdict.noting("No traceback shows the phase, so it is taken from the lines before the error."),
@@ -135,28 +131,26 @@ fn out_of_memory(run: &LoggedRun, oom: &Oom) -> Finding {
 fn by_phase(oom: &Oom) -> (DiagnosedCause, Option<Mark>) {
     let has = |mark| oom.stack.has(mark);
     let (cause, mark) = match oom.stack.phase() {
-        Some(Mark::Wake) => (DiagnosedCause::SleepWakeOom, Mark::Wake),
+        Some(Mark::Wake) => (SleepWakeOom, Mark::Wake),
         // Pinned host memory fails with CUDA's error, which has no sizes.
-        _ if has(Mark::HostBuffer) && oom.figures.count() == 0 => (DiagnosedCause::HostRam, Mark::HostBuffer),
-        Some(Mark::Load) => (DiagnosedCause::WeightsDoNotFit, Mark::Load),
-        None if has(Mark::Training) => (DiagnosedCause::Unknown, Mark::Training),
-        _ if has(Mark::Autotune) => (DiagnosedCause::CompileAutotuneOom, Mark::Autotune),
-        Some(Mark::SamplerWarmUp) => (DiagnosedCause::SamplerWarmupOom, Mark::SamplerWarmUp),
-        Some(Mark::Capture) => (DiagnosedCause::GraphCaptureOom, Mark::Capture),
-        _ if has(Mark::Experts) => (DiagnosedCause::MoeWorkspaceOom, Mark::Experts),
-        Some(Mark::Profile) => (DiagnosedCause::ProfileRunOom, Mark::Profile),
-        Some(Mark::WarmUp) if has(Mark::Logits) => (DiagnosedCause::SamplerWarmupOom, Mark::WarmUp),
-        Some(Mark::WarmUp) => (DiagnosedCause::GraphCaptureOom, Mark::WarmUp),
-        Some(Mark::AllocateCache) => (DiagnosedCause::KvAllocationOom, Mark::AllocateCache),
+        _ if has(Mark::HostBuffer) && oom.figures.count() == 0 => (HostRam, Mark::HostBuffer),
+        Some(Mark::Load) => (WeightsDoNotFit, Mark::Load),
+        None if has(Mark::Training) => (Unknown, Mark::Training),
+        _ if has(Mark::Autotune) => (CompileAutotuneOom, Mark::Autotune),
+        Some(Mark::SamplerWarmUp) => (SamplerWarmupOom, Mark::SamplerWarmUp),
+        Some(Mark::Capture) => (GraphCaptureOom, Mark::Capture),
+        _ if has(Mark::Experts) => (MoeWorkspaceOom, Mark::Experts),
+        Some(Mark::Profile) => (ProfileRunOom, Mark::Profile),
+        Some(Mark::WarmUp) if has(Mark::Logits) => (SamplerWarmupOom, Mark::WarmUp),
+        Some(Mark::WarmUp) => (GraphCaptureOom, Mark::WarmUp),
+        Some(Mark::AllocateCache) => (KvAllocationOom, Mark::AllocateCache),
         // vLLM holds nothing yet, so the card was full already.
-        Some(Mark::InitDevice) => (DiagnosedCause::GpuOccupied, Mark::InitDevice),
-        None if has(Mark::DummyRun) && oom.stage < RunStage::CacheSized => {
-            (DiagnosedCause::ProfileRunOom, Mark::DummyRun)
-        }
-        None if has(Mark::DummyRun) && oom.stage < RunStage::Ready => (DiagnosedCause::GraphCaptureOom, Mark::DummyRun),
+        Some(Mark::InitDevice) => (GpuOccupied, Mark::InitDevice),
+        None if has(Mark::DummyRun) && oom.stage < RunStage::CacheSized => (ProfileRunOom, Mark::DummyRun),
+        None if has(Mark::DummyRun) && oom.stage < RunStage::Ready => (GraphCaptureOom, Mark::DummyRun),
         None if !has(Mark::Execute) => return by_stage(oom),
-        _ if has(Mark::Logits) => (DiagnosedCause::RuntimeLogprobsOom, Mark::Logits),
-        phase => (DiagnosedCause::RuntimeActivationOom, phase.unwrap_or(Mark::Execute)),
+        _ if has(Mark::Logits) => (RuntimeLogprobsOom, Mark::Logits),
+        phase => (RuntimeActivationOom, phase.unwrap_or(Mark::Execute)),
     };
     (cause, Some(mark))
 }
@@ -164,24 +158,22 @@ fn by_phase(oom: &Oom) -> (DiagnosedCause, Option<Mark>) {
 fn by_stage(oom: &Oom) -> (DiagnosedCause, Option<Mark>) {
     let cause = match oom.stage {
         // Sleep mode has an allocator of its own.
-        RunStage::Unseen | RunStage::Ready | RunStage::Serving if oom.line.contains("cumem_allocator") => {
-            DiagnosedCause::SleepWakeOom
-        }
+        RunStage::Unseen | RunStage::Ready | RunStage::Serving if oom.line.contains("cumem_allocator") => SleepWakeOom,
         RunStage::Unseen | RunStage::Ready | RunStage::Serving if oom.stack.has(Mark::Logits) => {
-            return (DiagnosedCause::RuntimeLogprobsOom, Some(Mark::Logits));
+            return (RuntimeLogprobsOom, Some(Mark::Logits));
         }
-        RunStage::Unseen => DiagnosedCause::Unknown,
-        RunStage::Loading => DiagnosedCause::WeightsDoNotFit,
-        RunStage::Loaded => DiagnosedCause::ProfileRunOom,
+        RunStage::Unseen => Unknown,
+        RunStage::Loading => WeightsDoNotFit,
+        RunStage::Loaded => ProfileRunOom,
         RunStage::CacheSized | RunStage::Capturing if oom.stack.has(Mark::Logits) => {
-            return (DiagnosedCause::SamplerWarmupOom, Some(Mark::Logits));
+            return (SamplerWarmupOom, Some(Mark::Logits));
         }
         // Only graphs have private pools, and they come after the cache.
-        RunStage::CacheSized if oom.line.contains("private pools") => DiagnosedCause::GraphCaptureOom,
-        RunStage::CacheSized => DiagnosedCause::KvAllocationOom,
-        RunStage::Capturing => DiagnosedCause::GraphCaptureOom,
-        RunStage::Captured => DiagnosedCause::SamplerWarmupOom,
-        RunStage::Ready | RunStage::Serving => DiagnosedCause::RuntimeActivationOom,
+        RunStage::CacheSized if oom.line.contains("private pools") => GraphCaptureOom,
+        RunStage::CacheSized => KvAllocationOom,
+        RunStage::Capturing => GraphCaptureOom,
+        RunStage::Captured => SamplerWarmupOom,
+        RunStage::Ready | RunStage::Serving => RuntimeActivationOom,
     };
     (cause, None)
 }
@@ -213,6 +205,6 @@ fn uneven_weights<'a>(run: &'a LoggedRun, oom: &Oom, cause: DiagnosedCause) -> O
     match run.weights.get(&oom.process) {
         Some((gib, own)) => (*gib > lightest_gib * UNEVEN_RATIO).then(|| vec![lightest, own]),
         // It failed to load what another rank had finished loading.
-        None => (cause == DiagnosedCause::WeightsDoNotFit && !oom.process.is_empty()).then(|| vec![lightest]),
+        None => (cause == WeightsDoNotFit && !oom.process.is_empty()).then(|| vec![lightest]),
     }
 }
