@@ -2,12 +2,11 @@
 
 use plimsoll_cards::Card;
 use plimsoll_cuda::LEAST_CAPABILITY;
-use plimsoll_footprint::Footprint;
 use plimsoll_graph::{CacheType, WeightType};
 use plimsoll_launch::Target;
 use plimsoll_launch::cuda::cards;
 use plimsoll_planner::{Fitted, Ledger, Problem};
-use plimsoll_vllm_forecast::{Forecast, VllmCommand, quote};
+use plimsoll_vllm_forecast::{Footprint, Forecast, VllmCommand, quote};
 
 use super::bars::Bar;
 use super::capacity::{Capacity, Curve};

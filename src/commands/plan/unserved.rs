@@ -2,10 +2,10 @@
 
 use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
-use plimsoll_footprint::{Footprint, LayerSizes, QuantFormat, Sharding, WeightSizes};
 use plimsoll_graph::CacheType;
 use plimsoll_launch::{Machine, cuda};
 use plimsoll_planner::{Bytes, Case, Cause, HostLedger, Known, Ledger, Line, LineName, RankLedger};
+use plimsoll_vllm_forecast::footprint::{Footprint, LayerSizes, QuantFormat, Sharding, WeightSizes};
 use serde_json::json;
 
 use super::bars::{Bar, Bars};

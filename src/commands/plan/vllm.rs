@@ -1,10 +1,10 @@
 //! `plan --engine vllm`: the figures, from the model's files and the command. `vllm_text` puts them into words.
 
 use plimsoll_cards::Card;
-use plimsoll_footprint::Footprint;
 use plimsoll_hub::Source;
 use plimsoll_launch::cuda::cards;
-use plimsoll_vllm_forecast::{Version, VllmCommand, VllmSetup};
+use plimsoll_vllm_forecast::footprint::SizeError;
+use plimsoll_vllm_forecast::{Footprint, Version, VllmCommand, VllmSetup};
 use serde_json::Value;
 
 use super::Planned;
@@ -55,7 +55,7 @@ pub fn footprint(name: &str, command: &VllmCommand) -> Result<Footprint, Failure
 /// From the config, or else from the checkpoint's headers.
 pub fn measure(source: &Source, config: &Value) -> Result<Footprint, Failure> {
     let footprint = match Footprint::from_config(config) {
-        Err(reason @ plimsoll_footprint::Error::NeedsHeaders(_)) => {
+        Err(reason @ SizeError::NeedsHeaders(_)) => {
             let explain = |error| Failure::BadInput(format!("{reason}, and its weights cannot be measured: {error}"));
             Footprint::from_headers(config, &source.tensor_sizes().map_err(explain)?)
         }

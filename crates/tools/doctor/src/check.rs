@@ -1,12 +1,11 @@
 //! Tries the fixes on the forecast of the start that failed.
 
 use plimsoll_cards::Card;
-use plimsoll_footprint::Footprint;
 use plimsoll_planner::GIB;
-use plimsoll_vllm_forecast::{Forecast, StartupPhase, Version, VllmCommand, VllmSetup};
+use plimsoll_vllm_forecast::{Footprint, Forecast, ForecastCause, StartupPhase, Version, VllmCommand, VllmSetup};
 use serde_json::Value;
 
-use crate::cause::DiagnosedCause;
+use crate::cause::DiagnosedCause::*;
 use crate::diagnosis::{Diagnosis, FLAG_FIGURES};
 use crate::figures::Figure::*;
 use crate::fixes::Remedy;
@@ -36,8 +35,7 @@ impl Diagnosis {
     /// `config` gives the model's `config.json`, or why not. It is called only if nothing else is lacking.
     pub fn check(&mut self, hints: &UserHints, config: impl FnOnce() -> Result<Value, String>) {
         if self.forecast_causes().is_empty() {
-            let is_under_load =
-                matches!(self.cause, DiagnosedCause::RuntimeActivationOom | DiagnosedCause::RuntimeLogprobsOom);
+            let is_under_load = matches!(self.cause, RuntimeActivationOom | RuntimeLogprobsOom);
             let note =
                 "No fix is checked: the forecast is of the start, and a start that fits can still crash under load.";
             return self.notes.extend(is_under_load.then(|| note.into()));
@@ -49,26 +47,20 @@ impl Diagnosis {
     }
 
     /// What the forecast may call this failure.
-    fn forecast_causes(&self) -> &'static [plimsoll_vllm_forecast::ForecastCause] {
-        use plimsoll_vllm_forecast::ForecastCause as Its;
+    fn forecast_causes(&self) -> &'static [ForecastCause] {
+        use ForecastCause as Its;
         match self.cause {
-            DiagnosedCause::GpuOccupied | DiagnosedCause::UtilizationAboveFree => {
-                &[Its::GpuOccupied, Its::UtilizationAboveFree]
-            }
-            DiagnosedCause::WeightsDoNotFit | DiagnosedCause::UnevenRankMemory => &[Its::WeightsDoNotFit],
-            DiagnosedCause::CompileAutotuneOom => &[Its::CompileAutotuneOom],
+            GpuOccupied | UtilizationAboveFree => &[Its::GpuOccupied, Its::UtilizationAboveFree],
+            WeightsDoNotFit | UnevenRankMemory => &[Its::WeightsDoNotFit],
+            CompileAutotuneOom => &[Its::CompileAutotuneOom],
             // A cut traceback does not show that the profile run was compiling.
-            DiagnosedCause::ProfileRunOom => &[Its::ProfileRunOom, Its::CompileAutotuneOom],
-            DiagnosedCause::SamplerWarmupOom | DiagnosedCause::MoeWorkspaceOom if !self.has_cache => {
-                &[Its::ProfileRunOom]
-            }
-            DiagnosedCause::NoMemoryForCache | DiagnosedCause::MaxLenExceedsKv => {
-                &[Its::NoMemoryForCache, Its::MaxLenExceedsKv]
-            }
-            DiagnosedCause::KvAllocationOom => &[Its::KvAllocationOom],
-            DiagnosedCause::SeqsExceedMambaBlocks => &[Its::SeqsExceedMambaBlocks],
-            DiagnosedCause::GraphCaptureOom => &[Its::GraphCaptureOom],
-            DiagnosedCause::SamplerWarmupOom => &[Its::SamplerWarmupOom],
+            ProfileRunOom => &[Its::ProfileRunOom, Its::CompileAutotuneOom],
+            SamplerWarmupOom | MoeWorkspaceOom if !self.has_cache => &[Its::ProfileRunOom],
+            NoMemoryForCache | MaxLenExceedsKv => &[Its::NoMemoryForCache, Its::MaxLenExceedsKv],
+            KvAllocationOom => &[Its::KvAllocationOom],
+            SeqsExceedMambaBlocks => &[Its::SeqsExceedMambaBlocks],
+            GraphCaptureOom => &[Its::GraphCaptureOom],
+            SamplerWarmupOom => &[Its::SamplerWarmupOom],
             _ => &[],
         }
     }
@@ -98,11 +90,7 @@ impl Diagnosis {
         let advice = self.fixes.iter().filter(|fix| fix.flags.is_empty()).cloned();
         let checked = fixes.into_iter().map(|fix| Remedy { checked: true, ..fix });
         // No flag is as harmless as freeing the card.
-        Ok(if self.cause == DiagnosedCause::GpuOccupied {
-            advice.chain(checked).collect()
-        } else {
-            checked.chain(advice).collect()
-        })
+        Ok(if self.cause == GpuOccupied { advice.chain(checked).collect() } else { checked.chain(advice).collect() })
     }
 
     fn card(&self, hints: &UserHints) -> Result<Card, String> {
@@ -157,7 +145,7 @@ impl Diagnosis {
 
     /// What was free, where vLLM's first check refused it.
     fn refused_free_bytes(&self) -> Option<u64> {
-        let is_refusal = matches!(self.cause, DiagnosedCause::GpuOccupied | DiagnosedCause::UtilizationAboveFree);
+        let is_refusal = matches!(self.cause, GpuOccupied | UtilizationAboveFree);
         self.figures.get(InitialFreeGib).filter(|_| is_refusal && self.figures.get(TriedGib).is_none()).map(bytes)
     }
 

@@ -4,8 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use plimsoll_cards::Card;
-use plimsoll_footprint::Footprint;
-use plimsoll_vllm_forecast::{VllmCommand, VllmSetup};
+use plimsoll_vllm_forecast::{Footprint, VllmCommand, VllmSetup};
 use serde_json::json;
 
 const RUNS: u32 = 20;

@@ -1,10 +1,10 @@
 //! What one rank holds besides its cache, estimated from the tensors that are alive in each phase.
 
-use plimsoll_footprint::{LayerCache, LayerSizes};
 use plimsoll_planner::Case;
 
 use crate::constants::*;
-use crate::run::{HOPPER, ModelRunner, ResolvedLaunch};
+use crate::footprint::{LayerCache, LayerSizes};
+use crate::run::{HOPPER, ModelRunner, VllmRun};
 use crate::stage::PipelineStage;
 use crate::version::since;
 
@@ -42,7 +42,7 @@ pub(crate) struct Costs {
 
 impl Costs {
     /// On a card that no other program uses.
-    pub fn new(run: &ResolvedLaunch, stage: &PipelineStage, leads_stage: bool, case: Case) -> Self {
+    pub fn new(run: &VllmRun, stage: &PipelineStage, leads_stage: bool, case: Case) -> Self {
         let (card, peak) = (&run.setup.card, factor(case, PEAK_RANGE));
         let rank = RankCosts { run, stage, has_logits: run.runner != ModelRunner::V0 || leads_stage };
         let (tokens, (non_torch, all_reduce)) = (run.step_tokens as f64, rank.outside_torch());
@@ -96,7 +96,7 @@ impl Costs {
 }
 
 struct RankCosts<'a> {
-    run: &'a ResolvedLaunch<'a>,
+    run: &'a VllmRun<'a>,
     stage: &'a PipelineStage,
     /// V0 gathers the logits on the first rank of a stage, and V1 on all of them.
     has_logits: bool,

@@ -3,7 +3,7 @@
 use plimsoll_planner::{Case, Fix};
 
 use crate::levers::{self, Lever, LeverSetting};
-use crate::run::ResolvedLaunch;
+use crate::run::VllmRun;
 use crate::stage::PipelineStage;
 use crate::startup::Startup;
 use crate::{Error, Forecast, VllmSetup};
@@ -20,7 +20,7 @@ impl VllmSetup<'_> {
 
     /// From the least harmful: single settings, or else a mix of them; then more cards; then smaller weights.
     fn fixes(&self) -> Result<Vec<Fix>, Error> {
-        let run = ResolvedLaunch::new(self)?;
+        let run = VllmRun::new(self)?;
         let settings = levers::settings(&run);
         let mut found: Vec<Vec<&LeverSetting>> =
             settings.iter().filter_map(|lever| self.surest(|search| search.alone(lever))).collect();
@@ -56,7 +56,7 @@ impl VllmSetup<'_> {
     /// The cache's concurrency, if the start succeeds in each of these cases.
     pub(crate) fn succeeds(&self, flags: &[impl AsRef<str>], cases: &[Case]) -> Option<f64> {
         let setup = self.with(flags).ok()?;
-        let run = ResolvedLaunch::new(&setup).ok()?;
+        let run = VllmRun::new(&setup).ok()?;
         let stages = PipelineStage::all(&run);
         let mut startups = cases.iter().map(|&case| Startup::new(&run, &stages, case));
         startups

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_footprint::{Origin, WeightRole};
 use plimsoll_planner::{Case, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 use serde::Serialize;
 
-use crate::run::ResolvedLaunch;
+use crate::footprint::{Origin, WeightRole};
+use crate::run::VllmRun;
 use crate::stage::PipelineStage;
 use crate::startup::{Startup, VllmRank, measured_reserve};
 use crate::{Error, ForecastCause, Ignored, StartupPhase, Version, VllmSetup};
@@ -41,7 +41,7 @@ pub struct Forecast {
 impl VllmSetup<'_> {
     /// Without fixes.
     pub fn forecast(&self) -> Result<Forecast, Error> {
-        let run = ResolvedLaunch::new(self)?;
+        let run = VllmRun::new(self)?;
         if run.args.auto_model_len {
             let context = self.longest_context(1).unwrap_or(run.context);
             let mut forecast = self.with(&["--max-model-len", &context.to_string()])?.forecast()?;
@@ -81,7 +81,7 @@ impl VllmSetup<'_> {
     }
 }
 
-fn ledger(run: &ResolvedLaunch, startup: &Startup, tightest: usize) -> Ledger {
+fn ledger(run: &VllmRun, startup: &Startup, tightest: usize) -> Ledger {
     let failure = startup.failure();
     let ranks: Vec<RankLedger> = (0..run.cards()).map(|card| rank_ledger(run, startup, startup.rank(card))).collect();
     let (kv_tokens, concurrency) = held(startup);
@@ -113,7 +113,7 @@ fn has_cache(startup: &Startup) -> bool {
     startup.failure().is_none_or(|failure| !matches!(failure.phase, StartupPhase::Loading | StartupPhase::ProfileRun))
 }
 
-fn rank_ledger(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> RankLedger {
+fn rank_ledger(run: &VllmRun, startup: &Startup, rank: &VllmRank) -> RankLedger {
     let all = lines(run, startup, rank).into_iter().filter(|&(name, bytes)| bytes > 0.0 || name == LineName::KvCache);
     let lines: Vec<Line> = all.map(|(name, bytes)| Line::new(name, bytes as u64, Known::Estimated)).collect();
     RankLedger {
@@ -128,7 +128,7 @@ fn rank_ledger(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> Rank
     }
 }
 
-fn lines(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> [(LineName, f64); 8] {
+fn lines(run: &VllmRun, startup: &Startup, rank: &VllmRank) -> [(LineName, f64); 8] {
     let costs = &rank.costs;
     let (peak, margin) = if run.measured { measured_reserve(costs) } else { (costs.profile_peak(), 0.0) };
     [
@@ -143,7 +143,7 @@ fn lines(run: &ResolvedLaunch, startup: &Startup, rank: &VllmRank) -> [(LineName
     ]
 }
 
-fn ranges(run: &ResolvedLaunch, cases: [&Startup; 3], card: u64) -> Vec<Range> {
+fn ranges(run: &VllmRun, cases: [&Startup; 3], card: u64) -> Vec<Range> {
     let [low, best, high] = cases.map(|startup| lines(run, startup, startup.rank(card)));
     let shown = (0..best.len()).filter(|&line| best[line].1 > 0.0 || best[line].0 == LineName::KvCache);
     let range = |line: usize| {
@@ -153,7 +153,7 @@ fn ranges(run: &ResolvedLaunch, cases: [&Startup; 3], card: u64) -> Vec<Range> {
     shown.map(range).collect()
 }
 
-fn notes(run: &ResolvedLaunch, startup: &Startup) -> Vec<String> {
+fn notes(run: &VllmRun, startup: &Startup) -> Vec<String> {
     let (setup, model) = (run.setup, run.setup.model);
     let (version, nearest) = (setup.version, setup.version.clamp(Version::OLDEST, Version::NEWEST));
     let is_compiling_the_peak = startup.ranks.iter().any(|rank| rank.costs.compiling > rank.costs.step);

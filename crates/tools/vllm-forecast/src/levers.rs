@@ -5,7 +5,7 @@ use std::iter::successors;
 use plimsoll_planner::{Bytes, MIB};
 
 use crate::Cards;
-use crate::run::ResolvedLaunch;
+use crate::run::VllmRun;
 use crate::version::since;
 
 /// One setting of a lever.
@@ -26,7 +26,7 @@ const STEP_TOKENS_MIN: u64 = 512;
 const UTILIZATION_PERCENT_MAX: u64 = 98;
 
 /// Those that keep the weights and the cards as they are, from the least harmful. The first is the cache's budget.
-pub(crate) fn settings(run: &ResolvedLaunch) -> Vec<Lever> {
+pub(crate) fn settings(run: &VllmRun) -> Vec<Lever> {
     let only = |applies: bool, flags: &[&str], cost: &str| {
         Vec::from_iter(applies.then(|| LeverSetting::new(flags, cost.into())))
     };
@@ -50,7 +50,7 @@ pub(crate) fn settings(run: &ResolvedLaunch) -> Vec<Lever> {
     ]
 }
 
-pub(crate) fn cards(run: &ResolvedLaunch) -> Lever {
+pub(crate) fn cards(run: &VllmRun) -> Lever {
     let more = Cards::all().filter(|cards| cards.count() > run.tensor_ranks * run.stages);
     let step = |cards: Cards| {
         let cost = format!("it takes {} cards in place of {}", cards.count() * run.replicas, run.cards());
@@ -61,7 +61,7 @@ pub(crate) fn cards(run: &ResolvedLaunch) -> Lever {
     more.map(step).collect()
 }
 
-pub(crate) fn quantization(run: &ResolvedLaunch) -> Lever {
+pub(crate) fn quantization(run: &VllmRun) -> Lever {
     let applies =
         run.setup.model.quantization.is_none() && run.online_format.is_none() && run.setup.card.capability >= (8, 0);
     let cost = "the weights are rounded to 8 bits as they load, which costs a little accuracy";
@@ -79,7 +79,7 @@ impl LeverSetting {
 }
 
 /// Upwards for a larger cache, then downwards for more room around it.
-fn utilization(run: &ResolvedLaunch) -> Lever {
+fn utilization(run: &VllmRun) -> Lever {
     let now = (run.utilization * 100.0).round() as u64;
     let step = |percent: u64| {
         let cost = if percent > now { "less of the card is left for peaks under load" } else { "the cache is smaller" };
@@ -101,7 +101,7 @@ fn cache_bytes(now: u64) -> Lever {
     [12, 15, 20, 40].into_iter().chain((1..10).rev()).map(step).collect()
 }
 
-fn step_tokens(run: &ResolvedLaunch) -> Lever {
+fn step_tokens(run: &VllmRun) -> Lever {
     let step = |tokens| {
         let mut step = LeverSetting::of("--max-num-batched-tokens", tokens, "long prompts take more steps".into());
         step.flags.extend((!run.chunked_prefill).then(|| "--enable-chunked-prefill".into()));
@@ -111,7 +111,7 @@ fn step_tokens(run: &ResolvedLaunch) -> Lever {
     halves(run.step_tokens, STEP_TOKENS_MIN.max(run.sequences)).map(step).collect()
 }
 
-fn sequences(run: &ResolvedLaunch) -> Lever {
+fn sequences(run: &VllmRun) -> Lever {
     let step = |count| {
         LeverSetting::of(
             "--max-num-seqs",
@@ -123,7 +123,7 @@ fn sequences(run: &ResolvedLaunch) -> Lever {
 }
 
 /// Four round lengths to each doubling.
-fn context(run: &ResolvedLaunch) -> Lever {
+fn context(run: &VllmRun) -> Lever {
     let lengths =
         halves(2 * run.context, CONTEXT_MIN).flat_map(|power| (4..8).rev().map(move |quarters| power / 4 * quarters));
     let step = |length| {

@@ -9,6 +9,7 @@ mod command;
 mod constants;
 mod costs;
 mod fixes;
+pub mod footprint;
 mod forecast;
 mod levers;
 mod pool;
@@ -19,10 +20,10 @@ mod startup;
 mod version;
 
 use plimsoll_cards::Card;
-use plimsoll_footprint::Footprint;
 
 pub use args::Ignored;
 pub use command::{VllmCommand, quote, shell_words};
+pub use footprint::Footprint;
 pub use forecast::Forecast;
 pub use reverse::Cards;
 pub use startup::{ForecastCause, StartupPhase};

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_footprint::{LayerSizes, StateSizes};
-
-use crate::run::{ModelRunner, ResolvedLaunch};
+use crate::footprint::{LayerSizes, StateSizes};
+use crate::run::{ModelRunner, VllmRun};
 use crate::version::since;
 
 /// A block that is raised to hold a recurrent state stays a multiple of this many tokens.
@@ -29,7 +28,7 @@ enum PoolKind {
 }
 
 impl VllmPool {
-    pub fn new(run: &ResolvedLaunch, layers: &[LayerSizes]) -> Self {
+    pub fn new(run: &VllmRun, layers: &[LayerSizes]) -> Self {
         let kinds = kinds(run, layers);
         let (mut token_bytes, mut state_bytes) = (0, 0);
         for kind in kinds.keys() {
@@ -60,7 +59,7 @@ impl VllmPool {
 }
 
 /// How many layers there are of each kind.
-fn kinds(run: &ResolvedLaunch, layers: &[LayerSizes]) -> BTreeMap<PoolKind, u64> {
+fn kinds(run: &VllmRun, layers: &[LayerSizes]) -> BTreeMap<PoolKind, u64> {
     let has_groups =
         run.runner != ModelRunner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.args.no_cache_groups;
     let mut kinds = BTreeMap::new();
@@ -74,7 +73,7 @@ fn kinds(run: &ResolvedLaunch, layers: &[LayerSizes]) -> BTreeMap<PoolKind, u64>
     kinds
 }
 
-fn state_bytes(run: &ResolvedLaunch, state: StateSizes) -> u64 {
+fn state_bytes(run: &VllmRun, state: StateSizes) -> u64 {
     let recurrent_bytes = if state.recurrent_in_f32 { 4 } else { run.element_bytes };
     let bytes = state
         .convolution
@@ -83,7 +82,7 @@ fn state_bytes(run: &ResolvedLaunch, state: StateSizes) -> u64 {
     bytes.div_ceil(run.tensor_ranks).min(1 << 50)
 }
 
-fn request_blocks(run: &ResolvedLaunch, kind: PoolKind, page_bytes: u64) -> u64 {
+fn request_blocks(run: &VllmRun, kind: PoolKind, page_bytes: u64) -> u64 {
     match kind {
         // A kind with smaller tokens fits more of them into the same page.
         PoolKind::Attention { token_bytes, window: None } => run.context.div_ceil(page_bytes / token_bytes),

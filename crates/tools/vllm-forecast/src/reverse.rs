@@ -5,7 +5,7 @@ use plimsoll_planner::Case;
 use serde::Serialize;
 
 use crate::VllmSetup;
-use crate::run::ResolvedLaunch;
+use crate::run::VllmRun;
 
 /// Tensor parallelism stays within one host of this many cards.
 const HOST_CARDS: u64 = 8;
@@ -33,7 +33,7 @@ impl VllmSetup<'_> {
     /// How many requests of this length run at once.
     pub fn users_at(&self, context: u64) -> u64 {
         let concurrency = self.succeeds(&["--max-model-len", &context.to_string()], &[Case::Best]);
-        ResolvedLaunch::new(self).map_or(0, |run| run.sequences.min(concurrency.unwrap_or(0.0) as u64))
+        VllmRun::new(self).map_or(0, |run| run.sequences.min(concurrency.unwrap_or(0.0) as u64))
     }
 
     /// For a single replica.
@@ -51,7 +51,7 @@ impl VllmSetup<'_> {
     }
 
     fn serves(&self, users: u64, mut flags: Vec<String>) -> bool {
-        if ResolvedLaunch::new(self).is_ok_and(|run| run.sequences < users) {
+        if VllmRun::new(self).is_ok_and(|run| run.sequences < users) {
             flags.extend(["--max-num-seqs".into(), users.to_string()]);
         }
         self.succeeds(&flags, &[Case::Best]).is_some_and(|concurrency| concurrency >= users as f64)

@@ -1,10 +1,10 @@
 //! A command with its version's defaults filled in, and checked as vLLM checks it before it touches a GPU.
 
-use plimsoll_footprint::{LayerSizes, QuantFormat, Sharding, Tower};
 use plimsoll_planner::GIB;
 use serde_json::Value;
 
 use crate::args::Args;
+use crate::footprint::{LayerCache, LayerSizes, QuantFormat, Sharding, Tower};
 use crate::version::since;
 use crate::{Error, VllmSetup};
 
@@ -20,7 +20,7 @@ pub(crate) enum ModelRunner {
     V2,
 }
 
-pub(crate) struct ResolvedLaunch<'a> {
+pub(crate) struct VllmRun<'a> {
     pub setup: &'a VllmSetup<'a>,
     pub args: Args,
     pub runner: ModelRunner,
@@ -41,7 +41,7 @@ pub(crate) struct ResolvedLaunch<'a> {
     pub online_format: Option<QuantFormat>,
 }
 
-impl<'a> ResolvedLaunch<'a> {
+impl<'a> VllmRun<'a> {
     pub fn new(setup: &'a VllmSetup<'a>) -> Result<Self, Error> {
         let (args, version) = (Args::read(&setup.command)?, setup.version);
         let runner = runner(setup);
@@ -239,9 +239,7 @@ fn online_format(setup: &VllmSetup, args: &Args) -> Result<Option<QuantFormat>, 
 
 fn divides(layer: &LayerSizes, ranks: u64) -> bool {
     let kv_divides = match layer.cache {
-        plimsoll_footprint::LayerCache::Heads { heads, .. } => {
-            heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads)
-        }
+        LayerCache::Heads { heads, .. } => heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads),
         _ => true,
     };
     kv_divides && layer.heads.is_multiple_of(ranks)

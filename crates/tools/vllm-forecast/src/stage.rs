@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use plimsoll_footprint::{Axis, AxisSplit, LayerSizes, PipelinePlace, QuantFormat, WeightRole, WeightSizes};
+use plimsoll_graph::Split;
 use plimsoll_planner::{GIB, MIB};
 
+use crate::footprint::{Axis, Home, LayerSizes, QuantFormat, WeightRole, WeightSizes};
 use crate::pool::VllmPool;
-use crate::run::ResolvedLaunch;
+use crate::run::VllmRun;
 use crate::version::since;
 
 /// Cards before this have no FP8 arithmetic, and run such weights through Marlin.
@@ -37,7 +38,7 @@ pub(crate) struct WeightBytes {
 }
 
 impl PipelineStage {
-    pub fn all(run: &ResolvedLaunch) -> Vec<Self> {
+    pub fn all(run: &VllmRun) -> Vec<Self> {
         let (layers, stages) = (run.setup.model.decoder.layers.len(), run.stages as usize);
         // Spare layers go to the stages before the last, working backwards.
         let spare = stages - 1 - layers % stages..stages - 1;
@@ -45,7 +46,7 @@ impl PipelineStage {
         (0..stages).map(|stage| Self::new(run, start(stage)..start(stage + 1))).collect()
     }
 
-    fn new(run: &ResolvedLaunch, range: Range<usize>) -> Self {
+    fn new(run: &VllmRun, range: Range<usize>) -> Self {
         let model = run.setup.model;
         let (is_first, is_last) = (range.start == 0, range.end == model.decoder.layers.len());
         let mut weights = WeightBytes::default();
@@ -53,9 +54,9 @@ impl PipelineStage {
             let is_here = match (tensor.role, tensor.place) {
                 (WeightRole::Tower, _) => !run.args.text_only,
                 (WeightRole::Embedding, _) => is_first || (is_last && model.decoder.tied),
-                (_, PipelinePlace::First) => is_first,
-                (_, PipelinePlace::Layer(layer)) => range.contains(&layer),
-                (_, PipelinePlace::Last) => is_last,
+                (_, Home::First) => is_first,
+                (_, Home::Layer(layer)) => range.contains(&layer),
+                (_, Home::Last) => is_last,
             };
             if is_here {
                 weights.add(run, tensor);
@@ -82,7 +83,7 @@ impl WeightBytes {
         self.by_role.values().sum::<u64>() - self.offloaded
     }
 
-    fn add(&mut self, run: &ResolvedLaunch, tensor: &WeightSizes) {
+    fn add(&mut self, run: &VllmRun, tensor: &WeightSizes) {
         let is_quantisable = matches!(tensor.role, WeightRole::Linear | WeightRole::Experts);
         let online = run.online_format.filter(|_| is_quantisable);
         let format = online.or(tensor.format).map(|format| as_loaded(run, format));
@@ -101,7 +102,7 @@ impl WeightBytes {
     }
 
     /// PyTorch takes large blocks in steps of 2 MiB, and keeps the remainder with the tensor unless it splits it off.
-    fn add_bytes(&mut self, run: &ResolvedLaunch, role: WeightRole, bytes: u64) {
+    fn add_bytes(&mut self, run: &VllmRun, role: WeightRole, bytes: u64) {
         let remainder = bytes.next_multiple_of(2 * MIB) - bytes;
         let is_kept =
             (bytes >= 10 * MIB && remainder <= MIB) || (bytes >= 20 * MIB && run.since(since::UNSPLIT_WEIGHT_BLOCKS));
@@ -112,17 +113,17 @@ impl WeightBytes {
 }
 
 /// Marlin wants a scale for every output, so it spreads out those of FP8's square blocks.
-fn as_loaded(run: &ResolvedLaunch, format: QuantFormat) -> QuantFormat {
+fn as_loaded(run: &VllmRun, format: QuantFormat) -> QuantFormat {
     let is_spread = format.block_rows > 1 && run.setup.card.capability < ADA;
     if is_spread { QuantFormat::grouped(format.bits, format.block_columns, 16) } else { format }
 }
 
-fn padded(run: &ResolvedLaunch, tensor: &WeightSizes, axis: Axis, len: u64) -> u64 {
+fn padded(run: &VllmRun, tensor: &WeightSizes, axis: Axis, len: u64) -> u64 {
     match (tensor.role, tensor.format, axis.split) {
-        (WeightRole::Embedding | WeightRole::Head, None, AxisSplit::Even) => {
+        (WeightRole::Embedding | WeightRole::Head, None, Split::Even) => {
             axis.len.next_multiple_of(VOCAB_GRANULE).div_ceil(run.tensor_ranks)
         }
-        (WeightRole::Experts, Some(QuantFormat::MXFP4), AxisSplit::Even) if run.setup.card.capability.0 != 10 => {
+        (WeightRole::Experts, Some(QuantFormat::MXFP4), Split::Even) if run.setup.card.capability.0 != 10 => {
             len.next_multiple_of(128)
         }
         (WeightRole::Experts, Some(QuantFormat::MXFP4), _) => len.next_multiple_of(256),
@@ -131,7 +132,7 @@ fn padded(run: &ResolvedLaunch, tensor: &WeightSizes, axis: Axis, len: u64) -> u
 }
 
 /// A draft model is loaded whole. EAGLE and MTP add layers and a projection, and share the model's own tables.
-fn add_drafter(run: &ResolvedLaunch, weights: &mut WeightBytes, layers: &mut Vec<LayerSizes>) {
+fn add_drafter(run: &VllmRun, weights: &mut WeightBytes, layers: &mut Vec<LayerSizes>) {
     let Some(speculation) = &run.args.speculation else { return };
     let (model, method) = (&run.setup.model.decoder, speculation.method.as_str());
     let (source, kept) = match run.setup.drafter {
@@ -141,7 +142,7 @@ fn add_drafter(run: &ResolvedLaunch, weights: &mut WeightBytes, layers: &mut Vec
     };
     let is_whole = method == "draft_model";
     let is_loaded = |tensor: &&WeightSizes| match tensor.place {
-        PipelinePlace::Layer(layer) => kept.contains(&layer),
+        Home::Layer(layer) => kept.contains(&layer),
         _ => is_whole || (method == "eagle3" && tensor.role == WeightRole::Head),
     };
     source.tensors.iter().filter(is_loaded).for_each(|tensor| weights.add(run, tensor));

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::constants::{FRAGMENTS_MAX, FRAGMENTS_SHARE, MARGIN, MARGIN_SHARE, OCCUPIED_SHARE};
 use crate::costs::Costs;
-use crate::run::{ModelRunner, ResolvedLaunch};
+use crate::run::{ModelRunner, VllmRun};
 use crate::stage::PipelineStage;
 use crate::version::since;
 
@@ -39,7 +39,7 @@ pub enum ForecastCause {
 }
 
 pub(crate) struct Startup<'a> {
-    run: &'a ResolvedLaunch<'a>,
+    run: &'a VllmRun<'a>,
     case: Case,
     /// One of each kind: the first card, then each stage's first rank and its others.
     pub ranks: Vec<VllmRank<'a>>,
@@ -65,7 +65,7 @@ pub(crate) struct StartupFailure {
 }
 
 impl<'a> Startup<'a> {
-    pub fn new(run: &'a ResolvedLaunch<'a>, stages: &'a [PipelineStage], case: Case) -> Self {
+    pub fn new(run: &'a VllmRun<'a>, stages: &'a [PipelineStage], case: Case) -> Self {
         let rank = |place: usize, leads: bool, others: u64| {
             let (stage, index) = (&stages[place], place * run.tensor_ranks as usize + usize::from(!leads));
             let costs = Costs { others: others as f64, ..Costs::new(run, stage, leads, case) };
@@ -130,14 +130,16 @@ impl<'a> Startup<'a> {
 
     /// Everything that can fail, in order, with the bytes by which it does.
     fn checks(&self, rank: &VllmRank) -> [(StartupPhase, ForecastCause, f64); 10] {
+        use ForecastCause::*;
+        use StartupPhase::*;
         let (run, costs, pool) = (self.run, &rank.costs, &rank.stage.pool);
         let total = run.setup.card.total_bytes as f64;
         let (free, left) = (total - costs.before_start(), self.free_after_profile(rank));
         let when = |applies: bool, shortfall: f64| if applies { shortfall } else { 0.0 };
         let is_occupied = costs.others > OCCUPIED_SHARE * total;
-        let above_free = if is_occupied { ForecastCause::GpuOccupied } else { ForecastCause::UtilizationAboveFree };
+        let above_free = if is_occupied { GpuOccupied } else { UtilizationAboveFree };
         let is_crowded_out = is_occupied && costs.weights + costs.loading <= free + costs.others;
-        let unloadable = if is_crowded_out { ForecastCause::GpuOccupied } else { ForecastCause::WeightsDoNotFit };
+        let unloadable = if is_crowded_out { GpuOccupied } else { WeightsDoNotFit };
         let checks_free = run.runner != ModelRunner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.measured;
         let budgeted = run.args.blocks_override.map_or(rank.available, |_| self.cache_bytes(rank));
         let lacking = |blocks: u64| blocks as f64 * pool.block_bytes - budgeted;
@@ -147,24 +149,16 @@ impl<'a> Startup<'a> {
         let step =
             costs.step + if self.case == Case::High { FRAGMENTS_MAX.min(FRAGMENTS_SHARE * costs.step) } else { 0.0 };
         [
-            (StartupPhase::FreeMemoryCheck, above_free, when(checks_free, total * run.utilization - free)),
-            (StartupPhase::Loading, unloadable, costs.weights + costs.loading - free),
-            (
-                StartupPhase::ProfileRun,
-                ForecastCause::CompileAutotuneOom,
-                when(costs.compiling > 0.0, costs.compiling - left),
-            ),
-            (StartupPhase::ProfileRun, ForecastCause::ProfileRunOom, costs.step - left),
-            (StartupPhase::Cache, ForecastCause::NoMemoryForCache, when(lacking(1) > 0.0, lacking(request_blocks))),
-            (StartupPhase::Cache, ForecastCause::MaxLenExceedsKv, lacking(request_blocks)),
-            (StartupPhase::Cache, ForecastCause::KvAllocationOom, self.cache_bytes(rank) - left),
-            (StartupPhase::Graphs, ForecastCause::SeqsExceedMambaBlocks, when(checks_state, lacking(run.sequences))),
-            (StartupPhase::Graphs, ForecastCause::GraphCaptureOom, -self.room(rank)),
-            (
-                StartupPhase::WarmUp,
-                ForecastCause::SamplerWarmupOom,
-                when(run.runner != ModelRunner::V0 && !run.measured, step - self.room(rank)),
-            ),
+            (FreeMemoryCheck, above_free, when(checks_free, total * run.utilization - free)),
+            (Loading, unloadable, costs.weights + costs.loading - free),
+            (ProfileRun, CompileAutotuneOom, when(costs.compiling > 0.0, costs.compiling - left)),
+            (ProfileRun, ProfileRunOom, costs.step - left),
+            (Cache, NoMemoryForCache, when(lacking(1) > 0.0, lacking(request_blocks))),
+            (Cache, MaxLenExceedsKv, lacking(request_blocks)),
+            (Cache, KvAllocationOom, self.cache_bytes(rank) - left),
+            (Graphs, SeqsExceedMambaBlocks, when(checks_state, lacking(run.sequences))),
+            (Graphs, GraphCaptureOom, -self.room(rank)),
+            (WarmUp, SamplerWarmupOom, when(run.runner != ModelRunner::V0 && !run.measured, step - self.room(rank))),
         ]
     }
 }
@@ -176,7 +170,7 @@ pub(crate) fn measured_reserve(costs: &Costs) -> (f64, f64) {
 }
 
 /// Each version's rule for the cache's size.
-fn available(run: &ResolvedLaunch, costs: &Costs) -> f64 {
+fn available(run: &VllmRun, costs: &Costs) -> f64 {
     let total = run.setup.card.total_bytes as f64;
     let budget = total * run.utilization;
     if let Some(bytes) = run.args.kv_cache_bytes {

@@ -2,8 +2,7 @@
 
 use plimsoll_cards::Card;
 use plimsoll_doctor::{Diagnosis, UserHints};
-use plimsoll_footprint::Footprint;
-use plimsoll_vllm_forecast::{Version, VllmCommand, VllmSetup};
+use plimsoll_vllm_forecast::{Footprint, Version, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
 use crate::cases::{FULL, LOAD, LOADED, STEP, crash, info};

@@ -1,11 +1,11 @@
 mod commands;
 mod fixes;
+mod footprint;
 mod startups;
 
 use plimsoll_cards::Card;
-use plimsoll_footprint::Footprint;
 use plimsoll_planner::GIB;
-use plimsoll_vllm_forecast::{Forecast, VllmCommand, VllmSetup};
+use plimsoll_vllm_forecast::{Footprint, Forecast, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
 /// A dense model of 7.6 billion parameters, with 56 KiB of cache a token, and these keys changed.

@@ -1,7 +1,7 @@
 //! Vision towers, which Plimsoll cannot serve yet. All are transformers over patches, with a projector after them.
 
-use crate::config::SizeKeys;
-use crate::{Axis, Error, LanguageModel, PipelinePlace, WeightRole, WeightSizes};
+use super::config::SizeKeys;
+use super::{Axis, Home, LanguageModel, SizeError, WeightRole, WeightSizes};
 
 /// What the processors of the towers that take any resolution allow by default.
 const FREE_IMAGE_TOKENS: u64 = 16384;
@@ -18,7 +18,7 @@ pub struct Tower {
 }
 
 /// Adds the tower's weights to the decoder's.
-pub(crate) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Option<Tower>, Error> {
+pub(super) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Option<Tower>, SizeError> {
     let Some(vision) = config.object("vision_config") else { return Ok(None) };
     let Some(depth) = ["depth", "num_hidden_layers"].into_iter().find(|key| vision.get(key).is_some()) else {
         return Ok(None);
@@ -26,7 +26,7 @@ pub(crate) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Opti
     let hidden = vision.size(if vision.get("embed_dim").is_some() { "embed_dim" } else { "hidden_size" })?;
     let width = vision.size_or("intermediate_size", 4 * hidden)?;
     let mut add = |rows: &[Axis], columns| {
-        decoder.tensors.push(WeightSizes::new("vision".into(), WeightRole::Tower, PipelinePlace::First, rows, columns));
+        decoder.tensors.push(WeightSizes::new("vision".into(), WeightRole::Tower, Home::First, rows, columns));
     };
     // SiLU towers gate their feed-forward block, and so do Pixtral's and Gemma 4's.
     let is_gated = vision.text("hidden_act") == Some("silu")

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::SizeKeys;
-use crate::formulas::read_heads;
-use crate::graph::layer_of;
-use crate::{
-    Axis, Error, ExpertUse, LanguageModel, LayerCache, LayerSizes, PipelinePlace, QuantFormat, WeightRole, WeightSizes,
+use super::config::SizeKeys;
+use super::formulas::read_heads;
+use super::graph::layer_of;
+use super::{
+    Axis, ExpertUse, Home, LanguageModel, LayerCache, LayerSizes, QuantFormat, SizeError, WeightRole, WeightSizes,
 };
 
 /// A config key with one of these in it tells of a cache that plain attention does not explain.
@@ -27,7 +27,7 @@ const UNUSUAL_KEYS: [&str; 12] = [
 /// Smaller tensors are norms and biases, which every rank has whole.
 const SPLIT_BYTES_MIN: u64 = 1 << 17;
 
-pub(crate) fn decoder(config: SizeKeys, stored: &[(String, u64)]) -> Result<LanguageModel, Error> {
+pub(super) fn decoder(config: SizeKeys, stored: &[(String, u64)]) -> Result<LanguageModel, SizeError> {
     let text = config.text_config();
     let key = |keys: &[&'static str]| keys.iter().copied().find(|key| text.get(key).is_some()).unwrap_or(keys[0]);
     let hidden = text.size(key(&["hidden_size", "n_embd", "d_model"]))?;
@@ -65,13 +65,13 @@ pub(crate) fn decoder(config: SizeKeys, stored: &[(String, u64)]) -> Result<Lang
 
 /// One for each role in each place, since a checkpoint can have a hundred thousand.
 fn tensors(stored: &[(String, u64)], layers: usize, tied: bool) -> Vec<WeightSizes> {
-    let mut sums = BTreeMap::<(PipelinePlace, WeightRole), u64>::new();
+    let mut sums = BTreeMap::<(Home, WeightRole), u64>::new();
     for (name, bytes) in stored {
         if let Some(kind) = classify(name, *bytes, layers).filter(|&(_, role)| !(tied && role == WeightRole::Head)) {
             sums.entry(kind).and_modify(|sum| *sum = sum.saturating_add(*bytes)).or_insert(*bytes);
         }
     }
-    let tensor = |((place, role), bytes): ((PipelinePlace, WeightRole), u64)| {
+    let tensor = |((place, role), bytes): ((Home, WeightRole), u64)| {
         let columns = if role == WeightRole::Small { Axis::whole } else { Axis::even }(bytes.div_ceil(2));
         WeightSizes {
             format: Some(QuantFormat::STORED),
@@ -82,19 +82,19 @@ fn tensors(stored: &[(String, u64)], layers: usize, tied: bool) -> Vec<WeightSiz
 }
 
 /// `None` for a drafter's tensors, which sit in `mtp` or past the last layer and are loaded only on request.
-fn classify(name: &str, bytes: u64, layers: usize) -> Option<(PipelinePlace, WeightRole)> {
+fn classify(name: &str, bytes: u64, layers: usize) -> Option<(Home, WeightRole)> {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     Some(match layer_of(name) {
-        _ if has(&["vision", "visual", "audio"]) => (PipelinePlace::First, WeightRole::Tower),
+        _ if has(&["vision", "visual", "audio"]) => (Home::First, WeightRole::Tower),
         _ if has(&["mtp."]) => return None,
         Some(layer) if layer >= layers => return None,
-        Some(layer) if has(&["experts"]) => (PipelinePlace::Layer(layer), WeightRole::Experts),
+        Some(layer) if has(&["experts"]) => (Home::Layer(layer), WeightRole::Experts),
         Some(layer) => {
-            (PipelinePlace::Layer(layer), if bytes < SPLIT_BYTES_MIN { WeightRole::Small } else { WeightRole::Linear })
+            (Home::Layer(layer), if bytes < SPLIT_BYTES_MIN { WeightRole::Small } else { WeightRole::Linear })
         }
-        None if has(&["head", "unembed", "embed_out"]) => (PipelinePlace::Last, WeightRole::Head),
-        None if has(&["embed", "wte"]) => (PipelinePlace::First, WeightRole::Embedding),
-        None => (PipelinePlace::Last, WeightRole::Small),
+        None if has(&["head", "unembed", "embed_out"]) => (Home::Last, WeightRole::Head),
+        None if has(&["embed", "wte"]) => (Home::First, WeightRole::Embedding),
+        None => (Home::Last, WeightRole::Small),
     })
 }
 

@@ -1,7 +1,5 @@
 //! What a layer keeps between steps, and how wide its work is.
 
-use crate::Axis;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LayerSizes {
     pub cache: LayerCache,
@@ -48,7 +46,7 @@ pub struct ExpertUse {
 }
 
 impl LayerSizes {
-    pub(crate) const EMPTY: Self =
+    pub(super) const EMPTY: Self =
         Self { cache: LayerCache::None, state: None, heads: 0, dense_width: 0, experts: None };
 }
 
@@ -56,7 +54,7 @@ impl LayerCache {
     /// On each of this many tensor-parallel ranks.
     pub fn values_per_token(self, ranks: u64) -> u64 {
         match self {
-            Self::Heads { heads, head_dim, .. } => 2 * Axis::heads(heads, head_dim).share(ranks),
+            Self::Heads { heads, head_dim, .. } => 2 * head_dim * heads.div_ceil(ranks),
             Self::Latent { width } => width,
             Self::None | Self::Unknown => 0,
         }

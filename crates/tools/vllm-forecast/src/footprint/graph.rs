@@ -1,13 +1,11 @@
 //! The footprint of a model that Plimsoll serves, read off its graph.
 
-use plimsoll_families::Model;
-use plimsoll_graph::{Graph, KvSource, Op, Span, Weight, WeightId};
+use plimsoll_families::{Error, Model};
+use plimsoll_graph::{Graph, KvSource, Op, Span, Split, Weight, WeightId};
 use serde_json::Value;
 
-use crate::config::SizeKeys;
-use crate::{
-    Axis, AxisSplit, Error, ExpertUse, LanguageModel, LayerCache, LayerSizes, PipelinePlace, WeightRole, WeightSizes,
-};
+use super::config::SizeKeys;
+use super::{Axis, ExpertUse, Home, LanguageModel, LayerCache, LayerSizes, SizeError, WeightRole, WeightSizes};
 
 /// Keys that change no weight's shape, and for which the graph might refuse the model.
 const SHAPELESS: [&str; 9] = [
@@ -22,7 +20,7 @@ const SHAPELESS: [&str; 9] = [
     "swiglu_limit",
 ];
 
-pub(crate) fn decoder(config: SizeKeys) -> Result<LanguageModel, Error> {
+pub(super) fn decoder(config: SizeKeys) -> Result<LanguageModel, SizeError> {
     let graph = build(config)?.graph;
     let mut reader = GraphReader {
         graph: &graph,
@@ -50,23 +48,22 @@ pub(crate) fn decoder(config: SizeKeys) -> Result<LanguageModel, Error> {
 }
 
 /// The whole config if its family has a graph, and otherwise the language model inside it.
-fn build(config: SizeKeys) -> Result<Model, Error> {
+fn build(config: SizeKeys) -> Result<Model, SizeError> {
     let mut whole = config.0.clone();
     strip(&mut whole);
     whole.get_mut("text_config").map(strip);
     let model = match Model::from_config(&whole) {
-        Err(plimsoll_families::Error::UnknownFamily(_)) if config.object("vision_config").is_some() => {
+        Err(Error::UnknownFamily(_)) if config.object("vision_config").is_some() => {
             Model::from_config(&language_model(config))
         }
         model => model,
     };
     model.map_err(|error| match error {
-        plimsoll_families::Error::UnknownFamily(_) => {
-            Error::NeedsHeaders(format!("its architecture, {:?}, is not known", config.family().unwrap_or_default()))
-        }
-        plimsoll_families::Error::Unsupported { key, found, .. } => {
-            Error::NeedsHeaders(format!("its `{key}` is {found}"))
-        }
+        Error::UnknownFamily(_) => SizeError::NeedsHeaders(format!(
+            "its architecture, {:?}, is not known",
+            config.family().unwrap_or_default()
+        )),
+        Error::Unsupported { key, found, .. } => SizeError::NeedsHeaders(format!("its `{key}` is {found}")),
         other => other.into(),
     })
 }
@@ -140,7 +137,7 @@ fn describe(layer: &mut LayerSizes, graph: &Graph, op: &Op) {
                 KvSource::Earlier => LayerCache::None,
             };
         }
-        Op::Linear(linear) if graph[linear.weight].columns.split == plimsoll_graph::Split::Even => {
+        Op::Linear(linear) if graph[linear.weight].columns.split == Split::Even => {
             layer.dense_width = graph[linear.weight].columns.len as u64;
         }
         Op::Experts(experts) => {
@@ -163,36 +160,24 @@ fn tensor(weight: &Weight, role: WeightRole) -> WeightSizes {
     let name = weight.parts[0].tensor.replacen("language_model.", "", 1);
     let name = name.trim_end_matches(".weight");
     let place = match (layer_of(name), role) {
-        (Some(layer), _) => PipelinePlace::Layer(layer),
-        (None, WeightRole::Embedding) => PipelinePlace::First,
-        (None, _) => PipelinePlace::Last,
+        (Some(layer), _) => Home::Layer(layer),
+        (None, WeightRole::Embedding) => Home::First,
+        (None, _) => Home::Last,
     };
     let rows: Vec<Axis> = weight.parts.iter().map(|part| axis(part.rows)).collect();
     let name = name.replace(plimsoll_graph::EXPERT, "0");
-    if let Some(heads) = weight.parts[0].heads {
-        return WeightSizes::new(
-            name,
-            role,
-            place,
-            &[Axis::heads(heads.len as u64, rows[0].len)],
-            axis(weight.columns),
-        );
-    }
-    WeightSizes { experts: weight.experts as u64, ..WeightSizes::new(name, role, place, &rows, axis(weight.columns)) }
+    let (rows, experts) = match weight.parts[0].heads {
+        Some(heads) => (vec![Axis::heads(heads.len as u64, rows[0].len)], 1),
+        None => (rows, weight.experts as u64),
+    };
+    WeightSizes { name, role, place, rows, columns: axis(weight.columns), experts, format: None }
 }
 
 fn axis(span: Span) -> Axis {
-    use plimsoll_graph::Split::{Even, FirstRank, Keys, Queries, Replicated};
-    let split = match span.split {
-        Replicated | FirstRank => AxisSplit::Whole,
-        Even => AxisSplit::Even,
-        Queries(heads) => AxisSplit::Heads(heads.queries as u64),
-        Keys(heads) => AxisSplit::Heads(heads.kv as u64),
-    };
-    Axis { len: span.len as u64, split }
+    Axis { len: span.len as u64, split: span.split }
 }
 
 /// The first number in a dotted name.
-pub(crate) fn layer_of(name: &str) -> Option<usize> {
+pub(super) fn layer_of(name: &str) -> Option<usize> {
     name.split('.').find_map(|part| part.parse().ok())
 }

@@ -1,22 +1,23 @@
-//! How many positions a config allows, and how many its rotary tables cover.
+//! The longest context that vLLM allows, and the positions that its rotary tables cover. Its rule differs from the
+//! families', and also covers the kinds of scaling that they refuse.
 
 use plimsoll_families::MAX_CONTEXT;
 
-use crate::config::SizeKeys;
+use super::config::SizeKeys;
 
 const LENGTH_KEYS: [&str; 5] =
     ["model_max_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"];
 /// What transformers takes for Gemma 3, whose released configs leave the length out.
 const DEFAULT_LENGTH: f64 = 131_072.0;
 
-pub(crate) struct PositionCounts {
+pub(super) struct PositionCounts {
     pub max_context: u64,
     /// Before any scaling: what the windowed layers' table covers.
     trained: u64,
     scaled: u64,
 }
 
-pub(crate) fn read(config: SizeKeys) -> PositionCounts {
+pub(super) fn read(config: SizeKeys) -> PositionCounts {
     let trained = LENGTH_KEYS.iter().find_map(|key| config.number(key)).unwrap_or(DEFAULT_LENGTH);
     let scaling = config.object("rope_scaling").or(config.object("rope_parameters"));
     let scaling = scaling.map(|scaling| scaling.object("full_attention").unwrap_or(scaling));

@@ -1,4 +1,5 @@
-//! Sizes from a config, within bounds. A null counts as a missing key.
+//! Sizes that no graph gives: those of towers, and of families that Plimsoll cannot serve. Unlike the families' reader,
+//! this one takes any architecture, so it skips a setting of an unexpected type. A null counts as a missing key.
 
 use plimsoll_families::Error;
 use serde_json::Value;
@@ -8,13 +9,9 @@ const SIZE_MAX: u64 = 1 << 22;
 const LAYERS_MAX: u64 = 1 << 10;
 
 #[derive(Clone, Copy)]
-pub(crate) struct SizeKeys<'a>(pub &'a Value);
+pub(super) struct SizeKeys<'a>(pub &'a Value);
 
 impl<'a> SizeKeys<'a> {
-    pub fn new(value: &'a Value) -> Self {
-        Self(value)
-    }
-
     pub fn family(self) -> Result<&'a str, Error> {
         self.text("model_type").ok_or(Error::NoFamily)
     }

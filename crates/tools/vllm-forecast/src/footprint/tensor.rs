@@ -1,8 +1,9 @@
 //! Weights as shapes, and each rank's share of them.
 
+use plimsoll_graph::{Heads, Split};
 use serde::Serialize;
 
-use crate::QuantFormat;
+use super::{QuantFormat, ShareShape};
 
 /// One allocation: projections of the same input are stacked by rows, and a layer's experts are stacked too.
 #[derive(Clone, Debug, PartialEq)]
@@ -10,7 +11,7 @@ pub struct WeightSizes {
     /// Its module in the checkpoint; for stacked projections, that of the first.
     pub name: String,
     pub role: WeightRole,
-    pub place: PipelinePlace,
+    pub place: Home,
     pub rows: Vec<Axis>,
     pub columns: Axis,
     /// 1, unless it belongs to routed experts.
@@ -36,25 +37,17 @@ pub enum WeightRole {
 
 /// Which stage of a pipeline holds a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PipelinePlace {
+pub enum Home {
     First,
     Layer(usize),
     Last,
 }
 
+/// A `Span` that vLLM divides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
     pub len: u64,
-    pub split: AxisSplit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AxisSplit {
-    /// Every rank has all of it.
-    Whole,
-    Even,
-    /// Into this many heads, which are copied once there are more ranks than heads.
-    Heads(u64),
+    pub split: Split,
 }
 
 /// How one stage's ranks divide its tensors.
@@ -67,15 +60,8 @@ pub struct Sharding {
     pub expert_parallel: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ShareShape {
-    pub experts: u64,
-    pub rows: u64,
-    pub columns: u64,
-}
-
 impl WeightSizes {
-    pub(crate) fn new(name: String, role: WeightRole, place: PipelinePlace, rows: &[Axis], columns: Axis) -> Self {
+    pub(super) fn new(name: String, role: WeightRole, place: Home, rows: &[Axis], columns: Axis) -> Self {
         Self { name, role, place, rows: rows.to_vec(), columns, experts: 1, format: None }
     }
 
@@ -98,39 +84,36 @@ impl WeightSizes {
     }
 
     /// In floating point, which no config can overflow.
-    pub(crate) fn approximate_values(&self) -> f64 {
+    pub(super) fn approximate_values(&self) -> f64 {
         self.rows.iter().map(|axis| axis.len as f64).sum::<f64>() * self.columns.len as f64 * self.experts as f64
     }
 }
 
 impl Axis {
     pub fn whole(len: u64) -> Self {
-        Self { len, split: AxisSplit::Whole }
+        Self { len, split: Split::Replicated }
     }
 
     pub fn even(len: u64) -> Self {
-        Self { len, split: AxisSplit::Even }
+        Self { len, split: Split::Even }
     }
 
     pub fn heads(heads: u64, head_dim: u64) -> Self {
-        Self { len: heads * head_dim, split: AxisSplit::Heads(heads) }
+        Self { len: heads * head_dim, split: Split::Keys(Heads { queries: heads as usize, kv: heads as usize }) }
     }
 
-    pub fn share(self, ranks: u64) -> u64 {
+    /// vLLM pads no share, and copies a head once there are more ranks than heads.
+    fn share(self, ranks: u64) -> u64 {
+        let by_heads = |heads: usize| self.len / heads as u64 * (heads as u64).div_ceil(ranks);
         match self.split {
-            AxisSplit::Whole => self.len,
-            AxisSplit::Even => self.len.div_ceil(ranks),
-            AxisSplit::Heads(heads) => self.len / heads * heads.div_ceil(ranks),
+            Split::Replicated | Split::FirstRank => self.len,
+            Split::Even => self.len.div_ceil(ranks),
+            Split::Queries(heads) => by_heads(heads.queries),
+            Split::Keys(heads) => by_heads(heads.kv),
         }
     }
 }
 
 impl Sharding {
     pub const WHOLE: Self = Self { tensor_ranks: 1, expert_ranks: 1, expert_parallel: false };
-}
-
-impl ShareShape {
-    pub fn values(self) -> u64 {
-        self.experts * self.rows * self.columns
-    }
 }

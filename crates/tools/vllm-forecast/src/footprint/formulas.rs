@@ -1,10 +1,10 @@
 //! The sizes of Gemma 2, which Plimsoll cannot serve. A family leaves this file when it gains a graph.
 
-use crate::config::SizeKeys;
-use crate::{Axis, Error, LanguageModel, LayerCache, LayerSizes, PipelinePlace, WeightRole, WeightSizes};
+use super::config::SizeKeys;
+use super::{Axis, Home, LanguageModel, LayerCache, LayerSizes, SizeError, WeightRole, WeightSizes};
 
 /// `None` for a family that has no formula.
-pub(crate) fn decoder(config: SizeKeys) -> Result<Option<LanguageModel>, Error> {
+pub(super) fn decoder(config: SizeKeys) -> Result<Option<LanguageModel>, SizeError> {
     let text = config.text_config();
     if text.text("model_type").unwrap_or(config.family()?) != "gemma2" {
         return Ok(None);
@@ -16,14 +16,14 @@ pub(crate) fn decoder(config: SizeKeys) -> Result<Option<LanguageModel>, Error> 
     let (width, window) = (Axis::even(text.size("intermediate_size")?), text.size_or("sliding_window", 4096)?);
     let table = |name: &str, role, place| WeightSizes::new(name.into(), role, place, &[Axis::even(vocab)], hidden);
     let mut tensors = vec![
-        table("model.embed_tokens", WeightRole::Embedding, PipelinePlace::First),
-        WeightSizes::new("model.norm".into(), WeightRole::Small, PipelinePlace::Last, &[hidden], Axis::whole(1)),
+        table("model.embed_tokens", WeightRole::Embedding, Home::First),
+        WeightSizes::new("model.norm".into(), WeightRole::Small, Home::Last, &[hidden], Axis::whole(1)),
     ];
-    tensors.extend((!tied).then(|| table("lm_head", WeightRole::Head, PipelinePlace::Last)));
+    tensors.extend((!tied).then(|| table("lm_head", WeightRole::Head, Home::Last)));
     let mut layers = Vec::new();
     for index in 0..text.layers("num_hidden_layers")? {
         let tensor = |name: &str, role, rows: &[Axis], columns| {
-            WeightSizes::new(format!("model.layers.{index}.{name}"), role, PipelinePlace::Layer(index), rows, columns)
+            WeightSizes::new(format!("model.layers.{index}.{name}"), role, Home::Layer(index), rows, columns)
         };
         tensors.extend([
             tensor("self_attn.q_proj", WeightRole::Linear, &[queries, keys, keys], hidden),
@@ -40,13 +40,13 @@ pub(crate) fn decoder(config: SizeKeys) -> Result<Option<LanguageModel>, Error> 
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct HeadSizes {
+pub(super) struct HeadSizes {
     pub queries: u64,
     pub kv: u64,
     pub dim: u64,
 }
 
-pub(crate) fn read_heads(config: SizeKeys, hidden: u64) -> Result<HeadSizes, Error> {
+pub(super) fn read_heads(config: SizeKeys, hidden: u64) -> Result<HeadSizes, SizeError> {
     let queries = config.size("num_attention_heads")?;
     let kv = if config.flag("multi_query", false) { 1 } else { config.size_or("num_key_value_heads", queries)? };
     Ok(HeadSizes { queries, kv, dim: config.size_or("head_dim", (hidden / queries).max(1))? })

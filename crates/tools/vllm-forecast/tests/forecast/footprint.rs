@@ -1,6 +1,8 @@
 //! The counts of parameters are those of transformers for the same configs, with the buffers that it saves.
 
-use plimsoll_footprint::{Error, Footprint, LayerCache, Origin, QuantFormat, Sharding, WeightRole, WeightSizes};
+use plimsoll_vllm_forecast::footprint::{
+    Footprint, LayerCache, Origin, QuantFormat, Sharding, SizeError, WeightRole, WeightSizes,
+};
 use serde_json::{Value, json};
 
 fn with(mut config: Value, more: Value) -> Value {
@@ -137,7 +139,7 @@ fn a_tower_is_added_to_the_graph_of_its_language_model() {
 #[test]
 fn an_unknown_architecture_is_measured_from_its_headers() {
     let config = small("novel", json!({}));
-    assert!(matches!(Footprint::from_config(&config), Err(Error::NeedsHeaders(_))));
+    assert!(matches!(Footprint::from_config(&config), Err(SizeError::NeedsHeaders(_))));
     let names = ["model.embed_tokens.weight", "model.layers.3.mixer.weight", "model.layers.4.drafter.weight"];
     let stored = names.map(|name| (name.to_owned(), 1 << 20));
     let footprint = Footprint::from_headers(&config, &stored).unwrap();

@@ -1,5 +1,4 @@
-//! What any engine must store for a model: its weights, how they divide among ranks, and each layer's cache. It knows
-//! no engine, no device and no file.
+//! What vLLM must store for a model: its weights, how they divide among ranks, and each layer's cache.
 //!
 //! A model that Plimsoll serves is measured from its graph, so that it has one size formula. Only the others have
 //! formulas here, and an architecture that has neither is measured from its checkpoint's headers.
@@ -11,7 +10,6 @@ mod graph;
 mod headers;
 mod layer;
 mod positions;
-mod quantization;
 mod tensor;
 mod tower;
 
@@ -19,10 +17,10 @@ use plimsoll_families::Quantization;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::config::SizeKeys;
-pub use format::QuantFormat;
+use self::config::SizeKeys;
+pub use format::{QuantFormat, ShareShape};
 pub use layer::{ExpertUse, LayerCache, LayerSizes, StateSizes};
-pub use tensor::{Axis, AxisSplit, PipelinePlace, Sharding, ShareShape, WeightRole, WeightSizes};
+pub use tensor::{Axis, Home, Sharding, WeightRole, WeightSizes};
 pub use tower::Tower;
 
 /// Some thirty times the largest model, and low enough that no count of bytes overflows.
@@ -72,7 +70,7 @@ pub enum Origin {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum SizeError {
     /// [`Footprint::from_headers`] can still measure it.
     #[error("config.json alone does not give this model's size, since {0}")]
     NeedsHeaders(String),
@@ -83,22 +81,22 @@ pub enum Error {
 }
 
 impl Footprint {
-    pub fn from_config(config: &Value) -> Result<Self, Error> {
-        let config = SizeKeys::new(config);
+    pub fn from_config(config: &Value) -> Result<Self, SizeError> {
+        let config = SizeKeys(config);
         let family = config.family()?;
         let (origin, mut decoder) = match formulas::decoder(config)? {
             Some(decoder) => (Origin::Formula, decoder),
             None => (Origin::Graph, graph::decoder(config)?),
         };
         let quantization = Quantization::read(config.0)?;
-        quantization.iter().try_for_each(|it| quantization::apply(it, &mut decoder.tensors))?;
+        quantization.iter().try_for_each(|it| quantise(it, &mut decoder.tensors))?;
         let tower = tower::read(config, &mut decoder)?;
         Self::finish(config, family, origin, decoder, tower, quantization)
     }
 
     /// From the name and the bytes of each tensor in a checkpoint.
-    pub fn from_headers(config: &Value, tensors: &[(String, u64)]) -> Result<Self, Error> {
-        let config = SizeKeys::new(config);
+    pub fn from_headers(config: &Value, tensors: &[(String, u64)]) -> Result<Self, SizeError> {
+        let config = SizeKeys(config);
         Self::finish(
             config,
             config.family().unwrap_or("unknown"),
@@ -125,10 +123,10 @@ impl Footprint {
         decoder: LanguageModel,
         tower: Option<Tower>,
         quantization: Option<Quantization>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, SizeError> {
         let parameters: f64 = decoder.tensors.iter().map(WeightSizes::approximate_values).sum();
         if parameters > PARAMETERS_MAX {
-            return Err(Error::Absurd(parameters));
+            return Err(SizeError::Absurd(parameters));
         }
         let positions = positions::read(config.text_config());
         Ok(Self {
@@ -142,4 +140,14 @@ impl Footprint {
             decoder,
         })
     }
+}
+
+fn quantise(quantization: &Quantization, tensors: &mut [WeightSizes]) -> Result<(), SizeError> {
+    if !quantization.is_known() {
+        return Err(SizeError::NeedsHeaders(format!("its quantisation, {:?}, is not known", quantization.method)));
+    }
+    for tensor in tensors.iter_mut().filter(|tensor| matches!(tensor.role, WeightRole::Experts | WeightRole::Linear)) {
+        tensor.format = quantization.scheme(&tensor.name, tensor.role == WeightRole::Experts).map(QuantFormat::of);
+    }
+    Ok(())
 }
