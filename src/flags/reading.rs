@@ -238,8 +238,8 @@ mod tests {
         let config = json!({"rope": {"old": 1}, "text_config": {"a": 1, "b": 2}});
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let line = r#"--hf-overrides {"text_config":{"b":3}} --hf-overrides.rope.kind yarn --hf-overrides.rope.by=4"#;
-        let flags = serve(line).unwrap().0.engine.files;
+        let flags = serve(&format!("{line} --hf-overrides.rope.on False")).unwrap().0.engine.files;
         let config = flags.config(&flags.open(folder.path().to_str().unwrap(), None).unwrap()).unwrap();
-        assert_eq!(config, json!({"rope": {"kind": "yarn", "by": 4}, "text_config": {"a": 1, "b": 3}}));
+        assert_eq!(config, json!({"rope": {"kind": "yarn", "by": 4, "on": false}, "text_config": {"a": 1, "b": 3}}));
     }
 }

@@ -128,7 +128,12 @@ impl Words {
             ("config", None, _) => self.configs.push(value()?),
             (_, Some(keys), _) => {
                 let value = value()?;
-                let leaf = serde_json::from_str(&value).unwrap_or(Value::String(value));
+                // As a string, Python's `False` would be true to a template.
+                let leaf = match value.as_str() {
+                    "True" | "False" => Value::Bool(value == "True"),
+                    "None" => Value::Null,
+                    _ => serde_json::from_str(&value).unwrap_or(Value::String(value)),
+                };
                 let tree = keys.rsplit('.').fold(leaf, |tree, key| json!({key: tree}));
                 self.words.push(format!("--{name}={tree}").into());
             }
