@@ -194,10 +194,18 @@ impl Fence {
     }
 
     fn end(&self, process: &Process) -> Option<(Cause, usize)> {
-        process.end(|| {
+        let mut is_held = false;
+        let blame = process.end(|| {
             self.shared.process_id.store(0, Relaxed);
             self.shared.endings.fetch_add(1, Relaxed);
-        })
+            is_held = self.queue().hold(Instant::now());
+        });
+        if is_held {
+            let began = Instant::now();
+            self.process().ok();
+            self.queue().restarted(Instant::now(), began.elapsed());
+        }
+        blame
     }
 
     fn own_lane(&self) -> Option<usize> {

@@ -3,6 +3,8 @@
 //! A task is quick, slow or stuck, by how long it was expected to take or has taken. Only one slow task and one stuck
 //! task are given a lane at a time. A task that turns out to be stuck keeps its lane until all lanes are like that and
 //! another task is waiting; then the helper is restarted, and the stuck ones take turns.
+//!
+//! Any new task may end the helper. So after a restart, the outputs that are under way have it to themselves for a while.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,6 +16,8 @@ const STUCK_WAITING_MAX: usize = 24;
 /// After this many interruptions, no new task may start beside a task, since that could end the helper again.
 const SHIELDED_AFTER: u32 = 2;
 const INTERRUPTIONS_MAX: u32 = 16;
+/// An output that has had a turn this recently counts as under way.
+const STREAM_PAUSE: Duration = Duration::from_secs(1);
 
 /// How a task's turn ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,10 +59,20 @@ enum Pace {
     Stuck,
 }
 
+/// Whether new tasks are held back.
+#[derive(Clone, Copy)]
+enum Hold {
+    None,
+    WhileRestarting,
+    Until(Instant),
+}
+
 pub struct Queue<T> {
     waiting: VecDeque<(Record, T)>,
     pub lanes: Vec<Option<Record>>,
     took_newest: bool,
+    hold: Hold,
+    last_stream_turn: Option<Instant>,
 }
 
 impl Record {
@@ -76,8 +90,8 @@ impl Record {
         Pace::of(self.expected.max(now - self.since))
     }
 
-    fn is_shielded(&self, now: Instant) -> bool {
-        self.interruptions >= SHIELDED_AFTER && (self.stage == Stage::Running || self.running_pace(now) != Pace::Stuck)
+    fn is_shielded(&self, pace: Pace) -> bool {
+        self.interruptions >= SHIELDED_AFTER && (self.stage == Stage::Running || pace != Pace::Stuck)
     }
 }
 
@@ -93,7 +107,8 @@ impl Pace {
 
 impl<T> Queue<T> {
     pub fn new(lanes: usize) -> Self {
-        Self { waiting: VecDeque::new(), lanes: vec![None; lanes], took_newest: false }
+        let (waiting, lanes) = (VecDeque::new(), vec![None; lanes]);
+        Self { waiting, lanes, took_newest: false, hold: Hold::None, last_stream_turn: None }
     }
 
     pub fn push(&mut self, record: Record, task: T) {
@@ -128,6 +143,9 @@ impl<T> Queue<T> {
     /// Frees a lane. Gives the task back if it is done.
     pub fn finish(&mut self, lane: usize, task: T, flow: Flow, now: Instant) -> Option<T> {
         let last = self.lanes[lane].take().expect("the lane has a task");
+        if last.stage == Stage::Running {
+            self.last_stream_turn = Some(now);
+        }
         let Flow::Again(expected) = flow else { return Some(task) };
         let mut record = Record::new(last.stage, expected, now);
         if last.is_interrupted {
@@ -145,6 +163,22 @@ impl<T> Queue<T> {
         }
         self.push(record, task);
         None
+    }
+
+    /// The helper has ended. If outputs are under way, new tasks are held back, and [`Self::restarted`] must follow.
+    pub fn hold(&mut self, now: Instant) -> bool {
+        let mut records = self.lanes.iter().flatten().chain(self.waiting.iter().map(|(record, _)| record));
+        let has_streams = records.any(|it| it.stage == Stage::Running)
+            || self.last_stream_turn.is_some_and(|turn| now - turn < STREAM_PAUSE);
+        if has_streams {
+            self.hold = Hold::WhileRestarting;
+        }
+        has_streams
+    }
+
+    /// The outputs get twice the time that the restart `took` from them.
+    pub fn restarted(&mut self, now: Instant, took: Duration) {
+        self.hold = Hold::Until(now + STUCK.max(2 * took));
     }
 
     /// Whether stuck tasks hold every lane while another could start.
@@ -168,11 +202,21 @@ impl<T> Queue<T> {
 
     fn startable(&self, now: Instant) -> impl Iterator<Item = usize> {
         let running = self.lanes.iter().flatten();
-        let is_shielding = running.clone().any(|it| it.is_shielded(now));
+        let is_held = match self.hold {
+            Hold::None => false,
+            Hold::WhileRestarting => true,
+            Hold::Until(end) => now < end,
+        };
+        let is_closed = is_held || running.clone().any(|it| it.is_shielded(it.running_pace(now)));
+        // A new task that has started first could end the helper too, so a shielded one waits for those, and goes next.
+        let is_next = |it: &Record| it.stage == Stage::New && it.is_shielded(Pace::of(it.expected));
+        let has_next = self.waiting.iter().any(|(it, _)| is_next(it));
+        let is_trying = running.clone().any(|it| it.stage == Stage::New && it.running_pace(now) != Pace::Stuck);
         (0..self.waiting.len()).filter(move |&index| {
-            let pace = self.pace_at(index);
+            let (record, pace) = (&self.waiting[index].0, self.pace_at(index));
             let has_lane = pace == Pace::Quick || running.clone().all(|it| it.running_pace(now) != pace);
-            has_lane && !(is_shielding && self.waiting[index].0.stage == Stage::New)
+            let must_wait = is_closed || if is_next(record) { is_trying } else { has_next };
+            has_lane && (record.stage == Stage::Running || record.is_refused || !must_wait)
         })
     }
 }
@@ -244,5 +288,35 @@ mod tests {
         queue.push(Record::new(Stage::New, Duration::ZERO, now), "stranger");
         queue.push(Record::new(Stage::Running, Duration::ZERO, now), "mask");
         assert_eq!([0, 1, 2].map(|lane| queue.start(lane, now)), [Some("replay"), Some("mask"), None]);
+    }
+
+    #[test]
+    fn streams_have_a_restarted_helper_to_themselves_for_a_while() {
+        let (now, mut queue) = (Instant::now(), Queue::new(3));
+        queue.push(Record::new(Stage::New, Duration::ZERO, now), "stranger");
+        assert!(!queue.hold(now), "nothing is under way");
+        queue.push(Record::new(Stage::Running, Duration::ZERO, now), "mask");
+        assert!(queue.hold(now));
+        let restarted = now + 4 * STUCK;
+        assert_eq!([0, 1].map(|lane| queue.start(lane, restarted)), [Some("mask"), None]);
+        queue.finish(0, "mask", Flow::Done, restarted);
+        queue.restarted(restarted, 4 * STUCK);
+        assert_eq!([7, 8].map(|times| queue.start(0, restarted + times * STUCK)), [None, Some("stranger")]);
+        assert!(!queue.hold(restarted + 8 * STUCK), "the stream has ended");
+    }
+
+    #[test]
+    fn a_new_task_that_others_keep_interrupting_gets_to_run_alone() {
+        let (now, mut queue) = (Instant::now(), Queue::new(3));
+        let new = Record::new(Stage::New, Duration::ZERO, now);
+        queue.push(new, "first");
+        assert_eq!(queue.start(0, now), Some("first"));
+        queue.push(new, "second");
+        queue.push(Record { interruptions: SHIELDED_AFTER, ..new }, "victim");
+        assert_eq!(queue.start(1, now), None);
+        queue.finish(0, "first", Flow::Done, now);
+        assert_eq!([0, 1].map(|lane| queue.start(lane, now)), [Some("victim"), None]);
+        queue.finish(0, "victim", Flow::Done, now);
+        assert_eq!(queue.start(0, now), Some("second"));
     }
 }
