@@ -1,7 +1,8 @@
 //! The `front_end` line of the ledger, and the limits that hold each stage of a request to its share of it.
 //!
 //! A request takes a place and room for its body, then a worker, then room for its reply. It waits only for something
-//! later in that order than all it holds, and never waits on a worker's thread, so no cycle can form.
+//! later in that order than all it holds, and never waits on a worker's thread, so no cycle can form. One that has to
+//! wait for the last in its socket gives up the others, and takes them again once it has that.
 
 use std::ops::RangeInclusive;
 

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::budget::Limits;
 use crate::generation::{End, Generation, reserved_bytes, warn_of_unread_calls};
-use crate::http::{BodyRoom, Places};
+use crate::http::{BodyRoom, Places, Receipt};
 use crate::metrics::Metrics;
 use crate::parse::{Found, Job, Lookup, Parsers, Route, look_up, parse};
 use crate::pool::{Lease, Replies};
@@ -98,11 +98,10 @@ impl FrontEnd {
     ) -> Result<ChatEnd, ApiError> {
         let bytes = json!({"messages": messages}).to_string().into_bytes();
         self.0.config.limits.check_body_size(bytes.len())?;
-        let upload =
-            Upload { bytes, _room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
+        let upload = Upload { bytes, room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
         runtime().map_err(ApiError::internal)?.block_on(async {
             tokio::select! {
-                end = async { relay(self.0.admit(Route::Chat, upload).await?, on_text).await } => end,
+                end = async { relay(self.0.admit(Route::Chat, upload, &Receipt::default()).await?, on_text).await } => end,
                 stopped = self.0.engine_stopped() => Err(stopped.into()),
             }
         })
@@ -136,7 +135,7 @@ pub(crate) struct Caller {
 /// A request's body, with the room that pays for it.
 pub(crate) struct Upload {
     pub bytes: Vec<u8>,
-    pub _room: BodyRoom,
+    pub room: BodyRoom,
     pub caller: Caller,
 }
 
@@ -180,14 +179,20 @@ impl State {
     /// Checks a request, waits for room for its largest possible reply, and hands it to the engine.
     ///
     /// A parsed request can be several times its body's size, so one that must wait is dropped and parsed again.
-    pub async fn admit(self: &Arc<Self>, route: Route, upload: Upload) -> Result<Generation, ApiError> {
-        let (caller, upload, mut held) = (upload.caller, Arc::new(upload), None);
+    pub async fn admit(
+        self: &Arc<Self>,
+        route: Route,
+        mut upload: Upload,
+        receipt: &Receipt,
+    ) -> Result<Generation, ApiError> {
+        let (caller, mut held, upload) = (upload.caller, upload.room.reply.take(), Arc::new(upload));
         let (mut job, lease) = loop {
             match self.work_on(&upload, move |state, body| state.try_admit(route, body, &mut held)).await? {
                 Attempt::Granted(job, lease) => break (*job, lease),
-                Attempt::Short { bytes } => held = Some(self.replies.lease(bytes).await),
+                Attempt::Short { bytes } => held = Some(self.wait_for_reply_room(bytes, receipt).await),
             }
         };
+        receipt.take();
         drop(upload);
         if let Some(source) = job.grammar.take() {
             let salt = job.prompts[0].request.cache_salt ^ caller.tenant;
@@ -200,9 +205,18 @@ impl State {
     }
 
     /// Finds tokens on a worker. The lease pays for them.
-    pub async fn look_up(self: &Arc<Self>, lookup: Lookup, upload: Upload) -> Result<(Found, Lease), ApiError> {
-        let bytes = size_of::<u32>() * self.config.limits.max_model_len;
-        let lease = self.replies.lease(bytes.min(self.replies.total_bytes())).await;
+    pub async fn look_up(
+        self: &Arc<Self>,
+        lookup: Lookup,
+        mut upload: Upload,
+        receipt: &Receipt,
+    ) -> Result<(Found, Lease), ApiError> {
+        let bytes = self.replies.total_bytes().min(size_of::<u32>() * self.config.limits.max_model_len);
+        let lease = match upload.room.reply.take().or_else(|| self.replies.try_lease(bytes)) {
+            Some(lease) => lease,
+            None => self.wait_for_reply_room(bytes, receipt).await,
+        };
+        receipt.take();
         let find = move |state: &Self, body: &[u8]| look_up(lookup, body, &state.text, &state.config);
         Ok((self.work_on(&Arc::new(upload), find).await?, lease))
     }
@@ -225,6 +239,18 @@ impl State {
                 Err(stopped) => return stopped,
             }
         }
+    }
+
+    pub async fn reply_room(&self, bytes: usize) -> Result<Lease, ApiError> {
+        tokio::select! {
+            lease = self.replies.lease(bytes) => Ok(lease),
+            error = self.closed() => Err(error),
+        }
+    }
+
+    async fn wait_for_reply_room(&self, bytes: usize, receipt: &Receipt) -> Lease {
+        receipt.put_back(bytes).await;
+        self.replies.lease(bytes).await
     }
 
     /// The workers are the text helper's lanes, so large bodies and slow templates wait only for their own kind.

@@ -12,7 +12,7 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use super::connection::Admission;
 use super::origin::foreign_page;
 use super::routes::{self, Response, early_refusal, with};
-use super::shutting_down;
+use super::{Receipt, shutting_down};
 use crate::ApiError;
 use crate::front_end::State;
 
@@ -40,10 +40,11 @@ pub struct Entry {
     status: u16,
     arrived: Instant,
     quiet: bool,
+    receipt: Receipt,
 }
 
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: Admission) -> (Response, Entry) {
-    let (access, mut entry) = (&state.config.access, Entry::new(&request, state.config.access.quiet));
+    let (access, mut entry) = (&state.config.access, Entry::new(&request, &admission, state.config.access.quiet));
     let tenant = access.tenant(request.headers());
     let page = foreign_page(&request, tenant.is_some());
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
@@ -93,7 +94,7 @@ impl Access {
 }
 
 impl Entry {
-    fn new(request: &Request<Incoming>, quiet: bool) -> Self {
+    fn new(request: &Request<Incoming>, admission: &Admission, quiet: bool) -> Self {
         let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
         let given = given.filter(|id| (1..=WORD_BYTES).contains(&id.len()));
         let word = |text: &str| text[..text.floor_char_boundary(WORD_BYTES)].to_owned();
@@ -104,18 +105,19 @@ impl Entry {
             // The mark also keeps a long path from passing for one that needs no key.
             path: word(path) + if path.len() > WORD_BYTES { "…" } else { "" },
             status: 499,
-            arrived: Instant::now(),
+            arrived: admission.arrived,
             quiet,
+            receipt: admission.receipt.clone(),
         }
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let Self { id, method, path, status, arrived, quiet } = &*self;
+        let Self { id, method, path, status, arrived, quiet, receipt } = &*self;
         // Probes and scrapes would drown the rest.
         let is_routine = *status == 200 && matches!(path.as_str(), "/health" | "/metrics");
-        if !(*quiet || is_routine) {
+        if !(*quiet || is_routine || receipt.wanted_bytes().is_some()) {
             tracing::info!(id, method, path, status, ms = arrived.elapsed().as_millis(), "request");
         }
     }

@@ -16,14 +16,14 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::access;
-use super::arrival::{self, Arrival};
+use super::arrival::{self, Arrival, Body};
 use super::places::BodyRoom;
 use super::wire::{Phase, Progress, Reply, Wire};
+use super::{Receipt, access};
 use crate::ApiError;
 use crate::front_end::State;
 
@@ -31,6 +31,8 @@ use crate::front_end::State;
 const IDLE_TIME: Duration = Duration::from_secs(1);
 /// For the rest of a head that is too long to wait for in the socket.
 const HEAD_TIME: Duration = Duration::from_secs(2);
+/// How often a request that waits in its socket is checked for a client that has left.
+const HANG_UP_TIME: Duration = Duration::from_millis(500);
 
 /// What was settled about a request before any of it was read.
 pub struct Admission {
@@ -38,27 +40,49 @@ pub struct Admission {
     /// It arrived after SIGTERM.
     pub is_too_late: bool,
     pub room: Result<BodyRoom, ApiError>,
+    pub receipt: Receipt,
 }
 
 pub async fn converse(state: Arc<State>, mut stream: TcpStream) {
     let _ = stream.set_nodelay(true);
     let limits = &state.config.limits;
-    loop {
+    'requests: loop {
         let Some(Some(arrival)) = while_idle(&state, arrival::wait(&stream, limits)).await else { return };
         let (arrived, is_too_late) = (Instant::now(), state.is_draining());
-        let (place, room) = Box::pin(state.places.take(arrival.body)).await;
-        let outcome = tokio::select! {
-            biased;
-            outcome = Box::pin(exchange(&state, &mut stream, arrival, Admission { arrived, is_too_late, room })) => outcome,
-            () = Box::pin(state.places.reclaim(&place)) => return,
-        };
-        match outcome {
-            Ok(Next::Rest) => {}
-            Err(error) if error.is_timeout() => return,
-            _ => break,
+        let mut reply_bytes = None;
+        loop {
+            let (place, room) = tokio::select! {
+                biased;
+                turn = Box::pin(state.places.take(arrival.body, reply_bytes.map(|bytes| state.reply_room(bytes)))) => turn,
+                () = Box::pin(hang_up(&stream)) => return,
+            };
+            let is_whole = arrival.bytes.is_some() && matches!(arrival.body, Body::Whole(_));
+            let receipt = if is_whole { Receipt::peeked() } else { Receipt::default() };
+            let admission = Admission { arrived, is_too_late, room, receipt };
+            let outcome = tokio::select! {
+                biased;
+                outcome = Box::pin(exchange(&state, &mut stream, arrival, admission)) => outcome,
+                () = Box::pin(state.places.reclaim(&place)) => return,
+            };
+            match outcome {
+                Ok(Next::Wait(bytes)) => reply_bytes = Some(bytes),
+                Ok(Next::Rest) => continue 'requests,
+                Err(error) if error.is_timeout() => return,
+                _ => break 'requests,
+            }
         }
     }
     while_idle(&state, timeout(limits.caps.client_time, linger(&mut stream))).await;
+}
+
+/// A socket with unread input is always readable, so its closing cannot be awaited.
+async fn hang_up(stream: &TcpStream) {
+    loop {
+        sleep(HANG_UP_TIME).await;
+        if stream.ready(Interest::READABLE).await.is_ok_and(|ready| ready.is_read_closed()) {
+            return;
+        }
+    }
 }
 
 /// `None` if the connection must make way first.
@@ -76,6 +100,8 @@ async fn while_idle<T>(state: &State, wait: impl Future<Output = T>) -> Option<T
 }
 
 enum Next {
+    /// For this much room for its reply. The request is still in the socket.
+    Wait(usize),
     Rest,
     Close,
 }
@@ -88,6 +114,7 @@ async fn exchange(
     admission: Admission,
 ) -> hyper::Result<Next> {
     let (caps, progress) = (&state.config.limits.caps, Progress::default());
+    let receipt = admission.receipt.clone();
     let admission = std::cell::Cell::new(Some(admission));
     let service = service_fn(|request| {
         let progress = arrival.bytes.map(|_| progress.clone());
@@ -95,15 +122,19 @@ async fn exchange(
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(caps.header_bytes);
-    let wire = Wire::new(stream, arrival.bytes, progress.clone(), caps.client_time);
+    let wire = Wire::new(stream, arrival.bytes, receipt.clone(), progress.clone(), caps.client_time);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service);
     let rested = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
-        Poll::Pending if progress.get() == Phase::Sent => Poll::Ready(None),
+        Poll::Pending if progress.get() == Phase::Sent || receipt.wanted_bytes().is_some() => Poll::Ready(None),
         poll => poll.map(Some),
     });
     match rested.await {
         Some(outcome) => outcome.map(|()| Next::Close),
-        None => Ok(if connection.into_parts().read_buf.is_empty() { Next::Rest } else { Next::Close }),
+        None => Ok(match receipt.wanted_bytes() {
+            Some(bytes) => Next::Wait(bytes),
+            None if connection.into_parts().read_buf.is_empty() => Next::Rest,
+            None => Next::Close,
+        }),
     }
 }
 
@@ -127,7 +158,7 @@ impl Admission {
     /// For a second request that hyper finds in what was measured as one.
     fn unexpected() -> Self {
         let room = Err(ApiError::new(StatusCode::BAD_REQUEST, "the previous request's length was ambiguous"));
-        Self { arrived: Instant::now(), is_too_late: false, room }
+        Self { arrived: Instant::now(), is_too_late: false, room, receipt: Receipt::default() }
     }
 }
 

@@ -6,6 +6,7 @@ mod connection;
 mod openapi;
 mod origin;
 mod places;
+mod receipt;
 mod routes;
 mod upload;
 mod wire;
@@ -24,6 +25,7 @@ use tokio::time::{sleep, timeout};
 
 pub use self::access::Access;
 pub(crate) use self::places::{BodyRoom, Places};
+pub(crate) use self::receipt::Receipt;
 use crate::front_end::State;
 use crate::{ApiError, ServeError};
 

@@ -1,6 +1,7 @@
 //! The limited places for requests that have buffers, and the queue of those that wait in their sockets.
 //!
-//! A large upload takes room for its body first, and then a place. Any other request takes a place, and then room.
+//! A large upload takes room for its body first, and then a place. Any other request takes a place, and then room. One that
+//! has been put back takes room for its reply before either.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -50,6 +51,8 @@ pub struct Place<'a> {
 #[derive(Default)]
 pub struct BodyRoom {
     pub bytes: usize,
+    /// What the request has waited for since it was put back.
+    pub reply: Option<Lease>,
     lease: Option<Lease>,
     freed: Option<Arc<Notify>>,
 }
@@ -75,11 +78,15 @@ impl Places {
     }
 
     /// Waits for a request's turn. One that is refused gets a place too, in which to be told.
-    pub async fn take(&self, body: Body) -> (Place<'_>, Result<BodyRoom, ApiError>) {
+    pub async fn take(
+        &self,
+        body: Body,
+        reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
+    ) -> (Place<'_>, Result<BodyRoom, ApiError>) {
         let room = match body {
             Body::Unwanted => Ok(BodyRoom::default()),
             Body::Late => Err(self.late()),
-            Body::Whole(_) | Body::Streamed(_) => match self.take_with_room(body).await {
+            Body::Whole(_) | Body::Streamed(_) => match self.take_with_room(body, reply).await {
                 Ok((place, room)) => return (place, Ok(room)),
                 Err(refusal) => Err(refusal),
             },
@@ -118,7 +125,11 @@ impl Places {
         ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {time:?}"))
     }
 
-    async fn take_with_room(&self, body: Body) -> Result<(Place<'_>, BodyRoom), ApiError> {
+    async fn take_with_room(
+        &self,
+        body: Body,
+        reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
+    ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
             Body::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
             Body::Whole(bytes) => bytes,
@@ -127,8 +138,11 @@ impl Places {
         if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.max_num_seqs + queued) {
             return Err(self.busy());
         }
-        let (open, _waiting) = (Counted::new(&self.open), Counted::new(&self.waiting));
-        let mut room = BodyRoom { bytes, lease: None, freed: None };
+        let (open, mut room) = (Counted::new(&self.open), BodyRoom { bytes, reply: None, lease: None, freed: None });
+        if let Some(reply) = reply {
+            room.reply = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, reply).await??);
+        }
+        let _waiting = Counted::new(&self.waiting);
         if let Body::Streamed(_) = body {
             // The queue may be full of stalled uploads, and then the express room is free again after a pause.
             self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, self.make_room(&mut room)).await?;

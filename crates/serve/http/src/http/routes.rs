@@ -7,7 +7,7 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
 use super::connection::Admission;
-use super::{openapi, upload};
+use super::{Receipt, openapi, upload};
 use crate::front_end::{Caller, State, Upload};
 use crate::parse::{Lookup, Route, check_model};
 use crate::reply::{self, Pieces};
@@ -103,19 +103,19 @@ impl<'a> Target<'a> {
 }
 
 async fn post(state: &Arc<State>, work: Work, body: Incoming, admission: Admission, tenant: u64) -> Response {
-    let caller = Caller { arrived: admission.arrived, tenant };
-    match async { upload::receive(state, body, admission.room?, caller).await }.await {
-        Ok(upload) => answer(state, work, upload).await.unwrap_or_else(|error| refusal(&error)),
+    let Admission { arrived, room, receipt, .. } = admission;
+    match async { upload::receive(state, body, room?, Caller { arrived, tenant }).await }.await {
+        Ok(upload) => answer(state, work, upload, &receipt).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
     }
 }
 
-async fn answer(state: &Arc<State>, work: Work, upload: Upload) -> Result<Response, ApiError> {
+async fn answer(state: &Arc<State>, work: Work, upload: Upload, receipt: &Receipt) -> Result<Response, ApiError> {
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
     let generation = match work {
-        Work::Generate(route) => state.admit(route, upload).await?,
+        Work::Generate(route) => state.admit(route, upload, receipt).await?,
         Work::LookUp(lookup) => {
-            let (found, claims) = state.look_up(lookup, upload).await?;
+            let (found, claims) = state.look_up(lookup, upload, receipt).await?;
             return Ok(response(reply::found(state.clone(), lookup, found, claims), JSON));
         }
     };

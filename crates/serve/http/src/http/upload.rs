@@ -22,7 +22,7 @@ pub async fn receive(state: &State, mut body: Incoming, room: BodyRoom, caller: 
     let mut bytes = Vec::with_capacity(room.bytes);
     loop {
         let frame = match timeout_at(due.max(Instant::now() + RECHECK_TIME).min(deadline), body.frame()).await {
-            Ok(None) => return Ok(Upload { bytes, _room: room, caller }),
+            Ok(None) => return Ok(Upload { bytes, room, caller }),
             Ok(Some(frame)) => Some(frame.map_err(unreadable)?),
             Err(_) => None,
         };

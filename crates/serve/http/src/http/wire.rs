@@ -10,11 +10,14 @@ use std::time::Duration;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
+use super::Receipt;
 use super::access::Entry;
+use super::arrival::WHOLE_BYTES;
 use crate::reply::Pieces;
 
 pub type Progress = Rc<Cell<Phase>>;
@@ -41,6 +44,9 @@ pub struct Wire<'a> {
     stream: &'a mut TcpStream,
     /// What is left of the request. Whatever follows it stays in the socket.
     unread_bytes: usize,
+    /// What hyper has been given of it, and the socket still holds.
+    peeked_bytes: usize,
+    receipt: Receipt,
     progress: Progress,
     patience: Duration,
     /// Runs while the client takes nothing, since its reply holds memory that others may be waiting for.
@@ -51,15 +57,42 @@ impl<'a> Wire<'a> {
     pub fn new(
         stream: &'a mut TcpStream,
         request_bytes: Option<usize>,
+        receipt: Receipt,
         progress: Progress,
         patience: Duration,
     ) -> Self {
-        Self { stream, unread_bytes: request_bytes.unwrap_or(usize::MAX), progress, patience, stall: None }
+        let unread_bytes = request_bytes.unwrap_or(usize::MAX);
+        Self { stream, unread_bytes, peeked_bytes: 0, receipt, progress, patience, stall: None }
+    }
+
+    fn peek(&mut self, buffer: &mut ReadBuf) -> io::Result<()> {
+        let (mut start, end) = ([0; WHOLE_BYTES], self.peeked_bytes + self.unread_bytes.min(buffer.remaining()));
+        let (length, _) = recv(&*self.stream, &mut start[..end], RecvFlags::PEEK)?;
+        let part = start.get(self.peeked_bytes..length).unwrap_or_default();
+        buffer.put_slice(part);
+        self.peeked_bytes += part.len();
+        self.unread_bytes -= part.len();
+        Ok(())
+    }
+
+    /// Once the request is taken, empties the socket of what was peeked at.
+    fn catch_up(&mut self, context: &Context) -> io::Result<()> {
+        if self.peeked_bytes > 0 && self.receipt.is_taken() {
+            let bytes = std::mem::take(&mut self.peeked_bytes);
+            recv(&*self.stream, &mut [0; WHOLE_BYTES][..bytes], RecvFlags::WAITALL)?;
+            // Only now can hyper watch for the client's leaving.
+            context.waker().wake_by_ref();
+        }
+        Ok(())
     }
 }
 
 impl AsyncRead for Wire<'_> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if !self.receipt.is_taken() {
+            return if self.unread_bytes == 0 { Poll::Pending } else { Poll::Ready(self.peek(buffer)) };
+        }
+        self.catch_up(context)?;
         // Past the request, hyper reads only to learn whether the client has gone.
         if self.unread_bytes == 0 {
             let next = ready!(self.stream.poll_peek(context, &mut ReadBuf::new(&mut [0])))?;
@@ -87,7 +120,10 @@ impl AsyncWrite for Wire<'_> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Self { stream, stall, patience, .. } = self.get_mut();
+        let wire = self.get_mut();
+        wire.receipt.take();
+        wire.catch_up(context)?;
+        let Self { stream, stall, patience, .. } = wire;
         let written = Pin::new(&mut **stream).poll_write_vectored(context, slices);
         if written.is_ready() {
             *stall = None;
@@ -102,7 +138,8 @@ impl AsyncWrite for Wire<'_> {
     }
 
     /// hyper flushes once its own buffer is empty, and a TCP socket has nothing more to do.
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.catch_up(context)?;
         if self.progress.get() == Phase::Written {
             self.progress.set(Phase::Sent);
         }

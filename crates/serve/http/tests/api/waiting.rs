@@ -91,3 +91,21 @@ fn pages_that_are_never_read_do_not_keep_health_out() {
     // Connections are served in turns, so those have filled their sockets before the last of these.
     assert!((0..400).all(|_| server.json("GET /health", "").0 == 200));
 }
+
+#[test]
+fn requests_that_wait_for_reply_memory_hold_no_place_and_no_room_for_a_body() {
+    let server = start(Caps { replies_bytes: Some(1 << 20), ..PATIENT });
+    let large =
+        |prompt| json!({"prompt": prompt, "n": 8, "max_tokens": 500, "logprobs": 20, "user": "a".repeat(20_000)});
+    let _running = server.send(COMPLETE, large("~"));
+    wait_until(|| server.open_tickets() == 1);
+    let mut waiting: Vec<_> = (0..100).map(|_| server.send(COMPLETE, large("a"))).collect();
+    wait_until(|| server.gauge("vllm:num_requests_waiting") == 100.0);
+    for bytes in [0, 12_000, 200_000] {
+        assert_eq!(server.json(COMPLETE, json!({"prompt": "a", "user": "a".repeat(bytes)})).0, 200);
+    }
+    waiting.truncate(3);
+    wait_until(|| server.gauge("plimsoll:open_requests") == 4.0);
+    server.engine.held.lock().unwrap().clear();
+    assert!(waiting.into_iter().all(|client| receive(client).0 == 200));
+}
