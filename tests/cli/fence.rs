@@ -147,6 +147,7 @@ fn the_helpers_end_with_a_server_that_is_killed() {
     assert_eq!(guided(&server, &json!({"choice": ["yes"]}), 9).0, 200);
     let helpers = helpers(&server);
     assert!(helpers.len() == 2 && helpers.iter().all(|helper| is_running(helper)));
+    signal("-STOP", &helpers[..1]);
     drop(server);
     let have_ended = |_| {
         thread::sleep(Duration::from_millis(10));

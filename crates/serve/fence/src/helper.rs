@@ -66,6 +66,9 @@ extern "C" fn crash(_signal: i32) -> ! {
 fn set_signals() {
     // SAFETY: all zeros is a valid `sigaction`, and the handler only reads a thread-local integer and exits.
     unsafe {
+        // A helper that has been stopped would never see its socket close.
+        #[cfg(target_os = "linux")]
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
         libc::signal(libc::SIGINT, libc::SIG_IGN);
         libc::signal(libc::SIGTERM, libc::SIG_IGN);
         let mut action: libc::sigaction = std::mem::zeroed();
