@@ -189,7 +189,10 @@ impl State {
         let (mut job, lease) = loop {
             match self.work_on(&upload, move |state, body| state.try_admit(route, body, &mut held)).await? {
                 Attempt::Granted(job, lease) => break (*job, lease),
-                Attempt::Short { bytes } => held = Some(self.wait_for_reply_room(bytes, receipt).await),
+                Attempt::Short { bytes } => {
+                    receipt.put_back(bytes).await;
+                    held = Some(self.reply_room(bytes).await?);
+                }
             }
         };
         receipt.take();
@@ -214,7 +217,10 @@ impl State {
         let bytes = self.replies.total_bytes().min(size_of::<u32>() * self.config.limits.max_model_len);
         let lease = match upload.room.reply.take().or_else(|| self.replies.try_lease(bytes)) {
             Some(lease) => lease,
-            None => self.wait_for_reply_room(bytes, receipt).await,
+            None => {
+                receipt.put_back(bytes).await;
+                self.reply_room(bytes).await?
+            }
         };
         receipt.take();
         let find = move |state: &Self, body: &[u8]| look_up(lookup, body, &state.text, &state.config);
@@ -246,11 +252,6 @@ impl State {
             lease = self.replies.lease(bytes) => Ok(lease),
             error = self.closed() => Err(error),
         }
-    }
-
-    async fn wait_for_reply_room(&self, bytes: usize, receipt: &Receipt) -> Lease {
-        receipt.put_back(bytes).await;
-        self.replies.lease(bytes).await
     }
 
     /// The workers are the text helper's lanes, so large bodies and slow templates wait only for their own kind.
