@@ -123,7 +123,7 @@ class Processes:
     """The server and its helpers, as the kernel sees them."""
 
     def __init__(self, server: int) -> None:
-        self.server, self.peak_bytes = server, 0
+        self.server, self.peak_bytes, self.summed_peak_bytes = server, 0, 0
         threading.Thread(target=self.watch, daemon=True).start()
 
     def helpers(self) -> list[int]:
@@ -136,12 +136,13 @@ class Processes:
         return found
 
     def watch(self) -> None:
-        """This counts the program's pages, which all three share, once for each."""
+        """The plan counts the program's pages once. A watchdog that adds up resident sizes counts them three times."""
         while True:
             with contextlib.suppress(OSError):
-                self.peak_bytes = max(
-                    self.peak_bytes, sum(status(it, "VmHWM") for it in [self.server, *self.helpers()])
-                )
+                server, helpers = status(self.server, "VmHWM"), self.helpers()
+                self.peak_bytes = max(self.peak_bytes, server + sum(status(it, "RssAnon") for it in helpers))
+                summed = server + sum(status(it, "VmHWM") for it in helpers)
+                self.summed_peak_bytes = max(self.summed_peak_bytes, summed)
             time.sleep(0.005)
 
 
@@ -298,6 +299,7 @@ class Soak:
             wait = f"longest plain wait {self.longest_wait_seconds:.2f} s"
             print(f"round {number + 1}: {figures}, {wait}; {dict(self.counts)}", flush=True)
             require(peak <= planned <= options.limit_mib * MIB, "the peak is inside the plan, and that in the limit")
+            require(self.processes.summed_peak_bytes <= options.limit_mib * MIB, "the sum of the peaks is in the limit")
         growth = min(resting[-ROUNDS // 4 :]) - max(resting[: ROUNDS // 2])
         require(growth <= GROWTH_BYTES, f"memory is flat, but it grew by {growth} bytes")
         require(self.longest_wait_seconds <= options.wait_seconds, "a plain request never waits long")
