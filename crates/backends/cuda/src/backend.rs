@@ -7,12 +7,11 @@ use std::sync::Arc;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::Device;
-use plimsoll_graph::{Op, ReadWeights, TensorId, WeightType};
-use plimsoll_planner::{RankPlan, Region, StepLimits};
+use plimsoll_graph::ReadWeights;
+use plimsoll_planner::{RankPlan, StepLimits};
 use plimsoll_scheduler::Step;
 
 use crate::inputs::{self, Inputs};
-use crate::layout::ALIGNMENT;
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::sampler::{self, CudaSampler};
 use crate::staging::Staging;
@@ -99,23 +98,10 @@ impl Cuda {
         load::load(&Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile: 0..0 }, staging, read)
     }
 
-    /// cuBLASLt and NCCL take memory when they first meet a size. This shows them each of the model's products and
-    /// collectives, for every batch of decoding and for steps of all magnitudes.
+    /// Shows cuBLASLt and NCCL all that steps will ask of them.
     pub fn warm_up(&mut self) -> Result<(), Fault> {
-        let (limits, nodes) = (self.plan.limits, library_calls(&self.plan));
-        let doubling = successors(Some(1), |&rows| (rows < limits.tokens).then(|| limits.tokens.min(2 * rows)));
-        let mut heights: Vec<usize> = batches(limits).chain(doubling).collect();
-        heights.sort_unstable();
-        heights.dedup();
-        self.device.fill(self.arenas.activations, 0).map_err(fault)?;
-        for rows in heights {
-            let picked = vec![0; rows.min(limits.tile_rows())];
-            self.send(&Step::default(), &picked, None)?;
-            // These nodes need nothing of a step but its height.
-            self.inputs.tokens = rows;
-            nodes.iter().try_for_each(|&node| self.run_nodes(node..node + 1, 0..picked.len()))?;
-        }
-        self.device.finish().map_err(fault)
+        let Self { device, plan, kernels, arenas, inputs, staging, .. } = self;
+        crate::warm_up::run(&**device, kernels, plan, *arenas, inputs, staging).map_err(fault)
     }
 
     /// From now on, the body of a step of decoding is one CUDA graph, and so is each pass of the sampler.
@@ -211,25 +197,6 @@ impl Backend for Cuda {
     fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
         self.step(batch, collective).inspect_err(|_| self.device.abandon())
     }
-}
-
-/// One node for each kind of work that the model gives to cuBLASLt or NCCL. Alignments, too, decide how it is done.
-fn library_calls(RankPlan { graph, activations, .. }: &RankPlan) -> Vec<usize> {
-    let kind = |index: usize| {
-        let node = &graph.nodes[index];
-        let has_bias = match node.op {
-            Op::Linear(op) | Op::Logits(op) if graph[op.weight].stored == WeightType::Bf16 => op.bias.is_some(),
-            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => false,
-            _ => return None,
-        };
-        let skew = |region: Region| region.offset % ALIGNMENT as u64;
-        let tensor = |&id: &TensorId| (graph[id].width, graph[id].element, skew(activations.outputs[id.0]));
-        let tensors: Vec<_> = node.inputs.iter().chain([&TensorId(index)]).map(tensor).collect();
-        Some((node.op.kind(), has_bias, tensors, skew(activations.scratch[index])))
-    };
-    let mut seen = Vec::new();
-    let is_new = |&index: &usize| kind(index).filter(|kind| !seen.contains(kind)).map(|new| seen.push(new)).is_some();
-    (0..graph.nodes.len()).filter(is_new).collect()
 }
 
 #[cfg(test)]

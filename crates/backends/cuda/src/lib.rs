@@ -13,6 +13,7 @@ pub mod selftest;
 mod shares;
 mod sizing;
 mod staging;
+mod warm_up;
 
 mod kernels {
     use plimsoll_cuda_driver::KernelSource;
