@@ -17,7 +17,7 @@ mod span;
 pub use device::{CardMemory, CudaGraph, Device, GroupId, Matmul, Number, Pinned, Platform, Properties, RankGroup};
 pub use error::{Error, Result};
 pub use launch::{Arg, Kernel, Launch};
-pub use real::{KernelUsage, LEAST_CAPABILITY, cuda, inspect};
+pub use real::{KernelUsage, LEAST_CAPABILITY, cuda, inspect, inspect_file};
 #[cfg(feature = "cuda-sim")]
 pub use sim::simulated;
 pub use source::KernelSource;

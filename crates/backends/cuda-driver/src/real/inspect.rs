@@ -13,6 +13,8 @@ const ARCHITECTURES: [u32; 4] = [80, 90, 100, 120];
 pub struct KernelUsage {
     pub file: &'static str,
     pub kernel: String,
+    /// The linker's name for it.
+    pub symbol: String,
     /// As in `sm_90`.
     pub architecture: u32,
     pub registers: usize,
@@ -24,9 +26,9 @@ pub struct KernelUsage {
 
 /// Compiles every export for sm_80, sm_90, sm_100 and sm_120.
 pub fn inspect(sources: &[KernelSource]) -> Result<Vec<KernelUsage>> {
-    let cure = "install it with `pip install 'nvidia-cuda-nvrtc==13.0.*'`";
-    let compiler = &Compiler::load(&LibrarySearch::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)?;
-    let of = |architecture| sources.iter().map(|source| usages(compiler, source, architecture)).collect::<Vec<_>>();
+    let compiler = &compiler()?;
+    let of =
+        |architecture| sources.iter().map(|source| Ok(usages(compiler, source, architecture)?.0)).collect::<Vec<_>>();
     let results = thread::scope(|scope| {
         let threads = ARCHITECTURES.map(|architecture| scope.spawn(move || of(architecture)));
         threads.map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
@@ -34,7 +36,17 @@ pub fn inspect(sources: &[KernelSource]) -> Result<Vec<KernelUsage>> {
     Ok(results.into_iter().flatten().collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Vec<KernelUsage>> {
+/// Compiles one file for one architecture, and also returns its cubin.
+pub fn inspect_file(source: &KernelSource, architecture: u32) -> Result<(Vec<KernelUsage>, Vec<u8>)> {
+    usages(&compiler()?, source, architecture)
+}
+
+fn compiler() -> Result<Compiler> {
+    let cure = "install it with `pip install 'nvidia-cuda-nvrtc==13.0.*'`";
+    Compiler::load(&LibrarySearch::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)
+}
+
+fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<(Vec<KernelUsage>, Vec<u8>)> {
     let (binary, log) = compiler.compile(source, architecture)?;
     let usage = |(kernel, symbol): (String, &String)| {
         let report = log.split("Compiling entry function '").find(|part| part.starts_with(&format!("{symbol}'")))?;
@@ -42,6 +54,7 @@ fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Resu
         Some(KernelUsage {
             file: source.file,
             kernel,
+            symbol: symbol.clone(),
             architecture,
             registers: before(" registers")?,
             stack_bytes: before(" bytes stack frame")?,
@@ -50,5 +63,5 @@ fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Resu
         })
     };
     let usages = source.exports().zip(&binary.symbols).map(usage).collect::<Option<_>>();
-    usages.ok_or_else(|| Error::Failed { call: "reading NVRTC's log", cause: log.clone() })
+    Ok((usages.ok_or(Error::Failed { call: "reading NVRTC's log", cause: log })?, binary.cubin))
 }

@@ -26,7 +26,7 @@ use self::search::{LibrarySearch, Wanted};
 use crate::guard::Guard;
 use crate::{Device, Error, GroupId, Platform, Properties, Result};
 
-pub use inspect::{KernelUsage, inspect};
+pub use inspect::{KernelUsage, inspect, inspect_file};
 
 /// BF16 on tensor cores starts with Ampere.
 pub const LEAST_CAPABILITY: (u8, u8) = (8, 0);
