@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Arg, DeviceSpan, Error, Kernel, KernelSource, Launch, Result};
+use crate::{Arg, CallCounts, DeviceSpan, Error, Kernel, KernelSource, Launch, Result};
 
 /// The cards of this host.
 pub trait Platform: Send + Sync {
@@ -77,12 +77,18 @@ pub trait Device: Send + Sync {
 
     /// How long the device takes over what `work` gives it.
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+
+    /// Starts the counts again.
+    fn take_counts(&self) -> CallCounts;
 }
 
 /// Host memory that the device copies from and to, in the order of its queue. It starts as zeros, aligned to 16 bytes.
 pub trait Pinned: Send {
     /// Waits for this buffer's copies, and for no later work. With two buffers, one is filled while the other travels.
     fn bytes(&mut self) -> Result<&mut [u8]>;
+
+    /// Whether [`Self::bytes`] would return at once.
+    fn is_ready(&mut self) -> Result<bool>;
 
     /// Fills `to` with the bytes from `offset` on.
     fn upload(&mut self, offset: usize, to: DeviceSpan) -> Result<()>;

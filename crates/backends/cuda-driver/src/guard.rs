@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
+use crate::counts::CallCounter;
 use crate::launch::LaunchArguments;
 use crate::queue::{
     AbandonFlag, CollectiveCall, CollectiveKind, DeviceQueue, MemoryReader, PerGroup, QueuedWork, lock,
 };
 use crate::rules::{DeviceRules, require};
 use crate::{
-    Arg, CardMemory, CudaGraph, Device, DeviceSpan, Error, Kernel, KernelSource, Launch, Matmul, Number, Pinned,
-    Properties, RankGroup, Result,
+    Arg, CallCounts, CardMemory, CudaGraph, Device, DeviceSpan, Error, Kernel, KernelSource, Launch, Matmul, Number,
+    Pinned, Properties, RankGroup, Result,
 };
 
 static ABANDONED: PerGroup<AbandonFlag> = PerGroup::new();
@@ -33,12 +34,15 @@ struct GuardState<Q> {
     graphs: usize,
     sealed: bool,
     capturing: Option<ThreadId>,
+    counter: CallCounter,
 }
 
 struct GuardedBuffer<Q: DeviceQueue> {
     /// Dropped before the queue.
     buffer: Q::Buffer,
     bytes: usize,
+    /// The place of its last copy in the queue.
+    place: u64,
     state: Arc<Mutex<GuardState<Q>>>,
 }
 
@@ -46,7 +50,8 @@ impl<Q: DeviceQueue> Guard<Q> {
     pub fn around(queue: Q, properties: Properties) -> Arc<dyn Device> {
         let rules = DeviceRules { arenas: Vec::new(), group: None, shared_bytes: properties.shared_bytes };
         let gauge = queue.gauge();
-        let state = GuardState { queue, rules, kernels: HashMap::new(), graphs: 0, sealed: false, capturing: None };
+        let (kernels, counter) = (HashMap::new(), CallCounter::default());
+        let state = GuardState { queue, rules, kernels, graphs: 0, sealed: false, capturing: None, counter };
         Arc::new(Self { properties, state: Arc::new(Mutex::new(state)), gauge, abandoned: OnceLock::new() })
     }
 
@@ -65,6 +70,8 @@ impl<Q: DeviceQueue> Guard<Q> {
         if !state.rules.check(&work)? {
             return Ok(());
         }
+        let is_captured = state.capturing.is_some();
+        state.counter.launch(is_captured);
         state.queue.enter()?;
         state.queue.run(work)
     }
@@ -102,7 +109,7 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
 
     fn pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
         let buffer = self.growing("a pinned buffer")?.queue.buffer(bytes.max(1))?;
-        Ok(Box::new(GuardedBuffer { buffer, bytes, state: self.state.clone() }))
+        Ok(Box::new(GuardedBuffer { buffer, bytes, place: 0, state: self.state.clone() }))
     }
 
     fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
@@ -180,23 +187,32 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
         require!(state.capturing == Some(thread::current().id()), "a thread ends a capture that it did not begin");
         state.capturing = None;
         state.queue.enter()?;
-        state.queue.end_capture().inspect(|_| state.graphs += 1)
+        let graph = state.queue.end_capture().inspect(|_| state.graphs += 1);
+        state.counter.end_capture(graph.is_ok());
+        graph
     }
 
     fn replay(&self, graph: CudaGraph) -> Result<()> {
         let mut state = outside_capture(&self.state, "a replay")?;
         require!(graph.0 < state.graphs, "a graph is of another device");
+        state.counter.replay(graph.0);
         state.queue.replay(graph)
     }
 
     fn finish(&self) -> Result<()> {
-        outside_capture(&self.state, "waiting")?.queue.finish()
+        let mut state = outside_capture(&self.state, "waiting")?;
+        state.counter.finish();
+        state.queue.finish()
     }
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         outside_capture(&self.state, "timing")?.queue.start_clock()?;
         work()?;
         outside_capture(&self.state, "timing")?.queue.stop_clock()
+    }
+
+    fn take_counts(&self) -> CallCounts {
+        std::mem::take(&mut lock(&self.state).counter.counts)
     }
 }
 
@@ -211,14 +227,23 @@ impl<Q: DeviceQueue> GuardedBuffer<Q> {
         state.rules.own(span)?;
         let fits = offset.checked_add(span.bytes).is_some_and(|end| end <= self.bytes);
         require!(fits, "{} bytes at {offset} are past a pinned buffer of {}", span.bytes, self.bytes);
-        if span.bytes == 0 { Ok(()) } else { start(&mut state.queue, &mut self.buffer) }
+        if span.bytes == 0 {
+            return Ok(());
+        }
+        self.place = state.counter.copy();
+        start(&mut state.queue, &mut self.buffer)
     }
 }
 
 impl<Q: DeviceQueue> Pinned for GuardedBuffer<Q> {
     fn bytes(&mut self) -> Result<&mut [u8]> {
-        let bytes = outside_capture(&self.state, "waiting for a pinned buffer")?.queue.settle(&mut self.buffer)?;
-        Ok(&mut bytes[..self.bytes])
+        let mut state = outside_capture(&self.state, "waiting for a pinned buffer")?;
+        state.counter.wait(self.place);
+        Ok(&mut state.queue.settle(&mut self.buffer)?[..self.bytes])
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        outside_capture(&self.state, "asking about a pinned buffer")?.queue.has_settled(&self.buffer)
     }
 
     fn upload(&mut self, offset: usize, to: DeviceSpan) -> Result<()> {

@@ -1,6 +1,7 @@
 //! An NVIDIA GPU behind one small trait. The feature `cuda-sim` adds a simulated one, which runs the same kernels on
 //! the host.
 
+mod counts;
 mod device;
 mod error;
 mod guard;
@@ -14,6 +15,7 @@ mod sim;
 mod source;
 mod span;
 
+pub use counts::CallCounts;
 pub use device::{CardMemory, CudaGraph, Device, GroupId, Matmul, Number, Pinned, Platform, Properties, RankGroup};
 pub use error::{Error, Result};
 pub use launch::{Arg, Kernel, Launch};

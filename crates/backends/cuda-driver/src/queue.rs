@@ -27,6 +27,7 @@ pub(crate) trait DeviceQueue: Send + 'static {
     fn buffer(&mut self, bytes: usize) -> Result<Self::Buffer>;
     fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: DeviceSpan) -> Result<()>;
     fn download(&mut self, from: DeviceSpan, buffer: &mut Self::Buffer, offset: usize) -> Result<()>;
+    fn has_settled(&mut self, buffer: &Self::Buffer) -> Result<bool>;
     /// Waits for the buffer's copies.
     fn settle<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<&'a mut [u8]>;
 

@@ -217,6 +217,10 @@ impl DeviceQueue for RealCard {
         self.context.record(&buffer.copied)
     }
 
+    fn has_settled(&mut self, buffer: &CardBuffer) -> Result<bool> {
+        self.context.has_reached(&buffer.copied)
+    }
+
     fn settle<'a>(&mut self, buffer: &'a mut CardBuffer) -> Result<&'a mut [u8]> {
         wait(&self.context, &mut self.member, &buffer.copied)?;
         // SAFETY: its copies are over, and none can start while it is borrowed.

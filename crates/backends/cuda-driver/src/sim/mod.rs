@@ -156,6 +156,10 @@ impl DeviceQueue for Simulated {
         Ok(())
     }
 
+    fn has_settled(&mut self, _: &Self::Buffer) -> Result<bool> {
+        Ok(true)
+    }
+
     fn settle<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<&'a mut [u8]> {
         Ok(bytemuck::cast_slice_mut(buffer))
     }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use plimsoll_cuda_driver::{Matmul, Number, args};
+use plimsoll_cuda_driver::{CallCounts, Matmul, Number, args};
 
 use super::*;
 
@@ -93,4 +93,21 @@ fn a_neighbour_takes_from_the_card_and_a_sealed_device_takes_nothing() {
     assert_eq!(device.kernel(&PLANTED, "turns").unwrap(), kernel);
     let calls = [device.arena(1).map(drop), device.pinned(1).map(drop), device.kernel(&PLANTED, "narrow").map(drop)];
     calls.into_iter().for_each(|call| refused(call, "sealed"));
+}
+
+#[test]
+fn calls_are_counted_and_a_wait_covers_all_earlier_copies() {
+    let device = device(0);
+    let (span, [mut early, mut late]) = (device.arena(4).unwrap(), [(); 2].map(|()| device.pinned(4).unwrap()));
+    device.begin_capture().unwrap();
+    (0..3).for_each(|byte| device.fill(span, byte).unwrap());
+    let graph = device.end_capture().unwrap();
+    early.upload(0, span).unwrap();
+    late.download(span, 0).unwrap();
+    device.replay(graph).unwrap();
+    device.fill(span, 0).unwrap();
+    late.bytes().and(early.bytes()).unwrap();
+    device.finish().unwrap();
+    let counts = CallCounts { launches: 1, replays: 1, graph_nodes: 3, copies: 2, waits: 2, drains: 1 };
+    assert_eq!([device.take_counts(), device.take_counts()], [counts, CallCounts::default()]);
 }

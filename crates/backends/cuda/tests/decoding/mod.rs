@@ -1,0 +1,87 @@
+//! Sequences that draw their own tokens on simulated cards, for the tests and the benchmark of steps.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use plimsoll_backend::{Backend, Batch};
+use plimsoll_collective::Collective;
+use plimsoll_conformance::{Scale, StepScript, cases};
+use plimsoll_cuda::Cuda;
+use plimsoll_cuda::selftest::CudaHarness;
+use plimsoll_cuda_driver::{CallCounts, RankGroup};
+use plimsoll_request::Sampling;
+use plimsoll_sampler::{Admission, Task};
+use plimsoll_scheduler::Input;
+
+pub const DENSE: &str = "RoPE + attention";
+pub const EXPERTS: &str = "routed experts";
+pub const PROMPT_TOKENS: usize = 3;
+const DECODED_TOKENS: usize = 5;
+
+/// Gives each rank a step of prompts, and then steps of decoding, with a sequence for each of `samplings`.
+pub fn on_ranks<T: Send>(
+    case: &str,
+    (ranks, graphs): (usize, bool),
+    samplings: &[Sampling],
+    work: impl Fn(&mut Cuda, &mut dyn Collective, Vec<Batch>) -> T + Sync,
+) -> Vec<T> {
+    let graph = cases(Scale::Awkward).into_iter().find(|it| it.name == case).unwrap().shardable();
+    let sequences = StepScript::sequences(&vec![PROMPT_TOKENS + DECODED_TOKENS; samplings.len()], graph.vocab);
+    let (platform, timeout) = (plimsoll_cuda_driver::simulated(ranks, 1 << 30, 0), Duration::from_secs(600));
+    let id = platform.group_id().unwrap();
+    let run = |mut end: Box<dyn Collective>| {
+        let (rank, device) = (end.rank(), platform.open(end.rank()).unwrap());
+        if ranks > 1 {
+            device.join(RankGroup { id, rank, ranks, timeout }).unwrap();
+        }
+        let harness = CudaHarness { ranks, graphs, step_tokens: 32, ..CudaHarness::new(&*platform) };
+        let (mut cuda, script) = harness.start(device, &graph, &sequences, rank, None).unwrap();
+        work(&mut cuda, &mut *end, batches(script, samplings))
+    };
+    thread::scope(|scope| {
+        let ends = plimsoll_collective::threads(ranks, timeout).into_iter();
+        let runs: Vec<_> = ends.map(|end| scope.spawn(|| run(end))).collect();
+        runs.into_iter().map(|run| run.join().unwrap()).collect()
+    })
+}
+
+/// Rank 0's calls for one step of decoding, in a run of them.
+pub fn counts(case: &str, ranks: usize, sampling: &Sampling) -> CallCounts {
+    let count = |cuda: &mut Cuda, end: &mut dyn Collective, batches: Vec<Batch>| {
+        for batch in &batches {
+            cuda.device().take_counts();
+            cuda.run(batch, end).unwrap();
+        }
+        cuda.device().take_counts()
+    };
+    on_ranks(case, (ranks, true), &vec![sampling.clone(); 4], count)[0]
+}
+
+fn batches(mut script: StepScript, samplings: &[Sampling]) -> Vec<Batch> {
+    let slots = 0..samplings.len() as u32;
+    let admit = |slot: u32| Admission {
+        slot,
+        choice: slot,
+        sampling: Arc::new(samplings[slot as usize].clone()),
+        prompt_tokens: PROMPT_TOKENS as u32,
+        prompt: script.sequences[slot as usize][..PROMPT_TOKENS].into(),
+        output: Vec::new(),
+    };
+    let mut admissions = slots.clone().map(admit).collect();
+    let batch = |drawn: usize| {
+        let (tokens, position) = (if drawn == 0 { PROMPT_TOKENS } else { 1 }, (PROMPT_TOKENS + drawn) as u32);
+        let mut step = script.step(usize::MAX, || tokens).step;
+        if drawn > 0 {
+            step.inputs = slots.clone().map(|slot| Input::LastDrawn { slot }).collect();
+        }
+        Batch {
+            step,
+            admissions: std::mem::take(&mut admissions),
+            masks: Vec::new(),
+            rows: slots.clone().map(|slot| (slot + 1) * tokens as u32 - 1).collect(),
+            tasks: slots.clone().map(|slot| Task::Draw { slot, position, top: None }).collect(),
+        }
+    };
+    (0..=DECODED_TOKENS).map(batch).collect()
+}
