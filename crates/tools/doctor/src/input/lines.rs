@@ -6,14 +6,8 @@ pub const LINE_BYTES_MAX: usize = 64 << 10;
 /// The pieces of a longer line overlap by more than any message that decides a cause, so that one piece has it whole.
 const OVERLAP_BYTES: usize = 2 << 10;
 const SIGNATURE_BYTES_MAX: u64 = 8;
-
-/// Signatures, and the command that gives the text.
-const ARCHIVES: [(&[u8], &str); 4] = [
-    (b"\x1f\x8b\x08", "gzip -dc"),
-    (b"\x28\xb5\x2f\xfd", "zstd -dc"),
-    (b"\xfd7zXZ", "xz -dc"),
-    (b"PK\x03\x04", "unzip -p"),
-];
+const COMPRESSED: &str = "compressed";
+const UNMARKED: &str = "UTF-16 without a byte-order mark";
 
 /// Calls `sink` with each line that is not empty. A carriage return ends a line too, as progress bars use it.
 pub fn read(log: impl Read, mut sink: impl FnMut(&str)) -> io::Result<()> {
@@ -50,9 +44,15 @@ pub fn read(log: impl Read, mut sink: impl FnMut(&str)) -> io::Result<()> {
 fn decoded(mut log: impl Read) -> io::Result<impl Read> {
     let mut start = Vec::new();
     log.by_ref().take(SIGNATURE_BYTES_MAX).read_to_end(&mut start)?;
-    if let Some((_, command)) = ARCHIVES.iter().find(|(signature, _)| start.starts_with(signature)) {
-        let message = format!("it is compressed; run `{command} FILE | plimsoll doctor`");
-        return Err(io::Error::new(ErrorKind::InvalidData, message));
-    }
-    Ok(plimsoll_hub::decoded(io::Cursor::new(start).chain(log)))
+    let (problem, command) = match start[..] {
+        // Read as UTF-8, these would lose some of their figures without a word.
+        [1..=255, 0, 1..=255, 0, ..] => (UNMARKED, "iconv -f UTF-16LE -t UTF-8"),
+        [0, 1..=255, 0, 1..=255, ..] => (UNMARKED, "iconv -f UTF-16BE -t UTF-8"),
+        [0x1f, 0x8b, 8, ..] => (COMPRESSED, "gzip -dc"),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => (COMPRESSED, "zstd -dc"),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => (COMPRESSED, "xz -dc"),
+        [b'P', b'K', 3, 4, ..] => (COMPRESSED, "unzip -p"),
+        _ => return Ok(plimsoll_hub::decoded(io::Cursor::new(start).chain(log))),
+    };
+    Err(io::Error::new(ErrorKind::InvalidData, format!("it is {problem}; run `{command} FILE | plimsoll doctor`")))
 }

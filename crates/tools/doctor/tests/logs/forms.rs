@@ -28,7 +28,7 @@ pub fn forms(log: &str) -> Vec<(&'static str, Vec<u8>)> {
     vec![
         ("CRLF", format!("\u{feff}{}", log.replace('\n', "\r\n")).into()),
         ("UTF-16", utf16(&format!("\u{feff}{log}"), u16::to_le_bytes)),
-        ("UTF-16 without a mark", utf16(log, u16::to_be_bytes)),
+        ("big-endian UTF-16", utf16(&format!("\u{feff}{log}"), u16::to_be_bytes)),
         ("Compose", prefixed("\x1b[36mllm-1  |\x1b[0m ")),
         ("kubectl", prefixed("[pod/llm-0/server] 2026-05-06T07:08:09.123456789Z ")),
         ("CRI", prefixed("2026-05-06T07:08:09.1+02:00 stderr F ")),
@@ -101,6 +101,22 @@ fn an_error_is_found_wherever_it_lies_in_an_endless_line() {
 }
 
 #[test]
-fn a_compressed_log_is_refused_with_the_cure() {
-    assert!(diagnose(&b"\x1f\x8b\x08\0"[..]).unwrap_err().to_string().contains("gzip -dc"));
+fn a_log_that_must_be_converted_is_refused_with_the_command() {
+    let logs = [
+        (b"\x1f\x8b\x08\0".to_vec(), "gzip -dc"),
+        (b"\x28\xb5\x2f\xfd".to_vec(), "zstd -dc"),
+        (b"\xfd7zXZ\0".to_vec(), "xz -dc"),
+        (b"PK\x03\x04".to_vec(), "unzip -p"),
+        (utf16(TOO_LONG, u16::to_le_bytes), "iconv -f UTF-16LE"),
+        (utf16(TOO_LONG, u16::to_be_bytes), "iconv -f UTF-16BE"),
+    ];
+    for (log, command) in logs {
+        assert!(diagnose(&log[..]).unwrap_err().to_string().contains(command), "{command}");
+    }
+}
+
+/// A log that is truncated while vLLM writes to it begins with zeros.
+#[test]
+fn leading_zeros_are_not_taken_for_utf16() {
+    assert_eq!(read(format!("{}{TOO_LONG}", "\0".repeat(100))).figures, read(TOO_LONG).figures);
 }

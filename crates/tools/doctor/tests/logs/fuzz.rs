@@ -53,7 +53,8 @@ fn mutated_logs_never_panic_or_reach_the_terminal() {
             mutate(&mut log, &logs[random.usize(..logs.len())], &mut random);
         }
         let answer = std::panic::catch_unwind(|| {
-            let mut diagnosis = crate::read(&log);
+            // A mutation may take the byte-order mark, and such a log is refused.
+            let Ok(mut diagnosis) = plimsoll_doctor::diagnose(&log[..]) else { return Value::Null };
             diagnosis.check(&UserHints::default(), || Ok(checks::config(32)));
             serde_json::json!(diagnosis)
         });
