@@ -29,7 +29,7 @@ pub use calls::{AddWithNorm, KernelCall};
 pub use explain::{ExplainedBuffer, Explanation};
 pub use fit::{Fitted, Problem, Settings};
 pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
-pub use lines::CardOverheads;
+pub use lines::{CardOverheads, HostSizes};
 pub use pack::LiveBuffer;
 pub use plan::RankPlan;
 pub use size::{Bytes, GIB, KIB, MIB};

@@ -13,6 +13,16 @@ pub struct CardOverheads {
     pub margin: u64,
 }
 
+/// What a process holds beside its ranks' arenas.
+#[derive(Clone, Copy)]
+pub struct HostSizes {
+    pub runtime: u64,
+    pub front_end: u64,
+    pub fence: u64,
+    pub staging: Option<u64>,
+    pub mpi: Option<(u64, Known)>,
+}
+
 impl RankPlan {
     pub fn lines(&self) -> Vec<Line> {
         present([
@@ -45,6 +55,18 @@ impl CardOverheads {
             (LineName::Collectives, self.collectives),
             (LineName::Runtime, Some(self.runtime)),
             (LineName::Margin, Some((self.margin, Exact))),
+        ])
+    }
+}
+
+impl HostSizes {
+    pub fn lines(self) -> Vec<Line> {
+        present([
+            (LineName::Runtime, Some((self.runtime, Estimated))),
+            (LineName::FrontEnd, Some((self.front_end, Estimated))),
+            (LineName::Fence, Some((self.fence, Estimated))),
+            (LineName::Staging, self.staging.map(|bytes| (bytes, Exact))),
+            (LineName::Mpi, self.mpi),
         ])
     }
 }

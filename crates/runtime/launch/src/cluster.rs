@@ -9,7 +9,7 @@ use plimsoll_backend::Backend;
 use plimsoll_collective::{Collective, Mpi, exchange_text};
 use plimsoll_engine::Rank;
 use plimsoll_graph::Values;
-use plimsoll_planner::{Budget, Known, Line, LineName, MIB};
+use plimsoll_planner::{Budget, Known, MIB};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -106,7 +106,7 @@ impl Cluster {
         };
         target.host.sizing.threads = all.iter().map(|rank| rank.threads).fold(threads, usize::max);
         let library_bytes = all.iter().map(|rank| rank.library_bytes).fold(library_bytes, u64::max);
-        target.host.mpi = Some(Line::new(LineName::Mpi, library_bytes, Known::Measured));
+        target.host.mpi = Some((library_bytes, Known::Measured));
         Ok(())
     }
 

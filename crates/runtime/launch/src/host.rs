@@ -3,7 +3,7 @@
 use plimsoll_cpu::CpuSizing;
 use plimsoll_graph::WeightType;
 use plimsoll_http::{Caps, Limits};
-use plimsoll_planner::{KIB, Known, Line, LineName, MIB, RankPlan};
+use plimsoll_planner::{HostSizes, KIB, Known, Line, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
 const CODE_BYTES: u64 = 18 * MIB;
@@ -30,7 +30,7 @@ pub struct Host {
     pub sizing: CpuSizing,
     pub local_ranks: usize,
     pub prefix_caching: bool,
-    pub mpi: Option<Line>,
+    pub mpi: Option<(u64, Known)>,
     pub caps: Caps,
 }
 
@@ -40,32 +40,23 @@ impl Host {
         let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
         let front_end = self.front_end_bytes(plan, context).max(loading);
         let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
-        let lines = [
-            (LineName::Runtime, self.runtime_bytes(plan, context)),
-            (LineName::FrontEnd, front_end),
-            (LineName::Fence, fence),
-        ];
-        lines.into_iter().map(|(name, bytes)| Line::new(name, bytes, Known::Estimated)).chain(self.mpi).collect()
+        let runtime = self.runtime_bytes(plan, context);
+        HostSizes { runtime, front_end, fence, staging: None, mpi: self.mpi }.lines()
     }
 
     /// The same where the arenas are on cards. What NVIDIA's libraries take of the host is not counted.
     pub fn lines_beside_cards(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
         let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan));
         let runtime = self.runtime_bytes(plan, context).saturating_sub(ranks.saturating_mul(page_table_bytes(plan)));
-        let front_end = self.front_end_bytes(plan, context);
-        let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab);
-        let lines = [
-            Line::new(LineName::Runtime, runtime.saturating_add(ranks * heap), Known::Estimated),
-            Line::new(LineName::FrontEnd, front_end.max(loading), Known::Estimated),
-            Line::new(LineName::Fence, plimsoll_http::fence_bytes(&self.limits(plan, context)), Known::Estimated),
-            Line::new(LineName::Staging, ranks * pinned, Known::Exact),
-        ];
-        lines.into_iter().chain(self.mpi).collect()
+        let runtime = runtime.saturating_add(ranks * heap);
+        let front_end = self.front_end_bytes(plan, context).max(plimsoll_http::tokenizer_load_bytes(plan.graph.vocab));
+        let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
+        HostSizes { runtime, front_end, fence, staging: Some(ranks * pinned), mpi: self.mpi }.lines()
     }
 
     /// The most heap that the process should hold once the tokenizer is loaded, and before it takes its arenas.
     pub fn startup_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
-        let mpi = self.mpi.map_or(0, |line| line.bytes);
+        let mpi = self.mpi.map_or(0, |(bytes, _)| bytes);
         self.runtime_bytes(plan, context) - CODE_BYTES + plimsoll_http::tokenizer_bytes(plan.graph.vocab) + mpi
     }
 

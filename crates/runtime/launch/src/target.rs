@@ -6,7 +6,7 @@ use plimsoll_cpu::CpuSizing;
 use plimsoll_families::{CheckpointHints, Findings, Model};
 use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
-use plimsoll_planner::{Budget, Known, Line, LineName, MIB};
+use plimsoll_planner::{Budget, Known, MIB};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -52,7 +52,7 @@ impl Target {
             sizing: CpuSizing::new(threads),
             local_ranks,
             prefix_caching: options.prefix_caching,
-            mpi: options.mpi.then_some(Line::new(LineName::Mpi, MPI_BYTES, Known::Estimated)),
+            mpi: options.mpi.then_some((MPI_BYTES, Known::Estimated)),
             caps: options.caps,
         };
         let machine = Machine::read();
