@@ -44,9 +44,3 @@ impl Priority {
         other.place > self.place || (self.place == 0 && other > self)
     }
 }
-
-/// Whether a prompt may go ahead of another that came before it. Prompts of about one length keep their order, which
-/// lets the later ones find a common prefix in the cache.
-pub(crate) fn is_much_shorter(tokens: u32, than: u32) -> bool {
-    tokens <= than / 2
-}

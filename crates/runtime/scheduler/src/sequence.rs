@@ -4,7 +4,6 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use crate::config::BLOCK;
-use crate::owner::is_much_shorter;
 
 /// Of one owner's sequences, the lower id goes first. Sequences of one request have the same prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,4 +128,10 @@ impl Sequence {
     pub(crate) fn has_draws_left(&self) -> bool {
         self.output.len() as u32 + self.pending < self.max_tokens
     }
+}
+
+/// Whether a prompt may go ahead of another that came before it. Prompts of about one length keep their order, which
+/// lets the later ones find a common prefix in the cache.
+pub(crate) fn is_much_shorter(tokens: u32, than: u32) -> bool {
+    tokens <= than / 2
 }

@@ -1,7 +1,8 @@
 //! How a step's tokens are divided among the running sequences.
 
 use crate::SequenceId;
-use crate::owner::{Priority, is_much_shorter};
+use crate::owner::Priority;
+use crate::sequence::is_much_shorter;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Share {
