@@ -76,7 +76,7 @@ pub struct Chat {
 pub struct Selftest {
     /// The device to test
     #[arg(long, value_enum, default_value_t)]
-    pub device: Device,
+    pub device: DeviceFlag,
     /// Compute threads [default: the cores that this process may use]
     #[arg(long, value_name = "N", value_parser = count::<4096>)]
     pub threads: Option<usize>,
@@ -96,7 +96,7 @@ pub struct EngineFlags {
     pub revision: Option<String>,
     /// Where the model runs
     #[arg(long, value_enum, default_value_t)]
-    pub device: Device,
+    pub device: DeviceFlag,
     /// Compute threads, over all ranks [default: the cores that this process may use]
     #[arg(long, value_name = "N", value_parser = count::<4096>)]
     pub threads: Option<usize>,
@@ -172,7 +172,7 @@ impl EngineFlags {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Device {
+pub enum DeviceFlag {
     /// A GPU where one works, and otherwise the CPU
     #[default]
     Auto,

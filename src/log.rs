@@ -15,10 +15,10 @@ pub const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long other output waits for the lines that should come before it.
 pub const ORDER_PATIENCE: Duration = Duration::from_millis(100);
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { text: Vec::new(), has_writer: false, is_writing: false, lost: 0 });
+static QUEUE: Mutex<Backlog> = Mutex::new(Backlog { text: Vec::new(), has_writer: false, is_writing: false, lost: 0 });
 static CHANGED: Condvar = Condvar::new();
 
-struct Queue {
+struct Backlog {
     text: Vec<u8>,
     has_writer: bool,
     is_writing: bool,
@@ -31,7 +31,7 @@ pub struct Log;
 /// Sends `tracing`'s events and the messages of panics through the queue.
 pub fn start() {
     let has_writer = thread::Builder::new().name("log".into()).stack_size(64 << 10).spawn(write_lines).is_ok();
-    *queue() = Queue { text: Vec::with_capacity(QUEUE_BYTES), has_writer, is_writing: false, lost: 0 };
+    *queue() = Backlog { text: Vec::with_capacity(QUEUE_BYTES), has_writer, is_writing: false, lost: 0 };
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     tracing_subscriber::fmt().with_writer(|| Log).with_target(false).with_ansi(colour).init();
     std::panic::set_hook(Box::new(|panic| {
@@ -120,6 +120,6 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|&byte| byte == b'\n')
 }
 
-fn queue() -> MutexGuard<'static, Queue> {
+fn queue() -> MutexGuard<'static, Backlog> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }

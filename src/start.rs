@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use plimsoll_engine::Handle;
 use plimsoll_families::Model;
-use plimsoll_http::{Config, FrontEnd, Limits, Text};
+use plimsoll_http::{FrontEnd, Limits, ServerConfig, Text};
 use plimsoll_launch::{CardOptions, DeviceKind, Failure, LaunchOptions, Leader, Overview, Target};
 use plimsoll_planner::Settings;
 
 use crate::failure::{report, say};
-use crate::flags::{Device, EngineFlags, Executor};
+use crate::flags::{DeviceFlag, EngineFlags, Executor};
 use crate::report::Report;
 
 pub fn options(flags: &EngineFlags) -> LaunchOptions {
@@ -65,7 +65,7 @@ pub fn text(flags: &EngineFlags, target: &Target, limits: &Limits) -> Result<Tex
 
 pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle>, FrontEnd) {
     let Leader { engine, text, limits, kv_blocks, memory } = leader;
-    let config = Config {
+    let config = ServerConfig {
         served_names: if flags.served_model_name.is_empty() {
             vec![name.into()]
         } else {
@@ -87,14 +87,14 @@ pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle
     (Arc::clone(&engine), FrontEnd::new(engine, text, config))
 }
 
-impl From<Device> for DeviceKind {
-    fn from(device: Device) -> Self {
+impl From<DeviceFlag> for DeviceKind {
+    fn from(device: DeviceFlag) -> Self {
         match device {
-            Device::Auto => Self::Auto,
-            Device::Cpu => Self::Cpu,
-            Device::Cuda => Self::Cuda,
+            DeviceFlag::Auto => Self::Auto,
+            DeviceFlag::Cpu => Self::Cpu,
+            DeviceFlag::Cuda => Self::Cuda,
             #[cfg(feature = "cuda-sim")]
-            Device::CudaSim => Self::CudaSim,
+            DeviceFlag::CudaSim => Self::CudaSim,
         }
     }
 }

@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use plimsoll_http::{GenerationConfig, Text};
 use plimsoll_hub::{HubSettings, Source};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::overrides::{self, EOS};
+use super::overrides::{self, EOS, Object};
 use crate::failure::Failure;
-
-type Object = Map<String, Value>;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// vLLM's ways of reading safetensors all give the same weights.

@@ -3,7 +3,7 @@
 use plimsoll_families::{Error, Model};
 use serde_json::{Map, Value};
 
-type Object = Map<String, Value>;
+pub type Object = Map<String, Value>;
 
 /// The front end reads this key, and the model does not.
 pub const EOS: &str = "eos_token_id";

@@ -11,14 +11,14 @@ use crate::failure::Failure;
 pub struct PrecisionFlags {
     /// Quantise the weights while loading them. A quantised checkpoint needs no flag
     #[arg(long, value_enum, value_name = "TYPE")]
-    quantization: Option<Weights>,
+    quantization: Option<WeightsFlag>,
     /// The type of the cache's keys and values; auto is 16 bits
     #[arg(long, value_enum, default_value_t, value_name = "TYPE")]
-    kv_cache_dtype: Cache,
+    kv_cache_dtype: CacheDtype,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Weights {
+enum WeightsFlag {
     #[value(alias = "None")]
     None,
     Int8,
@@ -43,7 +43,7 @@ enum Weights {
 }
 
 #[derive(Clone, Copy, Debug, Default, ValueEnum)]
-enum Cache {
+enum CacheDtype {
     #[default]
     #[value(aliases = ["bfloat16", "float16"])]
     Auto,
@@ -55,15 +55,15 @@ impl PrecisionFlags {
     /// Refuses the name of a format that is not the checkpoint's.
     pub fn check(&self, checkpoint: Option<&Quantization>) -> Result<(), Failure> {
         let methods: &[&str] = match self.quantization {
-            None | Some(Weights::None | Weights::Int8 | Weights::Int4) => return Ok(()),
-            Some(Weights::Awq) => &["awq", "auto-round"],
-            Some(Weights::Gptq) => &["gptq", "auto-round"],
-            Some(Weights::MoeWna16) => &["awq", "gptq"],
-            Some(Weights::AutoRound) => &["auto-round"],
-            Some(Weights::Fp8) => &["fp8"],
-            Some(Weights::CompressedTensors) => &["compressed-tensors"],
-            Some(Weights::Modelopt) => &["modelopt"],
-            Some(Weights::Mxfp4) => &["mxfp4"],
+            None | Some(WeightsFlag::None | WeightsFlag::Int8 | WeightsFlag::Int4) => return Ok(()),
+            Some(WeightsFlag::Awq) => &["awq", "auto-round"],
+            Some(WeightsFlag::Gptq) => &["gptq", "auto-round"],
+            Some(WeightsFlag::MoeWna16) => &["awq", "gptq"],
+            Some(WeightsFlag::AutoRound) => &["auto-round"],
+            Some(WeightsFlag::Fp8) => &["fp8"],
+            Some(WeightsFlag::CompressedTensors) => &["compressed-tensors"],
+            Some(WeightsFlag::Modelopt) => &["modelopt"],
+            Some(WeightsFlag::Mxfp4) => &["mxfp4"],
         };
         let cause = match checkpoint.map(|it| &it.method) {
             Some(method) if methods.iter().any(|name| method.contains(name)) => return Ok(()),
@@ -76,13 +76,13 @@ impl PrecisionFlags {
     pub fn precision(&self) -> Precision {
         Precision {
             weights: match self.quantization {
-                Some(Weights::Int8) => WeightType::Int8,
-                Some(Weights::Int4) => WeightType::Int4,
+                Some(WeightsFlag::Int8) => WeightType::Int8,
+                Some(WeightsFlag::Int4) => WeightType::Int4,
                 _ => WeightType::Bf16,
             },
             cache: match self.kv_cache_dtype {
-                Cache::Auto => CacheType::Half,
-                Cache::Fp8 => CacheType::Fp8,
+                CacheDtype::Auto => CacheType::Half,
+                CacheDtype::Fp8 => CacheType::Fp8,
             },
         }
     }

@@ -10,7 +10,7 @@ use plimsoll_planner::{Bytes, GIB};
 use plimsoll_vllm_forecast::{Version, VllmCommand};
 
 use crate::failure::Failure;
-use crate::flags::{Device, EngineFlags, Executor, count};
+use crate::flags::{DeviceFlag, EngineFlags, Executor, count};
 
 const GPU_BYTES_MAX: u64 = 4096 * GIB;
 
@@ -108,11 +108,11 @@ impl Plan {
     pub fn card(&self) -> Result<Option<Card>, Failure> {
         let SharedFlags { gpu, gpu_memory, gpu_memory_used, .. } = &self.shared;
         match (gpu.is_some() || gpu_memory.is_some(), self.engine.device) {
-            (true, Device::Cpu) => Err(Failure::bad_input("--device cpu and a card exclude each other; drop one")),
+            (true, DeviceFlag::Cpu) => Err(Failure::bad_input("--device cpu and a card exclude each other; drop one")),
             (true, _) => self.shared.card().map(Some),
             (false, device) => match (own_card(&self.engine), device) {
                 (Ok(card), _) => Ok(Some(card)),
-                (Err(_), Device::Auto | Device::Cpu) => {
+                (Err(_), DeviceFlag::Auto | DeviceFlag::Cpu) => {
                     if self.engine.gpu.are_given() || gpu_memory_used.0 > 0 {
                         tracing::warn!(
                             "flags for a GPU are ignored: without --gpu, the plan is for this machine's CPU"
@@ -182,7 +182,7 @@ fn own_card(flags: &EngineFlags) -> Result<Card, Failure> {
     let is_mpi = flags.distributed_executor_backend == Executor::Mpi;
     let wanted = flags.tensor_parallel_size.filter(|_| !is_mpi).unwrap_or(1);
     let usable = platform.cards().iter().take_while(|card| card.capability >= LEAST_CAPABILITY).count();
-    let first = platform.cards().first().filter(|_| flags.device != Device::Auto || usable >= wanted);
+    let first = platform.cards().first().filter(|_| flags.device != DeviceFlag::Auto || usable >= wanted);
     let first = first.ok_or_else(|| Failure::failed("this machine has too few GPUs"))?;
     Ok(plimsoll_launch::cuda::card(&first.name, first.capability, first.total_bytes))
 }

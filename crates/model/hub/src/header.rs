@@ -16,11 +16,11 @@ pub(crate) const HEADER_BYTES_MAX: u64 = 100_000_000;
 pub(crate) struct Header {
     /// Where in the file the tensors' offsets count from.
     pub data_start: u64,
-    pub entries: Vec<(String, Entry)>,
+    pub entries: Vec<(String, HeaderEntry)>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Entry {
+pub(crate) struct HeaderEntry {
     pub dtype: String,
     pub element_bits: usize,
     pub shape: Vec<usize>,
@@ -30,7 +30,7 @@ pub(crate) struct Entry {
 impl Header {
     /// Each tensor's name and bytes.
     pub fn sizes(self) -> impl Iterator<Item = (String, u64)> {
-        self.entries.into_iter().map(|(name, Entry { data_offsets: [start, end], .. })| (name, end - start))
+        self.entries.into_iter().map(|(name, HeaderEntry { data_offsets: [start, end], .. })| (name, end - start))
     }
 }
 
@@ -68,14 +68,15 @@ pub(crate) fn read_from(mut file: impl Read, file_bytes: u64, path: &Path) -> Re
     if covered < data_bytes {
         return Err(Error::damaged(path, format!("is corrupt: {} bytes follow its last tensor", data_bytes - covered)));
     }
-    let mut entries = Vec::from_iter(metadata.tensors().into_iter().map(|(name, info)| (name, Entry::from(info))));
+    let mut entries =
+        Vec::from_iter(metadata.tensors().into_iter().map(|(name, info)| (name, HeaderEntry::from(info))));
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
     Ok(Header { data_start, entries })
 }
 
-impl From<&TensorInfo> for Entry {
-    fn from(TensorInfo { dtype, shape, data_offsets: (start, end) }: &TensorInfo) -> Entry {
+impl From<&TensorInfo> for HeaderEntry {
+    fn from(TensorInfo { dtype, shape, data_offsets: (start, end) }: &TensorInfo) -> HeaderEntry {
         let data_offsets = [*start as u64, *end as u64];
-        Entry { dtype: dtype.to_string(), element_bits: dtype.bitsize(), shape: shape.clone(), data_offsets }
+        HeaderEntry { dtype: dtype.to_string(), element_bits: dtype.bitsize(), shape: shape.clone(), data_offsets }
     }
 }

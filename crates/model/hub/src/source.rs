@@ -23,10 +23,10 @@ const HEADER_READERS: usize = 8;
 /// A model's files, in a folder or at one commit on the Hub. Only `weights` fetches a weight.
 pub struct Source {
     model: String,
-    place: Place,
+    place: Location,
 }
 
-enum Place {
+enum Location {
     Local { folder: PathBuf, config: PathBuf },
     Hub(Box<Repo>),
 }
@@ -50,7 +50,7 @@ impl Source {
                 }
                 place
             }
-            None => Place::Hub(Box::new(Repo::open(model, revision.unwrap_or("main"), settings)?)),
+            None => Location::Hub(Box::new(Repo::open(model, revision.unwrap_or("main"), settings)?)),
         };
         Ok(Source { model: model.to_owned(), place })
     }
@@ -63,9 +63,9 @@ impl Source {
     pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         self.require_contained(name)?;
         match &self.place {
-            Place::Local { config, .. } if name == CONFIG => present(config.clone()),
-            Place::Local { folder, .. } => present(folder.join(name)),
-            Place::Hub(repo) => repo.optional_file(name),
+            Location::Local { config, .. } if name == CONFIG => present(config.clone()),
+            Location::Local { folder, .. } => present(folder.join(name)),
+            Location::Hub(repo) => repo.optional_file(name),
         }
     }
 
@@ -88,11 +88,11 @@ impl Source {
     /// Downloads the safetensors files that are not yet here, and validates their headers.
     pub fn weights(&self) -> Result<Weights, Error> {
         let find = |name| match &self.place {
-            Place::Local { .. } => self.optional_file(name),
-            Place::Hub(repo) => repo.alternative_file(name),
+            Location::Local { .. } => self.optional_file(name),
+            Location::Hub(repo) => repo.alternative_file(name),
         };
         // An index in the cache says that the model is sharded, which saves asking for the single file.
-        let sharded = matches!(&self.place, Place::Hub(repo) if repo.cached(INDEX).is_some());
+        let sharded = matches!(&self.place, Location::Hub(repo) if repo.cached(INDEX).is_some());
         let weights = if !sharded && let Some(single) = find(SINGLE)? {
             Weights::open(vec![single])?
         } else if let Some(index) = find(INDEX)? {
@@ -100,7 +100,7 @@ impl Source {
         } else {
             return Err(self.absent(&format!("{SINGLE} or {INDEX}")));
         };
-        if let Place::Hub(repo) = &self.place {
+        if let Location::Hub(repo) = &self.place {
             repo.remember_revision();
         }
         Ok(weights)
@@ -125,8 +125,8 @@ impl Source {
     fn header(&self, name: &str) -> Result<Header, Error> {
         self.require_contained(name)?;
         match &self.place {
-            Place::Local { .. } => Ok(header::open(&self.file(name)?)?.0),
-            Place::Hub(repo) => repo.header(name)?.ok_or_else(|| self.absent(name)),
+            Location::Local { .. } => Ok(header::open(&self.file(name)?)?.0),
+            Location::Hub(repo) => repo.header(name)?.ok_or_else(|| self.absent(name)),
         }
     }
 
@@ -147,10 +147,10 @@ impl Source {
     fn files(&self, names: &[&str]) -> Result<Vec<PathBuf>, Error> {
         names.iter().try_for_each(|name| self.require_contained(name))?;
         match &self.place {
-            Place::Local { .. } => {
+            Location::Local { .. } => {
                 names.iter().map(|name| self.optional_file(name)?.ok_or_else(|| self.absent(name))).collect()
             }
-            Place::Hub(repo) => repo.files(names),
+            Location::Hub(repo) => repo.files(names),
         }
     }
 
@@ -164,28 +164,30 @@ impl Source {
 
     fn absent(&self, name: &str) -> Error {
         match &self.place {
-            Place::Local { folder, .. } => {
+            Location::Local { folder, .. } => {
                 let entries = fs::read_dir(folder).into_iter().flatten().flatten();
                 let files: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
                 Error::BadInput(format!("{} has no {name}; {}", folder.display(), names::explain_absence(&files)))
             }
-            Place::Hub(repo) => repo.absent(name),
+            Location::Hub(repo) => repo.absent(name),
         }
     }
 }
 
 /// `None` where `model` is not here and can be an id on the Hub.
-fn local_place(model: &str) -> Result<Option<Place>, Error> {
+fn local_place(model: &str) -> Result<Option<Location>, Error> {
     let path = Path::new(model);
     let refuse = |reason| Err(Error::BadInput(format!("{model:?} {reason}")));
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     match (fs::metadata(path), extension.to_str()) {
-        (Ok(found), _) if found.is_dir() => Ok(Some(Place::Local { folder: path.into(), config: path.join(CONFIG) })),
+        (Ok(found), _) if found.is_dir() => {
+            Ok(Some(Location::Local { folder: path.into(), config: path.join(CONFIG) }))
+        }
         (_, Some("gguf")) => refuse("is a GGUF file, which is not supported; give a model with safetensors weights"),
         (_, Some("safetensors" | "bin")) => refuse("is a file of weights; give its folder, which holds config.json"),
         (Ok(_), _) => {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            Ok(Some(Place::Local { folder: folder.into(), config: path.into() }))
+            Ok(Some(Location::Local { folder: folder.into(), config: path.into() }))
         }
         (Err(_), extension) if extension != Some("json") && names::is_hub_id(model) => Ok(None),
         (Err(cause), _) if cause.kind() == ErrorKind::NotFound => {

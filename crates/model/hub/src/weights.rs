@@ -11,7 +11,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
 
 use crate::Error;
-use crate::header::{self, Entry};
+use crate::header::{self, HeaderEntry};
 
 /// Values that change their type pass through the stack, this many at a time.
 const CONVERTED_VALUES: usize = 8192;
@@ -20,7 +20,7 @@ const CONVERTED_VALUES: usize = 8192;
 #[derive(Debug)]
 pub struct Weights {
     shards: Vec<Shard>,
-    tensors: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, ShardEntry>,
 }
 
 /// The types that `Weights` can read.
@@ -39,9 +39,9 @@ struct Shard {
 }
 
 #[derive(Debug)]
-struct Tensor {
+struct ShardEntry {
     shard: usize,
-    entry: Entry,
+    entry: HeaderEntry,
 }
 
 impl Weights {
@@ -173,13 +173,13 @@ impl Weights {
                          copy all the weights and their index from one save of the model"
                     )));
                 }
-                weights.tensors.insert(name, Tensor { shard, entry });
+                weights.tensors.insert(name, ShardEntry { shard, entry });
             }
         }
         Ok(weights)
     }
 
-    fn find(&self, name: &str) -> Result<&Tensor, Error> {
+    fn find(&self, name: &str) -> Result<&ShardEntry, Error> {
         self.tensors.get(name).ok_or_else(|| {
             Error::BadInput(format!(
                 "the checkpoint has no tensor {name:?}, which its config.json implies; \
@@ -188,7 +188,7 @@ impl Weights {
         })
     }
 
-    fn typed(&self, name: &str, types: &[&str]) -> Result<&Tensor, Error> {
+    fn typed(&self, name: &str, types: &[&str]) -> Result<&ShardEntry, Error> {
         let tensor = self.find(name)?;
         if types.contains(&tensor.entry.dtype.as_str()) {
             return Ok(tensor);
@@ -202,7 +202,7 @@ impl Weights {
         )))
     }
 
-    fn readable(&self, name: &str) -> Result<(&Tensor, Dtype), Error> {
+    fn readable(&self, name: &str) -> Result<(&ShardEntry, Dtype), Error> {
         let tensor = self.find(name)?;
         match tensor.entry.dtype.as_str() {
             "BF16" => Ok((tensor, Dtype::Bf16)),
@@ -216,7 +216,7 @@ impl Weights {
         }
     }
 
-    fn misshapen(&self, name: &str, tensor: &Tensor, implied: String) -> Error {
+    fn misshapen(&self, name: &str, tensor: &ShardEntry, implied: String) -> Error {
         Error::BadInput(format!(
             "tensor {name:?} in {} has shape {:?}, but config.json implies {implied}; \
              use the config.json that was saved with these weights",

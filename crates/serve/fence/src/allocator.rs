@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 
 use rlsf::{GRANULARITY, Tlsf};
 
-use crate::exit::{Cause, LANES_MAX, leave};
+use crate::exit::{ExitCause, LANES_MAX, leave};
 
 /// The system's allocator, until the process becomes a helper. A program that starts helpers must make this its
 /// `#[global_allocator]`.
@@ -18,7 +18,7 @@ pub struct Allocator;
 
 type Blocks = Tlsf<'static, u32, u32, 32, 32>;
 
-struct Arena {
+struct Heap {
     /// A spin lock, since a `Mutex` allocates on some systems.
     locked: AtomicBool,
     blocks: UnsafeCell<Blocks>,
@@ -29,9 +29,9 @@ struct Arena {
 }
 
 // SAFETY: `blocks` is reached only through `with_blocks`, under the lock.
-unsafe impl Sync for Arena {}
+unsafe impl Sync for Heap {}
 
-static ARENA: Arena = Arena {
+static ARENA: Heap = Heap {
     locked: AtomicBool::new(false),
     blocks: UnsafeCell::new(Tlsf::new()),
     start: AtomicUsize::new(0),
@@ -68,7 +68,7 @@ pub fn growth_bytes() -> isize {
     lane().map_or(0, |lane| GROWTH[lane].load(Relaxed))
 }
 
-impl Arena {
+impl Heap {
     fn with_blocks<T>(&self, work: impl FnOnce(&mut Blocks) -> T) -> T {
         while self.locked.swap(true, Acquire) {
             std::thread::yield_now();
@@ -93,7 +93,7 @@ impl Arena {
         let growth = growth_bytes().saturating_add(bytes);
         GROWTH[lane].store(growth, Relaxed);
         if growth > self.call_bytes.load(Relaxed) {
-            leave(Cause::OverQuota, Some(lane));
+            leave(ExitCause::OverQuota, Some(lane));
         }
     }
 }
@@ -105,7 +105,7 @@ fn block_bytes(size: usize) -> isize {
 
 fn or_leave(block: Option<NonNull<u8>>) -> *mut u8 {
     let largest = || lane().and((0..LANES_MAX).max_by_key(|&lane| GROWTH[lane].load(Relaxed)));
-    block.unwrap_or_else(|| leave(Cause::Crowded, largest())).as_ptr()
+    block.unwrap_or_else(|| leave(ExitCause::Crowded, largest())).as_ptr()
 }
 
 // SAFETY: each block goes back to the allocator that it came from, which its address tells. Nothing here unwinds.

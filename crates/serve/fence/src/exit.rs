@@ -17,7 +17,7 @@ static SUCCESSOR: OnceLock<[CString; 2]> = OnceLock::new();
 static IS_LEAVING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
+pub enum ExitCause {
     /// The call took more than one call may.
     OverQuota,
     /// The arena is full, and this lane's call has taken the most.
@@ -26,7 +26,7 @@ pub enum Cause {
     Crashed,
 }
 
-const CAUSES: [Cause; 3] = [Cause::OverQuota, Cause::Crowded, Cause::Crashed];
+const CAUSES: [ExitCause; 3] = [ExitCause::OverQuota, ExitCause::Crowded, ExitCause::Crashed];
 
 /// On Linux it is a link, which still works when an upgrade has replaced the file.
 pub fn program() -> io::Result<PathBuf> {
@@ -41,7 +41,7 @@ pub fn name_successor() -> io::Result<()> {
 
 /// Safe inside an allocator or a signal handler. With no lane, nobody is blamed.
 #[allow(unsafe_code)]
-pub fn leave(cause: Cause, lane: Option<usize>) -> ! {
+pub fn leave(cause: ExitCause, lane: Option<usize>) -> ! {
     let code = lane.map_or(u8::MAX, |lane| (cause as usize * LANES_MAX + lane) as u8);
     // SAFETY: these calls are async-signal-safe, and each pointer is to a live value of the type that it expects.
     unsafe {
@@ -60,6 +60,6 @@ pub fn leave(cause: Cause, lane: Option<usize>) -> ! {
     }
 }
 
-pub fn decode(code: u8) -> Option<(Cause, usize)> {
+pub fn decode(code: u8) -> Option<(ExitCause, usize)> {
     Some((*CAUSES.get(usize::from(code) / LANES_MAX)?, usize::from(code) % LANES_MAX))
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
-use crate::exit::Cause;
+use crate::exit::ExitCause;
 use crate::process::{Process, Spec, TICK};
 use crate::queue::{Queue, Record};
 use crate::{Allowance, Breach, Flow, Stage};
@@ -18,7 +18,7 @@ const SUSPICIONS_MAX: u32 = 3;
 /// A lane that one turn has held this much longer than a call may take counts as stuck.
 const HEALTH_MARGIN: Duration = Duration::from_secs(60);
 
-type Task = Box<dyn FnMut(&Fence) -> Flow + Send>;
+type LaneTask = Box<dyn FnMut(&Fence) -> Flow + Send>;
 
 /// A helper, and the threads that call it. Dropping it ends them, after their present turns.
 pub struct Fence {
@@ -29,7 +29,7 @@ pub struct Fence {
 
 struct Shared {
     spec: Spec,
-    queue: Mutex<Queue<Task>>,
+    queue: Mutex<Queue<LaneTask>>,
     changed: Condvar,
     is_closed: AtomicBool,
     process: Mutex<Option<Arc<Process>>>,
@@ -126,7 +126,7 @@ impl Fence {
         }
     }
 
-    fn next_task(&self, lane: usize) -> Option<Task> {
+    fn next_task(&self, lane: usize) -> Option<LaneTask> {
         let mut queue = self.queue();
         while !self.shared.is_closed.load(Relaxed) {
             if let Some(task) = queue.start(lane, Instant::now()) {
@@ -158,10 +158,10 @@ impl Fence {
         let blame = self.off_the_clock(lane, || self.end(&process)).filter(|&(_, blamed)| blamed == lane);
         Err(self.with_record(lane, |record| match blame {
             _ if is_late => Breach::Time(call_time),
-            Some((Cause::OverQuota, _)) => Breach::Memory(call_bytes),
-            Some((Cause::Crashed, _)) => Breach::Crash,
-            Some((Cause::Crowded, _)) if record.suspicions + 1 >= SUSPICIONS_MAX => Breach::Memory(call_bytes),
-            Some((Cause::Crowded, _)) | None => {
+            Some((ExitCause::OverQuota, _)) => Breach::Memory(call_bytes),
+            Some((ExitCause::Crashed, _)) => Breach::Crash,
+            Some((ExitCause::Crowded, _)) if record.suspicions + 1 >= SUSPICIONS_MAX => Breach::Memory(call_bytes),
+            Some((ExitCause::Crowded, _)) | None => {
                 if blame.is_some() {
                     record.suspect();
                 }
@@ -193,7 +193,7 @@ impl Fence {
         Ok(current.insert(Arc::new(process)).clone())
     }
 
-    fn end(&self, process: &Process) -> Option<(Cause, usize)> {
+    fn end(&self, process: &Process) -> Option<(ExitCause, usize)> {
         let mut is_held = false;
         let blame = process.end(|| {
             self.shared.process_id.store(0, Relaxed);
@@ -217,7 +217,7 @@ impl Fence {
         work(self.queue().lanes[lane].as_mut().expect("the lane has a task"))
     }
 
-    fn queue(&self) -> MutexGuard<'_, Queue<Task>> {
+    fn queue(&self) -> MutexGuard<'_, Queue<LaneTask>> {
         lock(&self.shared.queue)
     }
 }

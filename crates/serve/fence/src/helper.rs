@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 pub use crate::allocator::growth_bytes;
-use crate::exit::{Cause, leave, name_successor};
+use crate::exit::{ExitCause, leave, name_successor};
 use crate::{Allowance, allocator, wire};
 
 static ASKED: AtomicBool = AtomicBool::new(false);
@@ -57,7 +57,7 @@ fn run<S: Fn(Vec<u8>) -> Vec<u8> + Sync>(start: impl FnOnce(Vec<u8>) -> S) -> io
 }
 
 extern "C" fn crash(_signal: i32) -> ! {
-    leave(Cause::Crashed, allocator::lane())
+    leave(ExitCause::Crashed, allocator::lane())
 }
 
 /// A terminal or a service manager signals the whole group, and the server needs its helpers while it drains. Rust

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use crate::exit::{self, Cause};
+use crate::exit::{self, ExitCause};
 use crate::{Allowance, wire};
 
 /// How often a waiting call looks at its deadline and at the queue.
@@ -29,14 +29,14 @@ pub struct Spec {
 
 /// One life of a helper. The next usually runs in the same process.
 pub struct Process {
-    host: Arc<Host>,
+    host: Arc<OsProcess>,
     lanes: Vec<UnixStream>,
     /// Set once it has ended.
-    blame: OnceLock<Option<(Cause, usize)>>,
+    blame: OnceLock<Option<(ExitCause, usize)>>,
 }
 
 /// The system's process.
-struct Host {
+struct OsProcess {
     child: Mutex<Child>,
     /// The helper exits when this closes.
     control: UnixStream,
@@ -48,11 +48,11 @@ impl Process {
         if let Some(process) = last.and_then(|last| Self::start_in(last.host.clone(), spec).ok()) {
             return Ok(process);
         }
-        let spawn = || Self::start_in(Arc::new(Host::spawn(spec)?), spec);
+        let spawn = || Self::start_in(Arc::new(OsProcess::spawn(spec)?), spec);
         spawn().or_else(|_| spawn())
     }
 
-    fn start_in(host: Arc<Host>, spec: &Spec) -> io::Result<Self> {
+    fn start_in(host: Arc<OsProcess>, spec: &Spec) -> io::Result<Self> {
         let lanes = host.set_up(spec).inspect_err(|_| host.kill())?;
         Ok(Self { host, lanes, blame: OnceLock::new() })
     }
@@ -65,7 +65,7 @@ impl Process {
     }
 
     /// Ends the helper. If it had left by itself, says which lane it blamed. `on_end` runs for the first caller only.
-    pub fn end(&self, on_end: impl FnOnce()) -> Option<(Cause, usize)> {
+    pub fn end(&self, on_end: impl FnOnce()) -> Option<(ExitCause, usize)> {
         *self.blame.get_or_init(|| {
             on_end();
             let (mut control, mut code) = (self.host.control_within(END_TIME), [0]);
@@ -83,7 +83,7 @@ impl Process {
     }
 }
 
-impl Host {
+impl OsProcess {
     fn spawn(spec: &Spec) -> io::Result<Self> {
         let (control, stdin) = UnixStream::pair()?;
         let child = Command::new(exit::program()?)
@@ -143,7 +143,7 @@ impl Host {
     }
 }
 
-impl Drop for Host {
+impl Drop for OsProcess {
     fn drop(&mut self) {
         self.kill();
     }

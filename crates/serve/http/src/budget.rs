@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 
 use hyper::StatusCode;
 
-use crate::helpers::{GRAMMAR_LANES, TEXT_LANES};
 use crate::{ApiError, Caps};
 
 pub(crate) const KIB: u64 = 1 << 10;
@@ -24,6 +23,11 @@ pub(crate) const QUEUE_BYTES: u64 = 32 * MIB;
 pub(crate) const QUEUED_BYTES: RangeInclusive<usize> = (16 << 10)..=(128 << 10);
 /// What the tokenizer takes for each byte of the text that it is given at once, and for each token that it finds.
 pub(crate) const TOKENISING_BYTES: [usize; 2] = [160, 640];
+
+/// Each lane of the text helper is also a worker in the server, with room for one body.
+pub(crate) const TEXT_LANES: usize = 2;
+/// The grammar helper has one for quick masks, one for slow ones, and one for a grammar that may never end.
+pub(crate) const GRAMMAR_LANES: usize = 3;
 
 /// The stacks of the network thread and the lanes, the runtime, the template, and a page of metrics.
 const FIXED_BYTES: u64 = 4 * MIB;

@@ -17,7 +17,7 @@ use crate::budget::Limits;
 use crate::generation::{End, Generation, reserved_bytes, warn_of_unread_calls};
 use crate::http::{BodyRoom, Places, Receipt};
 use crate::metrics::Metrics;
-use crate::parse::{Found, Job, Lookup, Parsers, Route, look_up, parse};
+use crate::parse::{Api, Found, Job, Lookup, Parsers, look_up, parse};
 use crate::pool::{Lease, Replies};
 use crate::worker::on_lane;
 use crate::{Access, ApiError, ServeError, Text, http};
@@ -29,7 +29,7 @@ const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 /// Gives the body of `GET /memory`, from the ids of the helper processes.
 pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
 
-pub struct Config {
+pub struct ServerConfig {
     /// The names that a request's `model` may have. Replies carry the first.
     pub served_names: Vec<String>,
     /// The Hub id or folder of the model, for `/v1/models`.
@@ -64,7 +64,7 @@ pub struct ChatEnd {
 pub struct FrontEnd(Arc<State>);
 
 impl FrontEnd {
-    pub fn new(engine: Arc<dyn Engine>, text: Text, config: Config) -> Self {
+    pub fn new(engine: Arc<dyn Engine>, text: Text, config: ServerConfig) -> Self {
         warn_of_unread_calls(&text, &config);
         let limits = config.limits;
         Self(Arc::new(State {
@@ -101,7 +101,7 @@ impl FrontEnd {
         let upload = Upload { bytes, room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
         runtime().map_err(ApiError::internal)?.block_on(async {
             tokio::select! {
-                end = async { relay(self.0.admit(Route::Chat, upload, &Receipt::default()).await?, on_text).await } => end,
+                end = async { relay(self.0.admit(Api::Chat, upload, &Receipt::default()).await?, on_text).await } => end,
                 stopped = self.0.engine_stopped() => Err(stopped.into()),
             }
         })
@@ -112,7 +112,7 @@ impl FrontEnd {
 pub(crate) struct State {
     pub engine: Arc<dyn Engine>,
     pub text: Text,
-    pub config: Config,
+    pub config: ServerConfig,
     pub started_unix_s: u64,
     pub metrics: Metrics,
     pub places: Places,
@@ -181,7 +181,7 @@ impl State {
     /// A parsed request can be several times its body's size, so one that must wait is dropped and parsed again.
     pub async fn admit(
         self: &Arc<Self>,
-        route: Route,
+        route: Api,
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<Generation, ApiError> {
@@ -265,7 +265,7 @@ impl State {
             .await?
     }
 
-    fn try_admit(&self, route: Route, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt, ApiError> {
+    fn try_admit(&self, route: Api, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt, ApiError> {
         let job = parse(route, body, &self.text, &self.config)?;
         let requests = job.prompts.iter().map(|prompt| &prompt.request);
         let guides = job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, self.config.limits.vocab));

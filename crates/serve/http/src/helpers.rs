@@ -5,16 +5,11 @@ use std::sync::Arc;
 
 use plimsoll_fence::{Allowance, Fence, helper};
 
-use crate::budget::{KIB, MIB};
+use crate::budget::{GRAMMAR_LANES, KIB, MIB, TEXT_LANES};
 use crate::{Limits, grammar, text};
 
 const TEXT: &str = "plimsoll-text";
 const GRAMMAR: &str = "plimsoll-grammar";
-
-/// Each is also a worker in the server, with room for one body.
-pub(crate) const TEXT_LANES: usize = 2;
-/// One for quick masks, one for slow ones, and one for a grammar that may never end.
-pub(crate) const GRAMMAR_LANES: usize = 3;
 
 const STACK_BYTES: u64 = 512 * KIB;
 

@@ -23,7 +23,7 @@ mod worker;
 pub use budget::{Limits, front_end_bytes, tokenizer_bytes, tokenizer_load_bytes};
 pub use caps::Caps;
 pub use error::{ApiError, LoadError, ServeError};
-pub use front_end::{ChatEnd, Config, FrontEnd, MemoryReport, Message};
+pub use front_end::{ChatEnd, FrontEnd, MemoryReport, Message, ServerConfig};
 pub use helpers::{fence_bytes, run_if_helper};
 pub use http::Access;
 pub use parse::Parsers;

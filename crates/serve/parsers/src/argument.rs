@@ -1,7 +1,7 @@
 //! One member of a call's arguments, for the APIs that give some tools' calls a shape of their own.
 
 use crate::envelope::NAME_BYTES;
-use crate::json::{Event, Reader, Writer};
+use crate::json::{JsonEvent, Reader, Writer};
 
 /// Picks a member out of [`crate::Piece::Arguments`] as they come. Of a key that comes twice, the first stands.
 #[derive(Clone, Default)]
@@ -28,15 +28,15 @@ impl Argument {
 
     pub fn push(&mut self, arguments: &str) -> String {
         let mut picked = String::new();
-        let mut emit = |event: Event, depth| {
-            self.is_inside |= self.key.is_none() && (event, depth) == (Event::Text, 1);
+        let mut emit = |event: JsonEvent, depth| {
+            self.is_inside |= self.key.is_none() && (event, depth) == (JsonEvent::Text, 1);
             match event {
                 _ if self.is_past => {}
-                Event::Char(c) if self.is_inside && self.key.is_none() => picked.push(c),
+                JsonEvent::Char(c) if self.is_inside && self.key.is_none() => picked.push(c),
                 _ if self.is_inside && self.key.is_some() => self.writer.write(event, &mut picked),
-                Event::Key => self.last_key.clear(),
-                Event::Char(c) if self.last_key.len() < NAME_BYTES => self.last_key.push(c),
-                Event::KeyEnd => self.is_inside = depth == 1 && self.key == Some(&self.last_key),
+                JsonEvent::Key => self.last_key.clear(),
+                JsonEvent::Char(c) if self.last_key.len() < NAME_BYTES => self.last_key.push(c),
+                JsonEvent::KeyEnd => self.is_inside = depth == 1 && self.key == Some(&self.last_key),
                 _ => {}
             }
             self.is_past |= self.is_inside && depth == 1 && event.ends_value();

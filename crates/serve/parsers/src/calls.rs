@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use crate::envelope::{Envelope, Heading};
-use crate::json::{Done, Event, Reader};
+use crate::json::{Done, JsonEvent, Reader};
 use crate::lead::{self, Lead};
 use crate::output::Output;
 use crate::reasoning::Channel;
@@ -23,7 +23,7 @@ pub struct Finder {
     /// Text that has yet to be read.
     queue: VecDeque<(Channel, String)>,
     channel: Channel,
-    state: State,
+    state: CallState,
     scanner: Scanner,
     has_answered: bool,
     is_marked: bool,
@@ -38,7 +38,7 @@ pub struct Finder {
 }
 
 #[derive(Clone, Default)]
-enum State {
+enum CallState {
     #[default]
     Text,
     Lead(String),
@@ -127,7 +127,7 @@ impl Finder {
             }
             Verdict::Text { chars } => {
                 self.out.text(self.channel, &self.doubt.take().unwrap_or_default());
-                (self.state, self.plain_chars) = (State::Text, chars.saturating_sub(RESCANNED_CHARS));
+                (self.state, self.plain_chars) = (CallState::Text, chars.saturating_sub(RESCANNED_CHARS));
             }
         }
     }
@@ -146,17 +146,19 @@ impl Finder {
         }
         let out = &mut self.out;
         let done = match &mut self.state {
-            State::Text => return self.scan(c, calls),
-            State::Lead(lead) => {
+            CallState::Text => return self.scan(c, calls),
+            CallState::Lead(lead) => {
                 lead.push(c);
                 return self.lead_on(calls, syntax);
             }
-            State::Arguments(reader) => reader.push(c, &mut |event, depth| member(event, depth, out)),
-            State::Envelope(reader, envelope) => reader.push(c, &mut |it, depth| envelope.take(it, depth, syntax, out)),
-            State::Xml(parameters, tool) => parameters.push(c, tool.map(|index| &syntax.tools[index]), out),
-            State::After(_) => return self.close(c, calls),
-            State::Closed if c.is_whitespace() => return,
-            State::Closed => return self.resume_text(c.into()),
+            CallState::Arguments(reader) => reader.push(c, &mut |event, depth| member(event, depth, out)),
+            CallState::Envelope(reader, envelope) => {
+                reader.push(c, &mut |it, depth| envelope.take(it, depth, syntax, out))
+            }
+            CallState::Xml(parameters, tool) => parameters.push(c, tool.map(|index| &syntax.tools[index]), out),
+            CallState::After(_) => return self.close(c, calls),
+            CallState::Closed if c.is_whitespace() => return,
+            CallState::Closed => return self.resume_text(c.into()),
         };
         self.advance_body(done);
     }
@@ -168,7 +170,7 @@ impl Finder {
         if let Some(marker) = marker {
             self.open(text.split_off(text.trim_end().len()) + marker, true);
             if marker == xml::FUNCTION {
-                self.state = State::Lead(marker.into());
+                self.state = CallState::Lead(marker.into());
             }
         }
         self.out.text(self.channel, &text);
@@ -176,23 +178,25 @@ impl Finder {
 
     /// A call may start after `marker`.
     fn open(&mut self, marker: String, is_marked: bool) {
-        (self.state, self.is_marked) = (State::Lead(String::new()), is_marked);
+        (self.state, self.is_marked) = (CallState::Lead(String::new()), is_marked);
         self.doubt = self.mission.is_none().then_some(marker);
     }
 
     fn lead_on(&mut self, calls: Calls, syntax: &Syntax) {
-        let State::Lead(lead) = &self.state else { return };
+        let CallState::Lead(lead) = &self.state else { return };
         let (state, name, start) = match lead::read(lead, self.is_marked, calls, syntax) {
             Lead::Unfinished => return,
             Lead::NoCall => return self.reject(),
             Lead::Envelope => {
                 let envelope = Envelope::new(self.is_marked, self.heading.take());
-                (State::Envelope(Reader::default(), envelope.into()), None, "{")
+                (CallState::Envelope(Reader::default(), envelope.into()), None, "{")
             }
-            Lead::Json(name) => (State::Arguments(Reader::default()), Some(name), "{"),
-            Lead::Xml(name, tag) => {
-                (State::Xml(Box::default(), syntax.tools.iter().position(|tool| tool.name == name)), Some(name), tag)
-            }
+            Lead::Json(name) => (CallState::Arguments(Reader::default()), Some(name), "{"),
+            Lead::Xml(name, tag) => (
+                CallState::Xml(Box::default(), syntax.tools.iter().position(|tool| tool.name == name)),
+                Some(name),
+                tag,
+            ),
         };
         let heading = name.map(|name| Heading { name: name.into(), drafts: 0 });
         (self.state, self.heading) = (state, None);
@@ -203,7 +207,7 @@ impl Finder {
     }
 
     fn advance_body(&mut self, mut done: Option<Done>) {
-        if let State::Envelope(_, envelope) = &self.state {
+        if let CallState::Envelope(_, envelope) = &self.state {
             let is_whole = envelope.is_whole() && done.as_ref().is_some_and(|done| done.is_whole);
             let verdict = self.mission.as_ref().and_then(|_| envelope.verdict(done.is_some(), is_whole));
             done = done.map(|done| Done { is_whole: envelope.is_whole(), ..done });
@@ -215,20 +219,20 @@ impl Finder {
         }
         if let Some(Done { is_whole, rest }) = done {
             self.out.end_call(is_whole);
-            self.state = State::After(String::new());
+            self.state = CallState::After(String::new());
             self.unread(rest);
         }
     }
 
     fn close(&mut self, c: char, calls: Calls) {
-        let State::After(tail) = &mut self.state else { return };
+        let CallState::After(tail) = &mut self.state else { return };
         let closers = calls.closers();
         tail.push(c);
         let tail = std::mem::take(tail);
         match tail.as_str() {
-            _ if closers.last() == Some(&tail.as_str()) => self.state = State::Closed,
+            _ if closers.last() == Some(&tail.as_str()) => self.state = CallState::Closed,
             _ if closers.contains(&tail.as_str()) || tail.trim().is_empty() => {}
-            _ if closers.iter().any(|closer| closer.starts_with(&tail)) => self.state = State::After(tail),
+            _ if closers.iter().any(|closer| closer.starts_with(&tail)) => self.state = CallState::After(tail),
             "," | ";" | "]" | "}" => {}
             "{" if calls.has_envelopes() => {
                 self.unread(tail);
@@ -242,27 +246,29 @@ impl Finder {
     fn settle(&mut self, ending: Ending, calls: Calls, syntax: &Syntax) -> bool {
         let out = &mut self.out;
         let done = match &mut self.state {
-            State::Text | State::After(_) | State::Closed => {
+            CallState::Text | CallState::After(_) | CallState::Closed => {
                 out.text(self.channel, &self.scanner.take());
-                self.state = State::Text;
+                self.state = CallState::Text;
                 return true;
             }
-            State::Lead(lead) if ending == Ending::Finished && lead.trim_end().ends_with('>') => {
+            CallState::Lead(lead) if ending == Ending::Finished && lead.trim_end().ends_with('>') => {
                 lead.push_str(xml::FUNCTION_END);
                 self.lead_on(calls, syntax);
-                if matches!(self.state, State::Lead(_)) {
+                if matches!(self.state, CallState::Lead(_)) {
                     self.reject();
                 }
                 return false;
             }
-            State::Lead(_) => {
+            CallState::Lead(_) => {
                 self.reject();
                 return false;
             }
             _ if ending == Ending::Cut => Done { is_whole: false, rest: String::new() },
-            State::Arguments(reader) => reader.finish(&mut |event, depth| member(event, depth, out)),
-            State::Envelope(reader, envelope) => reader.finish(&mut |it, depth| envelope.take(it, depth, syntax, out)),
-            State::Xml(parameters, tool) => parameters.finish(tool.map(|index| &syntax.tools[index]), out),
+            CallState::Arguments(reader) => reader.finish(&mut |event, depth| member(event, depth, out)),
+            CallState::Envelope(reader, envelope) => {
+                reader.finish(&mut |it, depth| envelope.take(it, depth, syntax, out))
+            }
+            CallState::Xml(parameters, tool) => parameters.finish(tool.map(|index| &syntax.tools[index]), out),
         };
         self.advance_body(Some(done));
         false
@@ -282,7 +288,7 @@ impl Finder {
 
     /// Only a scout comes here, since the finder reads as a call only what its scout has read as one.
     fn reject(&mut self) {
-        self.state = State::Text;
+        self.state = CallState::Text;
         self.conclude(Verdict::Text { chars: self.mission.as_ref().map_or(0, |mission| mission.chars) });
     }
 
@@ -295,7 +301,7 @@ impl Finder {
     }
 
     fn resume_text(&mut self, text: String) {
-        self.state = State::Text;
+        self.state = CallState::Text;
         self.unread(text);
     }
 
@@ -308,7 +314,7 @@ impl Finder {
 }
 
 /// The arguments' own braces are written when the call starts and ends.
-fn member(event: Event, depth: usize, out: &mut Output) {
+fn member(event: JsonEvent, depth: usize, out: &mut Output) {
     if depth > 0 {
         out.argument(event, depth);
     }

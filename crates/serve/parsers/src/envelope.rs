@@ -1,7 +1,7 @@
 //! A call written as one object, `{"name": …, "arguments": …}`, whose members may come in any order, and twice.
 
 use crate::Syntax;
-use crate::json::{Event, Reader};
+use crate::json::{JsonEvent, Reader};
 use crate::output::Output;
 
 /// Tools have no longer names, and an envelope has no longer keys.
@@ -75,21 +75,21 @@ impl Envelope {
         !self.is_cut && matches!(self.member, Member::None | Member::Name | Member::Other)
     }
 
-    pub fn take(&mut self, event: Event, depth: usize, syntax: &Syntax, out: &mut Output) {
+    pub fn take(&mut self, event: JsonEvent, depth: usize, syntax: &Syntax, out: &mut Output) {
         let is_own = depth == self.depth;
         match (self.member, event) {
             _ if self.is_cut => {}
-            (Member::None, Event::Close(_)) => self.depth = depth,
-            (Member::None, Event::KeyEnd) => return self.start_member(syntax, out),
-            (Member::None | Member::Name, Event::Char(c)) if is_own && self.word.len() <= NAME_BYTES => {
+            (Member::None, JsonEvent::Close(_)) => self.depth = depth,
+            (Member::None, JsonEvent::KeyEnd) => return self.start_member(syntax, out),
+            (Member::None | Member::Name, JsonEvent::Char(c)) if is_own && self.word.len() <= NAME_BYTES => {
                 self.word.push(c);
             }
-            (Member::Name, Event::TextEnd) if is_own => self.set_name(syntax),
-            (Member::Name, Event::Open('{')) if is_own => (self.member, self.depth) = (Member::None, depth + 1),
-            (Member::Arguments, Event::Text) if is_own => {
+            (Member::Name, JsonEvent::TextEnd) if is_own => self.set_name(syntax),
+            (Member::Name, JsonEvent::Open('{')) if is_own => (self.member, self.depth) = (Member::None, depth + 1),
+            (Member::Arguments, JsonEvent::Text) if is_own => {
                 (self.member, self.quoted) = (Member::QuotedArguments, Reader::default());
             }
-            (Member::Arguments, Event::Open('[')) if is_own => self.member = Member::ListedArguments,
+            (Member::Arguments, JsonEvent::Open('[')) if is_own => self.member = Member::ListedArguments,
             (Member::ListedArguments, _) if !is_own => (self.member, self.is_cut) = (Member::Other, self.filled == 0),
             (Member::Arguments, _) => self.take_argument(event, depth - self.depth, out),
             (Member::QuotedArguments, _) => self.take_quoted(event, out),
@@ -122,7 +122,7 @@ impl Envelope {
             }
             Member::Loose => {
                 self.filled = self.filled.max(1);
-                out.string(Event::Key, &key, Some(Event::KeyEnd));
+                out.string(JsonEvent::Key, &key, Some(JsonEvent::KeyEnd));
             }
             // An answer in JSON should stream, so it is known for one at its first key.
             Member::Other if !self.is_marked && self.name.is_none() => {
@@ -151,9 +151,9 @@ impl Envelope {
     }
 
     /// Arguments that come again join the earlier ones, which have been given out already.
-    fn take_argument(&mut self, event: Event, depth: usize, out: &mut Output) {
+    fn take_argument(&mut self, event: JsonEvent, depth: usize, out: &mut Output) {
         if depth == 0 {
-            if !matches!(event, Event::Open('{') | Event::Close(_) | Event::Literal("null")) {
+            if !matches!(event, JsonEvent::Open('{') | JsonEvent::Close(_) | JsonEvent::Literal("null")) {
                 (self.member, self.is_cut) = (Member::Other, self.filled == 0);
             }
             return;
@@ -167,11 +167,11 @@ impl Envelope {
         }
     }
 
-    fn take_quoted(&mut self, event: Event, out: &mut Output) {
+    fn take_quoted(&mut self, event: JsonEvent, out: &mut Output) {
         let mut reader = std::mem::take(&mut self.quoted);
-        let mut emit = |event: Event, depth| self.take_argument(event, depth, out);
+        let mut emit = |event: JsonEvent, depth| self.take_argument(event, depth, out);
         let done = match event {
-            Event::Char(c) => reader.push(c, &mut emit),
+            JsonEvent::Char(c) => reader.push(c, &mut emit),
             _ => Some(reader.finish(&mut emit)),
         };
         self.quoted = reader;

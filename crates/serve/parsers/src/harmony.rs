@@ -21,7 +21,7 @@ pub(crate) const MARKERS: &[&str] = OPENINGS.split_at(1).1;
 /// How each of the model's messages starts.
 pub const ROLE: &str = "<|start|>assistant";
 
-pub(crate) enum Body<'a> {
+pub(crate) enum MessageKind<'a> {
     Reasoning,
     Answer,
     /// The arguments of this function.
@@ -37,20 +37,20 @@ pub fn header(function: Option<&str>) -> String {
 }
 
 /// What follows a header. The recipient stands before or after the channel, and outweighs it.
-pub(crate) fn body<'a>(header: &'a str, syntax: &Syntax) -> Body<'a> {
+pub(crate) fn body<'a>(header: &'a str, syntax: &Syntax) -> MessageKind<'a> {
     let mut recipients =
         header.split(RECIPIENT).skip(1).filter_map(|rest| rest.split(|c: char| c == '<' || c.is_whitespace()).next());
     let Some(recipient) = recipients.find(|name| !matches!(*name, "" | "assistant" | "user")) else {
         let is_analysis =
             header.rsplit_once(CHANNEL).is_some_and(|(_, name)| name.trim_start().starts_with("analysis"));
-        return if is_analysis { Body::Reasoning } else { Body::Answer };
+        return if is_analysis { MessageKind::Reasoning } else { MessageKind::Answer };
     };
     match recipient.strip_prefix("functions.") {
-        _ if syntax.calls == Some(Calls::Arguments) => Body::Answer,
-        Some(name) => Body::Call(name),
-        None if syntax.tools.iter().any(|tool| tool.name == recipient) => Body::Call(recipient),
+        _ if syntax.calls == Some(Calls::Arguments) => MessageKind::Answer,
+        Some(name) => MessageKind::Call(name),
+        None if syntax.tools.iter().any(|tool| tool.name == recipient) => MessageKind::Call(recipient),
         // The tools that it was trained with, such as `python`, are part of its thinking.
-        None => Body::Reasoning,
+        None => MessageKind::Reasoning,
     }
 }
 

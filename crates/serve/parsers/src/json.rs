@@ -16,7 +16,7 @@ const WORD_BYTES: usize = 128;
 const DEPTH_MAX: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Event<'a> {
+pub enum JsonEvent<'a> {
     Open(char),
     Close(char),
     Key,
@@ -30,7 +30,7 @@ pub enum Event<'a> {
 }
 
 /// Takes each event, and the number of objects and lists around it.
-pub type Emit<'a> = &'a mut dyn FnMut(Event, usize);
+pub type Emit<'a> = &'a mut dyn FnMut(JsonEvent, usize);
 
 /// Reading has ended.
 pub struct Done {
@@ -84,7 +84,7 @@ pub struct Writer {
     needs_comma: bool,
 }
 
-impl Event<'_> {
+impl JsonEvent<'_> {
     pub fn ends_value(self) -> bool {
         matches!(self, Self::Close(_) | Self::TextEnd | Self::Literal(_))
     }
@@ -138,7 +138,7 @@ impl Reader {
         }
         let is_whole = self.may_close();
         while is_whole && let Some(closer) = self.closers.pop() {
-            emit(Event::Close(closer), self.closers.len());
+            emit(JsonEvent::Close(closer), self.closers.len());
         }
         self.done(is_whole)
     }
@@ -150,7 +150,7 @@ impl Reader {
             (',', Expect::Comma | Expect::Key) => self.expects = self.next_member(),
             ('}' | ']', _) if self.may_close() => return self.close(c, emit),
             ('{' | '[', Expect::Value) if self.closers.len() < DEPTH_MAX => {
-                emit(Event::Open(c), self.closers.len());
+                emit(JsonEvent::Open(c), self.closers.len());
                 self.closers.push(if c == '{' { '}' } else { ']' });
                 self.expects = self.next_member();
             }
@@ -176,7 +176,7 @@ impl Reader {
     fn close(&mut self, bracket: char, emit: Emit) -> Option<Done> {
         self.expects = Expect::Comma;
         while let Some(closer) = self.closers.pop() {
-            emit(Event::Close(closer), self.closers.len());
+            emit(JsonEvent::Close(closer), self.closers.len());
             if closer == bracket {
                 break;
             }
@@ -210,7 +210,7 @@ impl Reader {
     fn end_word(&mut self, emit: Emit) {
         let word = std::mem::take(&mut self.held);
         if let Some(literal) = literal(word.trim_end()).filter(|_| self.expects == Expect::Value) {
-            emit(Event::Literal(literal), self.closers.len());
+            emit(JsonEvent::Literal(literal), self.closers.len());
             (self.lexeme, self.expects) = (Lexeme::None, Expect::Comma);
         } else {
             self.start_string(Lexeme::Word, emit);
@@ -280,7 +280,7 @@ impl Reader {
 
     fn emit_char(&mut self, c: char, emit: Emit) {
         self.drop_surrogate(emit);
-        emit(Event::Char(c), self.closers.len());
+        emit(JsonEvent::Char(c), self.closers.len());
     }
 
     fn emit_chars(&mut self, text: &str, emit: Emit) {
@@ -291,7 +291,7 @@ impl Reader {
 
     fn drop_surrogate(&mut self, emit: Emit) {
         if self.high_surrogate.take().is_some() {
-            emit(Event::Char(char::REPLACEMENT_CHARACTER), self.closers.len());
+            emit(JsonEvent::Char(char::REPLACEMENT_CHARACTER), self.closers.len());
         }
     }
 
@@ -299,7 +299,7 @@ impl Reader {
         if self.expects == Expect::Comma {
             self.expects = self.next_member();
         }
-        emit(if self.expects == Expect::Key { Event::Key } else { Event::Text }, self.closers.len());
+        emit(if self.expects == Expect::Key { JsonEvent::Key } else { JsonEvent::Text }, self.closers.len());
         self.lexeme = lexeme;
         self.held.clear();
     }
@@ -308,7 +308,7 @@ impl Reader {
         self.drop_surrogate(emit);
         let is_key = self.expects == Expect::Key;
         self.has_key |= is_key;
-        emit(if is_key { Event::KeyEnd } else { Event::TextEnd }, self.closers.len());
+        emit(if is_key { JsonEvent::KeyEnd } else { JsonEvent::TextEnd }, self.closers.len());
         (self.lexeme, self.expects) = (Lexeme::None, if is_key { Expect::Colon } else { Expect::Comma });
         self.held.clear();
     }
@@ -332,18 +332,18 @@ impl Reader {
 }
 
 impl Writer {
-    pub fn write(&mut self, event: Event, json: &mut String) {
-        if self.needs_comma && !matches!(event, Event::Close(_)) {
+    pub fn write(&mut self, event: JsonEvent, json: &mut String) {
+        if self.needs_comma && !matches!(event, JsonEvent::Close(_)) {
             json.push_str(", ");
         }
         self.needs_comma = event.ends_value();
         match event {
-            Event::Key | Event::Text | Event::TextEnd => json.push('"'),
-            Event::KeyEnd => json.push_str("\": "),
-            Event::Literal(literal) => json.push_str(literal),
-            Event::Char(c @ ('"' | '\\' | '\n' | '\r' | '\t')) => json.extend(c.escape_default()),
-            Event::Char(c @ '\0'..' ') => write!(json, "\\u{:04x}", u32::from(c)).expect("a string takes any text"),
-            Event::Open(c) | Event::Close(c) | Event::Char(c) => json.push(c),
+            JsonEvent::Key | JsonEvent::Text | JsonEvent::TextEnd => json.push('"'),
+            JsonEvent::KeyEnd => json.push_str("\": "),
+            JsonEvent::Literal(literal) => json.push_str(literal),
+            JsonEvent::Char(c @ ('"' | '\\' | '\n' | '\r' | '\t')) => json.extend(c.escape_default()),
+            JsonEvent::Char(c @ '\0'..' ') => write!(json, "\\u{:04x}", u32::from(c)).expect("a string takes any text"),
+            JsonEvent::Open(c) | JsonEvent::Close(c) | JsonEvent::Char(c) => json.push(c),
         }
     }
 }

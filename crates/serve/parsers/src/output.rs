@@ -1,7 +1,7 @@
 //! The pieces that one push completes.
 
 use crate::Piece;
-use crate::json::{Event, Writer};
+use crate::json::{JsonEvent, Writer};
 use crate::reasoning::Channel;
 
 /// No text in it is empty, and no two texts in a row are of one kind.
@@ -29,11 +29,11 @@ impl Output {
     pub fn start_call(&mut self, name: String) {
         self.pieces.push(Piece::Call(name));
         (self.writer, self.bytes, self.whole_bytes) = (Writer::default(), 0, 1);
-        self.argument(Event::Open('{'), 0);
+        self.argument(JsonEvent::Open('{'), 0);
     }
 
     /// The arguments' own members have a `depth` of 1.
-    pub fn argument(&mut self, event: Event, depth: usize) {
+    pub fn argument(&mut self, event: JsonEvent, depth: usize) {
         let last = self.pieces.pop_if(|last| matches!(last, Piece::Arguments(_)));
         let mut json = if let Some(Piece::Arguments(json)) = last { json } else { String::new() };
         let before = json.len();
@@ -46,8 +46,8 @@ impl Output {
     }
 
     /// A member's key, or a value that is text.
-    pub fn string(&mut self, start: Event, text: &str, end: Option<Event>) {
-        for event in [start].into_iter().chain(text.chars().map(Event::Char)).chain(end) {
+    pub fn string(&mut self, start: JsonEvent, text: &str, end: Option<JsonEvent>) {
+        for event in [start].into_iter().chain(text.chars().map(JsonEvent::Char)).chain(end) {
             self.argument(event, 1);
         }
     }
@@ -55,7 +55,7 @@ impl Output {
     /// Arguments that are not whole stay unclosed, so that no client runs them by mistake.
     pub fn end_call(&mut self, is_whole: bool) {
         if is_whole {
-            self.argument(Event::Close('}'), 0);
+            self.argument(JsonEvent::Close('}'), 0);
         }
         self.pieces.push(Piece::CallEnd { cut: (!is_whole).then_some(self.whole_bytes) });
     }

@@ -1,6 +1,6 @@
 //! The first stage: thoughts apart from the answer.
 
-use crate::harmony::{self, Body};
+use crate::harmony::{self, MessageKind};
 use crate::markers::{INKLING_CALL, INKLING_END, INKLING_TEXT, INKLING_THINKING};
 use crate::scanner::Scanner;
 use crate::{ReasoningFormat, Syntax};
@@ -18,7 +18,7 @@ pub enum Channel {
 #[derive(Clone)]
 pub struct Splitter {
     format: Option<ReasoningFormat>,
-    state: State,
+    state: ReasoningState,
     scanner: Scanner,
     /// Whitespace after a tag is layout.
     skips_space: bool,
@@ -27,7 +27,7 @@ pub struct Splitter {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum ReasoningState {
     Undecided,
     Reasoning,
     Answer,
@@ -39,7 +39,7 @@ enum State {
 
 impl Splitter {
     pub fn new(syntax: &Syntax) -> Self {
-        let state = if syntax.starts_in_reasoning { State::Reasoning } else { State::Undecided };
+        let state = if syntax.starts_in_reasoning { ReasoningState::Reasoning } else { ReasoningState::Undecided };
         let skips_space = syntax.starts_in_reasoning;
         Self { format: syntax.reasoning, state, scanner: Scanner::default(), skips_space, header: String::new() }
     }
@@ -64,13 +64,13 @@ impl Splitter {
     /// Only a tag at the very start opens reasoning, so an answer may speak of such tags.
     fn push_to_tags(&mut self, c: char, format: ReasoningFormat, emit: &mut impl FnMut(Channel, &str)) {
         let (marker, next) = match self.state {
-            State::Undecided => (format.opener(), State::Reasoning),
-            State::Reasoning => (format.closer(), State::Answer),
+            ReasoningState::Undecided => (format.opener(), ReasoningState::Reasoning),
+            ReasoningState::Reasoning => (format.closer(), ReasoningState::Answer),
             _ => return emit(Channel::Answer, c.encode_utf8(&mut [0; 4])),
         };
         match self.scanner.push(c, &[marker]) {
-            (text, None) if self.state == State::Undecided && !text.is_empty() => {
-                self.state = State::Answer;
+            (text, None) if self.state == ReasoningState::Undecided && !text.is_empty() => {
+                self.state = ReasoningState::Answer;
                 emit(Channel::Answer, &(text + &self.scanner.take()));
             }
             (text, None) => emit(self.channel(), &text),
@@ -88,8 +88,8 @@ impl Splitter {
             (text, None) if text.is_empty() => {}
             (text, None) => self.emit_body(&text, emit),
             (text, Some(marker)) => {
-                emit(self.channel(), if self.state == State::Answer { &text } else { text.trim_end() });
-                self.state = if marker == opener { State::Reasoning } else { State::Undecided };
+                emit(self.channel(), if self.state == ReasoningState::Answer { &text } else { text.trim_end() });
+                self.state = if marker == opener { ReasoningState::Reasoning } else { ReasoningState::Undecided };
                 self.skips_space = true;
             }
         }
@@ -97,23 +97,23 @@ impl Splitter {
 
     /// An answer that starts with no header goes on with a message that the prompt has opened.
     fn push_to_messages(&mut self, c: char, syntax: &Syntax, emit: &mut impl FnMut(Channel, &str)) {
-        let markers = if self.state == State::Undecided { harmony::OPENINGS } else { harmony::MARKERS };
+        let markers = if self.state == ReasoningState::Undecided { harmony::OPENINGS } else { harmony::MARKERS };
         let (text, marker) = self.scanner.push(c, markers);
         match self.state {
-            State::Header => self.header += &text,
-            State::Undecided if marker.is_some() || text.is_empty() => {}
+            ReasoningState::Header => self.header += &text,
+            ReasoningState::Undecided if marker.is_some() || text.is_empty() => {}
             _ => self.emit_body(&text, emit),
         }
         match marker {
             None if self.header.len() > HEADER_BYTES => self.emit_header(emit),
             None => {}
-            Some(harmony::MESSAGE) if self.state == State::Header => self.open_message(syntax, emit),
-            Some(harmony::MESSAGE | harmony::CONSTRAIN) if self.state != State::Header => {}
+            Some(harmony::MESSAGE) if self.state == ReasoningState::Header => self.open_message(syntax, emit),
+            Some(harmony::MESSAGE | harmony::CONSTRAIN) if self.state != ReasoningState::Header => {}
             Some(marker) => {
-                if self.state == State::Call {
+                if self.state == ReasoningState::Call {
                     emit(Channel::Answer, harmony::CALL_END);
                 }
-                self.state = State::Header;
+                self.state = ReasoningState::Header;
                 match marker {
                     harmony::END | harmony::CALL_END | harmony::RETURN => self.give_up_header(emit),
                     _ => self.header += marker,
@@ -124,11 +124,11 @@ impl Splitter {
 
     fn open_message(&mut self, syntax: &Syntax, emit: &mut impl FnMut(Channel, &str)) {
         self.state = match harmony::body(&std::mem::take(&mut self.header), syntax) {
-            Body::Reasoning => State::Reasoning,
-            Body::Answer => State::Answer,
-            Body::Call(name) => {
+            MessageKind::Reasoning => ReasoningState::Reasoning,
+            MessageKind::Answer => ReasoningState::Answer,
+            MessageKind::Call(name) => {
                 emit(Channel::Answer, &[harmony::CALL, name, harmony::MESSAGE].concat());
-                State::Call
+                ReasoningState::Call
             }
         };
     }
@@ -136,7 +136,7 @@ impl Splitter {
     /// A call goes on to the next stage with its markers.
     fn push_to_blocks(&mut self, c: char, emit: &mut impl FnMut(Channel, &str)) {
         let (text, marker) = self.scanner.push(c, ReasoningFormat::Inkling.markers());
-        if self.state != State::Undecided {
+        if self.state != ReasoningState::Undecided {
             emit(self.channel(), &text);
         } else {
             self.header += &text;
@@ -147,21 +147,21 @@ impl Splitter {
             }
         }
         let Some(marker) = marker else { return };
-        if marker == INKLING_CALL || (self.state == State::Call && marker == INKLING_END) {
+        if marker == INKLING_CALL || (self.state == ReasoningState::Call && marker == INKLING_END) {
             emit(Channel::Answer, marker);
         }
         self.state = match marker {
-            INKLING_THINKING => State::Reasoning,
-            INKLING_TEXT => State::Answer,
-            INKLING_CALL => State::Call,
-            _ => State::Undecided,
+            INKLING_THINKING => ReasoningState::Reasoning,
+            INKLING_TEXT => ReasoningState::Answer,
+            INKLING_CALL => ReasoningState::Call,
+            _ => ReasoningState::Undecided,
         };
     }
 
     /// Text before any marker is the answer.
     fn emit_body(&mut self, text: &str, emit: &mut impl FnMut(Channel, &str)) {
-        if self.state == State::Undecided {
-            self.state = State::Answer;
+        if self.state == ReasoningState::Undecided {
+            self.state = ReasoningState::Answer;
         }
         emit(self.channel(), text);
     }
@@ -169,17 +169,17 @@ impl Splitter {
     /// What was taken for a header has turned out to be the answer.
     fn emit_header(&mut self, emit: &mut impl FnMut(Channel, &str)) {
         emit(Channel::Answer, &std::mem::take(&mut self.header));
-        self.state = State::Answer;
+        self.state = ReasoningState::Answer;
     }
 
     fn give_up_header(&mut self, emit: &mut impl FnMut(Channel, &str)) {
         let text = std::mem::take(&mut self.header);
-        if !(self.state == State::Header && harmony::is_header(&text)) {
+        if !(self.state == ReasoningState::Header && harmony::is_header(&text)) {
             emit(self.channel(), &text);
         }
     }
 
     fn channel(&self) -> Channel {
-        if self.state == State::Reasoning { Channel::Reasoning } else { Channel::Answer }
+        if self.state == ReasoningState::Reasoning { Channel::Reasoning } else { Channel::Answer }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::Tool;
 use crate::envelope::NAME_BYTES;
-use crate::json::{self, Done, Event, Reader};
+use crate::json::{self, Done, JsonEvent, Reader};
 use crate::markers::{TOOL_CALL, TOOL_CALL_END};
 use crate::output::Output;
 use crate::tool::Types;
@@ -31,13 +31,13 @@ pub(crate) struct Parameters {
 #[derive(Clone)]
 struct Parameter {
     types: Types,
-    form: Form,
+    form: ValueKind,
     /// A line break after the opening tag is layout.
     is_new: bool,
 }
 
 #[derive(Clone)]
-enum Form {
+enum ValueKind {
     Undecided(String),
     Text,
     Json(Reader),
@@ -77,9 +77,9 @@ impl Parameters {
             }
             self.tail.drain(..self.tail.len() - self.tail.trim_start().len());
             if let Some((key, rest)) = tag(&self.tail, PARAMETER) {
-                out.string(Event::Key, key, Some(Event::KeyEnd));
+                out.string(JsonEvent::Key, key, Some(JsonEvent::KeyEnd));
                 let types = tool.map_or(Types::TEXT, |tool| tool.types(key));
-                self.value = Some(Parameter { types, form: Form::Undecided(String::new()), is_new: true });
+                self.value = Some(Parameter { types, form: ValueKind::Undecided(String::new()), is_new: true });
                 self.tail = rest.into();
             } else if let Some(rest) = self.tail.strip_prefix(PARAMETER_END) {
                 self.tail = rest.into();
@@ -127,7 +127,7 @@ impl Parameter {
     fn push(&mut self, c: char, out: &mut Output) {
         match &mut self.form {
             _ if std::mem::take(&mut self.is_new) && c == '\n' => {}
-            Form::Undecided(held) => {
+            ValueKind::Undecided(held) => {
                 held.push(c);
                 let first = held.trim_start().chars().next();
                 let found = match first {
@@ -141,14 +141,15 @@ impl Parameter {
                     self.decide(false, out);
                 }
             }
-            Form::Text => out.argument(Event::Char(c), 1),
-            Form::Json(reader) => {
+            ValueKind::Text => out.argument(JsonEvent::Char(c), 1),
+            ValueKind::Json(reader) => {
                 if let Some(done) = reader.push(c, &mut |event, depth| out.argument(event, depth + 1)) {
-                    self.form = if done.is_whole && done.rest.is_empty() { Form::Closed } else { Form::Broken };
+                    self.form =
+                        if done.is_whole && done.rest.is_empty() { ValueKind::Closed } else { ValueKind::Broken };
                 }
             }
-            Form::Closed if c.is_whitespace() => {}
-            Form::Closed | Form::Broken => self.form = Form::Broken,
+            ValueKind::Closed if c.is_whitespace() => {}
+            ValueKind::Closed | ValueKind::Broken => self.form = ValueKind::Broken,
         }
     }
 
@@ -156,31 +157,33 @@ impl Parameter {
     fn finish(&mut self, out: &mut Output) -> bool {
         self.decide(true, out);
         match &mut self.form {
-            Form::Text => out.argument(Event::TextEnd, 1),
-            Form::Json(reader) => return reader.finish(&mut |event, depth| out.argument(event, depth + 1)).is_whole,
-            Form::Broken => return false,
-            Form::Undecided(_) | Form::Closed => {}
+            ValueKind::Text => out.argument(JsonEvent::TextEnd, 1),
+            ValueKind::Json(reader) => {
+                return reader.finish(&mut |event, depth| out.argument(event, depth + 1)).is_whole;
+            }
+            ValueKind::Broken => return false,
+            ValueKind::Undecided(_) | ValueKind::Closed => {}
         }
         true
     }
 
     fn decide(&mut self, is_last: bool, out: &mut Output) {
-        let Form::Undecided(held) = &mut self.form else { return };
+        let ValueKind::Undecided(held) = &mut self.form else { return };
         let held = std::mem::take(held);
         let word = held.trim();
         let prefers = |literal: &&str| self.types.prefers(if *literal == "null" { Types::NULL } else { Types::SCALAR });
         if let Some(literal) = json::literal(word).filter(|it| is_last && prefers(it)) {
-            out.argument(Event::Literal(literal), 1);
-            self.form = Form::Closed;
+            out.argument(JsonEvent::Literal(literal), 1);
+            self.form = ValueKind::Closed;
         } else if self.types.prefers(Types::CONTAINER) && is_container(word, is_last, self.types) {
-            self.form = Form::Json(Reader::default());
+            self.form = ValueKind::Json(Reader::default());
             for c in held.trim_start().chars() {
                 self.push(c, out);
             }
         } else {
             let unquoted = serde_json::from_str::<String>(word).ok().filter(|_| self.types.prefers(Types::SCALAR));
-            out.string(Event::Text, unquoted.as_ref().filter(|_| is_last).unwrap_or(&held), None);
-            self.form = Form::Text;
+            out.string(JsonEvent::Text, unquoted.as_ref().filter(|_| is_last).unwrap_or(&held), None);
+            self.form = ValueKind::Text;
         }
     }
 }

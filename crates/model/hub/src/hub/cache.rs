@@ -11,15 +11,15 @@ use std::process;
 
 use crate::{Error, names};
 
-pub(super) struct Cache {
+pub(super) struct RepoCache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
-    pub fn new(root: &Path, model: &str) -> Cache {
+impl RepoCache {
+    pub fn new(root: &Path, model: &str) -> RepoCache {
         let name = format!("models--{}", model.replace('/', "--"));
-        Cache { folder: root.join(&name), locks: root.join(".locks").join(name) }
+        RepoCache { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
     pub fn folder(&self) -> &Path {

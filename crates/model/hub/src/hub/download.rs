@@ -8,7 +8,7 @@ use std::thread;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest;
 
-use super::cache::Cache;
+use super::cache::RepoCache;
 use super::http::describe;
 use super::remote::{PAUSES, Remote, RemoteFile};
 use crate::{Error, names};
@@ -19,7 +19,7 @@ const ANNOUNCED_BYTES_MIN: u64 = 8 << 20;
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// Downloads `files`, once it is clear that all of them fit on the disk, and returns their paths in the snapshot.
-pub(super) fn download(remote: &Remote, cache: &Cache, files: &[RemoteFile]) -> Result<Vec<PathBuf>, Error> {
+pub(super) fn download(remote: &Remote, cache: &RepoCache, files: &[RemoteFile]) -> Result<Vec<PathBuf>, Error> {
     let lacking_bytes = |file: &RemoteFile| {
         file.bytes.saturating_sub(length(&cache.incomplete(&file.etag)).max(length(&cache.blob(&file.etag))))
     };
@@ -27,7 +27,7 @@ pub(super) fn download(remote: &Remote, cache: &Cache, files: &[RemoteFile]) -> 
     files.iter().map(|file| download_one(remote, cache, file)).collect()
 }
 
-fn download_one(remote: &Remote, cache: &Cache, file: &RemoteFile) -> Result<PathBuf, Error> {
+fn download_one(remote: &Remote, cache: &RepoCache, file: &RemoteFile) -> Result<PathBuf, Error> {
     let _lock = cache.lock(&file.etag, &file.name)?;
     if let Some(path) = cache.file(&file.commit, &file.name) {
         return Ok(path);

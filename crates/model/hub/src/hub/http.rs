@@ -13,7 +13,7 @@ use crate::{Error, HubSettings};
 const REDIRECTS_MAX: usize = 10;
 const CONNECT_TIMEOUT_MAX: Duration = Duration::from_secs(10);
 
-pub(super) type Response = ureq::http::Response<Body>;
+pub(super) type HubResponse = ureq::http::Response<Body>;
 
 pub(super) struct Http {
     agent: Agent,
@@ -71,7 +71,7 @@ impl Http {
     }
 
     /// Asks about `path` under the endpoint. No wait for the server lasts longer than `patience`.
-    pub fn send(&self, ask: Ask, path: &str, patience: Duration) -> Result<Response, String> {
+    pub fn send(&self, ask: Ask, path: &str, patience: Duration) -> Result<HubResponse, String> {
         let mut url = format!("{}/{path}", self.endpoint.to_string().trim_end_matches('/'));
         for _ in 0..REDIRECTS_MAX {
             let uri = url.parse::<Uri>().map_err(|_| "it redirects to something that is not a URL")?;
@@ -91,7 +91,7 @@ impl Http {
         uri: &Uri,
         proxy: Option<Proxy>,
         patience: Duration,
-    ) -> Result<Response, ureq::Error> {
+    ) -> Result<HubResponse, ureq::Error> {
         let mut request = match ask {
             Ask::Head { .. } => Request::head(uri),
             Ask::Get { start: 0 } => Request::get(uri),
@@ -112,7 +112,7 @@ impl Http {
     }
 }
 
-pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+pub(super) fn header<'a>(response: &'a HubResponse, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 

@@ -13,9 +13,9 @@ mod settings;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cache::Cache;
+use cache::RepoCache;
 use download::download;
-use remote::{Effort, Lookup, Remote, RemoteFile};
+use remote::{Effort, Presence, Remote, RemoteFile};
 pub use settings::HubSettings;
 
 use crate::header::{self, Header};
@@ -28,7 +28,7 @@ pub(crate) struct Repo {
     model: String,
     revision: String,
     commit: String,
-    cache: Cache,
+    cache: RepoCache,
     remote: Remote,
     /// Whether the Hub gave the commit in this run. If so, a later failure is an error and not a sign of being offline.
     reached: bool,
@@ -47,7 +47,7 @@ impl Repo {
         if !names::is_contained(revision) {
             return Err(Error::BadInput(format!("{revision:?} is no revision; give a branch, a tag or a commit")));
         }
-        let (cache, remote) = (Cache::new(&settings.cache, model), Remote::new(model, settings)?);
+        let (cache, remote) = (RepoCache::new(&settings.cache, model), Remote::new(model, settings)?);
         let cached = cache.commit(revision).filter(|commit| cache.file(commit, CONFIG).is_some());
         let (commit, reached, offline) = match cached {
             Some(commit) if settings.offline => (commit, false, Offline::ByChoice.into()),
@@ -95,9 +95,9 @@ impl Repo {
             return Ok(cached);
         }
         match self.remote.find(&self.commit, name, if self.reached { Effort::Persistent } else { Effort::Hurried }) {
-            Ok(Lookup::Found(file)) => return Ok(download(&self.remote, &self.cache, &[file])?.pop()),
-            Ok(Lookup::Absent) => dispensable(self.cache.mark_absent(&self.commit, name)),
-            Ok(Lookup::Unconfirmed) => {}
+            Ok(Presence::Found(file)) => return Ok(download(&self.remote, &self.cache, &[file])?.pop()),
+            Ok(Presence::Absent) => dispensable(self.cache.mark_absent(&self.commit, name)),
+            Ok(Presence::Unconfirmed) => {}
             Err(error) if self.reached => return Err(error),
             Err(error) => _ = self.offline.get_or_init(|| fall_back(&self.model, &error)),
         }
@@ -142,7 +142,7 @@ impl Repo {
 }
 
 /// Fetches the config too, so that a cache that cannot take a new commit keeps to its old one.
-fn resolve(remote: &Remote, cache: &Cache, revision: &str, effort: Effort) -> Result<String, Error> {
+fn resolve(remote: &Remote, cache: &RepoCache, revision: &str, effort: Effort) -> Result<String, Error> {
     let commit = if names::is_commit(revision) { revision.to_owned() } else { remote.resolve(revision, effort)? };
     if cache.file(&commit, CONFIG).is_none() {
         let config =
@@ -159,7 +159,7 @@ fn fall_back(model: &str, error: &Error) -> Offline {
     Offline::ByFailure
 }
 
-fn not_cached(what: &str, cache: &Cache) -> Error {
+fn not_cached(what: &str, cache: &RepoCache) -> Error {
     Error::BadInput(format!(
         "{what} is not in the cache at {}, and HF_HUB_OFFLINE is set; \
          unset it for one run, or give a folder that holds the model",

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::http::{Ask, Http, Response, describe, encode, header};
+use super::http::{Ask, Http, HubResponse, describe, encode, header};
 use crate::{CONFIG, Error, HubSettings, names};
 
 /// The waits before the second and later attempts at one thing.
@@ -39,7 +39,7 @@ pub(super) struct RemoteFile {
     pub bytes: u64,
 }
 
-pub(super) enum Lookup {
+pub(super) enum Presence {
     Found(RemoteFile),
     /// The Hub itself says that the commit has no such file.
     Absent,
@@ -47,9 +47,9 @@ pub(super) enum Lookup {
     Unconfirmed,
 }
 
-impl Lookup {
+impl Presence {
     pub fn file(self) -> Option<RemoteFile> {
-        if let Lookup::Found(file) = self { Some(file) } else { None }
+        if let Presence::Found(file) = self { Some(file) } else { None }
     }
 }
 
@@ -76,14 +76,14 @@ impl Remote {
         commit.map(str::to_owned).ok_or_else(|| self.failure(CONFIG, "its answer has no valid commit, so it is no Hub"))
     }
 
-    pub fn find(&self, commit: &str, name: &str, effort: Effort) -> Result<Lookup, Error> {
+    pub fn find(&self, commit: &str, name: &str, effort: Effort) -> Result<Presence, Error> {
         let response = self.head(commit, name, LINKED_SIZE, effort)?;
         if response.status() == 404 {
             let is_confirmed = is_entry_not_found(&response) && header(&response, COMMIT) == Some(commit);
-            return Ok(if is_confirmed { Lookup::Absent } else { Lookup::Unconfirmed });
+            return Ok(if is_confirmed { Presence::Absent } else { Presence::Unconfirmed });
         }
         let file = metadata(&response, commit, name);
-        file.map(Lookup::Found).ok_or_else(|| self.failure(name, "its answer has no valid etag and size"))
+        file.map(Presence::Found).ok_or_else(|| self.failure(name, "its answer has no valid etag and size"))
     }
 
     /// The file's bytes from `start`, or from 0 where the server cannot resume; and which of the two it is.
@@ -128,7 +128,7 @@ impl Remote {
     }
 
     /// A success, or a 404. One that is not the Hub's own may be a passing fault, so it is believed the second time.
-    fn head(&self, revision: &str, name: &str, until: &'static str, effort: Effort) -> Result<Response, Error> {
+    fn head(&self, revision: &str, name: &str, until: &'static str, effort: Effort) -> Result<HubResponse, Error> {
         let (mut pauses, patience) = match effort {
             Effort::Hurried => ([].iter(), self.etag_timeout.min(HURRIED_TIMEOUT_MAX)),
             Effort::Persistent => (PAUSES.iter(), self.etag_timeout),
@@ -156,7 +156,7 @@ impl Remote {
         listing["siblings"].as_array()?.iter().map(|file| file["rfilename"].as_str().map(str::to_owned)).collect()
     }
 
-    fn fetch(&self, ask: Ask, file: &RemoteFile) -> Result<Response, Error> {
+    fn fetch(&self, ask: Ask, file: &RemoteFile) -> Result<HubResponse, Error> {
         self.request(ask, &file.commit, &file.name, self.download_timeout, Effort::Persistent)
     }
 
@@ -168,7 +168,7 @@ impl Remote {
         name: &str,
         patience: Duration,
         effort: Effort,
-    ) -> Result<Response, Error> {
+    ) -> Result<HubResponse, Error> {
         let path = format!("{}/resolve/{}/{}", self.model, encode(revision, b""), encode(name, b"/"));
         let mut waits = 0;
         loop {
@@ -186,7 +186,7 @@ impl Remote {
         }
     }
 
-    fn refusal(&self, response: &Response, revision: &str) -> Option<String> {
+    fn refusal(&self, response: &HubResponse, revision: &str) -> Option<String> {
         let (model, endpoint) = (&self.model, self.http.endpoint());
         let token_cure = match self.http.has_token() {
             true => "check that HF_TOKEN, or the token file, holds a valid token that may read it",
@@ -207,12 +207,12 @@ impl Remote {
         }
     }
 
-    fn unexpected(&self, name: &str, response: &Response) -> Error {
+    fn unexpected(&self, name: &str, response: &HubResponse) -> Error {
         self.failure(name, format!("it answered {}", response.status()))
     }
 }
 
-fn is_entry_not_found(response: &Response) -> bool {
+fn is_entry_not_found(response: &HubResponse) -> bool {
     header(response, "x-error-code") == Some("EntryNotFound")
 }
 
@@ -238,7 +238,7 @@ fn wait_seconds<B>(response: &ureq::http::Response<B>, waits: u32) -> Option<u64
 }
 
 /// A large file is answered with a redirect to its storage, and the `x-linked` headers describe it.
-fn metadata(response: &Response, commit: &str, name: &str) -> Option<RemoteFile> {
+fn metadata(response: &HubResponse, commit: &str, name: &str) -> Option<RemoteFile> {
     let either = |linked, plain| header(response, linked).or_else(|| header(response, plain));
     let etag = either("x-linked-etag", "etag")?.trim_start_matches("W/").trim_matches('"');
     let bytes = either(LINKED_SIZE, "content-length")?.parse().ok()?;

@@ -21,7 +21,7 @@ pub enum End {
 }
 
 /// A choice's progress by one token, or its end.
-pub struct Step {
+pub struct Advance {
     pub choice: usize,
     /// Positions in the choice's output.
     pub tokens: Range<usize>,
@@ -63,7 +63,7 @@ pub enum Edit {
 
 /// All that decides a choice's sections, besides its tokens.
 #[derive(Clone, Copy)]
-pub struct Rules<'a> {
+pub struct TextRules<'a> {
     pub job: &'a Job,
     pub request: &'a Request,
     pub raw_stops: &'a StopSet,
@@ -75,10 +75,10 @@ pub struct Rules<'a> {
 pub struct Cursor {
     pub choice: usize,
     pub end: Option<End>,
-    pub tally: Tally,
-    decoder: Decoder,
+    pub tally: Totals,
+    decoder: Detokenizer,
     /// Runs ahead while the parser peeks. The log has the tokens, so no text needs to be kept for it.
-    ahead: Option<Decoder>,
+    ahead: Option<Detokenizer>,
     parser: Parser,
     stops: StopScanner,
     open: Option<SectionKind>,
@@ -88,7 +88,7 @@ pub struct Cursor {
 
 /// What a choice has had so far.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct Totals {
     pub tokens: usize,
     /// Tokens that have added to the reasoning's text, shown or not.
     pub reasoning_tokens: usize,
@@ -100,7 +100,7 @@ pub struct Tally {
 
 /// From tokens to the text that the model wrote.
 #[derive(Clone, Default)]
-struct Decoder {
+struct Detokenizer {
     tokens: usize,
     utf8: Utf8Stream,
     stops: StopScanner,
@@ -111,8 +111,8 @@ impl Cursor {
         Self {
             choice,
             end: None,
-            tally: Tally::default(),
-            decoder: Decoder::default(),
+            tally: Totals::default(),
+            decoder: Detokenizer::default(),
             ahead: None,
             parser: Parser::new(&job.syntax),
             stops: StopScanner::default(),
@@ -127,7 +127,7 @@ impl Cursor {
     }
 
     /// Takes that token, or `None` if the engine has finished the choice before it.
-    pub fn push(&mut self, token: Option<u32>, rules: Rules) -> Step {
+    pub fn push(&mut self, token: Option<u32>, rules: TextRules) -> Advance {
         let start = self.decoder.tokens;
         let (mut text, mut changes) = (String::new(), Vec::new());
         if let Some(ahead) = &mut self.ahead {
@@ -147,12 +147,12 @@ impl Cursor {
             }
         }
         self.ahead = self.parser.is_waiting().then(|| self.ahead.take().unwrap_or_else(|| self.decoder.clone()));
-        Step { choice: self.choice, tokens: start..self.decoder.tokens, text, changes, end: self.end }
+        Advance { choice: self.choice, tokens: start..self.decoder.tokens, text, changes, end: self.end }
     }
 
     /// Returns the choice's end, if this piece brings it.
-    fn take(&mut self, piece: Piece, rules: Rules, changes: &mut Vec<Change>) -> Option<End> {
-        let Rules { job, .. } = rules;
+    fn take(&mut self, piece: Piece, rules: TextRules, changes: &mut Vec<Change>) -> Option<End> {
+        let TextRules { job, .. } = rules;
         if !matches!(piece, Piece::Content(_)) {
             self.release_content(changes);
         }
@@ -219,10 +219,10 @@ impl Cursor {
     }
 }
 
-impl Decoder {
+impl Detokenizer {
     /// Returns the text that has become certain, and whether that was all.
-    fn push(&mut self, token: Option<u32>, rules: Rules) -> (String, Option<End>) {
-        let Rules { job, request, spellings, .. } = rules;
+    fn push(&mut self, token: Option<u32>, rules: TextRules) -> (String, Option<End>) {
+        let TextRules { job, request, spellings, .. } = rules;
         let (mut text, mut end) = (String::new(), Some(End::Length));
         if let Some(token) = token {
             self.tokens += 1;
@@ -247,7 +247,7 @@ impl Decoder {
         self.tokens == request.max_tokens as usize
     }
 
-    fn may_stop(&self, rules: Rules) -> bool {
+    fn may_stop(&self, rules: TextRules) -> bool {
         self.tokens > rules.request.sampling.min_tokens as usize
     }
 }

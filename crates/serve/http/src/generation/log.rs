@@ -12,24 +12,24 @@ use crate::pool::Lease;
 /// Fills the row of a position that came with fewer alternatives than were asked for.
 const ABSENT: Candidate = Candidate { token: u32::MAX, logprob: f32::NEG_INFINITY };
 
-pub struct Log {
-    records: Vec<Mutex<Record>>,
+pub struct EventLog {
+    records: Vec<Mutex<PromptLog>>,
     pub changed: Notify,
     /// Held here so that it lasts until both the engine and the reader have let go.
     _lease: Lease,
 }
 
 /// What has happened to one prompt.
-pub struct Record {
+pub struct PromptLog {
     /// From the prompt's second token on.
     pub prompt_scores: Scores,
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<ChoiceLog>,
     pub cached_tokens: u32,
     /// Why nothing more will come. It matters only to a choice that is not finished.
     pub failure: Option<EngineError>,
 }
 
-pub struct Output {
+pub struct ChoiceLog {
     pub tokens: Vec<u32>,
     pub scores: Scores,
     pub finished: bool,
@@ -43,20 +43,20 @@ pub struct Scores {
     width: usize,
 }
 
-impl Log {
+impl EventLog {
     pub fn new<'a>(requests: impl Iterator<Item = &'a Request>, lease: Lease) -> Arc<Self> {
-        let records = requests.map(|request| Mutex::new(Record::new(request))).collect();
+        let records = requests.map(|request| Mutex::new(PromptLog::new(request))).collect();
         Arc::new(Self { records, changed: Notify::new(), _lease: lease })
     }
 
-    /// The arrays that [`Log::new`] allocates for one request.
+    /// The arrays that [`EventLog::new`] allocates for one request.
     pub fn array_bytes(request: &Request) -> usize {
         let output_token = size_of::<u32>() + Scores::position_bytes(request.logprobs);
         request.prompt.len() * Scores::position_bytes(request.prompt_logprobs)
             + request.choices as usize * request.max_tokens as usize * output_token
     }
 
-    pub fn record(&self, prompt: usize) -> MutexGuard<'_, Record> {
+    pub fn record(&self, prompt: usize) -> MutexGuard<'_, PromptLog> {
         self.records[prompt].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -65,10 +65,10 @@ impl Log {
     }
 }
 
-impl Record {
+impl PromptLog {
     fn new(request: &Request) -> Self {
         let tokens = request.max_tokens as usize;
-        let output = |_| Output {
+        let output = |_| ChoiceLog {
             tokens: Vec::with_capacity(tokens),
             scores: Scores::new(tokens, request.logprobs),
             finished: false,
@@ -105,7 +105,7 @@ impl Scores {
 }
 
 struct Recorder {
-    log: Arc<Log>,
+    log: Arc<EventLog>,
     prompt: usize,
 }
 

@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use plimsoll_request::{Logprobs, Ticket};
 
-use self::cursor::Rules;
-pub use self::cursor::{Change, Cursor, Edit, End, SectionKind, Step};
-use self::log::Log;
+use self::cursor::TextRules;
+pub use self::cursor::{Advance, Change, Cursor, Edit, End, SectionKind};
+use self::log::EventLog;
 pub use self::replay::Section;
 use self::stops::StopSet;
 use crate::front_end::{Caller, State};
-use crate::parse::{Job, Prompt, Route};
+use crate::parse::{Api, Job, Prompt};
 use crate::pool::Lease;
 use crate::text::Spellings;
-use crate::{ApiError, Config, Text};
+use crate::{ApiError, ServerConfig, Text};
 
 /// The structures and small allocations that come with a job, with each prompt, and with each choice.
 const JOB_BYTES: usize = 1024;
@@ -37,7 +37,7 @@ pub struct Generation {
     content_stops: StopSet,
     /// The choice to look at first, so that all get their turn.
     turn: usize,
-    log: Arc<Log>,
+    log: Arc<EventLog>,
 }
 
 pub struct Usage {
@@ -57,13 +57,13 @@ pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
     // A reply reads one choice again at a time. The cursor that finds its sections takes the place of the choice's own,
     // which has ended, and another reads a section. A response reads each several times, so it also keeps their start.
     let replay = match format.route {
-        Route::Responses => 2 * cursor,
+        Api::Responses => 2 * cursor,
         _ if format.stream => 0,
         _ => cursor,
     };
     let prompts = job.prompts.iter().map(|Prompt { request, text }| {
         let echo = text.as_ref().map_or(0, String::capacity);
-        PROMPT_BYTES + request.engine_bytes() + Log::array_bytes(request) + echo + job.n * (CHOICE_BYTES + cursor)
+        PROMPT_BYTES + request.engine_bytes() + EventLog::array_bytes(request) + echo + job.n * (CHOICE_BYTES + cursor)
     });
     let strings = stops.strings.iter().map(|stop| 64 + stop.len()).sum::<usize>();
     let kept = strings + syntax.heap_bytes() + format.settings.heap_bytes();
@@ -71,7 +71,7 @@ pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
 }
 
 /// A template that teaches calls in a format which no parser reads would have them come back as content.
-pub fn warn_of_unread_calls(text: &Text, config: &Config) {
+pub fn warn_of_unread_calls(text: &Text, config: &ServerConfig) {
     if let Ok(template) = text.template_for(true)
         && (template.capabilities.shows_tools || template.capabilities.shows_calls)
         && config.parsers.tool_calls.or(template.capabilities.tool_format).is_none()
@@ -85,7 +85,7 @@ pub fn warn_of_unread_calls(text: &Text, config: &Config) {
 
 impl Generation {
     pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
-        let log = Log::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
+        let log = EventLog::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());
         for (index, Prompt { request, .. }) in job.prompts.iter_mut().enumerate() {
             if !job.seeded {
@@ -102,7 +102,7 @@ impl Generation {
     }
 
     /// The next step of any choice, or `None` once all have ended.
-    pub async fn next(&mut self) -> Result<Option<Step>, ApiError> {
+    pub async fn next(&mut self) -> Result<Option<Advance>, ApiError> {
         // The log may be far ahead, and all connections share this thread.
         tokio::task::coop::consume_budget().await;
         while self.cursors.iter().any(|cursor| cursor.end.is_none()) {
@@ -151,7 +151,7 @@ impl Generation {
         }
     }
 
-    fn ready(&mut self) -> Result<Option<Step>, ApiError> {
+    fn ready(&mut self) -> Result<Option<Advance>, ApiError> {
         for choice in (self.turn..self.choices()).chain(0..self.turn) {
             if self.cursors[choice].end.is_none()
                 && let Some(step) = self.advance(choice)?
@@ -163,7 +163,7 @@ impl Generation {
         Ok(None)
     }
 
-    fn advance(&mut self, choice: usize) -> Result<Option<Step>, ApiError> {
+    fn advance(&mut self, choice: usize) -> Result<Option<Advance>, ApiError> {
         let Some(token) = self.token_for(&self.cursors[choice])? else { return Ok(None) };
         let mut cursors = std::mem::take(&mut self.cursors);
         let step = cursors[choice].push(token, self.rules(choice));
@@ -189,8 +189,8 @@ impl Generation {
         }
     }
 
-    fn rules(&self, choice: usize) -> Rules<'_> {
-        Rules {
+    fn rules(&self, choice: usize) -> TextRules<'_> {
+        TextRules {
             job: &self.job,
             request: &self.prompt(choice).request,
             raw_stops: &self.raw_stops,

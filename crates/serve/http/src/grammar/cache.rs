@@ -7,20 +7,20 @@ use llguidance::toktrie::SimpleVob;
 use plimsoll_fence::helper::growth_bytes;
 
 use super::follower::Follower;
-use super::protocol::{Answer, Output, Question, Setup, encode};
+use super::protocol::{OutputTail, Question, Ruling, Setup, encode};
 use super::vocabulary::Vocabulary;
 
 const COMPLAINT_BYTES: usize = 1024;
 
-struct Cache {
+struct GrammarCache {
     vocabulary: Vocabulary,
     capacity_bytes: isize,
     /// The most recently used is last. One that a lane is working on is not here.
-    entries: Mutex<VecDeque<Entry>>,
+    entries: Mutex<VecDeque<CachedGrammar>>,
 }
 
 /// One grammar. The server asks about it on one lane at a time.
-struct Entry {
+struct CachedGrammar {
     key: u128,
     start: Follower,
     slots: HashMap<usize, Slot>,
@@ -38,15 +38,15 @@ struct Slot {
 pub fn service(setup: Vec<u8>) -> impl Fn(Vec<u8>) -> Vec<u8> {
     let Setup { cache_bytes, tokens } = postcard::from_bytes(&setup).expect("the server sends a setup");
     let (vocabulary, capacity_bytes) = (Vocabulary::new(tokens), cache_bytes.try_into().unwrap_or(isize::MAX));
-    let cache = Cache { vocabulary, capacity_bytes, entries: Mutex::default() };
+    let cache = GrammarCache { vocabulary, capacity_bytes, entries: Mutex::default() };
     move |question| match cache.mask(&question) {
-        Ok(Some(mask)) => encode(&Answer::Mask(bytemuck::cast_slice(mask.as_slice()))),
-        Ok(None) => encode(&Answer::Unknown),
-        Err(complaint) => encode(&Answer::Complaint(&complaint[..complaint.floor_char_boundary(COMPLAINT_BYTES)])),
+        Ok(Some(mask)) => encode(&Ruling::Mask(bytemuck::cast_slice(mask.as_slice()))),
+        Ok(None) => encode(&Ruling::Unknown),
+        Err(complaint) => encode(&Ruling::Complaint(&complaint[..complaint.floor_char_boundary(COMPLAINT_BYTES)])),
     }
 }
 
-impl Cache {
+impl GrammarCache {
     /// After a complaint the entry is dropped, since its lexer may be in a state of error.
     fn mask(&self, question: &[u8]) -> Result<Option<SimpleVob>, String> {
         let before = growth_bytes();
@@ -56,7 +56,12 @@ impl Cache {
             (None, None) => return Ok(None),
             (None, Some(recipe)) => {
                 let recipe = postcard::from_bytes(recipe).expect("the server sends recipes");
-                Entry { key, start: Follower::compile(recipe, &self.vocabulary)?, slots: HashMap::new(), bytes: 0 }
+                CachedGrammar {
+                    key,
+                    start: Follower::compile(recipe, &self.vocabulary)?,
+                    slots: HashMap::new(),
+                    bytes: 0,
+                }
             }
         };
         let mask = match output {
@@ -68,13 +73,13 @@ impl Cache {
         Ok(mask)
     }
 
-    fn take(&self, key: u128) -> Option<Entry> {
+    fn take(&self, key: u128) -> Option<CachedGrammar> {
         let mut entries = self.entries();
         let index = entries.iter().rposition(|entry| entry.key == key)?;
         entries.remove(index)
     }
 
-    fn keep(&self, entry: Entry) {
+    fn keep(&self, entry: CachedGrammar) {
         if entry.bytes > self.capacity_bytes {
             return;
         }
@@ -88,14 +93,14 @@ impl Cache {
         }
     }
 
-    fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {
+    fn entries(&self) -> MutexGuard<'_, VecDeque<CachedGrammar>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Entry {
-    fn follow(&mut self, output: Output, vocabulary: &Vocabulary) -> Result<Option<SimpleVob>, String> {
-        let Output { slot, choice, known, tokens } = output;
+impl CachedGrammar {
+    fn follow(&mut self, output: OutputTail, vocabulary: &Vocabulary) -> Result<Option<SimpleVob>, String> {
+        let OutputTail { slot, choice, known, tokens } = output;
         if known == 0 {
             self.slots.insert(slot, Slot { choice, tokens: 0, follower: self.start.clone() });
         }

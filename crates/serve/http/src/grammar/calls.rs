@@ -11,8 +11,8 @@ use plimsoll_parsers::{ToolFormat, deepseek, gemma, harmony, markers, xml};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::lark::{bad_schema, embedded, literal};
 use super::schema::{listed_values, rebase_references, resolve, simplify, string_regexes};
-use super::source::{bad_schema, embedded, literal};
 use super::vocabulary::Vocabulary;
 
 pub const ANSWER: u8 = b'0';
@@ -39,7 +39,7 @@ pub struct FunctionRule {
     pub schema: Option<String>,
 }
 
-struct Writer<'a> {
+struct LarkWriter<'a> {
     rules: &'a CallRules,
     vocabulary: &'a Vocabulary,
     lark: String,
@@ -53,7 +53,7 @@ pub fn grammar(
     follows_reasoning: bool,
     vocabulary: &Vocabulary,
 ) -> Result<(String, Vec<&'static str>), String> {
-    let mut writer = Writer { rules, vocabulary, lark: BLANKS.to_owned(), names: 0 };
+    let mut writer = LarkWriter { rules, vocabulary, lark: BLANKS.to_owned(), names: 0 };
     let Layout { lead, call, separator, tail, bare, openers, answer_lead } = writer.layout()?;
     let more = match separator.filter(|_| rules.parallel) {
         Some(separator) => writer.rule(format!("({separator} {call})* {tail} GAP?")),
@@ -91,7 +91,7 @@ struct Layout {
     answer_lead: String,
 }
 
-impl Writer<'_> {
+impl LarkWriter<'_> {
     fn layout(&mut self) -> Result<Layout, String> {
         let vocabulary = self.vocabulary;
         let mark = |text: &str| marker(vocabulary, text);

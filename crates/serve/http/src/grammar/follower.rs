@@ -23,8 +23,8 @@ use super::vocabulary::Vocabulary;
 /// Clones share a lexer, so what one output teaches it speeds up the others.
 #[derive(Clone)]
 pub struct Follower {
-    rules: Arc<Rules>,
-    stage: Stage,
+    rules: Arc<SpecialTokens>,
+    stage: Mode,
     /// `None` where only the reasoning is limited.
     parser: Option<Parser>,
     /// Each starts a call, wherever the output is free.
@@ -34,7 +34,7 @@ pub struct Follower {
     call_sets: Option<CallSets>,
 }
 
-struct Rules {
+struct SpecialTokens {
     bridge: Vec<u32>,
     stop_tokens: Vec<u32>,
     has_shape: bool,
@@ -44,7 +44,7 @@ struct Rules {
 }
 
 #[derive(Clone)]
-enum Stage {
+enum Mode {
     /// Free, until this text.
     Waiting(Trigger),
     /// After this many tokens of the bridge.
@@ -85,8 +85,8 @@ impl Follower {
         }
         let may_call_bare = calls.is_some_and(|rules| rules.format.may_be_bare());
         let mut follower = Self {
-            rules: Arc::new(Rules { bridge, stop_tokens, has_shape, has_entrances, may_call_bare }),
-            stage: Stage::Parsing,
+            rules: Arc::new(SpecialTokens { bridge, stop_tokens, has_shape, has_entrances, may_call_bare }),
+            stage: Mode::Parsing,
             parser,
             openers: openers.into_iter().map(|opener| Trigger::new(opener.to_owned())).collect(),
             meter: budget.map(|(budget, closing)| Meter::new(budget, closing)),
@@ -94,7 +94,7 @@ impl Follower {
             call_sets,
         };
         match after {
-            Some(text) => follower.stage = Stage::Waiting(Trigger::new(text)),
+            Some(text) => follower.stage = Mode::Waiting(Trigger::new(text)),
             None => follower.cross_bridge(0)?,
         }
         Ok(follower)
@@ -104,10 +104,10 @@ impl Follower {
     pub fn mask(&mut self, vocabulary: &Vocabulary) -> Result<SimpleVob, String> {
         let (trie, rules) = (vocabulary.trie(), self.rules.clone());
         let mut tokens = match (&self.stage, self.meter.as_ref().and_then(Meter::forced_token)) {
-            (&Stage::Bridge(crossed), _) => return Ok(trie.singleton_token_set(rules.bridge[crossed])),
-            (Stage::Waiting(_) | Stage::Free { .. }, Some(token)) => return Ok(trie.singleton_token_set(token)),
-            (Stage::Waiting(_) | Stage::Free { .. }, None) => self.free_tokens(vocabulary),
-            (Stage::Parsing, _) => allowed(self.parser(), vocabulary, &rules.stop_tokens)?,
+            (&Mode::Bridge(crossed), _) => return Ok(trie.singleton_token_set(rules.bridge[crossed])),
+            (Mode::Waiting(_) | Mode::Free { .. }, Some(token)) => return Ok(trie.singleton_token_set(token)),
+            (Mode::Waiting(_) | Mode::Free { .. }, None) => self.free_tokens(vocabulary),
+            (Mode::Parsing, _) => allowed(self.parser(), vocabulary, &rules.stop_tokens)?,
         };
         let in_call = self.call_sets.as_ref().and_then(CallSets::json);
         if let Some(unique) = in_call.or(self.unique.as_ref()).filter(|unique| unique.is_in_set()) {
@@ -127,20 +127,20 @@ impl Follower {
             meter.read(token, spelling);
         }
         match self.stage {
-            Stage::Parsing => {
+            Mode::Parsing => {
                 self.read_sets(spelling);
                 self.parse(&vocabulary.trie().decode_raw(&[token]), token)
             }
-            Stage::Bridge(crossed) => self.cross_bridge(crossed + 1),
-            Stage::Waiting(_) | Stage::Free { .. } => self.read_free(spelling),
+            Mode::Bridge(crossed) => self.cross_bridge(crossed + 1),
+            Mode::Waiting(_) | Mode::Free { .. } => self.read_free(spelling),
         }
     }
 
     /// A token that ends the free text and goes on must go on as the grammar allows.
     fn free_tokens(&self, vocabulary: &Vocabulary) -> SimpleVob {
-        let waited = if let Stage::Waiting(trigger) = &self.stage { Some(trigger) } else { None };
+        let waited = if let Mode::Waiting(trigger) = &self.stage { Some(trigger) } else { None };
         let under_way = Vec::from_iter(self.openers.iter().chain(waited).filter(|trigger| trigger.is_under_way()));
-        let may_be_bare = self.rules.may_call_bare && matches!(self.stage, Stage::Free { is_blank: true });
+        let may_be_bare = self.rules.may_call_bare && matches!(self.stage, Mode::Free { is_blank: true });
         let goes_on = |token: &[u8]| {
             (may_be_bare && starts_bare_call(token)) || under_way.iter().any(|trigger| trigger.is_overshot_by(token))
         };
@@ -159,7 +159,7 @@ impl Follower {
 
     fn takes_overshoot(&self, spelling: &[u8]) -> bool {
         let mut trial = self.clone();
-        trial.read_free(spelling).is_ok() && !matches!(trial.stage, Stage::Bridge(_))
+        trial.read_free(spelling).is_ok() && !matches!(trial.stage, Mode::Bridge(_))
     }
 
     fn read_free(&mut self, spelling: &[u8]) -> Result<(), String> {
@@ -170,41 +170,41 @@ impl Follower {
             return self.enter(digit, rest);
         }
         match &mut self.stage {
-            Stage::Waiting(trigger) => {
+            Mode::Waiting(trigger) => {
                 let Some(rest) = trigger.push(spelling) else { return Ok(()) };
                 self.cross_bridge(0)?;
                 match self.stage {
-                    Stage::Parsing if !rest.is_empty() => {
+                    Mode::Parsing if !rest.is_empty() => {
                         self.read_sets(rest);
                         self.parse(rest, INVALID_TOKEN)
                     }
                     _ => Ok(()),
                 }
             }
-            Stage::Free { is_blank: true } if self.rules.may_call_bare && starts_bare_call(spelling) => {
+            Mode::Free { is_blank: true } if self.rules.may_call_bare && starts_bare_call(spelling) => {
                 self.enter(BARE, spelling)
             }
-            Stage::Free { is_blank } => {
+            Mode::Free { is_blank } => {
                 *is_blank &= spelling.trim_ascii().is_empty();
                 Ok(())
             }
-            Stage::Bridge(_) | Stage::Parsing => unreachable!("the output is free"),
+            Mode::Bridge(_) | Mode::Parsing => unreachable!("the output is free"),
         }
     }
 
     /// Stands after that many tokens of the bridge, and at its end starts the answer.
     fn cross_bridge(&mut self, crossed: usize) -> Result<(), String> {
         self.stage = match *self.rules {
-            _ if crossed < self.rules.bridge.len() => Stage::Bridge(crossed),
-            Rules { has_shape: false, .. } => Stage::Free { is_blank: true },
-            Rules { has_entrances: false, .. } => Stage::Parsing,
+            _ if crossed < self.rules.bridge.len() => Mode::Bridge(crossed),
+            SpecialTokens { has_shape: false, .. } => Mode::Free { is_blank: true },
+            SpecialTokens { has_entrances: false, .. } => Mode::Parsing,
             _ => return self.enter(ANSWER, &[]),
         };
         Ok(())
     }
 
     fn enter(&mut self, entrance: u8, rest: &[u8]) -> Result<(), String> {
-        self.stage = Stage::Parsing;
+        self.stage = Mode::Parsing;
         self.unique.take_if(|_| entrance != ANSWER);
         self.read_sets(rest);
         self.parse(&[&[entrance], rest].concat(), INVALID_TOKEN)

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::source::{is_in_name, literal, quoted_len};
+use super::lark::{is_in_name, literal, quoted_len};
 
 const DEFINES: &str = "::=";
 

@@ -11,7 +11,7 @@ use plimsoll_fence::{Breach, Fence, Flow, Stage};
 use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request};
 use tokio::sync::OnceCell;
 
-use super::protocol::{Answer, Output, Question, Recipe, Setup, encode};
+use super::protocol::{OutputTail, Question, Recipe, Ruling, Setup, encode};
 use crate::text::Spellings;
 use crate::worker::on_lane;
 use crate::{ApiError, Limits, helpers};
@@ -21,7 +21,7 @@ const GRAMMAR_BYTES: usize = 1024;
 const GUIDE_BYTES: usize = 384;
 
 /// A constraint that has not been compiled.
-pub struct Source {
+pub struct GrammarSource {
     field: &'static str,
     recipe: Box<[u8]>,
 }
@@ -31,13 +31,13 @@ pub struct Grammars {
     pub fence: Arc<Fence>,
     /// The keys are secret, so that nobody can compose a source that lands on another's.
     hashers: [RandomState; 2],
-    open: Mutex<BTreeMap<u128, Weak<Shared>>>,
+    open: Mutex<BTreeMap<u128, Weak<SharedGrammar>>>,
 }
 
-struct Shared {
+struct SharedGrammar {
     fence: Arc<Fence>,
     key: u128,
-    source: Source,
+    source: GrammarSource,
     first_mask: OnceCell<Result<Mask, ApiError>>,
     books: Mutex<Books>,
 }
@@ -45,7 +45,7 @@ struct Shared {
 /// A grammar has one task at a time, so however many choices it has, it takes one lane and one turn.
 #[derive(Default)]
 struct Books {
-    asked: VecDeque<Weak<Choice>>,
+    asked: VecDeque<Weak<GuideState>>,
     has_task: bool,
     last_mask_time: Duration,
     slots: usize,
@@ -53,32 +53,32 @@ struct Books {
 }
 
 struct Compiled {
-    shared: Arc<Shared>,
+    shared: Arc<SharedGrammar>,
     first_mask: Mask,
 }
 
-struct Choice {
+struct GuideState {
     id: u64,
-    progress: Mutex<Progress>,
+    progress: Mutex<GuideProgress>,
 }
 
-struct Progress {
+struct GuideProgress {
     tokens: Vec<u32>,
     slot: Option<usize>,
     reply: Option<MaskReply>,
 }
 
 struct RemoteGuide {
-    shared: Arc<Shared>,
-    choice: Arc<Choice>,
+    shared: Arc<SharedGrammar>,
+    choice: Arc<GuideState>,
 }
 
-enum Fault {
+enum GuideError {
     Breach(Breach),
     Complaint(String),
 }
 
-impl Source {
+impl GrammarSource {
     pub(super) fn new(field: &'static str, recipe: &Recipe) -> Self {
         Self { field, recipe: encode(recipe).into() }
     }
@@ -104,7 +104,7 @@ impl Grammars {
     }
 
     /// Only requests with the same `salt` share a compiled grammar, since its speed would show who has sent what.
-    pub async fn compile(&self, source: Source, salt: u64) -> Result<Arc<dyn Grammar>, ApiError> {
+    pub async fn compile(&self, source: GrammarSource, salt: u64) -> Result<Arc<dyn Grammar>, ApiError> {
         let shared = self.share(source, salt);
         let first_mask = shared.first_mask.get_or_init(async || {
             let shared = shared.clone();
@@ -114,26 +114,28 @@ impl Grammars {
         Ok(Arc::new(Compiled { first_mask: first_mask.await.clone()?, shared }))
     }
 
-    fn share(&self, source: Source, salt: u64) -> Arc<Shared> {
+    fn share(&self, source: GrammarSource, salt: u64) -> Arc<SharedGrammar> {
         let [low, high] = self.hashers.each_ref().map(|hasher| hasher.hash_one((salt, source.field, &source.recipe)));
         let (key, mut open) = (u128::from(high) << 64 | u128::from(low), lock(&self.open));
         open.retain(|_, shared| shared.strong_count() > 0);
         open.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (fence, first_mask, books) = (self.fence.clone(), OnceCell::new(), Mutex::default());
-            let shared = Arc::new(Shared { fence, key, source, first_mask, books });
+            let shared = Arc::new(SharedGrammar { fence, key, source, first_mask, books });
             open.insert(key, Arc::downgrade(&shared));
             shared
         })
     }
 }
 
-impl Shared {
+impl SharedGrammar {
     /// One turn on a lane: the mask of the choice that has waited longest.
     fn take_turn(&self) -> Flow {
         let next = lock(&self.books).asked.pop_front();
         if let Some(choice) = next.as_ref().and_then(Weak::upgrade) {
             match self.next_mask(&choice) {
-                Err(Fault::Breach(Breach::Interrupted)) => lock(&self.books).asked.push_front(Arc::downgrade(&choice)),
+                Err(GuideError::Breach(Breach::Interrupted)) => {
+                    lock(&self.books).asked.push_front(Arc::downgrade(&choice))
+                }
                 outcome => {
                     let reply = lock(&choice.progress).reply.take().expect("the choice has asked");
                     reply(outcome.map_err(|fault| self.failure(fault)));
@@ -145,12 +147,12 @@ impl Shared {
         if books.has_task { Flow::Again(books.last_mask_time) } else { Flow::Done }
     }
 
-    fn next_mask(&self, choice: &Choice) -> Result<Mask, Fault> {
+    fn next_mask(&self, choice: &GuideState) -> Result<Mask, GuideError> {
         let output = |is_whole: bool| {
-            let Progress { tokens, slot, .. } = &*lock(&choice.progress);
+            let GuideProgress { tokens, slot, .. } = &*lock(&choice.progress);
             let known = if is_whole { 0 } else { tokens.len() - 1 };
             let slot = slot.expect("a choice that has asked has a slot");
-            Output { slot, choice: choice.id, known, tokens: tokens[known..].to_vec() }
+            OutputTail { slot, choice: choice.id, known, tokens: tokens[known..].to_vec() }
         };
         let began = Instant::now();
         match self.ask(None, Some(output(false))) {
@@ -159,36 +161,39 @@ impl Shared {
                 Ok(mask)
             }
             // What other outputs had taught the lexer may be what grew, so only a fresh helper's verdict counts.
-            Ok(None) | Err(Fault::Breach(Breach::Memory(_))) => self.ask_in_full(Some(output(true))),
+            Ok(None) | Err(GuideError::Breach(Breach::Memory(_))) => self.ask_in_full(Some(output(true))),
             Err(fault) => Err(fault),
         }
     }
 
-    fn ask_in_full(&self, output: Option<Output>) -> Result<Mask, Fault> {
+    fn ask_in_full(&self, output: Option<OutputTail>) -> Result<Mask, GuideError> {
         Ok(self.ask(Some(&self.source.recipe), output)?.expect("the helper has been told everything"))
     }
 
-    fn ask(&self, recipe: Option<&[u8]>, output: Option<Output>) -> Result<Option<Mask>, Fault> {
-        let answer = self.fence.call(&encode(&Question { key: self.key, recipe, output })).map_err(Fault::Breach)?;
+    fn ask(&self, recipe: Option<&[u8]>, output: Option<OutputTail>) -> Result<Option<Mask>, GuideError> {
+        let answer =
+            self.fence.call(&encode(&Question { key: self.key, recipe, output })).map_err(GuideError::Breach)?;
         match postcard::from_bytes(&answer).expect("the helper sends answers") {
-            Answer::Mask(bytes) => {
+            Ruling::Mask(bytes) => {
                 Ok(Some(Mask(bytes.as_chunks().0.iter().map(|&it| u32::from_ne_bytes(it)).collect())))
             }
-            Answer::Unknown => Ok(None),
-            Answer::Complaint(complaint) => Err(Fault::Complaint(complaint.to_owned())),
+            Ruling::Unknown => Ok(None),
+            Ruling::Complaint(complaint) => Err(GuideError::Complaint(complaint.to_owned())),
         }
     }
 
-    fn error(&self, fault: Fault) -> ApiError {
+    fn error(&self, fault: GuideError) -> ApiError {
         match fault {
-            Fault::Breach(breach) => crate::worker::refusal(self.source.field, &breach),
-            Fault::Complaint(complaint) => ApiError::field(self.source.field, complaint),
+            GuideError::Breach(breach) => crate::worker::refusal(self.source.field, &breach),
+            GuideError::Complaint(complaint) => ApiError::field(self.source.field, complaint),
         }
     }
 
-    fn failure(&self, fault: Fault) -> EngineError {
+    fn failure(&self, fault: GuideError) -> EngineError {
         match fault {
-            Fault::Breach(breach @ (Breach::Busy | Breach::Unavailable(_))) => EngineError::Server(breach.to_string()),
+            GuideError::Breach(breach @ (Breach::Busy | Breach::Unavailable(_))) => {
+                EngineError::Server(breach.to_string())
+            }
             fault => EngineError::Request(self.error(fault).to_string()),
         }
     }
@@ -201,8 +206,8 @@ impl Grammar for Compiled {
 
     fn guide(&self, max_tokens: usize) -> Box<dyn Guide> {
         static CHOICES: AtomicU64 = AtomicU64::new(0);
-        let progress = Mutex::new(Progress { tokens: Vec::with_capacity(max_tokens), slot: None, reply: None });
-        let choice = Arc::new(Choice { id: CHOICES.fetch_add(1, Ordering::Relaxed), progress });
+        let progress = Mutex::new(GuideProgress { tokens: Vec::with_capacity(max_tokens), slot: None, reply: None });
+        let choice = Arc::new(GuideState { id: CHOICES.fetch_add(1, Ordering::Relaxed), progress });
         Box::new(RemoteGuide { shared: self.shared.clone(), choice })
     }
 }

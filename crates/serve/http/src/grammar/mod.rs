@@ -10,6 +10,7 @@ mod calls;
 mod follower;
 mod gbnf;
 mod guides;
+mod lark;
 mod protocol;
 mod schema;
 mod source;
@@ -25,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::cache::service;
 pub use self::calls::{CallRules, FunctionRule};
-pub use self::guides::{Grammars, Source};
+pub use self::guides::{GrammarSource, Grammars};
 use self::protocol::Recipe;
 pub use self::thinking::ThinkingBudget;
 use crate::parse::Job;
@@ -96,7 +97,7 @@ impl Job {
         let budget = budget.map(|budget| encode(&budget.closer).map(|closing| (budget, closing))).transpose()?;
         let (bridge, stop_tokens) = (encode(&bridge)?, request.sampling.stop_tokens.clone());
         let recipe = Recipe { shape, calls, after, bridge, budget, stop_tokens };
-        self.grammar = Some(Source::new(field, &recipe));
+        self.grammar = Some(GrammarSource::new(field, &recipe));
         Ok(())
     }
 }

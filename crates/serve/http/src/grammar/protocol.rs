@@ -26,7 +26,7 @@ pub struct Recipe {
     pub stop_tokens: Vec<u32>,
 }
 
-/// Asks for a mask. The server first sends only what is new, and everything if the answer is [`Answer::Unknown`].
+/// Asks for a mask. The server first sends only what is new, and everything if the answer is [`Ruling::Unknown`].
 #[derive(Serialize, Deserialize)]
 pub struct Question<'a> {
     /// Names the recipe.
@@ -34,12 +34,12 @@ pub struct Question<'a> {
     #[serde(borrow)]
     pub recipe: Option<&'a [u8]>,
     /// `None` asks for the first mask.
-    pub output: Option<Output>,
+    pub output: Option<OutputTail>,
 }
 
 /// The end of one choice's output.
 #[derive(Serialize, Deserialize)]
-pub struct Output {
+pub struct OutputTail {
     /// Where the helper keeps its parser. A choice that has ended leaves its slot to a later one.
     pub slot: usize,
     pub choice: u64,
@@ -49,7 +49,7 @@ pub struct Output {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer<'a> {
+pub enum Ruling<'a> {
     /// Its words, in this machine's byte order.
     Mask(&'a [u8]),
     Unknown,

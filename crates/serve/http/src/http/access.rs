@@ -9,7 +9,7 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-use super::connection::Admission;
+use super::intake::Intake;
 use super::origin::foreign_page;
 use super::routes::{self, Response, early_refusal, with};
 use super::{Receipt, shutting_down};
@@ -32,7 +32,7 @@ pub struct Access {
 }
 
 /// A request's line in the log, written when its reply ends. It holds nothing of the body or the query.
-pub struct Entry {
+pub struct AccessLine {
     id: String,
     method: String,
     path: String,
@@ -43,8 +43,8 @@ pub struct Entry {
     receipt: Receipt,
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: Admission) -> (Response, Entry) {
-    let (access, mut entry) = (&state.config.access, Entry::new(&request, &admission, state.config.access.quiet));
+pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake) -> (Response, AccessLine) {
+    let (access, mut entry) = (&state.config.access, AccessLine::new(&request, &intake, state.config.access.quiet));
     let tenant = access.tenant(request.headers());
     let page = foreign_page(&request, tenant.is_some());
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
@@ -53,8 +53,8 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: 
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
         _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
         (_, Some(page)) if is_guarded => forbidden(&page),
-        (path, _) if path != "/metrics" && admission.is_too_late => early_refusal(&shutting_down()),
-        _ => routes::respond(state, request, admission, tenant.unwrap_or(0)).await,
+        (path, _) if path != "/metrics" && intake.is_too_late => early_refusal(&shutting_down()),
+        _ => routes::respond(state, request, intake, tenant.unwrap_or(0)).await,
     };
     routes::reshape_refusal(&entry.path, &mut response);
     entry.status = response.status().as_u16();
@@ -93,8 +93,8 @@ impl Access {
     }
 }
 
-impl Entry {
-    fn new(request: &Request<Incoming>, admission: &Admission, quiet: bool) -> Self {
+impl AccessLine {
+    fn new(request: &Request<Incoming>, intake: &Intake, quiet: bool) -> Self {
         let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
         let given = given.filter(|id| (1..=WORD_BYTES).contains(&id.len()));
         let word = |text: &str| text[..text.floor_char_boundary(WORD_BYTES)].to_owned();
@@ -105,14 +105,14 @@ impl Entry {
             // The mark also keeps a long path from passing for one that needs no key.
             path: word(path) + if path.len() > WORD_BYTES { "…" } else { "" },
             status: 499,
-            arrived: admission.arrived,
+            arrived: intake.arrived,
             quiet,
-            receipt: admission.receipt.clone(),
+            receipt: intake.receipt.clone(),
         }
     }
 }
 
-impl Drop for Entry {
+impl Drop for AccessLine {
     fn drop(&mut self) {
         let Self { id, method, path, status, arrived, quiet, receipt } = &*self;
         // Probes and scrapes would drown the rest.

@@ -19,11 +19,11 @@ const HEADERS_MAX: usize = 100;
 pub struct Arrival {
     /// With its head. `None` is unknown, and then nothing can follow it on the connection.
     pub bytes: Option<usize>,
-    pub body: Body,
+    pub body: BodyKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Body {
+pub enum BodyKind {
     /// No route would read it.
     Unwanted,
     /// It is all here, in no more than these bytes.
@@ -40,17 +40,17 @@ pub async fn wait(stream: &TcpStream, limits: &Limits) -> Option<Arrival> {
     let (mut deadline, mut has_head) = (Instant::now() + patience, false);
     loop {
         let Ok(ready) = timeout_at(deadline, stream.ready(Interest::READABLE)).await else {
-            return has_head.then_some(Arrival { bytes: None, body: Body::Late });
+            return has_head.then_some(Arrival { bytes: None, body: BodyKind::Late });
         };
         let is_closed = ready.ok()?.is_read_closed();
         let look = || {
             let mut buffer = [0; WHOLE_BYTES];
             let (length, _) = recv(stream, &mut buffer, RecvFlags::PEEK)?;
             match read(&buffer[..length], limits) {
-                Progress::Arrived(arrival) => return Ok(arrival),
-                Progress::InBody if is_closed => return Ok(Arrival { bytes: None, body: Body::Whole(length) }),
-                Progress::InBody if !has_head => (deadline, has_head) = (Instant::now() + patience, true),
-                Progress::InBody | Progress::InHead => {}
+                Arrived::Arrived(arrival) => return Ok(arrival),
+                Arrived::InBody if is_closed => return Ok(Arrival { bytes: None, body: BodyKind::Whole(length) }),
+                Arrived::InBody if !has_head => (deadline, has_head) = (Instant::now() + patience, true),
+                Arrived::InBody | Arrived::InHead => {}
             }
             Err(ErrorKind::WouldBlock.into())
         };
@@ -62,27 +62,27 @@ pub async fn wait(stream: &TcpStream, limits: &Limits) -> Option<Arrival> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Progress {
+enum Arrived {
     InHead,
     InBody,
     Arrived(Arrival),
 }
 
 /// What is malformed counts as arrived, and hyper refuses it.
-fn read(start: &[u8], limits: &Limits) -> Progress {
-    let arrived = |bytes, body| Progress::Arrived(Arrival { bytes, body });
+fn read(start: &[u8], limits: &Limits) -> Arrived {
+    let arrived = |bytes, body| Arrived::Arrived(Arrival { bytes, body });
     let is_full = start.len() == WHOLE_BYTES;
     let mut headers = [httparse::EMPTY_HEADER; HEADERS_MAX];
     let mut request = httparse::Request::new(&mut headers);
     let head = match request.parse(start) {
         Ok(Status::Complete(head)) => head,
-        Ok(Status::Partial) if start.len() > limits.caps.header_bytes => return arrived(None, Body::Unwanted),
-        Ok(Status::Partial) if is_full => return arrived(None, Body::Streamed(None)),
-        Ok(Status::Partial) => return Progress::InHead,
-        Err(_) => return arrived(None, Body::Unwanted),
+        Ok(Status::Partial) if start.len() > limits.caps.header_bytes => return arrived(None, BodyKind::Unwanted),
+        Ok(Status::Partial) if is_full => return arrived(None, BodyKind::Streamed(None)),
+        Ok(Status::Partial) => return Arrived::InHead,
+        Err(_) => return arrived(None, BodyKind::Unwanted),
     };
     if request.method != Some("POST") {
-        return arrived(Some(head), Body::Unwanted);
+        return arrived(Some(head), BodyKind::Unwanted);
     }
     let header = |name: &str| request.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value);
     let length = match (header("transfer-encoding"), header("content-length")) {
@@ -90,17 +90,17 @@ fn read(start: &[u8], limits: &Limits) -> Progress {
         (None, None) => Some(0),
         (None, Some(text)) => match str::from_utf8(text).ok().and_then(|text| text.parse().ok()) {
             Some(length) => Some(length),
-            None => return arrived(None, Body::Streamed(None)),
+            None => return arrived(None, BodyKind::Streamed(None)),
         },
     };
     let bytes = length.map(|length: usize| length.saturating_add(head));
     match length {
-        Some(length) if length <= start.len() - head => arrived(bytes, Body::Whole(length)),
+        Some(length) if length <= start.len() - head => arrived(bytes, BodyKind::Whole(length)),
         // The client waits to be told to go on, or to be told that it is sending too much.
         _ if is_full || header("expect").is_some() || length > Some(limits.body_bytes()) => {
-            arrived(bytes, Body::Streamed(length))
+            arrived(bytes, BodyKind::Streamed(length))
         }
-        _ => Progress::InBody,
+        _ => Arrived::InBody,
     }
 }
 
@@ -138,11 +138,11 @@ mod tests {
         for request in requests {
             for end in 0..request.len() {
                 assert!(
-                    !matches!(read(&request.as_bytes()[..end], &limits), Progress::Arrived(_)),
+                    !matches!(read(&request.as_bytes()[..end], &limits), Arrived::Arrived(_)),
                     "{request} at {end}"
                 );
             }
-            let Progress::Arrived(arrival) = read(request.repeat(2).as_bytes(), &limits) else { panic!("{request}") };
+            let Arrived::Arrived(arrival) = read(request.repeat(2).as_bytes(), &limits) else { panic!("{request}") };
             assert_eq!(arrival.bytes, Some(request.len()));
         }
     }

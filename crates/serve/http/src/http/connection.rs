@@ -10,21 +10,20 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use hyper::Request;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::arrival::{self, Arrival, Body};
-use super::places::BodyRoom;
+use super::arrival::{self, Arrival, BodyKind};
+use super::intake::Intake;
 use super::wire::{Phase, Progress, Reply, Wire};
 use super::{Receipt, access};
-use crate::ApiError;
 use crate::front_end::State;
 
 /// A connection that has been idle for this long is closed when the server has no room for another.
@@ -33,15 +32,6 @@ const IDLE_TIME: Duration = Duration::from_secs(1);
 const HEAD_TIME: Duration = Duration::from_secs(2);
 /// How often a request that waits in its socket is checked for a client that has left.
 const HANG_UP_TIME: Duration = Duration::from_millis(500);
-
-/// What was settled about a request before any of it was read.
-pub struct Admission {
-    pub arrived: Instant,
-    /// It arrived after SIGTERM.
-    pub is_too_late: bool,
-    pub room: Result<BodyRoom, ApiError>,
-    pub receipt: Receipt,
-}
 
 pub async fn converse(state: Arc<State>, mut stream: TcpStream) {
     let _ = stream.set_nodelay(true);
@@ -56,12 +46,12 @@ pub async fn converse(state: Arc<State>, mut stream: TcpStream) {
                 turn = Box::pin(state.places.take(arrival.body, reply_bytes.map(|bytes| state.reply_room(bytes)))) => turn,
                 () = Box::pin(hang_up(&stream)) => return,
             };
-            let is_whole = arrival.bytes.is_some() && matches!(arrival.body, Body::Whole(_));
+            let is_whole = arrival.bytes.is_some() && matches!(arrival.body, BodyKind::Whole(_));
             let receipt = if is_whole { Receipt::peeked() } else { Receipt::default() };
-            let admission = Admission { arrived, is_too_late, room, receipt };
+            let intake = Intake { arrived, is_too_late, room, receipt };
             let outcome = tokio::select! {
                 biased;
-                outcome = Box::pin(exchange(&state, &mut stream, arrival, admission)) => outcome,
+                outcome = Box::pin(exchange(&state, &mut stream, arrival, intake)) => outcome,
                 () = Box::pin(state.places.reclaim(&place)) => return,
             };
             match outcome {
@@ -107,18 +97,13 @@ enum Next {
 }
 
 /// Answers one request. When the client hangs up, hyper drops the handler or the body, and that cancels the generation.
-async fn exchange(
-    state: &Arc<State>,
-    stream: &mut TcpStream,
-    arrival: Arrival,
-    admission: Admission,
-) -> hyper::Result<Next> {
+async fn exchange(state: &Arc<State>, stream: &mut TcpStream, arrival: Arrival, intake: Intake) -> hyper::Result<Next> {
     let (caps, progress) = (&state.config.limits.caps, Progress::default());
-    let receipt = admission.receipt.clone();
-    let admission = std::cell::Cell::new(Some(admission));
+    let receipt = intake.receipt.clone();
+    let intake = std::cell::Cell::new(Some(intake));
     let service = service_fn(|request| {
         let progress = arrival.bytes.map(|_| progress.clone());
-        answer(state, request, admission.take().unwrap_or_else(Admission::unexpected), progress)
+        answer(state, request, intake.take().unwrap_or_else(Intake::unexpected), progress)
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(caps.header_bytes);
@@ -142,24 +127,16 @@ async fn exchange(
 async fn answer(
     state: &Arc<State>,
     request: Request<Incoming>,
-    admission: Admission,
+    intake: Intake,
     progress: Option<Progress>,
 ) -> Result<hyper::Response<Reply>, Infallible> {
     let (is_bodiless, is_post) = (request.body().is_end_stream(), request.method() == "POST");
-    let (mut response, entry) = access::respond(state, request, admission).await;
+    let (mut response, entry) = access::respond(state, request, intake).await;
     if progress.is_none() || !(is_bodiless || is_post && response.status().is_success()) {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     let progress = progress.filter(|_| !response.headers().contains_key(CONNECTION));
     Ok(response.map(|body| Reply { body, progress, _entry: entry }))
-}
-
-impl Admission {
-    /// For a second request that hyper finds in what was measured as one.
-    fn unexpected() -> Self {
-        let room = Err(ApiError::new(StatusCode::BAD_REQUEST, "the previous request's length was ambiguous"));
-        Self { arrived: Instant::now(), is_too_late: false, room, receipt: Receipt::default() }
-    }
 }
 
 /// Closing a socket with unread input resets it, and a client that is still sending would lose our answer.

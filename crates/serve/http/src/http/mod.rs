@@ -3,6 +3,7 @@
 mod access;
 mod arrival;
 mod connection;
+mod intake;
 mod openapi;
 mod origin;
 mod places;

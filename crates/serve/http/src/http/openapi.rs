@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::metrics::Exposition;
-use crate::parse::{Lookup, Route};
+use crate::parse::{Api, Lookup};
 use crate::reply::{
     ChatChoice, Completion, Detokenized, MessageEvent, MessageReply, ResponseEvent, ResponseReply, TextChoice,
     TokenCount, Tokenized,
@@ -23,7 +23,7 @@ pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
         (settings.definitions_path, settings.contract) = ("/components/schemas".into(), contract);
         settings.into_generator()
     };
-    let mut types = Types { requests: generator(Contract::Deserialize), replies: generator(Contract::Serialize) };
+    let mut types = Generators { requests: generator(Contract::Deserialize), replies: generator(Contract::Serialize) };
     let paths = types.paths();
     let mut schemas = types.requests.take_definitions(true);
     for (name, schema) in types.replies.take_definitions(true) {
@@ -42,12 +42,12 @@ pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// A member that a request may leave out is one that a reply has as null, so each has a generator of its own.
-struct Types {
+struct Generators {
     requests: SchemaGenerator,
     replies: SchemaGenerator,
 }
 
-impl Types {
+impl Generators {
     fn paths(&mut self) -> Value {
         type Chat = Completion<ChatChoice>;
         type Text = Completion<TextChoice>;
@@ -61,15 +61,15 @@ impl Types {
         metrics["get"]["responses"]["200"]["content"] =
             Map::from_iter(formats.map(|format| (format.content_type().into(), json!({"schema": string})))).into();
 
-        let mut messages = self.generate::<MessageReply, MessageEvent>("Anthropic's Messages API", Route::Messages);
+        let mut messages = self.generate::<MessageReply, MessageEvent>("Anthropic's Messages API", Api::Messages);
         let mut count = self.look_up::<TokenCount>("Count a prompt's tokens", Lookup::CountTokens);
         for route in [&mut messages, &mut count] {
             route["post"]["responses"]["default"] = self.refusal::<AnthropicErrorReply>();
         }
         json!({
-            "/v1/chat/completions": self.generate::<Chat, Chat>("Answer a conversation", Route::Chat),
-            "/v1/completions": self.generate::<Text, Text>("Continue a prompt", Route::Completion),
-            "/v1/responses": self.generate::<ResponseReply, ResponseEvent>("OpenAI's Responses API", Route::Responses),
+            "/v1/chat/completions": self.generate::<Chat, Chat>("Answer a conversation", Api::Chat),
+            "/v1/completions": self.generate::<Text, Text>("Continue a prompt", Api::Completion),
+            "/v1/responses": self.generate::<ResponseReply, ResponseEvent>("OpenAI's Responses API", Api::Responses),
             "/v1/messages": messages,
             "/v1/messages/count_tokens": count,
             "/tokenize": self.look_up::<Tokenized>("The tokens of a text or a conversation", Lookup::Tokenize),
@@ -84,7 +84,7 @@ impl Types {
         })
     }
 
-    fn generate<Reply: JsonSchema, Event: JsonSchema>(&mut self, summary: &str, route: Route) -> Value {
+    fn generate<Reply: JsonSchema, Event: JsonSchema>(&mut self, summary: &str, route: Api) -> Value {
         let body = route.body_schema(&mut self.requests);
         let mut path = self.post::<Reply>(summary, body);
         let events = json!({"schema": self.replies.subschema_for::<Event>()});

@@ -12,12 +12,13 @@ use hyper::StatusCode;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
-use super::arrival::Body;
-use super::upload::PAUSE;
+use super::arrival::BodyKind;
 use crate::budget::{QUEUE_BYTES, QUEUED_BYTES, SMALL_BODY_BYTES, SPARE_PLACES, WHOLE_BODIES_BYTES};
 use crate::pool::{Counted, Lease, Pool};
 use crate::{ApiError, Limits};
 
+/// An upload that pauses for longer gives way to one that waits for its room.
+pub const PAUSE: Duration = Duration::from_secs(1);
 /// A reply in a spare place is ready at once, so one that has not left after this long is not being read.
 const SPARE_TIME: Duration = Duration::from_millis(250);
 
@@ -80,13 +81,13 @@ impl Places {
     /// Waits for a request's turn. One that is refused gets a place too, in which to be told.
     pub async fn take(
         &self,
-        body: Body,
+        body: BodyKind,
         reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
     ) -> (Place<'_>, Result<BodyRoom, ApiError>) {
         let room = match body {
-            Body::Unwanted => Ok(BodyRoom::default()),
-            Body::Late => Err(self.late()),
-            Body::Whole(_) | Body::Streamed(_) => match self.take_with_room(body, reply).await {
+            BodyKind::Unwanted => Ok(BodyRoom::default()),
+            BodyKind::Late => Err(self.late()),
+            BodyKind::Whole(_) | BodyKind::Streamed(_) => match self.take_with_room(body, reply).await {
                 Ok((place, room)) => return (place, Ok(room)),
                 Err(refusal) => Err(refusal),
             },
@@ -127,12 +128,12 @@ impl Places {
 
     async fn take_with_room(
         &self,
-        body: Body,
+        body: BodyKind,
         reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
-            Body::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
-            Body::Whole(bytes) => bytes,
+            BodyKind::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
+            BodyKind::Whole(bytes) => bytes,
             _ => self.limits.body_bytes(),
         };
         if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.max_num_seqs + queued) {
@@ -143,7 +144,7 @@ impl Places {
             room.reply = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, reply).await??);
         }
         let _waiting = Counted::new(&self.waiting);
-        if let Body::Streamed(_) = body {
+        if let BodyKind::Streamed(_) = body {
             // The queue may be full of stalled uploads, and then the express room is free again after a pause.
             self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, self.make_room(&mut room)).await?;
         }

@@ -6,10 +6,10 @@ use hyper::header::{ALLOW, CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, 
 use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
-use super::connection::Admission;
+use super::intake::Intake;
 use super::{Receipt, openapi, upload};
 use crate::front_end::{Caller, State, Upload};
-use crate::parse::{Lookup, Route, check_model};
+use crate::parse::{Api, Lookup, check_model};
 use crate::reply::{self, Pieces};
 use crate::{ApiError, metrics};
 
@@ -17,8 +17,8 @@ const JSON: &str = "application/json";
 
 pub type Response = hyper::Response<Either<Full<Bytes>, Pieces>>;
 
-enum Target<'a> {
-    Post(Work),
+enum Resource<'a> {
+    Post(Post),
     Models,
     Model(&'a str),
     Health,
@@ -29,48 +29,48 @@ enum Target<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Work {
-    Generate(Route),
+enum Post {
+    Generate(Api),
     LookUp(Lookup),
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: Admission, tenant: u64) -> Response {
+pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
     let exposition = metrics::Exposition::accepted(&head.headers);
     drop(head);
-    let Some(target) = Target::at(&path) else {
+    let Some(target) = Resource::at(&path) else {
         let message = format!("there is no route {path}; /openapi.json lists those that there are");
         return early_refusal(&ApiError::new(StatusCode::NOT_FOUND, message));
     };
-    let allowed = if matches!(target, Target::Post(_)) { "POST" } else { "GET" };
+    let allowed = if matches!(target, Resource::Post(_)) { "POST" } else { "GET" };
     if method != allowed && !(method == Method::HEAD && allowed == "GET") {
         let error = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{path} takes {allowed}, not {method}"));
         return with(early_refusal(&error), ALLOW, allowed);
     }
     let document = match target {
-        Target::Post(work) => {
+        Resource::Post(work) => {
             return tokio::select! {
                 biased;
-                response = post(state, work, body, admission, tenant) => response,
+                response = post(state, work, body, intake, tenant) => response,
                 error = state.closed() => refusal(&error),
             };
         }
-        Target::Models => {
+        Resource::Models => {
             let cards: Vec<_> = state.config.served_names.iter().map(|name| model_card(state, name)).collect();
             Ok(json!({"object": "list", "data": cards}))
         }
-        Target::Model(name) => {
+        Resource::Model(name) => {
             let name = name.replace("%2F", "/");
             check_model(&name, &state.config).map(|()| model_card(state, &name))
         }
-        Target::Health => state.health().map(|()| json!({"status": "ok"})),
-        Target::Memory => Ok(state.memory()),
-        Target::Version => Ok(json!({"version": openapi::VERSION})),
-        Target::OpenApi => {
+        Resource::Health => state.health().map(|()| json!({"status": "ok"})),
+        Resource::Memory => Ok(state.memory()),
+        Resource::Version => Ok(json!({"version": openapi::VERSION})),
+        Resource::OpenApi => {
             return with(Response::new(Either::Left(openapi::DOCUMENT.as_str().into())), CONTENT_TYPE, JSON);
         }
-        Target::Metrics => {
+        Resource::Metrics => {
             return with(
                 Response::new(Either::Right(metrics::page(state.clone(), exposition))),
                 CONTENT_TYPE,
@@ -81,16 +81,16 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, admission: 
     document.map_or_else(|error| refusal(&error), |document| json_response(&document))
 }
 
-impl<'a> Target<'a> {
+impl<'a> Resource<'a> {
     fn at(path: &'a str) -> Option<Self> {
         Some(match path.trim_end_matches('/') {
-            "/v1/chat/completions" => Self::Post(Work::Generate(Route::Chat)),
-            "/v1/completions" => Self::Post(Work::Generate(Route::Completion)),
-            "/v1/responses" => Self::Post(Work::Generate(Route::Responses)),
-            "/v1/messages" => Self::Post(Work::Generate(Route::Messages)),
-            "/v1/messages/count_tokens" => Self::Post(Work::LookUp(Lookup::CountTokens)),
-            "/tokenize" => Self::Post(Work::LookUp(Lookup::Tokenize)),
-            "/detokenize" => Self::Post(Work::LookUp(Lookup::Detokenize)),
+            "/v1/chat/completions" => Self::Post(Post::Generate(Api::Chat)),
+            "/v1/completions" => Self::Post(Post::Generate(Api::Completion)),
+            "/v1/responses" => Self::Post(Post::Generate(Api::Responses)),
+            "/v1/messages" => Self::Post(Post::Generate(Api::Messages)),
+            "/v1/messages/count_tokens" => Self::Post(Post::LookUp(Lookup::CountTokens)),
+            "/tokenize" => Self::Post(Post::LookUp(Lookup::Tokenize)),
+            "/detokenize" => Self::Post(Post::LookUp(Lookup::Detokenize)),
             "/version" => Self::Version,
             "/openapi.json" => Self::OpenApi,
             "/v1/models" => Self::Models,
@@ -102,19 +102,19 @@ impl<'a> Target<'a> {
     }
 }
 
-async fn post(state: &Arc<State>, work: Work, body: Incoming, admission: Admission, tenant: u64) -> Response {
-    let Admission { arrived, room, receipt, .. } = admission;
+async fn post(state: &Arc<State>, work: Post, body: Incoming, intake: Intake, tenant: u64) -> Response {
+    let Intake { arrived, room, receipt, .. } = intake;
     match async { upload::receive(state, body, room?, Caller { arrived, tenant }).await }.await {
         Ok(upload) => answer(state, work, upload, &receipt).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
     }
 }
 
-async fn answer(state: &Arc<State>, work: Work, upload: Upload, receipt: &Receipt) -> Result<Response, ApiError> {
+async fn answer(state: &Arc<State>, work: Post, upload: Upload, receipt: &Receipt) -> Result<Response, ApiError> {
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
     let generation = match work {
-        Work::Generate(route) => state.admit(route, upload, receipt).await?,
-        Work::LookUp(lookup) => {
+        Post::Generate(route) => state.admit(route, upload, receipt).await?,
+        Post::LookUp(lookup) => {
             let (found, claims) = state.look_up(lookup, upload, receipt).await?;
             return Ok(response(reply::found(state.clone(), lookup, found, claims), JSON));
         }

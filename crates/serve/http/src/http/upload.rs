@@ -7,12 +7,11 @@ use hyper::StatusCode;
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
-use super::places::BodyRoom;
+use super::places::{BodyRoom, PAUSE};
 use crate::ApiError;
 use crate::front_end::{Caller, State, Upload};
 
-/// An upload that pauses for longer, or is slower on average, gives way to one that waits for its room.
-pub const PAUSE: Duration = Duration::from_secs(1);
+/// An upload that is slower on average gives way too, like one that pauses.
 const BYTES_PER_SECOND: f64 = 32e3;
 const RECHECK_TIME: Duration = Duration::from_millis(100);
 

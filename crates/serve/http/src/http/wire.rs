@@ -16,12 +16,12 @@ use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
 use super::Receipt;
-use super::access::Entry;
+use super::access::AccessLine;
 use super::arrival::WHOLE_BYTES;
 use crate::reply::Pieces;
 
 pub type Progress = Rc<Cell<Phase>>;
-type Content = Either<Full<Bytes>, Pieces>;
+type Payload = Either<Full<Bytes>, Pieces>;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
@@ -34,10 +34,10 @@ pub enum Phase {
 }
 
 pub struct Reply {
-    pub body: Content,
+    pub body: Payload,
     /// `None` where the connection ends with this reply.
     pub progress: Option<Progress>,
-    pub _entry: Entry,
+    pub _entry: AccessLine,
 }
 
 pub struct Wire<'a> {
@@ -153,7 +153,7 @@ impl AsyncWrite for Wire<'_> {
 
 impl Body for Reply {
     type Data = Bytes;
-    type Error = <Content as Body>::Error;
+    type Error = <Payload as Body>::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         Pin::new(&mut self.body).poll_frame(context)

@@ -9,7 +9,9 @@ use super::client_tools;
 use super::constraint::{ResponseFormat, add_format};
 use super::field::{Integer, Lazy, Name, Named, TextOr};
 use super::options::{Options, UNSUPPORTED, stop_strings};
-use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of, texts};
+use super::request::{
+    ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of, texts,
+};
 use super::thinking::SWITCH;
 use super::tools::{Function, Tools};
 use crate::text::Object;
@@ -95,7 +97,7 @@ pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiReq
         None => add_format(&mut options.constraint, "output_format", fields.output_format.take())?,
         format => add_format(&mut options.constraint, "output_config.format", format)?,
     }
-    Ok(ApiRequest { input: Input::Conversation(fields.conversation(body)?.into()), options })
+    Ok(ApiRequest { input: PromptInput::Conversation(fields.conversation(body)?.into()), options })
 }
 
 impl MessagesFields<'_> {

@@ -34,7 +34,7 @@ pub struct Body<'a> {
 impl<'a> Body<'a> {
     pub fn new(bytes: &'a [u8], limits: &'a Limits) -> Result<Self, ApiError> {
         let json = str::from_utf8(bytes).map_err(not_an_object)?.trim_start_matches('\u{feff}');
-        let Census { items, depth, .. } = Census::of(json);
+        let ValueCount { items, depth, .. } = ValueCount::of(json);
         let values_left = limits.json_values().checked_sub(items).ok_or_else(|| too_many_values(limits))?;
         let text_room = Cell::new(values_left * TEXT_BYTES_FOR_A_VALUE);
         if depth > limits.caps.json_depth {
@@ -91,14 +91,14 @@ impl<'a> Body<'a> {
 
     /// Tells JSON that is too large, in the outer error, from JSON that is not valid.
     pub fn try_tree<T: DeserializeOwned>(&self, json: &str) -> Result<serde_json::Result<T>, ApiError> {
-        let fits = Census::of(json).nodes * TEXT_BYTES_FOR_A_VALUE <= self.text_room();
+        let fits = ValueCount::of(json).nodes * TEXT_BYTES_FOR_A_VALUE <= self.text_room();
         fits.then(|| serde_json::from_str(json)).ok_or_else(|| too_many_values(self.limits))
     }
 
     /// A tree that lives on beside others.
     pub fn kept_tree<T: DeserializeOwned>(&self, name: Name, json: &str) -> Result<T, ApiError> {
         let tree = self.tree(name, json)?;
-        self.spend(Census::of(json).nodes).map(|()| tree)
+        self.spend(ValueCount::of(json).nodes).map(|()| tree)
     }
 
     /// A tree as JSON again, in the place of `replaced_bytes` of the body.
@@ -109,7 +109,7 @@ impl<'a> Body<'a> {
 }
 
 pub fn members(json: &str) -> Result<Members<'_>, ApiError> {
-    if Census::of(json).members > MEMBERS_MAX {
+    if ValueCount::of(json).members > MEMBERS_MAX {
         return Err(ApiError::bad_request(format!("the body has an object of over {MEMBERS_MAX} fields; send fewer")));
     }
     serde_json::from_str(json).map_err(not_an_object)
@@ -134,7 +134,7 @@ fn too_many_values(limits: &Limits) -> ApiError {
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Census {
+struct ValueCount {
     /// The strings, lists and objects that are items of a list.
     items: usize,
     /// No fewer than all keys and values but the outermost.
@@ -144,7 +144,7 @@ struct Census {
     depth: usize,
 }
 
-impl Census {
+impl ValueCount {
     fn of(json: &str) -> Self {
         let (mut census, mut depth, mut in_string, mut escaped) = (Self::default(), 0usize, false, false);
         // A bit for each open list or object, with the innermost lowest. A deeper body is refused for its depth.
@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn marks_inside_strings_are_not_counted() {
-        let census = Census::of(r#"{"a[\"{:": ["\\", {"b": "c"}, 7], "[[[[": [[]]}"#);
-        assert_eq!(census, Census { items: 3, nodes: 11, members: 2, depth: 3 });
+        let census = ValueCount::of(r#"{"a[\"{:": ["\\", {"b": "c"}, 7], "[[[[": [[]]}"#);
+        assert_eq!(census, ValueCount { items: 3, nodes: 11, members: 2, depth: 3 });
     }
 }

@@ -4,12 +4,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::Settings;
+use super::ReplyTerms;
 use super::body::{Body, is_set, members};
 use super::client_tools::{self, CustomFormat, ToolKind};
 use super::field::{Integer, Lazy, Name, TextOr, count};
 use super::options::Options;
-use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of};
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of};
 use super::tools::Function;
 use crate::{ApiError, Limits};
 
@@ -87,11 +87,11 @@ pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiReq
         (false, Some(_)) => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
     };
     let conversation = fields.conversation(body, &mut options.format.settings)?;
-    Ok(ApiRequest { input: Input::Conversation(conversation.into()), options })
+    Ok(ApiRequest { input: PromptInput::Conversation(conversation.into()), options })
 }
 
 impl ChatFields<'_> {
-    pub fn conversation(self, body: &Body, settings: &mut Settings) -> Result<Conversation, ApiError> {
+    pub fn conversation(self, body: &Body, settings: &mut ReplyTerms) -> Result<Conversation, ApiError> {
         let mut conversation = Conversation::new(body, NAME)?;
         for lazy in self.messages.unwrap_or_default() {
             conversation.messages.value.push(message(body, &lazy)?);

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::body::Body;
 use super::field::{Integer, Lazy, Name, count, invalid};
 use super::options::{Options, UNSUPPORTED};
-use super::request::{ApiRequest, Input};
+use super::request::{ApiRequest, PromptInput};
 use crate::{ApiError, Limits};
 
 const NAME: Name = "prompt";
@@ -32,12 +32,12 @@ pub fn read(body: &Body, mut options: Options, limits: &Limits) -> Result<ApiReq
     options.format.logprobs = count("logprobs", fields.logprobs, 0, limits.caps.logprobs)?;
 
     let json = fields.prompt.ok_or_else(|| ApiError::field(NAME, "is required"))?.json.get();
-    let texts = |texts| Input::Texts { texts, add_special_tokens: fields.add_special_tokens != Some(false) };
+    let texts = |texts| PromptInput::Texts { texts, add_special_tokens: fields.add_special_tokens != Some(false) };
     let input = match json.strip_prefix('[').map(|list| list.trim_start().as_bytes()[0]) {
         None => serde_json::from_str(json).map(|text| texts(vec![text])),
         Some(b'"') => serde_json::from_str(json).map(texts),
-        Some(b'[') => serde_json::from_str(json).map(Input::Tokens),
-        Some(_) => serde_json::from_str(json).map(|tokens| Input::Tokens(vec![tokens])),
+        Some(b'[') => serde_json::from_str(json).map(PromptInput::Tokens),
+        Some(_) => serde_json::from_str(json).map(|tokens| PromptInput::Tokens(vec![tokens])),
     };
     Ok(ApiRequest { input: input.map_err(|error| invalid(NAME, &error, ""))?, options })
 }

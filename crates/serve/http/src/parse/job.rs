@@ -11,7 +11,7 @@ use super::ToolKind;
 pub const NAMESPACE_MARK: &str = "__";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum Api {
     Chat,
     Completion,
     /// OpenAI's newer API.
@@ -31,7 +31,7 @@ pub struct Job {
     pub syntax: Arc<Syntax>,
     pub format: Format,
     /// Until it has been compiled.
-    pub grammar: Option<crate::grammar::Source>,
+    pub grammar: Option<crate::grammar::GrammarSource>,
 }
 
 pub struct Prompt {
@@ -50,7 +50,7 @@ pub struct Stops {
 
 /// What the reply shows.
 pub struct Format {
-    pub route: Route,
+    pub route: Api,
     pub stream: bool,
     pub usage_at_end: bool,
     pub usage_in_chunks: bool,
@@ -62,12 +62,12 @@ pub struct Format {
     pub reasoning: bool,
     /// Calls after the first.
     pub parallel_calls: bool,
-    pub settings: Settings,
+    pub settings: ReplyTerms,
 }
 
 /// What a reply needs to know of its request, to answer in the client's own terms.
 #[derive(Default)]
-pub struct Settings {
+pub struct ReplyTerms {
     /// What a response repeats: the request's fields, as JSON.
     pub(super) repeated: Vec<(&'static str, Box<str>)>,
     /// Names, each followed by a comma, which none of them has.
@@ -76,7 +76,7 @@ pub struct Settings {
     pub(super) tool_kinds: Vec<(String, ToolKind)>,
 }
 
-impl Settings {
+impl ReplyTerms {
     /// The namespace and the name that the client knows a function by.
     pub fn split_name<'a>(&'a self, name: &'a str) -> (Option<&'a str>, &'a str) {
         let split = |namespace| Some((Some(namespace), name.strip_prefix(namespace)?.strip_prefix(NAMESPACE_MARK)?));

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use super::anthropic::MessagesFields;
 use super::chat::ChatFields;
 use super::sampling::check_ids;
-use super::{Settings, open, prompt, render};
+use super::{ReplyTerms, open, prompt, render};
 use crate::text::Reading;
-use crate::{ApiError, Config, Text};
+use crate::{ApiError, ServerConfig, Text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lookup {
@@ -40,7 +40,7 @@ pub struct DetokenizeFields {
     tokens: Option<Vec<u32>>,
 }
 
-pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &Config) -> Result<Found, ApiError> {
+pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &ServerConfig) -> Result<Found, ApiError> {
     let (body, limits) = (open(body, config)?, &config.limits);
     let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, _)| tokens);
     let mut with_names = false;
@@ -49,7 +49,7 @@ pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &Config) -> Res
             let fields: TokenizeFields = body.read()?;
             with_names = fields.return_token_strs == Some(true);
             if body.raw("messages").is_some() {
-                tokens_of(body.read::<ChatFields>()?.conversation(&body, &mut Settings::default())?)?
+                tokens_of(body.read::<ChatFields>()?.conversation(&body, &mut ReplyTerms::default())?)?
             } else {
                 let prompt = fields.prompt.ok_or_else(|| ApiError::field("prompt", "or `messages` is required"))?;
                 let reading = Reading { add_special_tokens: fields.add_special_tokens != Some(false), gap: None };

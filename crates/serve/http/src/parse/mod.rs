@@ -40,13 +40,13 @@ use serde::Deserialize;
 use self::body::Body;
 pub use self::client_tools::ToolKind;
 use self::job::NAMESPACE_MARK;
-pub use self::job::{Format, Job, Prompt, Route, Settings, Stops};
+pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops};
 pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
 pub use self::render::Parsers;
-use self::request::{ApiRequest, Input};
+use self::request::{ApiRequest, PromptInput};
 use crate::text::Reading;
-use crate::{ApiError, Config, Text};
+use crate::{ApiError, ServerConfig, Text};
 
 /// Fields that we cannot honour yet. Dropping one would give an answer to another question.
 const UNSUPPORTED_FIELDS: &[&str] = &[
@@ -69,22 +69,22 @@ struct ModelField {
     model: Option<String>,
 }
 
-pub fn parse(route: Route, body: &[u8], text: &Text, config: &Config) -> Result<Job, ApiError> {
+pub fn parse(route: Api, body: &[u8], text: &Text, config: &ServerConfig) -> Result<Job, ApiError> {
     let (body, limits) = (open(body, config)?, &config.limits);
-    if route != Route::Completion {
+    if route != Api::Completion {
         body.refuse(&["echo"], UNSUPPORTED)?;
     }
     let options = Options::read(route, &body, text, limits)?;
     let request = match route {
-        Route::Chat => chat::read(&body, options, limits),
-        Route::Completion => completions::read(&body, options, limits),
-        Route::Responses => responses::read(&body, options),
-        Route::Messages => anthropic::read(&body, options, limits),
+        Api::Chat => chat::read(&body, options, limits),
+        Api::Completion => completions::read(&body, options, limits),
+        Api::Responses => responses::read(&body, options),
+        Api::Messages => anthropic::read(&body, options, limits),
     };
     job(request?, &body, text, config)
 }
 
-pub fn check_model(model: &str, config: &Config) -> Result<(), ApiError> {
+pub fn check_model(model: &str, config: &ServerConfig) -> Result<(), ApiError> {
     if config.served_names.iter().any(|name| name == model) {
         return Ok(());
     }
@@ -93,7 +93,7 @@ pub fn check_model(model: &str, config: &Config) -> Result<(), ApiError> {
 }
 
 /// The checks that every route starts with.
-fn open<'a>(body: &'a [u8], config: &'a Config) -> Result<Body<'a>, ApiError> {
+fn open<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
     let body = Body::new(body, &config.limits)?;
     if let Some(model) = body.read::<ModelField>()?.model.filter(|model| !model.is_empty()) {
         check_model(&model, config)?;
@@ -107,7 +107,7 @@ fn open<'a>(body: &'a [u8], config: &'a Config) -> Result<Body<'a>, ApiError> {
     Ok(body)
 }
 
-fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result<Job, ApiError> {
+fn job(request: ApiRequest, body: &Body, text: &Text, config: &ServerConfig) -> Result<Job, ApiError> {
     let (ApiRequest { input, mut options }, limits) = (request, &config.limits);
     let (count, choices_max) = (input.prompts(), limits.caps.choices);
     if count * options.n as usize > choices_max {
@@ -115,19 +115,19 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &Config) -> Result
     }
     let (mut inputs, mut syntax) = (Vec::with_capacity(count), Syntax::default());
     match input {
-        Input::Texts { texts, add_special_tokens } => {
+        PromptInput::Texts { texts, add_special_tokens } => {
             for written in texts {
                 let tokens =
                     prompt::tokenize("prompt", &written, Reading { add_special_tokens, gap: None }, text, limits)?;
                 inputs.push((prompt::checked("prompt", tokens, limits)?, options.format.echo.then_some(written)));
             }
         }
-        Input::Tokens(lists) => {
+        PromptInput::Tokens(lists) => {
             for tokens in lists {
                 inputs.push((prompt::checked("prompt", tokens, limits)?, None));
             }
         }
-        Input::Conversation(conversation) => {
+        PromptInput::Conversation(conversation) => {
             options.format.parallel_calls = conversation.tools.parallel;
             let tokens;
             (tokens, syntax) = render::chat(*conversation, body, text, config, &mut options.constraint)?;

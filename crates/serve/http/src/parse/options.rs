@@ -11,7 +11,7 @@ use super::body::Body;
 use super::constraint::ConstraintFields;
 use super::field::{Integer, Name, Named, TextOr, count, within};
 use super::sampling::SamplingFields;
-use super::{Format, Route, Settings, Stops};
+use super::{Api, Format, ReplyTerms, Stops};
 use crate::grammar::Constraint;
 use crate::{ApiError, Limits, Text};
 
@@ -66,11 +66,11 @@ pub struct ChoiceFields {
 }
 
 impl Options {
-    pub fn read(route: Route, body: &Body, text: &Text, limits: &Limits) -> Result<Self, ApiError> {
+    pub fn read(route: Api, body: &Body, text: &Text, limits: &Limits) -> Result<Self, ApiError> {
         let sampling: SamplingFields = body.read()?;
         let choices: ChoiceFields = body.read()?;
         let n = count("n", choices.n, 1, limits.caps.choices)?.unwrap_or(1);
-        if matches!(route, Route::Responses | Route::Messages) {
+        if matches!(route, Api::Responses | Api::Messages) {
             let complaint = "is not supported on this route; leave it out";
             body.refuse(&["logprobs", "prompt_logprobs", "return_token_ids", "use_beam_search"], complaint)?;
             if n > 1 {
@@ -120,9 +120,9 @@ impl Options {
         let room = limits.max_model_len - prompt;
         let wanted = match (count(name, *value, least, usize::MAX)?, format.route) {
             // Anthropic's clients must name a limit, and name the largest that they know.
-            (Some(tokens), Route::Messages) => room.min(tokens as usize).max(1),
+            (Some(tokens), Api::Messages) => room.min(tokens as usize).max(1),
             (Some(tokens), _) => tokens as usize,
-            (None, Route::Completion) => COMPLETION_TOKENS_DEFAULT.min(room).max(1),
+            (None, Api::Completion) => COMPLETION_TOKENS_DEFAULT.min(room).max(1),
             (None, _) => {
                 let default = text.defaults.get("max_new_tokens").and_then(|tokens| tokens.as_u64());
                 default.map_or(room, |tokens| room.min(tokens as usize)).max(1)
@@ -153,7 +153,7 @@ pub fn stop_strings(name: Name, stop: Option<TextOr<Vec<String>>>, limits: &Limi
     Ok(strings)
 }
 
-fn format(route: Route, output: &OutputFields, choices: &ChoiceFields, limits: &Limits) -> Result<Format, ApiError> {
+fn format(route: Api, output: &OutputFields, choices: &ChoiceFields, limits: &Limits) -> Result<Format, ApiError> {
     let stream = output.stream == Some(true);
     let prompt_logprobs = count("prompt_logprobs", choices.prompt_logprobs, 0, limits.caps.logprobs)?;
     if stream && prompt_logprobs.is_some() {
@@ -172,7 +172,7 @@ fn format(route: Route, output: &OutputFields, choices: &ChoiceFields, limits: &
         tokens_as_ids: choices.return_tokens_as_token_ids == Some(true),
         reasoning: output.include_reasoning != Some(false),
         parallel_calls: true,
-        settings: Settings::default(),
+        settings: ReplyTerms::default(),
     })
 }
 

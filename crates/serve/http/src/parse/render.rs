@@ -14,7 +14,7 @@ use super::variables::Variables;
 use super::{guidance, history, prompt, quirks};
 use crate::grammar::Constraint;
 use crate::text::{ControlTokens, Reading, RenderError};
-use crate::{ApiError, Config, Text};
+use crate::{ApiError, ServerConfig, Text};
 
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
 const UNFINISHED: &str = "plimsoll_unfinished_message";
@@ -32,7 +32,7 @@ pub fn chat(
     conversation: Conversation,
     body: &Body,
     text: &Text,
-    config: &Config,
+    config: &ServerConfig,
     constraint: &mut Option<Constraint>,
 ) -> Result<(Arc<[u32]>, Syntax), ApiError> {
     let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;

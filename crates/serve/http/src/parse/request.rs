@@ -12,17 +12,17 @@ use crate::ApiError;
 use crate::text::Object;
 
 pub struct ApiRequest {
-    pub input: Input,
+    pub input: PromptInput,
     pub options: Options,
 }
 
-pub enum Input {
+pub enum PromptInput {
     Texts { texts: Vec<String>, add_special_tokens: bool },
     Tokens(Vec<Vec<u32>>),
     Conversation(Box<Conversation>),
 }
 
-impl Input {
+impl PromptInput {
     pub fn prompts(&self) -> usize {
         match self {
             Self::Texts { texts, .. } => texts.len(),

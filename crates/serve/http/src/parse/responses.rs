@@ -9,9 +9,9 @@ use super::client_tools::{self, CustomFormat, ToolKind};
 use super::constraint::{ResponseFormat, add_format};
 use super::field::{Integer, Lazy, Name, Named, TextOr};
 use super::options::{Options, UNSUPPORTED};
-use super::request::{ApiRequest, ChatMessage, Content, Conversation, Input, PastCall, Role, append, text_of};
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of};
 use super::tools::{Function, Tools};
-use super::{NAMESPACE_MARK, Settings};
+use super::{NAMESPACE_MARK, ReplyTerms};
 use crate::ApiError;
 use crate::text::Object;
 
@@ -121,7 +121,7 @@ pub fn read(body: &Body, mut options: Options) -> Result<ApiRequest, ApiError> {
             tools.choose_function(&qualified(choice.namespace.as_deref(), name))?;
         }
     }
-    Ok(ApiRequest { input: Input::Conversation(conversation.into()), options })
+    Ok(ApiRequest { input: PromptInput::Conversation(conversation.into()), options })
 }
 
 fn repeated(body: &Body) -> Vec<(&'static str, Box<str>)> {
@@ -201,7 +201,12 @@ fn turn(messages: &mut Vec<ChatMessage>, has_room: fn(&ChatMessage) -> bool) -> 
     &mut messages[last]
 }
 
-fn declare(body: &Body, tools: &mut Tools, settings: &mut Settings, tool: ResponsesToolParam) -> Result<(), ApiError> {
+fn declare(
+    body: &Body,
+    tools: &mut Tools,
+    settings: &mut ReplyTerms,
+    tool: ResponsesToolParam,
+) -> Result<(), ApiError> {
     let ResponsesToolParam { description, parameters, strict, format, .. } = tool;
     let name = tool.name.unwrap_or_default();
     let (function, kind) = match tool.r#type.as_deref().unwrap_or("function") {
@@ -219,7 +224,7 @@ fn declare(body: &Body, tools: &mut Tools, settings: &mut Settings, tool: Respon
 fn declare_namespace(
     body: &Body,
     tools: &mut Tools,
-    settings: &mut Settings,
+    settings: &mut ReplyTerms,
     mut namespace: ResponsesToolParam,
 ) -> Result<(), ApiError> {
     let name = namespace.name.filter(|name| name.len() <= NAMESPACE_BYTES && !name.contains(','));

@@ -11,9 +11,9 @@ use super::options::{ChoiceFields, OutputFields};
 use super::request::TemplateFields;
 use super::responses::ResponsesFields;
 use super::sampling::SamplingFields;
-use super::{Lookup, ModelField, Route};
+use super::{Api, Lookup, ModelField};
 
-impl Route {
+impl Api {
     pub fn body_schema(self, types: &mut SchemaGenerator) -> Schema {
         let (template, choices) = (types.subschema_for::<TemplateFields>(), types.subschema_for::<ChoiceFields>());
         let mut groups = match self {

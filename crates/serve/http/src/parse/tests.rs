@@ -34,8 +34,8 @@ fn text(template: &str) -> Text {
 }
 
 /// The most bytes held at once, and the refusal if there is one.
-fn peak(route: Route, body: &str, text: &Text) -> (usize, Option<String>) {
-    let config = Config {
+fn peak(route: Api, body: &str, text: &Text) -> (usize, Option<String>) {
+    let config = ServerConfig {
         served_names: Vec::new(),
         root: String::new(),
         limits: LIMITS,
@@ -70,36 +70,36 @@ fn no_body_takes_more_than_the_scratch() {
     let schema = tools.replace('@', r#"{"function":{"name":"f","parameters":{"properties":{@}}}}"#);
     let items = r#"{"instructions":"%","input":[@]}"#.to_owned();
     let cases = [
-        (Route::Chat, turns.clone(), r#"{"role":"user"}"#),
-        (Route::Chat, turns.clone(), r#"{"role":"tool","content":"<","tool_call_id":"1","n":1}"#),
-        (Route::Chat, turns.clone(), r#"{"role":"assistant","content":"a","tool_calls":[{"function":{"name":"f"}}]}"#),
-        (Route::Chat, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#""a""#),
-        (Route::Chat, turns.replace('@', r#"{"role":"user","content":"@"}"#), "<s><s><s>"),
-        (Route::Chat, turns.replace('@', r#"{"role":"user","name":[@]}"#), r#"{"":{}}"#),
-        (Route::Chat, turns.replace('@', r#"{"role":"user",@}"#), r##""#":0"##),
-        (Route::Chat, turns.clone(), "0"),
-        (Route::Chat, calls, r#"{"function":{"name":"f"}}"#),
-        (Route::Chat, arguments.clone(), "1e15"),
-        (Route::Chat, arguments, "[[[[[[[[0]]]]]]]]"),
-        (Route::Chat, tools.clone(), r#"{"function":{"name":"f"}}"#),
-        (Route::Chat, tools, r#"{"type":"custom","custom":{"name":"f"}}"#),
-        (Route::Chat, schema.clone(), r##""#":0"##),
-        (Route::Chat, schema, r##""#":{"$ref":"\u0023"}"##),
-        (Route::Chat, chat(r#""chat_template_kwargs":{@}"#), r##""#":"a""##),
-        (Route::Chat, chat(r#""chat_template_kwargs":{"documents":[@]}"#), r#"{"":{"":{"":"<s>"}}}"#),
-        (Route::Chat, chat(r#""logit_bias":{@}"#), r##""#":0"##),
-        (Route::Chat, chat(r#""stop_token_ids":[@]"#), "0"),
-        (Route::Chat, chat(r#""guided_choice":[@]"#), r#""a""#),
-        (Route::Chat, chat(r#""guided_json":{"enum":[@]}"#), "0"),
-        (Route::Chat, chat("@"), r##""#":0"##),
-        (Route::Completion, r#"{"prompt":[@]}"#.into(), "0"),
-        (Route::Completion, r#"{"prompt":[@]}"#.into(), "[0]"),
-        (Route::Responses, items.clone(), r#"{"type":"shell_call"}"#),
-        (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"apply_patch"}"#),
-        (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"function","name":"f"}"#),
-        (Route::Responses, items.replace('@', r#"{"role":"user"}],"tools":[{"name":"f",@}"#), r##""#":0"##),
-        (Route::Messages, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#"{"type":"tool_result"}"#),
-        (Route::Messages, chat(r#""tool_choice":{"type":"any"},"tools":[@]"#), r#"{"type":"memory_1","name":"m"}"#),
+        (Api::Chat, turns.clone(), r#"{"role":"user"}"#),
+        (Api::Chat, turns.clone(), r#"{"role":"tool","content":"<","tool_call_id":"1","n":1}"#),
+        (Api::Chat, turns.clone(), r#"{"role":"assistant","content":"a","tool_calls":[{"function":{"name":"f"}}]}"#),
+        (Api::Chat, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#""a""#),
+        (Api::Chat, turns.replace('@', r#"{"role":"user","content":"@"}"#), "<s><s><s>"),
+        (Api::Chat, turns.replace('@', r#"{"role":"user","name":[@]}"#), r#"{"":{}}"#),
+        (Api::Chat, turns.replace('@', r#"{"role":"user",@}"#), r##""#":0"##),
+        (Api::Chat, turns.clone(), "0"),
+        (Api::Chat, calls, r#"{"function":{"name":"f"}}"#),
+        (Api::Chat, arguments.clone(), "1e15"),
+        (Api::Chat, arguments, "[[[[[[[[0]]]]]]]]"),
+        (Api::Chat, tools.clone(), r#"{"function":{"name":"f"}}"#),
+        (Api::Chat, tools, r#"{"type":"custom","custom":{"name":"f"}}"#),
+        (Api::Chat, schema.clone(), r##""#":0"##),
+        (Api::Chat, schema, r##""#":{"$ref":"\u0023"}"##),
+        (Api::Chat, chat(r#""chat_template_kwargs":{@}"#), r##""#":"a""##),
+        (Api::Chat, chat(r#""chat_template_kwargs":{"documents":[@]}"#), r#"{"":{"":{"":"<s>"}}}"#),
+        (Api::Chat, chat(r#""logit_bias":{@}"#), r##""#":0"##),
+        (Api::Chat, chat(r#""stop_token_ids":[@]"#), "0"),
+        (Api::Chat, chat(r#""guided_choice":[@]"#), r#""a""#),
+        (Api::Chat, chat(r#""guided_json":{"enum":[@]}"#), "0"),
+        (Api::Chat, chat("@"), r##""#":0"##),
+        (Api::Completion, r#"{"prompt":[@]}"#.into(), "0"),
+        (Api::Completion, r#"{"prompt":[@]}"#.into(), "[0]"),
+        (Api::Responses, items.clone(), r#"{"type":"shell_call"}"#),
+        (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"apply_patch"}"#),
+        (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"function","name":"f"}"#),
+        (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[{"name":"f",@}"#), r##""#":0"##),
+        (Api::Messages, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#"{"type":"tool_result"}"#),
+        (Api::Messages, chat(r#""tool_choice":{"type":"any"},"tools":[@]"#), r#"{"type":"memory_1","name":"m"}"#),
     ];
     let texts = TEMPLATES.map(text);
     for (route, frame, item) in &cases {
@@ -135,10 +135,10 @@ fn long_histories_many_tools_and_many_choices_are_ordinary() {
     let in_blocks = json!({"role": "user", "content": [{"type": "text", "text": "ok"}]});
     let choices = Vec::from_iter((0..2000).map(|index| format!("choice {index}")));
     let cases = [
-        (Route::Chat, json!({"messages": vec![&question; 3000], "tools": tools, "tool_choice": "required"})),
-        (Route::Chat, json!({"messages": vec![&question; 3000], "structured_outputs": {"choice": choices}})),
-        (Route::Responses, json!({"input": vec![in_parts; 3000]})),
-        (Route::Messages, json!({"messages": vec![in_blocks; 3000]})),
+        (Api::Chat, json!({"messages": vec![&question; 3000], "tools": tools, "tool_choice": "required"})),
+        (Api::Chat, json!({"messages": vec![&question; 3000], "structured_outputs": {"choice": choices}})),
+        (Api::Responses, json!({"input": vec![in_parts; 3000]})),
+        (Api::Messages, json!({"messages": vec![in_blocks; 3000]})),
     ];
     let text = text(TEMPLATES[0]);
     for (route, body) in cases {
@@ -154,7 +154,7 @@ fn text_without_a_break_is_tokenised_within_the_scratch() {
         let mut count = 24 << 10;
         loop {
             let (bytes, refusal) =
-                peak(Route::Completion, &json!({"prompt": "a".to_owned() + &letters.repeat(count)}).to_string(), &text);
+                peak(Api::Completion, &json!({"prompt": "a".to_owned() + &letters.repeat(count)}).to_string(), &text);
             assert!(bytes <= LIMITS.scratch_bytes(), "{bytes} bytes for {count} of {letters:?}");
             if refusal.is_none() {
                 break;

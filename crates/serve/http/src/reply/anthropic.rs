@@ -20,13 +20,13 @@ pub struct MessageReply {
     model: String,
     content: Deferred<Vec<ContentBlock>>,
     #[serde(flatten)]
-    outcome: Outcome,
+    outcome: StopFields,
     usage: MessageUsage,
     diagnostics: (),
 }
 
 #[derive(Default, Serialize, JsonSchema)]
-pub struct Outcome {
+pub struct StopFields {
     /// `end_turn`, `max_tokens`, `stop_sequence` or `tool_use`.
     stop_reason: Option<&'static str>,
     stop_sequence: Option<String>,
@@ -74,7 +74,7 @@ pub enum MessageEvent {
     ContentBlockStart { index: usize, content_block: ContentBlock },
     ContentBlockDelta { index: usize, delta: BlockDelta },
     ContentBlockStop { index: usize },
-    MessageDelta { delta: Outcome, usage: MessageUsage },
+    MessageDelta { delta: StopFields, usage: MessageUsage },
     MessageStop,
 }
 
@@ -105,7 +105,7 @@ async fn write_events(generation: &mut Generation, out: &Out) -> Result<(), ApiE
             write_change(change, out).await;
         }
     }
-    let (delta, usage) = (Outcome::new(generation), MessageUsage::new(generation));
+    let (delta, usage) = (StopFields::new(generation), MessageUsage::new(generation));
     out.event(Some("message_delta"), |_| MessageEvent::MessageDelta { delta, usage }).await;
     out.event(Some("message_stop"), |_| MessageEvent::MessageStop).await;
     Ok(())
@@ -140,7 +140,7 @@ impl MessageReply {
             role: "assistant",
             model: generation.state.model_name().into(),
             content,
-            outcome: Outcome::new(generation),
+            outcome: StopFields::new(generation),
             usage: MessageUsage::new(generation),
             diagnostics: (),
         }
@@ -164,7 +164,7 @@ impl ContentBlock {
     }
 }
 
-impl Outcome {
+impl StopFields {
     fn new(generation: &Generation) -> Self {
         let (reason, stop_sequence) = match generation.cursor(0).end {
             None => return Self::default(),

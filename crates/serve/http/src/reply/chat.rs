@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::completions::{Choice, Part, Progress};
+use super::completions::{Choice, ChoiceStatus, Excerpt};
 use super::deferred::{Deferred, Holes};
 use super::logprobs::ChatLogprobs;
 use super::new_id;
@@ -13,15 +13,15 @@ use crate::parse::ToolKind;
 #[derive(Serialize, JsonSchema)]
 pub struct ChatChoice {
     #[serde(flatten)]
-    progress: Progress,
+    progress: ChoiceStatus,
     #[serde(flatten)]
-    answer: Answer,
+    answer: MessageOrDelta,
     logprobs: Option<ChatLogprobs>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Answer {
+enum MessageOrDelta {
     Message(AssistantMessage),
     Delta(AssistantMessage),
 }
@@ -68,7 +68,7 @@ enum Called {
 }
 
 impl Choice for ChatChoice {
-    fn new<'a>(part: &Part<'a>, holes: &Holes<'a>) -> Self {
+    fn new<'a>(part: &Excerpt<'a>, holes: &Holes<'a>) -> Self {
         let (generation, tally) = (part.generation, part.generation.cursor(part.choice).tally);
         let visible = || part.changes.unwrap_or_default().iter().filter(|change| change.is_visible());
         let has = |kind, in_whole| part.changes.map_or(in_whole, |_| visible().any(|change| change.kind == kind));
@@ -96,7 +96,11 @@ impl Choice for ChatChoice {
         };
         Self {
             progress: part.progress(holes),
-            answer: if part.changes.is_some() { Answer::Delta(message) } else { Answer::Message(message) },
+            answer: if part.changes.is_some() {
+                MessageOrDelta::Delta(message)
+            } else {
+                MessageOrDelta::Message(message)
+            },
             logprobs: part.speller().map(|speller| ChatLogprobs::new(speller, part.output(), holes)),
         }
     }

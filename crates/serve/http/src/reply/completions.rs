@@ -15,7 +15,7 @@ use super::tokens::decoded;
 use crate::ApiError;
 use crate::front_end::unix_seconds;
 use crate::generation::{Change, End, Generation, SectionKind};
-use crate::parse::Route;
+use crate::parse::Api;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionOf{C}")]
@@ -63,7 +63,7 @@ struct PromptTokens {
 #[derive(Serialize, JsonSchema)]
 pub struct TextChoice {
     #[serde(flatten)]
-    progress: Progress,
+    progress: ChoiceStatus,
     text: Deferred<String>,
     logprobs: Option<TextLogprobs>,
     #[serde(flatten)]
@@ -72,7 +72,7 @@ pub struct TextChoice {
 
 /// What both kinds of choice have.
 #[derive(Serialize, JsonSchema)]
-pub struct Progress {
+pub struct ChoiceStatus {
     index: usize,
     /// `stop`, `length` or `tool_calls`.
     finish_reason: Option<&'static str>,
@@ -90,12 +90,12 @@ enum StopReason {
 }
 
 pub trait Choice: Serialize + 'static {
-    fn new<'a>(part: &Part<'a>, holes: &Holes<'a>) -> Self;
+    fn new<'a>(part: &Excerpt<'a>, holes: &Holes<'a>) -> Self;
 }
 
 /// A stretch of one choice. The stretch that starts the output also carries what is shown of the prompt.
 #[derive(Clone)]
-pub struct Part<'a> {
+pub struct Excerpt<'a> {
     pub generation: &'a Generation,
     pub choice: usize,
     tokens: Range<usize>,
@@ -110,7 +110,7 @@ pub async fn write_whole<C: Choice>(generation: Generation, out: Out) {
     let (generation, offsets) = (&generation, vec![Cell::new(0); generation.choices()]);
     let parts = offsets.iter().enumerate().map(|(choice, text_offset)| {
         let cursor = generation.cursor(choice);
-        Part { generation, choice, tokens: 0..cursor.tally.tokens, changes: None, end: cursor.end, text_offset }
+        Excerpt { generation, choice, tokens: 0..cursor.tally.tokens, changes: None, end: cursor.end, text_offset }
     });
     let usage = Some(Some(CompletionUsage::new(generation)));
     out.json(|holes| Completion::<C>::new(Head::new(generation), parts, usage, holes)).await;
@@ -129,7 +129,7 @@ async fn write_chunks<C: Choice>(generation: &mut Generation, out: &Out) -> Resu
         let (format, choice) = (&generation.job.format, step.choice);
         let shows_tokens = (format.token_ids || format.logprobs.is_some()) && !step.tokens.is_empty();
         let (changes, text_offset) = (Some(&step.changes[..]), &offsets[choice]);
-        let part = Part { generation, choice, tokens: step.tokens, changes, end: step.end, text_offset };
+        let part = Excerpt { generation, choice, tokens: step.tokens, changes, end: step.end, text_offset };
         if part.is_first() || shows_tokens || part.end.is_some() || step.changes.iter().any(Change::is_visible) {
             let usage = format.usage_at_end.then(|| format.usage_in_chunks.then(|| CompletionUsage::new(generation)));
             out.event(None, |holes| Completion::<C>::new(head.clone(), [part].into_iter(), usage, holes)).await;
@@ -145,12 +145,12 @@ async fn write_chunks<C: Choice>(generation: &mut Generation, out: &Out) -> Resu
 impl<C: Choice> Completion<C> {
     fn new<'a>(
         head: Head,
-        parts: impl Iterator<Item = Part<'a>> + 'a,
+        parts: impl Iterator<Item = Excerpt<'a>> + 'a,
         usage: Option<Option<CompletionUsage>>,
         holes: &Holes<'a>,
     ) -> Self {
         let mut parts = parts.peekable();
-        let first = parts.peek().filter(|part| part.choice == 0 && part.generation.job.format.route == Route::Chat);
+        let first = parts.peek().filter(|part| part.choice == 0 && part.generation.job.format.route == Api::Chat);
         let prompt = first.map(|part| part.prompt_details(holes)).unwrap_or_default();
         Self { head, choices: holes.nested(parts, |part, holes| Some(C::new(&part, holes))), prompt, usage }
     }
@@ -159,7 +159,7 @@ impl<C: Choice> Completion<C> {
 impl Head {
     fn new(generation: &Generation) -> Self {
         let (prefix, object) = match generation.job.format.route {
-            Route::Completion => ("cmpl-", "text_completion"),
+            Api::Completion => ("cmpl-", "text_completion"),
             _ if generation.job.format.stream => ("chatcmpl-", "chat.completion.chunk"),
             _ => ("chatcmpl-", "chat.completion"),
         };
@@ -180,7 +180,7 @@ impl CompletionUsage {
 }
 
 impl Choice for TextChoice {
-    fn new<'a>(part: &Part<'a>, holes: &Holes<'a>) -> Self {
+    fn new<'a>(part: &Excerpt<'a>, holes: &Holes<'a>) -> Self {
         let (generation, prompt) = (part.generation, part.generation.prompt(part.choice));
         let echoes = generation.job.format.echo && part.is_first();
         let (text, tokens) = match &prompt.text {
@@ -199,12 +199,12 @@ impl Choice for TextChoice {
     }
 }
 
-impl<'a> Part<'a> {
+impl<'a> Excerpt<'a> {
     pub fn is_first(&self) -> bool {
         self.tokens.start == 0
     }
 
-    pub fn progress(&self, holes: &Holes<'a>) -> Progress {
+    pub fn progress(&self, holes: &Holes<'a>) -> ChoiceStatus {
         let Generation { job, state, .. } = self.generation;
         let (finish_reason, stop_reason) = match self.end {
             None => (None, None),
@@ -215,7 +215,7 @@ impl<'a> Part<'a> {
             Some(End::String(index)) => (Some("stop"), Some(StopReason::String(job.stops.strings[index].clone()))),
         };
         let token_ids = job.format.token_ids.then(|| holes.list(self.output().map(|(token, _)| token)));
-        Progress { index: self.choice, finish_reason, stop_reason, token_ids }
+        ChoiceStatus { index: self.choice, finish_reason, stop_reason, token_ids }
     }
 
     /// The reasoning, or the content.

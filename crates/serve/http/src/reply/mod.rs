@@ -18,26 +18,26 @@ pub use self::responses::{ResponseEvent, ResponseReply};
 pub use self::tokens::{Detokenized, TokenCount, Tokenized, found};
 use crate::ApiError;
 use crate::generation::Generation;
-use crate::parse::Route;
+use crate::parse::Api;
 
 /// Waits for every choice to end, so that a failure can still have its status.
 pub async fn whole(mut generation: Generation) -> Result<Pieces, ApiError> {
     while generation.next().await?.is_some() {}
     Ok(match generation.job.format.route {
-        Route::Chat => Pieces::new(|out| completions::write_whole::<ChatChoice>(generation, out)),
-        Route::Completion => Pieces::new(|out| completions::write_whole::<TextChoice>(generation, out)),
-        Route::Responses => Pieces::new(|out| responses::write_whole(generation, out)),
-        Route::Messages => Pieces::new(|out| anthropic::write_whole(generation, out)),
+        Api::Chat => Pieces::new(|out| completions::write_whole::<ChatChoice>(generation, out)),
+        Api::Completion => Pieces::new(|out| completions::write_whole::<TextChoice>(generation, out)),
+        Api::Responses => Pieces::new(|out| responses::write_whole(generation, out)),
+        Api::Messages => Pieces::new(|out| anthropic::write_whole(generation, out)),
     })
 }
 
 /// Server-sent events, for each token that has something to show.
 pub fn stream(generation: Generation) -> Pieces {
     let pieces = match generation.job.format.route {
-        Route::Chat => Pieces::new(|out| completions::write_stream::<ChatChoice>(generation, out)),
-        Route::Completion => Pieces::new(|out| completions::write_stream::<TextChoice>(generation, out)),
-        Route::Responses => Pieces::new(|out| responses::write_stream(generation, out)),
-        Route::Messages => Pieces::new(|out| anthropic::write_stream(generation, out)),
+        Api::Chat => Pieces::new(|out| completions::write_stream::<ChatChoice>(generation, out)),
+        Api::Completion => Pieces::new(|out| completions::write_stream::<TextChoice>(generation, out)),
+        Api::Responses => Pieces::new(|out| responses::write_stream(generation, out)),
+        Api::Messages => Pieces::new(|out| anthropic::write_stream(generation, out)),
     };
     pieces.kept_alive()
 }

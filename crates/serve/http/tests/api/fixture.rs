@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use plimsoll_http::{Access, Caps, Config, FrontEnd, Limits, ServeError, Text};
+use plimsoll_http::{Access, Caps, FrontEnd, Limits, ServeError, ServerConfig, Text};
 use plimsoll_request::{Candidate, Engine, Event, Finish, Logprobs, Mask, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
@@ -127,8 +127,8 @@ pub fn front_end(engine: Arc<Parrot>, text: Text, limits: Limits) -> FrontEnd {
     FrontEnd::new(engine, text, config(limits))
 }
 
-pub fn config(limits: Limits) -> Config {
-    Config {
+pub fn config(limits: Limits) -> ServerConfig {
+    ServerConfig {
         served_names: vec!["m".into()],
         root: "org/m".into(),
         limits,
@@ -152,7 +152,7 @@ impl Server {
         Self::with(text, config(LIMITS))
     }
 
-    pub fn with(text: Text, config: Config) -> Self {
+    pub fn with(text: Text, config: ServerConfig) -> Self {
         let (engine, listener) = (Arc::<Parrot>::default(), TcpListener::bind("127.0.0.1:0").unwrap());
         let (address, front_end) = (listener.local_addr().unwrap(), FrontEnd::new(engine.clone(), text, config));
         Self { engine, address, thread: std::thread::spawn(|| front_end.serve(listener)) }

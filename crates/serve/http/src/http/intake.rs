@@ -1,0 +1,25 @@
+//! What was settled about a request before any of it was read.
+
+use std::time::Instant;
+
+use hyper::StatusCode;
+
+use super::Receipt;
+use super::places::BodyRoom;
+use crate::ApiError;
+
+pub struct Intake {
+    pub arrived: Instant,
+    /// It arrived after SIGTERM.
+    pub is_too_late: bool,
+    pub room: Result<BodyRoom, ApiError>,
+    pub receipt: Receipt,
+}
+
+impl Intake {
+    /// For a second request that hyper finds in what was measured as one.
+    pub fn unexpected() -> Self {
+        let room = Err(ApiError::new(StatusCode::BAD_REQUEST, "the previous request's length was ambiguous"));
+        Self { arrived: Instant::now(), is_too_late: false, room, receipt: Receipt::default() }
+    }
+}
