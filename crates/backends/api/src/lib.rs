@@ -10,6 +10,30 @@ use serde::{Deserialize, Serialize};
 pub trait Backend: Send {
     /// Runs one step. Every rank is given the same batches in the same order, and gives the same answers.
     fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault>;
+
+    /// Where steps run beside the host, a rank uses this in place of [`Self::run`].
+    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
+        None
+    }
+}
+
+/// The two halves of [`Backend::run`], so that a device has its next step before it ends this one.
+pub trait StepQueue {
+    /// Whether [`Self::submit`] would return long before the batch has run. If not, it would hold up the answers of a
+    /// pending step.
+    fn submits_at_once(&self, batch: &Batch) -> bool;
+
+    /// Queues a step behind at most one that is pending.
+    fn submit(&mut self, batch: &Batch) -> Result<(), Fault>;
+
+    /// The steps that were submitted and are not collected.
+    fn pending(&self) -> usize;
+
+    /// Whether [`Self::collect`] would return at once.
+    fn is_ready(&mut self) -> Result<bool, Fault>;
+
+    /// Waits for the answers of the oldest pending step.
+    fn collect(&mut self) -> Result<Outcome, Fault>;
 }
 
 /// A step, and what to do with its logits.

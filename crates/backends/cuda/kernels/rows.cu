@@ -7,9 +7,10 @@ DEVICE u64 flat_index() { return (u64(blockIdx.x) * blockDim.x + threadIdx.x) * 
 DEVICE u32 left_of(u64 count, u64 index) { return u32(min(count - index, u64(RUN))); }
 
 // The table has `count` tokens from `first` on. With `scales`, it is int8.
-KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, bf16* out, u32 first, u32 count, u32 width,
-                  u32 stride, u32 is_f16) {
-    u32 column = run_column(), local = rows[blockIdx.x].token - first;
+KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u32* drawn, bf16* out, u32 first,
+                  u32 count, u32 width, u32 stride, u32 is_f16) {
+    u32 column = run_column(), token = rows[blockIdx.x].token;
+    u32 local = (token & LAST_DRAWN ? drawn[token ^ LAST_DRAWN] : token) - first;
     if (column >= width) return;
     Floats<RUN> values = {};
     if (local < count && scales) {

@@ -1,4 +1,5 @@
-// The sampler's passes. A block takes one chunk of one query's row, so that even a single row spreads over the card.
+// The sampler's passes. Each row of logits has a query, which is also the state of its search. A block that reads logits
+// takes one chunk of one row, so that even a single row spreads over the card.
 #include "sampler_rows.cuh"
 
 constexpr u32 BINS = 256;
@@ -62,7 +63,7 @@ DEVICE Pick draw(const Chunk& chunk, const Query& query, float peak, u64* lanes)
     constexpr float HOPELESS = -27.0f;
     auto rough = [&](u32 at) {
         float gap = (chunk.values[at] * 0.5f - peak * 0.5f) * query.scale * 2.0f;
-        bool runs = key(chunk.values[at]) >= query.low && gap > HOPELESS;
+        bool runs = key(chunk.values[at]) >= query.floor && gap > HOPELESS;
         return runs ? gap + rough_gumbel(noise_bits(query, chunk.first + at)) : -infinity();
     };
     float mine = -infinity();
@@ -88,7 +89,7 @@ KERNEL(THREADS) survey_chunks(const Query* queries, const float* logits, Shard s
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.y];
     if (query.kind == IDLE) return;
-    const Chunk chunk(values, logits, shard, query.row);
+    const Chunk chunk(values, logits, shard);
     u64* reply = parts + u64(query.reply) * gridDim.x + blockIdx.x * reply_words(query);
     auto entry = [&](u32 at) { return chunk.entry(at); };
 
@@ -97,7 +98,7 @@ KERNEL(THREADS) survey_chunks(const Query* queries, const float* logits, Shard s
         chunk.stage(query, shard, rules, seen, masks);
         u64 best = block_max(best_below(~0ull, chunk.count, entry), lanes);
         float peak = from_key(u32(best >> 32));
-        pick = query.kind == BEST ? Pick{double(peak), ~u32(best), 0.0f} : draw(chunk, query, peak, lanes);
+        pick = query.kind == DRAW ? draw(chunk, query, peak, lanes) : Pick{double(peak), ~u32(best), 0.0f};
     }
     if (threadIdx.x == 0) {
         u32 at = pick.token - chunk.first;
@@ -116,17 +117,18 @@ KERNEL(THREADS) survey_chunks(const Query* queries, const float* logits, Shard s
     list_best(reply + 3, query.top, chunk.count, lanes, entry);
 }
 
-// A block for each query makes the shard's reply of its chunks'.
-KERNEL(THREADS) merge_surveys(const Query* queries, const u64* parts, u32 chunks, u64* replies) {
+// A block for each query makes one reply of `count`. Those of the ranks lie `apart` words from each other. Those of
+// the chunks lie side by side, and then `apart` is zero.
+KERNEL(THREADS) merge_surveys(const Query* queries, const u64* parts, u32 count, u32 apart, u64* replies) {
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.x];
     if (query.kind == IDLE) return;
-    const u32 words = reply_words(query), top = query.top;
-    parts += u64(query.reply) * chunks;
+    const u32 words = apart > 0 ? apart : reply_words(query), top = query.top;
+    parts += u64(query.reply) * (apart > 0 ? 1 : count);
     u64* reply = replies + query.reply;
 
     Pick mine = no_pick();
-    for (u32 at = threadIdx.x; at < chunks; at += THREADS) {
+    for (u32 at = threadIdx.x; at < count; at += THREADS) {
         mine = better(mine, *reinterpret_cast<const Pick*>(parts + at * words));
     }
     u32 token = block_best(mine, lanes).token;
@@ -135,31 +137,31 @@ KERNEL(THREADS) merge_surveys(const Query* queries, const u64* parts, u32 chunks
 
     auto norm = [&](u32 at) { return bit_cast<Norm>(parts[at * words + 2]); };
     float peak = -LARGEST, sum = 0.0f;
-    for (u32 at = threadIdx.x; at < chunks; at += THREADS) peak = fmaxf(peak, norm(at).peak);
+    for (u32 at = threadIdx.x; at < count; at += THREADS) peak = fmaxf(peak, norm(at).peak);
     peak = block_max(peak, lanes);
-    for (u32 at = threadIdx.x; at < chunks; at += THREADS) sum += norm(at).sum * expf(norm(at).peak - peak);
+    for (u32 at = threadIdx.x; at < count; at += THREADS) sum += norm(at).sum * expf(norm(at).peak - peak);
     sum = block_sum(sum, lanes);
     if (threadIdx.x == 0) reply[2] = bit_cast<u64>(Norm{peak, sum});
-    list_best(reply + 3, top, chunks * top, lanes, [&](u32 at) { return parts[at / top * words + 3 + at % top]; });
+    list_best(reply + 3, top, count * top, lanes, [&](u32 at) { return parts[at / top * words + 3 + at % top]; });
 }
 
-// Adds each chunk's count or histogram to `replies`, which start as zeros. Sums of integers have no order.
+// Adds each chunk's count or histogram to `histograms`, which start as zeros. Sums of integers have no order.
 KERNEL(THREADS) tally_chunks(const Query* queries, const float* logits, Shard shard, const Rules* rules,
-                             const u16* seen, const u32* masks, u64* replies) {
+                             const u16* seen, const u32* masks, u64* histograms) {
     SHARED(float[CHUNK], values);
     // Shared memory adds 32 bits at a time in one instruction, and 64 only in a loop.
     SHARED(u32[BINS], lows);
     SHARED(u32[BINS], highs);
     const Query query = queries[blockIdx.y];
-    if (query.kind == IDLE) return;
-    const Chunk chunk(values, logits, shard, query.row);
-    u64* reply = replies + query.reply;
+    if (!query.is_tally()) return;
+    const Chunk chunk(values, logits, shard);
+    u64* bins = histograms + blockIdx.y * BINS;
 
     if (query.kind == ABOVE) {
         u32 above = 0;
         for (u32 at = threadIdx.x; at < chunk.count; at += THREADS) above += clean(chunk.raw[at]) > query.logit;
         above = warp_sum(above);
-        if (lane_index() == 0 && above > 0) atomic_add(reply, u64(above));
+        if (lane_index() == 0 && above > 0) atomic_add(bins, u64(above));
         return;
     }
     for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) lows[bin] = highs[bin] = 0;
@@ -167,7 +169,7 @@ KERNEL(THREADS) tally_chunks(const Query* queries, const float* logits, Shard sh
     sync_block();
     for (u32 at = threadIdx.x; at < chunk.count; at += THREADS) {
         u32 place = key(values[at]), bin = place >> query.shift & (BINS - 1);
-        if (place < query.low || place > query.high) continue;
+        if (place < query.floor || place > (query.floor | query.unknown_bits())) continue;
         u64 amount = query.kind == COUNT ? 1 : mass(values[at], query.logit, query.scale);
         if (amount == 0) continue;
         u32 carry = u32((amount + atomic_add(&lows[bin], u32(amount))) >> 32);
@@ -176,21 +178,111 @@ KERNEL(THREADS) tally_chunks(const Query* queries, const float* logits, Shard sh
     sync_block();
     for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) {
         u64 total = u64(highs[bin]) << 32 | lows[bin];
-        if (total > 0) atomic_add(reply + bin, total);
+        if (total > 0) atomic_add(bins + bin, total);
     }
 }
 
-// A warp for each query adds its token to its slot's output.
-KERNEL(WARP) record_draws(const Query* queries, Shard shard, Rules* all, u16* seen) {
+DEVICE void seek_next_cut(Query& query) {
+    bool counts = query.kind == PEAK && query.top_k > 0, weighs = query.kind != MASS && query.top_p < 1.0f;
+    query.kind = counts ? COUNT : weighs ? MASS : DRAW;
+    query.shift = 24;
+}
+
+// The mass that top-p must reach.
+DEVICE u64 nucleus_mass(float top_p, u64 total) {
+    double exact = __dmul_rn(double(top_p), double(total));
+    u64 whole = u64(exact);
+    return max(whole + (double(whole) < exact), 1ull);
+}
+
+// Whether all of the bin that starts at the floor is kept, so that the remaining rounds need not read the row.
+DEVICE bool keeps_whole(const Query& query, u64 bin) {
+    if (query.kind == COUNT) return bin == query.wanted;
+    u64 lightest = mass(from_key(query.floor), query.logit, query.scale);
+    return lightest >= 8 && bin < lightest + lightest / 2;
+}
+
+// A warp for each query takes its histogram, summed over the ranks, and leaves zeros for the next round. It repeats
+// `cut.rs` of the sampler's crate.
+KERNEL(WARP) narrow_cuts(Query* queries, u64* histograms, u64* replies) {
+    constexpr u32 EACH = BINS / WARP;
+    Query query = queries[blockIdx.x];
+    if (!query.is_tally()) return;
+    sync_warp();
+    const u32 lane = threadIdx.x, highest = BINS - 1 - lane * EACH;
+    u64 bins[EACH], mine = 0;
+    UNROLL for (u32 i = 0; i < EACH; i++) {
+        u64& bin = histograms[blockIdx.x * BINS + highest - i];
+        mine += bins[i] = bin;
+        bin = 0;
+    }
+    u64 above = 0, total = mine;
+    UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) {
+        u64 other = shuffle_xor(total, mask);
+        if (lane & mask) above += other;
+        total += other;
+    }
+
+    if (query.kind == ABOVE) {
+        if (lane > 0) return;
+        replies[query.reply] = total;
+        queries[blockIdx.x].kind = IDLE;
+        return;
+    }
+    if (query.shift == 24) query.wanted = query.kind == COUNT ? query.top_k : nucleus_mass(query.top_p, total);
+    if (total < query.wanted) {
+        // There are fewer tokens than top-k would keep.
+        if (lane > 0) return;
+        seek_next_cut(query);
+    } else {
+        if (query.wanted <= above || query.wanted > above + mine) return;
+        query.wanted -= above;
+        u32 digit = 0;
+        u64 bin = 0;
+        UNROLL for (u32 i = 0; i < EACH; i++) {
+            if (bin > 0) continue;
+            if (bins[i] < query.wanted) query.wanted -= bins[i];
+            else bin = bins[i], digit = highest - i;
+        }
+        query.floor = max(query.floor, (query.floor & ~query.unknown_bits()) | digit << query.shift);
+        if (query.shift == 0 || keeps_whole(query, bin)) seek_next_cut(query);
+        else query.shift -= 8;
+    }
+    queries[blockIdx.x] = query;
+}
+
+// A whole warp adds a token to a slot's output.
+DEVICE void record(u32 token, Shard shard, Rules& rules, u16* seen) {
     static_assert(RECENT == WARP, "a lane moves each of the recent tokens");
-    const u32 slot = queries[blockIdx.x].slot, token = queries[blockIdx.x].token, lane = threadIdx.x;
-    Rules& rules = all[slot];
+    const u32 lane = threadIdx.x, column = token - shard.first;
     u32 newer = lane == 0 ? token : rules.recent[lane - 1];
     sync_warp();
     rules.recent[lane] = newer;
-    if (lane > 0 || token - shard.first >= shard.tokens || !has_penalties(rules)) return;
-    u16& history = seen[u64(slot) * shard.width + (token - shard.first)];
-    if (history < 0xfffe) history += 2;
+    if (lane == 0 && column < shard.tokens && has_penalties(rules) && seen[column] < 0xfffe) seen[column] += 2;
 }
 
-EXPORT(survey_chunks) EXPORT(merge_surveys) EXPORT(tally_chunks) EXPORT(record_draws)
+// A warp for each query takes the pick of all ranks. Either that starts a search, or the token is final.
+KERNEL(WARP) settle_rows(Query* queries, const u64* replies, Shard shard, Rules* rules, u16* seen, u32* drawn) {
+    Query query = queries[blockIdx.x];
+    if (query.kind == IDLE) return;
+    sync_warp();
+    const Pick pick = *reinterpret_cast<const Pick*>(replies + query.reply);
+    if (query.kind == KNOWN) {
+        query.kind = ABOVE;
+        query.logit = pick.raw_logit;
+    } else if (query.kind == PEAK && pick.score >= -LARGEST) {
+        // A row that is all masked has nothing to cut, and keeps its first token.
+        query.logit = float(pick.score);
+        query.floor = key(clean(fmaxf(float(pick.score - query.depth), -LARGEST)));
+        // The second survey leaves the first one's logprobs alone.
+        query.top = NONE;
+        seek_next_cut(query);
+    } else {
+        query.kind = IDLE;
+        if (query.is_ruled) record(pick.token, shard, rules[query.slot], seen + u64(query.slot) * shard.width);
+        if (query.slot != NONE && threadIdx.x == 0) drawn[query.slot] = pick.token;
+    }
+    if (threadIdx.x == 0) queries[blockIdx.x] = query;
+}
+
+EXPORT(survey_chunks) EXPORT(merge_surveys) EXPORT(settle_rows) EXPORT(tally_chunks) EXPORT(narrow_cuts)

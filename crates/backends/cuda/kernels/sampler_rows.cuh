@@ -6,20 +6,36 @@ constexpr u32 THREADS = 128;
 constexpr u32 CHUNK = 4096;
 constexpr float LARGEST = 0x1.fffffep127f;
 
-enum Kind : u32 { IDLE, BEST, KNOWN, DRAW, ABOVE, COUNT, MASS };
+// What a row needs next. The host starts it as one of the four after IDLE, and the kernels move it on:
+//     BEST, DRAW -> IDLE        KNOWN -> ABOVE -> IDLE        PEAK -> COUNT (top-k) -> MASS (top-p) -> DRAW
+enum Kind : u32 { IDLE, BEST, KNOWN, DRAW, PEAK, ABOVE, COUNT, MASS };
 constexpr u32 NONE = ~0u;
 
 struct Query {
-    u32 kind, row;
-    // The slot whose rules apply, the row of the masks, and the alternatives to report. Each may be NONE.
-    u32 slot, mask, top;
+    u32 kind;
+    // The slot that draws, whether it has rules, the row of the masks, and the alternatives to report. All but the
+    // second may be NONE.
+    u32 slot, is_ruled, mask, top;
     u32 position;
     // Where the reply starts, in words of 64 bits.
     u32 reply;
     u32 token, noise[2];
-    float scale, logit;
-    u32 low, high, shift;
+    float scale;
+    u32 top_k;
+    float top_p;
+    // The row's peak, or a known token's.
+    float logit;
+    // The lowest key that is kept so far. The cut's key shares its bytes above the one that starts at bit `shift`.
+    u32 floor, shift;
+    // How far below the peak min-p reaches.
+    double depth;
+    // The count or mass still to be taken from the keys that share those bytes.
+    u64 wanted;
+
+    DEVICE bool is_tally() const { return kind >= ABOVE; }
+    DEVICE u32 unknown_bits() const { return ~0u >> (24 - shift); }
 };
+static_assert(sizeof(Query) == 80, "the host's are laid out otherwise");
 
 // Rows are `width` apart, and hold `tokens` real tokens from `first` on.
 struct Shard { u32 first, tokens, width; };
@@ -60,9 +76,10 @@ struct Chunk {
     // The first column, its token, and the count of real ones.
     u32 start, first, count;
 
-    DEVICE Chunk(float* shared, const float* logits, Shard shard, u32 row)
-        : values(shared), raw(logits + u64(row) * shard.width + blockIdx.x * CHUNK), start(blockIdx.x * CHUNK),
-          first(shard.first + start), count(start < shard.tokens ? min(shard.tokens - start, CHUNK) : 0) {}
+    DEVICE Chunk(float* shared, const float* logits, Shard shard)
+        : values(shared), raw(logits + u64(blockIdx.y) * shard.width + blockIdx.x * CHUNK),
+          start(blockIdx.x * CHUNK), first(shard.first + start),
+          count(start < shard.tokens ? min(shard.tokens - start, CHUNK) : 0) {}
 
     DEVICE u64 entry(u32 at) const { return u64(key(values[at])) << 32 | ~(first + at); }
 
@@ -71,7 +88,7 @@ struct Chunk {
     }
 
     DEVICE void stage(const Query& query, Shard shard, const Rules* rules, const u16* seen, const u32* masks) const {
-        if (query.slot == NONE) {
+        if (!query.is_ruled) {
             stage_raw();
         } else {
             apply_lists(rules[query.slot], query.position);

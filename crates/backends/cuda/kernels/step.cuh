@@ -4,6 +4,8 @@
 constexpr u32 BLOCK_TOKENS = 16;
 // The chunk of a row that only fills a graph's batch.
 constexpr u32 PADDING = ~0u;
+// With this bit, the rest of a row's token is a slot, and stands for that slot's latest draw.
+constexpr u32 LAST_DRAWN = 1u << 31;
 
 struct Row {
     u32 token, chunk, position;

@@ -4,9 +4,9 @@ use std::iter::successors;
 use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_backend::{Backend, Batch, Fault, Outcome};
+use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::Collective;
-use plimsoll_cuda_driver::Device;
+use plimsoll_cuda_driver::{CudaGraph, Device};
 use plimsoll_graph::ReadWeights;
 use plimsoll_planner::{RankPlan, StepLimits};
 use plimsoll_scheduler::Step;
@@ -44,7 +44,7 @@ pub struct Cuda {
     staging: Staging,
     sampler: CudaSampler,
     /// Each with its batch, from the smallest up.
-    graphs: Vec<(usize, plimsoll_cuda_driver::CudaGraph)>,
+    graphs: Vec<(usize, CudaGraph)>,
 }
 
 /// The counts of rows that steps of decoding are padded to.
@@ -76,11 +76,13 @@ impl Cuda {
         };
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
-        let inputs = Inputs::new(&plan.graph, room, grain.multiprocessors, &mut staging).map_err(fault)?;
         let shape = sampler::shape(&plan.graph, plan.limits);
         let head = plan.activations.outputs[plan.graph.head().result().0];
         let logits = arenas.activations.part(head.offset as usize, head.bytes as usize);
-        let sampler = CudaSampler::new(&*device, shape, options.rank, arena(plan.sampler_bytes)?, logits)?;
+        let (tasks, workspace) = (plan.limits.tokens, arena(plan.sampler_bytes)?);
+        let sampler = CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits).map_err(fault)?;
+        let inputs =
+            Inputs::new(&plan.graph, room, sampler.drawn(), grain.multiprocessors, &mut staging).map_err(fault)?;
         Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
     }
 
@@ -100,19 +102,23 @@ impl Cuda {
 
     /// Shows cuBLASLt and NCCL all that steps will ask of them.
     pub fn warm_up(&mut self) -> Result<(), Fault> {
-        let Self { device, plan, kernels, arenas, inputs, staging, .. } = self;
+        let Self { device, plan, kernels, arenas, inputs, staging, sampler, .. } = self;
+        sampler.warm_up(&**device).map_err(fault)?;
         crate::warm_up::run(&**device, kernels, plan, *arenas, inputs, staging).map_err(fault)
     }
 
-    /// From now on, the body of a step of decoding is one CUDA graph, and so is each pass of the sampler.
+    /// From now on, a step of decoding is one CUDA graph, with its head and its sampler. Top-k, top-p and min-p add a
+    /// second.
     pub fn capture(&mut self) -> Result<(), Fault> {
         for batch in batches(self.plan.limits) {
             self.send(&Step::default(), &[], Some(batch))?;
             self.device.begin_capture().map_err(fault)?;
-            let (recorded, graph) = (self.run_body(), self.device.end_capture());
-            self.graphs.push((batch, recorded.and(graph.map_err(fault))?));
+            let recorded = self.run_body().and_then(|()| self.run_head(0..batch));
+            let recorded = recorded.and_then(|()| self.sampler.survey(&*self.device, batch).map_err(fault));
+            let graph = self.device.end_capture().map_err(fault);
+            self.graphs.push((batch, recorded.and(graph)?));
+            self.sampler.capture(&*self.device, batch).map_err(fault)?;
         }
-        self.sampler.capture(&*self.device)?;
         self.device.finish().map_err(fault)
     }
 
@@ -124,17 +130,10 @@ impl Cuda {
             .map_err(fault)
     }
 
-    /// Queues the body of a step. The head will be asked for the `picked` rows.
+    /// Queues a step that samples nothing. The head will be asked for the `picked` rows.
     pub fn forward(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
-        let rows = step.inputs.len();
-        let graph = self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && rows <= batch);
-        self.send(step, picked, graph.map(|(batch, _)| batch))?;
-        self.runner(0..0).copy_blocks().map_err(fault)?;
-        match graph {
-            _ if rows == 0 => Ok(()),
-            Some((_, graph)) => self.device.replay(graph).map_err(fault),
-            None => self.run_body(),
-        }
+        self.sampler.idle(&*self.device).map_err(fault)?;
+        self.run_step(step, picked)
     }
 
     /// Runs a step, and gives this rank's logits for the `picked` rows. Serving never brings them to the host.
@@ -143,7 +142,9 @@ impl Cuda {
         let mut rows = Vec::new();
         while rows.len() < picked.len() {
             let tile = rows.len()..picked.len().min(rows.len() + self.plan.limits.tile_rows());
-            self.run_head(tile.clone())?;
+            if self.graph(step).is_none() {
+                self.run_head(tile.clone())?;
+            }
             let logits = self.runner(tile).tensor(self.plan.graph.head().result());
             let mut values = vec![0.0; logits.rows * logits.width];
             self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
@@ -157,6 +158,24 @@ impl Cuda {
         self.runner(tile).run(nodes).map_err(fault)
     }
 
+    /// The graph that runs a step, with its batch.
+    fn graph(&self, step: &Step) -> Option<(usize, CudaGraph)> {
+        let rows = step.inputs.len();
+        self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && (1..=batch).contains(&rows))
+    }
+
+    /// Queues the step's graph, or else its body.
+    fn run_step(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
+        let graph = self.graph(step);
+        self.send(step, picked, graph.map(|(batch, _)| batch))?;
+        self.runner(0..0).copy_blocks().map_err(fault)?;
+        match graph {
+            Some((_, graph)) => self.device.replay(graph).map_err(fault),
+            None if step.inputs.is_empty() => Ok(()),
+            None => self.run_body(),
+        }
+    }
+
     fn run_body(&self) -> Result<(), Fault> {
         self.run_nodes(self.plan.graph.body().nodes.clone(), 0..0)
     }
@@ -166,8 +185,7 @@ impl Cuda {
     }
 
     fn send(&mut self, step: &Step, picked: &[u32], batch: Option<usize>) -> Result<(), Fault> {
-        let last_drawn = |slot| self.sampler.last_drawn(slot);
-        self.inputs.send(&mut self.staging, &self.plan.cache.groups, (step, picked), batch, last_drawn).map_err(fault)
+        self.inputs.send(&mut self.staging, &self.plan.cache.groups, (step, picked), batch).map_err(fault)
     }
 
     fn runner(&self, tile: Range<usize>) -> Runner<'_> {
@@ -175,27 +193,58 @@ impl Cuda {
         Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile }
     }
 
-    fn step(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
-        self.forward(&batch.step, &batch.rows)?;
-        // The step does not read what these send, so they are prepared while it runs.
-        batch.admissions.iter().try_for_each(|admission| self.sampler.admit(&*self.device, admission))?;
-        batch.masks.iter().try_for_each(|(slot, mask)| self.sampler.restrict(&*self.device, *slot, mask))?;
-        let mut outcome = Outcome { answers: Vec::with_capacity(batch.tasks.len()), ..Outcome::default() };
-        let tile = self.plan.limits.tile_rows();
-        for (first, tasks) in (0..).step_by(tile).zip(batch.tasks.chunks(tile)) {
-            self.run_head(first..first + tasks.len())?;
-            let traffic = self.sampler.sample(&*self.device, tasks, collective, &mut outcome.answers)?;
-            outcome.traffic.rounds += traffic.rounds;
-            outcome.traffic.bytes += traffic.bytes;
+    fn run_batch(&mut self, Batch { step, admissions, masks, rows, tasks }: &Batch) -> Result<(), Fault> {
+        // One admission waits for the copy of the last, which must not be queued behind this step.
+        admissions.iter().try_for_each(|admission| self.sampler.admit(admission)).map_err(fault)?;
+        self.sampler.begin(tasks, masks).map_err(fault)?;
+        if let Some((batch, _)) = self.graph(step) {
+            self.sampler.send(batch).map_err(fault)?;
+            self.run_step(step, rows)?;
+            return self.sampler.finish(&*self.device, tasks, batch).map_err(fault);
         }
-        Ok(outcome)
+        self.run_step(step, rows)?;
+        let tile = self.plan.limits.tile_rows();
+        for (first, tasks) in (0..).step_by(tile).zip(tasks.chunks(tile)) {
+            self.run_head(first..first + tasks.len())?;
+            self.sampler.sample(&*self.device, tasks).map_err(fault)?;
+        }
+        Ok(())
     }
 }
 
 impl Backend for Cuda {
-    /// A step that has no tasks is only queued, and the next is prepared while it runs.
-    fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
-        self.step(batch, collective).inspect_err(|_| self.device.abandon())
+    /// NCCL carries all that the ranks exchange.
+    fn run(&mut self, batch: &Batch, _: &mut dyn Collective) -> Result<Outcome, Fault> {
+        self.submit(batch)?;
+        self.collect()
+    }
+
+    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
+        Some(self)
+    }
+}
+
+impl StepQueue for Cuda {
+    /// A step with no graph has so many launches that the last must wait for the card.
+    fn submits_at_once(&self, batch: &Batch) -> bool {
+        self.graph(&batch.step).is_some()
+    }
+
+    fn submit(&mut self, batch: &Batch) -> Result<(), Fault> {
+        self.run_batch(batch).inspect_err(|_| self.device.abandon())
+    }
+
+    fn pending(&self) -> usize {
+        self.sampler.pending()
+    }
+
+    fn is_ready(&mut self) -> Result<bool, Fault> {
+        self.sampler.is_ready().map_err(fault).inspect_err(|_| self.device.abandon())
+    }
+
+    /// A step that has no tasks is not waited for.
+    fn collect(&mut self) -> Result<Outcome, Fault> {
+        self.sampler.collect().map_err(fault).inspect_err(|_| self.device.abandon())
     }
 }
 

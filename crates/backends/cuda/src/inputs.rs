@@ -26,6 +26,8 @@ pub(crate) struct TokenRow {
     after: u32,
 }
 
+/// As in `kernels/step.cuh`.
+const LAST_DRAWN: u32 = 1 << 31;
 const PADDING: TokenRow = TokenRow { token: 0, chunk: u32::MAX, position: 0, before: 0, after: 0 };
 
 /// The arena, and the step that was last sent to it.
@@ -42,6 +44,8 @@ pub(crate) struct Inputs {
     pub chunks: usize,
     pub is_decode: bool,
     pub rows: DeviceSpan,
+    /// The sampler's, which has each slot's latest draw there.
+    pub drawn: DeviceSpan,
     /// Where each chunk's table in each group starts, and then the tables.
     pub tables: DeviceSpan,
     pub copies: DeviceSpan,
@@ -68,13 +72,19 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
 }
 
 impl Inputs {
-    pub fn new(graph: &Graph, arena: DeviceSpan, multiprocessors: usize, staging: &mut Staging) -> Result<Self> {
+    pub fn new(
+        graph: &Graph,
+        arena: DeviceSpan,
+        drawn: DeviceSpan,
+        multiprocessors: usize,
+        staging: &mut Staging,
+    ) -> Result<Self> {
         let mut stream = staging.stream(arena);
         let place = |(node, rope): (usize, &Rope)| Ok((node, stream.list(rope.frequencies.iter().copied())?));
         let frequencies = ropes(graph).map(place).collect::<Result<_>>()?;
         stream.flush()?;
         let shares = AttentionKind::all(graph).into_iter().map(|kind| (kind, Shares::default())).collect();
-        Ok(Self { arena: stream.rest(), multiprocessors, frequencies, shares, ..Self::default() })
+        Ok(Self { arena: stream.rest(), multiprocessors, frequencies, shares, drawn, ..Self::default() })
     }
 
     /// `batch` is the count of rows to pad to, for a step whose chunks each have one token.
@@ -84,13 +94,13 @@ impl Inputs {
         groups: &[GroupKind],
         (step, picked): (&Step, &[u32]),
         batch: Option<usize>,
-        last_drawn: impl Fn(u32) -> u32,
     ) -> Result<()> {
         let (mut stream, chunks, multiprocessors) = (staging.stream(self.arena), &step.chunks, self.multiprocessors);
         self.tokens = batch.unwrap_or(step.inputs.len());
         self.chunks = batch.unwrap_or(chunks.len());
         self.is_decode = chunks.len() == step.inputs.len();
-        self.rows = padded(&mut stream, rows(step, last_drawn), PADDING, batch)?;
+        self.rows = padded(&mut stream, rows(step), PADDING, batch)?;
+        self.picked = padded(&mut stream, picked.iter().copied(), 0, batch)?;
         for (kind, shares) in &mut self.shares {
             let segments = batch.map(|batch| kind.most_segments(batch, multiprocessors));
             *shares = Shares {
@@ -107,7 +117,6 @@ impl Inputs {
         }))?;
         stream.runs(tables().map(|(_, blocks)| blocks))?;
         self.copies = stream.list(step.copies.iter().map(|copy| [copy.from, copy.to]))?;
-        self.picked = stream.list(picked.iter().copied())?;
         stream.flush()
     }
 
@@ -120,12 +129,12 @@ impl Inputs {
     }
 }
 
-fn rows(step: &Step, last_drawn: impl Fn(u32) -> u32) -> impl Iterator<Item = TokenRow> {
+fn rows(step: &Step) -> impl Iterator<Item = TokenRow> {
     let places = (0..).zip(&step.chunks).flat_map(|(index, chunk)| (0..chunk.tokens).map(move |at| (index, chunk, at)));
     places.zip(&step.inputs).map(move |((index, chunk, before), &input)| TokenRow {
         token: match input {
             Input::Token(token) => token,
-            Input::LastDrawn { slot } => last_drawn(slot),
+            Input::LastDrawn { slot } => LAST_DRAWN | slot,
         },
         chunk: index,
         position: chunk.position + before,

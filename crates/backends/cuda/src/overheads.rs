@@ -52,11 +52,14 @@ fn estimate(bytes: u64, [low, high]: [u64; 2], case: Case) -> u64 {
 fn graph_bytes(plan: &RankPlan) -> u64 {
     let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&node.op)).sum();
     let sampler = sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
-    GRAPHS_BYTES + (backend::batches(plan.limits).count() * step + sampler) as u64 * GRAPH_NODE_BYTES
+    GRAPHS_BYTES + (backend::batches(plan.limits).count() * (step + sampler)) as u64 * GRAPH_NODE_BYTES
 }
 
 /// What a rank takes of the host: pinned memory, and heap.
 pub fn host_bytes(plan: &RankPlan) -> (u64, u64) {
     let shape = sampler::shape(&plan.graph, plan.limits);
-    (STAGING_BYTES + sampler::staging_bytes(&shape), sampler::heap_bytes(&shape) + crate::packed::HEAP_BYTES)
+    (
+        STAGING_BYTES + sampler::staging_bytes(&shape, plan.limits.tokens),
+        sampler::heap_bytes(&shape) + crate::packed::HEAP_BYTES,
+    )
 }

@@ -29,7 +29,7 @@ pub(crate) fn run(
     device.fill(arenas.activations, 0)?;
     for rows in heights {
         let picked = vec![0; rows.min(limits.tile_rows())];
-        inputs.send(staging, &plan.cache.groups, (&Step::default(), &picked), None, |_| unreachable!())?;
+        inputs.send(staging, &plan.cache.groups, (&Step::default(), &picked), None)?;
         // These nodes need nothing of a step but its height.
         inputs.tokens = rows;
         let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };

@@ -12,11 +12,10 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use group::{shape, shard};
-use plimsoll_collective::Collective;
-use plimsoll_cuda::sampler::{CudaSampler, workspace_bytes};
-use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
-use plimsoll_request::Mask;
+use group::{fresh, shape, shard};
+use plimsoll_cuda::sampler::{CudaSampler, graph_nodes, workspace_bytes};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, RankGroup};
+use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, Answer, SamplerShape, Task};
 use scenes::{ROWS, Subject, one_of, simulate, vocab};
 
@@ -39,9 +38,27 @@ fn rows_of_several_chunks_agree_with_the_reference() {
     }
 }
 
+#[test]
+fn the_ledger_counts_every_node_of_the_graphs() {
+    for ranks in [1, 2] {
+        let shape = shape(40, ranks, 1);
+        let mut cards = Cards::new(shape, 1);
+        let [one_cut, two_cuts] = [0, 5].map(|top_k| {
+            cards.admit(&fresh(0, &Sampling { top_k, top_p: 0.5, ..Sampling::default() }));
+            cards.answer(&[vec![0.0; 40]], &[Task::Draw { slot: 0, position: 0, top: None }]);
+            cards.ranks[0].device.take_counts()
+        });
+        // The launches are the first survey, which a step's graph holds.
+        assert_eq!(one_cut.launches + one_cut.graph_nodes + two_cuts.graph_nodes, graph_nodes(&shape));
+    }
+}
+
 struct Cards {
     width: usize,
     ranks: Vec<Rank>,
+    masks: Vec<(u32, Mask)>,
+    /// On each rank, after the last step.
+    drawn: Vec<Vec<u32>>,
 }
 
 struct Rank {
@@ -49,63 +66,75 @@ struct Rank {
     sampler: CudaSampler,
     logits: DeviceSpan,
     staging: Box<dyn Pinned>,
-    collective: Box<dyn Collective>,
+    index: usize,
 }
 
 impl Cards {
-    /// Odd seeds run as graphs.
+    /// Odd seeds select in graphs.
     fn new(shape: SamplerShape, seed: u64) -> Self {
         let platform = plimsoll_cuda_driver::simulated(shape.ranks, 1 << 30, seed);
-        let rank = |collective: Box<dyn Collective>| {
-            let (device, bytes) = (platform.open(collective.rank()).unwrap(), shape.rows * shape.width * 4);
+        let (id, timeout) = (platform.group_id().unwrap(), Duration::from_secs(600));
+        let rank = |index: usize| {
+            let (device, bytes) = (platform.open(index).unwrap(), shape.rows * shape.width * 4);
+            device.join(RankGroup { id, rank: index, ranks: shape.ranks, timeout }).unwrap();
             let [workspace, logits] = [workspace_bytes(&shape) as usize, bytes].map(|it| device.arena(it).unwrap());
-            let mut sampler = CudaSampler::new(&*device, shape, collective.rank(), workspace, logits).unwrap();
+            let mut sampler = CudaSampler::new(&*device, shape, shape.rows, index, workspace, logits).unwrap();
             let staging = device.pinned(bytes).unwrap();
             device.seal();
             if seed % 2 == 1 {
-                sampler.capture(&*device).unwrap();
+                (1..=shape.rows).for_each(|rows| sampler.capture(&*device, rows).unwrap());
             }
-            Rank { device, sampler, logits, staging, collective }
+            Rank { device, sampler, logits, staging, index }
         };
-        let ends = plimsoll_collective::threads(shape.ranks, Duration::from_secs(600));
-        Self { width: shape.width, ranks: ends.into_iter().map(rank).collect() }
+        Self { width: shape.width, ranks: side_by_side(0..shape.ranks, rank), masks: Vec::new(), drawn: Vec::new() }
     }
 }
 
 impl Subject for Cards {
     fn admit(&mut self, admission: &Admission) {
-        self.ranks.iter_mut().for_each(|rank| rank.sampler.admit(&*rank.device, admission).unwrap());
+        self.ranks.iter_mut().for_each(|rank| rank.sampler.admit(admission).unwrap());
     }
 
     fn restrict(&mut self, slot: u32, mask: &Mask) {
-        self.ranks.iter_mut().for_each(|rank| rank.sampler.restrict(&*rank.device, slot, mask).unwrap());
+        self.masks.push((slot, mask.clone()));
     }
 
     fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task]) -> Vec<Answer> {
-        let width = self.width;
-        let mut all: Vec<_> = thread::scope(|scope| {
-            let runs: Vec<_> =
-                self.ranks.iter_mut().map(|it| scope.spawn(move || it.answer(rows, width, tasks))).collect();
-            runs.into_iter().map(|run| run.join().unwrap()).collect()
-        });
+        let (width, masks) = (self.width, std::mem::take(&mut self.masks));
+        let mut all = side_by_side(&mut self.ranks, |rank| rank.answer(rows, width, tasks, &masks));
         assert!(all.iter().all(|answers| *answers == all[0]), "ranks disagree: {all:?}");
+        self.drawn = self.ranks.iter_mut().map(Rank::drawn).collect();
         all.swap_remove(0)
     }
 
     fn last_drawn(&self, slot: u32) -> Vec<u32> {
-        self.ranks.iter().map(|rank| rank.sampler.last_drawn(slot)).collect()
+        self.drawn.iter().map(|drawn| drawn[slot as usize]).collect()
     }
 }
 
 impl Rank {
-    fn answer(&mut self, rows: &[Vec<f32>], width: usize, tasks: &[Task]) -> Vec<Answer> {
-        let (shard, mut answers) = (shard(rows, self.collective.rank(), width, width), Vec::new());
+    fn answer(&mut self, rows: &[Vec<f32>], width: usize, tasks: &[Task], masks: &[(u32, Mask)]) -> Vec<Answer> {
+        let shard = shard(rows, self.index, width, width);
         let bytes: &[u8] = bytemuck::cast_slice(&shard);
         self.staging.bytes().unwrap()[..bytes.len()].copy_from_slice(bytes);
         self.staging.upload(0, self.logits.first(bytes.len())).unwrap();
-        self.sampler.sample(&*self.device, tasks, &mut *self.collective, &mut answers).unwrap();
-        answers
+        self.sampler.begin(tasks, masks).unwrap();
+        self.sampler.sample(&*self.device, tasks).unwrap();
+        self.sampler.collect().unwrap().answers
     }
+
+    fn drawn(&mut self) -> Vec<u32> {
+        let drawn = self.sampler.drawn();
+        self.staging.download(drawn, 0).unwrap();
+        bytemuck::cast_slice(&self.staging.bytes().unwrap()[..drawn.bytes()]).to_vec()
+    }
+}
+
+fn side_by_side<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let runs: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        runs.into_iter().map(|run| run.join().unwrap()).collect()
+    })
 }
 
 #[test]

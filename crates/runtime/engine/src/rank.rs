@@ -4,12 +4,17 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use plimsoll_backend::{Backend, Batch, Fault};
+use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
 
 use crate::message::LoopMessage;
+
+/// How long a rank watches for its next order while its device runs a step. Then it leaves the waiting to the back end,
+/// which notices a stall.
+const WATCH: Duration = Duration::from_millis(100);
 
 /// A share of the model, and its end of the group.
 pub struct Rank {
@@ -21,9 +26,9 @@ pub struct Rank {
 pub fn follow(mut rank: Rank) -> Result<(), Fault> {
     let result = guarded(|| {
         while let Some(batch) = rank.receive()? {
-            rank.backend.run(&batch, &mut *rank.collective)?;
+            rank.start(Arc::new(batch), drop)?;
         }
-        Ok(())
+        rank.collect().map(drop)
     });
     result.inspect_err(|_| rank.collective.abandon())
 }
@@ -47,7 +52,9 @@ impl LocalRank {
             Ok(true) => return,
             Ok(false) => {}
             // Before the others can fail in turn, so that the loop hears the root cause first.
-            Err(fault) => self.report(LoopMessage::Failed(format!("rank {}: {fault}", self.rank.collective.rank()))),
+            Err(fault) => {
+                self.reports.send(LoopMessage::Failed(format!("rank {}: {fault}", self.rank.collective.rank()))).ok();
+            }
         }
         self.rank.collective.abandon();
     }
@@ -58,18 +65,20 @@ impl LocalRank {
             if self.heartbeat.is_some() {
                 self.rank.relay(&order)?;
             }
-            let Some(batch) = order else { return Ok(true) };
-            let outcome = self.rank.backend.run(&batch, &mut *self.rank.collective)?;
-            // The loop builds another as soon as it hears, and the plan has no room for both.
-            drop(batch);
-            if self.rank.collective.rank() == 0 {
-                self.report(LoopMessage::Ran(outcome));
-            }
+            let Some(batch) = order else { return self.rank.collect().map(|_| true) };
+            let is_first = self.rank.collective.rank() == 0;
+            self.rank.start(batch, |outcome| report_step(&self.reports, is_first, outcome))?;
         }
         Ok(false)
     }
 
     fn next_order(&mut self) -> Result<Option<Order>, Fault> {
+        if let Some(order) = self.watch()? {
+            return Ok(Some(order));
+        }
+        if let Some(outcome) = self.rank.collect()? {
+            report_step(&self.reports, self.rank.collective.rank() == 0, outcome);
+        }
         let Some(period) = self.heartbeat else { return Ok(self.orders.recv().ok()) };
         loop {
             match self.orders.recv_timeout(period) {
@@ -79,13 +88,54 @@ impl LocalRank {
         }
     }
 
-    fn report(&self, message: LoopMessage) {
+    /// The next order, if it comes while a step is running. The loop only builds it on hearing of the step before, so
+    /// one look would be too early.
+    fn watch(&mut self) -> Result<Option<Order>, Fault> {
+        let Some(queue) = self.rank.backend.queue().filter(|queue| queue.pending() > 0) else { return Ok(None) };
+        let start = Instant::now();
+        loop {
+            let order = self.orders.try_recv().ok();
+            if order.is_some() || queue.is_ready()? || start.elapsed() >= WATCH {
+                return Ok(order);
+            }
+            thread::yield_now();
+        }
+    }
+}
+
+fn report_step(reports: &Sender<LoopMessage>, is_first_rank: bool, outcome: Outcome) {
+    if is_first_rank {
         // A loop that has gone has closed `orders` too.
-        self.reports.send(message).ok();
+        reports.send(LoopMessage::Ran(outcome)).ok();
     }
 }
 
 impl Rank {
+    /// Runs a batch, or leaves it pending on a device. Every earlier step has been reported when this returns.
+    fn start(&mut self, batch: Arc<Batch>, report: impl Fn(Outcome)) -> Result<(), Fault> {
+        let outcome = match self.backend.queue() {
+            None => Some(self.backend.run(&batch, &mut *self.collective)?),
+            Some(queue) => {
+                if queue.pending() > 0 && !queue.submits_at_once(&batch) {
+                    report(queue.collect()?);
+                }
+                queue.submit(&batch)?;
+                (queue.pending() > 1).then(|| queue.collect()).transpose()?
+            }
+        };
+        // The loop builds another as soon as it hears, and the plan has no room for both.
+        drop(batch);
+        if let Some(outcome) = outcome {
+            report(outcome);
+        }
+        Ok(())
+    }
+
+    /// Waits for the pending step, if there is one.
+    fn collect(&mut self) -> Result<Option<Outcome>, Fault> {
+        self.backend.queue().filter(|queue| queue.pending() > 0).map(|queue| queue.collect()).transpose()
+    }
+
     fn relay(&mut self, order: &Order) -> Result<(), Fault> {
         let unwritable = |error| Fault::Device(format!("a step could not be encoded: {error}"));
         let bytes =

@@ -32,7 +32,7 @@ impl Descent {
 impl Cut {
     pub fn new(settings: &DrawSettings, softmax: Softmax) -> Self {
         let &DrawSettings { top_k, top_p, .. } = settings;
-        Self { floor: settings.floor(softmax), softmax, top_k, top_p, descent: Descent::START }
+        Self { floor: settings.floor(softmax.peak), softmax, top_k, top_p, descent: Descent::START }
     }
 
     /// Final once there is no [`Self::window`].

@@ -14,12 +14,12 @@ mod sampler;
 mod settings;
 mod task;
 
-/// What a back end needs to run the same protocol over logits that it keeps elsewhere.
+/// What a back end needs to draw the same tokens from logits that it keeps elsewhere.
 pub mod shard {
     pub use crate::host::{Rules, Seen};
-    pub use crate::math::Softmax;
-    pub use crate::passes::{BINS, Goal, GumbelDraw, Measure, Passes, Query, RowQuery, Tally, Window};
-    pub use crate::protocol::{Exchange, Protocol};
+    pub use crate::noise::Noise;
+    pub use crate::passes::{BINS, Normalizer, Pick, RowQuery, TopToken};
+    pub use crate::settings::DrawSettings;
 }
 
 pub use sampler::{Sampler, heap_bytes, workspace_bytes};

@@ -7,16 +7,14 @@ use crate::noise::Noise;
 
 pub const BINS: usize = 256;
 
-/// The passes over a rank's shard. Each takes the whole batch, so that a device needs one kernel for it, and
+/// The passes over a rank's shard. Each takes the whole batch, so that threads can share out its rows, and
 /// overwrites `replies` with one reply after another.
 ///
 /// A row is *adjusted* once the masks, bias and penalties of its slot are applied. Only a draw's row has any.
 pub trait Passes {
-    type Error: From<plimsoll_collective::Error>;
+    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]);
 
-    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Self::Error>;
-
-    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Self::Error>;
+    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]);
 }
 
 /// A question about one row.

@@ -5,7 +5,7 @@
 //! 3. Rows with a cut are surveyed again, for a draw above it.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
-use plimsoll_collective::Collective;
+use plimsoll_collective::{Collective, Error};
 use plimsoll_request::{Candidate, Logprobs};
 
 use crate::cut::Cut;
@@ -73,13 +73,13 @@ impl Protocol {
     }
 
     /// Appends an answer for each task, or none at all if an exchange fails.
-    pub fn run<P: Passes>(
+    pub fn run(
         &mut self,
         tasks: &[Task],
-        shard: &mut P,
+        shard: &mut impl Passes,
         exchange: &mut Exchange,
         answers: &mut Vec<Answer>,
-    ) -> Result<(), P::Error> {
+    ) -> Result<(), Error> {
         self.query_rows(tasks, shard, exchange)?;
         self.tally(tasks, shard, exchange)?;
         self.draw_above_cuts(shard, exchange)?;
@@ -93,12 +93,7 @@ impl Protocol {
         Ok(())
     }
 
-    fn query_rows<P: Passes>(
-        &mut self,
-        tasks: &[Task],
-        shard: &mut P,
-        exchange: &mut Exchange,
-    ) -> Result<(), P::Error> {
+    fn query_rows(&mut self, tasks: &[Task], shard: &mut impl Passes, exchange: &mut Exchange) -> Result<(), Error> {
         self.row_queries.clear();
         for (row, &task) in tasks.iter().enumerate() {
             let (goal, top) = match (task, self.gumbel(task)) {
@@ -124,7 +119,7 @@ impl Protocol {
         Ok(())
     }
 
-    fn tally<P: Passes>(&mut self, tasks: &[Task], shard: &mut P, exchange: &mut Exchange) -> Result<(), P::Error> {
+    fn tally(&mut self, tasks: &[Task], shard: &mut impl Passes, exchange: &mut Exchange) -> Result<(), Error> {
         loop {
             self.tallies.clear();
             let tallies = self.rows.iter().zip(tasks).enumerate().filter_map(|(at, (row, task))| row.tally(at, task));
@@ -142,7 +137,7 @@ impl Protocol {
         }
     }
 
-    fn draw_above_cuts<P: Passes>(&mut self, shard: &mut P, exchange: &mut Exchange) -> Result<(), P::Error> {
+    fn draw_above_cuts(&mut self, shard: &mut impl Passes, exchange: &mut Exchange) -> Result<(), Error> {
         self.row_queries.clear();
         self.row_queries.extend(self.rows.iter().enumerate().filter_map(|(row, state)| {
             let (gumbel, cut) = state.pending?;
@@ -187,17 +182,17 @@ impl Exchange<'_> {
     }
 
     /// Each query, with the replies of all ranks in rank order.
-    fn query_rows<'a, P: Passes>(
+    fn query_rows<'a>(
         &'a mut self,
         row_queries: &'a [RowQuery],
-        shard: &'a mut P,
-    ) -> Result<impl Iterator<Item = (&'a RowQuery, impl Iterator<Item = &'a [u64]> + Clone)>, P::Error> {
+        shard: &'a mut impl Passes,
+    ) -> Result<impl Iterator<Item = (&'a RowQuery, impl Iterator<Item = &'a [u64]> + Clone)>, Error> {
         let words = row_queries.iter().map(Query::words).sum();
         self.count_round(words);
         let (mine, rest) = self.buffer.split_at_mut(words);
         let all = &mut rest[..words * self.collective.ranks()];
         if words > 0 {
-            shard.query_rows(row_queries, mine)?;
+            shard.query_rows(row_queries, mine);
             self.collective.all_gather(cast_slice(mine), cast_slice_mut(all), size_of_val(mine))?;
         }
         let (all, mut end) = (&*all, 0);
@@ -208,11 +203,11 @@ impl Exchange<'_> {
         }))
     }
 
-    fn tally<P: Passes>(&mut self, tallies: &[Tally], shard: &mut P) -> Result<&[u64], P::Error> {
+    fn tally(&mut self, tallies: &[Tally], shard: &mut impl Passes) -> Result<&[u64], Error> {
         let words = tallies.iter().map(Query::words).sum();
         self.count_round(words);
         let sums = &mut self.buffer[..words];
-        shard.tally(tallies, sums)?;
+        shard.tally(tallies, sums);
         self.collective.all_reduce_counts(sums)?;
         Ok(sums)
     }

@@ -31,7 +31,7 @@ pub fn kept(logits: &[f32], sampling: &Sampling) -> Vec<u32> {
     let Some(scale) = settings.scale.filter(|_| peak.is_finite()) else { return vec![sorted[0].token()] };
     let softmax = Softmax { peak, scale };
     let cut = |sorted: &mut Vec<TopToken>, floor| sorted.truncate(sorted.partition_point(|entry| entry.key() >= floor));
-    cut(&mut sorted, settings.floor(softmax));
+    cut(&mut sorted, settings.floor(softmax.peak));
     if let Some(&last) = settings.top_k.and_then(|top_k| sorted.get(top_k as usize - 1)) {
         cut(&mut sorted, last.key());
     }

@@ -2,7 +2,7 @@
 
 use plimsoll_request::Sampling;
 
-use crate::math::{Softmax, key};
+use crate::math::key;
 
 /// Below this a draw is greedy, as in vLLM.
 const COLDEST: f32 = 1e-5;
@@ -37,10 +37,14 @@ impl DrawSettings {
         self.min_p.is_some() || self.top_k.is_some() || self.top_p.is_some()
     }
 
+    /// How far below the largest logit min-p reaches.
+    pub fn depth(&self) -> f64 {
+        self.min_p.zip(self.scale).map_or(f64::INFINITY, |(p, scale)| -libm::log(p.into()) / f64::from(scale))
+    }
+
     /// The lowest key that min-p keeps. A masked token is always below it.
-    pub fn floor(&self, softmax: Softmax) -> u32 {
-        let depth = self.min_p.map_or(f64::INFINITY, |p| -libm::log(p.into()) / f64::from(softmax.scale));
-        key(((f64::from(softmax.peak) - depth) as f32).max(f32::MIN))
+    pub fn floor(&self, peak: f32) -> u32 {
+        key(((f64::from(peak) - self.depth()) as f32).max(f32::MIN))
     }
 }
 

@@ -70,7 +70,7 @@ pub(crate) fn launches(op: &Op) -> usize {
     match op {
         Op::Experts(_) => 4,
         Op::Attention(_) => 3,
-        Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
+        Op::Logits(_) | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
         _ => 1,
     }
 }

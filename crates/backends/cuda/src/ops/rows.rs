@@ -23,9 +23,10 @@ impl Runner<'_> {
         let (weight, (values, scales)) = (&self.plan.graph[table], self.matrix(table));
         let (tokens, stride, is_f16) =
             (weight.parts[0].rows, WeightLayout::of(weight).stride, u32::from(weight.is_f16()));
+        let (rows, drawn) = (self.inputs.rows, self.inputs.drawn);
         self.device.launch(
             over_runs(self.kernels.embed, out.rows, out.width),
-            args![values, scales, self.inputs.rows, out.span, tokens.start, tokens.len, out.width, stride, is_f16],
+            args![values, scales, rows, drawn, out.span, tokens.start, tokens.len, out.width, stride, is_f16],
         )
     }
 

@@ -3,11 +3,12 @@
 use plimsoll_cuda_driver::DeviceSpan;
 use plimsoll_graph::Graph;
 use plimsoll_planner::StepLimits;
-use plimsoll_sampler::shard::{BINS, Exchange, Protocol, RowQuery, Rules, Seen};
+use plimsoll_request::limits::TOP_LOGPROBS;
+use plimsoll_sampler::shard::{BINS, RowQuery, Rules, Seen};
 use plimsoll_sampler::{MAX_TOP, SamplerShape};
 
-use super::CudaSlot;
-use super::query::DeviceQuery;
+use super::STEPS;
+use super::query::{CudaSlot, DeviceQuery};
 
 /// The columns that a thread block takes, as in `sampler_rows.cuh`.
 const CHUNK: usize = 4096;
@@ -19,14 +20,18 @@ const _: () = assert!(size_of::<Rules>() == 17060, "`sampler_rows.cuh` repeats t
 /// The parts of the sampler's arena.
 #[derive(Clone, Copy)]
 pub struct SamplerArena {
+    /// One for each row of a tile.
     pub queries: DeviceSpan,
+    /// End to end. They are this rank's at first, and the group's at last.
     pub replies: DeviceSpan,
-    /// Each chunk's reply to each query.
+    /// Each chunk's reply to each query, and then each rank's.
     pub parts: DeviceSpan,
-    /// For each slot, like the next.
+    pub histograms: DeviceSpan,
+    /// For each slot, like the next two.
     pub rules: DeviceSpan,
     pub seen: DeviceSpan,
-    /// For each row of a tile that has one, a bit for each column.
+    pub drawn: DeviceSpan,
+    /// For each draw of a step that has one, a bit for each column.
     pub masks: DeviceSpan,
 }
 
@@ -40,24 +45,13 @@ pub fn workspace_bytes(shape: &SamplerShape) -> u64 {
     sizes(shape).iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT) as u64).sum()
 }
 
-/// Pinned on the host.
-pub fn staging_bytes(shape: &SamplerShape) -> u64 {
-    staging(shape).iter().sum::<usize>() as u64
+/// Pinned on the host, for steps of up to `tasks` tasks.
+pub fn staging_bytes(shape: &SamplerShape, tasks: usize) -> u64 {
+    (admission_bytes(shape) + STEPS * step_bytes(shape, tasks).iter().sum::<usize>()) as u64
 }
 
 pub fn heap_bytes(shape: &SamplerShape) -> u64 {
-    (Protocol::heap_bytes(shape) + Exchange::words(shape) * WORD + shape.slots * size_of::<CudaSlot>()) as u64
-}
-
-/// Of all its graphs together: two passes of two nodes, at each size.
-pub fn graph_nodes(shape: &SamplerShape) -> usize {
-    4 * batches(shape).count()
-}
-
-/// The counts of queries at which the passes are captured.
-pub fn batches(shape: &SamplerShape) -> impl Iterator<Item = usize> + use<> {
-    let rows = shape.rows;
-    (0..=rows.next_power_of_two().ilog2()).map(move |bits| rows.min(1 << bits))
+    (shape.slots * size_of::<CudaSlot>()) as u64
 }
 
 pub fn chunks(shape: &SamplerShape) -> usize {
@@ -72,31 +66,41 @@ pub fn seen_bytes(shape: &SamplerShape) -> usize {
     shape.width * size_of::<Seen>()
 }
 
-/// For queries, for replies, for one admission, and for a tile's masks.
-pub fn staging(shape: &SamplerShape) -> [usize; 4] {
-    let [queries, replies, .., masks] = sizes(shape);
-    [queries, replies, size_of::<Rules>() + seen_bytes(shape), masks]
+pub fn admission_bytes(shape: &SamplerShape) -> usize {
+    size_of::<Rules>() + seen_bytes(shape)
+}
+
+/// Room for the longest replies to this many rows.
+pub fn reply_bytes(rows: usize) -> usize {
+    rows * RowQuery::words_for(Some(MAX_TOP)) * WORD
+}
+
+/// Of one step's queries, replies and masks. Any row may be scored, but only a tile's worth can be beams or draws.
+pub fn step_bytes(shape: &SamplerShape, tasks: usize) -> [usize; 3] {
+    let scores = (tasks - shape.rows) * RowQuery::words_for(Some(TOP_LOGPROBS)) * WORD;
+    [tasks * size_of::<DeviceQuery>(), reply_bytes(shape.rows) + scores, shape.rows * mask_bytes(shape)]
 }
 
 impl SamplerArena {
     pub fn new(shape: &SamplerShape, mut arena: DeviceSpan) -> Self {
-        let [queries, replies, parts, rules, seen, masks] = sizes(shape).map(|bytes| {
+        let [queries, replies, parts, histograms, rules, seen, drawn, masks] = sizes(shape).map(|bytes| {
             let part = arena.first(bytes);
             arena = arena.skip(bytes.next_multiple_of(ALIGNMENT));
             part
         });
-        Self { queries, replies, parts, rules, seen, masks }
+        Self { queries, replies, parts, histograms, rules, seen, drawn, masks }
     }
 }
 
-fn sizes(shape: &SamplerShape) -> [usize; 6] {
-    let query = RowQuery::words_for(Some(MAX_TOP));
+fn sizes(shape: &SamplerShape) -> [usize; 8] {
     [
         shape.rows * size_of::<DeviceQuery>(),
-        shape.rows * BINS.max(query) * WORD,
-        shape.rows * chunks(shape) * query * WORD,
+        reply_bytes(shape.rows),
+        reply_bytes(shape.rows) * chunks(shape).max(shape.ranks),
+        shape.rows * BINS * WORD,
         shape.slots * size_of::<Rules>(),
         shape.slots * seen_bytes(shape),
+        shape.slots * size_of::<u32>(),
         shape.rows * mask_bytes(shape),
     ]
 }

@@ -1,55 +1,45 @@
-//! The sharded sampler, for logits on a card. The protocol is the CPU's, and runs on the host. Logits and each slot's
-//! history stay on the card, and only the protocol's replies come down.
+//! The sharded sampler, for logits on a card. It draws the CPU's tokens, by the CPU's rounds, but all of them run on the
+//! card. Logits, histories and drawn tokens stay there, and the host waits once for a step's answers.
 
 mod layout;
 mod passes;
 mod query;
 pub mod selftest;
+mod transfer;
 
+use std::iter::successors;
 use std::ops::Range;
 
 use bytemuck::{cast_slice_mut, from_bytes_mut};
-use plimsoll_backend::Fault;
-use plimsoll_collective::Collective;
-use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned};
+use plimsoll_backend::Outcome;
+use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, Result};
 use plimsoll_request::Mask;
-use plimsoll_sampler::shard::{self, Exchange, Passes, Protocol, RowQuery, Rules, Tally};
-use plimsoll_sampler::{Admission, Answer, SamplerShape, Task, Traffic};
+use plimsoll_sampler::shard::{DrawSettings, Rules};
+use plimsoll_sampler::{Admission, SamplerShape, Task, Traffic};
 
 use self::layout::SamplerArena;
-pub use self::layout::{graph_nodes, heap_bytes, shape, staging_bytes, workspace_bytes};
-use self::passes::{Rounds, SamplerPass};
-use self::query::{DeviceQuery, NONE};
+pub use self::layout::{heap_bytes, shape, staging_bytes, workspace_bytes};
+use self::passes::SamplerPasses;
+pub use self::passes::graph_nodes;
+use self::query::{CudaSlot, DeviceQuery};
+use self::transfer::StepTransfer;
 
-/// One rank's. All ranks make the same calls, in the same order, and none while the device captures.
+/// One runs while the next is queued.
+const STEPS: usize = 2;
+
+/// One rank's. Where there are several, its device has joined their group, and all make the same calls.
+///
+/// A step is a call of `begin`, one of `sample` for each tile of logits, and later one of `collect`.
 pub struct CudaSampler {
     shape: SamplerShape,
     tokens: Range<u32>,
     workspace: SamplerArena,
-    protocol: Protocol,
-    exchange: Vec<u64>,
-    rounds: Rounds,
+    passes: SamplerPasses,
     slots: Vec<CudaSlot>,
     admission: Box<dyn Pinned>,
-    masks: Box<dyn Pinned>,
-}
-
-#[derive(Clone, Default)]
-struct CudaSlot {
-    /// Whether the card holds rules for it. Most requests have none.
-    is_ruled: bool,
-    /// Until the tile with its draw comes.
-    mask: Option<Mask>,
-    /// Its place among that tile's masks.
-    mask_row: Option<u32>,
-}
-
-/// The rows of one call.
-struct LogitsTile<'a> {
-    device: &'a dyn Device,
-    rounds: &'a mut Rounds,
-    tasks: &'a [Task],
-    slots: &'a [CudaSlot],
+    /// The newest first.
+    steps: [(StepTransfer, Traffic); STEPS],
+    pending: usize,
 }
 
 impl CudaSampler {
@@ -57,129 +47,126 @@ impl CudaSampler {
     pub fn new(
         device: &dyn Device,
         shape: SamplerShape,
+        most_tasks: usize,
         rank: usize,
         workspace: DeviceSpan,
         logits: DeviceSpan,
-    ) -> Result<Self, Fault> {
-        let (workspace, [.., admission, masks]) = (SamplerArena::new(&shape, workspace), layout::staging(&shape));
+    ) -> Result<Self> {
+        let workspace = SamplerArena::new(&shape, workspace);
+        let step = || StepTransfer::new(device, shape, most_tasks).map(|step| (step, Traffic::default()));
         Ok(Self {
             shape,
             tokens: shape.tokens(rank),
             workspace,
-            protocol: Protocol::new(&shape),
-            exchange: vec![0; Exchange::words(&shape)],
-            rounds: Rounds::new(device, shape, rank, workspace, logits).map_err(fault)?,
+            passes: SamplerPasses::new(device, shape, rank, workspace, logits)?,
             slots: vec![CudaSlot::default(); shape.slots],
-            admission: device.pinned(admission).map_err(fault)?,
-            masks: device.pinned(masks).map_err(fault)?,
+            admission: device.pinned(layout::admission_bytes(&shape))?,
+            steps: [step()?, step()?],
+            pending: 0,
         })
     }
 
-    /// A batch takes one round or ten, so each pass is a graph of its own.
-    pub fn capture(&mut self, device: &dyn Device) -> Result<(), Fault> {
-        self.rounds.capture(device).map_err(fault)
+    /// Each slot's latest draw, as a `u32`.
+    pub fn drawn(&self) -> DeviceSpan {
+        self.workspace.drawn
     }
 
-    pub fn admit(&mut self, _: &dyn Device, admission: &Admission) -> Result<(), Fault> {
-        self.protocol.admit(admission);
+    /// Makes a [`Self::survey`] do nothing, until queries are sent.
+    pub fn idle(&self, device: &dyn Device) -> Result<()> {
+        device.fill(self.workspace.queries, 0)
+    }
+
+    /// NCCL loads a kernel when it first meets a type of number at a size.
+    pub fn warm_up(&self, device: &dyn Device) -> Result<()> {
+        self.idle(device)?;
+        let most = self.shape.rows;
+        let mut heights = successors(Some(1), |&rows| (rows < most).then(|| most.min(2 * rows)));
+        heights.try_for_each(|rows| self.passes.launch_selection(device, rows, 1))
+    }
+
+    /// From now on, the selection for a tile of this many rows is one graph.
+    pub fn capture(&mut self, device: &dyn Device, rows: usize) -> Result<()> {
+        self.passes.capture(device, rows)
+    }
+
+    pub fn admit(&mut self, admission: &Admission) -> Result<()> {
         let (slot, seen_bytes) = (admission.slot as usize, layout::seen_bytes(&self.shape));
-        let (rules, seen) = self.admission.bytes().map_err(fault)?.split_at_mut(size_of::<Rules>());
+        let (rules, seen) = self.admission.bytes()?.split_at_mut(size_of::<Rules>());
         let rules: &mut Rules = from_bytes_mut(rules);
         rules.admit(admission, self.tokens.start, &mut cast_slice_mut(seen)[..self.tokens.len()]);
         let (is_ruled, has_history) = (rules.apply_from(admission.prompt_tokens), rules.has_penalties());
-        self.slots[slot] = CudaSlot { is_ruled, ..CudaSlot::default() };
+        let settings = DrawSettings::new(&admission.sampling, self.shape.vocab);
+        self.slots[slot] = CudaSlot { settings, choice: admission.choice, is_ruled, mask: None };
         if is_ruled {
-            let place = self.workspace.rules.part(slot * size_of::<Rules>(), size_of::<Rules>());
-            self.admission.upload(0, place).map_err(fault)?;
+            self.admission.upload(0, self.workspace.rules.part(slot * size_of::<Rules>(), size_of::<Rules>()))?;
         }
         if has_history {
-            let place = self.workspace.seen.part(slot * seen_bytes, seen_bytes);
-            self.admission.upload(size_of::<Rules>(), place).map_err(fault)?;
+            self.admission.upload(size_of::<Rules>(), self.workspace.seen.part(slot * seen_bytes, seen_bytes))?;
         }
         Ok(())
     }
 
-    /// Limits the slot's next draw to the tokens of `mask`.
-    pub fn restrict(&mut self, _: &dyn Device, slot: u32, mask: &Mask) -> Result<(), Fault> {
-        self.slots[slot as usize].mask = Some(mask.clone());
-        Ok(())
-    }
-
-    pub fn last_drawn(&self, slot: u32) -> u32 {
-        self.protocol.last_drawn(slot)
-    }
-
-    /// Appends an answer for each task. Task `i` is about row `i` of the logits, which may still be in the queue.
-    pub fn sample(
-        &mut self,
-        device: &dyn Device,
-        tasks: &[Task],
-        collective: &mut dyn Collective,
-        answers: &mut Vec<Answer>,
-    ) -> Result<Traffic, Fault> {
-        assert!(tasks.len() <= self.shape.rows, "{} tasks for {:?}", tasks.len(), self.shape);
-        self.send_masks(tasks).map_err(fault)?;
-        let mut tile = LogitsTile { device, rounds: &mut self.rounds, tasks, slots: &self.slots };
-        let mut exchange = Exchange { collective, buffer: &mut self.exchange, traffic: Traffic::default() };
-        self.protocol.run(tasks, &mut tile, &mut exchange, answers)?;
-        let ruled = drawing(tasks).filter(|&slot| self.slots[slot as usize].is_ruled);
-        self.rounds
-            .record(device, ruled.map(|slot| DeviceQuery::drawn(slot, self.protocol.last_drawn(slot))))
-            .map_err(fault)?;
-        Ok(exchange.traffic)
-    }
-
-    /// This rank's bits of all of them travel in one copy, and are gathered while the model runs.
-    fn send_masks(&mut self, tasks: &[Task]) -> plimsoll_cuda_driver::Result<()> {
-        let (bytes, mut count) = (layout::mask_bytes(&self.shape), 0);
-        for slot in drawing(tasks) {
-            let CudaSlot { mask, mask_row, .. } = &mut self.slots[slot as usize];
-            *mask_row = mask.is_some().then_some(count as u32);
-            let Some(mask) = mask.take() else { continue };
-            let words = cast_slice_mut::<u8, u32>(&mut self.masks.bytes()?[count * bytes..][..bytes]);
-            words.iter_mut().zip(self.tokens.clone().step_by(32)).for_each(|(word, at)| *word = mask.word_from(at));
-            count += 1;
+    /// Starts a step. Each of `masks` limits its slot's draw among `tasks`.
+    pub fn begin(&mut self, tasks: &[Task], masks: &[(u32, Mask)]) -> Result<()> {
+        assert!(self.pending < STEPS, "a step begins before the last but one was collected");
+        self.pending += 1;
+        self.steps.rotate_right(1);
+        let Self { steps: [(step, traffic), ..], slots, shape, .. } = self;
+        *traffic = Traffic::default();
+        for (place, &(slot, _)) in (0..).zip(masks) {
+            slots[slot as usize].mask = Some(place);
         }
-        if count == 0 { Ok(()) } else { self.masks.upload(0, self.workspace.masks.first(count * bytes)) }
-    }
-}
-
-impl Passes for LogitsTile<'_> {
-    type Error = Fault;
-
-    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Fault> {
-        self.ask(SamplerPass::RowQuery, row_queries, replies)
+        let queries = tasks.iter().map(|&task| DeviceQuery::new(task, slots, shape.vocab));
+        step.write(queries, masks.iter().map(|(_, mask)| mask), self.tokens.clone())?;
+        for &(slot, _) in masks {
+            slots[slot as usize].mask = None;
+        }
+        step.send_masks(masks.len(), self.workspace.masks)
     }
 
-    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Fault> {
-        self.ask(SamplerPass::Tally, tallies, replies)
+    /// Queues the step's next tile. Task `i` is about row `i` of the logits.
+    pub fn sample(&mut self, device: &dyn Device, tasks: &[Task]) -> Result<()> {
+        self.send(tasks.len())?;
+        self.survey(device, tasks.len())?;
+        self.finish(device, tasks, tasks.len())
     }
-}
 
-impl LogitsTile<'_> {
-    fn ask<Q>(&mut self, pass: SamplerPass, questions: &[Q], replies: &mut [u64]) -> Result<(), Fault>
-    where
-        Q: shard::Query + Copy + Into<DeviceQuery>,
-    {
-        let mut end = 0;
-        let queries = questions.iter().map(|&question| {
-            let mut query: DeviceQuery = question.into();
-            (query.reply, end) = (end, end + question.words() as u32);
-            if let Task::Draw { slot, position, .. } = self.tasks[query.row as usize] {
-                let CudaSlot { is_ruled, mask_row, .. } = self.slots[slot as usize];
-                query.slot = if is_ruled { slot } else { NONE };
-                (query.mask, query.position) = (mask_row.unwrap_or(NONE), position);
-            }
-            query
-        });
-        self.rounds.ask(self.device, pass, queries, replies).map_err(fault)
+    /// The first of the three parts of [`Self::sample`]. The first tile's `rows` may be padded beyond its tasks.
+    pub fn send(&mut self, rows: usize) -> Result<()> {
+        self.steps[0].0.send_queries(rows, self.workspace.queries)
     }
-}
 
-fn drawing(tasks: &[Task]) -> impl Iterator<Item = u32> {
-    tasks.iter().filter_map(|task| if let Task::Draw { slot, .. } = *task { Some(slot) } else { None })
-}
+    /// The second part, which is the same work for any tasks, and so can be in the step's graph.
+    pub fn survey(&self, device: &dyn Device, rows: usize) -> Result<()> {
+        self.passes.survey(device, rows)
+    }
 
-fn fault(error: plimsoll_cuda_driver::Error) -> Fault {
-    Fault::Device(error.to_string())
+    /// The third part: the selection, if a task needs one, and the copy of the replies.
+    pub fn finish(&mut self, device: &dyn Device, tasks: &[Task], rows: usize) -> Result<()> {
+        let queries = tasks.iter().map(|&task| DeviceQuery::new(task, &self.slots, self.shape.vocab));
+        let (rounds, words) =
+            queries.fold((None, 0), |(rounds, words), query| (rounds.max(query.rounds()), words + query.words()));
+        let rounds = rounds.map(|rounds| self.passes.select(device, rows, rounds)).transpose()?;
+        let ((step, total), traffic) = (&mut self.steps[0], self.passes.traffic(rows, rounds));
+        total.rounds += traffic.rounds;
+        total.bytes += traffic.bytes;
+        step.fetch_replies(words, self.workspace.replies)
+    }
+
+    /// The steps that have begun and are not collected.
+    pub fn pending(&self) -> usize {
+        self.pending
+    }
+
+    /// Whether [`Self::collect`] would return at once.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        self.steps[self.pending - 1].0.is_ready()
+    }
+
+    /// Waits for the oldest pending step.
+    pub fn collect(&mut self) -> Result<Outcome> {
+        self.pending -= 1;
+        let (step, traffic) = &mut self.steps[self.pending];
+        Ok(Outcome { answers: step.answers()?, traffic: *traffic })
+    }
 }

@@ -1,28 +1,46 @@
-//! The protocol's questions, as `sampler_rows.cuh` reads them.
+//! A task as `sampler_rows.cuh` reads it, and its answer as the kernels leave it.
 
-use bytemuck::{Pod, Zeroable};
-use plimsoll_sampler::shard::{Goal, Measure, RowQuery, Tally};
+use bytemuck::{Pod, Zeroable, cast, cast_slice};
+use plimsoll_request::{Candidate, Logprobs};
+use plimsoll_sampler::shard::{DrawSettings, Noise, Normalizer, Pick, RowQuery, TopToken};
+use plimsoll_sampler::{Answer, MAX_TOP, Task};
 
-pub const NONE: u32 = u32::MAX;
+const NONE: u32 = u32::MAX;
+/// A search for one cut settles a byte of its key in each.
+pub const CUT_ROUNDS: usize = size_of::<u32>();
+
+/// What the host knows of a slot. Its history is on the card.
+#[derive(Clone, Copy, Default)]
+pub struct CudaSlot {
+    pub settings: DrawSettings,
+    pub choice: u32,
+    /// Whether the card holds rules for it. Most requests have none.
+    pub is_ruled: bool,
+    /// Its place among the masks of the step that is being written.
+    pub mask: Option<u32>,
+}
 
 /// `Query` in `kernels/sampler_rows.cuh`. All zeros is a query whose blocks do nothing.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct DeviceQuery {
     kind: u32,
-    pub row: u32,
-    pub slot: u32,
-    pub mask: u32,
+    slot: u32,
+    is_ruled: u32,
+    mask: u32,
     top: u32,
-    pub position: u32,
+    position: u32,
     pub reply: u32,
     token: u32,
     noise: [u32; 2],
     scale: f32,
+    top_k: u32,
+    top_p: f32,
     logit: f32,
-    low: u32,
-    high: u32,
+    floor: u32,
     shift: u32,
+    depth: f64,
+    wanted: u64,
 }
 
 /// `Shard` in `kernels/sampler_rows.cuh`.
@@ -34,51 +52,73 @@ pub struct ShardBounds {
     pub width: u32,
 }
 
+/// Those that a row can start as.
 enum QueryKind {
     Best = 1,
     Known,
     Draw,
-    Above,
-    Count,
-    Mass,
+    Peak,
 }
 
 impl DeviceQuery {
-    /// A token for a slot's history.
-    pub fn drawn(slot: u32, token: u32) -> Self {
-        Self { slot, token, ..Self::zeroed() }
-    }
-
-    fn new(kind: QueryKind, row: usize) -> Self {
-        Self { kind: kind as u32, row: row as u32, slot: NONE, mask: NONE, top: NONE, ..Self::zeroed() }
-    }
-}
-
-impl From<RowQuery> for DeviceQuery {
-    fn from(RowQuery { row, goal, top }: RowQuery) -> Self {
-        let query = match goal {
-            Goal::Best => Self::new(QueryKind::Best, row),
-            Goal::Known(token) => Self { token, ..Self::new(QueryKind::Known, row) },
-            Goal::Draw(it) => {
-                Self { noise: it.noise.key(), scale: it.scale, low: it.floor, ..Self::new(QueryKind::Draw, row) }
+    pub fn new(task: Task, slots: &[CudaSlot], vocab: usize) -> Self {
+        let start = |kind: QueryKind, top: Option<u32>| {
+            let top = top.map_or(NONE, |top| top.min(MAX_TOP.min(vocab) as u32));
+            Self { kind: kind as u32, slot: NONE, mask: NONE, top, ..Self::zeroed() }
+        };
+        match task {
+            Task::Score { token, top } => Self { token, ..start(QueryKind::Known, Some(top)) },
+            Task::List { top } => start(QueryKind::Best, Some(top)),
+            Task::Draw { slot, position, top } => {
+                let CudaSlot { settings, choice, is_ruled, mask } = slots[slot as usize];
+                let kind = match settings.scale {
+                    None => QueryKind::Best,
+                    Some(_) if settings.cuts() => QueryKind::Peak,
+                    Some(_) => QueryKind::Draw,
+                };
+                Self {
+                    slot,
+                    is_ruled: is_ruled.into(),
+                    mask: mask.unwrap_or(NONE),
+                    position,
+                    noise: Noise::new(settings.seed, choice, position).key(),
+                    scale: settings.scale.unwrap_or(0.0),
+                    top_k: settings.top_k.unwrap_or(0),
+                    top_p: settings.top_p.unwrap_or(1.0),
+                    depth: settings.depth(),
+                    ..start(kind, top)
+                }
             }
-        };
-        Self { top: top.map_or(NONE, |top| top as u32), ..query }
+        }
     }
-}
 
-impl From<Tally> for DeviceQuery {
-    fn from(tally: Tally) -> Self {
-        let (row, window) = match tally {
-            Tally::Above { row, logit } => return Self { logit, ..Self::new(QueryKind::Above, row) },
-            Tally::Histogram { row, window } => (row, window),
-        };
-        let query = match window.measure {
-            Measure::Count { .. } => Self::new(QueryKind::Count, row),
-            Measure::Mass(softmax) => {
-                Self { logit: softmax.peak, scale: softmax.scale, ..Self::new(QueryKind::Mass, row) }
+    /// Of its reply.
+    pub fn words(&self) -> usize {
+        RowQuery::words_for((self.top != NONE).then_some(self.top as usize))
+    }
+
+    /// The most histograms that it can need, unless the first survey answers it.
+    pub fn rounds(&self) -> Option<usize> {
+        let cuts = usize::from(self.top_k > 0) + usize::from(self.top_p < 1.0);
+        (self.kind == QueryKind::Peak as u32).then_some(cuts * CUT_ROUNDS).or(self.is_score().then_some(1))
+    }
+
+    pub fn answer(&self, reply: &[u64]) -> Answer {
+        let pick: Pick = cast([reply[0], reply[1]]);
+        let logprobs = reply[Pick::WORDS..].split_first().map(|(&norm, top)| {
+            let norm: Normalizer = cast(norm);
+            let candidate = |it: &TopToken| Candidate { token: it.token(), logprob: norm.logprob(it.logit()) };
+            Logprobs {
+                logprob: norm.logprob(pick.raw_logit),
+                // A known token has no score, and the count of likelier tokens stands in its place.
+                rank: if self.is_score() { 1 + reply[0] as u32 } else { 0 },
+                top: cast_slice(top).iter().map(candidate).collect(),
             }
-        };
-        Self { low: window.low, high: window.high, shift: window.shift, ..query }
+        });
+        Answer { token: pick.token, logprobs }
+    }
+
+    fn is_score(&self) -> bool {
+        self.kind == QueryKind::Known as u32
     }
 }

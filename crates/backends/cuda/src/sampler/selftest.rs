@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use plimsoll_backend::Fault;
-use plimsoll_collective::Solo;
 use plimsoll_cuda_driver::Device;
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, SamplerShape, Task, reference};
 
-use super::{CudaSampler, fault, workspace_bytes};
+use super::{CudaSampler, workspace_bytes};
+use crate::fault;
 
 /// Several chunks, and the last a part of one.
 const VOCAB: usize = 9001;
 const STEPS: u32 = 4;
 const TOP: u32 = 3;
 
-/// The largest error of a logprob, or infinity if a token differs. The later steps run as graphs.
+/// The largest error of a logprob, or infinity if a token differs. The later selections run as graphs.
 pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let (mut rng, mut sequences) = (fastrand::Rng::with_seed(1), sequences());
     let rows = sequences.len();
@@ -23,21 +23,21 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let bytes = rows * VOCAB * size_of::<f32>();
     let workspace = device.arena(workspace_bytes(&shape) as usize).map_err(fault)?;
     let (logits, mut staging) = (device.arena(bytes).map_err(fault)?, device.pinned(bytes).map_err(fault)?);
-    let mut sampler = CudaSampler::new(device, shape, 0, workspace, logits)?;
-    sequences.iter().try_for_each(|sequence| sampler.admit(device, sequence))?;
+    let mut sampler = CudaSampler::new(device, shape, rows, 0, workspace, logits).map_err(fault)?;
+    sequences.iter().try_for_each(|sequence| sampler.admit(sequence)).map_err(fault)?;
     let mut worst = 0f32;
     for step in 0..STEPS {
         if step == 1 {
-            sampler.capture(device)?;
+            sampler.capture(device, rows).map_err(fault)?;
         }
         let values: Vec<f32> = (0..rows * VOCAB).map(|_| 8.0 * (rng.f32() + rng.f32() + rng.f32())).collect();
         staging.bytes().map_err(fault)?.copy_from_slice(bytemuck::cast_slice(&values));
         staging.upload(0, logits).map_err(fault)?;
         let mask = Mask((0..VOCAB / 32).map(|_| rng.u32(..)).collect());
-        sampler.restrict(device, 0, &mask)?;
         let draw = |it: &Admission| Task::Draw { slot: it.slot, position: it.prompt_tokens + step, top: Some(TOP) };
-        let (tasks, mut answers): (Vec<_>, _) = (sequences.iter().map(draw).collect(), Vec::new());
-        sampler.sample(device, &tasks, &mut Solo, &mut answers)?;
+        let tasks: Vec<_> = sequences.iter().map(draw).collect();
+        sampler.begin(&tasks, &[(0, mask.clone())]).and_then(|()| sampler.sample(device, &tasks)).map_err(fault)?;
+        let answers = sampler.collect().map_err(fault)?.answers;
         for ((sequence, row), answer) in sequences.iter_mut().zip(values.chunks(VOCAB)).zip(answers) {
             let Admission { slot, choice, sampling, prompt, output, .. } = sequence;
             let allow = |(&logit, token)| if *slot > 0 || mask.allows(token) { logit } else { f32::NEG_INFINITY };

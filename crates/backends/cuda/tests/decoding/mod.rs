@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use plimsoll_backend::{Backend, Batch};
-use plimsoll_collective::Collective;
+use plimsoll_backend::{Batch, StepQueue};
 use plimsoll_conformance::{Scale, StepScript, cases};
 use plimsoll_cuda::Cuda;
 use plimsoll_cuda::selftest::CudaHarness;
@@ -24,34 +23,35 @@ pub fn on_ranks<T: Send>(
     case: &str,
     (ranks, graphs): (usize, bool),
     samplings: &[Sampling],
-    work: impl Fn(&mut Cuda, &mut dyn Collective, Vec<Batch>) -> T + Sync,
+    work: impl Fn(&mut Cuda, Vec<Batch>) -> T + Sync,
 ) -> Vec<T> {
     let graph = cases(Scale::Awkward).into_iter().find(|it| it.name == case).unwrap().shardable();
     let sequences = StepScript::sequences(&vec![PROMPT_TOKENS + DECODED_TOKENS; samplings.len()], graph.vocab);
     let (platform, timeout) = (plimsoll_cuda_driver::simulated(ranks, 1 << 30, 0), Duration::from_secs(600));
     let id = platform.group_id().unwrap();
-    let run = |mut end: Box<dyn Collective>| {
-        let (rank, device) = (end.rank(), platform.open(end.rank()).unwrap());
+    let run = |rank: usize| {
+        let device = platform.open(rank).unwrap();
         if ranks > 1 {
             device.join(RankGroup { id, rank, ranks, timeout }).unwrap();
         }
-        let harness = CudaHarness { ranks, graphs, step_tokens: 32, ..CudaHarness::new(&*platform) };
+        let harness = CudaHarness { ranks, graphs, step_tokens: 256, ..CudaHarness::new(&*platform) };
         let (mut cuda, script) = harness.start(device, &graph, &sequences, rank, None).unwrap();
-        work(&mut cuda, &mut *end, batches(script, samplings))
+        work(&mut cuda, batches(script, samplings))
     };
     thread::scope(|scope| {
-        let ends = plimsoll_collective::threads(ranks, timeout).into_iter();
-        let runs: Vec<_> = ends.map(|end| scope.spawn(|| run(end))).collect();
+        let runs: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || run(rank))).collect();
         runs.into_iter().map(|run| run.join().unwrap()).collect()
     })
 }
 
-/// Rank 0's calls for one step of decoding, in a run of them.
+/// Rank 0's calls for one step of decoding, which is queued before the last one is read.
 pub fn counts(case: &str, ranks: usize, sampling: &Sampling) -> CallCounts {
-    let count = |cuda: &mut Cuda, end: &mut dyn Collective, batches: Vec<Batch>| {
-        for batch in &batches {
+    let count = |cuda: &mut Cuda, batches: Vec<Batch>| {
+        cuda.submit(&batches[0]).unwrap();
+        for batch in &batches[1..] {
             cuda.device().take_counts();
-            cuda.run(batch, end).unwrap();
+            cuda.submit(batch).unwrap();
+            cuda.collect().unwrap();
         }
         cuda.device().take_counts()
     };

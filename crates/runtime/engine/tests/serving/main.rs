@@ -6,4 +6,5 @@ mod fake;
 mod guided;
 mod lifecycle;
 mod outputs;
+mod queued;
 mod reference;

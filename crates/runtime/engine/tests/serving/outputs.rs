@@ -61,7 +61,7 @@ fn remote_ranks_get_every_step_and_then_a_clean_stop() {
     followers.into_iter().for_each(|follower| follower.join().unwrap().unwrap());
 }
 
-fn serve(engine: &Handle, config: &Config, requests: &[Request]) {
+pub fn serve(engine: &Handle, config: &Config, requests: &[Request]) {
     let calls: Vec<_> = requests.iter().map(|request| call(engine, request)).collect();
     for (request, call) in requests.iter().zip(calls) {
         let mut events = rest(&call.events);
@@ -89,7 +89,7 @@ pub fn config(rng: &mut Rng) -> Config {
     config
 }
 
-fn traffic(rng: &mut Rng, config: &Config) -> Vec<Request> {
+pub fn traffic(rng: &mut Rng, config: &Config) -> Vec<Request> {
     let stem: Vec<u32> = (0..60).map(|_| rng.u32(..VOCAB as u32)).collect();
     let request = |_| {
         let mut prompt = stem[..rng.usize(..=stem.len()) * rng.usize(..4).min(1)].to_vec();

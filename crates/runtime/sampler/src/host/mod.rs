@@ -42,19 +42,16 @@ pub struct Tile<'a> {
 }
 
 impl Passes for HostPasses<'_> {
-    type Error = plimsoll_collective::Error;
-
-    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) -> Result<(), Self::Error> {
+    fn query_rows(&mut self, row_queries: &[RowQuery], replies: &mut [u64]) {
         self.share_out(
             row_queries,
             replies,
             #[inline(always)]
             |tile, query, scratch, reply| tile.query_row(query, scratch, reply),
         );
-        Ok(())
     }
 
-    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) -> Result<(), Self::Error> {
+    fn tally(&mut self, tallies: &[Tally], replies: &mut [u64]) {
         self.share_out(
             tallies,
             replies,
@@ -64,7 +61,6 @@ impl Passes for HostPasses<'_> {
                 Tally::Histogram { row, window } => histogram::histogram(tile.adjusted(row, scratch), window, reply),
             },
         );
-        Ok(())
     }
 }
 
