@@ -16,6 +16,9 @@ pub trait Platform: Send + Sync {
     /// Starts a context and cuBLASLt, or says why this card will not do.
     fn open(&self, card: usize) -> Result<Arc<dyn Device>>;
 
+    /// Compiles the files side by side, so that [`Device::kernel`] finds them ready. That call reports any error.
+    fn compile(&self, _card: usize, _sources: &[KernelSource]) {}
+
     /// One rank makes it, and sends it to the others.
     fn group_id(&self) -> Result<GroupId>;
 }
@@ -50,7 +53,13 @@ pub trait Device: Send + Sync {
 
     fn launch(&self, launch: Launch, args: &[Arg]) -> Result<()>;
 
+    /// After [`Error::Refused`], the caller can go on with a kernel of its own. A new shape may load a kernel, so one
+    /// that comes in a capture or after the warm-up is refused too. On the simulator that is a misuse.
     fn matmul(&self, matmul: &Matmul) -> Result<()>;
+
+    /// `work` must ask for every shape of product that will ever run. Several algorithms are timed for each, so the
+    /// products' results are nonsense, and `spare` is overwritten.
+    fn warm_up(&self, spare: DeviceSpan, work: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 
     /// Replaces `values` with their sum over the group.
     fn all_reduce(&self, values: DeviceSpan, number: Number) -> Result<()>;

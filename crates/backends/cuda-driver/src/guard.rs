@@ -1,7 +1,7 @@
 //! Makes a [`Device`] of a queue. The same checks stand before the real one and the simulated one, so a call that
 //! passes in a test passes on a card.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::queue::{
     AbandonFlag, CollectiveCall, CollectiveKind, DeviceQueue, MemoryReader, PerGroup, QueuedWork, lock,
 };
 use crate::rules::{DeviceRules, require};
+use crate::shape::MatmulShape;
 use crate::{
     Arg, CallCounts, CardMemory, CudaGraph, Device, DeviceSpan, Error, Kernel, KernelSource, Launch, Matmul, Number,
     Pinned, Properties, RankGroup, Result,
@@ -33,6 +34,8 @@ struct GuardState<Q> {
     kernels: HashMap<(&'static str, String), Kernel>,
     graphs: usize,
     sealed: bool,
+    shapes: HashSet<MatmulShape>,
+    warm: bool,
     capturing: Option<ThreadId>,
     counter: CallCounter,
 }
@@ -51,7 +54,17 @@ impl<Q: DeviceQueue> Guard<Q> {
         let rules = DeviceRules { arenas: Vec::new(), group: None, shared_bytes: properties.shared_bytes };
         let gauge = queue.gauge();
         let (kernels, counter) = (HashMap::new(), CallCounter::default());
-        let state = GuardState { queue, rules, kernels, graphs: 0, sealed: false, capturing: None, counter };
+        let state = GuardState {
+            queue,
+            rules,
+            kernels,
+            graphs: 0,
+            sealed: false,
+            shapes: HashSet::new(),
+            warm: false,
+            capturing: None,
+            counter,
+        };
         Arc::new(Self { properties, state: Arc::new(Mutex::new(state)), gauge, abandoned: OnceLock::new() })
     }
 
@@ -72,6 +85,15 @@ impl<Q: DeviceQueue> Guard<Q> {
         }
         let is_captured = state.capturing.is_some();
         state.counter.launch(is_captured);
+        if let QueuedWork::Matmul(matmul) = &work
+            && !state.shapes.contains(&matmul.shape())
+        {
+            if state.warm || state.capturing.is_some() {
+                require!(!self.properties.simulated, "a product that was not warmed up: {:?}", matmul.shape());
+                return Err(Error::Refused);
+            }
+            state.shapes.insert(matmul.shape());
+        }
         state.queue.enter()?;
         state.queue.run(work)
     }
@@ -155,6 +177,15 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
 
     fn matmul(&self, matmul: &Matmul) -> Result<()> {
         self.run(QueuedWork::Matmul(*matmul))
+    }
+
+    fn warm_up(&self, spare: DeviceSpan, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        lock(&self.state).rules.own(spare)?;
+        outside_capture(&self.state, "a warm-up")?.queue.tune(Some(spare))?;
+        let worked = work().and_then(|()| self.finish());
+        let mut state = lock(&self.state);
+        state.warm = true;
+        worked.and(state.queue.tune(None))
     }
 
     fn all_reduce(&self, values: DeviceSpan, number: Number) -> Result<()> {

@@ -10,6 +10,7 @@ mod queue;
 mod real;
 mod rules;
 pub mod selftest;
+mod shape;
 #[cfg(feature = "cuda-sim")]
 mod sim;
 mod source;
@@ -21,6 +22,6 @@ pub use error::{Error, Result};
 pub use launch::{Arg, Kernel, Launch};
 pub use real::{KernelUsage, LEAST_CAPABILITY, cuda, inspect, inspect_file};
 #[cfg(feature = "cuda-sim")]
-pub use sim::simulated;
+pub use sim::{SimulatedCard, simulated};
 pub use source::KernelSource;
 pub use span::DeviceSpan;

@@ -23,6 +23,8 @@ pub(crate) trait DeviceQueue: Send + 'static {
     fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel>;
     fn join(&mut self, group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<()>;
     fn run(&mut self, work: QueuedWork) -> Result<()>;
+    /// Starts a warm-up that may overwrite the span, or ends it.
+    fn tune(&mut self, spare: Option<DeviceSpan>) -> Result<()>;
 
     fn buffer(&mut self, bytes: usize) -> Result<Self::Buffer>;
     fn upload(&mut self, buffer: &mut Self::Buffer, offset: usize, to: DeviceSpan) -> Result<()>;

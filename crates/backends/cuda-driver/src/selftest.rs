@@ -1,15 +1,18 @@
 //! Checks each primitive, cuBLASLt and graphs against plain arithmetic. A card and the simulator must both pass, which
 //! ties the host's twins to the hardware.
 
+use std::time::Duration;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::{Arg, Device, DeviceSpan, KernelSource, Matmul, Number, Pinned, Result, args};
+use crate::{Arg, Device, DeviceSpan, Error, KernelSource, Matmul, Number, Pinned, Platform, RankGroup, Result, args};
 
 include!(concat!(env!("OUT_DIR"), "/probes.rs"));
 
 const ARENA_BYTES: usize = 1 << 20;
 const PINNED_BYTES: usize = 64 << 10;
+const NCCL_TIMEOUT: Duration = Duration::from_secs(60);
 
 type ProbeCheck = fn(&mut ProbeRig) -> Result<bool>;
 
@@ -37,6 +40,35 @@ pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
         Ok((name, check(&mut bench)?))
     };
     checks.into_iter().map(run).collect()
+}
+
+/// Whether NCCL starts on a card as a group of one rank, and its collectives pass values on, both alone and in a graph.
+pub fn nccl(platform: &dyn Platform, card: usize) -> Result<bool> {
+    let (id, device) = (platform.group_id()?, &*platform.open(card)?);
+    device.join(RankGroup { id, rank: 0, ranks: 1, timeout: NCCL_TIMEOUT })?;
+    let mut bench = ProbeRig { device, pinned: device.pinned(PINNED_BYTES)?, free: device.arena(ARENA_BYTES)? };
+    let values = halves(&pattern(4096, 9));
+    let (sent, between, got) = (bench.put(values.clone())?, bench.words(2048)?, bench.words(2048)?);
+    let pass_on = || {
+        device.all_reduce(sent, Number::Bf16)?;
+        device.reduce_scatter(sent, between, Number::Bf16)?;
+        device.all_gather(between, got)
+    };
+    pass_on()?;
+    let alone = bench.holds(got, values.clone())?;
+    device.begin_capture()?;
+    let (recorded, graph) = (pass_on(), device.end_capture());
+    [between, got].into_iter().try_for_each(|span| device.fill(span, 0))?;
+    device.replay(recorded.and(graph)?)?;
+    Ok(bench.holds(got, values)? && alone)
+}
+
+/// Whether cuBLASLt took the product. A refusal is no fault, since the back end then runs a kernel of its own.
+fn offer(device: &dyn Device, matmul: &Matmul) -> Result<bool> {
+    match device.matmul(matmul) {
+        Err(Error::Refused) => Ok(false),
+        result => result.map(|()| true),
+    }
 }
 
 struct ProbeRig<'a> {
@@ -191,7 +223,7 @@ fn products(bench: &mut ProbeRig) -> Result<bool> {
                 _ => bench.put(values.to_vec()),
             };
             let (out, apart, bias_span) = (put(&added)?, put(&added)?, put(&bias)?);
-            bench.device.matmul(&Matmul {
+            let matmul = Matmul {
                 rows,
                 inputs,
                 outputs,
@@ -202,7 +234,10 @@ fn products(bench: &mut ProbeRig) -> Result<bool> {
                 out,
                 number,
                 workspace: bench.free,
-            })?;
+            };
+            if !offer(bench.device, &matmul)? {
+                continue;
+            }
             let extra = |i: usize| f32::from(biased) * bias[i % outputs] + f32::from(adding > 0) * added[i];
             let sums = product(&x, &weight, inputs).into_iter().enumerate().map(|(i, sum)| sum + extra(i));
             right &= match number {
@@ -221,9 +256,11 @@ fn graphs(bench: &mut ProbeRig) -> Result<bool> {
     let (number, workspace, added) = (Number::F32, bench.free, Some(out));
     let matmul = Matmul { rows: 16, inputs: 16, outputs: 8, x, weight, bias: None, added, out, number, workspace };
     let launch = device.kernel(&PROBES, "tensor_cores")?.over([1; 3], 32);
+    // A shape must have run before it is captured.
+    let taken = offer(device, &Matmul { added: Some(copy), out: copy, ..matmul })?;
     device.begin_capture()?;
     let recorded = (device.launch(launch, args![x, weight, out]))
-        .and_then(|()| device.matmul(&matmul))
+        .and_then(|()| if taken { device.matmul(&matmul) } else { device.launch(launch, args![x, weight, out]) })
         .and_then(|()| device.copy(out, copy))
         .and_then(|()| device.fill(copy.first(4), 0));
     let ended = device.end_capture();

@@ -4,7 +4,7 @@ use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{MIB, Sizing, StepLimits};
 
 use crate::layout::{ALIGNMENT, WeightLayout, element_bytes, head_block_bytes, scratch_bytes};
-use crate::ops::{attention, conv, exchange, experts, linear};
+use crate::ops::{attention, conv, exchange, experts, linear, widen};
 use crate::{CudaSizing, sampler};
 
 impl Sizing for CudaSizing<'_> {
@@ -25,7 +25,15 @@ impl Sizing for CudaSizing<'_> {
         let (rows, input) = (limits.rows(node.output.rows), || graph[node.inputs[0]].width);
         let workspace = if self.card.capability >= (9, 0) { 32 } else { 4 } * MIB as usize;
         let bytes = match node.op {
-            Op::Linear(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, false, workspace)),
+            Op::Linear(op) => {
+                let [copy, own] = linear::scratch(&graph[op.weight], rows, false, workspace);
+                let widened = widen::scratch(&graph[op.weight], rows, self.card.capability);
+                scratch_bytes(&[copy, own]).max(if widened > 0 {
+                    scratch_bytes(&[copy, widened, workspace])
+                } else {
+                    0
+                })
+            }
             Op::Logits(op) => scratch_bytes(&linear::scratch(&graph[op.weight], rows, true, workspace)),
             Op::Attention(op) => scratch_bytes(&attention::scratch(op, limits)),
             Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),

@@ -3,15 +3,31 @@
 use std::iter::successors;
 
 use plimsoll_cuda_driver::{Device, Result};
-use plimsoll_graph::{Op, TensorId, WeightType};
-use plimsoll_planner::{RankPlan, Region};
+use plimsoll_graph::{Element, Op, TensorId};
+use plimsoll_planner::{RankPlan, Region, StepLimits};
 use plimsoll_scheduler::Step;
 
-use crate::backend::batches;
 use crate::inputs::Inputs;
-use crate::layout::ALIGNMENT;
+use crate::layout::{ALIGNMENT, WeightLayout};
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::staging::Staging;
+
+/// The count of rows that cuBLASLt is asked for in a step of `rows`. Its tiles are about as tall as these steps are wide,
+/// so it would compute most of the extra rows anyway.
+pub(crate) fn warmed_rows(rows: usize, limits: StepLimits) -> usize {
+    let grain = match rows {
+        ..=16 => rows.next_power_of_two(),
+        17..=256 => 16,
+        257..=1024 => 64,
+        _ => (rows.next_power_of_two() / 32).max(128),
+    };
+    rows.next_multiple_of(grain).min(if rows <= limits.tile_rows() { limits.tile_rows() } else { limits.tokens })
+}
+
+/// From the least up, so that the batches of decoding are timed before the warm-up's time runs out.
+fn heights(limits: StepLimits) -> impl Iterator<Item = usize> {
+    successors(Some(1), move |&rows| (rows < limits.tokens).then(|| warmed_rows(rows + 1, limits)))
+}
 
 pub(crate) fn run(
     device: &dyn Device,
@@ -21,38 +37,70 @@ pub(crate) fn run(
     inputs: &mut Inputs,
     staging: &mut Staging,
 ) -> Result<()> {
-    let (limits, nodes) = (plan.limits, library_calls(plan));
-    let doubling = successors(Some(1), |&rows| (rows < limits.tokens).then(|| limits.tokens.min(2 * rows)));
-    let mut heights: Vec<usize> = batches(limits).chain(doubling).collect();
-    heights.sort_unstable();
-    heights.dedup();
+    let (limits, nodes) = (plan.limits, distinct_nodes(plan));
     device.fill(arenas.activations, 0)?;
-    for rows in heights {
-        let picked = vec![0; rows.min(limits.tile_rows())];
-        inputs.send(staging, &plan.cache.groups, (&Step::default(), &picked), None)?;
-        // These nodes need nothing of a step but its height.
-        inputs.tokens = rows;
-        let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };
-        nodes.iter().try_for_each(|&node| runner.run(node..node + 1))?;
-    }
-    device.finish()
+    device.warm_up(arenas.cache, &mut || {
+        for rows in heights(limits) {
+            let picked = vec![0; rows.min(limits.tile_rows())];
+            inputs.send(staging, &plan.cache.groups, (&Step::default(), &picked), None)?;
+            // These nodes need nothing of a step but its height.
+            inputs.tokens = rows;
+            let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };
+            let calls_library = |&&node: &&usize| match plan.graph.nodes[node].op {
+                Op::Logits(_) if rows > picked.len() => false,
+                Op::Linear(op) | Op::Logits(op) => {
+                    runner.suits_library(op, rows, plan.graph[TensorId(node)].element == Element::F32)
+                }
+                _ => true,
+            };
+            nodes.iter().filter(calls_library).try_for_each(|&node| runner.run(node..node + 1))?;
+        }
+        Ok(())
+    })
 }
 
-/// One node for each kind of work that the model gives to cuBLASLt or NCCL. Alignments, too, decide how it is done.
-fn library_calls(RankPlan { graph, activations, .. }: &RankPlan) -> Vec<usize> {
+/// One node for each kind of product and of collective. Where its tensors lie also decides how it is done.
+fn distinct_nodes(RankPlan { graph, activations, .. }: &RankPlan) -> Vec<usize> {
     let kind = |index: usize| {
         let node = &graph.nodes[index];
-        let has_bias = match node.op {
-            Op::Linear(op) | Op::Logits(op) if graph[op.weight].stored == WeightType::Bf16 => op.bias.is_some(),
-            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => false,
+        let weights = match node.op {
+            Op::Linear(op) | Op::Logits(op) => {
+                let (weight, bias) = (&graph[op.weight], op.bias.map(|bias| graph[bias].stored));
+                Some((weight.stored, WeightLayout::of(weight).stride, bias))
+            }
+            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => None,
             _ => return None,
         };
+        let (out, scratch) = (activations.outputs[index], activations.scratch[index]);
         let skew = |region: Region| region.offset % ALIGNMENT as u64;
-        let tensor = |&id: &TensorId| (graph[id].width, graph[id].element, skew(activations.outputs[id.0]));
+        let tensor = |&id: &TensorId| {
+            let region = activations.outputs[id.0];
+            (graph[id].rows, graph[id].width, graph[id].element, skew(region), region == out)
+        };
         let tensors: Vec<_> = node.inputs.iter().chain([&TensorId(index)]).map(tensor).collect();
-        Some((node.op.kind(), has_bias, tensors, skew(activations.scratch[index])))
+        Some((node.op.kind(), weights, tensors, skew(scratch), scratch.bytes))
     };
     let mut seen = Vec::new();
     let is_new = |&index: &usize| kind(index).filter(|kind| !seen.contains(kind)).map(|new| seen.push(new)).is_some();
     (0..graph.nodes.len()).filter(is_new).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_rounds_up_to_a_near_height_that_was_warmed_and_that_its_tensors_hold() {
+        for (tokens, sequences) in [(1, 1), (23, 4), (300, 70), (2048, 256), (8192, 513), (40_000, 3000)] {
+            let limits = StepLimits { tokens, sequences };
+            let warmed = Vec::from_iter(heights(limits));
+            assert!(warmed.len() < 120);
+            for rows in 1..=tokens {
+                let height = warmed_rows(rows, limits);
+                let most = if rows <= limits.tile_rows() { limits.tile_rows() } else { tokens };
+                assert!(warmed.contains(&height) && warmed_rows(height, limits) == height, "{rows} of {limits:?}");
+                assert!((rows..=most.min(rows + (rows / 4).max(15))).contains(&height), "{rows} of {limits:?}");
+            }
+        }
+    }
 }

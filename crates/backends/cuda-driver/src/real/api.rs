@@ -20,7 +20,10 @@ pub(super) struct Opaque(usize);
 #[repr(C)]
 pub(super) struct Heuristic {
     pub algorithm: [u64; 8],
-    rest: [u64; 4],
+    workspace_bytes: usize,
+    /// The rest is valid only if this is zero.
+    pub status: c_int,
+    rest: [c_int; 5],
 }
 
 pub(super) trait FunctionTable: Sized {
@@ -228,7 +231,8 @@ impl Driver {
         let cure = match status {
             0 => return Ok(()),
             CUDA_ERROR_OUT_OF_MEMORY => return Err(Error::OutOfMemory(call.into())),
-            CUDA_ERROR_NO_DEVICE => "check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container `--gpus all`",
+            // Only queries should give this. Under WSL others do, when Windows will not keep more on the card.
+            CUDA_ERROR_NOT_READY => return Err(Error::OutOfMemory(format!("{call} (\"device not ready\")"))),
             CUDA_ERROR_STUB_LIBRARY => "take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
             CUDA_ERROR_DEVICE_UNAVAILABLE => "see which program holds the card with nvidia-smi",
             CUDA_ERROR_SYSTEM_NOT_READY => "start the service nvidia-fabricmanager",

@@ -1,11 +1,12 @@
-//! Compiled kernels on disk. A file is a checksum, the symbols, a zero and the cubin. One that cannot be read or
-//! written only costs a compilation.
+//! Compiled kernels, in memory and on disk. A file is a checksum, the symbols, a zero and the cubin. One that cannot be
+//! read or written only costs a compilation at each start.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::{env, fs};
+use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::{env, fs, thread};
 
 use tempfile::NamedTempFile;
 
@@ -13,8 +14,17 @@ use super::compiler::{Binary, Compiler};
 use crate::queue::lock;
 use crate::{KernelSource, Result};
 
-/// Ranks take turns, so that the first compiles and the others read.
-pub(super) struct KernelCache(Mutex<Option<PathBuf>>);
+/// NVRTC recurses deeply. This is as much as a C program's threads have.
+const STACK_BYTES: usize = 8 << 20;
+
+/// The first thread to want a binary makes it, and the others that want the same one wait.
+type SharedBinary = Arc<OnceLock<Result<Arc<Binary>>>>;
+
+pub(super) struct KernelCache {
+    folder: Option<PathBuf>,
+    binaries: Mutex<HashMap<String, SharedBinary>>,
+    warned: Once,
+}
 
 impl KernelCache {
     pub fn default_folder() -> Option<PathBuf> {
@@ -23,22 +33,40 @@ impl KernelCache {
     }
 
     pub fn new(folder: Option<PathBuf>) -> Self {
-        Self(Mutex::new(folder))
+        Self { folder, binaries: Mutex::default(), warned: Once::new() }
     }
 
-    pub fn binary(&self, compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Binary> {
-        let folder = lock(&self.0);
+    pub fn binary(&self, compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<Arc<Binary>> {
         let name = format!("{}-sm_{architecture}-{:016x}", source.file, compiler.key(source, architecture));
-        if let Some(binary) = folder.as_ref().and_then(|folder| read(&folder.join(&name))) {
-            return Ok(binary);
+        let shared = lock(&self.binaries).entry(name.clone()).or_default().clone();
+        let make = || match self.folder.as_ref().and_then(|folder| read(&folder.join(&name))) {
+            Some(binary) => Ok(binary),
+            None => compiler.compile(source, architecture).map(|(binary, _)| binary).inspect(|it| self.keep(&name, it)),
+        };
+        shared.get_or_init(|| make().map(Arc::new)).clone()
+    }
+
+    /// Makes the binaries on all cores. What fails or is left undone comes up again when it is wanted.
+    pub fn fill(&self, compiler: &Compiler, sources: &[KernelSource], architecture: u32) {
+        let waiting = Mutex::new(sources.iter());
+        let next = || lock(&waiting).next();
+        let work = || std::iter::from_fn(next).for_each(|source| _ = self.binary(compiler, source, architecture));
+        thread::scope(|scope| {
+            for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(sources.len()) {
+                let _ = thread::Builder::new().name("nvrtc".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
+            }
+        });
+    }
+
+    fn keep(&self, name: &str, binary: &Binary) {
+        let cause = match &self.folder {
+            Some(folder) => write(folder, name, binary).err().map(|error| format!("{}: {error}", folder.display())),
+            None => Some("this user has no home".into()),
+        };
+        if let Some(cause) = cause {
+            let cure = "set XDG_CACHE_HOME to a folder that can be written";
+            self.warned.call_once(|| tracing::warn!("each start will compile the kernels again ({cause}); {cure}"));
         }
-        let (binary, _) = compiler.compile(source, architecture)?;
-        if let Some(folder) = &*folder
-            && let Err(error) = write(folder, &name, &binary)
-        {
-            tracing::warn!("cannot keep {} in {}: {error}; set XDG_CACHE_HOME", source.file, folder.display());
-        }
-        Ok(binary)
     }
 }
 

@@ -12,6 +12,7 @@ use super::api::*;
 use super::context::{CudaContext, Owned};
 use super::group::NcclMember;
 use super::products::Products;
+use super::tuning::Tuning;
 use crate::launch::LaunchArguments;
 use crate::queue::{AbandonFlag, DeviceQueue, MemoryReader, QueuedWork};
 use crate::{CudaGraph, DeviceSpan, Error, Kernel, KernelSource, Launch, Properties, RankGroup, Result};
@@ -107,8 +108,7 @@ impl RealCard {
 fn wait(context: &CudaContext, member: &mut Option<NcclMember>, event: &Owned) -> Result<()> {
     match member {
         Some(member) => member.wait(|| context.has_reached(event)),
-        // SAFETY: the event is alive.
-        None => context.driver.check("the GPU's work", unsafe { (context.driver.cuEventSynchronize)(event.handle) }),
+        None => context.reach(event),
     }
 }
 
@@ -141,7 +141,7 @@ impl DeviceQueue for RealCard {
                     let image = binary.cubin.as_ptr().cast();
                     self.context.own(driver.cuModuleUnload, |module| call!(driver, cuModuleLoadData(module, image)))?
                 };
-                place.insert((module, binary.symbols))
+                place.insert((module, binary.symbols.clone()))
             }
         };
         let symbol = source.exports().zip(&*symbols).find(|(export, _)| export == name);
@@ -167,24 +167,26 @@ impl DeviceQueue for RealCard {
         self.keep_pace()?;
         let CudaContext { driver, stream, .. } = *self.context;
         match work {
-            // SAFETY: the span lies in an arena.
-            QueuedWork::Fill(span, byte) => unsafe {
-                call!(driver, cuMemsetD8Async(span.address, byte, span.bytes, stream))
-            },
-            // SAFETY: both do, and they have one size.
+            QueuedWork::Fill(span, byte) => self.context.fill(span, byte),
+            // SAFETY: both spans lie in arenas, and they have one size.
             QueuedWork::Copy { from, to } => unsafe {
                 call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, stream))
             },
             QueuedWork::Launch(launch, parameters) => self.launch(launch, &parameters),
             QueuedWork::Matmul(matmul) => {
                 // Loading a kernel would wait for the card too, but with no timeout.
-                if self.member.is_some() && self.capture.is_none() && !self.products.has_run(&matmul) {
+                if self.member.is_some() && !self.products.has_seen(&matmul) {
                     self.finish()?;
                 }
                 self.products.run(&matmul)
             }
             QueuedWork::Exchange(exchange) => self.together(|member| member.exchange(exchange)),
         }
+    }
+
+    fn tune(&mut self, spare: Option<DeviceSpan>) -> Result<()> {
+        self.products.tuning = spare.map(|spare| Tuning::new(&self.context, spare)).transpose()?;
+        Ok(())
     }
 
     fn buffer(&mut self, bytes: usize) -> Result<CardBuffer> {
@@ -271,12 +273,10 @@ impl DeviceQueue for RealCard {
     }
 
     fn stop_clock(&mut self) -> Result<Duration> {
-        let ([start, stop], mut milliseconds) = (&self.clock, 0.0);
+        let [start, stop] = &self.clock;
         self.context.record(stop)?;
         wait(&self.context, &mut self.member, stop)?;
-        // SAFETY: both events have been reached.
-        unsafe { call!(self.context.driver, cuEventElapsedTime(&mut milliseconds, start.handle, stop.handle))? };
-        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+        self.context.between(start, stop)
     }
 }
 

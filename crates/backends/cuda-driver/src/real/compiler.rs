@@ -1,5 +1,6 @@
 //! NVRTC, which needs neither a card nor a driver.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::ptr;
 
 use super::CudaVersion;
 use super::api::*;
+use super::overrides::Overrides;
 use super::search::{self, LibrarySearch, Wanted};
 use crate::{Error, KernelSource, Properties, Result};
 
@@ -18,6 +20,7 @@ const OPTIONS: [&str; 4] =
 pub(super) struct Compiler {
     nvrtc: &'static Nvrtc,
     pub version: CudaVersion,
+    pub overrides: Overrides,
 }
 
 /// All of a file's exports, for one architecture.
@@ -47,7 +50,7 @@ impl Compiler {
             Ok(version)
         };
         let (nvrtc, version) = search.load(&Wanted { title: "NVRTC", files: &files, in_wheels: true, cure }, accept)?;
-        Ok(Self { nvrtc, version })
+        Ok(Self { nvrtc, version, overrides: Overrides::default() })
     }
 
     /// As in `sm_86`. A card runs the code of any earlier one of its own major version.
@@ -61,7 +64,7 @@ impl Compiler {
         };
         let runs = 10 * c_int::from(major)..=10 * c_int::from(major) + c_int::from(minor);
         known.into_iter().filter(|known| runs.contains(known)).max().map(|best| best as u32).ok_or_else(|| {
-            Error::Unavailable(format!(
+            Error::NoLibrary(format!(
                 "NVRTC {} cannot compile for the {} (compute capability {major}.{minor}); install a newer one with \
                  `pip install -U nvidia-cuda-nvrtc`, or use --device cpu",
                 self.version, card.name
@@ -72,17 +75,22 @@ impl Compiler {
     /// Of all that the binary depends on.
     pub fn key(&self, source: &KernelSource, architecture: u32) -> u64 {
         let mut hasher = DefaultHasher::new();
-        (self.version, OPTIONS, PRIMITIVES, source.text, source.headers, architecture).hash(&mut hasher);
+        (self.version, OPTIONS, PRIMITIVES, source.text, source.headers, &self.overrides, architecture)
+            .hash(&mut hasher);
         hasher.finish()
     }
 
     /// With the compiler's log.
     pub fn compile(&self, source: &KernelSource, architecture: u32) -> Result<(Binary, String)> {
-        let (nvrtc, headers) = (self.nvrtc, || source.headers.iter().chain([&PRIMITIVES]));
-        let (names, texts) =
-            (Texts::new(headers().map(|header| header.0)), Texts::new(headers().map(|header| header.1)));
-        let (file, exports) = (Texts::new([source.text, source.file]), Texts::new(source.exports()));
-        let options = Texts::new(OPTIONS.into_iter().chain([&*format!("--gpu-architecture=sm_{architecture}")]));
+        let (nvrtc, Overrides { options, files }) = (self.nvrtc, &self.overrides);
+        let given = files.iter().filter(|(name, _)| name.ends_with(".cuh")).map(|(name, text)| (&**name, &**text));
+        let mut headers: BTreeMap<&str, &str> = source.headers.iter().copied().chain([PRIMITIVES]).collect();
+        headers.extend(given);
+        let (names, texts) = (Texts::new(headers.keys().copied()), Texts::new(headers.values().copied()));
+        let code = files.get(source.file).map_or(source.text, String::as_str);
+        let (file, exports) = (Texts::new([code, source.file]), Texts::new(source.exports()));
+        let target = format!("--gpu-architecture=sm_{architecture}");
+        let options = Texts::new(OPTIONS.into_iter().chain(options.iter().chain([&target]).map(String::as_str)));
         let mut program = NvrtcProgram(nvrtc, Opaque::default());
         // SAFETY: each list has the length that goes with it, and its strings outlive the program. A symbol is the
         // program's own, and is copied while that lives.

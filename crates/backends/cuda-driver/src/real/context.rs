@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::api::*;
 use crate::queue::AbandonFlag;
@@ -88,6 +89,25 @@ impl CudaContext {
     pub fn record(&self, event: &Owned) -> Result<()> {
         // SAFETY: the event and the stream are of this context.
         unsafe { call!(self.driver, cuEventRecord(event.handle, self.stream)) }
+    }
+
+    pub fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()> {
+        // SAFETY: the span lies in an arena.
+        unsafe { call!(self.driver, cuMemsetD8Async(span.address, byte, span.bytes, self.stream)) }
+    }
+
+    /// Waits with no timeout, so no collective may be queued before the event.
+    pub fn reach(&self, event: &Owned) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.driver.check("the GPU's work", unsafe { (self.driver.cuEventSynchronize)(event.handle) })
+    }
+
+    /// Both have been reached.
+    pub fn between(&self, start: &Owned, stop: &Owned) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the events are alive, and it writes one number.
+        unsafe { call!(self.driver, cuEventElapsedTime(&mut milliseconds, start.handle, stop.handle))? };
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
     /// An event that was never recorded counts as reached.

@@ -8,23 +8,27 @@ mod compiler;
 mod context;
 mod group;
 mod inspect;
+mod overrides;
 mod products;
 mod search;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
+mod tuning;
 
-use std::ffi::c_int;
+use std::ffi::{OsString, c_int};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::{fmt, fs};
+use std::{env, fmt, fs};
 
 use self::api::*;
 use self::cache::KernelCache;
 use self::card::RealCard;
 use self::compiler::Compiler;
+use self::overrides::Overrides;
 use self::search::{LibrarySearch, Wanted};
 use crate::guard::Guard;
-use crate::{Device, Error, GroupId, Platform, Properties, Result};
+use crate::selftest::PROBES;
+use crate::{Device, Error, GroupId, KernelSource, Platform, Properties, Result};
 
 pub use inspect::{KernelUsage, inspect, inspect_file};
 
@@ -40,9 +44,9 @@ const LEAST_NCCL: CudaVersion = CudaVersion(2, 22);
 /// Finds and checks the driver, NVRTC and cuBLASLt. NCCL is left until a group needs it.
 pub fn cuda() -> Result<Arc<dyn Platform>> {
     if cfg!(not(target_os = "linux")) {
-        return Err(Error::Unavailable("CUDA needs Linux or WSL; use --device cpu".into()));
+        return Err(Error::NoCard("CUDA needs Linux or WSL; use --device cpu".into()));
     }
-    load(LibrarySearch::from_environment(), KernelCache::default_folder())
+    load(LibrarySearch::from_environment(), KernelCache::default_folder(), env::var_os)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,19 +66,26 @@ struct Nvidia {
     cards: Vec<Properties>,
 }
 
-fn load(search: LibrarySearch, cache: Option<PathBuf>) -> Result<Arc<dyn Platform>> {
+fn load(
+    search: LibrarySearch,
+    cache: Option<PathBuf>,
+    variable: impl Fn(&'static str) -> Option<OsString>,
+) -> Result<Arc<dyn Platform>> {
     let (driver, version) = load_driver(&search)?;
-    let cards = cards(driver)?;
+    // A driver that cannot list its cards needs mending, whatever they are.
+    let cards = cards(driver).map_err(|error| Error::NoLibrary(error.to_string()))?;
     if cards.iter().all(|card| card.capability < LEAST_CAPABILITY) {
-        // With no cards at all, some drivers start without complaint.
-        return Err(cards.first().map_or_else(|| driver.check("cuInit", CUDA_ERROR_NO_DEVICE).unwrap_err(), too_old));
+        let none = "NVIDIA's driver sees no device; check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container \
+                    `--gpus all`";
+        return Err(cards.first().map_or_else(|| Error::NoCard(none.into()), too_old));
     }
     let least = if cards.iter().any(|card| card.capability >= (10, 0)) { BLACKWELL_CUDA } else { LEAST_CUDA };
     // A driver runs what any release of its own major version, or of an earlier one, has built.
     let majors: Vec<_> = (LEAST_CUDA.0..=version.0.min(13)).rev().collect();
     let wheels = ["nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12", "'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*'"];
     let cure = format!("install it with `pip install -U {}`", wheels[usize::from(version.0 > 12)]);
-    let compiler = Compiler::load(&search, &majors, least, &cure)?;
+    let mut compiler = Compiler::load(&search, &majors, least, &cure)?;
+    compiler.overrides = Overrides::read(variable)?;
     let files: Vec<_> = majors.iter().map(|major| format!("libcublasLt.so.{major}")).collect();
     let blas =
         search.load(&Wanted { title: "cuBLASLt", files: &files, in_wheels: true, cure: &cure }, |blas: &Blas, _| {
@@ -99,7 +110,12 @@ fn load_driver(search: &LibrarySearch) -> Result<(&'static Driver, CudaVersion)>
 fn cards(driver: &Driver) -> Result<Vec<Properties>> {
     let mut count = 0;
     // SAFETY: the one pointer is to a local.
-    unsafe { call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))? };
+    unsafe {
+        match (driver.cuInit)(0) {
+            CUDA_ERROR_NO_DEVICE => {}
+            status => driver.check("cuInit", status).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))?,
+        }
+    }
     // A virtual machine of Windows reaches the card through this file.
     let wsl = fs::exists("/dev/dxg").unwrap_or(false);
     (0..count).map(|ordinal| properties(driver, ordinal, wsl)).collect()
@@ -137,7 +153,7 @@ fn properties(driver: &Driver, ordinal: c_int, wsl: bool) -> Result<Properties> 
 }
 
 fn too_old(Properties { name, capability: (major, minor), .. }: &Properties) -> Error {
-    Error::Unavailable(format!(
+    Error::NoCard(format!(
         "the {name} has compute capability {major}.{minor}, but BF16 needs 8.0 (Ampere) or later; choose another card \
          with CUDA_VISIBLE_DEVICES, or use --device cpu"
     ))
@@ -145,7 +161,10 @@ fn too_old(Properties { name, capability: (major, minor), .. }: &Properties) -> 
 
 impl Libraries {
     fn nccl(&self) -> Result<&'static Nccl> {
-        let cure = format!("install it with `pip install -U nvidia-nccl-cu{}`", self.driver.1.0.min(13));
+        let cure = format!(
+            "use an environment that has PyTorch, or in one without it run `pip install -U nvidia-nccl-cu{}`",
+            self.driver.1.0.min(13)
+        );
         let wanted = Wanted { title: "NCCL", files: &["libnccl.so.2".into()], in_wheels: true, cure: &cure };
         let accept = |nccl: &Nccl, _: &_| {
             let mut code = 0;
@@ -174,6 +193,14 @@ impl Platform for Nvidia {
             return Err(too_old(properties));
         }
         Ok(Guard::around(RealCard::open(self.libraries.clone(), card, properties)?, properties.clone()))
+    }
+
+    fn compile(&self, card: usize, sources: &[KernelSource]) {
+        let Libraries { cache, compiler, .. } = &*self.libraries;
+        let card = self.cards.get(card).filter(|card| card.capability >= LEAST_CAPABILITY);
+        if let Some(Ok(architecture)) = card.map(|card| compiler.architecture(card)) {
+            cache.fill(compiler, &[sources, &[PROBES]].concat(), architecture);
+        }
     }
 
     fn group_id(&self) -> Result<GroupId> {

@@ -3,33 +3,27 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use super::api::*;
 use super::context::{CudaContext, Owned};
-use crate::{DeviceSpan, Error, Matmul, Number, Result};
+use super::tuning::Tuning;
+use crate::shape::MatmulShape;
+use crate::{Error, Matmul, Number, Result};
 
-/// Each length of a step has its own, so they are forgotten now and then.
-const MOST_PLANS: usize = 4096;
-/// No algorithm asks for more.
-const MOST_ALIGNMENT: u64 = 256;
+/// How many algorithms the heuristic is asked for. It does not know all of a call, so the call may refuse some.
+const CANDIDATES: usize = 8;
+
+/// A `cublasLtMatmulAlgo_t`.
+pub(super) type Algorithm = [u64; 8];
 
 pub(super) struct Products {
     blas: &'static Blas,
     context: Arc<CudaContext>,
     library: Owned,
-    plans: HashMap<MatmulShape, Heuristic>,
-}
-
-/// All that the choice of an algorithm depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct MatmulShape {
-    shape: [usize; 3],
-    number: Number,
-    /// Of A, B, C and D.
-    alignments: [u32; 4],
-    bias_alignment: Option<u32>,
-    workspace_bytes: usize,
+    /// `None` for a shape that cuBLASLt has refused.
+    chosen: HashMap<MatmulShape, Option<Algorithm>>,
+    pub tuning: Option<Tuning>,
 }
 
 struct Description {
@@ -42,26 +36,52 @@ impl Products {
     pub fn new(blas: &'static Blas, context: &Arc<CudaContext>) -> Result<Self> {
         // SAFETY: the two calls are a pair.
         let library = unsafe { context.own(blas.cublasLtDestroy, |handle| call!(blas, cublasLtCreate(handle)))? };
-        Ok(Self { blas, context: context.clone(), library, plans: HashMap::new() })
+        Ok(Self { blas, context: context.clone(), library, chosen: HashMap::new(), tuning: None })
     }
 
     /// If not, the driver may have to load a kernel for it.
-    pub fn has_run(&self, matmul: &Matmul) -> bool {
-        self.plans.contains_key(&MatmulShape::of(matmul))
+    pub fn has_seen(&self, matmul: &Matmul) -> bool {
+        self.chosen.contains_key(&matmul.shape())
     }
 
+    /// Any failure of cuBLASLt counts as a refusal. If the card itself has failed, the driver's next call says so.
     pub fn run(&mut self, matmul: &Matmul) -> Result<()> {
-        let (problem, description) = (MatmulShape::of(matmul), self.describe(matmul)?);
-        if !self.plans.contains_key(&problem) {
-            if self.plans.len() == MOST_PLANS {
-                self.plans.clear();
+        let shape = matmul.shape();
+        let ran = match self.chosen.get(&shape) {
+            Some(None) => return Err(Error::Refused),
+            Some(&Some(algorithm)) => {
+                self.describe(matmul).and_then(|it| self.launch(matmul, &it, &algorithm)).map(|()| algorithm)
             }
-            self.plans.insert(problem, self.plan(problem, &description)?);
+            None => self.choose(matmul),
+        };
+        if let Err(error) = &ran
+            && shape.is_large()
+        {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!("{error} ({shape:?}); a slower kernel takes all that it refuses"));
         }
-        let [a, b, c, d] = operands(matmul).map(DeviceSpan::address);
+        let algorithm = ran.ok();
+        self.chosen.insert(shape, algorithm);
+        algorithm.map(drop).ok_or(Error::Refused)
+    }
+
+    /// Runs the product with the first candidate that takes it. In a warm-up, it then looks for a faster one.
+    fn choose(&self, matmul: &Matmul) -> Result<Algorithm> {
+        let description = self.describe(matmul)?;
+        let run = |algorithm: &Algorithm| self.launch(matmul, &description, algorithm).is_ok();
+        let mut candidates = self.candidates(matmul.shape(), &description)?.into_iter();
+        let first = candidates.find(run).ok_or(Error::Refused)?;
+        match &self.tuning {
+            Some(tuning) if Tuning::suits(matmul.shape()) => tuning.fastest(first, candidates, run),
+            _ => Ok(first),
+        }
+    }
+
+    fn launch(&self, matmul: &Matmul, description: &Description, algorithm: &Algorithm) -> Result<()> {
+        let [a, b, c, d] = matmul.operands().map(|span| span.address);
         let [a_layout, b_layout, out_layout] = description.layouts.each_ref().map(|layout| layout.handle);
         let (alpha, beta) = (1f32, f32::from(matmul.added.is_some()));
-        // SAFETY: the guard has checked the spans against the shape, and the plan is for their alignments. The two
+        // SAFETY: the guard has checked the spans against the shape, and the algorithm is for their alignments. The two
         // factors and the descriptions are read before the call returns, in a capture too.
         unsafe {
             call!(
@@ -79,7 +99,7 @@ impl Products {
                     out_layout,
                     d,
                     out_layout,
-                    &self.plans[&problem].algorithm,
+                    algorithm,
                     matmul.workspace.address,
                     matmul.workspace.bytes,
                     self.context.stream,
@@ -113,11 +133,12 @@ impl Products {
         }
     }
 
-    fn plan(&self, problem: MatmulShape, description: &Description) -> Result<Heuristic> {
-        let (blas, mut best, mut count) = (self.blas, Heuristic::default(), 0);
+    /// The likeliest to be fast comes first.
+    fn candidates(&self, problem: MatmulShape, description: &Description) -> Result<Vec<Algorithm>> {
+        let (blas, mut found, mut count) = (self.blas, [Heuristic::default(); CANDIDATES], 0);
         let (library, operation) = (self.library.handle, description.operation.handle);
         let [a, b, out] = description.layouts.each_ref().map(|layout| layout.handle);
-        // SAFETY: as in `describe`, and there is room for the one result that is asked for.
+        // SAFETY: as in `describe`, and there is room for the results that are asked for.
         unsafe {
             let create = |handle: &mut _| call!(blas, cublasLtMatmulPreferenceCreate(handle));
             let owned = self.context.own(blas.cublasLtMatmulPreferenceDestroy, create)?;
@@ -131,35 +152,14 @@ impl Products {
             set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, untyped(&problem.alignments[1]), 4)?;
             set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, untyped(&problem.alignments[2]), 4)?;
             set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, untyped(&problem.alignments[3]), 4)?;
-            let found = call!(
+            let (most, found) = (CANDIDATES as c_int, found.as_mut_ptr());
+            call!(
                 blas,
-                cublasLtMatmulAlgoGetHeuristic(library, operation, a, b, out, out, wishes, 1, &mut best, &mut count)
-            );
-            if found.is_err() || count == 0 {
-                let cause = found.err().map_or("it has no algorithm".into(), |error| error.to_string());
-                return Err(Error::Failed { call: "cuBLASLt", cause: format!("{cause}, for {problem:?}") });
-            }
+                cublasLtMatmulAlgoGetHeuristic(library, operation, a, b, out, out, wishes, most, found, &mut count)
+            )?;
         }
-        Ok(best)
+        Ok(found.iter().take(count as usize).filter(|it| it.status == 0).map(|it| it.algorithm).collect())
     }
-}
-
-impl MatmulShape {
-    fn of(matmul: &Matmul) -> Self {
-        let alignment = |span: DeviceSpan| 1 << (span.address | MOST_ALIGNMENT).trailing_zeros();
-        Self {
-            shape: [matmul.rows, matmul.inputs, matmul.outputs],
-            number: matmul.number,
-            alignments: operands(matmul).map(alignment),
-            bias_alignment: matmul.bias.map(alignment),
-            workspace_bytes: matmul.workspace.bytes,
-        }
-    }
-}
-
-/// A, B, C and D. With nothing to add, C is not read.
-fn operands(matmul: &Matmul) -> [DeviceSpan; 4] {
-    [matmul.weight, matmul.x, matmul.added.unwrap_or(matmul.out), matmul.out]
 }
 
 fn untyped<T>(value: &T) -> *const c_void {

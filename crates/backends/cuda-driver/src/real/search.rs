@@ -65,9 +65,9 @@ impl LibrarySearch {
         }
         let Wanted { title, files, cure, .. } = wanted;
         let files = files.join(" or ");
-        Err(Error::Unavailable(format!(
-            "found no usable {title} ({files}){faults}; {cure}, or name its folder in {VARIABLE}"
-        )))
+        let message = format!("found no usable {title} ({files}){faults}; {cure}, or name its folder in {VARIABLE}");
+        // Only the driver is in no wheel, and a host without a trace of one has no card.
+        Err(if wanted.in_wheels || !faults.is_empty() { Error::NoLibrary(message) } else { Error::NoCard(message) })
     }
 }
 

@@ -15,7 +15,8 @@ use self::machine::{Export, SimMachine};
 use crate::guard::Guard;
 use crate::queue::{AbandonFlag, DeviceQueue, MemoryReader, QueuedWork};
 use crate::{
-    CudaGraph, Device, DeviceSpan, Error, GroupId, Kernel, KernelSource, Platform, Properties, RankGroup, Result,
+    CudaGraph, Device, DeviceSpan, Error, GroupId, Kernel, KernelSource, Matmul, Platform, Properties, RankGroup,
+    Result,
 };
 
 /// The least of any card that we serve.
@@ -24,24 +25,46 @@ const SHARED_BYTES: usize = 99 << 10;
 /// `cards` simulated cards, each with `total_bytes`. The seed orders their threads. Devices that are opened on one
 /// card share its memory.
 pub fn simulated(cards: usize, total_bytes: u64, seed: u64) -> Arc<dyn Platform> {
-    let card = Properties {
-        name: "simulated GPU".into(),
-        capability: (8, 6),
-        multiprocessors: 4,
-        total_bytes,
-        shared_bytes: SHARED_BYTES,
-        bandwidth: 0.0,
-        wsl: false,
-        integrated: false,
-        simulated: true,
-    };
-    Arc::new(Simulator { cards: vec![card; cards], used: (0..cards).map(|_| Arc::default()).collect(), seed })
+    SimulatedCard::default().platform(cards, total_bytes, seed)
+}
+
+/// What a test may choose about its cards.
+#[derive(Clone, Copy)]
+pub struct SimulatedCard {
+    pub capability: (u8, u8),
+    /// The products that its cuBLASLt has no algorithm for.
+    pub refuses: fn(&Matmul) -> bool,
+}
+
+impl Default for SimulatedCard {
+    fn default() -> Self {
+        Self { capability: (8, 6), refuses: |_| false }
+    }
+}
+
+impl SimulatedCard {
+    pub fn platform(self, cards: usize, total_bytes: u64, seed: u64) -> Arc<dyn Platform> {
+        let card = Properties {
+            name: "simulated GPU".into(),
+            capability: self.capability,
+            multiprocessors: 4,
+            total_bytes,
+            shared_bytes: SHARED_BYTES,
+            bandwidth: 0.0,
+            wsl: false,
+            integrated: false,
+            simulated: true,
+        };
+        let used = (0..cards).map(|_| Arc::default()).collect();
+        Arc::new(Simulator { cards: vec![card; cards], used, seed, refuses: self.refuses })
+    }
 }
 
 struct Simulator {
     cards: Vec<Properties>,
     used: Vec<Arc<AtomicU64>>,
     seed: u64,
+    refuses: fn(&Matmul) -> bool,
 }
 
 struct Simulated {
@@ -52,6 +75,8 @@ struct Simulated {
     recording: Option<Vec<QueuedWork>>,
     graphs: Vec<Arc<[QueuedWork]>>,
     started: Instant,
+    refuses: fn(&Matmul) -> bool,
+    tuning: bool,
 }
 
 impl Platform for Simulator {
@@ -73,6 +98,8 @@ impl Platform for Simulator {
             recording: None,
             graphs: Vec::new(),
             started: Instant::now(),
+            refuses: self.refuses,
+            tuning: false,
         };
         Ok(Guard::around(queue, properties.clone()))
     }
@@ -137,8 +164,19 @@ impl DeviceQueue for Simulated {
     }
 
     fn run(&mut self, work: QueuedWork) -> Result<()> {
+        match &work {
+            QueuedWork::Matmul(matmul) if (self.refuses)(matmul) => return Err(Error::Refused),
+            // A warm-up's results mean nothing.
+            QueuedWork::Matmul(_) if self.tuning => return Ok(()),
+            _ => {}
+        }
         let Some(recording) = &mut self.recording else { return self.perform(&work, false) };
         recording.push(work);
+        Ok(())
+    }
+
+    fn tune(&mut self, spare: Option<DeviceSpan>) -> Result<()> {
+        self.tuning = spare.is_some();
         Ok(())
     }
 

@@ -74,3 +74,8 @@ fn a_failed_rank_or_an_absent_one_ends_the_wait() {
     let alone = RankGroup { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
     refused(platform.open(0).unwrap().join(alone), "did not answer");
 }
+
+#[test]
+fn a_group_of_one_rank_passes_its_check() {
+    assert!(plimsoll_cuda_driver::selftest::nccl(&*simulated(1, CARD_BYTES, 0), 0).unwrap());
+}

@@ -111,3 +111,19 @@ fn calls_are_counted_and_a_wait_covers_all_earlier_copies() {
     let counts = CallCounts { launches: 1, replays: 1, graph_nodes: 3, copies: 2, waits: 2, drains: 1 };
     assert_eq!([device.take_counts(), device.take_counts()], [counts, CallCounts::default()]);
 }
+
+#[test]
+fn a_new_shape_of_product_may_not_come_in_a_capture_or_after_the_warm_up() {
+    let device = device(0);
+    let [x, weight, out, workspace] = [(); 4].map(|()| device.arena(512).unwrap());
+    let number = Number::Bf16;
+    let known = Matmul { rows: 8, inputs: 8, outputs: 8, x, weight, bias: None, added: None, out, number, workspace };
+    device.begin_capture().unwrap();
+    refused(device.matmul(&known), "not warmed up");
+    device.end_capture().unwrap();
+    device.warm_up(x, &mut || device.matmul(&known)).unwrap();
+    device.matmul(&known).unwrap();
+    for new in [Matmul { rows: 7, ..known }, Matmul { x: x.skip(16), ..known }, Matmul { added: Some(out), ..known }] {
+        refused(device.matmul(&new), "not warmed up");
+    }
+}

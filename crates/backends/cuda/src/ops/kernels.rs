@@ -6,6 +6,7 @@ use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
+use super::widen::WidenKernels;
 use crate::fault;
 use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, PRODUCT, ROWS, SAMPLER, WIDE};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
@@ -21,6 +22,7 @@ pub(crate) struct Kernels {
     pub soft_cap: Kernel,
     pub elementwise: ElementwiseKernels,
     pub move_columns: Kernel,
+    pub widen: WidenKernels,
     pub copy_blocks: Kernel,
     pub convolve: Kernel,
     pub delta_rule: Kernel,
@@ -102,6 +104,7 @@ impl Kernels {
             soft_cap: rows("soft_cap")?,
             elementwise: ElementwiseKernels::load(device)?,
             move_columns: rows("move_columns")?,
+            widen: WidenKernels::load(device)?,
             copy_blocks: rows("copy_blocks")?,
             convolve: rows("convolve")?,
             delta_rule: device.kernel(&DELTA, "delta_rule")?,

@@ -1,11 +1,13 @@
-//! Linear layers and the head: cuBLASLt for BF16 weights, and our own kernels for the other types.
+//! Linear layers and the head: cuBLASLt for BF16 weights and for widened ones, and our own kernels for the other types
+//! and for whatever cuBLASLt refuses.
 
-use plimsoll_cuda_driver::{DeviceSpan, Matmul, Number, Result};
-use plimsoll_graph::{Element, Linear, Weight};
+use plimsoll_cuda_driver::{DeviceSpan, Error, Matmul, Number, Result};
+use plimsoll_graph::{Element, Linear, Weight, WeightId, WeightType};
 
 use super::product::{Height, MANY_WEIGHT_ROWS, MatrixProduct};
-use super::{Operand, Runner};
-use crate::layout::{BF16, Scratch, WORD, WeightLayout};
+use super::{Operand, Runner, widen};
+use crate::layout::{ALIGNMENT, BF16, Scratch, WORD, WeightLayout};
+use crate::warm_up::warmed_rows;
 
 /// Sums are split only as far as this many thread blocks, and this little depth.
 const MOST_SPLIT_BLOCKS: usize = 256;
@@ -34,23 +36,67 @@ impl Runner<'_> {
     ) -> Result<()> {
         let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
         let (packing, rows) = (WeightLayout::of(weight), out.rows);
-        let x = self.operand(x, picked, room.take(copy_bytes(weight, rows, picked.is_some())), packing)?;
+        let [bytes, warmed_bytes] =
+            [rows, warmed_rows(rows, self.plan.limits)].map(|rows| copy_bytes(weight, rows, picked.is_some()));
+        let x = self.operand(x, picked, room.take(warmed_bytes).first(bytes), packing)?;
         let (bias, added) = (op.bias, added.map(|added| added.span));
         assert!(!precise || added.is_none(), "no tensor is added to logits");
         let (weight, outputs, out) = (op.weight, out.width, out.span);
         let product =
             MatrixProduct { x, rows, weight, gate: None, bias, added, out, stride: outputs, precise, sorted: None };
-        if packing.is_narrow() || self.is_f16(weight) || bias.is_some_and(|bias| self.is_f16(bias)) {
-            return self.multiply_converting(product, packing, room.rest());
+        if self.suits_library(op, rows, precise) {
+            match self.multiply_by_library(product, Scratch(room.rest())) {
+                Err(Error::Refused) => {}
+                done => return done,
+            }
         }
-        // cuBLASLt wants a bias in the type of its output. A router has few outputs, so small blocks suit it.
-        if precise && bias.is_some() {
+        // A router has few outputs, so small blocks suit it.
+        if precise && bias.is_some() && !packing.is_narrow() {
             return self.multiply(product, Height::Few, 1);
         }
-        let (weight, inputs, workspace) = (self.weight(weight), packing.stride, room.rest());
-        let bias = bias.map(|bias| self.weight(bias));
-        let number = if precise { Number::F32 } else { Number::Bf16 };
-        self.device.matmul(&Matmul { rows, inputs, outputs, x, weight, bias, added, out, number, workspace })
+        self.multiply_converting(product, packing, room.rest())
+    }
+
+    /// Whether a step of this many rows offers the product to cuBLASLt, which wants a bias in the type of its output.
+    pub fn suits_library(&self, op: Linear, rows: usize, precise: bool) -> bool {
+        let is_bf16 = self.plan.graph[op.weight].stored == WeightType::Bf16;
+        let is_widened = !precise && self.widened_bytes(op.weight, rows) > 0;
+        (is_bf16 || is_widened) && op.bias.is_none_or(|bias| !precise && !self.is_f16(bias))
+    }
+
+    fn widened_bytes(&self, weight: WeightId, rows: usize) -> usize {
+        let (rows, capability) = (warmed_rows(rows, self.plan.limits), self.device.properties().capability);
+        widen::scratch(&self.plan.graph[weight], rows, capability)
+    }
+
+    /// It takes as many rows as were warmed up. Each tensor has room for the longest step, and nothing reads what the
+    /// rows past this step's come to.
+    fn multiply_by_library(&self, product: MatrixProduct, mut room: Scratch) -> Result<()> {
+        let (rows, arena) = (warmed_rows(product.rows, self.plan.limits), self.arenas.activations);
+        let taller = |span: DeviceSpan| {
+            arena.part((span.address() - arena.address()) as usize, span.bytes() / product.rows * rows)
+        };
+        let weight = match self.widened_bytes(product.weight, rows) {
+            0 => self.weight(product.weight),
+            // Cards of two kinds share one plan, which may be for a kind that widens nothing.
+            bytes if bytes + ALIGNMENT > room.rest().bytes() => return Err(Error::Refused),
+            bytes => {
+                let widened = room.take(bytes);
+                self.widen(product.weight, widened).map(|()| widened)?
+            }
+        };
+        self.device.matmul(&Matmul {
+            rows,
+            inputs: WeightLayout::of(&self.plan.graph[product.weight]).stride,
+            outputs: product.stride,
+            x: taller(product.x),
+            weight,
+            bias: product.bias.map(|bias| self.weight(bias)),
+            added: product.added.map(taller),
+            out: taller(product.out),
+            number: if product.precise { Number::F32 } else { Number::Bf16 },
+            workspace: room.rest(),
+        })
     }
 
     /// `x` itself, unless [`copy_bytes`] has made room for a copy.

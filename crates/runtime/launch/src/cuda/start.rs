@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_cuda::CudaSizing;
-use plimsoll_cuda_driver::{Device, GroupId, Number, Platform, RankGroup};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Error, GroupId, Number, Platform, RankGroup};
 use plimsoll_graph::Graph;
 use plimsoll_planner::Case;
 use serde::{Deserialize, Serialize};
@@ -97,6 +97,7 @@ impl Started {
             // The simulator has passed them in its own tests.
             if !device.properties().simulated {
                 tracing::info!("checking GPU {place} and loading its kernels; a first start compiles them");
+                platform.compile(place, plimsoll_cuda::SOURCES);
                 quick.require(platform, place)?;
             }
             touch_products(&*platform.open(place)?)?;
@@ -149,8 +150,10 @@ fn others_bytes(device: &dyn Device) -> Result<u64, Failure> {
 /// cuBLASLt loads its kernels into the context as they are first used, and that should precede the reading.
 fn touch_products(device: &dyn Device) -> Result<(), Failure> {
     let product = Product::new(device)?;
-    for rows in [1, 8, 32, 256, 2048] {
-        [Number::Bf16, Number::F32].into_iter().try_for_each(|number| product.run(product.side.min(rows), number))?;
-    }
-    Ok(device.finish()?)
+    let touch = |rows: usize, number| match product.run(product.side.min(rows), number) {
+        Err(Error::Refused) => Ok(()),
+        result => result,
+    };
+    let touch_both = |rows| touch(rows, Number::Bf16).and_then(|()| touch(rows, Number::F32));
+    Ok(device.warm_up(DeviceSpan::NULL, &mut || [1, 8, 32, 256, 2048].into_iter().try_for_each(touch_both))?)
 }

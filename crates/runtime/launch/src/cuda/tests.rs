@@ -94,3 +94,11 @@ fn graphs_past_their_allowance_get_a_warning_and_near_the_margins_end_a_refusal(
     let refusal = judge(margin).unwrap_err();
     assert!(["--kv-cache-memory-bytes", "--enforce-eager"].iter().all(|flag| refusal.message().contains(flag)));
 }
+
+#[test]
+fn a_model_is_served_right_by_cards_whose_cublaslt_refuses_every_product() {
+    let card = plimsoll_cuda_driver::SimulatedCard { refuses: |_| true, ..Default::default() };
+    for check in model::check(&*card.platform(2, TOTAL, 0), 2).unwrap() {
+        assert!(check.passed, "{}: {}", check.name, check.error);
+    }
+}

@@ -2,32 +2,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::selftest::{self, PROBES};
-use crate::{KernelSource, Matmul, Number, args};
-
-#[test]
-fn products_are_right_in_column_major_terms_and_a_failed_kernel_shows() {
-    let mock = Mock::new();
-    let passed = selftest::primitives(&*mock.device()).unwrap().into_iter().filter(|&(_, passed)| passed);
-    // The mock runs no kernel.
-    assert_eq!(passed.collect::<Vec<_>>(), [("cuBLASLt", true)]);
-    assert_eq!(mock.get("live"), 0);
-}
-
-#[test]
-fn a_plan_is_kept_for_its_shape_and_alignment() {
-    let mock = Mock::new();
-    let device = mock.device();
-    let [x, weight, out, workspace] = [(); 4].map(|()| device.arena(1024).unwrap());
-    let number = Number::Bf16;
-    let matmul = Matmul { rows: 2, inputs: 8, outputs: 8, x, weight, bias: None, added: None, out, number, workspace };
-    for (skipped, plans) in [(0, 1), (512, 1), (16, 2), (48, 2), (2, 3)] {
-        device.matmul(&Matmul { x: x.skip(skipped), ..matmul }).unwrap();
-        assert_eq!(mock.get("plans"), plans);
-    }
-    mock.set("no_algorithm", 1);
-    refused(device.matmul(&Matmul { rows: 3, ..matmul }), ["no algorithm", "[3, 8, 8]"]);
-}
+use crate::args;
 
 #[test]
 fn any_thread_may_use_a_device_and_drop_it() {
@@ -36,6 +11,9 @@ fn any_thread_may_use_a_device_and_drop_it() {
     let (values, mut pinned) = (device.arena(4).unwrap(), device.pinned(6).unwrap());
     refused(device.arena(1 << 30), ["out of memory in taking 1073741824 bytes"]);
     refused(device.pinned(1 << 30), ["cannot pin"]);
+    // What WSL says when Windows will not keep more on the card.
+    mock.set("allocation_status", CUDA_ERROR_NOT_READY.into());
+    refused(device.arena(1), ["out of memory", "--gpu-memory-utilization"]);
     let work = move || {
         assert_eq!(device.memory().unwrap().free_bytes, 1 << 29);
         let launch = device.kernel(&PROBES, "barriers").unwrap().over([2, 3, 4], 128).shared(16);
@@ -79,4 +57,51 @@ fn a_file_is_compiled_once_for_each_text_and_architecture() {
     fs::remove_dir_all(mock.path("cache")).unwrap();
     fs::write(mock.path("cache"), "not a folder").unwrap();
     assert_eq!([compilations(&PROBES), compilations(&PROBES)], [1, 1]);
+}
+
+#[test]
+fn with_no_cache_on_disk_a_start_still_compiles_each_file_once() {
+    let mock = Mock::new();
+    fs::write(mock.path("cache"), "not a folder").unwrap();
+    let (platform, sources) =
+        (mock.load().unwrap(), ["a.cu", "b.cu", "c.cu"].map(|file| KernelSource { file, ..PROBES }));
+    thread::scope(|scope| {
+        for card in [0, 1] {
+            let (platform, sources) = (&platform, &sources);
+            scope.spawn(move || platform.compile(card, sources));
+        }
+    });
+    assert_eq!(mock.get("compiled"), 4);
+    for (card, source) in [0, 1, 0, 1].into_iter().zip(sources.iter().chain([&PROBES])) {
+        platform.open(card).unwrap().kernel(source, "lanes").unwrap();
+    }
+    assert_eq!(mock.get("compiled"), 4);
+}
+
+#[test]
+fn variables_change_what_is_compiled_and_are_part_of_the_key() {
+    let mock = Mock::new();
+    let compile = |variables: &[(&str, &str)]| {
+        let platform = mock.set("compiled", 0).load_with_variables(variables).unwrap();
+        platform.open(0).unwrap().kernel(&PROBES, "lanes").unwrap();
+        ["compiled", "option_count", "source_bytes", "header_bytes"].map(|name| mock.get(name))
+    };
+    let [_, options, source, headers] = compile(&[]);
+    assert_eq!(compile(&[("PLIMSOLL_CUDA_LINEINFO", "0"), ("PLIMSOLL_CUDA_KERNELS", "")])[0], 0);
+    assert_eq!(compile(&[("PLIMSOLL_CUDA_LINEINFO", "1")]), [1, options + 1, source, headers]);
+    for defines in ["A=1 B=2", "A=1  B=3"] {
+        assert_eq!(compile(&[("PLIMSOLL_CUDA_DEFINES", defines)]), [1, options + 2, source, headers]);
+    }
+
+    let folder = mock.path("kernels");
+    let variables = [("PLIMSOLL_CUDA_KERNELS", folder.to_str().unwrap())];
+    refused(mock.load_with_variables(&variables), ["No such file", "PLIMSOLL_CUDA_KERNELS"]);
+    fs::create_dir(&folder).unwrap();
+    refused(mock.load_with_variables(&variables), ["no .cu or .cuh file"]);
+    fs::write(folder.join("probes.cu"), "four").unwrap();
+    assert_eq!(compile(&variables), [1, options, 4, headers]);
+    fs::write(folder.join("primitives.cuh"), "three").unwrap();
+    assert_eq!([compile(&variables), compile(&variables)], [[1, options, 4, 5], [0, options, 4, 5]]);
+    fs::write(folder.join("probes.cu"), "\0").unwrap();
+    refused(mock.load_with_variables(&variables), ["probes.cu has a zero byte"]);
 }

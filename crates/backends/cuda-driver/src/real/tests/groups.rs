@@ -108,3 +108,22 @@ fn a_rank_that_never_comes_ends_the_join() {
     let group = RankGroup { id: platform.group_id().unwrap(), rank: 0, ranks: 2, timeout: Duration::ZERO };
     refused(platform.open(0).unwrap().join(group), ["did not answer"]);
 }
+
+#[test]
+fn a_graph_whose_launch_waits_for_the_other_ranks_does_not_deadlock() {
+    let mock = Mock::new();
+    on_ranks(mock.set("graph_ranks", 2), 2, LONG, |_, device, values| {
+        device.begin_capture().unwrap();
+        device.all_reduce(values, Number::F32).unwrap();
+        device.replay(device.end_capture().unwrap()).unwrap();
+    });
+    assert_eq!(mock.get("launches"), 2);
+}
+
+#[test]
+fn a_group_of_one_rank_fails_its_check_if_no_value_arrives() {
+    let mock = Mock::new();
+    // The mock's collectives move nothing.
+    assert!(!crate::selftest::nccl(&*mock.load().unwrap(), 0).unwrap());
+    assert_eq!(["joined", "launches"].map(|name| mock.get(name)), [1, 1]);
+}

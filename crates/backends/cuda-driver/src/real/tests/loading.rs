@@ -66,3 +66,21 @@ fn a_wheel_stands_in_for_a_copy_that_is_too_old() {
     let platform = system.set("capability", 120).set("nvrtc_version", 124).load_with_wheels(wheels).unwrap();
     assert_eq!(platform.describe(), "CUDA 13.0, NVRTC 13.0, cuBLASLt 13.1");
 }
+
+#[test]
+fn a_host_with_no_card_of_ours_is_told_from_one_that_lacks_a_library() {
+    let failure = |mock: &Mock| mock.load().and_then(|platform| platform.open(0).and(platform.group_id())).unwrap_err();
+    for (variable, value) in [("init_status", 100), ("card_count", 0), ("capability", 75)] {
+        assert!(matches!(failure(Mock::new().set(variable, value)), Error::NoCard(_)), "{variable}");
+    }
+    for (variable, value) in
+        [("driver_version", 12020), ("init_status", 803), ("capability", 140), ("nvrtc_version", 118)]
+    {
+        assert!(matches!(failure(Mock::new().set(variable, value)), Error::NoLibrary(_)), "{variable}");
+    }
+    for file in FILES {
+        let mock = Mock::new();
+        fs::remove_file(mock.path(file)).unwrap();
+        assert!(matches!((failure(&mock), file == FILES[0]), (Error::NoCard(_), true) | (Error::NoLibrary(_), false)));
+    }
+}

@@ -9,6 +9,9 @@ _Atomic long driver_version = 13000, init_status, card_count = 2, capability = 8
 _Atomic long blas_version = 130102, nccl_version = 22807, stalled, async_status, no_algorithm;
 _Atomic long live, compiled, compiled_for, plans, launches, second_parameter, most_dynamic, joined, aborted, destroyed;
 _Atomic long last_count, last_type, graphs, graphs_at_destroy;
+// Candidates are numbered from 0. The first `refusing` fail at the call; the first `in_place_only` need C to be D.
+_Atomic long heuristic_status, refusing, in_place_only, fastest = -1, last_candidate, products, bytes_for_a_product;
+_Atomic long allocation_status, graph_ranks, graph_arrivals, source_bytes, header_bytes, option_count;
 
 typedef unsigned U;
 typedef void* P;
@@ -41,9 +44,14 @@ int cuDeviceGetAttribute(int* out, int which, int card) {
 int cuDevicePrimaryCtxRetain(P* out, int card) { live++; *out = (char*)8 + card; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int card) { return end(NULL); }
 int cuCtxSetCurrent(P context) { current = context; return 0; }
-int cuMemGetInfo_v2(size_t* free, size_t* total) { IN_CONTEXT; *free = 1 << 29, *total = 1 << 30; return 0; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    IN_CONTEXT;
+    *free = (1 << 29) - products * bytes_for_a_product, *total = 1 << 30;
+    return 0;
+}
 int cuMemAlloc_v2(P* out, size_t bytes) {
     ALLOWED;
+    if (allocation_status) return allocation_status;
     return bytes > 1 << 29 ? 2 : (live++, posix_memalign(out, 256, bytes));
 }
 int cuMemFree_v2(P memory) { ALLOWED; return end(memory); }
@@ -76,7 +84,12 @@ int cuStreamBeginCapture_v2(P stream, int mode) { ALLOWED; capturing = 1; return
 int cuStreamEndCapture(P stream, P* out) { capturing = 0; return make(out, 1); }
 int cuGraphInstantiateWithFlags(P* out, P plan, uint64_t flags) { graphs++; return make(out, 1); }
 int cuGraphUpload(P graph, P stream) { ALLOWED; return 0; }
-int cuGraphLaunch(P graph, P stream) { ALLOWED; launches++; return 0; }
+// As NCCL's guide warns, it may block until the other ranks have launched theirs.
+int cuGraphLaunch(P graph, P stream) {
+    ALLOWED;
+    for (launches++, graph_arrivals++; graph_arrivals < graph_ranks;) usleep(1000);
+    return 0;
+}
 int cuGraphDestroy(P plan) { return end(plan); }
 int cuGraphExecDestroy(P graph) { graphs--; return end(graph); }
 int cuEventCreate(P* out, U flags) { ALLOWED; return make(out, 1); }
@@ -84,17 +97,21 @@ int cuEventDestroy_v2(P event) { return end(event); }
 int cuEventRecord(char* event, P stream) { ALLOWED; *event = 1; return 0; }
 int cuEventQuery(char* event) { ALLOWED; return stalled && *event ? 600 : arrive(); }
 int cuEventSynchronize(P event) { ALLOWED; return arrive(); }
-int cuEventElapsedTime(float* out, P start, P stop) { *out = 250; return 0; }
+int cuEventElapsedTime(float* out, P start, P stop) { *out = last_candidate == fastest ? 200 : 250; return 0; }
 
 int nvrtcVersion(int* major, int* minor) { *major = nvrtc_version / 10, *minor = nvrtc_version % 10; return 0; }
 const char* nvrtcGetErrorString(int status) { return "failed"; }
 int nvrtcGetNumSupportedArchs(int* out) { *out = 4; return 0; }
 int nvrtcGetSupportedArchs(int* out) { memcpy(out, (int[]){75, 80, 86, 120}, 16); return 0; }
-int nvrtcCreateProgram(P* out, P text, P name, int count, P texts, P names) { return make(out, 1); }
+int nvrtcCreateProgram(P* out, P text, P name, int count, char** texts, P names) {
+    source_bytes = strlen(text), header_bytes = 0;
+    while (count--) header_bytes += strlen(texts[count]);
+    return make(out, 1);
+}
 int nvrtcDestroyProgram(P* program) { return end(*program); }
 int nvrtcAddNameExpression(P program, P name) { return 0; }
 int nvrtcCompileProgram(P program, int count, char** options) {
-    compiled++, compiled_for = atol(strchr(options[count - 1], '_') + 1);
+    option_count = count, compiled++, compiled_for = atol(strchr(options[count - 1], '_') + 1);
     return 0;
 }
 int nvrtcGetProgramLogSize(P program, size_t* out) { *out = 1; return 0; }
@@ -134,9 +151,9 @@ int cublasLtMatrixLayoutDestroy(P layout) { return end(layout); }
 // The algorithm remembers the alignments and the workspace that it was promised.
 int cublasLtMatmulAlgoGetHeuristic(P library, P op, P a, P b, P c, P d, uint64_t* wishes, int most,
                                    uint64_t* out, int* count) {
-    memcpy(out, wishes + 5, 32);
-    out[4] = wishes[1], plans++, *count = !no_algorithm;
-    return 0;
+    for (int i = 0; i < most; i++, out += 12) memcpy(out, wishes + 5, 32), out[4] = wishes[1], out[5] = i;
+    plans++, *count = no_algorithm ? 0 : most;
+    return heuristic_status;
 }
 int cublasLtMatmul(P library, uint64_t* op, float* alpha, P a, Layout* la, P b, Layout* lb, float* beta, P c,
                    Layout* lc, P d, Layout* ld, uint64_t* algorithm, P workspace, size_t workspace_bytes, P stream) {
@@ -145,6 +162,8 @@ int cublasLtMatmul(P library, uint64_t* op, float* alpha, P a, Layout* la, P b, 
     for (int i = 0; i < 4; i++) if ((uintptr_t)operands[i] % algorithm[i]) return 7;
     if (op[3] != 1 || op[4] || la->rows != lb->rows || la->columns != ld->rows || lb->columns != ld->columns) return 7;
     if (workspace_bytes < algorithm[4]) return 7;
+    if (algorithm[5] < refusing || (algorithm[5] < in_place_only && c != d)) return 15;
+    last_candidate = algorithm[5], products++;
     for (size_t i = 0; i < ld->rows; i++) for (size_t j = 0; j < ld->columns; j++) {
         union { float value; uint32_t bits; } sum = {0};
         for (size_t k = 0; k < la->rows; k++) {

@@ -4,6 +4,7 @@ mod card;
 mod groups;
 mod headers;
 mod loading;
+mod products;
 
 use std::fmt::Debug;
 use std::os::unix::fs::symlink;
@@ -48,7 +49,17 @@ impl Mock {
     }
 
     fn load_with_wheels(&self, wheels: Vec<PathBuf>) -> Result<Arc<dyn Platform>> {
-        load(LibrarySearch { folders: vec![self.0.path().into()], wheels: wheels.into() }, Some(self.path("cache")))
+        load(
+            LibrarySearch { folders: vec![self.0.path().into()], wheels: wheels.into() },
+            Some(self.path("cache")),
+            |_| None,
+        )
+    }
+
+    fn load_with_variables(&self, variables: &[(&str, &str)]) -> Result<Arc<dyn Platform>> {
+        let search = LibrarySearch { folders: vec![self.0.path().into()], wheels: Vec::new().into() };
+        let value = |name| variables.iter().find(|variable| variable.0 == name).map(|variable| variable.1.into());
+        load(search, Some(self.path("cache")), value)
     }
 
     fn load(&self) -> Result<Arc<dyn Platform>> {
