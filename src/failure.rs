@@ -9,8 +9,8 @@ use crate::log::{self, Log};
 
 /// Prints the message, and gives the exit status.
 pub fn report(failure: &Failure) -> u8 {
-    if let Failure::BadInput(message) | Failure::Failed(message) = failure {
-        say(format_args!("error: {message}"));
+    if !matches!(failure, Failure::Reported) {
+        say(format_args!("error: {}", failure.message()));
         log::flush(log::EXIT_PATIENCE);
     }
     if matches!(failure, Failure::BadInput(_)) { 2 } else { 1 }

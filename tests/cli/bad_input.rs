@@ -159,7 +159,18 @@ fn a_gpu_that_computes_wrongly_never_serves() {
     };
     assert_refused(&with_mock("serve . --port 0 --device cuda"), 1, &["GPU 0 fails its check", "selftest"]);
     let (chat, selftest) = (with_mock("chat . --max-model-len 60 -p hello"), with_mock("selftest"));
-    assert!(chat.status == 0 && chat.err.contains("taking the CPU, since no GPU will do: GPU 0 fails"), "{}", chat.err);
+    assert_refused(&chat, 1, &["GPU 0 fails its check", "--device cpu"]);
     assert!(selftest.status == 1 && selftest.out.contains("FAIL"), "{}{}", selftest.out, selftest.err);
     assert!(with_mock("plan .").out.starts_with(". on Mock 0"));
+
+    // Only a library that is missing, and not a card, is worth a warning.
+    for (name, level, words) in [("libcublasLt.so.13", "WARN", "pip install"), ("libcuda.so.1", "INFO", "driver")] {
+        std::fs::remove_file(mock.join(name)).unwrap();
+        let chat = with_mock("chat . --max-model-len 60 -p hello");
+        // This machine may have the real one.
+        if !chat.err.contains("GPU 0") {
+            let line = chat.err.lines().find(|line| line.contains("taking the CPU")).unwrap_or_default();
+            assert!(chat.status == 0 && line.contains(level) && line.contains(words), "{}", chat.err);
+        }
+    }
 }

@@ -82,6 +82,10 @@ fn the_card_holds_what_the_ledger_says_and_plan_knew_the_exact_lines() {
     for name in ["weights", "kv_cache", "activations", "sampler", "inputs", "graphs"] {
         assert_eq!(line(&served, name), line(&planned, name), "{name}");
     }
+    for (ledger, known) in [(&planned, "estimated"), (&served, "measured")] {
+        let libraries = ledger["host"]["lines"].as_array().unwrap().iter().find(|line| line["name"] == "libraries");
+        assert!(libraries.is_some_and(|line| line["known"] == known && line["bytes"] != 0), "{ledger}");
+    }
     let held = served["measured"]["device_bytes"].as_u64().unwrap();
     assert_eq!(before["measured"]["device_bytes"], held);
     let least = served["total"].as_u64().unwrap() - line(&served, "margin") - line(&served, "graphs");

@@ -184,7 +184,10 @@ fn own_card(flags: &EngineFlags) -> Result<Card, Failure> {
     let usable = platform.cards().iter().take_while(|card| card.capability >= LEAST_CAPABILITY).count();
     let first = platform.cards().first().filter(|_| flags.device != DeviceFlag::Auto || usable >= wanted);
     let first = first.ok_or_else(|| Failure::failed("this machine has too few GPUs"))?;
-    Ok(plimsoll_launch::cuda::card(&first.name, first.capability, first.total_bytes))
+    Ok(Card {
+        unified: first.integrated,
+        ..plimsoll_launch::cuda::card(&first.name, first.capability, first.total_bytes)
+    })
 }
 
 pub fn no_model() -> Failure {

@@ -16,6 +16,11 @@ const GRAPHS_BYTES: u64 = 16 * MIB;
 const GRAPH_NODE_BYTES: u64 = 8 << 10;
 /// For the driver's rounding, and whatever it allocates late.
 const MARGIN_BYTES: u64 = 128 * MIB;
+/// Of the host, as measured with CUDA 13's wheels: NVRTC after a compilation, cuBLASLt and NCCL, before any context.
+const HOST_LIBRARIES_BYTES: u64 = 215 * MIB;
+/// Guesses, since these need a card: the driver's share of the host for a context, and NCCL's for a communicator.
+const HOST_CONTEXT_BYTES: u64 = 256 * MIB;
+const HOST_NCCL_BYTES: u64 = 256 * MIB;
 
 impl CudaSizing<'_> {
     pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> CardOverheads {
@@ -53,6 +58,11 @@ fn graph_bytes(plan: &RankPlan) -> u64 {
     let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&node.op)).sum();
     let sampler = sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
     GRAPHS_BYTES + (backend::batches(plan.limits).count() * (step + sampler)) as u64 * GRAPH_NODE_BYTES
+}
+
+/// What NVIDIA's libraries take of the host, in a process that has some of a job's ranks.
+pub fn host_library_bytes(local_ranks: u64, ranks: usize) -> u64 {
+    HOST_LIBRARIES_BYTES + local_ranks * (HOST_CONTEXT_BYTES + if ranks > 1 { HOST_NCCL_BYTES } else { 0 })
 }
 
 /// What a rank takes of the host: pinned memory, and heap.

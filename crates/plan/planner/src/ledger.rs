@@ -64,6 +64,7 @@ pub enum LineName {
     FrontEnd,
     Fence,
     Staging,
+    Libraries,
     Mpi,
 }
 
@@ -133,6 +134,7 @@ impl LineName {
             Self::FrontEnd => "front_end",
             Self::Fence => "fence",
             Self::Staging => "staging",
+            Self::Libraries => "libraries",
             Self::Mpi => "mpi",
         }
     }

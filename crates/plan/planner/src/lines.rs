@@ -20,6 +20,7 @@ pub struct HostSizes {
     pub front_end: u64,
     pub fence: u64,
     pub staging: Option<u64>,
+    pub libraries: Option<(u64, Known)>,
     pub mpi: Option<(u64, Known)>,
 }
 
@@ -66,6 +67,7 @@ impl HostSizes {
             (LineName::FrontEnd, Some((self.front_end, Estimated))),
             (LineName::Fence, Some((self.fence, Estimated))),
             (LineName::Staging, self.staging.map(|bytes| (bytes, Exact))),
+            (LineName::Libraries, self.libraries),
             (LineName::Mpi, self.mpi),
         ])
     }

@@ -2,12 +2,18 @@
 
 use std::fmt::Display;
 
-#[derive(Clone, Debug)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Failure {
     /// Status 2: the flags or the files are wrong.
     BadInput(String),
     /// Status 1.
     Failed(String),
+    /// Status 1: the host has no GPU that we support.
+    NoGpu(String),
+    /// Status 1: it may have one, but NVIDIA's driver or a library is missing or will not do.
+    NoLibrary(String),
     /// Status 1, and the output has said why.
     Reported,
 }
@@ -23,9 +29,20 @@ impl Failure {
 
     pub fn message(&self) -> &str {
         match self {
-            Self::BadInput(message) | Self::Failed(message) => message,
+            Self::BadInput(message) | Self::Failed(message) | Self::NoGpu(message) | Self::NoLibrary(message) => {
+                message
+            }
             Self::Reported => "",
         }
+    }
+
+    pub(crate) fn of_rank(mut self, rank: usize) -> Self {
+        if let Self::BadInput(message) | Self::Failed(message) | Self::NoGpu(message) | Self::NoLibrary(message) =
+            &mut self
+        {
+            message.insert_str(0, &format!("rank {rank}: "));
+        }
+        self
     }
 }
 
@@ -49,7 +66,11 @@ impl From<plimsoll_backend::Fault> for Failure {
 
 impl From<plimsoll_cuda_driver::Error> for Failure {
     fn from(error: plimsoll_cuda_driver::Error) -> Self {
-        Self::failed(error)
+        match error {
+            plimsoll_cuda_driver::Error::NoCard(message) => Self::NoGpu(message),
+            plimsoll_cuda_driver::Error::NoLibrary(message) => Self::NoLibrary(message),
+            error => Self::failed(error),
+        }
     }
 }
 

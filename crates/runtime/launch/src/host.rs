@@ -41,17 +41,19 @@ impl Host {
         let front_end = self.front_end_bytes(plan, context).max(loading);
         let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
         let runtime = self.runtime_bytes(plan, context);
-        HostSizes { runtime, front_end, fence, staging: None, mpi: self.mpi }.lines()
+        HostSizes { runtime, front_end, fence, staging: None, libraries: None, mpi: self.mpi }.lines()
     }
 
-    /// The same where the arenas are on cards. What NVIDIA's libraries take of the host is not counted.
-    pub fn lines_beside_cards(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
+    /// The same where the arenas are on cards. `libraries` is what NVIDIA's were found to take, once they have started.
+    pub fn lines_beside_cards(&self, plan: &RankPlan, context: usize, libraries: Option<u64>) -> Vec<Line> {
         let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan));
         let runtime = self.runtime_bytes(plan, context).saturating_sub(ranks.saturating_mul(page_table_bytes(plan)));
         let runtime = runtime.saturating_add(ranks * heap);
         let front_end = self.front_end_bytes(plan, context).max(plimsoll_http::tokenizer_load_bytes(plan.graph.vocab));
         let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
-        HostSizes { runtime, front_end, fence, staging: Some(ranks * pinned), mpi: self.mpi }.lines()
+        let estimate = plimsoll_cuda::host_library_bytes(ranks, plan.graph.ranks);
+        let libraries = Some(libraries.map_or((estimate, Known::Estimated), |bytes| (bytes, Known::Measured)));
+        HostSizes { runtime, front_end, fence, staging: Some(ranks * pinned), libraries, mpi: self.mpi }.lines()
     }
 
     /// The most heap that the process should hold once the tokenizer is loaded, and before it takes its arenas.

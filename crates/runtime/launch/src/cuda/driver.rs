@@ -9,13 +9,15 @@ use plimsoll_planner::{
     Bytes, CardOverheads, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings,
 };
 
+use super::fallback::settle_together;
 use super::load::{Loaded, gauge};
 use super::start::{CardReading, RankCard, Started};
-use super::{budget, platform, settle};
+use super::{budget, platform};
 use crate::cluster::Cluster;
 use crate::driver::{Bound, Driver, Gauge, Loading};
 use crate::failure::Failure;
 use crate::options::{CardOptions, DeviceKind};
+use crate::process;
 use crate::target::Target;
 
 /// Windows shares the card with its desktop, and moves what does not fit to the host without a word.
@@ -36,18 +38,24 @@ impl CudaDriver {
     /// Every rank gets a card, or none does and the CPU is taken.
     pub fn start(target: &Target, cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
         let (options, local) = (target.options, cluster.local_ranks(target.ranks));
+        let before = process::resident_bytes(&[]).unwrap_or(0);
         let started = platform(options.device).and_then(|platform| Started::new(&*platform, local, &target.whole()));
         let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
-        let ids = settle(options.device, cluster.gather(id)).map_err(|failure| cluster.once(failure))?;
+        let ids = settle_together(options.device, cluster, id)?;
         let (Some(ids), Ok(started)) = (ids, started) else { return Ok(None) };
         let id = ids.into_iter().flatten().find_map(|bytes| bytes.try_into().ok()).map(GroupId);
-        let readings = started.join(id, options.timeout).map_err(|failure| match cluster.processes_on_this_host() {
-            1 => failure,
-            _ => Failure::Failed(format!("{}; check that each rank of this host has its own GPU", failure.message())),
+        let readings = started.join(id, options.timeout).map_err(|failure| match failure {
+            Failure::Failed(why) if cluster.processes_on_this_host() > 1 => {
+                Failure::Failed(format!("{why}; check that each rank of this host has its own GPU"))
+            }
+            failure => failure,
         });
+        process::trim_heap();
+        let libraries = process::resident_bytes(&[]).unwrap_or(0).saturating_sub(before);
+        let readings = readings.map(|all| Vec::from_iter(all.into_iter().map(|it| it.with_libraries(libraries))));
         // The others may be waiting inside NCCL, and only `auto` has a reason to outwait them.
         let readings = if options.device == DeviceKind::Auto { readings } else { Ok(readings?) };
-        let readings = settle(options.device, cluster.gather(readings)).map_err(|failure| cluster.once(failure))?;
+        let readings = settle_together(options.device, cluster, readings)?;
         let Some(readings) = readings else { return Ok(None) };
         let limit = cluster.exchange(options.memory_limit)?.into_iter().flatten().min();
         Ok(Some(Self::new(started, readings.concat(), options.cards, limit)))
@@ -115,7 +123,8 @@ impl Driver for CudaDriver {
     }
 
     fn fit(&self, target: &Target) -> Fitted {
-        let host = |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context);
+        let host =
+            |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context, Some(self.worst.libraries_bytes));
         let mut fitted = self.fit_graph((&target.model.graph, target.max_context()), target.options.settings, &host);
         fitted.ledger.notes.extend(target.notes());
         fitted

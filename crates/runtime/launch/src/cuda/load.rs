@@ -109,8 +109,10 @@ impl Use {
 
 /// Every program of the host moves such a card's figure, so only what is left can be judged.
 pub(super) fn judge_unified(free_bytes: u64, Fitted { ledger, plan, .. }: &Fitted) -> Result<(), Failure> {
-    // Requests have yet to fill the host's lines.
-    let lacking = (UNIFIED_RESERVE_BYTES + ledger.host.total).saturating_sub(free_bytes);
+    // Requests have yet to fill the host's other lines.
+    let unfilled: u64 =
+        ledger.host.lines.iter().filter(|line| line.name != LineName::Libraries).map(|line| line.bytes).sum();
+    let lacking = (UNIFIED_RESERVE_BYTES + unfilled).saturating_sub(free_bytes);
     if lacking == 0 {
         return Ok(());
     }

@@ -2,6 +2,7 @@
 
 pub mod checks;
 mod driver;
+mod fallback;
 mod load;
 pub mod model;
 mod start;
@@ -16,6 +17,7 @@ use plimsoll_cuda_driver::Platform;
 use plimsoll_planner::{CardBudget, Case, Memory, Problem};
 
 pub(crate) use self::driver::CudaDriver;
+pub use self::fallback::settle;
 use crate::failure::Failure;
 use crate::options::{CardOptions, DeviceKind};
 use crate::target::Target;
@@ -30,19 +32,6 @@ pub fn platform(device: DeviceKind) -> Result<Arc<dyn Platform>, Failure> {
         DeviceKind::Auto | DeviceKind::Cuda => Ok(plimsoll_cuda_driver::cuda()?),
         #[cfg(feature = "cuda-sim")]
         DeviceKind::CudaSim => Ok(plimsoll_cuda_driver::simulated(SIMULATED.0, SIMULATED.1, 0)),
-    }
-}
-
-/// `None` is the CPU, which `auto` takes where the GPUs could not be had.
-pub fn settle<T>(device: DeviceKind, attempt: Result<T, Failure>) -> Result<Option<T>, Failure> {
-    match (attempt, device) {
-        (Ok(found), _) => Ok(Some(found)),
-        (Err(_), DeviceKind::Cpu) => Ok(None),
-        (Err(failure), DeviceKind::Auto) => {
-            tracing::info!("taking the CPU, since no GPU will do: {}", failure.message());
-            Ok(None)
-        }
-        (Err(failure), _) => Err(failure),
     }
 }
 
@@ -67,7 +56,7 @@ pub fn with_problem<T>(target: &Target, card: &Card, used: u64, ask: impl FnOnce
         sizing: &sizing,
         default_step: sizing.default_step(),
         ranks: target.ranks,
-        host: &|plan, context| target.host.lines_beside_cards(plan, context),
+        host: &|plan, context| target.host.lines_beside_cards(plan, context, None),
         memory: Memory::Cards(budget, &|plan, context, case| sizing.overheads(plan, context, case)),
         settings: target.options.settings,
     })

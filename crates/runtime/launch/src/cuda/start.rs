@@ -42,9 +42,17 @@ pub struct CardReading {
     pub others_bytes: u64,
     pub runtime_bytes: u64,
     pub collectives_bytes: u64,
+    /// What its process has taken of the host for NVIDIA's libraries, and for all its cards.
+    pub libraries_bytes: u64,
 }
 
 impl CardReading {
+    /// Where the card's memory is the host's, its `runtime` has counted those bytes already.
+    pub fn with_libraries(self, bytes: u64) -> Self {
+        let runtime_bytes = self.runtime_bytes.saturating_sub(if self.unified { bytes } else { 0 });
+        Self { runtime_bytes, libraries_bytes: bytes, ..self }
+    }
+
     pub fn worse(self, other: Self) -> Self {
         let total_bytes = self.total_bytes.min(other.total_bytes);
         Self {
@@ -56,6 +64,7 @@ impl CardReading {
             others_bytes: total_bytes.saturating_sub(self.room_bytes().min(other.room_bytes())),
             runtime_bytes: self.runtime_bytes.max(other.runtime_bytes),
             collectives_bytes: self.collectives_bytes.max(other.collectives_bytes),
+            libraries_bytes: self.libraries_bytes.max(other.libraries_bytes),
             name: if other.total_bytes < self.total_bytes { other.name } else { self.name },
         }
     }
@@ -124,6 +133,7 @@ impl Started {
                 others_bytes: *others_bytes,
                 runtime_bytes: before.total_bytes.saturating_sub(before.free_bytes + others_bytes),
                 collectives_bytes: before.free_bytes.saturating_sub(memory(&**device)?.free_bytes),
+                libraries_bytes: 0,
             })
         })
     }

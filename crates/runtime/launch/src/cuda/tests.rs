@@ -102,3 +102,13 @@ fn a_model_is_served_right_by_cards_whose_cublaslt_refuses_every_product() {
         assert!(check.passed, "{}: {}", check.name, check.error);
     }
 }
+
+#[test]
+fn a_card_that_shares_the_hosts_memory_counts_the_libraries_once() {
+    let (graph, platform) = (model::model().unwrap().graph, platform());
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph).unwrap();
+    let reading = started.join(None, Duration::ZERO).unwrap().remove(0);
+    let runtime =
+        |unified| CardReading { unified, runtime_bytes: 700, ..reading.clone() }.with_libraries(200).runtime_bytes;
+    assert_eq!([runtime(false), runtime(true)], [700, 500]);
+}
