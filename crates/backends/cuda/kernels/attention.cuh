@@ -13,6 +13,11 @@ constexpr u32 SLAB = 32;
 constexpr u32 WARP_QUERIES = 16;
 // Below any score, yet finite, so that a query which has seen no key yet makes no NaN.
 constexpr float NO_SCORE = -1e30f;
+// A softmax is the same whatever is taken off its scores. So `top` follows the highest score only once that is this far
+// above it, and most blocks need not rescale the sums.
+#ifndef TOP_SLACK
+#define TOP_SLACK 8.0f
+#endif
 
 struct Attention {
     u32 queries, kv, head_dim;
@@ -41,7 +46,7 @@ DEVICE Blocks head_blocks(u8* cache, const u32* tables, Planes planes, const Att
     return blocks;
 }
 
-// What a head's sink adds to a total whose highest score is `top`.
+// What a head's sink adds to a total whose scores have had `top` taken off.
 DEVICE float sunk(const float* sinks, u32 head, float top) {
     return sinks ? fast_exp2(sinks[head] * LOG2_E - top) : 0.0f;
 }
@@ -87,7 +92,7 @@ DEVICE Operands widen_fp8(Piece bytes) {
     return wide;
 }
 
-// One token's query for one head. A lane has a share of two.
+// One token's query for one head.
 struct Head {
     u32 row, head, position;
 
@@ -95,146 +100,175 @@ struct Head {
     DEVICE u64 place(const Attention& shape) const { return (u64(row) * shape.queries + head) * shape.head_dim; }
 };
 
-// A slab of the warp's queries, as the first operands of its two products.
-DEVICE Operands load_queries(const bf16* out, const Attention& shape, const Head (&queries)[2], u32 slab) {
-    u32 dim = slab * SLAB + lane_index() % 4 * RUN, left = shape.head_dim - min(shape.head_dim, dim);
-    Piece upper = read_pairs<RUN>(out + queries[0].place(shape) + dim, left);
-    Piece lower = read_pairs<RUN>(out + queries[1].place(shape) + dim, left);
-    return {{{{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}},
-             {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}}}};
-}
+// A warp's queries in sets of 16, and the values that they have gathered so far. Scores are powers of two. The sets
+// share each load of keys and values. Scores and sums are tiles of `mma`, set after set.
+template <u32 DIM, u32 SETS = 1> struct Softmax {
+    // A lane has a share of one query in each half of a set.
+    static constexpr u32 HALVES = 2 * SETS;
+    // Each lane describes the query of its own index, and shuffles fetch the others, since registers are scarce.
+    Head own;
+    float factor, tops[HALVES], totals[HALVES];
+    float sums[SETS * DIM / 8][4];
 
-// Sixteen queries, and the values that they have gathered so far. Scores are powers of two.
-template <u32 DIM> struct Softmax {
-    Head queries[2];
+    template <class T> static DEVICE T of_half(T value, u32 half) {
+        return shuffle(value, 8 * half + lane_index() / 4);
+    }
+
+    DEVICE Head query(u32 half) const { return of_half(own, half); }
     // The first and last position among all the warp's queries.
-    u32 earliest, latest;
-    float factors[2], tops[2], totals[2];
-    float sums[DIM / 8][4];
+    DEVICE u32 earliest() const { return shuffle(own.position, 0); }
+    DEVICE u32 latest() const { return shuffle(own.position, SETS * WARP_QUERIES - 1); }
 
-    DEVICE void start(const Attention& shape) {
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            float length = fmaxf(float(queries[half].position + 1) / shape.sharpen_from, 1.0f);
-            factors[half] = (1.0f + shape.sharpen_rate * logf(length)) * (shape.depth ? LOG2_E : LOG2_E * shape.scale);
+    // `head` is the query of the lane's index. Positions must not fall from one query to the next.
+    DEVICE void start(const Attention& shape, Head head) {
+        own = head;
+        float length = fmaxf(float(own.position + 1) / shape.sharpen_from, 1.0f);
+        factor = (1.0f + shape.sharpen_rate * logf(length)) * (shape.depth ? LOG2_E : LOG2_E * shape.scale);
+        UNROLL for (u32 half = 0; half < HALVES; half++) {
             tops[half] = NO_SCORE;
             totals[half] = 0.0f;
         }
-        UNROLL for (u32 i = 0; i < DIM / 2; i++) sums[i / 4][i % 4] = 0.0f;
+        UNROLL for (u32 i = 0; i < SETS * DIM / 2; i++) sums[i / 4][i % 4] = 0.0f;
     }
 
-    // Takes in the blocks from position `first` on. Each function gives the operands of a slab.
-    template <u32 BLOCKS, class Queries, class Keys, class Values>
-    DEVICE void attend(const Attention& shape, const bf16* input, const float* table, u32 first, Queries query_slab,
-                       Keys key_slab, Values value_slab) {
-        float scores[2 * BLOCKS][4] = {};
-        score<BLOCKS>(scores, query_slab, key_slab);
-        gather<BLOCKS>(shape, input, table, first, scores, value_slab);
+    // A slab of one set, as the first operands of its two products.
+    DEVICE Operands load_queries(const bf16* out, const Attention& shape, u32 set, u32 slab) const {
+        u32 dim = slab * SLAB + lane_index() % 4 * RUN, left = shape.head_dim - min(shape.head_dim, dim);
+        Piece upper = read_pairs<RUN>(out + query(2 * set).place(shape) + dim, left);
+        Piece lower = read_pairs<RUN>(out + query(2 * set + 1).place(shape) + dim, left);
+        return {{{{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}},
+                 {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}}}};
     }
 
+    // Each function gives the operands of a slab, of a set or of a block.
     template <u32 BLOCKS, class Queries, class Keys>
-    DEVICE void score(float (&scores)[2 * BLOCKS][4], Queries query_slab, Keys key_slab) const {
+    DEVICE void score(float (&scores)[SETS * 2 * BLOCKS][4], Queries query_slab, Keys key_slab) const {
         UNROLL for (u32 slab = 0; slab < DIM / SLAB; slab++) {
-            Operands query = query_slab(slab);
+            Operands sets[SETS];
+            UNROLL for (u32 set = 0; set < SETS; set++) sets[set] = query_slab(set, slab);
             UNROLL for (u32 block = 0; block < BLOCKS; block++) {
                 Operands keys = key_slab(block, slab);
-                UNROLL for (u32 i = 0; i < 4; i++) {
-                    const Piece& key = keys.at[i % 2];
-                    mma(scores[2 * block + i % 2], query.at[i / 2].at, key.at[i / 2 * 2], key.at[i / 2 * 2 + 1]);
+                UNROLL for (u32 i = 0; i < 4 * SETS; i++) {
+                    u32 tile = i % 2, set = i / 2 % SETS, step = i / (2 * SETS);
+                    const u32* key = keys.at[tile].at + 2 * step;
+                    mma(scores[2 * (set * BLOCKS + block) + tile], sets[set].at[step].at, key[0], key[1]);
                 }
             }
         }
     }
 
+    // Takes in the blocks from position `first` on.
     template <u32 BLOCKS, class Values>
     DEVICE void gather(const Attention& shape, const bf16* input, const float* table, u32 first,
-                       float (&scores)[2 * BLOCKS][4], Values value_slab) {
-        if (shape.depth) add_bias(shape, input, table, first, scores);
-        UNROLL for (u32 i = 0; i < 8 * BLOCKS; i++) scores[i / 4][i % 4] *= factors[i % 4 / 2];
-        if (first + BLOCKS * BLOCK_TOKENS > earliest || latest - first >= shape.window) hide(shape, first, scores);
-        exponentiate(scores);
+                       float (&scores)[SETS * 2 * BLOCKS][4], Values value_slab) {
+        constexpr u32 TILES = 2 * BLOCKS;
+        if (shape.depth) add_bias<TILES>(shape, input, table, first, scores);
+        float factors[HALVES];
+        UNROLL for (u32 half = 0; half < HALVES; half++) factors[half] = of_half(factor, half);
+        for_each<TILES>(scores, [&](float& score, u32 half, u32) { score *= factors[half]; });
+        if (ballot(first + BLOCKS * BLOCK_TOKENS > own.position || own.position - first >= shape.window)) {
+            u32 distances[HALVES];
+            UNROLL for (u32 half = 0; half < HALVES; half++) {
+                distances[half] = of_half(own.position, half) - (first + lane_index() % 4 * 2);
+            }
+            // The distance to a later key wraps, and so is past any window.
+            for_each<TILES>(scores, [&](float& score, u32 half, u32 key) {
+                if (distances[half] - key >= shape.window) score = -infinity();
+            });
+        }
+        exponentiate<TILES>(scores);
         UNROLL for (u32 block = 0; block < BLOCKS; block++) {
-            u32 weights[4];
-            UNROLL for (u32 i = 0; i < 4; i++) {
-                weights[i] = pack_bf16(scores[2 * block + i / 2][i % 2 * 2], scores[2 * block + i / 2][i % 2 * 2 + 1]);
+            u32 weights[SETS][4];
+            UNROLL for (u32 i = 0; i < 4 * SETS; i++) {
+                const float* pair = scores[i / 4 * TILES + 2 * block + i % 4 / 2] + i % 2 * 2;
+                weights[i / 4][i % 4] = pack_bf16(pair[0], pair[1]);
             }
             UNROLL for (u32 slab = 0; slab < DIM / SLAB; slab++) {
                 Operands values = value_slab(block, slab);
-                UNROLL for (u32 i = 0; i < 4; i++) {
-                    const Piece& value = values.at[i / 2];
-                    mma(sums[4 * slab + i], weights, value.at[i % 2 * 2], value.at[i % 2 * 2 + 1]);
+                UNROLL for (u32 i = 0; i < 4 * SETS; i++) {
+                    u32 set = i % SETS, tile = i / SETS;
+                    const u32* value = values.at[tile / 2].at + tile % 2 * 2;
+                    mma(sums[set * DIM / 8 + 4 * slab + tile], weights[set], value[0], value[1]);
                 }
             }
         }
     }
 
     // The lane's run of one query's sums in a slab.
-    DEVICE Floats<RUN> run(u32 half, u32 slab, float factor) const {
+    DEVICE Floats<RUN> run(u32 half, u32 slab, float scale) const {
         Floats<RUN> values;
-        UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] = sums[4 * slab + i / 2][2 * half + i % 2] * factor;
+        UNROLL for (u32 i = 0; i < RUN; i++) {
+            values.at[i] = sums[half / 2 * DIM / 8 + 4 * slab + i / 2][half % 2 * 2 + i % 2] * scale;
+        }
         return values;
     }
 
     // One over a query's total.
     DEVICE float share(u32 half, const float* sinks) const {
-        return __fdividef(1.0f, warp_sum<4>(totals[half]) + sunk(sinks, queries[half].head, tops[half]));
+        return __fdividef(1.0f, warp_sum<4>(totals[half]) + sunk(sinks, of_half(own.head, half), tops[half]));
     }
 
     DEVICE void rescale(u32 half, float top) {
-        float factor = fast_exp2(tops[half] - top);
+        float scale = fast_exp2(tops[half] - top);
         tops[half] = top;
-        totals[half] *= factor;
-        UNROLL for (u32 i = 0; i < DIM / 4; i++) sums[i / 2][2 * half + i % 2] *= factor;
+        totals[half] *= scale;
+        UNROLL for (u32 i = 0; i < DIM / 4; i++) sums[half / 2 * DIM / 8 + i / 2][half % 2 * 2 + i % 2] *= scale;
     }
 
 private:
-    // The queries of one token share their distance to each key, so their biases are one product with the table.
-    template <u32 TILES>
-    DEVICE void add_bias(const Attention& shape, const bf16* input, const float* table, u32 first,
-                         float (&scores)[TILES][4]) const {
-        UNROLL for (u32 i = 0; i < 4 * TILES; i++) scores[i / 4][i % 4] *= shape.scale;
-        if (earliest >= first + 8 * TILES + shape.extent) return;
-        input += (shape.queries + 2 * shape.kv) * shape.head_dim;
-        NO_UNROLL for (u32 at = lane_index() % 4 * 4; at < shape.table_stride; at += 16) {
-            Pack<u32, 2> relative[2];
-            UNROLL for (u32 half = 0; half < 2; half++) {
-                const bf16* own = input + u64(queries[half].row) * shape.input_width + queries[half].head * shape.depth;
-                relative[half] = read_pairs<4>(own + at, shape.depth - min(shape.depth, at));
-            }
-            NO_UNROLL for (u32 position = earliest; position <= latest; position++) {
-                u32 chosen[4];
-                UNROLL for (u32 i = 0; i < 4; i++) {
-                    chosen[i] = queries[i % 2].position == position ? relative[i % 2].at[i / 2] : 0;
-                }
-                UNROLL for (u32 tile = 0; tile < TILES; tile++) {
-                    u32 distance = position - (first + 8 * tile + lane_index() / 4);
-                    Pack<float, 4> column = {};
-                    if (distance < shape.extent) column = load<4>(table + u64(distance) * shape.table_stride + at);
-                    Pack<u32, 2> pairs = rounded(bit_cast<Floats<4>>(column));
-                    mma(scores[tile], chosen, pairs.at[0], pairs.at[1]);
-                }
-            }
+    // Visits each score with its query's half, and its key's distance from the lane's first.
+    template <u32 TILES, class Visit> static DEVICE void for_each(float (&scores)[SETS * TILES][4], Visit visit) {
+        UNROLL for (u32 i = 0; i < 4 * SETS * TILES; i++) {
+            visit(scores[i / 4][i % 4], i / (4 * TILES) * 2 + i % 4 / 2, i / 4 % TILES * 8 + i % 2);
         }
     }
 
-    // The distance to a later key wraps, and so is past any window.
-    template <u32 TILES> DEVICE void hide(const Attention& shape, u32 first, float (&scores)[TILES][4]) const {
-        UNROLL for (u32 i = 0; i < 4 * TILES; i++) {
-            u32 key = first + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-            if (queries[i % 4 / 2].position - key >= shape.window) scores[i / 4][i % 4] = -infinity();
+    // The queries of one token share their distance to each key, so their biases are one product with the table.
+    template <u32 TILES>
+    DEVICE void add_bias(const Attention& shape, const bf16* input, const float* table, u32 first,
+                         float (&scores)[SETS * TILES][4]) const {
+        for_each<TILES>(scores, [&](float& score, u32, u32) { score *= shape.scale; });
+        if (earliest() >= first + 8 * TILES + shape.extent) return;
+        input += (shape.queries + 2 * shape.kv) * shape.head_dim;
+        UNROLL for (u32 set = 0; set < SETS; set++) {
+            Head queries[2] = {query(2 * set), query(2 * set + 1)};
+            u32 from = shuffle(queries[0].position, 0), to = shuffle(queries[1].position, WARP - 1);
+            NO_UNROLL for (u32 at = lane_index() % 4 * 4; at < shape.table_stride; at += 16) {
+                Pack<u32, 2> relative[2];
+                UNROLL for (u32 half = 0; half < 2; half++) {
+                    u64 place = u64(queries[half].row) * shape.input_width + queries[half].head * shape.depth;
+                    relative[half] = read_pairs<4>(input + place + at, shape.depth - min(shape.depth, at));
+                }
+                NO_UNROLL for (u32 position = from; position <= to; position++) {
+                    u32 chosen[4];
+                    UNROLL for (u32 i = 0; i < 4; i++) {
+                        chosen[i] = queries[i % 2].position == position ? relative[i % 2].at[i / 2] : 0;
+                    }
+                    UNROLL for (u32 tile = 0; tile < TILES; tile++) {
+                        u32 distance = position - (first + 8 * tile + lane_index() / 4);
+                        Pack<float, 4> column = {};
+                        if (distance < shape.extent) column = load<4>(table + u64(distance) * shape.table_stride + at);
+                        Pack<u32, 2> pairs = rounded(bit_cast<Floats<4>>(column));
+                        mma(scores[set * TILES + tile], chosen, pairs.at[0], pairs.at[1]);
+                    }
+                }
+            }
         }
     }
 
     // Each lane keeps the total of its own keys only.
-    template <u32 TILES> DEVICE void exponentiate(float (&scores)[TILES][4]) {
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            float top = tops[half];
-            UNROLL for (u32 i = 0; i < 2 * TILES; i++) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
-            rescale(half, warp_max<4>(top));
-            UNROLL for (u32 i = 0; i < 2 * TILES; i++) {
-                float& score = scores[i / 2][2 * half + i % 2];
-                score = fast_exp2(score - tops[half]);
-                totals[half] += score;
-            }
+    template <u32 TILES> DEVICE void exponentiate(float (&scores)[SETS * TILES][4]) {
+        float highest[HALVES];
+        UNROLL for (u32 half = 0; half < HALVES; half++) highest[half] = tops[half];
+        for_each<TILES>(scores, [&](float score, u32 half, u32) { highest[half] = fmaxf(highest[half], score); });
+        bool is_far = false;
+        UNROLL for (u32 half = 0; half < HALVES; half++) is_far |= highest[half] - tops[half] > TOP_SLACK;
+        if (ballot(is_far)) {
+            UNROLL for (u32 half = 0; half < HALVES; half++) rescale(half, warp_max<4>(highest[half]));
         }
+        for_each<TILES>(scores, [&](float& score, u32 half, u32) {
+            score = fast_exp2(score - tops[half]);
+            totals[half] += score;
+        });
     }
 };

@@ -22,19 +22,14 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
     u32 index = blockIdx.x / (shape.kv * parts), kv_head = blockIdx.x % shape.kv;
     Segment segment = segments[index];
     if (segment.first_block == segment.end_block) return;
-    u32 lane = lane_index(), warp = warp_index(), first_query = blockIdx.x / shape.kv % parts * WARP_QUERIES + lane / 4;
+    u32 lane = lane_index(), warp = warp_index(), first_query = blockIdx.x / shape.kv % parts * WARP_QUERIES;
     Blocks blocks = head_blocks(cache, tables, planes, shape, segment.chunk, kv_head);
     u32 block_id = blocks.id(min(segment.first_block + warp, segment.end_block - 1));
 
     Softmax<DIM> softmax;
-    UNROLL for (u32 half = 0; half < 2; half++) {
-        u32 head = kv_head * group + min(first_query + 8 * half, group - 1);
-        softmax.queries[half] = {segment.row, head, segment.position};
-    }
-    softmax.earliest = softmax.latest = segment.position;
-    softmax.start(shape);
+    softmax.start(shape, {segment.row, kv_head * group + min(first_query + lane, group - 1), segment.position});
     for (u32 slab = warp; slab < SLABS; slab += SEGMENT_WARPS) {
-        store_slab(queries, slab, load_queries(out, shape, softmax.queries, slab));
+        store_slab(queries, slab, softmax.load_queries(out, shape, 0, slab));
     }
     sync_block();
 
@@ -50,14 +45,14 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
         auto operands = [&](u32 slab) {
             return FP8 ? widen_fp8(piece(slab)) : Operands{{piece(2 * slab), piece(2 * slab + 1)}};
         };
-        softmax.template attend<1>(
-            shape, input, table, block * BLOCK_TOKENS,
-            [&](u32 slab) { return load_slab(queries, slab); },
-            [&](u32, u32 slab) { return operands(slab); },
-            [&](u32, u32 slab) { return operands(SLABS + slab); });
+        float scores[2][4] = {};
+        softmax.template score<1>(scores, [&](u32, u32 slab) { return load_slab(queries, slab); },
+                                  [&](u32, u32 slab) { return operands(slab); });
+        softmax.template gather<1>(shape, input, table, block * BLOCK_TOKENS, scores,
+                                   [&](u32, u32 slab) { return operands(SLABS + slab); });
     }
 
-    // The warps agree on their highest score, and then pass their sums down to the first.
+    // The warps agree on their highest top, and then pass their sums down to the first.
     UNROLL for (u32 half = 0; half < 2; half++) {
         if (lane % 4 == 0) tops[warp][8 * half + lane / 4] = softmax.tops[half];
     }
@@ -87,8 +82,9 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
     if (warp > 0) return;
     UNROLL for (u32 half = 0; half < 2; half++) {
         float total = warp_sum<4>(softmax.totals[half]);
-        if (first_query + 8 * half >= group) continue;
-        u64 slot = u64(index) * shape.queries + softmax.queries[half].head;
+        u32 query = first_query + 8 * half + lane / 4;
+        if (query >= group) continue;
+        u64 slot = u64(index) * shape.queries + kv_head * group + query;
         if (lane % 4 == 0) weights[slot] = {softmax.tops[half], total};
         UNROLL for (u32 slab = 0; slab < SLABS; slab++) {
             write_run(sums + slot * DIM + slab * SLAB + lane % 4 * RUN, softmax.run(half, slab, 1.0f), RUN);

@@ -21,10 +21,9 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
     // Blocks take turns, so that one barrier for each is enough.
     SHARED(float[2][MOST_WARPS][2][WARP][4], passed);
     u32 lane = lane_index(), slabs = shape.stored_dim / SLAB, block_id = blocks.id(first_block);
-    part.start(shape);
     Operands queries[WARP_SLABS];
     UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
-        queries[slab] = load_queries(out, shape, part.queries, own_slab(slab));
+        queries[slab] = part.load_queries(out, shape, 0, own_slab(slab));
     }
     NO_UNROLL for (u32 block = first_block; block < end_block; block++) {
         const Piece* from = reinterpret_cast<const Piece*>(blocks.with_id(block_id)) + lane;
@@ -39,7 +38,7 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
         block_id = blocks.id(min(block + 1, end_block - 1));
 
         float own[2][4] = {}, scores[2][4] = {};
-        part.score<1>(own, [&](u32 slab) { return queries[slab]; }, [&](u32, u32 slab) { return keys[slab]; });
+        part.score<1>(own, [&](u32, u32 slab) { return queries[slab]; }, [&](u32, u32 slab) { return keys[slab]; });
         UNROLL for (u32 i = 0; i < 2; i++) {
             Pack<float, 4> tile = {{own[i][0], own[i][1], own[i][2], own[i][3]}};
             store(passed[block % 2][warp_index()][i][lane], tile);
@@ -64,24 +63,20 @@ KERNEL(MOST_WARPS * WARP) wide_tile(const bf16* input, const float* table, const
     u32 kv_head = blockIdx.x % shape.kv, group = shape.queries / shape.kv, lane = lane_index();
     u32 last_query = tile.tokens * group - 1, first_query = tile.first_query + blockIdx.y * WARP_QUERIES;
     if (first_query > last_query) return;
-    auto position_of = [&](u32 query) { return tile.position + min(query, last_query) / group; };
     Part part;
-    UNROLL for (u32 half = 0; half < 2; half++) {
-        u32 query = min(first_query + 8 * half + lane / 4, last_query);
-        part.queries[half] = {tile.first_row + query / group, kv_head * group + query % group, position_of(query)};
-    }
-    part.earliest = position_of(first_query);
-    part.latest = position_of(first_query + WARP_QUERIES - 1);
-    u32 first_block = (part.earliest + 1 - min(part.earliest + 1, shape.window)) / BLOCK_TOKENS;
+    u32 query = min(first_query + lane, last_query);
+    part.start(shape, {tile.first_row + query / group, kv_head * group + query % group, tile.position + query / group});
+    u32 seen_from = part.earliest() + 1, first_block = (seen_from - min(seen_from, shape.window)) / BLOCK_TOKENS;
     Blocks blocks = head_blocks(cache, tables, planes, shape, tile.chunk, kv_head);
-    attend_blocks<FP8, LATENT>(part, input, table, out, blocks, first_block, part.latest / BLOCK_TOKENS + 1, shape);
+    attend_blocks<FP8, LATENT>(part, input, table, out, blocks, first_block, part.latest() / BLOCK_TOKENS + 1, shape);
 
     UNROLL for (u32 half = 0; half < 2; half++) {
         float factor = part.share(half, sinks);
+        bf16* to = out + part.query(half).place(shape);
         if (first_query + 8 * half + lane / 4 > last_query) continue;
         UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
             u32 dim = own_slab(slab) * SLAB + lane % 4 * RUN, left = shape.head_dim - min(shape.head_dim, dim);
-            write_run(out + part.queries[half].place(shape) + dim, part.run(half, slab, factor), left);
+            write_run(to + dim, part.run(half, slab, factor), left);
         }
     }
 }
@@ -95,19 +90,17 @@ KERNEL(MOST_WARPS * WARP) wide_segment(const bf16* input, const float* table, co
     u32 index = blockIdx.x / (shape.kv * parts), kv_head = blockIdx.x % shape.kv;
     Segment segment = segments[index];
     if (segment.first_block == segment.end_block) return;
-    u32 lane = lane_index(), first_query = blockIdx.x / shape.kv % parts * WARP_QUERIES + lane / 4;
+    u32 lane = lane_index(), first_query = blockIdx.x / shape.kv % parts * WARP_QUERIES;
     Part part;
-    UNROLL for (u32 half = 0; half < 2; half++) {
-        part.queries[half] = {segment.row, kv_head * group + min(first_query + 8 * half, group - 1), segment.position};
-    }
-    part.earliest = part.latest = segment.position;
+    part.start(shape, {segment.row, kv_head * group + min(first_query + lane, group - 1), segment.position});
     Blocks blocks = head_blocks(cache, tables, planes, shape, segment.chunk, kv_head);
     attend_blocks<FP8, LATENT>(part, input, table, out, blocks, segment.first_block, segment.end_block, shape);
 
     UNROLL for (u32 half = 0; half < 2; half++) {
         float total = warp_sum<4>(part.totals[half]);
-        if (first_query + 8 * half >= group) continue;
-        u64 slot = u64(index) * shape.queries + part.queries[half].head;
+        u32 query = first_query + 8 * half + lane / 4;
+        if (query >= group) continue;
+        u64 slot = u64(index) * shape.queries + kv_head * group + query;
         if (warp_index() == 0 && lane % 4 == 0) weights[slot] = {part.tops[half], total};
         UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
             u32 dim = own_slab(slab) * SLAB + lane % 4 * RUN;

@@ -5,8 +5,8 @@ use plimsoll_graph::{Attention, Graph, Heads, Op};
 use plimsoll_planner::StepLimits;
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk};
 
-/// The queries of a block of prefill, and of decode.
-pub(crate) const TILE_QUERIES: usize = 64;
+/// The most queries of a block of prefill, and of decode.
+pub(crate) const TILE_QUERIES: usize = 128;
 pub(crate) const SEGMENT_QUERIES: usize = 16;
 /// A segment has a block of the cache for each of its warps, if the context has that many.
 const SEGMENT_WARPS: usize = 4;

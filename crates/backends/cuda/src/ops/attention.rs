@@ -11,7 +11,7 @@ use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
 
 const THREADS: usize = 4 * WARP;
-/// The dimensions of a wide head that each warp takes.
+/// The dimensions of a wide head that each warp takes. With more than these, a warp of prefill has half the queries.
 const WARP_DIM: usize = 128;
 /// The rows that a block of `per_head` takes.
 const HEAD_ROWS: usize = 32;
@@ -55,7 +55,7 @@ pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
     partial_bytes(op, AttentionKind::of(op).most_segments(limits.sequences.min(limits.tokens), usize::MAX))
 }
 
-/// Each segment leaves, for each query, its sums, and its highest score with its total.
+/// Each segment leaves, for each query, its sums, and what was taken off its scores, and its total.
 fn partial_bytes(op: Attention, segments: usize) -> [usize; 2] {
     [stored_dim(op), 2].map(|words| segments * op.heads.queries * words * WORD)
 }
@@ -97,7 +97,7 @@ impl Runner<'_> {
         let sinks = op.sinks.map(|id| self.weight(id));
         let (parts, threads) = match is_wide(op) {
             true => (TILE_QUERIES / SEGMENT_QUERIES, op.head_dim.div_ceil(WARP_DIM) * WARP),
-            false => (1, THREADS),
+            false => (if stored_dim(op) <= WARP_DIM { 1 } else { 2 }, THREADS),
         };
         self.device.launch(
             attend_tile.over([tiles.bytes() / size_of::<QueryTile>() * op.heads.kv, parts, 1], threads),
