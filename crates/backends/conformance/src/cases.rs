@@ -224,6 +224,20 @@ pub fn aligned_cases() -> Vec<KernelCase> {
             s.attended(x, Attention { relative, ..attention(4, 1, 128) }, false)
         }),
     ];
+    let extremes = [
+        case("delta decays of zero and one", plain, &|s, x| {
+            let x = s.push(Elementwise::Scale(Factor::Constant(64.0)), &[x]);
+            s.delta(x, Heads { queries: 6, kv: 2 }, [32, 16])
+        }),
+        // Scores so far apart that a later key often outweighs all before it.
+        case("sharp attention + sinks", plain, &|s, x| {
+            let shape = attention(3, 1, 128);
+            let sinks = Some(s.sinks(shape.heads));
+            s.attended(x, Attention { scale: 0.4, window: Some(100), sinks, ..shape }, false)
+        }),
+    ];
+    // They magnify the rounding of their inputs.
+    cases.extend(extremes.map(|case| KernelCase { tolerance: 0.2, ..case }));
     for (name, shape) in [
         ("18 heads of 32", attention(18, 1, 32)),
         ("heads of 64", attention(2, 2, 64)),

@@ -6,11 +6,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use half::{bf16, f16};
-use plimsoll_graph::{Code, Graph, Packed, Values, WeightType};
+use plimsoll_graph::{Code, Graph, Op, Packed, Values, WeightType};
 
 /// Matrices keep their input's scale, and vectors lie near 1, so that every value matters.
 pub struct RandomWeights {
     tensors: HashMap<String, (Vec<usize>, WeightType)>,
+    /// The delta rule's rates. They spread widely, so that some heads forget at once and some remember whole prompts.
+    log_rates: Vec<String>,
 }
 
 impl RandomWeights {
@@ -18,7 +20,10 @@ impl RandomWeights {
         let tensors = graph.weights.iter().flat_map(|weight| {
             weight.tensors().map(|(name, shape)| (name.into_owned(), (shape.to_vec(), weight.stored)))
         });
-        Self { tensors: tensors.collect() }
+        let deltas =
+            graph.nodes.iter().filter_map(|node| if let Op::Delta(delta) = node.op { Some(delta) } else { None });
+        let log_rates = deltas.flat_map(|delta| graph[delta.log_rate].tensors().map(|(name, _)| name.into_owned()));
+        Self { tensors: tensors.collect(), log_rates: log_rates.collect() }
     }
 
     /// As a checkpoint is read, with the last dimension as the columns. A 16-bit value is exact in its type.
@@ -26,7 +31,11 @@ impl RandomWeights {
         let (shape, stored) = &self.tensors[tensor];
         let width = shape[shape.len() - 1];
         assert!(columns.end <= width && rows.end * width <= shape.iter().product(), "a read leaves {tensor}");
-        let (middle, reach) = if shape.len() == 1 { (1.0, 0.5) } else { (0.0, (3.0 / width as f32).sqrt()) };
+        let (middle, reach) = match shape.len() {
+            _ if self.log_rates.iter().any(|name| name == tensor) => (-2.5, 4.5),
+            1 => (1.0, 0.5),
+            _ => (0.0, (3.0 / width as f32).sqrt()),
+        };
         let mut hasher = DefaultHasher::new();
         tensor.hash(&mut hasher);
         let seed = hasher.finish();

@@ -13,7 +13,7 @@ use std::{env, fs};
 use plimsoll_cuda_driver::{KernelSource, KernelUsage, inspect_file};
 
 /// How the names of the hot kernels start.
-const HOT: [&str; 5] = ["skinny_gemm", "tiled_gemm", "attend_", "wide_", "delta_"];
+const HOT: [&str; 6] = ["skinny_gemm", "tiled_gemm", "attend_", "wide_", "delta_solve", "delta_blocks"];
 /// How a kernel's name starts, and the dynamic shared memory that it is launched with.
 const DYNAMIC_SHARED_BYTES: &[(&str, usize)] = &[];
 /// An architecture, and its multiprocessor's warps, blocks and KiB of shared memory.
@@ -32,6 +32,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 struct Instruction<'a> {
     /// With its suffixes, as in `LDG.E.128`.
     opcode: &'a str,
+    /// As in `@!P0`.
+    guard: Option<&'a str>,
     is_conditional: bool,
     /// The index that it may branch to.
     target: Option<usize>,
@@ -148,8 +150,9 @@ fn parse(section: &str) -> Vec<Instruction<'_>> {
         // Warps do not diverge at a shuffle, so the branches for that are never taken.
         let label = text.split_once("`(").filter(|_| opcode.starts_with("BRA") && !opcode.contains(".DIV"));
         let target = label.and_then(|(_, label)| labels.iter().find(|(it, _)| Some(*it) == label.strip_suffix(')')));
-        let is_conditional = text.starts_with('@') || text.contains(',');
-        Instruction { opcode, is_conditional, target: target.map(|&(_, index)| index) }
+        let guard = text.split(' ').next().filter(|word| word.starts_with('@'));
+        let is_conditional = guard.is_some() || text.contains(',');
+        Instruction { opcode, guard, is_conditional, target: target.map(|&(_, index)| index) }
     });
     instructions.collect()
 }
@@ -169,7 +172,8 @@ fn usual_path(code: &[Instruction], span: &RangeInclusive<usize>, loops: &[Range
     let mut best = vec![None; code.len() + 1];
     best[*span.start()] = Some(Counts::default());
     for index in span.clone() {
-        let (Some(mut counts), Instruction { opcode, is_conditional, target }) = (best[index], &code[index]) else {
+        let (Some(mut counts), Instruction { opcode, guard, is_conditional, target }) = (best[index], &code[index])
+        else {
             continue;
         };
         counts.instructions.0 += 1;
@@ -183,9 +187,16 @@ fn usual_path(code: &[Instruction], span: &RangeInclusive<usize>, loops: &[Range
         if index == *span.end() {
             return Some(counts);
         }
-        let goes_on = *is_conditional || (target.is_none() && *opcode != "EXIT");
-        for next in target.filter(|&target| target > index).into_iter().chain(goes_on.then_some(index + 1)) {
-            best[next] = best[next].max(Some(counts));
+        if let Some(target) = target.filter(|&target| target > index) {
+            best[target] = best[target].max(Some(counts));
+            // A short arm of an `if` has the guard of the branch that then skips the other arm.
+            let arm = code[*span.start()..index].iter().rev().take_while(|it| it.target.is_none());
+            let loads = arm.filter(|it| guard.is_some() && it.guard == *guard && it.opcode.starts_with("LDG"));
+            counts.global_bytes =
+                counts.global_bytes.saturating_sub(loads.map(|it| WARP * lane_bytes(it.opcode)).sum());
+        }
+        if *is_conditional || (target.is_none() && *opcode != "EXIT") {
+            best[index + 1] = best[index + 1].max(Some(counts));
         }
     }
     None

@@ -1,8 +1,8 @@
-// The gated delta rule. A prompt takes the same steps as decoding, a token at a time, with the state in registers.
+// The gated delta rule. Decoding takes one token, and a prompt takes blocks of 16 on tensor cores.
 #include "step.cuh"
 #include "values.cuh"
 
-// A warp holds a strip of a head's state. Eight neighbouring lanes share four columns, and each has 16 rows of them.
+// A warp holds a strip of a head's state in its registers, in F32.
 constexpr u32 STRIP = 16, LANE_ROWS = 16, LANE_COLUMNS = 4, SHARERS = 8;
 
 struct Delta { u32 key_heads, value_heads, key_dim, value_dim, strips_per_head, strips_per_plane; float length_eps; };
@@ -20,20 +20,33 @@ DEVICE u32 first_row_of(const Row* rows, u32 chunk, u32 spare_rows) {
     return low;
 }
 
-// What a lane reads of a token.
-struct Token {
-    Piece query[2], key[2];
-    Pack<u32, LANE_COLUMNS / 2> value;
-    float b, a;
-};
+DEVICE float* strip_of(u8* cache, const u32* tables, Planes planes, Delta shape, u32 chunk, u32 strip) {
+    u8* plane = blocks_of(cache, tables, planes, chunk, strip / shape.strips_per_plane).at(0);
+    return reinterpret_cast<float*>(plane) + strip % shape.strips_per_plane * shape.key_dim * STRIP;
+}
 
-DEVICE Floats<LANE_ROWS> widened_rows(const Piece (&pieces)[2]) {
-    Floats<RUN> low = widened(pieces[0]), high = widened(pieces[1]);
+// Where a head's query starts in a row. Its key is one such width further on, and all values two.
+DEVICE u32 query_place(Delta shape, u32 head) { return head / (shape.value_heads / shape.key_heads) * shape.key_dim; }
+DEVICE u32 key_width(Delta shape) { return shape.key_heads * shape.key_dim; }
+
+// What one token does to one head.
+struct Factors { float decay, strength; };
+
+DEVICE Factors factors_of(const float* ba, const float* log_rate, const float* step_bias, Delta shape, u32 row,
+                          u32 head) {
+    const float* b = ba + u64(row) * 2 * shape.value_heads + head;
+    return {expf(expf(log_rate[head]) * log_sigmoid(-(b[shape.value_heads] + step_bias[head]))), sigmoid(*b)};
+}
+
+DEVICE float key_scale_of(Delta shape, float squares) { return rsqrtf(squares + shape.length_eps); }
+DEVICE float query_scale_of(Delta shape, float squares) {
+    return rsqrtf((squares + shape.length_eps) * float(shape.key_dim));
+}
+
+DEVICE Floats<LANE_ROWS> read_rows(const bf16* from, u32 count) {
+    Floats<RUN> halves[2] = {read_run<RUN>(from, count), read_run<RUN>(from + RUN, count - min(RUN, count))};
     Floats<LANE_ROWS> values;
-    UNROLL for (u32 i = 0; i < RUN; i++) {
-        values.at[i] = low.at[i];
-        values.at[RUN + i] = high.at[i];
-    }
+    UNROLL for (u32 i = 0; i < LANE_ROWS; i++) values.at[i] = halves[i / RUN].at[i % RUN];
     return values;
 }
 
@@ -43,67 +56,271 @@ DEVICE float squared_length(const Floats<LANE_ROWS>& values) {
     return warp_sum<SHARERS>(squares);
 }
 
-// The grid is chunks by strips, of which a warp takes one. `out` gets the heads before their norm.
+// For chunks of one token. The grid is chunks by strips, of which a warp takes one. Eight neighbouring lanes share four
+// columns, and each has 16 rows of them. `out` gets the heads before their norm.
 KERNEL(128) delta_rule(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, bf16* out,
                        u8* cache, const Row* rows, const u32* tables, Planes planes, Delta shape, u32 spare_rows) {
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
-    u32 first = first_row_of(rows, blockIdx.x, spare_rows);
-    Row row = rows[first];
-    if (head >= shape.value_heads || row.chunk == PADDING) return;
+    u32 at = first_row_of(rows, blockIdx.x, spare_rows);
+    Row row = rows[at];
+    if (head >= shape.value_heads || row.chunk == PADDING || row.after > 0) return;
 
     u32 top = lane_index() % SHARERS * LANE_ROWS, inset = lane_index() / SHARERS * LANE_COLUMNS;
-    u32 column = strip % shape.strips_per_head * STRIP + inset;
+    u32 column = strip % shape.strips_per_head * STRIP + inset, outputs = head * shape.value_dim + column;
     u32 height = shape.key_dim - min(top, shape.key_dim), breadth = shape.value_dim - min(column, shape.value_dim);
-    u8* plane = blocks_of(cache, tables, planes, row.chunk, strip / shape.strips_per_plane).at(0);
-    float* kept = reinterpret_cast<float*>(plane) + (strip % shape.strips_per_plane * shape.key_dim + top) * STRIP + inset;
+    float* kept = strip_of(cache, tables, planes, shape, row.chunk, strip) + top * STRIP + inset;
     Pack<float, LANE_COLUMNS> state[LANE_ROWS] = {};
     UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
         if (i < height && row.position > 0) state[i] = load<LANE_COLUMNS>(kept + i * STRIP);
     }
 
-    u32 key_width = shape.key_heads * shape.key_dim, outputs = head * shape.value_dim + column;
-    u32 queries = head / (shape.value_heads / shape.key_heads) * shape.key_dim + top;
-    auto read = [&](u32 at) {
-        const bf16* from = x + u64(at) * width_of(shape);
-        Token token;
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            u32 left = height - min(half * RUN, height);
-            token.query[half] = read_pairs<RUN>(from + queries + half * RUN, left);
-            token.key[half] = read_pairs<RUN>(from + key_width + queries + half * RUN, left);
+    x += u64(at) * width_of(shape);
+    const bf16* queries = x + query_place(shape, head) + top;
+    Floats<LANE_ROWS> query = read_rows(queries, height), key = read_rows(queries + key_width(shape), height);
+    Floats<LANE_COLUMNS> value = read_run<LANE_COLUMNS>(x + 2 * key_width(shape) + outputs, breadth), seen = {};
+    auto [decay, strength] = factors_of(ba, log_rate, step_bias, shape, at, head);
+    float key_scale = key_scale_of(shape, squared_length(key));
+    float query_scale = query_scale_of(shape, squared_length(query));
+    UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
+        float known = 0.0f;
+        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) known += state[i].at[c] * key.at[i];
+        float change = (value.at[c] - warp_sum<SHARERS>(known) * decay * key_scale) * strength * key_scale;
+        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
+            state[i].at[c] = state[i].at[c] * decay + key.at[i] * change;
+            seen.at[c] += state[i].at[c] * query.at[i];
         }
-        token.value = read_pairs<LANE_COLUMNS>(from + 2 * key_width + outputs, breadth);
-        token.b = ba[u64(at) * 2 * shape.value_heads + head];
-        token.a = ba[(u64(at) * 2 + 1) * shape.value_heads + head];
-        return token;
-    };
-
-    float rate = expf(log_rate[head]), bias = step_bias[head];
-    Token next = read(first);
-    NO_UNROLL for (u32 at = first; at <= first + row.after; at++) {
-        Floats<LANE_ROWS> query = widened_rows(next.query), key = widened_rows(next.key);
-        Floats<LANE_COLUMNS> change = widened(next.value), seen = {};
-        float decay = expf(rate * log_sigmoid(-(next.a + bias))), strength = sigmoid(next.b);
-        // The next token is on its way while this one is worked on.
-        if (at < first + row.after) next = read(at + 1);
-        float key_scale = rsqrtf(squared_length(key) + shape.length_eps);
-        float query_scale = rsqrtf((squared_length(query) + shape.length_eps) * float(shape.key_dim));
-        UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
-            float known = 0.0f;
-            UNROLL for (u32 i = 0; i < LANE_ROWS; i++) known += state[i].at[c] * key.at[i];
-            change.at[c] = (change.at[c] - warp_sum<SHARERS>(known) * decay * key_scale) * strength * key_scale;
-        }
-        UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
-            UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
-                state[i].at[c] = state[i].at[c] * decay + key.at[i] * change.at[c];
-                seen.at[c] += state[i].at[c] * query.at[i];
-            }
-            seen.at[c] = warp_sum<SHARERS>(seen.at[c]) * query_scale;
-        }
-        if (top == 0) write_run(out + u64(at) * shape.value_heads * shape.value_dim + outputs, seen, breadth);
+        seen.at[c] = warp_sum<SHARERS>(seen.at[c]) * query_scale;
     }
+    if (top == 0) write_run(out + u64(at) * shape.value_heads * shape.value_dim + outputs, seen, breadth);
     UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
         if (i < height) store(kept + i * STRIP, state[i]);
     }
+}
+
+// Longer chunks go in blocks. With S the state before a block, and a row of Q, K and V for each of its tokens:
+//
+//     changes = solved (V - key_factors K S)
+//     outputs = query_factors Q S + attention changes
+//     S       = decay S + K' (change_factors changes)
+//
+// Each of the factors scales rows. None of these six terms depends on S, so all blocks find theirs at once. They hold
+// the lengths of queries and keys too, so Q and K enter the products as they are, with no rounding.
+constexpr u32 DELTA_BLOCK = 16, KEY_WORDS = SHARERS * LANE_ROWS / 8;
+
+// Tokens are in the order of `token_place`, except in the rows of the two matrices.
+struct Solution {
+    bf16 solved[DELTA_BLOCK][DELTA_BLOCK], attention[DELTA_BLOCK][DELTA_BLOCK];
+    float key_factors[DELTA_BLOCK], query_factors[DELTA_BLOCK], change_factors[DELTA_BLOCK], decay, padding[15];
+};
+static_assert(sizeof(Solution) == 1280, "as src/ops/delta.rs plans it, in whole cache lines");
+
+// The four tokens that a lane has in `mma` lie side by side.
+DEVICE u32 token_place(u32 token) { return token % 8 / 2 * 4 + token / 8 * 2 + token % 2; }
+
+// Of the block that starts at `row`. No two of one chunk start in the same 16 rows.
+DEVICE u64 solution_index(Delta shape, u32 row, u32 chunk, u32 head) {
+    return u64(row / DELTA_BLOCK + chunk) * shape.value_heads + head;
+}
+
+// A block's queries or keys: each word is an 8x8 matrix of `mma`, for either half of the tokens. As in attention, a
+// lane has runs of 8 neighbouring dimensions.
+struct Vectors { u32 at[2][KEY_WORDS]; };
+
+DEVICE u32 word_dim(u32 word) { return word / 4 * 4 * RUN + lane_index() % 4 * RUN + word % 4 * 2; }
+
+// The lane's token in one half of a block. Past the chunk's end, its last repeats.
+DEVICE const bf16* token_row(const bf16* x, Delta shape, u32 first, u32 last, u32 half) {
+    return x + u64(min(first + 8 * half + lane_index() / 4, last)) * width_of(shape);
+}
+
+DEVICE Vectors read_vectors(const bf16* x, Delta shape, u32 first, u32 last) {
+    Vectors vectors;
+    auto read = [&](auto piece_at) {
+        UNROLL for (u32 i = 0; i < 2 * KEY_WORDS; i += 4) {
+            Piece piece = piece_at(token_row(x, shape, first, last, i / KEY_WORDS), i % KEY_WORDS);
+            UNROLL for (u32 j = 0; j < 4; j++) vectors.at[i / KEY_WORDS][i % KEY_WORDS + j] = piece.at[j];
+        }
+    };
+    if (shape.key_dim == 8 * KEY_WORDS && width_of(shape) % RUN == 0 && is_aligned(x, sizeof(Piece))) {
+        read([&](const bf16* row, u32 word) { return load_piece(row + word_dim(0) + 8 * word); });
+    } else {
+        read([&](const bf16* row, u32 word) {
+            return read_pairs<RUN>(row + word_dim(word), shape.key_dim - min(shape.key_dim, word_dim(word)));
+        });
+    }
+    return vectors;
+}
+
+// Adds the dot products of 16 rows with a block's vectors, over the two words from `word` on.
+DEVICE void add_dots(float (&dots)[2][4], const u32 (&rows)[4], const Vectors& vectors, u32 word) {
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        mma(dots[half], rows, vectors.at[half][word], vectors.at[half][word + 1]);
+    }
+}
+
+DEVICE void store_dots(float (&to)[DELTA_BLOCK][DELTA_BLOCK], const Vectors& left, const Vectors& right) {
+    float dots[2][4] = {};
+    UNROLL for (u32 word = 0; word < KEY_WORDS; word += 2) {
+        u32 rows[4] = {left.at[0][word], left.at[1][word], left.at[0][word + 1], left.at[1][word + 1]};
+        add_dots(dots, rows, right, word);
+    }
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        to[i % 4 / 2 * 8 + lane_index() / 4][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = dots[i / 4][i % 4];
+    }
+}
+
+// The grid is each 16 rows by heads. A warp solves the blocks that start in those rows, for one head.
+KERNEL(128) delta_solve(const bf16* x, const float* ba, const float* log_rate, const float* step_bias,
+                        Solution* solutions, const Row* rows, Delta shape, u32 row_count) {
+    SHARED(float[4][3][DELTA_BLOCK][DELTA_BLOCK], dots);
+    auto &key_key = dots[warp_index()][0], &query_key = dots[warp_index()][1], &query_query = dots[warp_index()][2];
+    u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), own = lane_index() % DELTA_BLOCK;
+    if (head >= shape.value_heads) return;
+    u32 at = blockIdx.x * DELTA_BLOCK + lane_index();
+    Row row = lane_index() < DELTA_BLOCK && at < row_count ? rows[at] : Row{};
+    u32 starts = ballot(row.before % DELTA_BLOCK == 0 && row.before + row.after > 0);
+    NO_UNROLL for (; starts; starts &= starts - 1) {
+        u32 lane = __ffs(starts) - 1, first = shuffle(at, lane), last = first + shuffle(row.after, lane);
+        Solution& solution = solutions[solution_index(shape, first, shuffle(row.chunk, lane), head)];
+        Vectors queries = read_vectors(x + query_place(shape, head), shape, first, last);
+        Vectors keys = read_vectors(x + query_place(shape, head) + key_width(shape), shape, first, last);
+        // A token past the chunk's end leaves the state as it is.
+        Factors factors = {1.0f, 0.0f};
+        if (first + own <= last) factors = factors_of(ba, log_rate, step_bias, shape, first + own, head);
+        sync_warp();
+        store_dots(key_key, keys, keys);
+        store_dots(query_key, queries, keys);
+        store_dots(query_query, queries, queries);
+        sync_warp();
+
+        // A lane follows one token's effect on the later ones, by forward substitution. Decays are only ever
+        // multiplied, never divided, so one that is zero or tiny does no harm.
+        float key_scale = key_scale_of(shape, key_key[own][own]);
+        float query_scale = query_scale_of(shape, query_query[own][own]);
+        float changes[DELTA_BLOCK], since_own = 0.0f, since_start = 1.0f, until_own = 0.0f;
+        // Both halves of the warp do the same sums, and each stores one matrix.
+        bool is_solver = lane_index() < DELTA_BLOCK;
+        auto& matrix = is_solver ? solution.solved : solution.attention;
+        UNROLL for (u32 token = 0; token < DELTA_BLOCK; token++) {
+            float decay = shuffle(factors.decay, token), known = 0.0f;
+            UNROLL for (u32 i = 0; i < token; i++) known += key_key[token][i] * changes[i];
+            float missed = float(token == own) - known * shuffle(key_scale, token);
+            changes[token] = missed * shuffle(factors.strength * key_scale, token);
+            since_own = token == own ? 1.0f : since_own * decay;
+            since_start *= decay;
+            if (token == own) until_own = since_start;
+            float seen = query_key[token][own] * shuffle(query_scale, token);
+            matrix[token][token_place(own)] = to_bf16((is_solver ? changes[token] : seen) * since_own);
+        }
+        if (is_solver) {
+            solution.key_factors[token_place(own)] = until_own * key_scale;
+            solution.query_factors[token_place(own)] = until_own * query_scale;
+            solution.change_factors[token_place(own)] = since_own;
+        }
+        if (lane_index() == 0) solution.decay = since_start;
+    }
+}
+
+// A lane's share of a block's values and of its solution.
+struct Terms {
+    Pack<u32, 2> values[2], solved[2], attention[2];
+    Pack<float, 4> key_factors, query_factors, change_factors;
+    float decay;
+};
+
+// Two tiles of sums, as the first operand of the next product.
+DEVICE void round_tiles(u32 (&rows)[4], const float (*tiles)[4]) {
+    UNROLL for (u32 i = 0; i < 4; i++) rows[i] = pack_bf16(tiles[i / 2][i % 2 * 2], tiles[i / 2][i % 2 * 2 + 1]);
+}
+
+// The grid is that of `delta_rule`. Every product is transposed, so that the strip's columns are its 16 rows, and one
+// product's sums are the next one's first operand. The state is rounded where it is read, and never where it is kept.
+KERNEL(64) delta_blocks(const bf16* x, const Solution* solutions, bf16* out, u8* cache, const Row* rows,
+                        const u32* tables, Planes planes, Delta shape, u32 spare_rows) {
+    u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
+    u32 first = first_row_of(rows, blockIdx.x, spare_rows), lane = lane_index();
+    Row row = rows[first];
+    if (head >= shape.value_heads || row.after == 0) return;
+
+    // Values and outputs move as four neighbouring columns, which decides the two that a lane has of the state.
+    u32 column = strip % shape.strips_per_head * STRIP + lane % 4 * 4, outputs = head * shape.value_dim + column;
+    u32 breadth = shape.value_dim - min(column, shape.value_dim), last = first + row.after;
+    float* kept = strip_of(cache, tables, planes, shape, row.chunk, strip) + lane / 8 * 4 + lane / 4 % 2;
+    float state[KEY_WORDS][4] = {};
+    auto for_each_kept = [&](auto visit) {
+        UNROLL for (u32 i = 0; i < 4 * KEY_WORDS; i++) {
+            u32 dim = word_dim(i / 4) + i % 2;
+            if (dim < shape.key_dim) visit(state[i / 4][i % 4], kept + dim * STRIP + i % 4 / 2 * 2);
+        }
+    };
+    if (row.position > 0) for_each_kept([](float& entry, float* at) { entry = *at; });
+
+    Vectors queries, keys;
+    Terms next;
+    auto read = [&](u32 at) {
+        const Solution& solution = solutions[solution_index(shape, at, row.chunk, head)];
+        queries = read_vectors(x + query_place(shape, head), shape, at, last);
+        keys = read_vectors(x + query_place(shape, head) + key_width(shape), shape, at, last);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            auto own = [&](auto& matrix) { return load<2>(reinterpret_cast<const u32*>(matrix[8 * half]) + 2 * lane); };
+            const bf16* values = token_row(x, shape, at, last, half) + 2 * key_width(shape);
+            next.values[half] = read_pairs<4>(values + outputs, breadth);
+            next.solved[half] = own(solution.solved);
+            next.attention[half] = own(solution.attention);
+        }
+        next.key_factors = load<4>(solution.key_factors + lane % 4 * 4);
+        next.query_factors = load<4>(solution.query_factors + lane % 4 * 4);
+        next.change_factors = load<4>(solution.change_factors + lane % 4 * 4);
+        next.decay = solution.decay;
+    };
+    read(first);
+    NO_UNROLL for (u32 at = first; at <= last; at += DELTA_BLOCK) {
+        float known[2][4] = {}, seen[2][4] = {}, changes[2][4] = {};
+        u32 operand[4];
+        UNROLL for (u32 word = 0; word < KEY_WORDS; word += 2) {
+            round_tiles(operand, state + word);
+            add_dots(known, operand, keys, word);
+            add_dots(seen, operand, queries, word);
+        }
+        Vectors turned;
+        UNROLL for (u32 i = 0; i < 2 * KEY_WORDS; i++) {
+            turned.at[i % 2][i / 2] = transpose_matrix(keys.at[i % 2][i / 2]);
+        }
+        UNROLL for (u32 i = 0; i < 8; i += 2) {
+            u32 half = i / 4, pair = transpose_matrix(next.values[half].at[i % 4 / 2]);
+            UNROLL for (u32 j = 0; j < 2; j++) {
+                float& entry = known[half][i % 4 + j];
+                entry = (j ? high_bf16(pair) : low_bf16(pair)) - entry * next.key_factors.at[2 * half + j];
+                seen[half][i % 4 + j] *= next.query_factors.at[2 * half + j];
+            }
+        }
+        // The next block is on its way while this one is finished.
+        Terms terms = next;
+        if (at + DELTA_BLOCK <= last) read(at + DELTA_BLOCK);
+
+        round_tiles(operand, known);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            mma(changes[half], operand, terms.solved[half].at[0], terms.solved[half].at[1]);
+        }
+        round_tiles(operand, changes);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            mma(seen[half], operand, terms.attention[half].at[0], terms.attention[half].at[1]);
+        }
+        UNROLL for (u32 i = 0; i < 8; i++) changes[i / 4][i % 4] *= terms.change_factors.at[i / 4 * 2 + i % 2];
+        round_tiles(operand, changes);
+        UNROLL for (u32 word = 0; word < KEY_WORDS; word++) {
+            UNROLL for (float& entry : state[word]) entry *= terms.decay;
+            mma(state[word], operand, turned.at[0][word], turned.at[1][word]);
+        }
+        round_tiles(operand, seen);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            Pack<u32, 2> pairs = {{transpose_matrix(operand[2 * half]), transpose_matrix(operand[2 * half + 1])}};
+            u32 token = at + 8 * half + lane / 4;
+            bf16* to = out + u64(token) * shape.value_heads * shape.value_dim + outputs;
+            if (token <= last) write_pairs(to, pairs, breadth);
+        }
+    }
+    for_each_kept([](float entry, float* at) { *at = entry; });
 }
 
 // Normalises and gates the heads in place. The grid is rows by heads, of which a warp takes one.
@@ -129,4 +346,4 @@ KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape,
     }
 }
 
-EXPORT(delta_rule) EXPORT(gate_heads)
+EXPORT(delta_rule) EXPORT(delta_solve) EXPORT(delta_blocks) EXPORT(gate_heads)

@@ -4,7 +4,7 @@ use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{MIB, Sizing, StepLimits};
 
 use crate::layout::{ALIGNMENT, WeightLayout, element_bytes, head_block_bytes, scratch_bytes};
-use crate::ops::{attention, conv, exchange, experts, linear, widen};
+use crate::ops::{attention, conv, delta, exchange, experts, linear, widen};
 use crate::{CudaSizing, sampler};
 
 impl Sizing for CudaSizing<'_> {
@@ -38,6 +38,7 @@ impl Sizing for CudaSizing<'_> {
             Op::Attention(op) => scratch_bytes(&attention::scratch(op, limits)),
             Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),
             Op::Conv(op) => scratch_bytes(&[conv::scratch(&graph[op.taps], rows)]),
+            Op::Delta(op) => scratch_bytes(&[delta::scratch(op, rows, limits.sequences.min(rows))]),
             Op::ReduceScatter { piece } => scratch_bytes(&[exchange::scratch(rows, piece, graph.ranks)]),
             Op::AllGather { .. } => scratch_bytes(&[exchange::scratch(rows, input(), graph.ranks)]),
             _ => 0,

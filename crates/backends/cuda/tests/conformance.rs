@@ -124,6 +124,30 @@ fn decoding_agrees_with_the_reference_at_every_batch() {
     }
 }
 
+/// The delta rule's blocks have 16 tokens, counted from the start of each chunk. The last sequence repeats one token,
+/// so that its keys are as far from independent as they can be.
+#[test]
+fn the_delta_rule_takes_blocks_that_are_full_ragged_continued_and_mixed_with_decoding() {
+    let steps =
+        [[16, 0, 0, 0], [32, 1, 17, 48], [1, 15, 1, 2], [2, 2, 3, 2], [1, 1, 1, 1], [0, 33, 1, 31], [1, 1, 47, 1]];
+    for name in ["gated delta rule", "delta heads of 128", "delta decays of zero and one"] {
+        let (graph, platform) = (case(name).graph, platform(0));
+        let lengths = [0, 1, 2, 3].map(|owner| steps.iter().map(|step| step[owner]).sum());
+        let mut sequences = StepScript::sequences(&lengths, graph.vocab);
+        sequences[3].fill(7);
+        let setup = CudaHarness { step_tokens: 98, ..CudaHarness::new(&*platform) };
+        let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+        let mut got = vec![Logits::new(); sequences.len()];
+        for mut takes in steps.map(IntoIterator::into_iter) {
+            let scheduled = traffic.step(98, || takes.next().unwrap());
+            let rows = cuda.logits(&scheduled.step, &Vec::from_iter(0..scheduled.owners.len() as u32)).unwrap();
+            rows.into_iter().zip(scheduled.owners).for_each(|(row, owner)| got[owner].push(row));
+        }
+        let error = error(&got.concat(), &expected(&graph, &sequences));
+        assert!(error <= TOLERANCE, "{name}: {error}");
+    }
+}
+
 #[test]
 fn a_sequence_goes_on_from_copies_of_another_ones_blocks() {
     for name in ["heads of 64", "convolution", "gated delta rule"] {

@@ -1,15 +1,22 @@
 //! The gated delta rule, whose state is in planes of the cache.
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Arg, Result, args};
+use plimsoll_cuda_driver::{Arg, Kernel, Launch, Result, args};
 use plimsoll_graph::Delta;
 use plimsoll_planner::Strips;
 
 use super::{Operand, Runner, WARP};
+use crate::inputs::Inputs;
+use crate::layout::Scratch;
 
 /// The rows of a strip that a warp's registers hold.
 pub(super) const MOST_KEY_DIM: usize = 128;
 const BLOCK_WARPS: usize = 4;
+/// One prompt has only a warp for each strip, so small thread blocks spread it over more multiprocessors.
+const PROMPT_WARPS: usize = 2;
+/// The tokens of a block, and the size of `Solution`, as in `kernels/delta.cu`.
+const DELTA_BLOCK: usize = 16;
+const SOLUTION_BYTES: usize = 1280;
 
 /// `Delta` in `kernels/delta.cu`.
 #[derive(Clone, Copy, NoUninit)]
@@ -19,33 +26,51 @@ struct DeltaArgs {
     length_eps: f32,
 }
 
+/// A solution for each block of each head. Any chunk may end in a part of one.
+pub(crate) fn scratch(op: Delta, rows: usize, chunks: usize) -> usize {
+    (rows / DELTA_BLOCK + chunks) * op.heads.queries * SOLUTION_BYTES
+}
+
 impl Runner<'_> {
-    pub(super) fn delta(&self, node: usize, op: Delta, [x, ba]: [Operand; 2], out: Operand) -> Result<()> {
+    pub(super) fn delta(
+        &self,
+        node: usize,
+        op: Delta,
+        [x, ba]: [Operand; 2],
+        out: Operand,
+        mut room: Scratch,
+    ) -> Result<()> {
         let (strips, planes, heads) =
             (Strips::new(op, self.plan.cache.plane_bytes), self.planes(node), op.heads.queries);
         let sizes = [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane];
         let shape = DeltaArgs { sizes: sizes.map(|size| size as u32), length_eps: Delta::LENGTH_EPS };
-        let grid = |first, warps: usize| [first, warps.div_ceil(BLOCK_WARPS), 1];
+        let (shape, planes, cache) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache);
+        let &Inputs { rows, tables, chunks, .. } = self.inputs;
+        let [log_rate, step_bias] = [op.log_rate, op.step_bias].map(|id| self.weight(id));
+        let (all_strips, spare_rows) = (heads * strips.per_head, out.rows - chunks);
         self.device.launch(
-            self.kernels.delta_rule.over(grid(self.inputs.chunks, heads * strips.per_head), BLOCK_WARPS * WARP),
-            args![
-                x.span,
-                ba.span,
-                self.weight(op.log_rate),
-                self.weight(op.step_bias),
-                out.span,
-                self.arenas.cache,
-                self.inputs.rows,
-                self.inputs.tables,
-                Arg::of(&planes),
-                Arg::of(&shape),
-                out.rows - self.inputs.chunks,
-            ],
+            over_warps(self.kernels.delta_rule, [chunks, all_strips], BLOCK_WARPS),
+            args![x.span, ba.span, log_rate, step_bias, out.span, cache, rows, tables, planes, shape, spare_rows],
         )?;
+        if spare_rows > 0 {
+            let solutions = room.take(scratch(op, out.rows, chunks));
+            self.device.launch(
+                over_warps(self.kernels.delta_solve, [out.rows.div_ceil(DELTA_BLOCK), heads], BLOCK_WARPS),
+                args![x.span, ba.span, log_rate, step_bias, solutions, rows, shape, out.rows],
+            )?;
+            self.device.launch(
+                over_warps(self.kernels.delta_blocks, [chunks, all_strips], PROMPT_WARPS),
+                args![x.span, solutions, out.span, cache, rows, tables, planes, shape, spare_rows],
+            )?;
+        }
         let is_f16 = u32::from(self.is_f16(op.norm.weight));
         self.device.launch(
-            self.kernels.gate_heads.over(grid(out.rows, heads), BLOCK_WARPS * WARP),
-            args![x.span, self.weight(op.norm.weight), out.span, Arg::of(&shape), op.norm.eps, op.norm.offset, is_f16],
+            over_warps(self.kernels.gate_heads, [out.rows, heads], BLOCK_WARPS),
+            args![x.span, self.weight(op.norm.weight), out.span, shape, op.norm.eps, op.norm.offset, is_f16],
         )
     }
+}
+
+fn over_warps(kernel: Kernel, [blocks, warps]: [usize; 2], block_warps: usize) -> Launch {
+    kernel.over([blocks, warps.div_ceil(block_warps), 1], block_warps * WARP)
 }

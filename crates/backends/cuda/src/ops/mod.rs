@@ -2,7 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod conv;
-mod delta;
+pub(crate) mod delta;
 mod elementwise;
 pub(crate) mod exchange;
 pub(crate) mod experts;
@@ -130,7 +130,7 @@ impl Runner<'_> {
             }
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
-            Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out),
+            Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),
             Op::Route(op) => self.route(op, input(0), out),
             Op::Experts(op) => self.experts(op, [input(0), input(1)], out, scratch),
             Op::AllReduce => self.all_reduce(input(0), out),
