@@ -48,11 +48,21 @@ fn every_family_agrees_with_the_cpu_on_one_card_and_on_two() {
 }
 
 #[test]
-fn eight_bits_and_random_weights_agree_too() {
-    let folder = Folder::new("qwen3");
+fn quantised_weights_agree_too() {
+    let folder = Folder::new("qwen3_moe");
+    for flags in ["--quantization int8 --kv-cache-dtype fp8 -tp 3", "--quantization int4 -tp 2"] {
+        assert_agrees(&folder, flags, &folder.serve(flags), 0.1, flags);
+    }
+}
+
+#[test]
+fn dummy_weights_need_no_checkpoint() {
+    let folder = Folder::new("inkling");
     std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
-    let flags = "--load-format dummy --quantization int8 --kv-cache-dtype fp8";
-    assert_agrees(&folder, &format!("{flags} -tp 3"), &folder.serve(flags), 0.2, flags);
+    let server = folder.serve(&format!("{FLAGS} --load-format dummy -tp 3"));
+    let choices = server.choices(&json!({ "prompt": random_prompt(0, 9), "max_tokens": 3, "logprobs": 0 }));
+    let logprobs = numbers(&choices[0]["logprobs"]["token_logprobs"]);
+    assert!(!logprobs.is_empty() && logprobs.iter().all(|logprob| (-15.0..0.0).contains(logprob)), "{logprobs:?}");
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod families;
 mod fence;
 #[cfg(feature = "cuda-sim")]
 mod gpu;
+#[cfg(feature = "cuda-sim")]
+mod gpu_weights;
 mod harness;
 mod invariance;
 mod logs;

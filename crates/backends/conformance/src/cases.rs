@@ -155,7 +155,7 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
         ("an FP8 latent cache", "latent attention", fp8),
     ] {
         let graph = cases.iter().find(|case| case.name == like).expect("it is listed above").graph.clone();
-        cases.push(KernelCase { name, graph: graph.with_precision(precision), tolerance: 0.15 });
+        cases.push(KernelCase { name, graph: graph.with_precision(precision), tolerance: tolerance(precision) });
     }
     for (name, like) in [
         ("F16 linear + residual", "linear + residual"),
@@ -179,11 +179,12 @@ pub fn packed_cases(scale: Scale) -> Vec<KernelCase> {
         let mut graph = graph.with_precision(Precision { weights, ..Precision::default() });
         let Op::Embed { table } = graph.nodes[0].op else { unreachable!("a case starts with its embedding") };
         graph.weights[table.0].stored = WeightType::Bf16;
-        KernelCase { name, graph, tolerance: if weights == WeightType::Int4 { 0.75 } else { 0.005 } }
+        KernelCase { name, graph, tolerance: 0.005 }
     };
     let all = [
         ("int4 linear + residual", "linear + residual", WeightType::Int4),
         ("int4 norm + SwiGLU", "norm + linear + SwiGLU", WeightType::Int4),
+        ("int4 experts", "sink experts", WeightType::Int4),
         ("4-bit groups with zeros", "linear + residual", packed(Code::Uint4, Some(128), true)),
         ("4-bit groups + SwiGLU", "norm + linear + SwiGLU", packed(Code::Uint4, Some(32), false)),
         ("8-bit rows", "linear", packed(Code::Uint8, None, false)),
@@ -199,8 +200,7 @@ pub fn aligned_cases() -> Vec<KernelCase> {
         let (mut sketch, x) = Sketch::new(64, 64);
         let x = sketch.norm(x);
         let out = kernel(&mut sketch, x);
-        let tolerance = if precision == Precision::default() { 0.005 } else { 0.15 };
-        KernelCase { name, graph: sketch.head(out).with_precision(precision), tolerance }
+        KernelCase { name, graph: sketch.head(out).with_precision(precision), tolerance: tolerance(precision) }
     };
     let (plain, [int8, fp8]) = (Precision::default(), eight_bits());
     let experts = |s: &mut Sketch, x| {
@@ -291,6 +291,10 @@ pub fn random_graph(seed: u64) -> Graph {
 
 fn attention(queries: usize, kv: usize, head_dim: usize) -> Attention {
     Attention::new(Heads { queries, kv }, head_dim)
+}
+
+fn tolerance(precision: Precision) -> f32 {
+    if precision.cache == CacheType::Fp8 { 0.15 } else { 0.005 }
 }
 
 fn eight_bits() -> [Precision; 2] {

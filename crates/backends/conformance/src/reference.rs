@@ -3,8 +3,9 @@
 use half::bf16;
 use plimsoll_graph::{
     Activation, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, Linear, Norm, Op, Rope, Route, Scoring,
-    Values, WeightId,
+    Values, WeightId, WeightType,
 };
+use plimsoll_quantiser::{int4_row, int8_row, restored};
 
 use crate::heads::Cached;
 use crate::{LENGTHS, Logits, RandomWeights, StepScript};
@@ -208,10 +209,21 @@ impl Interpreter<'_> {
             let mut values = vec![0.0; part.rows.len * width];
             let read = |name: &str, rows, columns, out: Values| self.weights.read(name, rows, columns, out);
             let Ok(()) = part.read(expert, (0..part.rows.len, columns), Values::F32(&mut values), &read);
-            rows.extend(values.chunks(width).map(|row| row.iter().copied().map(f64::from).collect()));
+            rows.extend(values.chunks(width).map(|row| as_stored(row, weight.stored)));
         }
         rows
     }
+}
+
+/// What `--quantization` leaves of a row, so that comparisons can be tight.
+fn as_stored(row: &[f32], stored: WeightType) -> Vec<f64> {
+    let (bits, mut numbers) = (|| Vec::from_iter(row.iter().map(|&it| bf16::from_f32(it).to_bits())), Vec::new());
+    let scale = match stored {
+        WeightType::Int8 => int8_row(&bits(), &mut |codes| numbers.extend(codes)),
+        WeightType::Int4 => int4_row(&bits(), &mut |run| numbers.extend(run.numbers())),
+        _ => return row.iter().copied().map(f64::from).collect(),
+    };
+    restored(&numbers, scale).take(row.len()).map(f64::from).collect()
 }
 
 fn angles(rope: &Rope, position: usize) -> Vec<f64> {

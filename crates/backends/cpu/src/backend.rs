@@ -75,6 +75,11 @@ impl Cpu {
         self.arenas.pages()
     }
 
+    /// All the weights as they are stored, for tests.
+    pub fn stored_weights(&self) -> &[u8] {
+        &self.arenas.weights
+    }
+
     pub fn plan(&self) -> &RankPlan {
         &self.plan
     }

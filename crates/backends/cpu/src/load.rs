@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use plimsoll_graph::{Form, Part, ReadWeights, Values, Weight, WeightType, stacked};
+use plimsoll_quantiser::{BLOCK, Unit};
 
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
@@ -133,10 +134,10 @@ impl<E> Strip<'_, E> {
             let lines = bytemuck::cast_slice_mut(&mut runs[int8::index(0, depth)..]);
             I::enter(
                 #[inline(always)]
-                || round_row::<I::V>(values, int8::unit(largest[lane]), bias, lane, lines),
+                || round_row::<I::V>(values, Unit::int8(largest[lane]), bias, lane, lines),
             );
         })?;
-        scales.copy_from_slice(bytemuck::bytes_of(&largest.map(|largest| int8::unit(largest) / int8::GAIN)));
+        scales.copy_from_slice(bytemuck::bytes_of(&largest.map(|largest| Unit::int8(largest).scale())));
         Ok(())
     }
 
@@ -187,7 +188,7 @@ fn measure<I: Isa>(values: &[u16]) -> f32 {
         #[inline(always)]
         || {
             let mut largest = 0f32;
-            for values in values.chunks(int8::BLOCK) {
+            for values in values.chunks(BLOCK) {
                 largest = largest.max(mixed::<I::V>(values).1);
             }
             largest
@@ -196,21 +197,17 @@ fn measure<I: Isa>(values: &[u16]) -> f32 {
 }
 
 #[inline(always)]
-fn round_row<V: Vector>(values: &[u16], unit: f32, bias: u8, lane: usize, lines: &mut [[[u8; 4]; LANES]]) {
-    let per_unit = V::splat(unit.recip());
-    for (values, lines) in values.chunks(int8::BLOCK).zip(lines.chunks_exact_mut(int8::BLOCK / 4)) {
-        let mut bytes = [0; int8::BLOCK];
-        for (values, bytes) in mixed::<V>(values).0.chunks_exact(LANES).zip(bytes.chunks_exact_mut(LANES)) {
-            int8::round(V::load(values), per_unit, bytes);
-        }
+fn round_row<V: Vector>(values: &[u16], unit: Unit, bias: u8, lane: usize, lines: &mut [[[u8; 4]; LANES]]) {
+    for (block, lines) in values.chunks(BLOCK).zip(lines.chunks_exact_mut(BLOCK / 4)) {
+        let mut bytes: [u8; BLOCK] = bytemuck::cast(unit.bytes(&mixed::<V>(block).0));
         bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(bias));
         lines.iter_mut().zip(bytes.as_chunks().0).for_each(|(line, &quad)| line[lane] = quad);
     }
 }
 
 #[inline(always)]
-fn mixed<V: Vector>(values: &[u16]) -> ([f32; int8::BLOCK], f32) {
-    let mut block = [0.0; int8::BLOCK];
+fn mixed<V: Vector>(values: &[u16]) -> ([f32; BLOCK], f32) {
+    let mut block = [0.0; BLOCK];
     for (out, values) in block.chunks_exact_mut(LANES).zip(values.chunks(LANES)) {
         V::widen(values).store(out);
     }

@@ -44,7 +44,8 @@ impl CpuHarness {
     }
 
     pub fn tolerance(&self, case: &KernelCase) -> f32 {
-        case.tolerance + if self.path.rounds_activations() { 0.1 } else { 0.0 }
+        let in_bytes = case.graph.weights.iter().any(|it| matches!(it.stored, WeightType::Int8 | WeightType::Int4));
+        case.tolerance + if in_bytes { 0.145 } else { 0.0 } + if self.path.rounds_activations() { 0.1 } else { 0.0 }
     }
 
     /// The largest error of any sequence against what is [`expected`].

@@ -1,32 +1,26 @@
-// Puts rows of a checkpoint, as they were read, into the layouts that differ from the checkpoint's.
+// What the card does for loading: it turns tables round, and makes dummy weights.
 #include "values.cuh"
-
-// A warp takes a row, and gives it one scale.
-KERNEL(32) quantise(const bf16* from, u8* to, float* scales, u32 columns, u32 stride) {
-    from += u64(blockIdx.x) * columns;
-    float largest = 0.0f;
-    for (u32 column = lane_index() * RUN; column < columns; column += WARP * RUN) {
-        Floats<RUN> values = read_run<RUN>(from + column, columns - column);
-        UNROLL for (float value : values.at) largest = fmaxf(largest, fabsf(value));
-    }
-    float unit = fmaxf(warp_max(largest) / 127.0f, 1e-30f), per_unit = 1.0f / unit;
-    if (lane_index() == 0) scales[blockIdx.x] = unit;
-    for (u32 column = lane_index() * 2 * RUN; column < columns; column += WARP * 2 * RUN) {
-        Piece bytes = {};
-        UNROLL for (u32 half = 0; half < 2 * RUN; half += RUN) {
-            Floats<RUN> values = read_run<RUN>(from + column + half, columns - min(columns, column + half));
-            UNROLL for (u32 i = 0; i < RUN; i++) {
-                u32 place = int8_place(half + i);
-                bytes.at[place / 4] |= u32(rintf(values.at[i] * per_unit) + INT8_BIAS) << (place % 4 * 8);
-            }
-        }
-        store_piece(to + u64(blockIdx.x) * stride + column, bytes);
-    }
-}
 
 KERNEL(256) transpose(const float* from, float* to, u32 rows, u32 columns, u32 stride) {
     u32 index = blockIdx.x * blockDim.x + threadIdx.x, row = index % rows, column = index / rows;
     if (column < columns) to[u64(column) * stride + row] = from[row * columns + column];
 }
 
-EXPORT(quantise) EXPORT(transpose)
+// The last rounds of MurmurHash3.
+DEVICE u32 scrambled(u32 bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+    return bits ^ bits >> 16;
+}
+
+// The grid is rows by experts, which lie `expert_rows` apart. Each row becomes a copy of `model`, in which each of the
+// first `drawn` words is a random one of them.
+KERNEL(256) draw_rows(const u32* model, u32* to, u32 words, u32 drawn, u32 expert_rows, u32 seed) {
+    u32 row = blockIdx.y * expert_rows + blockIdx.x, key = scrambled(seed + row);
+    for (u32 word = threadIdx.x; word < words; word += blockDim.x) {
+        u32 random = u32(u64(scrambled(key + word * 0x9e3779b9u)) * drawn >> 32);
+        to[u64(row) * words + word] = model[word < drawn ? random : word];
+    }
+}
+
+EXPORT(transpose) EXPORT(draw_rows)

@@ -6,21 +6,52 @@
 DEVICE u64 flat_index() { return (u64(blockIdx.x) * blockDim.x + threadIdx.x) * RUN; }
 DEVICE u32 left_of(u64 count, u64 index) { return u32(min(count - index, u64(RUN))); }
 
-// The table has `count` tokens from `first` on. With `scales`, it is int8.
+// The Hadamard transform that `--quantization` gives each block of 64, of which eight lanes have a run each.
+DEVICE Floats<RUN> hadamard(Floats<RUN> values) {
+    UNROLL for (u32 distance = 1; distance < 64; distance *= 2) {
+        Floats<RUN> others;
+        UNROLL for (u32 i = 0; i < RUN; i++) others.at[i] = values.at[(i ^ distance) % RUN];
+        if (distance >= RUN) others = shuffle_xor(others, distance / RUN);
+        UNROLL for (u32 i = 0; i < RUN; i++) {
+            values.at[i] = others.at[i] + ((lane_index() * RUN + i) & distance ? -values.at[i] : values.at[i]);
+        }
+    }
+    return values;
+}
+
+// Rotates the `picked` rows, or all, into the first `rotated` columns of rows of `stride`. Longer rows go on with the
+// sum of each 32 of those, and end in zeros: see `src/packed.rs`. `to` may be `x` itself, if that has the same stride.
+KERNEL(256) rotate(const bf16* x, const u32* picked, bf16* to, u32 width, u32 rotated, u32 stride) {
+    u32 column = run_column(), real = min(width, rotated);
+    u64 row = picked ? picked[blockIdx.x] : blockIdx.x;
+    Piece piece = rounded(hadamard(read_run<RUN>(x + row * width + column, real - min(real, column))));
+    to += u64(blockIdx.x) * stride;
+    if (column < rotated) write_pairs(to + column, piece, RUN);
+    if (stride == rotated) return;
+    float sum = 0.0f;
+    UNROLL for (u32 pair : piece.at) sum += low_bf16(pair) + high_bf16(pair);
+    sum = warp_sum<32 / RUN>(sum);
+    if (column < rotated && column % 32 == 0) to[rotated + column / 32] = to_bf16(sum);
+    if (blockIdx.y > 0) return;
+    for (u32 at = rotated + rotated / 32 + threadIdx.x; at < stride; at += blockDim.x) to[at] = bf16{0};
+}
+
+// The table has `count` tokens from `first` on. With `scales`, it is int8, and its rows are rotated back.
 KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u32* drawn, bf16* out, u32 first,
                   u32 count, u32 width, u32 stride, u32 is_f16) {
     u32 column = run_column(), token = rows[blockIdx.x].token;
     u32 local = (token & LAST_DRAWN ? drawn[token ^ LAST_DRAWN] : token) - first;
-    if (column >= width) return;
     Floats<RUN> values = {};
     if (local < count && scales) {
         UNROLL for (u32 i = 0; i < RUN; i++) {
-            values.at[i] = (float(table[u64(local) * stride + int8_place(column + i)]) - INT8_BIAS) * scales[local];
+            if (column < stride) values.at[i] = float(table[u64(local) * stride + int8_place(column + i)]) - INT8_BIAS;
         }
-    } else if (local < count) {
+        values = hadamard(values);
+        UNROLL for (float& value : values.at) value *= scales[local];
+    } else if (local < count && column < width) {
         values = read_weights<RUN>(reinterpret_cast<const u16*>(table) + u64(local) * stride + column, RUN, is_f16);
     }
-    write_run(out + u64(blockIdx.x) * width + column, values, width - column);
+    if (column < width) write_run(out + u64(blockIdx.x) * width + column, values, width - column);
 }
 
 // A block takes a row.
@@ -175,4 +206,4 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
 }
 
 EXPORT(embed) EXPORT(angles) EXPORT(rms_norm) EXPORT(gate) EXPORT(soft_cap) EXPORT(sigmoid_gate) EXPORT(scale_and_add)
-EXPORT(move_columns) EXPORT(copy_blocks) EXPORT(convolve)
+EXPORT(rotate) EXPORT(move_columns) EXPORT(copy_blocks) EXPORT(convolve)

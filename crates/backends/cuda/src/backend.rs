@@ -12,10 +12,11 @@ use plimsoll_planner::{RankPlan, StepLimits};
 use plimsoll_scheduler::Step;
 
 use crate::inputs::{self, Inputs};
+use crate::load::Loader;
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::sampler::{self, CudaSampler};
 use crate::staging::Staging;
-use crate::{STAGING_BYTES, check, fault, load};
+use crate::{STAGING_BYTES, check, dummy, fault};
 
 /// Batches are captured at the powers of two below this, and at its multiples.
 const BATCH_STEP: usize = 16;
@@ -94,10 +95,27 @@ impl Cuda {
         &self.plan
     }
 
-    /// Reads the rank's weights, and returns once they are on the card.
-    pub fn load<E, F: From<E> + From<Fault>>(&mut self, read: &ReadWeights<E>) -> Result<(), F> {
+    /// Reads the rank's weights on this many threads, and returns once they are on the card.
+    pub fn load<E: Send, F: From<E> + From<Fault>>(&mut self, threads: usize, read: &ReadWeights<E>) -> Result<(), F> {
+        self.loader(threads).each_weight(|loader, id| loader.stream(id, read))
+    }
+
+    /// Makes random weights on the card instead.
+    pub fn load_dummy(&mut self) -> Result<(), Fault> {
+        dummy::make(self.loader(1))
+    }
+
+    /// All the weights as they are stored, for tests.
+    pub fn stored_weights(&mut self) -> Result<Vec<u8>, Fault> {
+        let mut bytes = vec![0; self.arenas.weights.bytes()];
+        self.staging.fetch(self.arenas.weights, &mut bytes).map_err(fault)?;
+        Ok(bytes)
+    }
+
+    fn loader(&mut self, threads: usize) -> Loader<'_> {
         let Self { device, plan, kernels, arenas, inputs, staging, .. } = self;
-        load::load(&Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile: 0..0 }, staging, read)
+        let runner = Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile: 0..0 };
+        Loader { runner, staging, threads }
     }
 
     /// Shows cuBLASLt and NCCL all that steps will ask of them.

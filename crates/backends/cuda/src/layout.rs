@@ -2,6 +2,7 @@
 
 use plimsoll_cuda_driver::DeviceSpan;
 use plimsoll_graph::{Attention, CacheType, Element, Form, Weight, WeightType};
+use plimsoll_quantiser::BLOCK;
 use plimsoll_scheduler::BLOCK_TOKENS;
 
 use crate::packed::{Lines, PackedRow};
@@ -27,6 +28,8 @@ pub(crate) struct WeightLayout {
     pub value_bytes: usize,
     /// Such a line has its own scales after its values.
     pub packed: Option<PackedRow>,
+    /// Under `--quantization`, the columns that were rotated, as the activations then must be.
+    pub rotated: Option<usize>,
 }
 
 /// Deals out an operator's scratch, in the order of the sizes that [`scratch_bytes`] was given.
@@ -42,7 +45,10 @@ impl WeightLayout {
             (Form::Matrix | Form::GatedMatrix, _) => (rows, columns, 1),
         };
         let packed = PackedRow::of(weight);
-        Self { lines, stride: packed.map_or(padded_depth(width), |line| line.stride), value_bytes, packed }
+        let is_rotated = matches!(weight.stored, WeightType::Int8 | WeightType::Int4);
+        let rotated = is_rotated.then(|| width.next_multiple_of(BLOCK));
+        let stride = packed.map(|line| line.stride).or(rotated).unwrap_or(padded_depth(width));
+        Self { lines, stride, value_bytes, packed, rotated }
     }
 
     /// Whether its values have fewer than 16 bits.

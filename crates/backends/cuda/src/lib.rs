@@ -2,6 +2,8 @@
 //! functions, so a plan for a card needs none.
 
 mod backend;
+mod dummy;
+pub mod encode;
 mod inputs;
 mod layout;
 mod load;

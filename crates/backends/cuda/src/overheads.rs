@@ -55,7 +55,8 @@ fn estimate(bytes: u64, [low, high]: [u64; 2], case: Case) -> u64 {
 }
 
 fn graph_bytes(plan: &RankPlan) -> u64 {
-    let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&node.op)).sum();
+    let step: usize =
+        plan.graph.nodes.iter().map(|node| ops::launches(&node.op) + ops::rotations(&plan.graph, &node.op)).sum();
     let sampler = sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
     GRAPHS_BYTES + (backend::batches(plan.limits).count() * (step + sampler)) as u64 * GRAPH_NODE_BYTES
 }
@@ -65,11 +66,9 @@ pub fn host_library_bytes(local_ranks: u64, ranks: usize) -> u64 {
     HOST_LIBRARIES_BYTES + local_ranks * (HOST_CONTEXT_BYTES + if ranks > 1 { HOST_NCCL_BYTES } else { 0 })
 }
 
-/// What a rank takes of the host: pinned memory, and heap.
-pub fn host_bytes(plan: &RankPlan) -> (u64, u64) {
+/// What a rank takes of the host: pinned memory, and heap. It loads on this many threads.
+pub fn host_bytes(plan: &RankPlan, threads: usize) -> (u64, u64) {
     let shape = sampler::shape(&plan.graph, plan.limits);
-    (
-        STAGING_BYTES + sampler::staging_bytes(&shape, plan.limits.tokens),
-        sampler::heap_bytes(&shape) + crate::packed::HEAP_BYTES,
-    )
+    let loading = threads as u64 * crate::encode::heap_bytes(&plan.graph);
+    (STAGING_BYTES + sampler::staging_bytes(&shape, plan.limits.tokens), sampler::heap_bytes(&shape) + loading)
 }

@@ -2,26 +2,28 @@
 //!
 //! Scales are fractions of that factor, in BF16. FP4's have five bits of exponent and three of fraction, which hold
 //! those of NVFP4 and of MXFP4 in the byte that they are published in.
-
-use std::ops::Range;
+//!
+//! `--quantization int4` has no zero that is a whole code. Its number `code × step − 15 × step / 2` is stored as
+//! `(code − 8) × step`, which is short by `⌈step / 2⌉`. So the row goes on with a column for each run, which holds that
+//! shortfall and meets the sum of the run's activations.
 
 use bytemuck::NoUninit;
 use half::bf16;
-use plimsoll_graph::{Code, Packed, PackedValues, Part, ReadWeights, Values, Weight, WeightType};
+use plimsoll_graph::{Code, Packed, Weight, WeightType};
+use plimsoll_quantiser::{BLOCK, MOST_STEP, RUN, int4_row};
 
 /// What `--quantization int4` makes.
-const INT4: Packed = Packed { code: Code::Uint4, group: Some(64), zeros: true };
+const INT4: Packed = Packed { code: Code::Uint4, group: Some(RUN), zeros: false };
 /// What a lane loads at once.
 const PIECE_BYTES: usize = 16;
-/// Rows pass through the heap, this many values at a time.
-const READ_VALUES: usize = 1 << 18;
-pub(crate) const HEAP_BYTES: u64 = 4 * READ_VALUES as u64;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PackedRow {
     pub format: Packed,
     /// In codes, padding included.
     pub stride: usize,
+    /// The columns before those for shortfalls.
+    columns: usize,
 }
 
 /// `Lines` in `kernels/weights.cuh`.
@@ -36,20 +38,22 @@ pub(crate) struct Lines {
 }
 
 /// One row as it was read, with a byte for each code.
-struct CodeRow<'a> {
-    codes: &'a [u8],
-    scales: &'a [f32],
-    zeros: &'a [u8],
+pub(crate) struct CodeRow<'a> {
+    pub codes: &'a [u8],
+    pub scales: &'a [f32],
+    pub zeros: &'a [u8],
 }
 
 impl PackedRow {
     pub fn of(weight: &Weight) -> Option<Self> {
-        let format = match weight.stored {
-            WeightType::Packed(format) => format,
-            WeightType::Int4 => INT4,
+        let (padded, rotated) = (weight.columns.padded, weight.columns.padded.next_multiple_of(BLOCK));
+        let (format, columns, shortfalls) = match weight.stored {
+            WeightType::Packed(format) => (format, padded, 0),
+            WeightType::Int4 => (INT4, rotated, rotated / RUN),
             WeightType::Bf16 | WeightType::F16 | WeightType::Int8 => return None,
         };
-        Some(Self { format, stride: weight.columns.padded.next_multiple_of(PIECE_BYTES * 8 / format.code.bits()) })
+        let stride = (columns + shortfalls).next_multiple_of(PIECE_BYTES * 8 / format.code.bits());
+        Some(Self { format, stride, columns })
     }
 
     pub fn bytes(self) -> usize {
@@ -67,69 +71,46 @@ impl PackedRow {
         }
     }
 
-    /// Fills `out` with the lines of some of a part's rows.
-    pub fn read<E>(
-        self,
-        (weight, part): (&Weight, &Part),
-        (expert, rows): (usize, Range<usize>),
-        out: &mut [u8],
-        read: &ReadWeights<E>,
-    ) -> Result<(), E> {
-        let (width, quantises) = (weight.columns.len, weight.stored == WeightType::Int4);
-        let (group, groups) = (self.format.group.unwrap_or(width), self.format.groups(width));
-        // Only neighbours in the checkpoint can be read together.
-        let height = if part.row_step == 1 || quantises { (READ_VALUES / width).clamp(1, rows.len()) } else { 1 };
-        let zeros_each = if self.format.zeros { groups } else { 0 };
-        let (mut codes, mut plain) = (vec![0; height * width], vec![0; if quantises { height * width } else { 0 }]);
-        let (mut scales, mut zeros) = (vec![0.0; height * groups], vec![0; height * zeros_each]);
-        for (first, out) in rows.step_by(height).zip(out.chunks_mut(height * self.bytes())) {
-            let count = out.len() / self.bytes();
-            let place = (first..first + count, weight.columns.start..weight.columns.start + width);
-            let (codes, scales) = (&mut codes[..count * width], &mut scales[..count * groups]);
-            let zeros = &mut zeros[..count * zeros_each];
-            let values = PackedValues { codes, group, scales, zeros };
-            if quantises {
-                part.read(expert, place, Values::Bf16(&mut plain[..count * width]), read)?;
-                quantise(&plain[..count * width], width, values);
-            } else {
-                part.read(expert, place, Values::Packed(values), read)?;
-            }
-            for (row, out) in out.chunks_exact_mut(self.bytes()).enumerate() {
-                let of = |each: usize| row * each..(row + 1) * each;
-                self.write(
-                    CodeRow { codes: &codes[of(width)], scales: &scales[of(groups)], zeros: &zeros[of(zeros_each)] },
-                    out,
-                );
-            }
-        }
-        Ok(())
+    /// Stores what `--quantization int4` makes of a row of BF16.
+    pub fn quantise(self, values: &[u16], line: &mut [u8]) {
+        let middle = Code::Uint4.middle();
+        let (mut codes, mut scales) = (vec![middle; self.stride], vec![0.0; self.groups()]);
+        let mut index = 0;
+        let scale = int4_row(values, &mut |run| {
+            codes[index * RUN..][..RUN].copy_from_slice(&run.codes);
+            // A half of the largest step fits only among the negative codes.
+            codes[self.columns + index] = middle - run.step.div_ceil(2);
+            scales[index] = f32::from(run.step);
+            index += 1;
+        });
+        scales[self.columns / RUN..].fill(-1.0);
+        scales.iter_mut().for_each(|step| *step *= scale);
+        // Over a power of two, steps stay exact in BF16.
+        self.write_over(scale * f32::from(MOST_STEP), CodeRow { codes: &codes, scales: &scales, zeros: &[] }, line);
     }
 
-    fn write(self, row: CodeRow, line: &mut [u8]) {
+    pub fn write(self, row: CodeRow, line: &mut [u8]) {
+        let largest = row.scales.iter().fold(0f32, |largest, scale| largest.max(scale.abs()));
+        let factor = if self.format.code == Code::Fp4 { small_unit(row.scales, largest) } else { largest };
+        self.write_over(factor, row, line);
+    }
+
+    fn write_over(self, factor: f32, row: CodeRow, line: &mut [u8]) {
         let (code, groups) = (self.format.code, self.groups());
-        line.fill(0);
         let (codes, rest) = line.split_at_mut(self.code_bytes());
+        rest.fill(0);
         let (scales, rest) = rest.split_at_mut(groups * self.scale_bytes());
         let zero = |group: usize| row.zeros.get(group).copied().unwrap_or(code.middle());
         // Padding has the code that comes to nothing.
         let padding = |column| zero(self.format.group.map_or(0, |group| column / group));
-        let code_at = |column| row.codes.get(column).copied().unwrap_or_else(|| padding(column));
-        // Each word holds what one lane gives to `mma`: from every eight columns, the same two.
-        for (index, word) in codes.as_chunks_mut::<{ size_of::<u32>() }>().0.iter_mut().enumerate() {
-            let pairs = 16 / code.bits();
-            let pair = |pair: usize| {
-                let column = (index / 4 * pairs + pair) * 8 + index % 4 * 2;
-                let [first, second] = [code_at(column), code_at(column + 1)].map(u32::from);
-                if code.bits() == 4 {
-                    (first | second << 16) << (4 * pair)
-                } else {
-                    (first | second << 8) << (16 * pair)
-                }
-            };
-            *word = (0..pairs).map(pair).sum::<u32>().to_le_bytes();
+        let (write, piece) =
+            (if code.bits() == 4 { write_nibbles } else { write_bytes }, PIECE_BYTES * 8 / code.bits());
+        let whole = row.codes.len() / piece;
+        write(&row.codes[..whole * piece], codes);
+        for (index, out) in codes.chunks_exact_mut(PIECE_BYTES).enumerate().skip(whole) {
+            let code_at = |column| row.codes.get(column).copied().unwrap_or_else(|| padding(column));
+            write(&std::array::from_fn::<_, { 2 * PIECE_BYTES }, _>(|at| code_at(index * piece + at)), out);
         }
-        let largest = row.scales.iter().fold(0f32, |largest, scale| largest.max(scale.abs()));
-        let factor = if code == Code::Fp4 { small_unit(row.scales, largest) } else { largest };
         for (scale, out) in row.scales.iter().zip(scales.chunks_exact_mut(self.scale_bytes())) {
             let share = if factor > 0.0 { scale / factor } else { 0.0 };
             match code {
@@ -157,6 +138,25 @@ impl PackedRow {
     }
 }
 
+/// Each word holds what one lane gives to `mma`: from every eight columns, the same two.
+pub(crate) fn write_bytes(codes: &[u8], out: &mut [u8]) {
+    for (codes, out) in codes.as_chunks::<PIECE_BYTES>().0.iter().zip(out.as_chunks_mut::<PIECE_BYTES>().0) {
+        let [a, b, c, d, e, f, g, h]: [u16; 8] = bytemuck::cast(*codes);
+        *out = bytemuck::cast([a, e, b, f, c, g, d, h]);
+    }
+}
+
+/// The same in 4 bits, where those two are the same nibble of each half of the word.
+fn write_nibbles(codes: &[u8], out: &mut [u8]) {
+    for (codes, out) in codes.as_chunks::<{ 2 * PIECE_BYTES }>().0.iter().zip(out.as_chunks_mut::<PIECE_BYTES>().0) {
+        let [a, b, c, d]: [u64; 4] = bytemuck::cast(*codes);
+        let (low, high) = ((a | b << 4).to_ne_bytes(), (c | d << 4).to_ne_bytes());
+        for (at, pair) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            *pair = [low[at], high[at]];
+        }
+    }
+}
+
 /// For a number below two. What is under 2^-31 counts as that.
 fn small_scale(share: f32) -> u8 {
     ((share.to_bits() + (1 << 19)) >> 20).saturating_sub((127 - 31) << 3).min(255) as u8
@@ -171,37 +171,9 @@ fn small_unit(scales: &[f32], largest: f32) -> f32 {
     (8..16).map(|eighths| largest / (eighths as f32 / 8.0)).min_by_key(|&unit| miss(unit)).unwrap_or(largest)
 }
 
-/// Each group's sixteen codes span its values and zero.
-fn quantise(rows: &[u16], width: usize, out: PackedValues) {
-    let groups = rows.chunks_exact(width).flat_map(|row| row.chunks(out.group));
-    let codes = out.codes.chunks_exact_mut(width).flat_map(|row| row.chunks_mut(out.group));
-    for ((group, codes), (scale, zero)) in groups.zip(codes).zip(out.scales.iter_mut().zip(out.zeros)) {
-        let values = || group.iter().map(|&bits| bf16::from_bits(bits).to_f32());
-        let (least, most) = values().fold((0f32, 0f32), |(least, most), value| (least.min(value), most.max(value)));
-        *scale = ((most - least) / 15.0).max(1e-30);
-        *zero = (0.5 - least / *scale) as u8;
-        let (per_unit, offset) = (scale.recip(), f32::from(*zero) + 0.5);
-        codes.iter_mut().zip(values()).for_each(|(code, value)| *code = ((value * per_unit + offset) as u8).min(15));
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_quantised_value_is_within_half_a_step() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let values: Vec<bf16> = (0..200).map(|at| bf16::from_f32(rng.f32() - at as f32 / 150.0)).collect();
-        let (mut codes, mut scales, mut zeros) = ([0; 200], [0.0; 4], [0; 4]);
-        let out = PackedValues { codes: &mut codes, group: 64, scales: &mut scales, zeros: &mut zeros };
-        quantise(&Vec::from_iter(values.iter().map(|value| value.to_bits())), 100, out);
-        for (at, value) in values.iter().enumerate() {
-            let group = at / 100 * 2 + at % 100 / 64;
-            let kept = (f32::from(codes[at]) - f32::from(zeros[group])) * scales[group];
-            assert!(scales[group] < 0.1 && (kept - value.to_f32()).abs() < 0.501 * scales[group], "{value}: {kept}");
-        }
-    }
 
     #[test]
     fn the_scales_of_nvfp4_and_mxfp4_keep_their_values_in_a_byte() {

@@ -26,6 +26,7 @@ const ROUNDING: f32 = 0.1;
 const BALLAST_BYTES: usize = 256 * MIB as usize;
 const BALLAST_WIDTH: usize = 4096;
 const MINIATURE: Grain = Grain { staging_bytes: 80 << 10, multiprocessors: 4 };
+const LOADING_THREADS: usize = 3;
 const TIMED_RUNS: usize = 10;
 
 /// One way to run a graph.
@@ -39,6 +40,8 @@ pub struct CudaHarness<'a> {
     pub in_place: bool,
     /// Whether to cut work up as for a tiny card, so that small graphs reach the kernels that large ones use.
     pub miniature: bool,
+    /// Whether the card makes its own weights, which the reference does not know.
+    pub dummy: bool,
     pub step_tokens: usize,
     /// For the chunks' sizes and the blocks' order.
     pub seed: u64,
@@ -65,6 +68,7 @@ impl<'a> CudaHarness<'a> {
             graphs: true,
             in_place: true,
             miniature: true,
+            dummy: false,
             step_tokens: 256,
             seed: 0,
         }
@@ -99,7 +103,7 @@ impl<'a> CudaHarness<'a> {
     /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run, a
     /// product over other weights empties the card's cache, as the other layers of a model would.
     pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<CudaTiming, Fault> {
-        let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, ..*self });
+        let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, dummy: true, ..*self });
         let (ballast, sequences) = (ballast(&*device).map_err(fault)?, StepScript::sequences(&[length], graph.vocab));
         let (mut cuda, mut traffic) = setup.start(Arc::clone(&device), graph, &sequences, 0, None)?;
         // The context's values do not affect the time, so it is skipped and left as zeros.
@@ -142,8 +146,12 @@ impl<'a> CudaHarness<'a> {
             true => Cuda::with_grain(device, plan, options, MINIATURE)?,
             false => Cuda::new(device, plan, options)?,
         };
-        cuda.load(&|tensor, rows, columns, out| weights.read(tensor, rows, columns, out))
-            .map_err(|Unloaded(fault)| fault)?;
+        if self.dummy {
+            cuda.load_dummy()?;
+        } else {
+            cuda.load(LOADING_THREADS, &|tensor, rows, columns, out| weights.read(tensor, rows, columns, out))
+                .map_err(|Unloaded(fault)| fault)?;
+        }
         cuda.device().seal();
         if self.graphs {
             cuda.warm_up()?;

@@ -34,7 +34,16 @@ impl Staging {
 
     /// Fills `to` from the start of the buffer.
     pub fn send(&mut self, to: DeviceSpan) -> Result<()> {
-        self.buffers[0].upload(0, to)?;
+        self.send_parts([to])
+    }
+
+    /// Fills one span after another.
+    pub fn send_parts(&mut self, parts: impl IntoIterator<Item = DeviceSpan>) -> Result<()> {
+        let mut offset = 0;
+        for to in parts {
+            self.buffers[0].upload(offset, to)?;
+            offset += to.bytes();
+        }
         self.buffers.swap(0, 1);
         Ok(())
     }

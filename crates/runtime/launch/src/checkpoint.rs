@@ -15,6 +15,8 @@ use crate::target::Target;
 pub struct Checkpoint {
     /// Unsharded, in the precision that it is to be served in.
     pub whole: Graph,
+    /// Whether any random weights will do, so that a GPU may make its own.
+    pub is_dummy: bool,
     store: Store,
 }
 
@@ -33,7 +35,7 @@ impl Checkpoint {
             tracing::warn!("the weights are random, so the answers will be nonsense");
             let model =
                 Model::for_checkpoint(&target.config, CheckpointHints { context, ..CheckpointHints::default() })?;
-            return Ok(Self::random(model.graph.with_precision(precision)));
+            return Ok(Self { is_dummy: true, ..Self::random(model.graph.with_precision(precision)) });
         }
         let weights = target.source.weights()?;
         let findings = target.findings.expect("a checkpoint is inspected before it is loaded");
@@ -50,11 +52,11 @@ impl Checkpoint {
             tracing::info!("the checkpoint's F32 matrices are rounded to BF16");
         }
         let whole = model.graph.with_precision(precision).keeping_f16(|name| has_type(name, Dtype::F16));
-        Ok(Self { whole, store: Store::Files(tensors) })
+        Ok(Self { whole, is_dummy: false, store: Store::Files(tensors) })
     }
 
     pub fn random(whole: Graph) -> Self {
-        Self { store: Store::Random(RandomWeights::new(&whole)), whole }
+        Self { store: Store::Random(RandomWeights::new(&whole)), is_dummy: false, whole }
     }
 
     pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Failure> {

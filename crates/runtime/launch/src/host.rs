@@ -46,7 +46,7 @@ impl Host {
 
     /// The same where the arenas are on cards. `libraries` is what NVIDIA's were found to take, once they have started.
     pub fn lines_beside_cards(&self, plan: &RankPlan, context: usize, libraries: Option<u64>) -> Vec<Line> {
-        let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan));
+        let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan, self.sizing.threads));
         let runtime = self.runtime_bytes(plan, context).saturating_sub(ranks.saturating_mul(page_table_bytes(plan)));
         let runtime = runtime.saturating_add(ranks * heap);
         let front_end = self.front_end_bytes(plan, context).max(plimsoll_http::tokenizer_load_bytes(plan.graph.vocab));

@@ -6,6 +6,8 @@
 
 use std::marker::PhantomData;
 
+use plimsoll_quantiser::Run;
+
 use super::dot::Dot;
 use super::int8::{BIAS, RUN_DEPTH, byte_bias};
 use super::narrow::Narrow;
@@ -13,9 +15,6 @@ use super::product::LINE_BYTES;
 use crate::isa::{Isa, LANES, Vector};
 
 pub(crate) const CODE_BYTES: usize = RUN_DEPTH * LANES / 2;
-/// The byte that the largest code stands for at the largest step.
-pub(crate) const MOST: f32 = 120.0;
-const MOST_STEP: u8 = 16;
 
 pub(crate) struct Int4<I> {
     runs: usize,
@@ -106,36 +105,12 @@ fn nibbles(codes: &[u8], slot: usize) -> [u16; 2 * LANES] {
     pairs
 }
 
-/// Stores one run of one row, whose values are in units.
 #[inline(always)]
-pub(crate) fn store<V: Vector>(values: [V; 2], strip: &mut [u8], (run, runs): (usize, usize), lane: usize) {
-    let [low, high] = values;
-    let largest = low.max(high).max(V::splat(0.0) - low.min(high)).largest();
-    let covering = ((largest / 7.5).ceil() as u8).clamp(1, MOST_STEP);
-    // A finer step clips the largest values, and may still be nearer on the whole.
-    let mut best = (f32::INFINITY, covering, values);
-    for step in covering.saturating_sub(2).max(1)..=covering {
-        let [(low, low_error), (high, high_error)] = [rounded(low, step), rounded(high, step)];
-        let error = (low_error * low_error + high_error * high_error).sum();
-        if error < best.0 {
-            best = (error, step, [low, high]);
-        }
+pub(crate) fn store(Run { codes, step }: &Run, strip: &mut [u8], (run, runs): (usize, usize), lane: usize) {
+    for (line, codes) in codes.as_chunks().0.iter().enumerate() {
+        let codes = u64::from_le_bytes(*codes);
+        let quad = (codes | codes >> 28) as u32;
+        strip[run * CODE_BYTES + line * LINE_BYTES + 4 * lane..][..4].copy_from_slice(&quad.to_le_bytes());
     }
-    let codes: [f32; RUN_DEPTH] = bytemuck::cast([best.2[0].to_array(), best.2[1].to_array()]);
-    for (line, codes) in codes.chunks_exact(8).enumerate() {
-        let quad = &mut strip[run * CODE_BYTES + line * LINE_BYTES + 4 * lane..][..4];
-        for byte in 0..4 {
-            quad[byte] = (codes[byte].to_bits() & 15 | (codes[4 + byte].to_bits() & 15) << 4) as u8;
-        }
-    }
-    strip[runs * CODE_BYTES + run * LANES + lane] = best.1;
-}
-
-/// The nearest codes, in the low bits of each lane, and how far off they are.
-#[inline(always)]
-fn rounded<V: Vector>(values: V, step: u8) -> (V, V) {
-    let (above_least, step) = (values + V::splat((15 * step / 2).into()), f32::from(step));
-    let rounder = V::splat(super::int8::ROUNDER);
-    let codes = (above_least * V::splat(step.recip())).max(V::splat(0.0)).min(V::splat(15.0)) + rounder;
-    (codes, (codes - rounder) * V::splat(step) - above_least)
+    strip[runs * CODE_BYTES + run * LANES + lane] = *step;
 }

@@ -1,18 +1,13 @@
 //! Products in 8 bits.
 //!
-//! Each row of weights and each token's activations get one scale, so that a whole dot product is a single sum of
-//! integers, the same on every instruction set. One scale would be too coarse for a row with outliers; so both sides are
-//! first mixed by a Hadamard transform over blocks of 64, which spreads an outlier out and leaves dot products as they were.
+//! Each token's activations are mixed by the Hadamard transform that [`plimsoll_quantiser`] gives the weights, and get
+//! one scale as a row of weights does. So a whole dot product is a single sum of integers, the same on every
+//! instruction set.
+
+pub(crate) use plimsoll_quantiser::{BLOCK, RUN as RUN_DEPTH};
 
 use super::dot::Dot;
 use crate::isa::{Isa, LANES, Vector};
-
-/// Values that are mixed together, and values in a run.
-pub(crate) const BLOCK: usize = 64;
-pub(crate) const RUN_DEPTH: usize = 32;
-
-/// Mixing both sides multiplies a dot product by this, as mixing one side twice does each of its values.
-pub(crate) const GAIN: f32 = BLOCK as f32;
 
 /// Added to each weight where an instruction takes them unsigned.
 pub(crate) const BIAS: u8 = 128;
@@ -24,7 +19,7 @@ pub(crate) fn byte_bias<I: Isa>() -> u8 {
 
 const MOST: f32 = 127.0;
 /// Adding this leaves the nearest integer in the low bits.
-pub(crate) const ROUNDER: f32 = 12_582_912.0;
+const ROUNDER: f32 = 12_582_912.0;
 
 /// Mixes whole blocks in place, and gives the largest magnitude that comes out.
 #[inline(always)]

@@ -93,7 +93,7 @@ impl<'a> Matrix<'a> {
         &self.bytes[strip * self.strip_bytes..][..self.strip_bytes]
     }
 
-    /// Of a strip of fewer than 16 bits. Those of integers are already divided by [`int8::GAIN`].
+    /// Of a strip of fewer than 16 bits.
     #[inline(always)]
     pub fn scales(self, strip: usize) -> &'a [f32] {
         bytemuck::cast_slice(&self.strip(strip)[self.strip_bytes - LINE_BYTES..])

@@ -1,12 +1,13 @@
 //! Strips in fewer than 8 bits, and those of quantised checkpoints.
 
 use plimsoll_graph::{Packed, PackedValues, Values};
+use plimsoll_quantiser::{BLOCK, RUN, Unit};
 
 use super::{Strip, measure, mixed, pieces, shift};
-use crate::isa::{Isa, LANES, Vector};
+use crate::isa::{Isa, LANES};
+use crate::kernels::int4;
 use crate::kernels::packed::StripLayout;
 use crate::kernels::product::LINE_BYTES;
-use crate::kernels::{int4, int8};
 
 impl<E> Strip<'_, E> {
     pub(super) fn quantise_to_nibbles<I: Isa>(
@@ -16,25 +17,22 @@ impl<E> Strip<'_, E> {
         bytes: &mut [u8],
     ) -> Result<(), E> {
         let (strip, scales) = bytes.split_at_mut(bytes.len() - LINE_BYTES);
-        let (mut largest, unit) =
-            (self.largest_of_long_rows::<I>(buffer)?, |largest: f32| largest.max(1e-28) / int4::MOST);
+        let mut largest = self.largest_of_long_rows::<I>(buffer)?;
         self.each_piece(buffer, |lane, depth, values| {
             largest[lane] = largest[lane].max(measure::<I>(values));
             I::enter(
                 #[inline(always)]
                 || {
-                    let (per_unit, mut run) = (I::V::splat(unit(largest[lane]).recip()), depth / int8::RUN_DEPTH);
-                    for values in values.chunks(int8::BLOCK) {
-                        for values in mixed::<I::V>(values).0.chunks_exact(int8::RUN_DEPTH) {
-                            let halves = [I::V::load(values) * per_unit, I::V::load(&values[LANES..]) * per_unit];
-                            int4::store(halves, strip, (run, runs), lane);
-                            run += 1;
+                    let unit = Unit::int4(largest[lane]);
+                    for (first, block) in (depth / RUN..).step_by(BLOCK / RUN).zip(values.chunks(BLOCK)) {
+                        for (index, run) in (first..).zip(&unit.runs(&mixed::<I::V>(block).0)) {
+                            int4::store(run, strip, (index, runs), lane);
                         }
                     }
                 },
             );
         })?;
-        scales.copy_from_slice(bytemuck::bytes_of(&largest.map(|largest| unit(largest) / int8::GAIN)));
+        scales.copy_from_slice(bytemuck::bytes_of(&largest.map(|largest| Unit::int4(largest).scale())));
         Ok(())
     }
 

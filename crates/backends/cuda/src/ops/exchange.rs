@@ -34,7 +34,7 @@ impl Side {
 
 impl Runner<'_> {
     /// Copies the `picked` rows, or all, into longer ones that end in zeros.
-    pub fn pad_rows(&self, x: Operand, picked: Option<DeviceSpan>, to: DeviceSpan, stride: usize) -> Result<()> {
+    pub(super) fn pad_rows(&self, x: Operand, picked: Option<DeviceSpan>, to: DeviceSpan, stride: usize) -> Result<()> {
         let (source, target) = (Side::beside(0, x.width, x.width), Side::beside(0, stride, stride));
         self.move_columns((x.span, source), picked, (to, target), [to.bytes() / (stride * BF16), stride, 1])
     }

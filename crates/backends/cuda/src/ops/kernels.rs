@@ -16,6 +16,7 @@ const WEIGHTS: [&str; 7] = ["bf16", "f16", "u8", "Uint4", "Uint8", "Fp4", "Fp8"]
 
 pub(crate) struct Kernels {
     pub embed: Kernel,
+    pub rotate: Kernel,
     pub angles: Kernel,
     pub rms_norm: Kernel,
     pub gate: Kernel,
@@ -29,7 +30,7 @@ pub(crate) struct Kernels {
     pub delta_solve: Kernel,
     pub delta_blocks: Kernel,
     pub gate_heads: Kernel,
-    pub quantise: Kernel,
+    pub draw_rows: Kernel,
     pub transpose: Kernel,
     pub prepare_heads: Kernel,
     pub per_head: Kernel,
@@ -100,6 +101,7 @@ impl Kernels {
         };
         Ok(Self {
             embed: rows("embed")?,
+            rotate: rows("rotate")?,
             angles: rows("angles")?,
             rms_norm: rows("rms_norm")?,
             gate: rows("gate")?,
@@ -113,7 +115,7 @@ impl Kernels {
             delta_solve: device.kernel(&DELTA, "delta_solve")?,
             delta_blocks: device.kernel(&DELTA, "delta_blocks")?,
             gate_heads: device.kernel(&DELTA, "gate_heads")?,
-            quantise: device.kernel(&LOAD, "quantise")?,
+            draw_rows: device.kernel(&LOAD, "draw_rows")?,
             transpose: device.kernel(&LOAD, "transpose")?,
             prepare_heads: device.kernel(&HEADS, "prepare_heads")?,
             per_head: device.kernel(&HEADS, "per_head")?,

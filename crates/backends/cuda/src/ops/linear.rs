@@ -13,16 +13,16 @@ use crate::warm_up::warmed_rows;
 const MOST_SPLIT_BLOCKS: usize = 256;
 const LEAST_SPLIT_DEPTH: usize = 256;
 
-/// A copy of the input, if its rows are `picked` or end short of the weight's; then cuBLASLt's workspace, or the parts
-/// of split sums.
+/// A copy of the input, if its rows are `picked`, rotated or end short of the weight's; then cuBLASLt's workspace,
+/// or the parts of split sums.
 pub(crate) fn scratch(weight: &Weight, rows: usize, picked: bool, workspace: usize) -> [usize; 2] {
     let parts = MOST_SPLIT_BLOCKS * Height::Many as usize * MANY_WEIGHT_ROWS * WORD;
     [copy_bytes(weight, rows, picked), if WeightLayout::of(weight).is_narrow() { parts } else { workspace }]
 }
 
 pub(super) fn copy_bytes(weight: &Weight, rows: usize, picked: bool) -> usize {
-    let stride = WeightLayout::of(weight).stride;
-    if picked || stride > weight.columns.padded { rows * stride * BF16 } else { 0 }
+    let WeightLayout { stride, rotated, .. } = WeightLayout::of(weight);
+    if picked || rotated.is_some() || stride > weight.columns.padded { rows * stride * BF16 } else { 0 }
 }
 
 impl Runner<'_> {
@@ -107,7 +107,11 @@ impl Runner<'_> {
         copy: DeviceSpan,
         weight: WeightLayout,
     ) -> Result<DeviceSpan> {
-        if copy.bytes() == 0 { Ok(x.span) } else { self.pad_rows(x, picked, copy, weight.stride).map(|()| copy) }
+        match weight.rotated {
+            _ if copy.bytes() == 0 => Ok(x.span),
+            Some(_) => self.rotate(x, picked, copy, weight).map(|()| copy),
+            None => self.pad_rows(x, picked, copy, weight.stride).map(|()| copy),
+        }
     }
 
     fn multiply_converting(&self, product: MatrixProduct, packing: WeightLayout, room: DeviceSpan) -> Result<()> {

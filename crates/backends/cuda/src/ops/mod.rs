@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
-use plimsoll_graph::{Op, Rows, TensorId, WeightId};
+use plimsoll_graph::{Graph, Op, Rows, TensorId, WeightId};
 use plimsoll_planner::{AddWithNorm, KernelCall, RankPlan, Region};
 
 pub(crate) use self::kernels::Kernels;
@@ -73,6 +73,16 @@ pub(crate) fn launches(op: &Op) -> usize {
         Op::Attention(_) => 3,
         Op::Logits(_) | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
         _ => 1,
+    }
+}
+
+/// The launches that `--quantization` adds to those.
+pub(crate) fn rotations(graph: &Graph, op: &Op) -> usize {
+    let count = |id: WeightId| usize::from(WeightLayout::of(&graph[id]).rotated.is_some());
+    match *op {
+        Op::Linear(op) | Op::Logits(op) => count(op.weight),
+        Op::Experts(op) => count(op.gate_up) + count(op.down),
+        _ => 0,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The operators that work on one row at a time.
 
-use plimsoll_cuda_driver::{Result, args};
+use plimsoll_cuda_driver::{DeviceSpan, Result, args};
 use plimsoll_graph::{Activation, Norm, Rope, WeightId};
 
 use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
@@ -28,6 +28,19 @@ impl Runner<'_> {
             over_runs(self.kernels.embed, out.rows, out.width),
             args![values, scales, rows, drawn, out.span, tokens.start, tokens.len, out.width, stride, is_f16],
         )
+    }
+
+    /// Gives the `picked` rows of `x`, or all, the form that a weight's rotated columns meet. They may stay in place.
+    pub(super) fn rotate(
+        &self,
+        x: Operand,
+        picked: Option<DeviceSpan>,
+        to: DeviceSpan,
+        weight: WeightLayout,
+    ) -> Result<()> {
+        let (rotated, stride) = (weight.rotated.expect("only such a weight asks for it"), weight.stride);
+        let launch = over_runs(self.kernels.rotate, to.bytes() / (stride * BF16), rotated);
+        self.device.launch(launch, args![x.span, picked, to, x.width, rotated, stride])
     }
 
     pub(super) fn angles(&self, node: usize, rope: &Rope, out: Operand) -> Result<()> {

@@ -143,7 +143,7 @@ impl Driver for CudaDriver {
     }
 
     fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure> {
-        let loaded = Loaded::new(&self.cards, &self.sizing(), job.fitted, job.checkpoint)?;
+        let loaded = Loaded::new(&self.cards, &self.sizing(), job.fitted, job.checkpoint, job.target.threads)?;
         // NCCL would not wait for a slow disk.
         cluster.exchange(())?;
         Ok(loaded.warm_up()?.into_iter().map(|cuda| Box::new(cuda) as Box<dyn Backend>).collect())

@@ -24,12 +24,19 @@ impl<'a> Loaded<'a> {
         sizing: &CudaSizing,
         fitted: &'a Fitted,
         checkpoint: &Checkpoint,
+        threads: usize,
     ) -> Result<Self, Failure> {
         let ranks = side_by_side(cards, |card| {
             let plan = fitted.plan.for_rank(&checkpoint.whole, card.rank, sizing);
             let options = CudaOptions { rank: card.rank, context: fitted.ledger.max_model_len };
             let mut cuda = Cuda::new(card.device.clone(), plan, options)?;
-            cuda.load::<_, Failure>(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
+            if checkpoint.is_dummy {
+                cuda.load_dummy()?;
+            } else {
+                cuda.load::<_, Failure>(threads, &|name, rows, columns, out| {
+                    checkpoint.read(name, rows, columns, out)
+                })?;
+            }
             card.device.seal();
             Ok((card, cuda))
         })?;

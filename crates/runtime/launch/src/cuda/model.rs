@@ -42,7 +42,7 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
     }
     let sequences = StepScript::sequences(&LENGTHS, model.graph.vocab);
     let (batches, expected) = script(&model, &fitted, &sequences);
-    let cards = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(model.graph))?.warm_up()?;
+    let cards = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(model.graph), 1)?.warm_up()?;
     let errors =
         side_by_side(cards.into_iter().zip(plimsoll_collective::threads(ranks, TIMEOUT)), |(mut cuda, mut end)| {
             let mut answers = Vec::new();
