@@ -41,7 +41,7 @@ pub fn host_build() -> cc::Build {
 
 #[cfg(feature = "cuda-sim")]
 fn build_for_host(folder: &Path, sources: &[PathBuf], name: &str) {
-    let gpu = Path::new(env!("CARGO_MANIFEST_DIR")).join("../cuda-driver");
+    let gpu = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join("../cuda-driver");
     let includes = [gpu.join("include"), gpu.join("shim")];
     includes.iter().for_each(|folder| println!("cargo::rerun-if-changed={}", folder.display()));
     let mut code = String::from("#include \"primitives.cuh\"\nnamespace {\n");

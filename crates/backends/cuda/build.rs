@@ -1,3 +1,5 @@
+//! Embeds the kernels, and builds them for the simulator.
+
 #[path = "../cuda-driver/embed.rs"]
 mod embed;
 
