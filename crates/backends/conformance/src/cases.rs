@@ -121,6 +121,20 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
             let x = s.experts([x, first.0], 40, 8, 0..first.1);
             s.experts([x, second.0], 40, 8, 0..second.1)
         }),
+        case("experts between norms", hidden, &|s, embedded| {
+            let (softmax, mut x) = (Scoring::Softmax { renormalise: true }, embedded);
+            let (mut normed, mut route) = (s.norm(x), embedded);
+            // The second layer takes the first one's route, and the third adds its experts' output to itself.
+            for layer in 0..3 {
+                if layer != 1 {
+                    route = s.route(embedded, 6, Route { chosen: 2, shared: 0, scoring: softmax });
+                }
+                let mixed = s.experts([normed, route], 6, 8, 0..2);
+                x = s.push(Elementwise::Add, &[[x, mixed], [mixed, x], [mixed, mixed]][layer]);
+                normed = s.norm(x);
+            }
+            normed
+        }),
         case("biased, clamped experts", hidden, &|s, x| s.biased_experts(x, width / 4)),
         case("gate of two inputs", hidden, &|s, x| {
             let both = [(); 2].map(|()| s.project(x, &[Span::even(width)], Span::replicated(hidden), true));

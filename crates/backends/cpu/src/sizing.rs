@@ -19,7 +19,7 @@ pub struct CpuSizing {
 impl CpuSizing {
     pub fn new(threads: usize) -> Self {
         let fusions =
-            Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true, add_with_norm: false };
+            Fusions { norm_into_linear: true, gate_into_linear: true, add_into_linear: true, ..Fusions::default() };
         Self { threads, fusions }
     }
 

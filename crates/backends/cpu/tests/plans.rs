@@ -109,6 +109,7 @@ fn a_sum_runs_with_its_norm_only_in_steps_where_no_term_is_written_over() {
             for call in plan.calls(plan.graph.body().nodes.clone(), tokens) {
                 match call {
                     KernelCall::Node(index) => ran.push(index),
+                    KernelCall::Experts(_) => panic!("no kernel joins experts here"),
                     KernelCall::AddWithNorm(pair) => {
                         let bytes = (tokens * plan.graph[pair.sum].width * size_of::<f32>()) as u64;
                         let [a, b, normed] = [pair.terms[0], pair.terms[1], pair.normed]

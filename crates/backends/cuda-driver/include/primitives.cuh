@@ -75,16 +75,10 @@ DEVICE u32 pack_bf16(float low, float high) {
     return pair;
 }
 
-// Of two pairs of BF16, whose subnormals count.
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
+// `a * b + c` for pairs of BF16, rounded once. Subnormals count.
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
     u32 pair;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000u));
-    return pair;
-}
-
-DEVICE u32 add_pairs(u32 a, u32 b) {
-    u32 pair;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(0x3f803f80u), "r"(b));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
 }
 
@@ -127,6 +121,15 @@ template <int N, class T> DEVICE Pack<T, N> load_once(const T* from) {
     return bit_cast<Pack<T, N>>(words);
 }
 
+// The same, but it is an ordinary load to the compiler, which therefore cannot move it past a barrier.
+template <int N, class T> DEVICE Pack<T, N> load_once_in_order(const T* from) {
+    static_assert(sizeof(T) * N == 16, "it loads 16 bytes");
+    uint4 words;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(__cvta_generic_to_global(from)));
+    return bit_cast<Pack<T, N>>(words);
+}
+
 template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) {
     using Whole = typename Carrier<sizeof(T) * N>::Type;
     *reinterpret_cast<Whole*>(to) = bit_cast<Whole>(pack);
@@ -138,6 +141,12 @@ DEVICE u32 shared_address(const void* at) { return static_cast<u32>(__cvta_gener
 DEVICE void copy_async(void* to, const void* from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0) : "memory");
+}
+
+// The same for 4 or 8 aligned bytes, which pass through the nearest cache.
+template <int BYTES> DEVICE void copy_small_async(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "n"(BYTES) : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -207,6 +216,8 @@ template <u32 LANES = WARP, class T> DEVICE T warp_max(T value) {
     UNROLL for (u32 mask = LANES / 2; mask > 0; mask /= 2) value = max(value, shuffle_xor(value, mask));
     return value;
 }
+
+DEVICE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs(a, b, 0x80008000u); }
 
 DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }

@@ -46,6 +46,8 @@ KERNEL(32) conversions(const float* in, u32* out) {
 
 KERNEL(32) pairs(const u32* a, const u32* b, u32* out) {
     out[threadIdx.x] = multiply_pairs(a[threadIdx.x], b[threadIdx.x]);
+    // As 4-bit codes are widened: every term is subnormal.
+    out[WARP + threadIdx.x] = fma_pairs(threadIdx.x % 16 * 0x100010, 0x3d803d80, 0x80038008);
 }
 
 // The struct has padding in its middle and at its end.
@@ -57,14 +59,21 @@ KERNEL(32) powers(Powers p) {
     store(p.out + 4 * threadIdx.x, values);
 }
 
-// Two groups of 32 packs, of which every fourth is zeros, come out in reverse.
+// Two groups of 32 packs, of which every fourth is zeros, come out in reverse. The second is in small copies.
 KERNEL(32) copies(const u32* in, u32* out) {
     SHARED(u32[2][WARP][4], stages);
     u32 t = threadIdx.x;
-    UNROLL for (u32 stage = 0; stage < 2; stage++) {
-        copy_async(stages[stage][t], in + 4 * (WARP * stage + t), t % 4 != 0);
-        commit_copies();
+    copy_async(stages[0][t], in + 4 * t, t % 4 != 0);
+    commit_copies();
+    u32* to = stages[1][t];
+    const u32* from = in + 4 * (WARP + t);
+    if (t % 4 == 0) {
+        copy_async(to, from, false);
+    } else {
+        copy_small_async<8>(to, from);
+        UNROLL for (u32 word = 2; word < 4; word++) copy_small_async<4>(to + word, from + word);
     }
+    commit_copies();
     wait_copies<1>();
     sync_block();
     store(out + 4 * t, load<4>(stages[0][31 - t]));

@@ -40,7 +40,7 @@ unsigned shuffle(unsigned word, unsigned from);
 Words load_matrices(const void* row, bool transposed, int line);
 Floats mma(Floats d, Words a, unsigned b0, unsigned b1, int line);
 
-void copy_async(void* to, const void* from, bool real);
+void copy_async(void* to, const void* from, unsigned bytes, bool real);
 void commit_copies();
 void wait_copies(unsigned pending);
 

@@ -31,7 +31,7 @@ struct Job {
 
 enum Wait { DONE, BARRIER, WARP_BARRIER, BALLOT, SHUFFLE, MATRICES, TRANSPOSED, MMA };
 
-struct Copy { void* to; const void* from; unsigned group; };
+struct Copy { void* to; const void* from; unsigned bytes, group; };
 
 struct Thread {
     void* resume;

@@ -117,14 +117,14 @@ void* static_shared(const void* declaration, unsigned bytes) {
 }
 
 // The target holds poison from now until the wait, as it may hold anything on a GPU.
-void copy_async(void* to, const void* from, bool real) {
+void copy_async(void* to, const void* from, unsigned bytes, bool real) {
     Thread& thread = *machine->thread;
-    check_alignment(to, 16, WRITE, CALLER);
-    check_alignment(from, 16, READ, CALLER);
-    touch_shared(to, 16, WRITE, CALLER);
-    if (real) touch_global(from, 16, READ, CALLER);
+    check_alignment(to, bytes, WRITE, CALLER);
+    check_alignment(from, bytes, READ, CALLER);
+    touch_shared(to, bytes, WRITE, CALLER);
+    if (real) touch_global(from, bytes, READ, CALLER);
     if (thread.copy_count == MOST_COPIES) fail("has more than %u copies under way", MOST_COPIES);
-    thread.copies[thread.copy_count++] = {memset(to, POISON, 16), real ? from : nullptr, thread.group};
+    thread.copies[thread.copy_count++] = {memset(to, POISON, bytes), real ? from : nullptr, bytes, thread.group};
 }
 
 void commit_copies() { machine->thread->group++; }
@@ -134,8 +134,8 @@ void wait_copies(unsigned pending) {
     unsigned done = 0;
     for (; done < thread.copy_count && thread.copies[done].group + pending < thread.group; done++) {
         Copy copy = thread.copies[done];
-        touch_shared(copy.to, 16, WRITE, CALLER);
-        copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+        touch_shared(copy.to, copy.bytes, WRITE, CALLER);
+        copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
     }
     thread.copy_count -= done;
     memmove(thread.copies, thread.copies + done, thread.copy_count * sizeof(Copy));

@@ -76,14 +76,10 @@ DEVICE bf16 to_bf16(float value) {
 
 DEVICE u32 pack_bf16(float low, float high) { return to_bf16(low).bits | u32(to_bf16(high).bits) << 16; }
 
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
-    auto half = [](u32 pair, u32 shift) { return bit_cast<float>(pair >> shift << 16); };
-    return pack_bf16(half(a, 0) * half(b, 0), half(a, 16) * half(b, 16));
-}
-
-DEVICE u32 add_pairs(u32 a, u32 b) {
-    auto half = [](u32 pair, u32 shift) { return bit_cast<float>(pair >> shift << 16); };
-    return pack_bf16(half(a, 0) + half(b, 0), half(a, 16) + half(b, 16));
+// It rounds twice unless the result fits a float, as it does wherever kernels use it.
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    auto half = [](u32 pair, u32 shift) { return double(bit_cast<float>(pair >> shift << 16)); };
+    return pack_bf16(float(half(a, 0) * half(b, 0) + half(c, 0)), float(half(a, 16) * half(b, 16) + half(c, 16)));
 }
 
 DEVICE f16 to_f16(float value) { return {sim::narrow_f16(value)}; }
@@ -96,13 +92,17 @@ template <int N, class T> UNWATCHED Pack<T, N> load(const T* from) {
 }
 
 template <int N, class T> DEVICE Pack<T, N> load_once(const T* from) { return load<N>(from); }
+template <int N, class T> DEVICE Pack<T, N> load_once_in_order(const T* from) { return load<N>(from); }
 
 template <int N, class T> UNWATCHED void store(T* to, Pack<T, N> pack) {
     sim::touch(to, sizeof(T) * N, sim::WRITE);
     *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
-DEVICE void copy_async(void* to, const void* from, bool real = true) { sim::copy_async(to, from, real); }
+DEVICE void copy_async(void* to, const void* from, bool real = true) { sim::copy_async(to, from, 16, real); }
+template <int BYTES> DEVICE void copy_small_async(void* to, const void* from) {
+    sim::copy_async(to, from, BYTES, true);
+}
 DEVICE void commit_copies() { sim::commit_copies(); }
 template <int PENDING> DEVICE void wait_copies() { sim::wait_copies(PENDING); }
 

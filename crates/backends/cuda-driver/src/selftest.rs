@@ -151,9 +151,12 @@ fn conversions(bench: &mut ProbeRig) -> Result<bool> {
 
 fn pairs(bench: &mut ProbeRig) -> Result<bool> {
     let (a, b): (Vec<u16>, Vec<u16>) = (0..64).map(|i| (i << 15 | (11 * i), 0x7b80 - 3 * i)).unzip();
-    let spans = (bench.put(a.clone())?, bench.put(b.clone())?, bench.words(32)?);
+    let spans = (bench.put(a.clone())?, bench.put(b.clone())?, bench.words(64)?);
     bench.run("pairs", 1, 32, args![spans.0, spans.1, spans.2])?;
-    bench.holds(spans.2, a.into_iter().zip(b).map(|(a, b)| (bf16::from_bits(a) * bf16::from_bits(b)).to_bits()))
+    let products = a.into_iter().zip(b).map(|(a, b)| (bf16::from_bits(a) * bf16::from_bits(b)).to_bits());
+    let difference = |code: u16, zero: u16| u16::from(code < zero) << 15 | code.abs_diff(zero);
+    let differences = (0..32).flat_map(|lane| [8, 3].map(|zero| difference(lane % 16, zero)));
+    bench.holds(spans.2, products.chain(differences))
 }
 
 fn powers(bench: &mut ProbeRig) -> Result<bool> {

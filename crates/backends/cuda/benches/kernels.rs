@@ -14,8 +14,6 @@ use plimsoll_cuda_driver::{KernelSource, KernelUsage, inspect_file};
 
 /// How the names of the hot kernels start.
 const HOT: [&str; 6] = ["skinny_gemm", "tiled_gemm", "attend_", "wide_", "delta_solve", "delta_blocks"];
-/// How a kernel's name starts, and the dynamic shared memory that it is launched with.
-const DYNAMIC_SHARED_BYTES: &[(&str, usize)] = &[];
 /// An architecture, and its multiprocessor's warps, blocks and KiB of shared memory.
 const MULTIPROCESSORS: [(u32, [usize; 3]); 6] = [
     (80, [64, 32, 164]),
@@ -112,8 +110,7 @@ fn print_row(usage: &KernelUsage, listing: &str, [most_warps, most_blocks, share
     };
     let bound = section("nv.info")?.split_once("EIATTR_MAX_THREADS")?.1.split_once(".word")?.1;
     let warps = usize::from_str_radix(bound.split_whitespace().next()?.strip_prefix("0x")?, 16).ok()? / WARP;
-    let dynamic = DYNAMIC_SHARED_BYTES.iter().find(|(start, _)| usage.kernel.starts_with(start));
-    let shared = usage.static_shared_bytes + dynamic.map_or(0, |&(_, bytes)| bytes);
+    let shared = usage.static_shared_bytes + plimsoll_cuda::product_shared_bytes(&usage.kernel).unwrap_or(0);
     // Each of four schedulers has 512 registers for a lane, and deals them out in eights. The driver keeps 1 KiB of
     // shared memory for each block.
     let fitting_warps = most_warps.min(4 * (512 / usage.registers.next_multiple_of(8)));

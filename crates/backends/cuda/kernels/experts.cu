@@ -1,7 +1,7 @@
 // Routing, and what comes before and after the experts' products. The host never learns who picked what.
 #include "experts.cuh"
+#include "norm.cuh"
 #include "step.cuh"
-#include "values.cuh"
 
 constexpr u32 MOST_EXPERTS = 4096;
 
@@ -31,10 +31,10 @@ template <class Score> DEVICE u32 best_groups(Route shape, Score score) {
 }
 
 // A warp takes a row, and writes its picks and then their weights. With `bias`, scores are sigmoids.
-KERNEL(32) route(const float* logits, const float* bias, const float* learned, float* out, Route shape) {
+DEVICE void route_row(u32 row, const float* logits, const float* bias, const float* learned, float* out, Route shape) {
     u32 lane = lane_index(), picks = shape.chosen + shape.shared, width = shape.routed + shape.shared;
-    logits += u64(blockIdx.x) * width;
-    out += u64(blockIdx.x) * 2 * picks;
+    logits += u64(row) * width;
+    out += u64(row) * 2 * picks;
     auto score = [&](u32 expert) { return bias ? sigmoid(logits[expert]) + bias[expert] : logits[expert]; };
     u32 open = best_groups(shape, score), group_size = shape.routed / shape.groups;
     auto best_below = [&](u64 limit) {
@@ -69,13 +69,20 @@ KERNEL(32) route(const float* logits, const float* bias, const float* learned, f
     for (u32 pick = lane; pick < picks; pick += WARP) out[picks + pick] = expf(out[picks + pick] - top) * factor;
 }
 
+KERNEL(32) route(const float* logits, const float* bias, const float* learned, float* out, Route shape) {
+    route_row(blockIdx.x, logits, bias, learned, out, shape);
+}
+
 // Which of each route's picks are meant, and how many it has in all.
 struct Picks { u32 first, count, all; };
 
+struct Sort { Picks picks; u32 tokens, experts, group_rows, most_groups; };
+
 // One block sorts the tokens' picks by expert into `order`, and cuts them into groups of at most `group_rows`. Their
 // order within an expert varies from run to run, and changes no result.
-KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group* groups, Picks picks, u32 tokens,
-                        u32 experts, u32 group_rows, u32 most_groups) {
+DEVICE void sort(const float* routes, const Row* rows, u32* order, Group* groups, Sort shape) {
+    Picks picks = shape.picks;
+    u32 tokens = shape.tokens, experts = shape.experts, group_rows = shape.group_rows, most_groups = shape.most_groups;
     SHARED(u32[MOST_EXPERTS], counts);
     auto count_picks = [&](u32* placed) {
         for (u32 pick = threadIdx.x; pick < tokens * picks.count; pick += blockDim.x) {
@@ -117,20 +124,53 @@ KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group*
     count_picks(order);
 }
 
-// Each token's weighted sum of its picks' outputs. The grid is tokens by stretches of columns.
-KERNEL(256) mix_picks(const bf16* outputs, const float* routes, const float* scales, const Row* rows, bf16* out,
-                      Picks picks, u32 width) {
-    u32 column = run_column();
-    if (column >= width) return;
-    const float* experts = routes + 2 * blockIdx.x * picks.all + picks.first;
-    Floats<RUN> sums = {};
-    u32 count = rows[blockIdx.x].chunk == PADDING ? 0 : picks.count;
-    for (u32 pick = 0; pick < count; pick++) {
-        Floats<RUN> values = read_run<RUN>(outputs + u64(blockIdx.x * count + pick) * width + column, width - column);
-        float weight = experts[picks.all + pick] * (scales ? scales[u32(experts[pick])] : 1.0f);
-        UNROLL for (u32 i = 0; i < RUN; i++) sums.at[i] += weight * values.at[i];
-    }
-    write_run(out + u64(blockIdx.x) * width + column, sums, width - column);
+KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group* groups, Sort shape) {
+    sort(routes, rows, order, groups, shape);
 }
 
-EXPORT(route) EXPORT(sort_picks) EXPORT(mix_picks)
+// For a step with no more tokens than the block has warps.
+KERNEL(512) route_and_sort(const float* logits, const float* bias, const float* learned, float* routes, Route routing,
+                           const Row* rows, u32* order, Group* groups, Sort shape) {
+    if (warp_index() < shape.tokens) route_row(warp_index(), logits, bias, learned, routes, routing);
+    // The sort reads the routes, and what it writes may lie over the logits.
+    sync_block();
+    sort(routes, rows, order, groups, shape);
+}
+
+// A token's weighted sum of its picks' outputs. The grid's rows are tokens.
+struct Mix {
+    const bf16* outputs;
+    const float* routes;
+    const float* scales;
+    const Row* rows;
+    Picks picks;
+    u32 width;
+
+    DEVICE Floats<RUN> run_at(u32 column) const {
+        const float* experts = routes + 2 * blockIdx.x * picks.all + picks.first;
+        Floats<RUN> sums = {};
+        u32 count = rows[blockIdx.x].chunk == PADDING ? 0 : picks.count;
+        for (u32 pick = 0; pick < count; pick++) {
+            const bf16* output = outputs + u64(blockIdx.x * count + pick) * width;
+            Floats<RUN> values = read_run<RUN>(output + column, width - column);
+            float weight = experts[picks.all + pick] * (scales ? scales[u32(experts[pick])] : 1.0f);
+            UNROLL for (u32 i = 0; i < RUN; i++) sums.at[i] += weight * values.at[i];
+        }
+        return sums;
+    }
+};
+
+// The grid is tokens by stretches of columns.
+KERNEL(256) mix_picks(Mix mix, bf16* out) {
+    u32 column = run_column(), width = mix.width;
+    if (column < width) write_run(out + u64(blockIdx.x) * width + column, mix.run_at(column), width - column);
+}
+
+// Gives what `mix_picks` and then `rms_norm` would, with the same roundings. `added` is never null.
+KERNEL(512) mix_and_norm(Mix mix, const bf16* added, bf16* sum, const u16* weight, bf16* out, float eps, float offset,
+                         u32 is_f16) {
+    auto run_at = [&](u32 column) { return widened(rounded(mix.run_at(column))); };
+    normalise_row(run_at, added, sum, weight, out, mix.width, eps, offset, is_f16);
+}
+
+EXPORT(route) EXPORT(sort_picks) EXPORT(route_and_sort) EXPORT(mix_picks) EXPORT(mix_and_norm)

@@ -1,7 +1,7 @@
 // The operators that are bound by bandwidth and need no other row. Unless a kernel says otherwise, its grid is rows by
 // stretches of columns, and a thread takes one run.
+#include "norm.cuh"
 #include "step.cuh"
-#include "values.cuh"
 
 DEVICE u64 flat_index() { return (u64(blockIdx.x) * blockDim.x + threadIdx.x) * RUN; }
 DEVICE u32 left_of(u64 count, u64 index) { return u32(min(count - index, u64(RUN))); }
@@ -66,34 +66,11 @@ KERNEL(256) angles(const float* frequencies, const Row* rows, float* out, u32 pa
     }
 }
 
-// A block takes a row. With `added`, it first writes `x + added` to `sum`, and then normalises that. A thread writes
-// only columns that it has read itself, so any two of the tensors may be one.
+// Of `x`, or of `x + added`, which is kept in `sum`. A block takes a row.
 KERNEL(512) rms_norm(const bf16* x, const bf16* added, bf16* sum, const u16* weight, bf16* out, u32 width,
                      float eps, float offset, u32 is_f16) {
-    SHARED(float[WARP], totals);
-    u64 start = u64(blockIdx.x) * width;
-    float squares = 0.0f;
-    for (u32 column = threadIdx.x * RUN; column < width; column += blockDim.x * RUN) {
-        Floats<RUN> values = read_run<RUN>(x + start + column, width - column);
-        if (added) {
-            add_to(values, read_run<RUN>(added + start + column, width - column));
-            write_run(sum + start + column, values, width - column);
-            values = widened(rounded(values));
-        }
-        UNROLL for (float value : values.at) squares += value * value;
-    }
-    squares = warp_sum(squares);
-    if (lane_index() == 0) totals[warp_index()] = squares;
-    sync_block();
-    squares = 0.0f;
-    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) squares += totals[warp];
-    float scale = rsqrtf(squares / float(width) + eps);
-    for (u32 column = threadIdx.x * RUN; column < width; column += blockDim.x * RUN) {
-        Floats<RUN> values = read_run<RUN>((added ? sum : x) + start + column, width - column);
-        Floats<RUN> weights = read_weights<RUN>(weight + column, width - column, is_f16);
-        UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] *= scale * (weights.at[i] + offset);
-        write_run(out + start + column, values, width - column);
-    }
+    auto run_at = [&](u32 column) { return read_run<RUN>(x + u64(blockIdx.x) * width + column, width - column); };
+    normalise_row(run_at, added, sum, weight, out, width, eps, offset, is_f16);
 }
 
 // Both inputs have rows of `stride`.

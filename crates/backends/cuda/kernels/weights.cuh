@@ -21,59 +21,106 @@ template <> struct IsF16<f16> { static constexpr bool VALUE = true; };
 struct Lines {
     // In values, and in bytes.
     u32 depth, bytes;
-    // Of a packed row: how many scales it has, whether it has as many zeros, and 2^31 over a group's runs of 16.
-    u32 groups, zeros, per_group;
+    // Of a packed row: how many scales it has, a multiple of four; whether it has as many zeros; and the logarithm of a
+    // group's columns.
+    u32 groups, zeros, group_bits;
 
-    DEVICE u32 group_of(u32 column) const { return min(u32(u64(column / 16) * per_group >> 31), groups - 1); }
+    DEVICE u32 group_of(u32 column) const { return column >> group_bits; }
+};
+
+constexpr u32 TWICE = 0x10001;
+
+// Integer codes are widened with no conversion: as the last bits of a BF16, a byte is its value times 2^-133. Times
+// LIFT, which is 2^126, that is still too small by the factor that the row's sums get.
+constexpr u32 LIFT = 0x7e80 * TWICE;
+constexpr float INTEGER_FACTOR = 128.0f;
+
+// The scales and zeros of two or four neighbouring groups, as a row keeps them.
+template <class W> struct Scales {
+    static constexpr u32 CODE = Bits<W>::CODE, BYTES = CODE == FP4 ? 1 : 2;
+    static constexpr bool ARE_KEPT = CODE != NOT_PACKED, TAKE_ZEROS = CODE == UINT4 || CODE == UINT8;
+
+    Pack<u32, 2> factors = {};
+    u32 zeros = (CODE == UINT4 ? 8u : 128u) * 0x01010101u;
+
+    // Where in a row they are.
+    static DEVICE u32 factor_at(const Lines& lines, u32 group) {
+        return lines.depth / 8 * Bits<W>::COUNT + group * BYTES;
+    }
+    static DEVICE u32 zero_at(const Lines& lines, u32 group) { return factor_at(lines, lines.groups) + group; }
+
+    // Those of `group` and of the other in its aligned pair.
+    static DEVICE Scales pair_of(const u8* line, const Lines& lines, u32 group) {
+        Scales pair;
+        if constexpr (ARE_KEPT) {
+            u32 first = group & ~1u;
+            const u8* factors = line + factor_at(lines, first);
+            if constexpr (BYTES == 1) pair.factors.at[0] = *reinterpret_cast<const u16*>(factors);
+            else pair.factors.at[0] = *reinterpret_cast<const u32*>(factors);
+            if (TAKE_ZEROS && lines.zeros) pair.zeros = *reinterpret_cast<const u16*>(line + zero_at(lines, first));
+        }
+        return pair;
+    }
 };
 
 // For one group, as pairs of BF16: what is added to a code's number, and what the sum is multiplied by.
 struct Scaling { u32 shift, factor; };
 
-template <class W> DEVICE Scaling scaling_of(const u8* line, const Lines& lines, u32 group) {
-    constexpr u32 CODE = Bits<W>::CODE, TWICE = 0x10001;
-    const u8* scales = line + lines.depth / 8 * Bits<W>::COUNT;
+template <class W> DEVICE Scaling scaling_in(const Scales<W>& scales, u32 nth) {
+    constexpr u32 CODE = Bits<W>::CODE;
+    u32 low = scales.factors.at[0], high = scales.factors.at[1];
+    // What `__byte_perm` needs to put the nth scale, or the nth byte, in both halves of a pair.
+    u32 both = 0x1010 + 0x2222 * nth, byte = 0x4040 + 0x0101 * nth;
     if constexpr (CODE == NOT_PACKED) {
         return {};
     } else if constexpr (CODE == FP4) {
         // The largest exponent, 31, comes to 2^126.
-        return {0, (u32(scales[group]) * 16 + (253 - 31) * 128) * TWICE};
+        return {0, __byte_perm(low, 0, byte) * 16 + (253 - 31) * 128 * TWICE};
+    } else if constexpr (CODE == FP8) {
+        return {0, __byte_perm(low, high, both)};
     } else {
-        u32 factor = reinterpret_cast<const u16*>(scales)[group] * TWICE;
-        if constexpr (CODE == FP8) return {0, factor};
-        u32 zero = lines.zeros ? scales[2 * lines.groups + group] : CODE == UINT4 ? 8 : 128;
-        float shift = INT8_BIAS - float(zero);
-        return {CODE == UINT4 ? (0xc300 + zero) * TWICE : pack_bf16(shift, shift), factor};
+        u32 minus_zero = __byte_perm(scales.zeros, 0x80, byte);
+        return {minus_zero, __byte_perm(multiply_pairs(low, LIFT), multiply_pairs(high, LIFT), both)};
     }
+}
+
+template <class W> DEVICE Scaling scaling_of(const u8* line, const Lines& lines, u32 group) {
+    return scaling_in(Scales<W>::pair_of(line, lines, group), group % 2);
 }
 
 // What a row's sums are multiplied by.
 template <class W> DEVICE float row_factor(const u8* weights, const float* scales, const Lines& lines, u32 row) {
-    if constexpr (Bits<W>::COUNT == 16) return 1.0f;
-    else if constexpr (Bits<W>::CODE == NOT_PACKED) return scales[row];
-    else return reinterpret_cast<const float*>(weights + u64(row + 1) * lines.bytes)[-1];
-}
-
-// Two of a word's four weights. As the last byte of the float 2^23, a byte adds just its value.
-DEVICE u32 widen_int8(u32 word, u32 pair) {
-    float low = bit_cast<float>(__byte_perm(word, 0x4b000000u, 0x7650 + 2 * pair)) - (0x1p23f + INT8_BIAS);
-    float high = bit_cast<float>(__byte_perm(word, 0x4b000000u, 0x7651 + 2 * pair)) - (0x1p23f + INT8_BIAS);
-    return __byte_perm(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
-}
-
-// Two of a word's weights, as BF16. In 4 bits, a pair is the same nibble of each half of the word.
-template <class W> DEVICE u32 widen(u32 word, u32 pair, Scaling scaling) {
-    constexpr u32 CODE = Bits<W>::CODE;
-    if constexpr (CODE == NOT_PACKED) {
-        return widen_int8(word, pair);
-    } else if constexpr (CODE == UINT4 || CODE == UINT8) {
-        // As the last bits of 128, a nibble adds just its value.
-        u32 numbers = CODE == UINT4 ? (word >> 4 * pair & 0x000f000f) | 0x43004300 : widen_int8(word, pair);
-        return multiply_pairs(add_pairs(numbers, scaling.shift), scaling.factor);
+    if constexpr (Bits<W>::COUNT == 16) {
+        return 1.0f;
+    } else if constexpr (Bits<W>::CODE == NOT_PACKED) {
+        return scales[row] * INTEGER_FACTOR;
     } else {
-        // With its exponent in BF16's lowest bits, a float is too small by a power of two that the factor holds.
-        u32 top = CODE == FP4 ? word << (12 - 4 * pair) : __byte_perm(word, 0, 0x1404 + 0x2020 * pair);
-        u32 size = CODE == FP4 ? (top & 0x70007000) >> 6 : (top & 0x7f007f00) >> 4;
-        return multiply_pairs((top & 0x80008000) | size, scaling.factor);
+        float factor = reinterpret_cast<const float*>(weights + u64(row + 1) * lines.bytes)[-1];
+        return Scales<W>::TAKE_ZEROS ? factor * INTEGER_FACTOR : factor;
+    }
+}
+
+// Two of a word's weights, as BF16, short of their row's factor. In 4 bits, a pair is the same nibble of each half of
+// the word.
+template <class W> DEVICE u32 widen(u32 word, u32 pair, Scaling scaling) {
+    constexpr u32 CODE = Bits<W>::CODE, ONE = 0x3f80 * TWICE, MINUS_ONE = 0xbf80 * TWICE, SIXTEENTH = 0x3d80 * TWICE;
+    if constexpr (Bits<W>::COUNT == 4) {
+        // A byte's upper nibble stays where it is, and a multiplication that is needed anyway makes up for that.
+        u32 nibbles = word >> pair / 2 * 8 & (pair % 2 ? 0xf0 : 0x0f) * TWICE;
+        if constexpr (CODE == UINT4) {
+            return multiply_pairs(fma_pairs(nibbles, pair % 2 ? SIXTEENTH : ONE, scaling.shift), scaling.factor);
+        } else {
+            // One copy of the nibble gives the sign. The other has its exponent in BF16's lowest bits, and so is too
+            // small by a power of two that the factor holds.
+            return multiply_pairs(nibbles * (pair % 2 ? 0x104 : 0x1040) & 0x81c0 * TWICE, scaling.factor);
+        }
+    } else if constexpr (CODE == FP8) {
+        u32 top = __byte_perm(word, 0, 0x1404 + 0x2020 * pair);
+        return multiply_pairs((top & 0x80008000) | (top & 0x7f007f00) >> 4, scaling.factor);
+    } else {
+        u32 bytes = __byte_perm(word, 0, 0x4140 + 0x0202 * pair);
+        static_assert(INT8_BIAS == INTEGER_FACTOR, "int8's bias comes to one");
+        if constexpr (CODE == NOT_PACKED) return fma_pairs(bytes, LIFT, MINUS_ONE);
+        else return multiply_pairs(fma_pairs(bytes, ONE, scaling.shift), scaling.factor);
     }
 }

@@ -16,6 +16,10 @@ use plimsoll_quantiser::{BLOCK, MOST_STEP, RUN, int4_row};
 const INT4: Packed = Packed { code: Code::Uint4, group: Some(RUN), zeros: false };
 /// What a lane loads at once.
 const PIECE_BYTES: usize = 16;
+/// What memory gives at once. Lines that start on one waste none.
+const SECTOR_BYTES: usize = 32;
+/// The groups whose scales a kernel loads at once.
+const GROUPS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PackedRow {
@@ -34,7 +38,7 @@ pub(crate) struct Lines {
     pub bytes: u32,
     pub groups: u32,
     pub zeros: u32,
-    pub per_group: u32,
+    pub group_bits: u32,
 }
 
 /// One row as it was read, with a byte for each code.
@@ -48,7 +52,7 @@ impl PackedRow {
     pub fn of(weight: &Weight) -> Option<Self> {
         let (padded, rotated) = (weight.columns.padded, weight.columns.padded.next_multiple_of(BLOCK));
         let (format, columns, shortfalls) = match weight.stored {
-            WeightType::Packed(format) => (format, padded, 0),
+            WeightType::Packed(format) => (in_powers_of_two(format), padded, 0),
             WeightType::Int4 => (INT4, rotated, rotated / RUN),
             WeightType::Bf16 | WeightType::F16 | WeightType::Int8 => return None,
         };
@@ -58,7 +62,7 @@ impl PackedRow {
 
     pub fn bytes(self) -> usize {
         let group_bytes = self.scale_bytes() + usize::from(self.format.zeros);
-        (self.code_bytes() + self.groups() * group_bytes + size_of::<u32>()).next_multiple_of(PIECE_BYTES)
+        (self.code_bytes() + self.groups() * group_bytes + size_of::<u32>()).next_multiple_of(SECTOR_BYTES)
     }
 
     pub fn for_kernels(self) -> Lines {
@@ -67,7 +71,7 @@ impl PackedRow {
             bytes: self.bytes() as u32,
             groups: self.groups() as u32,
             zeros: self.format.zeros.into(),
-            per_group: self.format.group.map_or(0, |group| (1u32 << 31).div_ceil((group / Packed::GRANULE) as u32)),
+            group_bits: self.format.group.map_or(31, usize::ilog2),
         }
     }
 
@@ -126,7 +130,7 @@ impl PackedRow {
     }
 
     fn groups(self) -> usize {
-        self.format.groups(self.stride)
+        self.format.groups(self.stride).next_multiple_of(GROUPS_AT_ONCE)
     }
 
     fn code_bytes(self) -> usize {
@@ -155,6 +159,11 @@ fn write_nibbles(codes: &[u8], out: &mut [u8]) {
             *pair = [low[at], high[at]];
         }
     }
+}
+
+/// Kernels find a column's group with a shift. So a group of another size is cut up, and each part keeps its scale.
+fn in_powers_of_two(format: Packed) -> Packed {
+    Packed { group: format.group.map(|group| 1 << group.trailing_zeros()), ..format }
 }
 
 /// For a number below two. What is under 2^-31 counts as that.

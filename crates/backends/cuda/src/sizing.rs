@@ -10,7 +10,7 @@ use crate::{CudaSizing, sampler};
 impl Sizing for CudaSizing<'_> {
     /// cuBLASLt adds to its output, but has no norm before it and no gate after.
     fn fusions(&self) -> Fusions {
-        Fusions { add_into_linear: true, add_with_norm: true, ..Fusions::default() }
+        Fusions { add_into_linear: true, add_with_norm: true, around_experts: true, ..Fusions::default() }
     }
 
     fn weight_bytes(&self, weight: &Weight) -> u64 {

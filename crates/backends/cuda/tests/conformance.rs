@@ -11,7 +11,8 @@ use plimsoll_conformance::{
 use plimsoll_cuda::check;
 use plimsoll_cuda::selftest::{CudaHarness, HALF};
 use plimsoll_cuda_driver::Platform;
-use plimsoll_graph::{Code, Graph, Op, Packed, WeightType};
+use plimsoll_graph::{Code, Graph, Op, Packed, Precision, WeightType};
+use plimsoll_planner::{ExpertsCall, KernelCall};
 use plimsoll_scheduler::{BlockCopy, Step};
 
 /// Against a reference that rounds its activations and its weights too. An FP8 cache keeps to it as well.
@@ -166,48 +167,89 @@ fn a_sequence_goes_on_from_copies_of_another_ones_blocks() {
     }
 }
 
-/// Each height of step takes another kernel, or splits its sums.
+/// Runs one sequence in steps of these heights, with the case's int8 matrices stored in another way.
+fn agree_at_heights(mut graph: Graph, stored: WeightType, heights: &[usize]) {
+    // The first weight is the embedding.
+    for weight in graph.weights.iter_mut().skip(1).filter(|weight| weight.stored == WeightType::Int8) {
+        weight.stored = stored;
+    }
+    let (sequences, platform) = (StepScript::sequences(&[heights.iter().sum()], graph.vocab), platform(0));
+    let step_tokens = heights.iter().copied().max().unwrap();
+    let setup = CudaHarness { graphs: false, step_tokens, ..CudaHarness::new(&*platform) };
+    let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+    let mut expected = expected(&graph, &sequences);
+    for &height in heights {
+        let got = cuda.logits(&traffic.step(height, || height).step, &Vec::from_iter(0..height as u32)).unwrap();
+        let error = error(&got, &expected.drain(..height).collect());
+        assert!(error <= TOLERANCE, "{stored:?}, {height} rows: {error}");
+    }
+}
+
+fn packed(code: Code, group: usize, zeros: bool) -> WeightType {
+    WeightType::Packed(Packed { code, group: Some(group), zeros })
+}
+
+/// Each height of step takes another kernel, or splits its sums. The types differ in their tiles' widths and stages.
 #[test]
 fn our_own_products_agree_with_the_reference_at_the_edges_of_their_tiles() {
-    let packed = |code, group, zeros| Some(WeightType::Packed(Packed { code, group: Some(group), zeros }));
-    for (name, stored) in [
-        ("int8 MLP", None),
-        ("int8 MLP", packed(Code::Uint4, 48, true)),
-        ("int8 MLP", Some(WeightType::Int4)),
-        ("int8 MLP", Some(WeightType::F16)),
-        ("experts of many rows", None),
-        ("int8 experts of many rows", None),
-        ("int8 experts of many rows", packed(Code::Fp4, 32, false)),
+    agree_at_heights(case("int8 MLP").graph, WeightType::Int8, &[1, 8, 9, 16, 17, 32, 33, 64, 65, 129]);
+    for stored in [
+        WeightType::F16,
+        packed(Code::Uint4, 48, true),
+        WeightType::Int4,
+        packed(Code::Uint8, 64, true),
+        packed(Code::Fp4, 16, false),
+        packed(Code::Fp8, 128, false),
     ] {
-        let (mut graph, platform, heights) = (case(name).graph, platform(0), [1, 8, 9, 16, 17, 64, 65, 129]);
-        // The first weight is the embedding.
-        for weight in graph.weights.iter_mut().skip(1).filter(|weight| weight.stored == WeightType::Int8) {
-            weight.stored = stored.unwrap_or(weight.stored);
-        }
-        let sequences = StepScript::sequences(&[heights.iter().sum()], graph.vocab);
-        let setup = CudaHarness { graphs: false, ..CudaHarness::new(&*platform) };
-        let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
-        let mut expected = expected(&graph, &sequences);
-        for height in heights {
-            let got = cuda.logits(&traffic.step(height, || height).step, &Vec::from_iter(0..height as u32)).unwrap();
-            let error = error(&got, &expected.drain(..height).collect());
-            assert!(error <= TOLERANCE, "{name} as {stored:?}, {height} rows: {error}");
-        }
+        agree_at_heights(case("int8 MLP").graph, stored, &[3, 9, 17, 33, 129]);
     }
 }
 
 #[test]
-fn experts_take_a_long_step_in_tiles() {
-    let (case, platform) = (case("sink experts"), platform(0));
-    let (sequences, setup) = (
-        StepScript::sequences(&[2100], 53),
-        CudaHarness { step_tokens: 2100, graphs: false, ..CudaHarness::new(&*platform) },
-    );
-    let (mut cuda, mut traffic) = setup.start(platform.open(0).unwrap(), &case.graph, &sequences, 0, None).unwrap();
-    let rows = [0, 2047, 2048, 2099];
-    let got = cuda.logits(&traffic.step(2100, || 2100).step, &rows).unwrap();
-    let error = error(&got, &reference(&case.graph, &rows.map(|row| sequences[0][row as usize]), HALF));
-    assert!(error <= TOLERANCE, "{error}");
+fn long_sums_of_few_rows_are_split_and_agree_with_the_reference() {
+    for stored in [WeightType::Int8, packed(Code::Uint4, 32, true)] {
+        agree_at_heights(case("int8 linear + residual").graph, stored, &[1, 9]);
+    }
+}
+
+/// The experts' mean picks give each height in turn.
+#[test]
+fn experts_agree_with_the_reference_at_every_height() {
+    let int8 = Precision { weights: WeightType::Int8, ..Precision::default() };
+    for stored in [WeightType::Bf16, WeightType::Int8, packed(Code::Fp4, 32, false)] {
+        let mut routed = case("routed experts").graph.with_precision(int8);
+        // The embedding and the router, where a rounding would turn close choices.
+        routed.weights[..2].iter_mut().for_each(|weight| weight.stored = WeightType::Bf16);
+        agree_at_heights(routed, stored, &[32, 33, 96, 97]);
+        agree_at_heights(case("int8 experts of many rows").graph, stored, &[1, 9, 17, 65, 129, 161]);
+    }
+}
+
+/// It has several bands of groups, the last of them short.
+#[test]
+fn experts_take_a_long_step_whole() {
+    agree_at_heights(case("int8 experts of many rows").graph, WeightType::Int8, &[520]);
+}
+
+#[test]
+fn experts_run_with_their_route_and_the_next_norm_and_nothing_that_they_read_is_written_over() {
+    let (graph, platform) = (case("experts between norms").graph, platform(0));
+    let sequences = StepScript::sequences(&[20], graph.vocab);
+    let (cuda, _) = CudaHarness::new(&*platform).start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+    let plan = cuda.plan();
+    let mut joined = Vec::new();
+    for call in plan.calls(plan.graph.body().nodes.clone(), 1) {
+        let KernelCall::Experts(ExpertsCall { node, with_route, then }) = call else { continue };
+        joined.push((with_route, then.is_some()));
+        let outputs = &plan.activations.outputs;
+        for written in then.iter().flat_map(|pair| [pair.sum, pair.normed]).map(|id| outputs[id.0]) {
+            for read in [plan.activations.scratch[node], outputs[plan.graph.nodes[node].inputs[1].0]] {
+                assert!(read.end() <= written.offset || written.end() <= read.offset);
+            }
+        }
+    }
+    assert_eq!(joined, [(true, true), (false, true), (true, false)]);
+    agree_at_heights(graph, WeightType::Bf16, &[1, 16, 17]);
 }
 
 #[test]

@@ -12,6 +12,8 @@ pub struct Fusions {
     pub add_into_linear: bool,
     /// A sum and its norm, both of which are kept. They stay two nodes, and the plan says when one kernel runs both.
     pub add_with_norm: bool,
+    /// Experts with the route before them, and with such a sum and norm after them. They too stay nodes of their own.
+    pub around_experts: bool,
 }
 
 impl Graph {

@@ -2,8 +2,9 @@
 
 use plimsoll_graph::{Graph, TensorId};
 
+use crate::calls::{Joins, mixes_into_norm};
 use crate::pack::{LiveBuffer, pack, peak};
-use crate::{ALIGNMENT, AddWithNorm, Region, Sizing, StepLimits};
+use crate::{ALIGNMENT, Region, Sizing, StepLimits};
 
 #[derive(Clone, Debug)]
 pub struct Activations {
@@ -20,7 +21,7 @@ pub struct Activations {
     pub scratch: Vec<Region>,
     pub buffers: Vec<LiveBuffer>,
     pub(crate) decisions: Vec<Decision>,
-    pub(crate) pairs: Vec<Option<AddWithNorm>>,
+    pub(crate) joins: Joins,
 }
 
 /// Where a node's output goes.
@@ -69,6 +70,13 @@ impl Activations {
             buffers[buffer].last = last_readers[index];
             outputs.push(buffer);
         }
+        // The kernel that mixes experts into a norm writes that norm while it reads their scratch and their route.
+        let mixes = mixes_into_norm(graph, &last_readers, sizing);
+        for index in (0..mixes.len()).filter(|&index| mixes[index]) {
+            for buffer in [scratch[index], outputs[graph.nodes[index].inputs[1].0]] {
+                buffers[buffer].last = buffers[buffer].last.max(index + 2);
+            }
+        }
         let (regions, (lower_bound, peak_node)) = (pack(&buffers), peak(&buffers));
         let placed = |ids: Vec<usize>| ids.into_iter().map(|id| regions[id]).collect();
         let outputs: Vec<Region> = placed(outputs);
@@ -78,7 +86,7 @@ impl Activations {
             peak_node,
             reused_bytes,
             logits_bytes: limits.tensor_bytes(graph.logits(), sizing),
-            pairs: AddWithNorm::find(graph, &outputs, sizing),
+            joins: Joins::find(graph, &outputs, mixes, sizing),
             outputs,
             scratch: placed(scratch),
             buffers,

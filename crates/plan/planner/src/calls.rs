@@ -1,7 +1,9 @@
 //! Which kernel runs which nodes. Only the plan can join two nodes whose outputs are both kept, because whether that is
 //! safe depends on where it has put them.
 
-use plimsoll_graph::{Elementwise, Graph, Norm, Op, TensorId};
+use std::ops::Range;
+
+use plimsoll_graph::{Elementwise, Graph, Node, Norm, Op, TensorId};
 
 use crate::{Region, Sizing};
 
@@ -10,6 +12,74 @@ use crate::{Region, Sizing};
 pub enum KernelCall {
     Node(usize),
     AddWithNorm(AddWithNorm),
+    Experts(ExpertsCall),
+}
+
+/// A node of experts, and the neighbours that run with it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertsCall {
+    pub node: usize,
+    /// Whether the node before, which is its route, is part of the call. The experts' scratch may lie over that node's
+    /// input, so nothing may be written there until every row is routed.
+    pub with_route: bool,
+    /// The pair that takes the experts' output, which then need not be written. The plan keeps their scratch and their
+    /// route until the norm.
+    pub then: Option<AddWithNorm>,
+}
+
+/// What may run together.
+#[derive(Clone, Debug)]
+pub(crate) struct Joins {
+    /// For each node, the pair that starts there.
+    pairs: Vec<Option<AddWithNorm>>,
+    /// For each node, whether it has experts that can take the route before them, and the pair after them.
+    routes: Vec<bool>,
+    mixes: Vec<bool>,
+}
+
+impl Joins {
+    /// `mixes` is from [`mixes_into_norm`].
+    pub fn find(graph: &Graph, outputs: &[Region], mixes: Vec<bool>, sizing: &dyn Sizing) -> Self {
+        let takes_route = |(index, node): (usize, &Node)| {
+            sizing.fusions().around_experts
+                && matches!(node.op, Op::Experts(_))
+                && node.inputs[1].0 + 1 == index
+                && matches!(graph.nodes[index - 1].op, Op::Route(_))
+        };
+        let routes = graph.nodes.iter().enumerate().map(takes_route).collect();
+        Self { pairs: AddWithNorm::find(graph, outputs, sizing), routes, mixes }
+    }
+
+    /// Takes the next call's nodes from the front of `nodes`.
+    pub fn next_call(&self, nodes: &mut Range<usize>, tokens: usize) -> Option<KernelCall> {
+        let first = nodes.next()?;
+        let with_route = nodes.start < nodes.end && self.routes[first + 1];
+        let node = first + usize::from(with_route);
+        let pair_at = |index: usize| {
+            let pair = if index + 1 < nodes.end { self.pairs[index] } else { None };
+            pair.filter(|pair| tokens <= pair.rows_max)
+        };
+        let then = if self.mixes[node] { pair_at(node + 1) } else { None };
+        let (call, last) = if with_route || then.is_some() {
+            (KernelCall::Experts(ExpertsCall { node, with_route, then }), then.map_or(node, |pair| pair.normed.0))
+        } else {
+            pair_at(node).map_or((KernelCall::Node(node), node), |pair| (KernelCall::AddWithNorm(pair), pair.normed.0))
+        };
+        nodes.start = last + 1;
+        Some(call)
+    }
+}
+
+/// For each node, whether it has experts whose output only a sum reads, once, just before that sum's norm.
+pub(crate) fn mixes_into_norm(graph: &Graph, last_readers: &[usize], sizing: &dyn Sizing) -> Vec<bool> {
+    let mixes = |index: usize| {
+        let [experts, add, norm, ..] = &graph.nodes[index..] else { return false };
+        matches!((&experts.op, &add.op, &norm.op), (Op::Experts(_), Op::Elementwise(Elementwise::Add), Op::Norm(_)))
+            && add.inputs.iter().filter(|input| input.0 == index).count() == 1
+            && last_readers[index] == index + 1
+            && norm.inputs == [TensorId(index + 1)]
+    };
+    (0..graph.nodes.len()).map(|index| sizing.fusions().around_experts && mixes(index)).collect()
 }
 
 /// A sum and the norm that follows it. The kernel must read each row of the terms before it writes that row.
@@ -25,8 +95,7 @@ pub struct AddWithNorm {
 }
 
 impl AddWithNorm {
-    /// For each node, the pair that starts there.
-    pub(crate) fn find(graph: &Graph, outputs: &[Region], sizing: &dyn Sizing) -> Vec<Option<Self>> {
+    fn find(graph: &Graph, outputs: &[Region], sizing: &dyn Sizing) -> Vec<Option<Self>> {
         let pair = |index: usize| {
             let (add, next) = (&graph.nodes[index], graph.nodes.get(index + 1)?);
             let (sum, normed) = (TensorId(index), TensorId(index + 1));

@@ -25,7 +25,7 @@ pub use activations::Activations;
 pub use arena::{AllocationError, Arena, Arenas, Pages};
 pub use budget::{Budget, CardBudget, Case, Memory, UNIFIED_RESERVE_BYTES};
 pub use cache::{CacheLayout, Plane};
-pub use calls::{AddWithNorm, KernelCall};
+pub use calls::{AddWithNorm, ExpertsCall, KernelCall};
 pub use explain::{ExplainedBuffer, Explanation};
 pub use fit::{Fitted, Problem, Settings};
 pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};

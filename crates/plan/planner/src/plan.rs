@@ -62,12 +62,6 @@ impl RankPlan {
 
     /// The calls that run these nodes, in a step of this many tokens.
     pub fn calls(&self, mut nodes: Range<usize>, tokens: usize) -> impl Iterator<Item = KernelCall> {
-        from_fn(move || {
-            let index = nodes.next()?;
-            match self.activations.pairs[index] {
-                Some(pair) if tokens <= pair.rows_max && nodes.next().is_some() => Some(KernelCall::AddWithNorm(pair)),
-                _ => Some(KernelCall::Node(index)),
-            }
-        })
+        from_fn(move || self.activations.joins.next_call(&mut nodes, tokens))
     }
 }

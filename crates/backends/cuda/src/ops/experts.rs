@@ -2,20 +2,23 @@
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
-use plimsoll_graph::{Experts, Graph, Grouped, Route, Scoring};
+use plimsoll_graph::{Experts, Graph, Grouped, Op, Scoring, TensorId};
+use plimsoll_planner::ExpertsCall;
 
 use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, MatrixProduct, Sorted};
+use super::rows::over_rows;
 use super::{Operand, Runner, WARP, over_runs};
-use crate::inputs::TokenRow;
-use crate::layout::{BF16, Scratch, WORD, WeightLayout};
+use crate::layout::{BF16, WORD, WeightLayout};
 
-/// Each expert's weights are read once for each tile of tokens.
-const TILE_TOKENS: usize = 2048;
-/// A tile this small, or with this few picks for each expert, is bound by the weights' bandwidth.
+/// A step this small, or with this few picks for each expert, is bound by the weights' bandwidth.
 const FEW_TOKENS: usize = 64;
 const FEW_PICKS: usize = 8;
+/// Up to this many picks for each expert, most experts fit one thin group.
+const THIN_PICKS: usize = 24;
 const MOST_SORT_THREADS: usize = 1024;
+/// One block routes and sorts this many tokens. More are routed sooner by a block each.
+const MOST_JOINED_TOKENS: usize = 16;
 
 /// `Route` in `kernels/experts.cu`.
 #[derive(Clone, Copy, NoUninit)]
@@ -30,6 +33,26 @@ struct Routing {
     scale: f32,
 }
 
+/// `Sort` in `kernels/experts.cu`.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct SortShape {
+    picks: [u32; 3],
+    tokens: u32,
+    experts: u32,
+    group_rows: u32,
+    most_groups: u32,
+}
+
+/// A sort of picks by expert, and where it leaves them.
+#[derive(Clone, Copy)]
+pub(super) struct Sort {
+    order: DeviceSpan,
+    groups: DeviceSpan,
+    shape: SortShape,
+    threads: usize,
+}
+
 /// Whose scores are summed, to divide the picks' by.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(u32)]
@@ -39,12 +62,25 @@ enum Divisor {
     None,
 }
 
-/// Any padded copy of a tile; its picks in order, and their groups; and their gated values and outputs.
+/// Any padded copy of the input; its picks in order, and their groups; and their gated values and outputs.
 pub(crate) fn scratch(graph: &Graph, op: Experts, tokens: usize) -> [usize; 5] {
-    let (tokens, down) = (tokens.min(TILE_TOKENS), &graph[op.down]);
+    let down = &graph[op.down];
     let (copy, picks) = (copy_bytes(&graph[op.gate_up], tokens, false), tokens * op.picks);
     let groups = most_groups(down.experts, picks, Height::Few as usize) * GROUP_BYTES;
     [copy, picks * WORD, groups, picks * WeightLayout::of(down).stride * BF16, picks * down.rows() * BF16]
+}
+
+/// From the mean of the experts' picks.
+fn height_for(tokens: usize, picks: usize) -> Height {
+    if tokens <= FEW_TOKENS || picks <= FEW_PICKS {
+        Height::Few
+    } else if picks <= THIN_PICKS {
+        Height::Thin
+    } else if picks < Height::Most as usize {
+        Height::Many
+    } else {
+        Height::Most
+    }
 }
 
 /// At worst, each expert's last group has one row.
@@ -53,7 +89,11 @@ fn most_groups(experts: usize, picks: usize, height: usize) -> usize {
 }
 
 impl Runner<'_> {
-    pub(super) fn route(&self, op: Route, logits: Operand, out: Operand) -> Result<()> {
+    /// With `then`, the same launch sorts the picks.
+    pub(super) fn route(&self, routes: TensorId, then: Option<Sort>) -> Result<()> {
+        let node = &self.plan.graph.nodes[routes.0];
+        let Op::Route(op) = node.op else { unreachable!("the node is a route") };
+        let (logits, out) = (self.tensor(node.inputs[0]), self.tensor(routes));
         let [routed, chosen, shared] = [logits.width - op.shared, op.chosen, op.shared].map(|count| count as u32);
         let plain = Routing { routed, chosen, shared, groups: 1, kept: 1, divisor: Divisor::Picks, scale: 1.0 };
         let (tables, routing) = match op.scoring {
@@ -68,39 +108,48 @@ impl Runner<'_> {
             }
         };
         let [bias, learned] = tables.map(|table| table.map(|table| self.weight(table)));
-        let launch = self.kernels.route.over([out.rows, 1, 1], WARP);
-        self.device.launch(launch, args![logits.span, bias, learned, out.span, Arg::of(&routing)])
+        let (logits, routing) = (logits.span, Arg::of(&routing));
+        let Some(Sort { order, groups, shape, threads }) = then else {
+            let launch = self.kernels.route.over([out.rows, 1, 1], WARP);
+            return self.device.launch(launch, args![logits, bias, learned, out.span, routing]);
+        };
+        self.device.launch(
+            self.kernels.route_and_sort.over([1, 1, 1], threads.clamp(out.rows * WARP, MOST_JOINED_TOKENS * WARP)),
+            args![logits, bias, learned, out.span, routing, self.inputs.rows, order, groups, Arg::of(&shape)],
+        )
     }
 
-    pub(super) fn experts(&self, op: Experts, inputs: [Operand; 2], out: Operand, room: Scratch) -> Result<()> {
-        (0..out.rows).step_by(TILE_TOKENS).try_for_each(|first| {
-            let tile = first..out.rows.min(first + TILE_TOKENS);
-            let rows = self.inputs.rows.part(first * size_of::<TokenRow>(), tile.len() * size_of::<TokenRow>());
-            self.experts_tile(op, inputs.map(|input| input.part(tile.clone())), rows, out.part(tile), Scratch(room.0))
-        })
-    }
-
-    fn experts_tile(
-        &self,
-        op: Experts,
-        [x, routes]: [Operand; 2],
-        rows: DeviceSpan,
-        out: Operand,
-        mut room: Scratch,
-    ) -> Result<()> {
-        let (graph, tokens, count) = (&self.plan.graph, out.rows, out.rows * op.picks);
+    pub(super) fn experts(&self, call: ExpertsCall) -> Result<()> {
+        let (graph, rows, mut room) = (&self.plan.graph, self.inputs.rows, self.scratch(call.node));
+        let (node, out) = (&graph.nodes[call.node], self.tensor(TensorId(call.node)));
+        let Op::Experts(op) = node.op else { unreachable!("the node has experts") };
+        let [x, routes] = [0, 1].map(|role| self.tensor(node.inputs[role]));
+        let (tokens, count, experts) = (out.rows, out.rows * op.picks, graph[op.down].experts);
         let [copy, order, groups, gated, outputs] = scratch(graph, op, tokens).map(|bytes| room.take(bytes));
-        let x = self.operand(x, None, copy, WeightLayout::of(&graph[op.gate_up]))?;
 
-        let experts = graph[op.down].experts;
-        let height = if tokens <= FEW_TOKENS || count <= FEW_PICKS * experts { Height::Few } else { Height::Many };
+        let height = height_for(tokens, count.div_ceil(experts));
         let most = most_groups(experts, count, height as usize);
         let groups = groups.first(most * GROUP_BYTES);
         let picks = [op.first_pick, op.picks, routes.width / 2].map(|count| count as u32);
-        self.device.launch(
-            self.kernels.sort_picks.over([1, 1, 1], count.max(experts).next_multiple_of(WARP).min(MOST_SORT_THREADS)),
-            args![routes.span, rows, order, groups, Arg::of(&picks), tokens, experts, height as usize, most],
-        )?;
+        let shape = SortShape {
+            picks,
+            tokens: tokens as u32,
+            experts: experts as u32,
+            group_rows: height as u32,
+            most_groups: most as u32,
+        };
+        let threads = count.max(experts).next_multiple_of(WARP).min(MOST_SORT_THREADS);
+        let joined =
+            (call.with_route && tokens <= MOST_JOINED_TOKENS).then_some(Sort { order, groups, shape, threads });
+        if call.with_route {
+            self.route(node.inputs[1], joined)?;
+        }
+        if joined.is_none() {
+            let launch = self.kernels.sort_picks.over([1, 1, 1], threads);
+            self.device.launch(launch, args![routes.span, rows, order, groups, Arg::of(&shape)])?;
+        }
+        // The copy may lie over the router's logits, so it comes after the route.
+        let x = self.operand(x, None, copy, WeightLayout::of(&graph[op.gate_up]))?;
 
         let sorted = |sources, targets| Some(Sorted { groups, sources, targets, picks: op.picks });
         let [up_bias, bias] = [0, 1].map(|role| op.biases.map(|biases| biases[role]));
@@ -136,17 +185,19 @@ impl Runner<'_> {
             height,
             1,
         )?;
+
+        let scales = op.scales.map(|id| self.weight(id));
+        let mix = args![outputs, routes.span, scales, rows, Arg::of(&picks), out.width];
+        let Some(pair) = call.then else {
+            let launch = over_runs(self.kernels.mix_picks, tokens, out.width);
+            return self.device.launch(launch, args![Arg::Fields(mix), out.span]);
+        };
+        let other = pair.terms[usize::from(pair.terms[0].0 == call.node)];
+        let [added, sum, normed] = [other, pair.sum, pair.normed].map(|id| self.tensor(id).span);
+        let (norm, is_f16) = (pair.norm, self.is_f16(pair.norm.weight));
         self.device.launch(
-            over_runs(self.kernels.mix_picks, tokens, out.width),
-            args![
-                outputs,
-                routes.span,
-                op.scales.map(|id| self.weight(id)),
-                rows,
-                out.span,
-                Arg::of(&picks),
-                out.width
-            ],
+            over_rows(self.kernels.mix_and_norm, out),
+            args![Arg::Fields(mix), added, sum, self.weight(norm.weight), normed, norm.eps, norm.offset, is_f16],
         )
     }
 }

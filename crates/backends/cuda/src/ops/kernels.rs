@@ -6,13 +6,11 @@ use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
+use super::product::{Height, WEIGHTS};
 use super::widen::WidenKernels;
 use crate::fault;
-use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, PRODUCT, ROWS, SAMPLER, WIDE};
+use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
-
-/// The kernels' names for BF16, for F16, for int8, and for each packed code.
-const WEIGHTS: [&str; 7] = ["bf16", "f16", "u8", "Uint4", "Uint8", "Fp4", "Fp8"];
 
 pub(crate) struct Kernels {
     pub embed: Kernel,
@@ -37,11 +35,11 @@ pub(crate) struct Kernels {
     pub merge_segments: Kernel,
     pub route: Kernel,
     pub sort_picks: Kernel,
+    pub route_and_sort: Kernel,
     pub mix_picks: Kernel,
-    /// For each of [`WEIGHTS`].
-    pub skinny_gemm: Vec<Kernel>,
-    pub tiled_gemm: Vec<Kernel>,
-    pub tall_int8_gemm: Kernel,
+    pub mix_and_norm: Kernel,
+    /// For each height, and each of [`WEIGHTS`].
+    products: Vec<(Height, Vec<Kernel>)>,
     pub add_splits: Kernel,
     attention: Vec<(CacheFormat, [Kernel; 2])>,
 }
@@ -95,9 +93,11 @@ impl Kernels {
                 attention.push((variant(op), [tile?, segment?]));
             }
         }
-        let (rows, product) = (|name| device.kernel(&ROWS, name), |name| device.kernel(&PRODUCT, name));
-        let for_weights = |name: fn(&str) -> String| {
-            WEIGHTS.iter().map(|kind| device.kernel(&PRODUCT, &name(kind))).collect::<Result<Vec<_>>>()
+        let rows = |name| device.kernel(&ROWS, name);
+        let products = |height: Height| {
+            let source = if height == Height::Few { &SKINNY } else { &TILED };
+            let kernels = (0..WEIGHTS.len()).map(|kind| device.kernel(source, &height.kernel_name(kind)));
+            Ok((height, kernels.collect::<Result<_>>()?))
         };
         Ok(Self {
             embed: rows("embed")?,
@@ -122,13 +122,17 @@ impl Kernels {
             merge_segments: device.kernel(&DECODE, "merge_segments")?,
             route: device.kernel(&EXPERTS, "route")?,
             sort_picks: device.kernel(&EXPERTS, "sort_picks")?,
+            route_and_sort: device.kernel(&EXPERTS, "route_and_sort")?,
             mix_picks: device.kernel(&EXPERTS, "mix_picks")?,
-            skinny_gemm: for_weights(|kind| format!("skinny_gemm<{kind}>"))?,
-            tiled_gemm: for_weights(|kind| format!("tiled_gemm<{kind},64>"))?,
-            tall_int8_gemm: product("tiled_gemm<u8,128>")?,
-            add_splits: product("add_splits")?,
+            mix_and_norm: device.kernel(&EXPERTS, "mix_and_norm")?,
+            products: Height::ALL.into_iter().map(products).collect::<Result<_>>()?,
+            add_splits: device.kernel(&SKINNY, "add_splits")?,
             attention,
         })
+    }
+
+    pub(super) fn product(&self, height: Height, kind: usize) -> Kernel {
+        self.products.iter().find(|&&(known, _)| known == height).expect("every height was loaded").1[kind]
     }
 
     /// For tiles, and for segments.

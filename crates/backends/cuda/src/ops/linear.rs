@@ -4,20 +4,15 @@
 use plimsoll_cuda_driver::{DeviceSpan, Error, Matmul, Number, Result};
 use plimsoll_graph::{Element, Linear, Weight, WeightId, WeightType};
 
-use super::product::{Height, MANY_WEIGHT_ROWS, MatrixProduct};
+use super::product::{Height, MatrixProduct, SPLIT_BYTES};
 use super::{Operand, Runner, widen};
-use crate::layout::{ALIGNMENT, BF16, Scratch, WORD, WeightLayout};
+use crate::layout::{ALIGNMENT, BF16, Scratch, WeightLayout};
 use crate::warm_up::warmed_rows;
-
-/// Sums are split only as far as this many thread blocks, and this little depth.
-const MOST_SPLIT_BLOCKS: usize = 256;
-const LEAST_SPLIT_DEPTH: usize = 256;
 
 /// A copy of the input, if its rows are `picked`, rotated or end short of the weight's; then cuBLASLt's workspace,
 /// or the parts of split sums.
 pub(crate) fn scratch(weight: &Weight, rows: usize, picked: bool, workspace: usize) -> [usize; 2] {
-    let parts = MOST_SPLIT_BLOCKS * Height::Many as usize * MANY_WEIGHT_ROWS * WORD;
-    [copy_bytes(weight, rows, picked), if WeightLayout::of(weight).is_narrow() { parts } else { workspace }]
+    [copy_bytes(weight, rows, picked), if WeightLayout::of(weight).is_narrow() { SPLIT_BYTES } else { workspace }]
 }
 
 pub(super) fn copy_bytes(weight: &Weight, rows: usize, picked: bool) -> usize {
@@ -54,7 +49,7 @@ impl Runner<'_> {
         if precise && bias.is_some() && !packing.is_narrow() {
             return self.multiply(product, Height::Few, 1);
         }
-        self.multiply_converting(product, packing, room.rest())
+        self.multiply_dense(product, room.rest())
     }
 
     /// Whether a step of this many rows offers the product to cuBLASLt, which wants a bias in the type of its output.
@@ -111,25 +106,6 @@ impl Runner<'_> {
             _ if copy.bytes() == 0 => Ok(x.span),
             Some(_) => self.rotate(x, picked, copy, weight).map(|()| copy),
             None => self.pad_rows(x, picked, copy, weight.stride).map(|()| copy),
-        }
-    }
-
-    fn multiply_converting(&self, product: MatrixProduct, packing: WeightLayout, room: DeviceSpan) -> Result<()> {
-        let blocks =
-            |height: Height| product.rows.div_ceil(height as usize) * product.stride.div_ceil(MANY_WEIGHT_ROWS);
-        // Each multiprocessor holds at least two blocks.
-        let wanted = 2 * self.inputs.multiprocessors;
-        let splits = (wanted.min(MOST_SPLIT_BLOCKS) / blocks(Height::Many)).min(packing.stride / LEAST_SPLIT_DEPTH);
-        // F16 has only the room that was planned for cuBLASLt.
-        let splits = splits.min(room.bytes() / (product.rows * product.stride * WORD));
-        if product.rows <= Height::Few as usize {
-            self.multiply(product, Height::Few, 1)
-        } else if packing.is_int8() && product.rows > Height::Many as usize && blocks(Height::Most) >= wanted {
-            self.multiply(product, Height::Most, 1)
-        } else if splits > 1 {
-            self.multiply_in_splits(product, splits, room)
-        } else {
-            self.multiply(product, Height::Many, 1)
         }
     }
 }

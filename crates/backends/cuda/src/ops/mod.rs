@@ -17,10 +17,11 @@ use std::ops::Range;
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
 use plimsoll_graph::{Graph, Op, Rows, TensorId, WeightId};
-use plimsoll_planner::{AddWithNorm, KernelCall, RankPlan, Region};
+use plimsoll_planner::{AddWithNorm, ExpertsCall, KernelCall, RankPlan, Region};
 
 pub(crate) use self::kernels::Kernels;
 pub use self::kernels::{check, load_kernels};
+pub use self::product::product_shared_bytes;
 use crate::inputs::Inputs;
 use crate::layout::{Scratch, WORD, WeightLayout, element_bytes};
 
@@ -76,11 +77,13 @@ pub(crate) fn launches(op: &Op) -> usize {
     }
 }
 
-/// The launches that `--quantization` adds to those.
-pub(crate) fn rotations(graph: &Graph, op: &Op) -> usize {
+/// The launches that quantised weights add to those: rotations, and adding up split sums.
+pub(crate) fn quantised_launches(graph: &Graph, op: &Op) -> usize {
     let count = |id: WeightId| usize::from(WeightLayout::of(&graph[id]).rotated.is_some());
     match *op {
-        Op::Linear(op) | Op::Logits(op) => count(op.weight),
+        Op::Linear(op) | Op::Logits(op) => {
+            count(op.weight) + usize::from(WeightLayout::of(&graph[op.weight]).is_narrow())
+        }
         Op::Experts(op) => count(op.gate_up) + count(op.down),
         _ => 0,
     }
@@ -90,6 +93,7 @@ impl Runner<'_> {
     pub fn run(&self, nodes: Range<usize>) -> Result<()> {
         self.plan.calls(nodes, self.inputs.tokens).try_for_each(|call| match call {
             KernelCall::Node(index) => self.run_node(index),
+            KernelCall::Experts(call) => self.experts(call),
             KernelCall::AddWithNorm(AddWithNorm { terms: [a, b], sum, norm, normed, .. }) => {
                 self.norm(norm, self.tensor(a), Some([self.tensor(b), self.tensor(sum)]), self.tensor(normed))
             }
@@ -122,7 +126,7 @@ impl Runner<'_> {
         let node = &self.plan.graph.nodes[index];
         let (out, input) = (self.tensor(TensorId(index)), |role: usize| self.tensor(node.inputs[role]));
         let second = node.inputs.get(1).map(|&id| self.tensor(id));
-        let scratch = Scratch(part(self.arenas.activations, self.plan.activations.scratch[index]));
+        let scratch = self.scratch(index);
         match node.op {
             Op::Embed { table } => self.embed(table, out),
             Op::Angles(ref rope) => self.angles(index, rope, out),
@@ -141,12 +145,16 @@ impl Runner<'_> {
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),
-            Op::Route(op) => self.route(op, input(0), out),
-            Op::Experts(op) => self.experts(op, [input(0), input(1)], out, scratch),
+            Op::Route(_) => self.route(TensorId(index), None),
+            Op::Experts(_) => self.experts(ExpertsCall { node: index, with_route: false, then: None }),
             Op::AllReduce => self.all_reduce(input(0), out),
             Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
             Op::AllGather { .. } => self.all_gather(input(0), out, scratch),
         }
+    }
+
+    fn scratch(&self, node: usize) -> Scratch {
+        Scratch(part(self.arenas.activations, self.plan.activations.scratch[node]))
     }
 
     fn weight(&self, id: WeightId) -> DeviceSpan {
@@ -171,13 +179,6 @@ impl Runner<'_> {
     /// For kernels that work only in place: gives `out` the values of `x`.
     fn bring(&self, x: Operand, out: Operand) -> Result<()> {
         if x.span == out.span { Ok(()) } else { self.device.copy(x.span, out.span) }
-    }
-}
-
-impl Operand {
-    fn part(self, rows: Range<usize>) -> Self {
-        let row_bytes = self.span.bytes() / self.rows;
-        Self { span: self.span.part(rows.start * row_bytes, rows.len() * row_bytes), rows: rows.len(), ..self }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Launches the products of `kernels/product.cu`.
+//! Launches the products of `kernels/skinny.cu` and `kernels/tiled.cu`.
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
@@ -6,24 +6,36 @@ use plimsoll_graph::{Activation, WeightId};
 
 use super::rows::activation_code;
 use super::{Runner, WARP, over_runs};
-use crate::layout::{WORD, WeightLayout};
+use crate::layout::{BF16, WORD, WeightLayout};
 use crate::packed::Lines;
 
 /// The rows of `x` that a block takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Height {
     Few = 16,
+    Thin = 32,
     Many = 64,
-    /// Only for int8, and with no gate.
     Most = 128,
 }
 
+/// The kernels' name for each kind of weight, and its bits. The packed codes come last, in their own order.
+pub(super) const WEIGHTS: [(&str, usize); 7] =
+    [("bf16", 16), ("f16", 16), ("u8", 8), ("Uint4", 4), ("Uint8", 8), ("Fp4", 4), ("Fp8", 8)];
+const FIRST_PACKED: usize = 3;
+
 /// The rows of weights that a block takes.
 const FEW_WEIGHT_ROWS: usize = 32;
-pub(super) const MANY_WEIGHT_ROWS: usize = 128;
+const MANY_WEIGHT_ROWS: usize = 128;
 /// With few rows, a block has a warp for each of these in a row of weights, as far as it may.
 const FEW_WARP_BYTES: usize = 256;
 const FEW_MOST_WARPS: usize = 8;
+/// Sums are split only as far as this many thread blocks, and this little depth.
+const MOST_SPLIT_BLOCKS: usize = 256;
+const LEAST_SPLIT_DEPTH: usize = 256;
+/// With few rows, a shorter split would save less time than the launch that adds the splits up.
+const FEW_LEAST_SPLIT_BYTES: usize = 2048;
+/// Room for the parts of any product whose sums are split.
+pub(super) const SPLIT_BYTES: usize = MOST_SPLIT_BLOCKS * Height::Many as usize * MANY_WEIGHT_ROWS * WORD;
 
 /// `out = x · weightᵀ + bias + added`, where `x` has the weight's stride.
 #[derive(Clone, Copy)]
@@ -53,7 +65,7 @@ pub(super) struct Sorted {
 /// `Group` in `kernels/experts.cuh`.
 pub(super) const GROUP_BYTES: usize = 3 * WORD;
 
-/// `Product` in `kernels/product.cu`.
+/// `Product` in `kernels/product.cuh`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
 struct ProductArgs {
@@ -67,7 +79,71 @@ struct ProductArgs {
     f16_bias: u32,
 }
 
+impl Height {
+    pub const ALL: [Self; 4] = [Self::Few, Self::Thin, Self::Many, Self::Most];
+
+    pub fn kernel_name(self, kind: usize) -> String {
+        match (self, WEIGHTS[kind].0) {
+            (Self::Few, name) => format!("skinny_gemm<{name}>"),
+            (_, name) => format!("tiled_gemm<{name},{}>", self as usize),
+        }
+    }
+
+    /// The rows of weights that a block takes, its threads, and its shared bytes. See `Tile` in `kernels/tiled.cu`.
+    fn tile(self, kind: usize, line_bytes: usize) -> [usize; 3] {
+        const DEPTH: usize = 64;
+        const SCALE_BYTES: usize = 12;
+        if self == Self::Few {
+            let warps = line_bytes.div_ceil(FEW_WARP_BYTES).min(FEW_MOST_WARPS);
+            return [FEW_WEIGHT_ROWS, warps * WARP, warps * self as usize * (FEW_WEIGHT_ROWS + 4) * WORD];
+        }
+        let (bits, scale_bytes) = (WEIGHTS[kind].1, if kind >= FIRST_PACKED { SCALE_BYTES } else { 0 });
+        let weight_rows = MANY_WEIGHT_ROWS * if self == Self::Most && bits == 4 { 2 } else { 1 };
+        let stage = self as usize * DEPTH * BF16 + weight_rows * (DEPTH * bits / 8 + scale_bytes);
+        [weight_rows, weight_rows, stage * if 4 * stage <= 49 << 10 { 4 } else { 3 }]
+    }
+}
+
+/// The dynamic shared memory of a product's kernel at real sizes, for the benchmark of kernels.
+pub fn product_shared_bytes(kernel: &str) -> Option<usize> {
+    let mut all = Height::ALL.into_iter().flat_map(|height| (0..WEIGHTS.len()).map(move |kind| (height, kind)));
+    let (height, kind) = all.find(|&(height, kind)| height.kernel_name(kind) == kernel.replace(' ', ""))?;
+    Some(height.tile(kind, usize::MAX)[2])
+}
+
 impl Runner<'_> {
+    /// Takes the height that suits a product with no experts. With few outputs it splits the sums, so that it still
+    /// fills the card, as far as their parts fit in `room`.
+    pub(super) fn multiply_dense(&self, product: MatrixProduct, room: DeviceSpan) -> Result<()> {
+        let (weight, rows) = (WeightLayout::of(&self.plan.graph[product.weight]), product.rows);
+        let width = |height: Height| height.tile(self.kind_of(product.weight), weight.line_bytes())[0];
+        let blocks = |height: Height| rows.div_ceil(height as usize) * product.stride.div_ceil(width(height));
+        // Each multiprocessor holds at least two blocks, or one that is twice as wide.
+        let wanted = 2 * self.inputs.multiprocessors;
+        let height = match Height::ALL.into_iter().find(|&height| rows <= height as usize) {
+            Some(height) if height != Height::Most => height,
+            _ if blocks(Height::Most) * width(Height::Most) >= wanted * MANY_WEIGHT_ROWS => Height::Most,
+            _ => Height::Many,
+        };
+        let deepest = match height {
+            Height::Few => weight.line_bytes() / FEW_LEAST_SPLIT_BYTES,
+            Height::Thin | Height::Many => weight.stride / LEAST_SPLIT_DEPTH,
+            Height::Most => 1,
+        };
+        let part_bytes = rows * product.stride * WORD;
+        let splits = (wanted.min(MOST_SPLIT_BLOCKS) / blocks(height)).min(deepest).min(room.bytes() / part_bytes);
+        if splits <= 1 {
+            return self.multiply(product, height, 1);
+        }
+        let parts = room.first(splits * part_bytes);
+        self.multiply(MatrixProduct { bias: None, added: None, out: parts, precise: true, ..product }, height, splits)?;
+        let bias = product.bias.map(|bias| self.weight(bias));
+        self.device.launch(
+            over_runs(self.kernels.add_splits, rows, product.stride),
+            args![parts, bias, product.added, product.out, Arg::of(&self.product_shape(product)), splits],
+        )
+    }
+
     /// With several `splits`, `out` is as many matrices, which add up to the product.
     pub(super) fn multiply(&self, product: MatrixProduct, height: Height, splits: usize) -> Result<()> {
         let MatrixProduct { x, rows, weight, bias, added, out, sorted, .. } = product;
@@ -75,41 +151,25 @@ impl Runner<'_> {
         let groups = sorted.map_or(rows.div_ceil(height as usize), |sorted| sorted.groups.bytes() / GROUP_BYTES);
         // The blocks cover the zeros that end each row of `out` too.
         let covered = product.stride * if product.gate.is_some() { 2 } else { 1 };
-        let grid = |weight_rows| [groups, covered.div_ceil(weight_rows), splits];
         let bias = bias.map(|bias| self.weight(bias));
-        let kind = match packing.packed {
-            Some(line) => 3 + line.format.code as usize,
-            None if packing.is_int8() => 2,
-            None => self.is_f16(weight).into(),
-        };
-        let launch = match height {
-            Height::Few => {
-                let warps = packing.line_bytes().div_ceil(FEW_WARP_BYTES).min(FEW_MOST_WARPS);
-                let sums = warps * Height::Few as usize * (FEW_WEIGHT_ROWS + 4) * WORD;
-                self.kernels.skinny_gemm[kind].over(grid(FEW_WEIGHT_ROWS), warps * WARP).shared(sums)
-            }
-            Height::Many => self.kernels.tiled_gemm[kind].over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
-            Height::Most => self.kernels.tall_int8_gemm.over(grid(MANY_WEIGHT_ROWS), 4 * WARP),
-        };
+        let kind = self.kind_of(weight);
+        let [weight_rows, threads, shared_bytes] = height.tile(kind, packing.line_bytes());
+        let grid = [groups, covered.div_ceil(weight_rows), splits];
+        let launch = self.kernels.product(height, kind).over(grid, threads).shared(shared_bytes);
         let (groups, shape) = (sorted.map(|sorted| sorted.groups), self.product_shape(product));
         let (sources, targets) = sorted.map_or((None, None), |sorted| (sorted.sources, sorted.targets));
         self.device
             .launch(launch, args![x, weights, scales, bias, added, out, groups, sources, targets, Arg::of(&shape)])
     }
 
-    /// Cuts the sums, so that a product with few outputs still fills the card. Its parts wait in `room`.
-    pub(super) fn multiply_in_splits(&self, product: MatrixProduct, splits: usize, room: DeviceSpan) -> Result<()> {
-        let parts = room.first(splits * product.rows * product.stride * WORD);
-        self.multiply(
-            MatrixProduct { bias: None, added: None, out: parts, precise: true, ..product },
-            Height::Many,
-            splits,
-        )?;
-        let bias = product.bias.map(|bias| self.weight(bias));
-        self.device.launch(
-            over_runs(self.kernels.add_splits, product.rows, product.stride),
-            args![parts, bias, product.added, product.out, Arg::of(&self.product_shape(product)), splits],
-        )
+    /// Its place in [`WEIGHTS`].
+    fn kind_of(&self, weight: WeightId) -> usize {
+        let layout = WeightLayout::of(&self.plan.graph[weight]);
+        match layout.packed {
+            Some(line) => FIRST_PACKED + line.format.code as usize,
+            None if layout.is_int8() => 2,
+            None => self.is_f16(weight).into(),
+        }
     }
 
     fn product_shape(&self, product: MatrixProduct) -> ProductArgs {

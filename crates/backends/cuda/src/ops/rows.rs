@@ -1,6 +1,6 @@
 //! The operators that work on one row at a time.
 
-use plimsoll_cuda_driver::{DeviceSpan, Result, args};
+use plimsoll_cuda_driver::{DeviceSpan, Kernel, Launch, Result, args};
 use plimsoll_graph::{Activation, Norm, Rope, WeightId};
 
 use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
@@ -16,6 +16,11 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
         Some(Activation::GeluTanh) => 2,
         Some(Activation::ClampedSilu) => 3,
     }
+}
+
+/// For a kernel that ends with a norm: a block for each row.
+pub(super) fn over_rows(kernel: Kernel, out: Operand) -> Launch {
+    kernel.over([out.rows, 1, 1], out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS))
 }
 
 impl Runner<'_> {
@@ -53,9 +58,8 @@ impl Runner<'_> {
     pub(super) fn norm(&self, norm: Norm, x: Operand, sum: Option<[Operand; 2]>, out: Operand) -> Result<()> {
         let [added, sum] = [0, 1].map(|role| sum.map(|tensors| tensors[role].span));
         let is_f16 = u32::from(self.is_f16(norm.weight));
-        let threads = out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS);
         self.device.launch(
-            self.kernels.rms_norm.over([out.rows, 1, 1], threads),
+            over_rows(self.kernels.rms_norm, out),
             args![x.span, added, sum, self.weight(norm.weight), out.span, out.width, norm.eps, norm.offset, is_f16],
         )
     }
