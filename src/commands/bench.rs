@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use clap::Args;
-use plimsoll_bench::{Client, Endpoint, Error, Load};
+use plimsoll_bench::{Client, Endpoint, Error, Load, SamplingFields};
 
 use crate::failure::{Failure, print, say};
 use crate::flags::count;
@@ -55,6 +55,49 @@ pub struct Bench {
     /// Print the results as one JSON document
     #[arg(long)]
     json: bool,
+    /// Sent with each request [default: 0, or 1 beside --top-p, --top-k or --min-p]
+    #[arg(long, value_name = "T", value_parser = finite, help_heading = "Sampling")]
+    temperature: Option<f64>,
+    /// Draw from the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "P", value_parser = finite, help_heading = "Sampling")]
+    top_p: Option<f64>,
+    /// Draw from this many of the likeliest tokens
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Sampling")]
+    top_k: Option<i64>,
+    /// Draw from the tokens with at least this share of the likeliest one's probability
+    #[arg(long, value_name = "P", value_parser = finite, help_heading = "Sampling")]
+    min_p: Option<f64>,
+    /// Taken from a token's logit for each time that the answer has it
+    #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true, help_heading = "Sampling")]
+    frequency_penalty: Option<f64>,
+    /// Taken from a token's logit once the answer has it
+    #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true, help_heading = "Sampling")]
+    presence_penalty: Option<f64>,
+    /// Above 1, it makes the tokens of the prompt and the answer less likely
+    #[arg(long, value_name = "X", value_parser = finite, help_heading = "Sampling")]
+    repetition_penalty: Option<f64>,
+    /// Ask for logprobs, with this many alternatives for each token
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    logprobs: Option<u32>,
+}
+
+impl Bench {
+    fn sampling(&self) -> SamplingFields {
+        let &Self { top_p, top_k, min_p, frequency_penalty, presence_penalty, repetition_penalty, logprobs, .. } = self;
+        // At temperature 0 a server ignores these three, and their cost would go unmeasured.
+        let filters = top_p.is_some() || top_k.is_some() || min_p.is_some();
+        let temperature = self.temperature.unwrap_or(if filters { 1.0 } else { 0.0 });
+        SamplingFields {
+            temperature,
+            top_p,
+            top_k,
+            min_p,
+            frequency_penalty,
+            presence_penalty,
+            repetition_penalty,
+            logprobs,
+        }
+    }
 }
 
 pub fn bench(flags: &Bench) -> Result<(), Failure> {
@@ -70,11 +113,17 @@ pub fn bench(flags: &Bench) -> Result<(), Failure> {
         output_tokens: flags.random_output_len,
         ignore_eos: !flags.no_ignore_eos,
         seed: flags.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000),
+        sampling: flags.sampling(),
     };
     say(&load);
     let summary = load.run(&client).map_err(failure)?;
     if flags.json { print(format_args!("{:#}\n", serde_json::json!(summary))) } else { print(&summary) }?;
     if summary.failed == 0 { Ok(()) } else { Err(Failure::Reported) }
+}
+
+/// JSON has no other numbers. The server judges their range.
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("write a number")
 }
 
 fn route(path: &str) -> Result<Endpoint, String> {

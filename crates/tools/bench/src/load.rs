@@ -32,6 +32,21 @@ pub struct Load {
     /// Whether to ask, in vLLM's words, for every answer to reach its full length.
     pub ignore_eos: bool,
     pub seed: u64,
+    pub sampling: SamplingFields,
+}
+
+/// Sent under these names, and only where they are set.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct SamplingFields {
+    pub temperature: f64,
+    pub top_p: Option<f64>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    /// The alternatives for each token.
+    pub logprobs: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -81,10 +96,16 @@ impl Load {
         let mut body = json!({
             "model": self.model,
             "max_tokens": self.output_tokens,
-            "temperature": 0,
             "stream": true,
             "stream_options": {"include_usage": true},
         });
+        let Value::Object(sampling) = json!(self.sampling) else { unreachable!("a struct is an object") };
+        for (name, value) in sampling.into_iter().filter(|(_, value)| !value.is_null()) {
+            body[name] = value;
+        }
+        if self.route == Endpoint::Chat && self.sampling.logprobs.is_some() {
+            body["top_logprobs"] = std::mem::replace(&mut body["logprobs"], true.into());
+        }
         match self.route {
             Endpoint::Completions => body["prompt"] = self.prompt(index).into(),
             Endpoint::Chat => body["messages"] = json!([{"role": "user", "content": self.prompt(index)}]),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use plimsoll_bench::{Client, Endpoint, Error, Failed, Load};
+use plimsoll_bench::{Client, Endpoint, Error, Failed, Load, SamplingFields};
 use serde_json::{Value, json};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -75,6 +75,7 @@ fn load() -> Load {
         output_tokens: 8,
         ignore_eos: true,
         seed: 0,
+        sampling: SamplingFields::default(),
     }
 }
 
@@ -103,6 +104,26 @@ fn a_seed_fixes_the_prompts_and_no_two_start_alike() {
     assert_eq!(first, again);
     assert!(first.iter().all(|prompt| prompt.split(' ').skip(1).count() == 20 && !prompt.contains("  ")));
     assert_eq!(first.union(&other).map(|prompt| &prompt[..20]).collect::<HashSet<_>>().len(), 12);
+}
+
+#[test]
+fn only_the_sampling_fields_that_are_set_are_sent() {
+    let mock = Mock::start(|_| stream(8, usage(8, 0)));
+    let sampling = SamplingFields { temperature: 0.7, top_k: Some(40), logprobs: Some(5), ..Default::default() };
+    for load in [load(), Load { sampling, ..load() }, Load { sampling, route: Endpoint::Chat, ..load() }] {
+        Load { requests: 1, ..load }.run(&mock.client()).unwrap();
+    }
+    let fields = |body: &Value| -> Value {
+        let names = ["temperature", "top_k", "top_p", "logprobs", "top_logprobs"];
+        names.into_iter().filter_map(|name| Some((name, body.get(name)?.clone()))).collect()
+    };
+    let sent: Vec<_> = mock.seen.lock().unwrap().iter().map(|(_, body)| fields(body)).collect();
+    let expected = [
+        json!({"temperature": 0.0}),
+        json!({"temperature": 0.7, "top_k": 40, "logprobs": 5}),
+        json!({"temperature": 0.7, "top_k": 40, "logprobs": true, "top_logprobs": 5}),
+    ];
+    assert_eq!(sent, expected);
 }
 
 #[test]
