@@ -20,6 +20,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use plimsoll_families::MAX_CONTEXT;
 use plimsoll_planner::Bytes;
+use regex_lite::Regex;
 
 pub use self::reading::definition;
 
@@ -83,9 +84,27 @@ pub struct Selftest {
     /// Time every set of kernels that this CPU can run, not only the one in use; all are checked either way
     #[arg(long)]
     pub all_paths: bool,
+    /// Run only the checks and timings whose names match, such as 'FP8|attention' or '^linear$'
+    #[arg(long, value_name = "REGEX")]
+    pub filter: Option<Regex>,
+    /// A half of the test to leave out, on a GPU
+    #[arg(long, value_enum, value_name = "HALF")]
+    pub skip: Option<SelftestHalf>,
     /// Print the results as one JSON document
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum SelftestHalf {
+    Checks,
+    Timings,
+}
+
+impl Selftest {
+    pub fn wants(&self, name: &str) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.is_match(name))
+    }
 }
 
 /// What `serve`, `chat` and `plan` share, so that a command line can move between them.

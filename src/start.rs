@@ -29,7 +29,11 @@ pub fn options(flags: &EngineFlags) -> LaunchOptions {
             no_in_place: flags.no_in_place,
             gather_logits: false,
         },
-        cards: CardOptions { utilization: flags.gpu.utilization(), graphs: !flags.gpu.enforce_eager },
+        cards: CardOptions {
+            utilization: flags.gpu.utilization(),
+            graphs: !flags.gpu.enforce_eager,
+            checks: !flags.gpu.skip_gpu_checks,
+        },
         caps: flags.server.limits.caps(),
         prefix_caching: !flags.no_enable_prefix_caching,
         preallocate: !flags.no_preallocate,

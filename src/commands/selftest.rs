@@ -8,6 +8,7 @@ use plimsoll_cpu::selftest::{Arithmetic, Ballast, CpuHarness, CpuTiming, expecte
 use plimsoll_launch::cpu::kernels;
 use plimsoll_launch::{Machine, cores, cuda};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::failure::{Failure, print};
 use crate::flags::Selftest;
@@ -52,6 +53,7 @@ struct KernelRow {
 
 #[derive(Clone, Copy, Serialize)]
 struct Speed {
+    seconds: f64,
     bytes_per_second: f64,
     operations_per_second: f64,
     share_of_bandwidth: f64,
@@ -59,13 +61,27 @@ struct Speed {
 }
 
 pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
+    let mut document = json!({ "passed": false });
+    let verdict = test(flags, &mut document);
+    match &verdict {
+        Ok(()) => document["passed"] = true.into(),
+        Err(failure) => document["error"] = failure.message().into(),
+    }
+    if flags.json {
+        print(format_args!("{document:#}\n"))?;
+    }
+    verdict
+}
+
+/// Whatever it finds before a failure stays in `document`.
+fn test(flags: &Selftest, document: &mut Value) -> Result<(), Failure> {
     if let Some(platform) =
         cuda::settle(flags.device.into(), cuda::platform(flags.device.into()).and_then(cards::usable))?
     {
-        return cards::selftest(&*platform, flags.json);
+        return cards::selftest(&*platform, flags, document);
     }
     let (chosen, threads) = (kernels()?, flags.threads.unwrap_or_else(cores));
-    let mut rig = Rig::new(threads, flags.json)?;
+    let mut rig = Rig::new(threads, flags)?;
     let (mut rows, mut peaks) = (Vec::new(), serde_json::Map::new());
     let others = Path::available().into_iter().filter(|&path| path != chosen);
     for path in [chosen].into_iter().chain(others) {
@@ -75,26 +91,19 @@ pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
             let peak = Peaks::measure(path, threads)?;
             rig.show(format!("\n{name}: at best {}\n", peak.text()))?;
             rows.extend(rig.time(path, peak, checked)?);
-            peaks.insert(path.name().into(), serde_json::json!(peak));
+            peaks.insert(path.name().into(), json!(peak));
         } else {
             let failed: String = checked.iter().filter(|row| !row.passed).map(KernelRow::text).collect();
             rig.show(format!("\n{name}:{}\n{failed}", if failed.is_empty() { " ok" } else { "" }))?;
             rows.extend(checked);
         }
     }
-    let passed = rows.iter().all(|row| row.passed);
-    if flags.json {
-        let document = serde_json::json!({
-            "passed": passed,
-            "in_use": chosen.name(),
-            "threads": threads,
-            "bandwidth_bytes_per_second": rig.bytes_per_second,
-            "peak_operations_per_second": peaks,
-            "kernels": rows,
-        });
-        print(format_args!("{document:#}\n"))?;
-    }
-    if !passed {
+    document["in_use"] = chosen.name().into();
+    document["threads"] = threads.into();
+    document["bandwidth_bytes_per_second"] = rig.bytes_per_second.into();
+    document["peak_operations_per_second"] = peaks.into();
+    document["kernels"] = json!(rows);
+    if rows.iter().any(|row| !row.passed) {
         return Err(Failure::failed(
             "a kernel disagrees with its reference; please report this output, and meanwhile set PLIMSOLL_CPU_KERNELS to \
              a path that passes",
@@ -103,15 +112,24 @@ pub fn selftest(flags: &Selftest) -> Result<(), Failure> {
     rig.show("\nEvery kernel agrees with its reference.\n".into())
 }
 
+fn nothing_matches() -> Failure {
+    Failure::bad_input("--filter matches no name; run selftest without it to see them")
+}
+
 impl Rig {
-    fn new(threads: usize, json: bool) -> Result<Self, Failure> {
+    fn new(threads: usize, flags: &Selftest) -> Result<Self, Failure> {
+        let [awkward, realistic]: [Vec<_>; 2] = [Scale::Awkward, Scale::Realistic].map(|scale| {
+            cases(scale).into_iter().chain(packed_cases(scale)).filter(|case| flags.wants(case.name)).collect()
+        });
+        if awkward.is_empty() {
+            return Err(nothing_matches());
+        }
         // Caches grow with the count of cores, to about 1 GiB for a socket.
         let ballast_bytes =
             (threads as u64 * (64 << 20)).clamp(512 << 20, 4 << 30).min(Machine::read().free_bytes() / 4);
         let ballast = Ballast::new(ballast_bytes as usize)?;
         let bytes_per_second = ballast.bandwidth(threads, TIME_BANDWIDTH_FOR)?;
-        let [awkward, realistic] = [Scale::Awkward, Scale::Realistic]
-            .map(|scale| cases(scale).into_iter().chain(packed_cases(scale)).collect());
+        let json = flags.json;
         let rig = Self { threads, json, ballast, bytes_per_second, awkward, realistic, references: Vec::new() };
         rig.show(format!(
             "Threads: {threads}. They read memory at {:.1} GB/s. Kernels are timed with nothing in the CPU's caches.\n",
@@ -189,11 +207,13 @@ impl KernelRow {
 
 impl Speed {
     fn new(CpuTiming { seconds, operations, arithmetic, bytes }: CpuTiming, bandwidth: f64, peaks: Peaks) -> Self {
-        Self::of(bytes / seconds, operations / seconds, bandwidth, peaks.of(arithmetic))
+        Self::of(seconds, bytes, operations, bandwidth, peaks.of(arithmetic))
     }
 
-    fn of(bytes_per_second: f64, operations_per_second: f64, bandwidth: f64, peak: f64) -> Self {
+    fn of(seconds: f64, bytes: f64, operations: f64, bandwidth: f64, peak: f64) -> Self {
+        let (bytes_per_second, operations_per_second) = (bytes / seconds, operations / seconds);
         Self {
+            seconds,
             bytes_per_second,
             operations_per_second,
             share_of_bandwidth: bytes_per_second / bandwidth,

@@ -11,6 +11,9 @@ pub struct GpuFlags {
     /// Run without CUDA graphs
     #[arg(long)]
     pub enforce_eager: bool,
+    /// Start without checking each card's kernels against their references
+    #[arg(long)]
+    pub skip_gpu_checks: bool,
 }
 
 impl GpuFlags {

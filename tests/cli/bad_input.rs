@@ -158,7 +158,7 @@ fn a_gpu_that_computes_wrongly_never_serves() {
             .args(line.split(' ')))
     };
     assert_refused(&with_mock("serve . --port 0 --device cuda"), 1, &["GPU 0 fails its check", "selftest"]);
-    let (chat, selftest) = (with_mock("chat . --max-model-len 60 -p hello"), with_mock("selftest"));
+    let (chat, selftest) = (with_mock("chat . --max-model-len 60 -p hello"), with_mock("selftest --filter mma"));
     assert_refused(&chat, 1, &["GPU 0 fails its check", "--device cpu"]);
     assert!(selftest.status == 1 && selftest.out.contains("FAIL"), "{}{}", selftest.out, selftest.err);
     assert!(with_mock("plan .").out.starts_with(". on Mock 0"));

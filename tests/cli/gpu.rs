@@ -115,16 +115,37 @@ fn what_the_cards_cannot_hold_is_refused() {
     }
 }
 
-#[test]
-fn selftest_passes_with_no_files() {
+fn selftest(device: &str, filter: &str) -> (i32, Value) {
     let mut command = std::process::Command::new(crate::harness::BINARY);
-    let ran = crate::harness::run(command.args(["selftest", "--device", "cuda-sim", "--json"]));
-    assert_eq!(ran.status, 0, "{}{}", ran.out, ran.err);
-    let report: Value = serde_json::from_str(&ran.out).unwrap();
-    for name in ["RoPE + attention", "sampler", "a model on 1 GPU", "its ledger on 3 GPUs"] {
-        assert!(report["checks"].as_array().unwrap().iter().any(|check| check["name"] == name), "{name}");
+    // A machine that has cards shows none.
+    command.env("CUDA_VISIBLE_DEVICES", "").args(["selftest", "--json", "--device", device, "--filter", filter]);
+    let ran = crate::harness::run(&mut command);
+    (ran.status, serde_json::from_str(&ran.out).expect(&ran.err))
+}
+
+/// `scripts/gpu_check.py` runs all of it.
+#[test]
+fn selftest_passes_with_no_files_and_runs_what_its_filter_picks() {
+    let (status, report) = selftest("cuda-sim", "^RoPE|sampler|NCCL|model on 1|ledger on 3|128 FP8");
+    assert!(status == 0 && report["passed"] == true, "{report}");
+    let names = |rows: &Value, key| -> Vec<Value> {
+        let rows = rows.as_array().unwrap().iter().filter(|row| row["gpu"].as_u64().unwrap_or(0) == 0);
+        rows.map(|row| row[key].clone()).collect()
+    };
+    let attention = ["", ", whole card", ", far blocks"].map(|cut| format!("RoPE + attention{cut}"));
+    let checks = names(&report["checks"], "name");
+    assert_eq!(checks[..3], attention);
+    assert_eq!(checks[3..], ["sampler", "NCCL", "a model on 1 GPU", "its ledger on 3 GPUs"]);
+    assert_eq!(names(&report["speeds"]["kernels"], "kernel"), ["RoPE + attention", "128 FP8 experts"]);
+    assert!(report["speeds"]["kernels"][1]["large_batch"]["share_of_peak"].as_f64().unwrap() > 0.0, "{report}");
+}
+
+#[test]
+fn selftest_prints_a_document_whatever_goes_wrong() {
+    for (device, filter, expected) in [("cuda", "mma", 1), ("cuda-sim", "no such", 2), ("cpu", "no such", 2)] {
+        let (status, report) = selftest(device, filter);
+        assert!(status == expected && report["passed"] == false && report["error"].is_string(), "{device}: {report}");
     }
-    assert!(report["speeds"]["kernels"][1]["many_tokens"]["share_of_peak"].as_f64().unwrap() > 0.0, "{report}");
 }
 
 #[test]

@@ -3,28 +3,37 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_conformance::{Scale, cases};
-use plimsoll_cuda::selftest::CudaHarness;
+use plimsoll_conformance::{Scale, timed_cases};
+use plimsoll_cuda::selftest::{CudaHarness, CudaTiming, TimedStep};
 use plimsoll_cuda_driver::{Device, Number, Platform};
-use plimsoll_launch::cuda::checks::{Check, Product, Suite};
+use plimsoll_launch::cuda::checks::{Check, Product, Suite, attempt};
 use plimsoll_launch::cuda::model;
 use plimsoll_planner::Bytes;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Speed;
-use crate::failure::{Failure, print};
+use super::{Speed, nothing_matches};
+use crate::failure::{Failure, print, say};
+use crate::flags::{Selftest, SelftestHalf};
 
-/// Speeds are for the end of a sequence of this length: its last token, and a step of its last tokens.
-const CONTEXT: usize = 4096;
-const STEP_TOKENS: usize = 2048;
+/// Decoding for one sequence and for two batches, and a step of a prompt.
+const STEPS: [TimedStep; 4] = [step(1, 4096, 1), step(32, 4096, 1), step(256, 1024, 1), step(1, 4096, 2048)];
+const SIMULATED_STEPS: [TimedStep; 4] = [step(1, 40, 1), step(2, 40, 1), step(3, 20, 1), step(1, 40, 20)];
 const TRIES: usize = 5;
 
 struct Session<'a> {
     platform: &'a dyn Platform,
-    json: bool,
-    /// Each with its card; none for those of a whole model.
-    checks: Vec<(Option<usize>, Check)>,
+    flags: &'a Selftest,
+    checks: Vec<CardCheck>,
+    speeds: Option<Speeds>,
+}
+
+#[derive(Serialize)]
+struct CardCheck {
+    #[serde(flatten)]
+    check: Check,
+    /// None for the checks of a whole model.
+    gpu: Option<usize>,
 }
 
 #[derive(Serialize)]
@@ -35,10 +44,10 @@ struct Speeds {
 }
 
 #[derive(Serialize)]
-struct Timed {
-    kernel: &'static str,
-    one_token: Speed,
-    many_tokens: Speed,
+#[serde(untagged)]
+enum Timed {
+    Done { kernel: &'static str, one_token: Speed, small_batch: Speed, large_batch: Speed, many_tokens: Speed },
+    Failed { kernel: &'static str, error: String },
 }
 
 /// Fails where `serve` could not even start the first card.
@@ -47,100 +56,146 @@ pub fn usable(platform: Arc<dyn Platform>) -> Result<Arc<dyn Platform>, Failure>
     Ok(platform)
 }
 
-pub fn selftest(platform: &dyn Platform, json: bool) -> Result<(), Failure> {
-    let mut session = Session { platform, json, checks: Vec::new() };
-    session.show(format!("{}\n", platform.describe()))?;
-    session.check_cards()?;
-    if session.passed() {
-        session.check_models()?;
-    }
-    let speeds = session.passed().then(|| session.time()).transpose()?;
-    if json {
-        let check = |(card, check): &(Option<usize>, Check)| {
-            let mut row = json!(check);
-            row["gpu"] = json!(card);
-            row
-        };
-        let document = json!({
-            "passed": session.passed(),
-            "libraries": platform.describe(),
-            "gpus": platform.cards().iter().map(|card| &card.name).collect::<Vec<_>>(),
-            "checks": session.checks.iter().map(check).collect::<Vec<_>>(),
-            "speeds": speeds,
-        });
-        print(format_args!("{document:#}\n"))?;
+pub fn selftest(platform: &dyn Platform, flags: &Selftest, document: &mut Value) -> Result<(), Failure> {
+    let mut session = Session { platform, flags, checks: Vec::new(), speeds: None };
+    let ended = session.run();
+    document["libraries"] = platform.describe().into();
+    document["gpus"] = platform.cards().iter().map(|card| card.name.as_str()).collect();
+    document["checks"] = json!(session.checks);
+    document["speeds"] = json!(session.speeds);
+    ended?;
+    if session.checks.is_empty() && session.timings().is_empty() {
+        return Err(nothing_matches());
     }
     match session.passed() {
-        true => session.show("\nEvery check has passed.\n".into()),
+        true => session.show("\nNothing has failed."),
         false => Err(Failure::failed("a check has failed; please report this output, and meanwhile use --device cpu")),
     }
 }
 
 impl Session<'_> {
-    /// The first card gets long sequences, unless it is simulated, and the others what `serve` gives them.
+    fn run(&mut self) -> Result<(), Failure> {
+        self.show(&self.platform.describe())?;
+        self.platform.compile(0, plimsoll_cuda::SOURCES);
+        if self.flags.skip != Some(SelftestHalf::Checks) {
+            self.check_cards()?;
+            self.check_models()?;
+        }
+        if self.flags.skip != Some(SelftestHalf::Timings) && self.passed() {
+            self.time()?;
+        }
+        Ok(())
+    }
+
+    /// The first card gets every check, and the others what `serve` gives them.
     fn check_cards(&mut self) -> Result<(), Failure> {
-        let (platform, suites) = (self.platform, [Suite::full(), Suite::quick(&model::model()?.graph)]);
+        let (platform, flags, quick) = (self.platform, self.flags, Suite::quick(&model::model()?.graph));
         for (card, properties) in platform.cards().iter().enumerate() {
             let ((major, minor), total) = (properties.capability, Bytes(properties.total_bytes));
-            self.show(format!("\nGPU {card}: {}, sm_{major}{minor}, {total}\n", properties.name))?;
-            suites[usize::from(card > 0 || properties.simulated)]
-                .run(platform, card, &mut |check| self.add(Some(card), check))?;
+            self.show(&format!("\nGPU {card}: {}, sm_{major}{minor}, {total}", properties.name))?;
+            let suite = if card == 0 { &Suite::full(properties) } else { &quick };
+            let ended = suite.run(platform, card, &|name| flags.wants(name), &mut |check| self.add(Some(card), check));
+            if let Err(failure) = ended {
+                self.add(Some(card), Check::of("starting the card", 0.0, Err(failure)))?;
+            }
         }
         Ok(())
     }
 
     fn check_models(&mut self) -> Result<(), Failure> {
-        self.show("\nFrom a plan to its tokens\n".into())?;
-        let all = Some(self.platform.cards().len()).filter(|&cards| cards > 1);
+        let (flags, all) = (self.flags, Some(self.platform.cards().len()).filter(|&cards| cards > 1));
         for ranks in [1].into_iter().chain(all) {
-            model::check(self.platform, ranks)?.into_iter().try_for_each(|check| self.add(None, check))?;
+            let names = model::names(ranks);
+            if !names.iter().any(|name| flags.wants(name)) {
+                continue;
+            }
+            self.show("")?;
+            let checks = attempt(|| model::check(self.platform, ranks))
+                .unwrap_or_else(|failure| names.map(|name| Check::of(name, 0.0, Err(failure.clone()))));
+            for check in checks.into_iter().filter(|check| flags.wants(&check.name)) {
+                self.add(None, check)?;
+            }
         }
         Ok(())
     }
 
-    fn time(&self) -> Result<Speeds, Failure> {
+    fn time(&mut self) -> Result<(), Failure> {
         let is_simulated = self.platform.cards().iter().any(|card| card.simulated);
-        let (scale, context, tokens) =
-            if is_simulated { (Scale::Awkward, 20, 4) } else { (Scale::Large, CONTEXT, STEP_TOKENS) };
+        let (scale, steps) = if is_simulated { (Scale::Miniature, SIMULATED_STEPS) } else { (Scale::Large, STEPS) };
+        let mut cases = timed_cases(scale);
+        cases.retain(|case| self.flags.wants(case.name));
+        if cases.is_empty() {
+            return Ok(());
+        }
         // Its context serves the handles that follow.
         let held = self.platform.open(0)?;
         let (bandwidth, peak) = ceilings(&*held)?;
-        self.show(format!(
-            "\nGPU 0 moves {:.0} GB/s at best, and cuBLASLt reaches {:.0} GOP/s in BF16.{}\n{:>47}{:>22}\n",
+        let [small, large] = [1, 2].map(|index| format!("{} sequences", steps[index].sequences));
+        self.show(&format!(
+            "\nGPU 0 moves {:.0} GB/s at best, and cuBLASLt reaches {:.0} GOP/s in BF16.{}\n\
+             {:>47}{small:>19}{large:>19}{:>22}",
             bandwidth / 1e9,
             peak / 1e9,
             if is_simulated { " It is simulated, so its speeds mean nothing." } else { "" },
             "1 token",
-            format!("{tokens} tokens"),
+            format!("{} tokens", steps[3].rows),
         ))?;
+        let speed = |CudaTiming { seconds, bytes, operations }| Speed::of(seconds, bytes, operations, bandwidth, peak);
         let mut kernels = Vec::new();
-        for case in cases(scale) {
-            let speed = |rows| -> Result<Speed, Failure> {
-                let timing = CudaHarness { step_tokens: tokens, ..CudaHarness::new(self.platform) }
-                    .time(&case.graph, (context, rows))?;
-                Ok(Speed::of(timing.bytes / timing.seconds, timing.operations / timing.seconds, bandwidth, peak))
+        for case in cases {
+            let timed = match attempt(|| Ok(CudaHarness::new(self.platform).time(&case.graph, &steps)?)) {
+                Ok(timings) => {
+                    let [one_token, small_batch, large_batch, many_tokens] = [0, 1, 2, 3].map(|it| speed(timings[it]));
+                    Timed::Done { kernel: case.name, one_token, small_batch, large_batch, many_tokens }
+                }
+                Err(failure) => Timed::Failed { kernel: case.name, error: failure.message().into() },
             };
-            let (one_token, many_tokens) = (speed(1)?, speed(tokens)?);
-            self.show(format!("  {:<26}{:>19}{:>22}\n", case.name, one_token.bandwidth(), many_tokens.arithmetic()))?;
-            kernels.push(Timed { kernel: case.name, one_token, many_tokens });
+            self.show(&timed.text())?;
+            kernels.push(timed);
         }
-        Ok(Speeds { bandwidth_bytes_per_second: bandwidth, peak_operations_per_second: peak, kernels })
+        self.speeds = Some(Speeds { bandwidth_bytes_per_second: bandwidth, peak_operations_per_second: peak, kernels });
+        Ok(())
     }
 
-    fn add(&mut self, card: Option<usize>, check: Check) -> Result<(), Failure> {
+    fn add(&mut self, gpu: Option<usize>, check: Check) -> Result<(), Failure> {
         let verdict = if check.passed { "ok" } else { "FAIL" };
-        let line = format!("  {:<30}{verdict:<4}{:>10.1e}  {}", check.name, check.error, check.remark);
-        self.checks.push((card, check));
-        self.show(format!("{}\n", line.trim_end()))
+        let line = format!("  {:<42}{verdict:<4}{:>10.1e}  {}", check.name, check.error, check.remark);
+        self.checks.push(CardCheck { check, gpu });
+        self.show(line.trim_end())
+    }
+
+    fn timings(&self) -> &[Timed] {
+        self.speeds.as_ref().map_or(&[], |speeds| &speeds.kernels)
     }
 
     fn passed(&self) -> bool {
-        self.checks.iter().all(|(_, check)| check.passed)
+        self.checks.iter().all(|it| it.check.passed) && self.timings().iter().all(|it| matches!(it, Timed::Done { .. }))
     }
 
-    fn show(&self, text: String) -> Result<(), Failure> {
-        if self.json { Ok(()) } else { print(text) }
+    /// With `--json` the lines go to the log, where they show how far a run got if a kernel hangs.
+    fn show(&self, line: &str) -> Result<(), Failure> {
+        if self.flags.json {
+            say(line);
+            return Ok(());
+        }
+        print(format_args!("{line}\n"))
     }
+}
+
+impl Timed {
+    fn text(&self) -> String {
+        match self {
+            Self::Done { kernel, one_token, small_batch, large_batch, many_tokens } => {
+                let [one, small, large] = [one_token, small_batch, large_batch].map(|speed| speed.bandwidth());
+                format!("  {kernel:<26}{one:>19}{small:>19}{large:>19}{:>22}", many_tokens.arithmetic())
+            }
+            Self::Failed { kernel, error } => format!("  {kernel:<26}FAIL  {error}"),
+        }
+    }
+}
+
+const fn step(sequences: usize, length: usize, rows: usize) -> TimedStep {
+    TimedStep { sequences, length, rows }
 }
 
 /// Bytes and operations a second. The first is the memory's rating, or failing that the speed of a large fill.

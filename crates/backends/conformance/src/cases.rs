@@ -24,6 +24,8 @@ pub enum Scale {
     Realistic,
     /// Those of a model of 7 billion parameters, for timing a GPU.
     Large,
+    /// Whole vectors and real heads, as in `Large`, but small enough for a simulated GPU.
+    Miniature,
 }
 
 impl KernelCase {
@@ -50,6 +52,7 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
         Scale::Awkward => (37, 150, 8403, attention(6, 2, 22)),
         Scale::Realistic => (1024, 2816, 4096, attention(16, 4, 64)),
         Scale::Large => (3584, 18944, 18944, attention(28, 4, 128)),
+        Scale::Miniature => (64, 128, 128, attention(2, 1, 128)),
     };
     let case = |name, hidden, kernel: &dyn Fn(&mut Sketch, TensorId) -> TensorId| {
         let (mut sketch, x) = Sketch::new(53, hidden);
@@ -186,14 +189,9 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
 
 /// Weights in 4 bits that are made while loading, and each format that checkpoints are read into.
 pub fn packed_cases(scale: Scale) -> Vec<KernelCase> {
-    let packed = |code, group, zeros| WeightType::Packed(Packed { code, group, zeros });
     let plain = cases(scale);
     let case = |(name, like, weights)| {
-        let graph = plain.iter().find(|case| case.name == like).expect("it is a plain case").graph.clone();
-        let mut graph = graph.with_precision(Precision { weights, ..Precision::default() });
-        let Op::Embed { table } = graph.nodes[0].op else { unreachable!("a case starts with its embedding") };
-        graph.weights[table.0].stored = WeightType::Bf16;
-        KernelCase { name, graph, tolerance: 0.005 }
+        stored_as(name, &plain.iter().find(|case| case.name == like).expect("it is a plain case").graph, weights)
     };
     let all = [
         ("int4 linear + residual", "linear + residual", WeightType::Int4),
@@ -206,6 +204,24 @@ pub fn packed_cases(scale: Scale) -> Vec<KernelCase> {
         ("FP4 experts", "sink experts", packed(Code::Fp4, Some(16), false)),
     ];
     all.map(case).into()
+}
+
+/// Every kernel and format of weights, and a layer of Qwen3-30B-A3B's many thin experts.
+pub fn timed_cases(scale: Scale) -> Vec<KernelCase> {
+    // Tokens that repeat would pick the same experts, and leave the others unread.
+    let (vocab, hidden, width) = if scale == Scale::Large { (8192, 2048, 768) } else { (53, 32, 32) };
+    let (mut sketch, x) = Sketch::new(vocab, hidden);
+    let route = sketch.route(x, 128, Route { chosen: 8, shared: 0, scoring: Scoring::Softmax { renormalise: true } });
+    let out = sketch.experts([x, route], 128, width, 0..8);
+    let graph = sketch.head(out);
+    let experts = [
+        ("128 experts", WeightType::Bf16),
+        ("128 FP8 experts", packed(Code::Fp8, Some(128), false)),
+        ("128 4-bit experts", packed(Code::Uint4, Some(128), false)),
+        ("128 FP4 experts", packed(Code::Fp4, Some(16), false)),
+    ];
+    let experts = experts.map(|(name, weights)| stored_as(name, &graph, weights));
+    cases(scale).into_iter().chain(packed_cases(scale)).chain(experts).collect()
 }
 
 /// Whole vectors and the heads of real models, for back ends that have a kernel for each size of head.
@@ -309,6 +325,17 @@ fn attention(queries: usize, kv: usize, head_dim: usize) -> Attention {
 
 fn tolerance(precision: Precision) -> f32 {
     if precision.cache == CacheType::Fp8 { 0.15 } else { 0.005 }
+}
+
+fn packed(code: Code, group: Option<usize>, zeros: bool) -> WeightType {
+    WeightType::Packed(Packed { code, group, zeros })
+}
+
+fn stored_as(name: &'static str, graph: &Graph, weights: WeightType) -> KernelCase {
+    let mut graph = graph.clone().with_precision(Precision { weights, ..Precision::default() });
+    let Op::Embed { table } = graph.nodes[0].op else { unreachable!("a case starts with its embedding") };
+    graph.weights[table.0].stored = WeightType::Bf16;
+    KernelCase { name, graph, tolerance: 0.005 }
 }
 
 fn eight_bits() -> [Precision; 2] {

@@ -42,6 +42,13 @@ impl StepScript {
         (Self { done: vec![0; sequences.len()], sequences, tables }, total as u32)
     }
 
+    /// Leaves the cache's first blocks unused.
+    pub fn skip_blocks(&mut self, count: u32) {
+        for id in self.tables.iter_mut().flatten().flat_map(|(_, table)| table) {
+            *id += count;
+        }
+    }
+
     pub fn is_done(&self) -> bool {
         self.sequences.iter().zip(&self.done).all(|(tokens, &done)| done == tokens.len())
     }

@@ -15,10 +15,10 @@ pub fn work(graph: &Graph, node: usize, (length, rows): (usize, usize), sizing: 
         Op::Experts(experts) => {
             let count = graph[experts.down].experts;
             let each = (graph[experts.gate_up].parameters() + graph[experts.down].parameters()) as usize / count;
-            (
-                rows * experts.picks * each,
-                count.min(rows * experts.picks) * (size(experts.gate_up) + size(experts.down)) / count,
-            )
+            // With even routing, this is the chance that no row picks a given expert.
+            let unread = (1.0 - experts.picks as f64 / count as f64).max(0.0).powi(rows as i32);
+            let stored = (size(experts.gate_up) + size(experts.down)) as f64;
+            (rows * experts.picks * each, (stored * (1.0 - unread)).round() as usize)
         }
         Op::Attention(attention) => {
             let window = attention.window.unwrap_or(length);

@@ -17,7 +17,7 @@ const NCCL_TIMEOUT: Duration = Duration::from_secs(60);
 type ProbeCheck = fn(&mut ProbeRig) -> Result<bool>;
 
 /// Each check's name, and whether it passed. It takes an arena of 1 MiB, so give it a device of its own.
-pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
+pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, Result<bool>)>> {
     let checks: [(_, ProbeCheck); 13] = [
         ("shuffles and ballots", lanes),
         ("barriers and shared memory", barriers),
@@ -37,9 +37,9 @@ pub fn primitives(device: &dyn Device) -> Result<Vec<(&'static str, bool)>> {
     let mut bench = ProbeRig { device, pinned: device.pinned(PINNED_BYTES)?, free: arena };
     let run = |(name, check): (_, ProbeCheck)| {
         bench.free = arena;
-        Ok((name, check(&mut bench)?))
+        (name, check(&mut bench))
     };
-    checks.into_iter().map(run).collect()
+    Ok(checks.into_iter().map(run).collect())
 }
 
 /// Whether NCCL starts on a card as a group of one rank, and its collectives pass values on, both alone and in a graph.

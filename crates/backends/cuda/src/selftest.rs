@@ -11,7 +11,7 @@ use plimsoll_conformance::{
     Half, KernelCase, LENGTHS, Logits, RandomWeights, ScriptedStep, StepScript, join_shards, work,
 };
 use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, RankGroup};
-use plimsoll_graph::Graph;
+use plimsoll_graph::{Graph, Op};
 use plimsoll_planner::{MIB, RankPlan, StepLimits};
 
 use crate::backend::Grain;
@@ -43,8 +43,18 @@ pub struct CudaHarness<'a> {
     /// Whether the card makes its own weights, which the reference does not know.
     pub dummy: bool,
     pub step_tokens: usize,
+    /// How much of the cache lies unused before the sequences' blocks.
+    pub cache_offset: u64,
     /// For the chunks' sizes and the blocks' order.
     pub seed: u64,
+}
+
+/// A step of the last `rows` tokens of each of some sequences.
+#[derive(Clone, Copy, Debug)]
+pub struct TimedStep {
+    pub sequences: usize,
+    pub length: usize,
+    pub rows: usize,
 }
 
 /// A kernel's best time for one step, and the work in it.
@@ -70,6 +80,7 @@ impl<'a> CudaHarness<'a> {
             miniature: true,
             dummy: false,
             step_tokens: 256,
+            cache_offset: 0,
             seed: 0,
         }
     }
@@ -100,31 +111,50 @@ impl<'a> CudaHarness<'a> {
         Ok(join_shards(&shards, graph.vocab))
     }
 
-    /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run, a
-    /// product over other weights empties the card's cache, as the other layers of a model would.
-    pub fn time(&self, graph: &Graph, (length, rows): (usize, usize)) -> Result<CudaTiming, Fault> {
-        let (device, setup) = (self.open(0)?, Self { ranks: 1, graphs: false, miniature: false, dummy: true, ..*self });
-        let (ballast, sequences) = (ballast(&*device).map_err(fault)?, StepScript::sequences(&[length], graph.vocab));
-        let (mut cuda, mut traffic) = setup.start(Arc::clone(&device), graph, &sequences, 0, None)?;
+    /// Times the body's last node in each step. Before each run, a product over other weights empties the card's
+    /// cache, as the other layers of a model would.
+    pub fn time(&self, graph: &Graph, steps: &[TimedStep]) -> Result<Vec<CudaTiming>, Fault> {
+        let step_tokens = steps.iter().map(|step| step.sequences * step.rows).max().unwrap_or(1);
+        let setup = Self { ranks: 1, graphs: false, miniature: false, dummy: true, step_tokens, ..*self };
+        let device = self.open(0)?;
+        let longest = |index| steps.iter().filter(|step| index < step.sequences).map(|step| step.length).max();
+        let room = StepScript::sequences(&(0..).map_while(longest).collect::<Vec<_>>(), graph.vocab);
+        let (ballast, card) = (ballast(&*device).map_err(fault)?, card(&*device));
+        let (mut cuda, _) = setup.start(Arc::clone(&device), graph, &room, 0, None)?;
+        let node = cuda.plan().graph.body().result().0;
+        // The warm-up picks cuBLASLt's algorithms, as it does for a server. After it, no new shape may come.
+        if matches!(cuda.plan().graph.nodes[node].op, Op::Linear(_)) {
+            device.matmul(&ballast).map_err(fault)?;
+            cuda.warm_up()?;
+        }
         // The context's values do not affect the time, so it is skipped and left as zeros.
         cuda.fill(0)?;
-        traffic.step(length - rows, || length);
-        let ScriptedStep { step, .. } = traffic.step(rows, || rows);
-        cuda.forward(&step, &[])?;
-        let (node, mut best) = (cuda.plan().graph.body().result().0, Duration::MAX);
-        for _ in 0..if device.properties().simulated { 1 } else { TIMED_RUNS } {
-            device.matmul(&ballast).map_err(fault)?;
-            let mut queued = Ok(());
-            let time = device.time(&mut || {
-                queued = cuda.run_nodes(node..node + 1, 0..0);
-                Ok(())
-            });
-            best = best.min(queued.and(time.map_err(fault))?);
-        }
-        let card = card(&*device);
-        let (operations, bytes) =
-            work(&cuda.plan().graph, node, (length, rows), &CudaSizing { card: &card, graphs: false });
-        Ok(CudaTiming { seconds: best.as_secs_f64(), operations, bytes })
+        let time = |&TimedStep { sequences, length, rows }| {
+            let tokens = StepScript::sequences(&vec![length; sequences], graph.vocab);
+            let (mut traffic, _) = StepScript::new(tokens, &cuda.plan().cache.groups, None);
+            traffic.step(usize::MAX, || length - rows);
+            let ScriptedStep { step, .. } = traffic.step(usize::MAX, || rows);
+            cuda.forward(&step, &[])?;
+            let mut best = Duration::MAX;
+            for _ in 0..if device.properties().simulated { 1 } else { TIMED_RUNS } {
+                device.matmul(&ballast).map_err(fault)?;
+                let mut queued = Ok(());
+                let time = device.time(&mut || {
+                    queued = cuda.run_nodes(node..node + 1, 0..0);
+                    Ok(())
+                });
+                best = best.min(queued.and(time.map_err(fault))?);
+            }
+            // Sequences share weights, but each has a cache of its own.
+            let graph = &cuda.plan().graph;
+            let (copies, rows) = match graph.nodes[node].op {
+                Op::Attention(_) | Op::Delta(_) => (sequences as f64, rows),
+                _ => (1.0, sequences * rows),
+            };
+            let (operations, bytes) = work(graph, node, (length, rows), &CudaSizing { card: &card, graphs: false });
+            Ok(CudaTiming { seconds: best.as_secs_f64(), operations: copies * operations, bytes: copies * bytes })
+        };
+        steps.iter().map(time).collect()
     }
 
     /// One rank, loaded with random weights, and its steps.
@@ -139,9 +169,11 @@ impl<'a> CudaHarness<'a> {
         let (card, limits) = (card(&*device), StepLimits { tokens: self.step_tokens, sequences: sequences.len() });
         let sizing = CudaSizing { card: &card, graphs: self.graphs };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let skipped = self.cache_offset.checked_div(plan.cache.block_bytes()).unwrap_or(0) as u32;
+        traffic.skip_blocks(skipped);
         let options = CudaOptions { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
-        let (plan, weights) = (RankPlan { blocks, ..plan }, RandomWeights::new(graph));
+        let (plan, weights) = (RankPlan { blocks: skipped + blocks, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {
             true => Cuda::with_grain(device, plan, options, MINIATURE)?,
             false => Cuda::new(device, plan, options)?,

@@ -9,7 +9,7 @@ use plimsoll_conformance::{
     reference_in_bf16,
 };
 use plimsoll_cuda::check;
-use plimsoll_cuda::selftest::{CudaHarness, HALF};
+use plimsoll_cuda::selftest::{CudaHarness, HALF, TimedStep};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_graph::{Code, Graph, Op, Packed, Precision, WeightType};
 use plimsoll_planner::{ExpertsCall, KernelCall};
@@ -254,7 +254,10 @@ fn experts_run_with_their_route_and_the_next_norm_and_nothing_that_they_read_is_
 
 #[test]
 fn a_kernel_is_timed_against_its_work() {
-    let timing = CudaHarness::new(&*platform(0)).time(&case("heads of 64").graph, (64, 1)).unwrap();
+    let steps = [1, 3].map(|sequences| TimedStep { sequences, length: 64, rows: 1 });
+    let timings = CudaHarness::new(&*platform(0)).time(&case("heads of 64").graph, &steps).unwrap();
+    let timing = timings[0];
+    assert_eq!([timings[1].operations, timings[1].bytes], [3.0 * timing.operations, 3.0 * timing.bytes]);
     // Two heads of 64 take 64 keys and as many values, from four blocks each.
     assert_eq!(timing.operations, f64::from(2 * 2 * 64 * 2 * 64));
     assert!(timing.bytes > f64::from(2 * 4 * 4096) && timing.seconds > 0.0);

@@ -39,10 +39,12 @@ pub struct CardOptions {
     /// The share of each card that the plan may take.
     pub utilization: f64,
     pub graphs: bool,
+    /// Whether each card must pass the quick checks before it serves.
+    pub checks: bool,
 }
 
 impl Default for CardOptions {
     fn default() -> Self {
-        Self { utilization: 1.0, graphs: true }
+        Self { utilization: 1.0, graphs: true, checks: true }
     }
 }

@@ -15,7 +15,7 @@ fn run(name: &str, bug: bool, seed: u64) -> Result<Vec<u32>> {
 fn every_twin_gives_what_plain_arithmetic_does() {
     for seed in 0..3 {
         let checks = selftest::primitives(&*device(seed)).unwrap();
-        assert!(checks.iter().all(|&(_, passed)| passed), "{checks:?}");
+        assert!(checks.iter().all(|(_, passed)| matches!(passed, Ok(true))), "{checks:?}");
     }
 }
 

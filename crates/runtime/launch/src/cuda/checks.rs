@@ -1,12 +1,13 @@
 //! What a card must pass before it serves: its primitives, its kernels and its sampler, each against a reference.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 
 use plimsoll_conformance::{KernelCase, LENGTHS, Logits, Scale, StepScript, aligned_cases, cases, packed_cases};
 use plimsoll_cuda::selftest::CudaHarness;
-use plimsoll_cuda_driver::{Device, DeviceSpan, Matmul, Number, Platform};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Matmul, Number, Platform, Properties};
 use plimsoll_graph::{Graph, Op, WeightType};
-use plimsoll_planner::MIB;
+use plimsoll_planner::{GIB, MIB};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -14,11 +15,15 @@ use crate::failure::Failure;
 /// Enough for a prompt, a decoded token and a second block of the cache.
 const QUICK_LENGTHS: [usize; 2] = [1, 35];
 const SAMPLER_TOLERANCE: f32 = 1e-4;
+/// Between them, these use the cache in every way.
+const CACHE_USERS: [&str; 5] =
+    ["RoPE + attention", "attention on an FP8 cache", "latent attention", "gated delta rule", "convolution"];
 
 #[derive(Serialize)]
 pub struct Check {
     pub name: String,
     pub passed: bool,
+    /// NaN where the check could not finish, and then the remark says why.
     pub error: f32,
     pub tolerance: f32,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -30,6 +35,8 @@ pub struct Suite {
     lengths: &'static [usize],
     /// Each with the reference's logits, once a card has asked for them.
     cases: Vec<(KernelCase, OnceLock<Logits>)>,
+    /// Adds the cut of the work that the card really gets, blocks far into the cache, and NCCL.
+    thorough: bool,
 }
 
 /// A product of BF16 matrices of a real model's size, as cuBLASLt runs it.
@@ -44,11 +51,20 @@ impl Check {
     pub fn new(name: impl Into<String>, error: f32, tolerance: f32) -> Self {
         Self { name: name.into(), passed: error <= tolerance, error, tolerance, remark: String::new() }
     }
+
+    /// Keeps a failure as this check's result, so that the others can go on.
+    pub fn of(name: impl Into<String>, tolerance: f32, error: Result<f32, Failure>) -> Self {
+        match error {
+            Ok(error) => Self::new(name, error, tolerance),
+            Err(failure) => Self { remark: failure.message().into(), ..Self::new(name, f32::NAN, tolerance) },
+        }
+    }
 }
 
 impl Suite {
-    pub fn full() -> Self {
-        Self::new(&LENGTHS, aligned_cases().into_iter().chain(packed_cases(Scale::Awkward)).collect())
+    pub fn full(card: &Properties) -> Self {
+        let more = aligned_cases().into_iter().chain(packed_cases(Scale::Awkward)).collect();
+        Self { thorough: true, ..Self::new(if card.simulated { &QUICK_LENGTHS } else { &LENGTHS }, more) }
     }
 
     /// Each size of head is a kernel to compile, so it leaves out those that `model` has no use for.
@@ -63,51 +79,72 @@ impl Suite {
     }
 
     fn new(lengths: &'static [usize], more: Vec<KernelCase>) -> Self {
-        Self { lengths, cases: cases(Scale::Awkward).into_iter().chain(more).map(|it| (it, OnceLock::new())).collect() }
+        let cases = cases(Scale::Awkward).into_iter().chain(more).map(|it| (it, OnceLock::new())).collect();
+        Self { lengths, cases, thorough: false }
     }
 
     pub fn require(&self, platform: &dyn Platform, card: usize) -> Result<(), Failure> {
-        self.run(platform, card, &mut |Check { name, passed, .. }| match passed {
-            true => Ok(()),
-            false => Err(Failure::Failed(format!(
-                "GPU {card} fails its check of {name:?}; please report the output of `plimsoll selftest --device cuda`, \
-                 and meanwhile use --device cpu"
-            ))),
+        self.run(platform, card, &|_| true, &mut |Check { name, passed, remark, .. }| {
+            let cause = if remark.is_empty() { remark } else { format!(" ({remark})") };
+            match passed {
+                true => Ok(()),
+                false => Err(Failure::Failed(format!(
+                    "GPU {card} fails its check of {name:?}{cause}; please report the output of `plimsoll selftest \
+                     --device cuda`, and meanwhile use --device cpu"
+                ))),
+            }
         })
     }
 
-    /// Each check opens the card anew, so that its arenas are given back.
+    /// Runs the checks whose names are `wanted`. Each opens the card anew, so that its arenas are given back.
     pub fn run(
         &self,
         platform: &dyn Platform,
         card: usize,
+        wanted: &dyn Fn(&str) -> bool,
         report: &mut dyn FnMut(Check) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         // The context lives as long as this handle.
         let held = platform.open(card)?;
-        let verdicts = plimsoll_cuda_driver::selftest::primitives(&*held)?;
-        verdicts.iter().try_for_each(|&(name, agrees)| report(Check::new(name, f32::from(!agrees), 0.0)))?;
-        // Kernels that are made of wrong primitives could hang.
-        if verdicts.iter().any(|&(_, agrees)| !agrees) {
-            return Ok(());
+        let far = far_offset(&*held)?;
+        let verdicts = plimsoll_cuda_driver::selftest::primitives(&*held);
+        for (name, agrees) in verdicts.unwrap_or_else(|error| vec![("primitives", Err(error))]) {
+            if wanted(name) {
+                report(Check::of(name, 0.0, agrees.map(|agrees| f32::from(!agrees)).map_err(Failure::from)))?;
+            }
         }
+        let miniature = CudaHarness { first_card: card, ..CudaHarness::new(platform) };
+        let whole = CudaHarness { miniature: false, ..miniature };
         for (case, expected) in &self.cases {
-            let sequences = StepScript::sequences(self.lengths, case.graph.vocab);
-            let reference = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&case.graph, tokens);
-            let expected = expected.get_or_init(|| sequences.iter().flat_map(reference).collect());
-            let setup = CudaHarness { first_card: card, ..CudaHarness::new(platform) };
-            let logits = setup.logits(&case.graph, &sequences)?;
-            report(Check::new(
-                case.name,
-                plimsoll_conformance::error(&logits.concat(), expected),
-                setup.tolerance(case),
-            ))?;
+            let far = far.filter(|_| self.thorough && CACHE_USERS.contains(&case.name));
+            let setups = [
+                Some((case.name.into(), miniature)),
+                self.thorough.then(|| (format!("{}, whole card", case.name), whole)),
+                far.map(|cache_offset| (format!("{}, far blocks", case.name), CudaHarness { cache_offset, ..whole })),
+            ];
+            for (name, setup) in setups.into_iter().flatten().filter(|(name, _)| wanted(name)) {
+                report(Check::of(name, setup.tolerance(case), attempt(|| self.error(setup, case, expected))))?;
+            }
         }
-        report(Check::new(
-            "sampler",
-            plimsoll_cuda::sampler::selftest::error(&*platform.open(card)?)?,
-            SAMPLER_TOLERANCE,
-        ))
+        if wanted("sampler") {
+            let error = attempt(|| Ok(plimsoll_cuda::sampler::selftest::error(&*platform.open(card)?)?));
+            report(Check::of("sampler", SAMPLER_TOLERANCE, error))?;
+        }
+        if self.thorough && wanted("NCCL") {
+            match attempt(|| Ok(f32::from(!plimsoll_cuda_driver::selftest::nccl(platform, card)?))) {
+                Err(Failure::NoLibrary(why)) => tracing::warn!("NCCL is not checked, and one GPU needs none: {why}"),
+                error => report(Check::of("NCCL", 0.0, error))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn error(&self, setup: CudaHarness, case: &KernelCase, expected: &OnceLock<Logits>) -> Result<f32, Failure> {
+        let sequences = StepScript::sequences(self.lengths, case.graph.vocab);
+        let logits = setup.logits(&case.graph, &sequences)?;
+        let reference = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&case.graph, tokens);
+        let expected = expected.get_or_init(|| sequences.iter().flat_map(reference).collect());
+        Ok(plimsoll_conformance::error(&logits.concat(), expected))
     }
 }
 
@@ -141,6 +178,18 @@ impl<'a> Product<'a> {
     }
 }
 
+/// Turns a panic into a failure. Each attempt opens a device of its own, so none is left half changed for the next.
+pub fn attempt<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(Failure::failed("it panicked; see the log")))
+}
+
+/// Past 4 GiB a count of bytes overflows 32 bits, and past 8 GiB so does a count of BF16 values.
+fn far_offset(device: &dyn Device) -> Result<Option<u64>, Failure> {
+    let free_bytes = device.memory()?.free_bytes;
+    let offsets = if device.properties().simulated { [8 * MIB; 2] } else { [9 * GIB, 4 * GIB + 256 * MIB] };
+    Ok(offsets.into_iter().find(|offset| offset + 512 * MIB < free_bytes))
+}
+
 fn head_sizes(graph: &Graph) -> impl Iterator<Item = usize> {
     graph.nodes.iter().filter_map(|node| if let Op::Attention(it) = node.op { Some(it.head_dim) } else { None })
 }
@@ -157,5 +206,22 @@ mod tests {
         suite.require(&*platform, 0).unwrap();
         suite.cases[1].1.get_mut().unwrap()[20][3] += 1.0;
         assert!(suite.require(&*platform, 0).unwrap_err().message().contains("its check of \"linear\""));
+    }
+
+    #[test]
+    fn a_case_that_cannot_run_keeps_its_error_and_the_rest_go_on() {
+        // The wide weights of one case do not fit, and nothing else needs as much.
+        let (platform, mut suite) =
+            (plimsoll_cuda_driver::simulated(1, 200 * MIB, 0), Suite::new(&QUICK_LENGTHS, Vec::new()));
+        suite.cases[1].0.graph = cases(Scale::Large).swap_remove(1).graph;
+        let mut checks = Vec::new();
+        let wanted = |name: &str| ["linear", "norm + add"].contains(&name);
+        let mut keep = |check| {
+            checks.push(check);
+            Ok(())
+        };
+        suite.run(&*platform, 0, &wanted, &mut keep).unwrap();
+        let [refused, next] = &checks[..] else { panic!("the filter picks two checks") };
+        assert!(!refused.passed && refused.remark.contains("memory") && next.passed, "{}", refused.remark);
     }
 }

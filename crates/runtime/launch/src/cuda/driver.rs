@@ -39,7 +39,8 @@ impl CudaDriver {
     pub fn start(target: &Target, cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
         let (options, local) = (target.options, cluster.local_ranks(target.ranks));
         let before = process::resident_bytes(&[]).unwrap_or(0);
-        let started = platform(options.device).and_then(|platform| Started::new(&*platform, local, &target.whole()));
+        let started = platform(options.device)
+            .and_then(|platform| Started::new(&*platform, local, &target.whole(), options.cards.checks));
         let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
         let ids = settle_together(options.device, cluster, id)?;
         let (Some(ids), Ok(started)) = (ids, started) else { return Ok(None) };

@@ -29,7 +29,7 @@ const LOGPROB_TOLERANCE: f32 = 0.1;
 /// The logprobs against the reference's, and the driver's count of bytes against the ledger's.
 pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failure> {
     let model = model()?;
-    let started = Started::new(platform, LocalRanks { ranks, alone: None }, &model.graph)?;
+    let started = Started::new(platform, LocalRanks { ranks, alone: None }, &model.graph, false)?;
     let readings = started.join(started.group, TIMEOUT)?;
     let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
     let settings = Settings { max_num_seqs: Some(4), kv_cache_bytes: Some(64 * MIB), ..Settings::default() };
@@ -54,9 +54,12 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
             Ok((errors.max_by(f32::total_cmp).unwrap_or(f32::INFINITY), cuda))
         })?;
     let error = errors.iter().map(|(error, _)| *error).max_by(f32::total_cmp).unwrap_or(f32::INFINITY);
-    let on = format!("on {ranks} GPU{}", if ranks == 1 { "" } else { "s" });
-    let memory = memory(format!("its ledger {on}"), &fitted, gpus.gauge()().unwrap_or(0));
-    Ok([Check::new(format!("a model {on}"), error, LOGPROB_TOLERANCE), memory])
+    let [logprobs, ledger] = names(ranks);
+    Ok([Check::new(logprobs, error, LOGPROB_TOLERANCE), memory(ledger, &fitted, gpus.gauge()().unwrap_or(0))])
+}
+
+pub fn names(ranks: usize) -> [String; 2] {
+    ["a model", "its ledger"].map(|what| format!("{what} on {ranks} GPU{}", if ranks == 1 { "" } else { "s" }))
 }
 
 pub fn model() -> Result<Model, Failure> {

@@ -95,7 +95,7 @@ impl LocalRanks {
 
 impl Started {
     /// `graph` is the whole model, in its precision.
-    pub fn new(platform: &dyn Platform, local: LocalRanks, graph: &Graph) -> Result<Self, Failure> {
+    pub fn new(platform: &dyn Platform, local: LocalRanks, graph: &Graph, checks: bool) -> Result<Self, Failure> {
         plimsoll_cuda::check(graph).map_err(Failure::bad_input)?;
         let (places, quick) = (local.deal(platform.cards().len())?, Suite::quick(graph));
         let leads = local.ranks > 1 && places.iter().any(|&(rank, _)| rank == 0);
@@ -103,10 +103,10 @@ impl Started {
         let cards = side_by_side(places, |(rank, place)| {
             let device = platform.open(place)?;
             let others_bytes = others_bytes(&*device)?;
+            tracing::info!("loading the kernels of GPU {place}; a first start compiles them");
+            platform.compile(place, plimsoll_cuda::SOURCES);
             // The simulator has passed them in its own tests.
-            if !device.properties().simulated {
-                tracing::info!("checking GPU {place} and loading its kernels; a first start compiles them");
-                platform.compile(place, plimsoll_cuda::SOURCES);
+            if checks && !device.properties().simulated {
                 quick.require(platform, place)?;
             }
             touch_products(&*platform.open(place)?)?;

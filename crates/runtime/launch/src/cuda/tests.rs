@@ -28,7 +28,7 @@ fn neighbour(platform: &dyn Platform, card: usize, free: u64) -> Arc<dyn Device>
 /// On two cards, for more cache than they have.
 fn fit(platform: &dyn Platform, options: CardOptions, limit: Option<u64>, change: fn(&mut CardReading)) -> Fitted {
     let graph = model::model().unwrap().graph;
-    let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &graph).unwrap();
+    let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &graph, true).unwrap();
     let mut readings = started.join(started.group, Duration::from_secs(600)).unwrap();
     change(&mut readings[1]);
     CudaDriver::new(started, readings, options, limit)
@@ -106,7 +106,7 @@ fn a_model_is_served_right_by_cards_whose_cublaslt_refuses_every_product() {
 #[test]
 fn a_card_that_shares_the_hosts_memory_counts_the_libraries_once() {
     let (graph, platform) = (model::model().unwrap().graph, platform());
-    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph).unwrap();
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph, true).unwrap();
     let reading = started.join(None, Duration::ZERO).unwrap().remove(0);
     let runtime =
         |unified| CardReading { unified, runtime_bytes: 700, ..reading.clone() }.with_libraries(200).runtime_bytes;

@@ -21,7 +21,8 @@ fn products_are_right_in_column_major_terms_whichever_candidates_are_refused() {
         let mock = Mock::new();
         let verdicts = selftest::primitives(&*mock.set(variable, value).device()).unwrap();
         // The mock runs no kernel.
-        assert_eq!(verdicts.into_iter().filter(|&(_, passed)| passed).collect::<Vec<_>>(), [("cuBLASLt", true)]);
+        let passed = verdicts.into_iter().filter_map(|(name, passed)| passed.unwrap().then_some(name));
+        assert_eq!(passed.collect::<Vec<_>>(), ["cuBLASLt"]);
         assert_eq!([mock.get("products"), mock.get("live")], [products, 0], "{variable} {value}");
     }
 }
