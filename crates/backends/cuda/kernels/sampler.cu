@@ -1,8 +1,10 @@
-// The sampler's passes. Each row of logits has a query, which is also the state of its search. A block that reads logits
-// takes one chunk of one row, so that even a single row spreads over the card.
+// The sampler's passes. Each row of logits has a query, which is also the state of its search. A block that reads
+// logits takes one chunk of one row, so that even a single row spreads over the card.
 #include "sampler_rows.cuh"
 
 constexpr u32 BINS = 256;
+// For each multiprocessor. Left to choose, the compiler spills a register to fit in a few more.
+constexpr u32 BLOCKS = 8;
 
 struct Pick { double score; u32 token; float raw_logit; };
 struct Norm { float peak, sum; };
@@ -83,8 +85,8 @@ DEVICE Pick draw(const Chunk& chunk, const Query& query, float peak, u64* lanes)
 DEVICE u32 reply_words(const Query& query) { return query.top == NONE ? 2 : 3 + query.top; }
 
 // Leaves in `parts` each chunk's reply: a pick, and if it is asked for, the raw row's norm and best entries.
-KERNEL(THREADS) survey_chunks(const Query* queries, const float* logits, Shard shard, const Rules* rules,
-                              const u16* seen, const u32* masks, u64* parts) {
+KERNEL(THREADS, BLOCKS) survey_chunks(const Query* queries, const float* logits, Shard shard, const Rules* rules,
+                                      const u16* seen, const u32* masks, u64* parts) {
     SHARED(float[CHUNK], values);
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.y];
@@ -119,7 +121,7 @@ KERNEL(THREADS) survey_chunks(const Query* queries, const float* logits, Shard s
 
 // A block for each query makes one reply of `count`. Those of the ranks lie `apart` words from each other. Those of
 // the chunks lie side by side, and then `apart` is zero.
-KERNEL(THREADS) merge_surveys(const Query* queries, const u64* parts, u32 count, u32 apart, u64* replies) {
+KERNEL(THREADS, BLOCKS) merge_surveys(const Query* queries, const u64* parts, u32 count, u32 apart, u64* replies) {
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.x];
     if (query.kind == IDLE) return;

@@ -1,5 +1,5 @@
-//! The sharded sampler, for logits on a card. It draws the CPU's tokens, by the CPU's rounds, but all of them run on the
-//! card. Logits, histories and drawn tokens stay there, and the host waits once for a step's answers.
+//! The sharded sampler, for logits on a card. It draws the CPU's tokens, by the CPU's rounds, but all of them run on
+//! the card. Logits, histories and drawn tokens stay there, and the host waits once for a step's answers.
 
 mod layout;
 mod passes;
