@@ -1,7 +1,7 @@
 //! Counts what the hot kernels need of a multiprocessor, and what one warp does in one pass of their main loops. It
 //! needs NVRTC, and `nvdisasm` on the path, but no card.
 //!
-//! Its arguments are an architecture (`sm_90`), parts of kernels' names, and defines (`NAME=VALUE`), in any order.
+//! Its arguments are an architecture (`sm_90`) and parts of kernels' names, in any order.
 
 use std::cmp::Reverse;
 use std::error::Error;
@@ -51,12 +51,11 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let (mut architecture, mut names, mut defines) = (90, Vec::new(), String::new());
+    let (mut architecture, mut names) = (90, Vec::new());
     for argument in env::args().skip(1).filter(|argument| argument != "--bench") {
-        match (argument.strip_prefix("sm_"), argument.split_once('=')) {
-            (Some(number), _) => architecture = number.parse().unwrap_or(0),
-            (_, Some((name, value))) => defines += &format!("#define {name} {value}\n"),
-            _ => names.push(argument),
+        match argument.strip_prefix("sm_") {
+            Some(number) => architecture = number.parse().unwrap_or(0),
+            None => names.push(argument),
         }
     }
     let Some(&(_, limits)) = MULTIPROCESSORS.iter().find(|(known, _)| *known == architecture) else {
@@ -77,8 +76,7 @@ fn run() -> Result<()> {
             continue;
         }
         // `EXPORT` counts only at the start of a line, so an indent turns the file's own list off.
-        let text =
-            format!("{defines}#line 1\n{}\n{}", source.text.replace("\nEXPORT(", "\n EXPORT("), exports.concat());
+        let text = format!("{}\n{}", source.text.replace("\nEXPORT(", "\n EXPORT("), exports.concat());
         let (usages, cubin) = inspect_file(&KernelSource { text: text.leak(), ..*source }, architecture)?;
         let listing = disassemble(&cubin)?;
         for usage in usages {

@@ -1,8 +1,9 @@
 //! What the kernels need of each generation of cards, found with NVRTC alone.
 
-use std::{panic, thread};
+use std::{env, panic, thread};
 
 use super::compiler::Compiler;
+use super::overrides::Overrides;
 use super::search::LibrarySearch;
 use super::{BLACKWELL_CUDA, Error, Result};
 use crate::KernelSource;
@@ -43,7 +44,9 @@ pub fn inspect_file(source: &KernelSource, architecture: u32) -> Result<(Vec<Ker
 
 fn compiler() -> Result<Compiler> {
     let cure = "install it with `pip install 'nvidia-cuda-nvrtc==13.0.*'`";
-    Compiler::load(&LibrarySearch::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)
+    let mut compiler = Compiler::load(&LibrarySearch::from_environment(), &[13, 12], BLACKWELL_CUDA, cure)?;
+    compiler.overrides = Overrides::read(env::var_os)?;
+    Ok(compiler)
 }
 
 fn usages(compiler: &Compiler, source: &KernelSource, architecture: u32) -> Result<(Vec<KernelUsage>, Vec<u8>)> {
