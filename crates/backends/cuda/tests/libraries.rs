@@ -58,6 +58,7 @@ fn a_long_step_on_a_large_card_widens_quantised_weights_for_cublaslt() {
     let packed = |code, group, zeros| WeightType::Packed(Packed { code, group, zeros });
     for stored in [
         WeightType::Int8,
+        WeightType::Int4,
         packed(Code::Uint4, Some(32), true),
         packed(Code::Uint8, Some(64), true),
         packed(Code::Fp4, Some(16), false),
