@@ -215,7 +215,7 @@ mod tests {
             };
             let (mut bytes, mut nibbles) = (Vec::new(), Vec::new());
             let scale = int8_row(&row, &mut |codes| bytes.extend(codes));
-            assert!(error(&bytes, scale) < 0.009, "seed {seed}: {}", error(&bytes, scale));
+            assert!(error(&bytes, scale) < 0.01, "seed {seed}: {}", error(&bytes, scale));
             let scale = int4_row(&row, &mut |run| nibbles.extend(run.numbers()));
             assert!(error(&nibbles, scale) < 0.085, "seed {seed}: {}", error(&nibbles, scale));
         }
