@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +14,17 @@ import pytest
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 sys.path.insert(0, str(SCRIPTS))
 
-from gpu_stages import accuracy, ceilings, models, serving
+from gpu_stages import accuracy, ceilings, kernels, models, nvidia_tools, serving
+
+PASSING = "printf '{\\n\"passed\": true}'"
 
 
 def check(folder: Path, binary: str, flags: str) -> tuple[int, dict[str, list[tuple[str, str, str]]]]:
     (path := folder / "plimsoll").write_text(f"#!/bin/sh\n{binary}\n")
     path.chmod(0o755)
     command = [sys.executable, str(SCRIPTS / "gpu_check.py"), "--device=cuda-sim", f"--out={folder}", *flags.split()]
-    status = subprocess.run(command, env=os.environ | {"PLIMSOLL": str(path)}, check=False).returncode
+    environment = {"PLIMSOLL": str(path), "PATH": f"{folder}:{os.environ['PATH']}"}
+    status = subprocess.run(command, env=os.environ | environment, check=False).returncode
     stages = json.loads((folder / "report.json").read_text())["stages"]
     return status, {
         name: [(it["verdict"], it["name"], it["text"]) for it in stage["results"]] for name, stage in stages.items()
@@ -51,6 +55,48 @@ def test_the_checks_after_a_fault_get_a_new_process(tmp_path: Path) -> None:
     _, stages = check(tmp_path, f"case \"$*\" in *'^(b)$'*) {second};; *) {first};; esac", "--stages selftest")
     assert stages["selftest"][0] == ("FAILED", "a", "illegal address")
     assert ("FAILED", "selftest", "1 of 2 checks passed") in stages["selftest"]
+
+
+def stand_in(folder: Path, tool: str, log: str) -> None:
+    """It writes `log` for a run, and a table for `--import`."""
+    table = (
+        '"ID","Kernel Name","Grid Size","Metric Name","Metric Unit","Metric Value"\n"0","k","(1)","Duration","us","7"'
+    )
+    (path := folder / tool).write_text(
+        f"#!/bin/sh\n[ $1 = --import ] && echo '{table}' && exit\n"
+        f"until [ $1 = --log-file ]; do shift; done\necho '{log}' > $2; shift 2; exec \"$@\"\n"
+    )
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("log", "verdicts"),
+    [
+        ("== ERROR SUMMARY: 0 errors", ["passed", "FAILED"]),
+        ("== RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", ["FAILED", "passed"]),
+        ("== ERROR SUMMARY: 10 errors", ["FAILED", "FAILED"]),
+        ("Device not supported", ["skipped", "skipped"]),
+    ],
+)
+def test_the_sanitizer_passes_only_on_its_own_clean_summary(tmp_path: Path, log: str, verdicts: list[str]) -> None:
+    stand_in(tmp_path, "compute-sanitizer", log)
+    _, stages = check(tmp_path, PASSING, "--device=cuda --stages sanitizer")
+    assert [verdict for verdict, _, _ in stages["sanitizer"]] == verdicts
+
+
+def test_the_profilers_table_is_read(tmp_path: Path) -> None:
+    stand_in(tmp_path, "ncu", "")
+    _, stages = check(tmp_path, PASSING, "--device=cuda --stages ncu")
+    assert {(verdict, text) for verdict, _, text in stages["ncu"]} == {("measured", "Duration 7 us")}
+
+
+def test_the_defines_and_cases_that_only_a_card_runs_still_exist() -> None:
+    backends = SCRIPTS.parent / "crates/backends"
+    sources = "".join(path.read_text() for path in (backends / "cuda/kernels").iterdir())
+    for define in " ".join(kernels.VARIANTS).split():
+        assert f"#ifndef {define.split('=')[0]}\n" in sources
+    cases = [*re.findall('"(.+?)"', (backends / "conformance/src/cases.rs").read_text()), "sampler"]
+    assert {*nvidia_tools.PROFILED_CASES, *nvidia_tools.SANITIZED_CASES.strip("^($)").split("|")} <= set(cases)
 
 
 @pytest.mark.parametrize(("used", "error"), [(780, 0.02), (800, 0), (950, 0), (970, 0.02)])
