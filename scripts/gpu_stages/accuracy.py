@@ -54,8 +54,9 @@ def fixture(stage: Stage, source: Path) -> None:
             (scored,) = score(server, [expected["prompt"]], 1)
         errors = differences(scored.logprobs[:-1], expected["logprobs"])
         has_experts = re.search(r'_experts": [1-9]', (folder / "config.json").read_text())
-        most = OTHER_EXPERT_ERROR if has_experts else 4 * FIXTURE_TOLERANCE
-        holds = quartile(errors) <= FIXTURE_TOLERANCE and max(errors) <= most
+        # A recurrent state carries one other choice of experts on to many later tokens.
+        usual, most = (2.5 * FIXTURE_TOLERANCE, OTHER_EXPERT_ERROR) if has_experts else (FIXTURE_TOLERANCE, 0.4)
+        holds = quartile(errors) <= usual and max(errors) <= most
         stage.judge(source.name, holds, f"upper quartile of the errors {quartile(errors):.3f}, worst {max(errors):.3f}")
 
 

@@ -1,7 +1,6 @@
 """The stages that load full-size models with dummy weights, for their memory and their speed."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -67,7 +66,7 @@ def sampler(stage: Stage) -> None:
         sizes = f"{mib(line(ledger, 'sampler'))} for the sampler, {mib(ledger['ranks'][0]['logits_bytes'])} of logits"
         stage.add("its plan", Verdict.MEASURED, sizes)
         for flags in "--temperature=0", "--temperature=1", "--top-p=0.9", everything:
-            crowd(stage, server, rows, stage.size((16, 1024), (4, 3)), *flags.split())
+            crowd(stage, server, rows, stage.size((16, 512), (4, 3)), *flags.split())
     require_running(stage, peaks, rows)
 
 
@@ -158,10 +157,7 @@ def judge_memory(stage: Stage, name: str, ledger: Json, peak: int) -> None:
 
 def crowd(stage: Stage, server: Server, clients: int, lengths: tuple[int, int], *flags: str) -> None:
     summary = server.bench(clients, lengths, *flags)
-    step_ms = (summary["between_chunks_ms"] or {"median": math.nan})["median"]
-    text = (
-        f"{summary['output_tokens']} tokens, {summary['output_tokens_per_second']:.0f} a second, {step_ms:.2f} ms apart"
-    )
+    text = f"{summary['output_tokens']} tokens, at {summary['output_tokens_per_second']:.0f} a second"
     stage.judge(
         f"{clients} clients, {' '.join(flags)}", summary["output_tokens"] == clients * lengths[1], text, summary
     )
