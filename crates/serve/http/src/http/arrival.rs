@@ -47,10 +47,10 @@ pub async fn wait(stream: &TcpStream, limits: &Limits) -> Option<Arrival> {
             let mut buffer = [0; WHOLE_BYTES];
             let (length, _) = recv(stream, &mut buffer, RecvFlags::PEEK)?;
             match read(&buffer[..length], limits) {
-                Arrived::Arrived(arrival) => return Ok(arrival),
-                Arrived::InBody if is_closed => return Ok(Arrival { bytes: None, body: BodyKind::Whole(length) }),
-                Arrived::InBody if !has_head => (deadline, has_head) = (Instant::now() + patience, true),
-                Arrived::InBody | Arrived::InHead => {}
+                SoFar::Arrived(arrival) => return Ok(arrival),
+                SoFar::InBody if is_closed => return Ok(Arrival { bytes: None, body: BodyKind::Whole(length) }),
+                SoFar::InBody if !has_head => (deadline, has_head) = (Instant::now() + patience, true),
+                SoFar::InBody | SoFar::InHead => {}
             }
             Err(ErrorKind::WouldBlock.into())
         };
@@ -62,15 +62,15 @@ pub async fn wait(stream: &TcpStream, limits: &Limits) -> Option<Arrival> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Arrived {
+enum SoFar {
     InHead,
     InBody,
     Arrived(Arrival),
 }
 
 /// What is malformed counts as arrived, and hyper refuses it.
-fn read(start: &[u8], limits: &Limits) -> Arrived {
-    let arrived = |bytes, body| Arrived::Arrived(Arrival { bytes, body });
+fn read(start: &[u8], limits: &Limits) -> SoFar {
+    let arrived = |bytes, body| SoFar::Arrived(Arrival { bytes, body });
     let is_full = start.len() == WHOLE_BYTES;
     let mut headers = [httparse::EMPTY_HEADER; HEADERS_MAX];
     let mut request = httparse::Request::new(&mut headers);
@@ -78,7 +78,7 @@ fn read(start: &[u8], limits: &Limits) -> Arrived {
         Ok(Status::Complete(head)) => head,
         Ok(Status::Partial) if start.len() > limits.caps.header_bytes => return arrived(None, BodyKind::Unwanted),
         Ok(Status::Partial) if is_full => return arrived(None, BodyKind::Streamed(None)),
-        Ok(Status::Partial) => return Arrived::InHead,
+        Ok(Status::Partial) => return SoFar::InHead,
         Err(_) => return arrived(None, BodyKind::Unwanted),
     };
     if request.method != Some("POST") {
@@ -100,7 +100,7 @@ fn read(start: &[u8], limits: &Limits) -> Arrived {
         _ if is_full || header("expect").is_some() || length > Some(limits.body_bytes()) => {
             arrived(bytes, BodyKind::Streamed(length))
         }
-        _ => Arrived::InBody,
+        _ => SoFar::InBody,
     }
 }
 
@@ -137,12 +137,9 @@ mod tests {
         ];
         for request in requests {
             for end in 0..request.len() {
-                assert!(
-                    !matches!(read(&request.as_bytes()[..end], &limits), Arrived::Arrived(_)),
-                    "{request} at {end}"
-                );
+                assert!(!matches!(read(&request.as_bytes()[..end], &limits), SoFar::Arrived(_)), "{request} at {end}");
             }
-            let Arrived::Arrived(arrival) = read(request.repeat(2).as_bytes(), &limits) else { panic!("{request}") };
+            let SoFar::Arrived(arrival) = read(request.repeat(2).as_bytes(), &limits) else { panic!("{request}") };
             assert_eq!(arrival.bytes, Some(request.len()));
         }
     }
