@@ -24,6 +24,7 @@ mod kernels {
 
 pub use backend::{Cuda, CudaOptions};
 pub use kernels::ALL as SOURCES;
+pub use ops::widen::least_widened_rows;
 pub use ops::{check, load_kernels, product_shared_bytes};
 pub use overheads::{host_bytes, host_library_bytes};
 use plimsoll_cards::Card;

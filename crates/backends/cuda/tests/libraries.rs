@@ -2,12 +2,10 @@
 
 #![cfg(feature = "cuda-sim")]
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-
 use plimsoll_conformance::{Scale, StepScript, aligned_cases, cases, error, reference_in_bf16};
 use plimsoll_cuda::selftest::CudaHarness;
 use plimsoll_cuda_driver::{Matmul, Number, SimulatedCard};
-use plimsoll_graph::{Code, Graph, Packed, WeightType};
+use plimsoll_graph::Graph;
 
 const TOLERANCE: f32 = 0.075;
 
@@ -52,26 +50,7 @@ fn our_own_kernels_take_the_products_that_cublaslt_refuses() {
 }
 
 #[test]
-fn a_long_step_on_a_large_card_widens_quantised_weights_for_cublaslt() {
-    static LONG_PRODUCTS: AtomicUsize = AtomicUsize::new(0);
-    let count = |it: &Matmul| LONG_PRODUCTS.fetch_add(usize::from(it.rows >= 512), SeqCst) == usize::MAX;
-    let packed = |code, group, zeros| WeightType::Packed(Packed { code, group, zeros });
-    for stored in [
-        WeightType::Int8,
-        WeightType::Int4,
-        packed(Code::Uint4, Some(32), true),
-        packed(Code::Uint8, Some(64), true),
-        packed(Code::Fp4, Some(16), false),
-        packed(Code::Fp8, None, false),
-    ] {
-        let mut graph = graph("int8 norm + SwiGLU");
-        // The first weight is the embedding.
-        for weight in graph.weights.iter_mut().skip(1).filter(|weight| weight.stored == WeightType::Int8) {
-            weight.stored = stored;
-        }
-        let error = error_at(SimulatedCard { capability: (9, 0), refuses: count }, &graph, &[7, 500], 512);
-        assert!(error <= TOLERANCE && LONG_PRODUCTS.swap(0, SeqCst) >= 2, "{stored:?}: {error}");
-    }
+fn they_take_a_widened_one_too() {
     let refusing = SimulatedCard { capability: (9, 0), refuses: |_| true };
     assert!(error_at(refusing, &graph("int8 norm + SwiGLU"), &[500], 512) <= TOLERANCE);
 }

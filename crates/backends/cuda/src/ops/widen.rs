@@ -23,18 +23,23 @@ impl WidenKernels {
     }
 }
 
-/// The room for a widened copy, or zero where a step of this many rows makes none. The thresholds are estimates, from
-/// the cards' rated bandwidth and arithmetic.
-pub(crate) fn scratch(weight: &Weight, rows: usize, capability: (u8, u8)) -> usize {
-    let least_rows = match capability {
+/// The shortest step that widens on such a card, if any does. These are estimates, from the cards' rated bandwidth and
+/// arithmetic.
+pub fn least_widened_rows(capability: (u8, u8)) -> Option<usize> {
+    match capability {
         // Hopper's and Blackwell's fastest instructions are ones that our kernels lack.
-        (9..=11, _) => 512,
-        (8, 0) => 1536,
+        (9..=11, _) => Some(512),
+        (8, 0) => Some(1536),
         // The other cards have too little bandwidth, and no such instructions.
-        _ => usize::MAX,
-    };
-    let layout = WeightLayout::of(weight);
-    if layout.is_narrow() && rows >= least_rows { layout.lines * layout.stride * BF16 } else { 0 }
+        _ => None,
+    }
+}
+
+/// The room for a widened copy, or zero where a step of this many rows makes none.
+pub(crate) fn scratch(weight: &Weight, rows: usize, capability: (u8, u8)) -> usize {
+    let (layout, is_long) =
+        (WeightLayout::of(weight), least_widened_rows(capability).is_some_and(|least| rows >= least));
+    if layout.is_narrow() && is_long { layout.lines * layout.stride * BF16 } else { 0 }
 }
 
 impl Runner<'_> {

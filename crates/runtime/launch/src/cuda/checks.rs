@@ -10,6 +10,7 @@ use plimsoll_graph::{Graph, Op, WeightType};
 use plimsoll_planner::{GIB, MIB};
 use serde::Serialize;
 
+use super::widening;
 use crate::failure::Failure;
 
 /// Enough for a prompt, a decoded token and a second block of the cache.
@@ -129,6 +130,16 @@ impl Suite {
         if wanted("sampler") {
             let error = attempt(|| Ok(plimsoll_cuda::sampler::selftest::error(&*platform.open(card)?)?));
             report(Check::of("sampler", SAMPLER_TOLERANCE, error))?;
+        }
+        if let Some(rows) = plimsoll_cuda::least_widened_rows(held.properties().capability)
+            && self.thorough
+            && wanted("widened weights")
+        {
+            report(Check::of(
+                "widened weights",
+                widening::TOLERANCE,
+                attempt(|| widening::widened_error(whole, rows)),
+            ))?;
         }
         if self.thorough && wanted("NCCL") {
             match attempt(|| Ok(f32::from(!plimsoll_cuda_driver::selftest::nccl(platform, card)?))) {

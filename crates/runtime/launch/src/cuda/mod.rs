@@ -8,6 +8,7 @@ pub mod model;
 mod start;
 #[cfg(all(test, feature = "cuda-sim"))]
 mod tests;
+mod widening;
 
 use std::sync::Arc;
 
