@@ -13,6 +13,8 @@ from .stage import Broken, Skip, Stage
 
 # Between them, these reach the kernels that share memory among warps.
 SANITIZED_CASES = "^(heads of 128|a latent of 576|delta heads of 128|experts of many rows|FP8 blocks|int8 MLP|sampler)$"
+# The sanitizer can report errors in cuBLASLt's kernels, which are not ours to mend.
+LIBRARY_KERNELS = "nvjet|cublas|cutlass|xmma|ampere_"
 # What each tool says where the machine does not let it work.
 REFUSALS = ["Device not supported", "ERR_NVGPUCTRPERM", "Failed to initialize the profiler"]
 PROFILED_CASES = ["RoPE + attention", "4-bit groups with zeros", "128 FP8 experts", "gated delta rule"]
@@ -52,7 +54,8 @@ def sanitizer(stage: Stage) -> None:
     program = find(stage, "compute-sanitizer")
     for tool, clean in ("synccheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)"):
         with stage.part(tool):
-            log = selftest_under(stage, [program, "--tool", tool], "timings", SANITIZED_CASES)
+            command = [program, "--tool", tool, "--kernel-name-exclude", f"regex={LIBRARY_KERNELS}"]
+            log = selftest_under(stage, command, "timings", SANITIZED_CASES)
             summary = " ".join(line.strip("= ") for line in log.splitlines() if "SUMMARY" in line)
             stage.judge(tool, clean in summary, summary or "it printed no summary")
 

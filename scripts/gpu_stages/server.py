@@ -31,6 +31,7 @@ class Server:
     stage: Stage
     port: int
     start_seconds: float
+    start_warnings: list[str]
 
     def request(self, path: str, body: Json | None = None) -> str:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -104,7 +105,7 @@ def serving(stage: Stage, folder: Path, *flags: str, checks: bool = False) -> It
         else:
             raise Broken(f"the server did not start: {''.join(said)[-800:]}")
         threading.Thread(target=sys.stderr.writelines, args=[process.stdout], daemon=True).start()
-        yield Server(stage, int(found[1]), time.monotonic() - start)
+        yield Server(stage, int(found[1]), time.monotonic() - start, re.findall(r" WARN (.+)", "".join(said)))
         process.terminate()
         if status := process.wait():
             raise Broken(f"the server ended with status {status}; see log.txt")

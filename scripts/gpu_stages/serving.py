@@ -128,6 +128,10 @@ def loaded(stage: Stage, case: Case) -> Iterator[tuple[Server, Json, Peaks]]:
     with serving(stage, folder, *flags) as server:
         ledger = server.memory()
         stage.add(f"{case.name}: start", Verdict.MEASURED, f"{server.start_seconds:.1f} s; {describe(ledger)}", ledger)
+        # Only these tell of a shape that cuBLASLt refused, or of graphs that outgrew their line.
+        for warning in server.start_warnings:
+            if "weights are random" not in warning:
+                stage.add(f"{case.name}: a warning at the start", Verdict.MEASURED, warning)
         with server.watched() as peaks:
             yield server, ledger, peaks
         judge_memory(stage, case.name, ledger, peaks.device_bytes)

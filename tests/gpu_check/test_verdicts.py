@@ -95,6 +95,7 @@ def test_the_defines_and_cases_that_only_a_card_runs_still_exist() -> None:
     sources = "".join(path.read_text() for path in (backends / "cuda/kernels").iterdir())
     for define in " ".join(kernels.VARIANTS).split():
         assert f"#ifndef {define.split('=')[0]}\n" in sources
+    assert not re.search(nvidia_tools.LIBRARY_KERNELS, "".join(re.findall(r"^EXPORT.*", sources, re.MULTILINE)))
     cases = [*re.findall('"(.+?)"', (backends / "conformance/src/cases.rs").read_text()), "sampler"]
     assert {*nvidia_tools.PROFILED_CASES, *nvidia_tools.SANITIZED_CASES.strip("^($)").split("|")} <= set(cases)
 
