@@ -6,10 +6,9 @@ use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
-use super::product::{Height, WEIGHTS};
-use super::widen::WidenKernels;
+use super::product::{FIRST_NARROW, Height, WEIGHTS};
 use crate::fault;
-use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE};
+use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE, WIDEN};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
 
 pub(crate) struct Kernels {
@@ -21,7 +20,8 @@ pub(crate) struct Kernels {
     pub soft_cap: Kernel,
     pub elementwise: ElementwiseKernels,
     pub move_columns: Kernel,
-    pub widen: WidenKernels,
+    /// For each of [`WEIGHTS`] from [`FIRST_NARROW`] on.
+    pub widen: Vec<Kernel>,
     pub copy_blocks: Kernel,
     pub convolve: Kernel,
     pub delta_rule: Kernel,
@@ -94,6 +94,7 @@ impl Kernels {
             }
         }
         let rows = |name| device.kernel(&ROWS, name);
+        let widen = |(name, _): &(&str, usize)| device.kernel(&WIDEN, &format!("widen_matrix<{name}>"));
         let products = |height: Height| {
             let source = if height == Height::Few { &SKINNY } else { &TILED };
             let kernels = (0..WEIGHTS.len()).map(|kind| device.kernel(source, &height.kernel_name(kind)));
@@ -108,7 +109,7 @@ impl Kernels {
             soft_cap: rows("soft_cap")?,
             elementwise: ElementwiseKernels::load(device)?,
             move_columns: rows("move_columns")?,
-            widen: WidenKernels::load(device)?,
+            widen: WEIGHTS[FIRST_NARROW..].iter().map(widen).collect::<Result<_>>()?,
             copy_blocks: rows("copy_blocks")?,
             convolve: rows("convolve")?,
             delta_rule: device.kernel(&DELTA, "delta_rule")?,

@@ -21,6 +21,7 @@ pub(super) enum Height {
 /// The kernels' name for each kind of weight, and its bits. The packed codes come last, in their own order.
 pub(super) const WEIGHTS: [(&str, usize); 7] =
     [("bf16", 16), ("f16", 16), ("u8", 8), ("Uint4", 4), ("Uint8", 8), ("Fp4", 4), ("Fp8", 8)];
+pub(super) const FIRST_NARROW: usize = 2;
 const FIRST_PACKED: usize = 3;
 
 /// The rows of weights that a block takes.
@@ -163,11 +164,11 @@ impl Runner<'_> {
     }
 
     /// Its place in [`WEIGHTS`].
-    fn kind_of(&self, weight: WeightId) -> usize {
+    pub(super) fn kind_of(&self, weight: WeightId) -> usize {
         let layout = WeightLayout::of(&self.plan.graph[weight]);
         match layout.packed {
             Some(line) => FIRST_PACKED + line.format.code as usize,
-            None if layout.is_int8() => 2,
+            None if layout.is_int8() => FIRST_NARROW,
             None => self.is_f16(weight).into(),
         }
     }

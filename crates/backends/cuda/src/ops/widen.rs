@@ -1,27 +1,12 @@
 //! In a long step, a quantised matrix is written out in BF16 and multiplied by cuBLASLt. That moves five bytes for
 //! each weight instead of one, so it pays only where cuBLASLt's arithmetic is much faster than that of our kernels.
 
-use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Result, args};
+use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
 use plimsoll_graph::{Weight, WeightId};
 
+use super::product::{FIRST_NARROW, WEIGHTS};
 use super::{MOST_THREADS, Runner, WARP};
-use crate::kernels::WIDEN;
 use crate::layout::{BF16, WeightLayout};
-
-/// The kernels' names for int8, and for each packed code.
-const CODES: [&str; 5] = ["u8", "Uint4", "Uint8", "Fp4", "Fp8"];
-
-pub(crate) struct WidenKernels(Vec<Kernel>);
-
-impl WidenKernels {
-    pub fn load(device: &dyn Device) -> Result<Self> {
-        CODES
-            .iter()
-            .map(|code| device.kernel(&WIDEN, &format!("widen_matrix<{code}>")))
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-}
 
 /// The shortest step that widens on such a card, if any does. These are estimates, from the cards' rated bandwidth and
 /// arithmetic.
@@ -45,10 +30,10 @@ pub(crate) fn scratch(weight: &Weight, rows: usize, capability: (u8, u8)) -> usi
 impl Runner<'_> {
     pub(super) fn widen(&self, weight: WeightId, to: DeviceSpan) -> Result<()> {
         let (layout, (values, scales)) = (WeightLayout::of(&self.plan.graph[weight]), self.matrix(weight));
-        let code = layout.packed.map(|row| row.format.code);
-        let pieces = layout.stride * code.map_or(8, |code| code.bits()) / u128::BITS as usize;
+        let kind = self.kind_of(weight);
+        let pieces = layout.stride * WEIGHTS[kind].1 / u128::BITS as usize;
         let threads = pieces.next_multiple_of(WARP).min(MOST_THREADS);
-        let kernel = self.kernels.widen.0[code.map_or(0, |code| 1 + code as usize)];
+        let kernel = self.kernels.widen[kind - FIRST_NARROW];
         let launch = kernel.over([layout.lines, pieces.div_ceil(threads), 1], threads);
         self.device.launch(launch, args![values, scales, to, Arg::of(&layout.for_kernels())])
     }
