@@ -55,12 +55,7 @@ fn estimate(bytes: u64, [low, high]: [u64; 2], case: Case) -> u64 {
 }
 
 fn graph_bytes(plan: &RankPlan) -> u64 {
-    let step: usize = plan
-        .graph
-        .nodes
-        .iter()
-        .map(|node| ops::launches(&node.op) + ops::quantised_launches(&plan.graph, &node.op))
-        .sum();
+    let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&plan.graph, &node.op)).sum();
     let sampler = sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
     GRAPHS_BYTES + (backend::batches(plan.limits).count() * (step + sampler)) as u64 * GRAPH_NODE_BYTES
 }

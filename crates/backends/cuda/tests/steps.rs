@@ -5,7 +5,9 @@ mod decoding;
 
 use decoding::{DENSE, EXPERTS, PROMPT_TOKENS, counts, on_ranks};
 use plimsoll_backend::{Batch, StepQueue};
-use plimsoll_cuda::Cuda;
+use plimsoll_cards::Card;
+use plimsoll_cuda::{Cuda, CudaSizing};
+use plimsoll_planner::{Case, GIB, RankPlan, StepLimits};
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Task, reference};
 use plimsoll_scheduler::Input;
@@ -22,6 +24,22 @@ fn a_step_of_decoding_makes_one_round_trip_and_never_leaves_the_card_idle() {
             assert_eq!(got, (1, 0, 0, replays, 3), "{ranks} ranks, {sampling:?}");
         }
     }
+}
+
+#[test]
+fn the_ledger_counts_the_launches_that_add_up_split_sums_of_f16() {
+    const NODE_BYTES: u64 = 8 << 10;
+    let sizing = CudaSizing { card: &Card::with_total(None, GIB), graphs: true };
+    let [bf16, f16] = ["linear + residual", "F16 linear + residual"].map(|case| {
+        let planned = |cuda: &mut Cuda, _| {
+            // One sequence has one graph.
+            let plan = RankPlan::new(cuda.plan().graph.clone(), &sizing, StepLimits { tokens: 1, sequences: 1 }, true);
+            sizing.overheads(&plan, 1, Case::Best).graphs.unwrap() / NODE_BYTES
+        };
+        let sampling = Sampling::default();
+        (counts(case, 1, &sampling).graph_nodes as u64, on_ranks(case, (1, false), &[sampling], planned)[0])
+    });
+    assert!((1..=f16.1 - bf16.1).contains(&(f16.0 - bf16.0)), "nodes run and planned: {bf16:?}, {f16:?}");
 }
 
 /// The reference is given the card's own logits, from a second run in which the host names every token. Five sequences

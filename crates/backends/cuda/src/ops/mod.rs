@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
-use plimsoll_graph::{Graph, Op, Rows, TensorId, WeightId};
+use plimsoll_graph::{Graph, Op, Rows, TensorId, WeightId, WeightType};
 use plimsoll_planner::{AddWithNorm, ExpertsCall, KernelCall, RankPlan, Region};
 
 pub(crate) use self::kernels::Kernels;
@@ -68,24 +68,17 @@ struct Planes {
 }
 
 /// How many a node makes in a step of decoding, for a model of real sizes.
-pub(crate) fn launches(op: &Op) -> usize {
-    match op {
-        Op::Experts(_) => 4,
-        Op::Attention(_) => 3,
-        Op::Logits(_) | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
-        _ => 1,
-    }
-}
-
-/// The launches that quantised weights add to those: rotations, and adding up split sums.
-pub(crate) fn quantised_launches(graph: &Graph, op: &Op) -> usize {
-    let count = |id: WeightId| usize::from(WeightLayout::of(&graph[id]).rotated.is_some());
+pub(crate) fn launches(graph: &Graph, op: &Op) -> usize {
+    let rotation = |id: WeightId| usize::from(WeightLayout::of(&graph[id]).rotated.is_some());
+    // Our own kernels take every type but BF16, and a second one adds up their split sums.
+    let product = |id: WeightId| 1 + usize::from(graph[id].stored != WeightType::Bf16) + rotation(id);
     match *op {
-        Op::Linear(op) | Op::Logits(op) => {
-            count(op.weight) + usize::from(WeightLayout::of(&graph[op.weight]).is_narrow())
-        }
-        Op::Experts(op) => count(op.gate_up) + count(op.down),
-        _ => 0,
+        Op::Linear(op) => product(op.weight),
+        Op::Logits(op) => 1 + product(op.weight),
+        Op::Experts(op) => 4 + rotation(op.gate_up) + rotation(op.down),
+        Op::Attention(_) => 3,
+        Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
+        _ => 1,
     }
 }
 
