@@ -92,9 +92,10 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
     }
 }
 
-// The grid is rows by query heads. The warps divide the segments among them.
-KERNEL(SEGMENT_WARPS * WARP) merge_segments(const float* sums, const Weight* weights, const float* sinks, bf16* out,
-                                            const Merge* merges, Attention shape) {
+// The grid is rows by query heads. The warps divide the segments among them. Left to choose how many blocks fit, NVRTC
+// 12.8 spills a register.
+KERNEL(SEGMENT_WARPS * WARP, 8) merge_segments(const float* sums, const Weight* weights, const float* sinks, bf16* out,
+                                               const Merge* merges, Attention shape) {
     SHARED(float[SEGMENT_WARPS][LARGEST_DIM], parts);
     Merge merge = merges[blockIdx.x];
     if (merge.count == 0) return;

@@ -128,9 +128,10 @@ KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group*
     sort(routes, rows, order, groups, shape);
 }
 
-// For a step with no more tokens than the block has warps.
-KERNEL(512) route_and_sort(const float* logits, const float* bias, const float* learned, float* routes, Route routing,
-                           const Row* rows, u32* order, Group* groups, Sort shape) {
+// For a step with no more tokens than the block has warps. Unless it is told that one block is enough, NVRTC 12.8
+// spills registers to fit more.
+KERNEL(512, 1) route_and_sort(const float* logits, const float* bias, const float* learned, float* routes,
+                              Route routing, const Row* rows, u32* order, Group* groups, Sort shape) {
     if (warp_index() < shape.tokens) route_row(warp_index(), logits, bias, learned, routes, routing);
     // The sort reads the routes, and what it writes may lie over the logits.
     sync_block();
