@@ -69,6 +69,7 @@ fn no_body_takes_more_than_the_scratch() {
     let tools = chat(r#""tool_choice":"required","tools":[@]"#);
     let schema = tools.replace('@', r#"{"function":{"name":"f","parameters":{"properties":{@}}}}"#);
     let items = r#"{"instructions":"%","input":[@]}"#.to_owned();
+    let held_to_a_regex = r#"{"type":"custom","name":"f","format":{"syntax":"regex","definition":"a"}}"#;
     let cases = [
         (Api::Chat, turns.clone(), r#"{"role":"user"}"#),
         (Api::Chat, turns.clone(), r#"{"role":"tool","content":"<","tool_call_id":"1","n":1}"#),
@@ -96,6 +97,8 @@ fn no_body_takes_more_than_the_scratch() {
         (Api::Completion, r#"{"prompt":[@]}"#.into(), "[0]"),
         (Api::Responses, items.clone(), r#"{"type":"shell_call"}"#),
         (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"apply_patch"}"#),
+        (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"shell"}"#),
+        (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), held_to_a_regex),
         (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[@"#), r#"{"type":"function","name":"f"}"#),
         (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[{"name":"f",@}"#), r##""#":0"##),
         (Api::Messages, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#"{"type":"tool_result"}"#),
