@@ -227,8 +227,20 @@ fn experts_agree_with_the_reference_at_every_height() {
 
 /// It has several bands of groups, the last of them short.
 #[test]
-fn experts_take_a_long_step_whole() {
+fn experts_take_a_step_of_hundreds_whole() {
     agree_at_heights(case("int8 experts of many rows").graph, WeightType::Int8, &[520]);
+}
+
+#[test]
+fn experts_take_a_longer_step_in_tiles() {
+    let (graph, platform) = (case("experts between norms").graph, platform(0));
+    let sequences = StepScript::sequences(&[4140], graph.vocab);
+    let setup = CudaHarness { step_tokens: 4140, graphs: false, ..CudaHarness::new(&*platform) };
+    let (mut cuda, mut script) = setup.start(platform.open(0).unwrap(), &graph, &sequences, 0, None).unwrap();
+    let rows = [0, 4095, 4096, 4139];
+    let got = cuda.logits(&script.step(4140, || 4140).step, &rows).unwrap();
+    let error = error(&got, &reference_in_bf16(&graph, &rows.map(|row| sequences[0][row as usize])));
+    assert!(error <= TOLERANCE, "{error}");
 }
 
 #[test]

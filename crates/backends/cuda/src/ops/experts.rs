@@ -1,5 +1,7 @@
 //! Routing and experts. Grids are as large as the worst routing needs, so the host waits for nothing.
 
+use std::ops::Range;
+
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
 use plimsoll_graph::{Experts, Graph, Grouped, Op, Scoring, TensorId};
@@ -9,8 +11,12 @@ use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, MatrixProduct, Sorted};
 use super::rows::over_rows;
 use super::{Operand, Runner, WARP, over_runs};
+use crate::inputs::TokenRow;
 use crate::layout::{BF16, WORD, WeightLayout};
 
+/// Scratch holds an output for every pick, so longer steps go in tiles. With 8 picks among 256 experts, a tile this
+/// long still fills the tallest group of each.
+const TILE_TOKENS: usize = 4096;
 /// A step this small, or with this few picks for each expert, is bound by the weights' bandwidth.
 const FEW_TOKENS: usize = 64;
 const FEW_PICKS: usize = 8;
@@ -64,7 +70,7 @@ enum Divisor {
 
 /// Any padded copy of the input; its picks in order, and their groups; and their gated values and outputs.
 pub(crate) fn scratch(graph: &Graph, op: Experts, tokens: usize) -> [usize; 5] {
-    let down = &graph[op.down];
+    let (tokens, down) = (tokens.min(TILE_TOKENS), &graph[op.down]);
     let (copy, picks) = (copy_bytes(&graph[op.gate_up], tokens, false), tokens * op.picks);
     let groups = most_groups(down.experts, picks, Height::Few as usize) * GROUP_BYTES;
     [copy, picks * WORD, groups, picks * WeightLayout::of(down).stride * BF16, picks * down.rows() * BF16]
@@ -120,10 +126,27 @@ impl Runner<'_> {
     }
 
     pub(super) fn experts(&self, call: ExpertsCall) -> Result<()> {
-        let (graph, rows, mut room) = (&self.plan.graph, self.inputs.rows, self.scratch(call.node));
-        let (node, out) = (&graph.nodes[call.node], self.tensor(TensorId(call.node)));
+        let tokens = self.inputs.tokens;
+        if tokens <= TILE_TOKENS {
+            return self.experts_tile(call, 0..tokens);
+        }
+        // The norm's output may lie over the input of a later tile, so the neighbours run apart.
+        if call.with_route {
+            self.route(self.plan.graph.nodes[call.node].inputs[1], None)?;
+        }
+        for first in (0..tokens).step_by(TILE_TOKENS) {
+            let alone = ExpertsCall { with_route: false, then: None, ..call };
+            self.experts_tile(alone, first..tokens.min(first + TILE_TOKENS))?;
+        }
+        call.then.map_or(Ok(()), |pair| self.add_with_norm(pair))
+    }
+
+    fn experts_tile(&self, call: ExpertsCall, tile: Range<usize>) -> Result<()> {
+        let (graph, mut room) = (&self.plan.graph, self.scratch(call.node));
+        let rows = self.inputs.rows.part(tile.start * size_of::<TokenRow>(), tile.len() * size_of::<TokenRow>());
+        let (node, out) = (&graph.nodes[call.node], self.tensor(TensorId(call.node)).part(tile.clone()));
         let Op::Experts(op) = node.op else { unreachable!("the node has experts") };
-        let [x, routes] = [0, 1].map(|role| self.tensor(node.inputs[role]));
+        let [x, routes] = [0, 1].map(|role| self.tensor(node.inputs[role]).part(tile.clone()));
         let (tokens, count, experts) = (out.rows, out.rows * op.picks, graph[op.down].experts);
         let [copy, order, groups, gated, outputs] = scratch(graph, op, tokens).map(|bytes| room.take(bytes));
 

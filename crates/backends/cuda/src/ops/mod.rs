@@ -56,6 +56,13 @@ pub(crate) struct Operand {
     pub width: usize,
 }
 
+impl Operand {
+    fn part(self, rows: Range<usize>) -> Self {
+        let row_bytes = self.span.bytes() / self.rows;
+        Self { span: self.span.part(rows.start * row_bytes, rows.len() * row_bytes), rows: rows.len(), ..self }
+    }
+}
+
 /// As in `kernels/step.cuh`.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
@@ -87,10 +94,12 @@ impl Runner<'_> {
         self.plan.calls(nodes, self.inputs.tokens).try_for_each(|call| match call {
             KernelCall::Node(index) => self.run_node(index),
             KernelCall::Experts(call) => self.experts(call),
-            KernelCall::AddWithNorm(AddWithNorm { terms: [a, b], sum, norm, normed, .. }) => {
-                self.norm(norm, self.tensor(a), Some([self.tensor(b), self.tensor(sum)]), self.tensor(normed))
-            }
+            KernelCall::AddWithNorm(pair) => self.add_with_norm(pair),
         })
+    }
+
+    fn add_with_norm(&self, AddWithNorm { terms: [a, b], sum, norm, normed, .. }: AddWithNorm) -> Result<()> {
+        self.norm(norm, self.tensor(a), Some([self.tensor(b), self.tensor(sum)]), self.tensor(normed))
     }
 
     pub fn copy_blocks(&self) -> Result<()> {
