@@ -141,6 +141,17 @@ fn selftest_passes_with_no_files_and_runs_what_its_filter_picks() {
 }
 
 #[test]
+fn other_launch_constants_give_right_results_and_wrong_ones_are_refused() {
+    let status = |defines: &str| {
+        let mut command = std::process::Command::new(crate::harness::BINARY);
+        let flags = ["selftest", "--device", "cuda-sim", "--skip", "timings", "--filter", "^routed experts$"];
+        crate::harness::run(command.env("PLIMSOLL_CUDA_DEFINES", defines).args(flags)).status
+    };
+    assert_eq!(status("LAUNCH_FEW_TOKENS=0 LAUNCH_FEW_PICKS=0 LAUNCH_THIN_PICKS=2"), 0);
+    assert_eq!(status("LAUNCH_WARP_BYTES=0"), 1);
+}
+
+#[test]
 fn selftest_prints_a_document_whatever_goes_wrong() {
     for (device, filter, expected) in [("cuda", "mma", 1), ("cuda-sim", "no such", 2), ("cpu", "no such", 2)] {
         let (status, report) = selftest(device, filter);

@@ -10,6 +10,7 @@ use plimsoll_planner::ExpertsCall;
 use super::linear::copy_bytes;
 use super::product::{GROUP_BYTES, Height, MatrixProduct, Sorted};
 use super::rows::over_rows;
+use super::tuning::LaunchConstants;
 use super::{Operand, Runner, WARP, over_runs};
 use crate::inputs::TokenRow;
 use crate::layout::{BF16, WORD, WeightLayout};
@@ -17,11 +18,6 @@ use crate::layout::{BF16, WORD, WeightLayout};
 /// Scratch holds an output for every pick, so longer steps go in tiles. With 8 picks among 256 experts, a tile this
 /// long still fills the tallest group of each.
 const TILE_TOKENS: usize = 4096;
-/// A step this small, or with this few picks for each expert, is bound by the weights' bandwidth.
-const FEW_TOKENS: usize = 64;
-const FEW_PICKS: usize = 8;
-/// Up to this many picks for each expert, most experts fit one thin group.
-const THIN_PICKS: usize = 24;
 const MOST_SORT_THREADS: usize = 1024;
 /// One block routes and sorts this many tokens. More are routed sooner by a block each.
 const MOST_JOINED_TOKENS: usize = 16;
@@ -77,10 +73,10 @@ pub(crate) fn scratch(graph: &Graph, op: Experts, tokens: usize) -> [usize; 5] {
 }
 
 /// From the mean of the experts' picks.
-fn height_for(tokens: usize, picks: usize) -> Height {
-    if tokens <= FEW_TOKENS || picks <= FEW_PICKS {
+fn height_for(tokens: usize, picks: usize, launch: LaunchConstants) -> Height {
+    if tokens <= launch.few_tokens || picks <= launch.few_picks {
         Height::Few
-    } else if picks <= THIN_PICKS {
+    } else if picks <= launch.thin_picks {
         Height::Thin
     } else if picks < Height::Most as usize {
         Height::Many
@@ -150,7 +146,7 @@ impl Runner<'_> {
         let (tokens, count, experts) = (out.rows, out.rows * op.picks, graph[op.down].experts);
         let [copy, order, groups, gated, outputs] = scratch(graph, op, tokens).map(|bytes| room.take(bytes));
 
-        let height = height_for(tokens, count.div_ceil(experts));
+        let height = height_for(tokens, count.div_ceil(experts), self.kernels.launch);
         let most = most_groups(experts, count, height as usize);
         let groups = groups.first(most * GROUP_BYTES);
         let picks = [op.first_pick, op.picks, routes.width / 2].map(|count| count as u32);

@@ -7,11 +7,13 @@ use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op};
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
 use super::product::{FIRST_NARROW, Height, WEIGHTS};
+use super::tuning::LaunchConstants;
 use crate::fault;
 use crate::kernels::{DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE, WIDEN};
 use crate::layout::{LARGEST_DIM, is_wide, stored_dim};
 
 pub(crate) struct Kernels {
+    pub(super) launch: LaunchConstants,
     pub embed: Kernel,
     pub rotate: Kernel,
     pub angles: Kernel,
@@ -101,6 +103,7 @@ impl Kernels {
             Ok((height, kernels.collect::<Result<_>>()?))
         };
         Ok(Self {
+            launch: LaunchConstants::from_environment()?,
             embed: rows("embed")?,
             rotate: rows("rotate")?,
             angles: rows("angles")?,

@@ -10,6 +10,7 @@ mod kernels;
 pub(crate) mod linear;
 mod product;
 mod rows;
+mod tuning;
 pub(crate) mod widen;
 
 use std::ops::Range;

@@ -27,14 +27,9 @@ const FIRST_PACKED: usize = 3;
 /// The rows of weights that a block takes.
 const FEW_WEIGHT_ROWS: usize = 32;
 const MANY_WEIGHT_ROWS: usize = 128;
-/// With few rows, a block has a warp for each of these in a row of weights, as far as it may.
-const FEW_WARP_BYTES: usize = 256;
 const FEW_MOST_WARPS: usize = 8;
-/// Sums are split only as far as this many thread blocks, and this little depth.
+/// Sums are split only as far as this many thread blocks.
 const MOST_SPLIT_BLOCKS: usize = 256;
-const LEAST_SPLIT_DEPTH: usize = 256;
-/// With few rows, a shorter split would save less time than the launch that adds the splits up.
-const FEW_LEAST_SPLIT_BYTES: usize = 2048;
 /// Room for the parts of any product whose sums are split.
 pub(super) const SPLIT_BYTES: usize = MOST_SPLIT_BLOCKS * Height::Many as usize * MANY_WEIGHT_ROWS * WORD;
 
@@ -91,11 +86,11 @@ impl Height {
     }
 
     /// The rows of weights that a block takes, its threads, and its shared bytes. See `Tile` in `kernels/tiled.cu`.
-    fn tile(self, kind: usize, line_bytes: usize) -> [usize; 3] {
+    fn tile(self, kind: usize, few_warps: usize) -> [usize; 3] {
         const DEPTH: usize = 64;
         const SCALE_BYTES: usize = 12;
         if self == Self::Few {
-            let warps = line_bytes.div_ceil(FEW_WARP_BYTES).min(FEW_MOST_WARPS);
+            let warps = few_warps.min(FEW_MOST_WARPS);
             return [FEW_WEIGHT_ROWS, warps * WARP, warps * self as usize * (FEW_WEIGHT_ROWS + 4) * WORD];
         }
         let (bits, scale_bytes) = (WEIGHTS[kind].1, if kind >= FIRST_PACKED { SCALE_BYTES } else { 0 });
@@ -117,7 +112,7 @@ impl Runner<'_> {
     /// fills the card, as far as their parts fit in `room`.
     pub(super) fn multiply_dense(&self, product: MatrixProduct, room: DeviceSpan) -> Result<()> {
         let (weight, rows) = (WeightLayout::of(&self.plan.graph[product.weight]), product.rows);
-        let width = |height: Height| height.tile(self.kind_of(product.weight), weight.line_bytes())[0];
+        let width = |height: Height| height.tile(self.kind_of(product.weight), 1)[0];
         let blocks = |height: Height| rows.div_ceil(height as usize) * product.stride.div_ceil(width(height));
         // Each multiprocessor holds at least two blocks, or one that is twice as wide.
         let wanted = 2 * self.inputs.multiprocessors;
@@ -127,8 +122,8 @@ impl Runner<'_> {
             _ => Height::Many,
         };
         let deepest = match height {
-            Height::Few => weight.line_bytes() / FEW_LEAST_SPLIT_BYTES,
-            Height::Thin | Height::Many => weight.stride / LEAST_SPLIT_DEPTH,
+            Height::Few => weight.line_bytes() / self.kernels.launch.split_bytes,
+            Height::Thin | Height::Many => weight.stride / self.kernels.launch.split_depth,
             Height::Most => 1,
         };
         let part_bytes = rows * product.stride * WORD;
@@ -154,7 +149,8 @@ impl Runner<'_> {
         let covered = product.stride * if product.gate.is_some() { 2 } else { 1 };
         let bias = bias.map(|bias| self.weight(bias));
         let kind = self.kind_of(weight);
-        let [weight_rows, threads, shared_bytes] = height.tile(kind, packing.line_bytes());
+        let few_warps = packing.line_bytes().div_ceil(self.kernels.launch.warp_bytes);
+        let [weight_rows, threads, shared_bytes] = height.tile(kind, few_warps);
         let grid = [groups, covered.div_ceil(weight_rows), splits];
         let launch = self.kernels.product(height, kind).over(grid, threads).shared(shared_bytes);
         let (groups, shape) = (sorted.map(|sorted| sorted.groups), self.product_shape(product));
