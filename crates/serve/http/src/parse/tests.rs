@@ -103,6 +103,7 @@ fn no_body_takes_more_than_the_scratch() {
         (Api::Responses, items.replace('@', r#"{"role":"user"}],"tools":[{"name":"f",@}"#), r##""#":0"##),
         (Api::Messages, turns.replace('@', r#"{"role":"user","content":[@]}"#), r#"{"type":"tool_result"}"#),
         (Api::Messages, chat(r#""tool_choice":{"type":"any"},"tools":[@]"#), r#"{"type":"memory_1","name":"m"}"#),
+        (Api::Messages, chat(r#""tools":[@]"#), r#"{"type":"memory_1","name":"m","strict":true}"#),
     ];
     let texts = TEMPLATES.map(text);
     for (route, frame, item) in &cases {
