@@ -63,7 +63,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn load(graph: Graph, weights: &Weights, text: &[Vec<u32>]) -> Result<(Cpu, StepScript), Box<dyn Error>> {
     let threads = std::thread::available_parallelism()?.get();
     let sizing = CpuSizing::new(threads);
-    let plan = RankPlan::new(graph, &sizing, StepLimits { tokens: SEQUENCES, sequences: SEQUENCES }, true);
+    let plan = RankPlan::new(graph, &sizing, StepLimits::new(SEQUENCES, SEQUENCES), true);
     let (traffic, pages) = StepScript::new(text.to_vec(), &plan.cache.groups, None);
     let placement = RankPlacement { rank: 0, path: Path::best(), threads, cores: Vec::new() };
     let mut cpu = Cpu::new(RankPlan { blocks: pages, ..plan }, &sizing, placement)?;

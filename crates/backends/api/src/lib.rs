@@ -42,12 +42,15 @@ pub struct Batch {
     pub step: Step,
     /// For the sampler, before the step. No [`plimsoll_scheduler::Input::LastDrawn`] of this step names their slots.
     pub admissions: Vec<Admission>,
-    /// For the sampler, after the admissions: a slot, and the tokens that its draw in this step is limited to.
-    pub masks: Vec<(u32, Mask)>,
     /// The rows that need the head, each once and in order.
     pub rows: Vec<u32>,
-    /// One for each of `rows`.
+    /// One for each of `rows`. If any is a [`Task::Verify`], they all fit in one tile.
     pub tasks: Vec<Task>,
+    /// For each task, the tokens that its draw is limited to. It is empty where none is limited.
+    pub masks: Vec<Option<Mask>>,
+    /// Set where the step runs the drafter in place of the model. If the drafter reads features, this has one entry for
+    /// each row: the row of the last step whose features it takes. That step may have been the drafter's own.
+    pub drafter: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -94,7 +94,7 @@ impl Interpreter<'_> {
             Op::Norm(norm) => self.norm(norm, inputs[0]),
             Op::Linear(linear) | Op::Logits(linear) => self.linear(linear, inputs[0]),
             Op::Gate(activation) => (0..self.tokens.len()).map(|row| gate(activation, &joined(row))).collect(),
-            Op::Join => (0..self.tokens.len()).map(joined).collect(),
+            Op::Join | Op::Pick => (0..self.tokens.len()).map(joined).collect(),
             Op::Elementwise(op) => self.elementwise(op, inputs),
             Op::Attention(attention) => self.attend(attention, inputs),
             Op::PerHead(op) => self.per_head(op, self.graph[op.weight].experts, inputs[0]),
@@ -236,7 +236,8 @@ fn as_stored(row: &[f32], stored: WeightType) -> Vec<f64> {
 }
 
 fn angles(rope: &Rope, position: usize) -> Vec<f64> {
-    let angles = rope.frequencies.iter().map(|&frequency| position as f64 * f64::from(frequency));
+    let angles =
+        rope.frequencies.iter().map(|&frequency| (position as f64 + f64::from(rope.ahead)) * f64::from(frequency));
     angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value * f64::from(rope.magnitude)).collect()
 }
 

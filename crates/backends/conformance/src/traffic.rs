@@ -8,9 +8,14 @@ pub type Logits = Vec<Vec<f32>>;
 /// Sequences that end inside a block, at its edge, and past a segment of attention.
 pub const LENGTHS: [usize; 4] = [1, 32, 45, 290];
 
+/// With drafts, this much of each sequence is decoded.
+const DECODED_TOKENS: usize = 40;
+
 /// Sequences, each with its own blocks in each group.
 pub struct StepScript {
     pub sequences: Vec<Vec<u32>>,
+    /// If above zero, [`Self::drive`] decodes the end of each sequence with drafts this long.
+    pub draft_tokens: usize,
     done: Vec<usize>,
     tables: Vec<Vec<(GroupKind, Vec<u32>)>>,
 }
@@ -39,7 +44,7 @@ impl StepScript {
         let mut ids = ids.into_iter();
         let mut table = |tokens, kind| (kind, ids.by_ref().take(count(tokens, kind)).collect());
         let tables = sequences.iter().map(|tokens| groups.iter().map(|&kind| table(tokens, kind)).collect()).collect();
-        (Self { done: vec![0; sequences.len()], sequences, tables }, total as u32)
+        (Self { draft_tokens: 0, done: vec![0; sequences.len()], sequences, tables }, total as u32)
     }
 
     /// Leaves the cache's first blocks unused.
@@ -61,11 +66,26 @@ impl StepScript {
         mut run: impl FnMut(&Step, &[u32]) -> Result<Logits, E>,
     ) -> Result<Vec<Logits>, E> {
         let mut logits = vec![Logits::new(); self.sequences.len()];
-        while !self.is_done() {
+        let decoded = if self.draft_tokens > 0 { DECODED_TOKENS } else { 0 };
+        let prompts = Vec::from_iter(self.sequences.iter().map(|tokens| tokens.len() - decoded.min(tokens.len() - 1)));
+        while self.done != prompts {
             let most = rng.choice([1, 3, 20, 2 * step_tokens]).unwrap_or(1);
-            let ScriptedStep { step, owners } = self.step(step_tokens, || rng.usize(1..=most));
+            let mut left = prompts.iter().zip(self.done.clone()).map(|(prompt, done)| prompt - done);
+            let ScriptedStep { step, owners } =
+                self.step(step_tokens, || rng.usize(1..=most).min(left.next().unwrap_or(0)));
             let rows: Vec<u32> = (0..owners.len() as u32).collect();
             run(&step, &rows)?.into_iter().zip(owners).for_each(|(row, owner)| logits[owner].push(row));
+        }
+        let mut unsettled = vec![Unsettled::default(); self.sequences.len()];
+        while !self.is_done() {
+            let (step, true_rows) = self.drafting_step(&mut unsettled, step_tokens, rng);
+            let rows: Vec<u32> = (0..true_rows.len() as u32).collect();
+            for (row, (owner, position)) in run(&step, &rows)?.into_iter().zip(true_rows) {
+                // A position may run twice, and the first time counts.
+                if position == Some(logits[owner].len()) {
+                    logits[owner].push(row);
+                }
+            }
         }
         Ok(logits)
     }
@@ -73,27 +93,74 @@ impl StepScript {
     /// The next step, with as many tokens of each sequence as `take` asks for, while there are any and room for them.
     pub fn step(&mut self, mut room: usize, mut take: impl FnMut() -> usize) -> ScriptedStep {
         let (mut step, mut owners) = (Step::default(), Vec::new());
-        for (owner, (tokens, done)) in self.sequences.iter().zip(&mut self.done).enumerate() {
-            let (start, count) = (*done, take().min(room).min(tokens.len() - *done));
-            if count == 0 {
-                continue;
-            }
-            (room, *done) = (room - count, start + count);
-            step.chunks.push(Chunk { position: start as u32, tokens: count as u32 });
-            step.inputs.extend(tokens[start..*done].iter().map(|&token| Input::Token(token)));
-            owners.resize(step.inputs.len(), owner);
-            for (kind, table) in &self.tables[owner] {
-                let gone = match *kind {
-                    GroupKind::Sliding { window } => (start + 1).saturating_sub(window as usize) / BLOCK_TOKENS,
-                    GroupKind::Full | GroupKind::State => 0,
-                };
-                step.blocks
-                    .extend((0..gone).map(|_| NO_BLOCK).chain(table.iter().copied().take(blocks(*done)).skip(gone)));
-                step.table_ends.push(step.blocks.len() as u32);
+        for owner in 0..self.sequences.len() {
+            let start = self.done[owner];
+            let count = take().min(room).min(self.sequences[owner].len() - start);
+            if count > 0 {
+                (room, self.done[owner]) = (room - count, start + count);
+                self.add_chunk(&mut step, owner, Chunk::new(start as u32, count as u32), count);
+                owners.resize(step.inputs.len(), owner);
             }
         }
         ScriptedStep { step, owners }
     }
+
+    /// Each sequence verifies a draft that is partly wrong, or runs a token ahead as a drafter would. Gives each row's
+    /// sequence, and its position if its token is right.
+    fn drafting_step(
+        &mut self,
+        unsettled: &mut [Unsettled],
+        mut room: usize,
+        rng: &mut fastrand::Rng,
+    ) -> (Step, Vec<(usize, Option<usize>)>) {
+        let (mut step, mut rows) = (Step::default(), Vec::new());
+        for (owner, Unsettled { accepted, ahead }) in unsettled.iter_mut().enumerate() {
+            let done = self.done[owner];
+            let left = self.sequences[owner].len() - done;
+            if left.min(room) == 0 {
+                continue;
+            }
+            let (position, replayed, tokens, right, tentative);
+            if *ahead < left && *accepted + *ahead < self.draft_tokens && rng.u8(..3) == 0 {
+                (position, replayed, tokens, right) = (done + *ahead, *accepted + *ahead, 1, 1);
+                (tentative, *ahead) = (replayed + 1, *ahead + 1);
+            } else {
+                tentative = rng.usize(..=self.draft_tokens).min(left.min(room) - 1);
+                (position, replayed, tokens, right) = (done, *accepted, 1 + tentative, 1 + rng.usize(..=tentative));
+                (self.done[owner], *accepted, *ahead) = (done + right, right - 1, 0);
+            }
+            let chunk = Chunk::new(position as u32, tokens as u32);
+            self.add_chunk(
+                &mut step,
+                owner,
+                Chunk { replayed: replayed as u32, tentative: tentative as u32, ..chunk },
+                right,
+            );
+            rows.extend((0..tokens).map(|index| (owner, (index < right).then_some(position + index))));
+            room -= tokens;
+        }
+        (step, rows)
+    }
+
+    /// Only its first `right` tokens are the sequence's own.
+    fn add_chunk(&self, step: &mut Step, owner: usize, chunk: Chunk, right: usize) {
+        let (start, end) = (chunk.position as usize, (chunk.position + chunk.tokens) as usize);
+        let tokens = self.sequences[owner][start..end].iter().enumerate();
+        step.inputs.extend(tokens.map(|(index, &token)| Input::Token(if index < right { token } else { token / 2 })));
+        step.chunks.push(chunk);
+        for (kind, table) in &self.tables[owner] {
+            let gone = kind.first_live_block(chunk.position) as usize;
+            step.blocks.extend((0..gone).map(|_| NO_BLOCK).chain(table.iter().copied().take(blocks(end)).skip(gone)));
+            step.table_ends.push(step.blocks.len() as u32);
+        }
+    }
+}
+
+/// What a sequence's states have yet to take in: accepted draft tokens, and then those that ran ahead.
+#[derive(Clone, Copy, Default)]
+struct Unsettled {
+    accepted: usize,
+    ahead: usize,
 }
 
 fn blocks(tokens: usize) -> usize {

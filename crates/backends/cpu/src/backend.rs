@@ -5,8 +5,9 @@ use std::thread::{self, ThreadId};
 
 use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
+use plimsoll_graph::Role;
 use plimsoll_planner::{Arenas, RankPlan};
-use plimsoll_sampler::Sampler;
+use plimsoll_sampler::{LogitsTile, Sampler, SamplerShape};
 use plimsoll_scheduler::{Input, Step};
 
 use crate::grid::Grid;
@@ -95,8 +96,13 @@ impl Cpu {
         self.arenas.cache.fill(0xff);
     }
 
-    /// Runs the body of a step.
+    /// Runs the model's body for a step.
     pub fn forward(&mut self, step: &Step, collective: &mut dyn Collective) -> Result<(), Fault> {
+        self.begin(step);
+        self.run_nodes(self.plan.graph.body().nodes.clone(), step, &[], collective)
+    }
+
+    fn begin(&mut self, step: &Step) {
         self.confine_caller();
         self.tokens.clear();
         self.tokens.extend(step.inputs.iter().map(|input| match *input {
@@ -107,13 +113,12 @@ impl Cpu {
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
         let mut cache = KvPool::new(&mut self.arenas.cache, &self.plan.cache);
         step.copies.iter().for_each(|&copy| cache.copy(copy));
-        self.run_nodes(self.plan.graph.body().nodes.clone(), step, &[], collective)
     }
 
     /// This rank's logits for at most a tile of the rows of the step that has just gone forward.
     pub fn logits(&mut self, step: &Step, rows: &[u32], collective: &mut dyn Collective) -> Result<&[f32], Fault> {
         self.run_nodes(self.plan.graph.head().nodes.clone(), step, rows, collective)?;
-        Ok(tile_of_logits(&self.plan, &self.arenas.activations, rows.len()))
+        Ok(tile_of_logits(&self.plan, Role::Model, &self.arenas.activations, rows.len()))
     }
 
     /// Runs some nodes for the step that has just gone forward, with `tile` as the head's rows.
@@ -156,18 +161,22 @@ impl Backend for Cpu {
         for admission in &batch.admissions {
             self.sampler.admit(&mut self.arenas.sampler, admission);
         }
-        for (slot, mask) in &batch.masks {
-            self.sampler.restrict(&mut self.arenas.sampler, *slot, mask);
-        }
-        self.forward(&batch.step, collective)?;
+        let (graph, role) = (&self.plan.graph, if batch.drafter.is_some() { Role::Drafter } else { Role::Model });
+        let (body, head) = (graph.body_of(role).nodes.clone(), graph.head_of(role).clone());
+        let (tile, stride) = (self.plan.limits.tile_rows(), graph[head.result()].width);
+        let tokens = SamplerShape { vocab: graph.vocab_of(role), width: stride, ..self.sampler.shape() };
+        let tokens = tokens.tokens(self.placement.rank);
+        self.begin(&batch.step);
+        self.run_nodes(body, &batch.step, batch.drafter.as_deref().unwrap_or_default(), collective)?;
         let mut outcome = Outcome { answers: Vec::with_capacity(batch.tasks.len()), ..Outcome::default() };
-        let (tile, width) = (self.plan.limits.tile_rows(), self.plan.graph.logits().width);
+        let mut masks = batch.masks.chunks(tile);
         for (rows, tasks) in batch.rows.chunks(tile).zip(batch.tasks.chunks(tile)) {
-            self.logits(&batch.step, rows, collective)?;
-            let (logits, workspace) =
-                (tile_of_logits(&self.plan, &self.arenas.activations, rows.len()), &mut self.arenas.sampler);
+            self.run_nodes(head.nodes.clone(), &batch.step, rows, collective)?;
+            let logits = tile_of_logits(&self.plan, role, &self.arenas.activations, rows.len());
+            let masks = masks.next().unwrap_or_default();
+            let tile = LogitsTile { logits, stride, tokens: tokens.clone(), tasks, masks };
             let traffic =
-                self.sampler.sample(workspace, logits, width, tasks, &self.pool, collective, &mut outcome.answers)?;
+                self.sampler.sample(&mut self.arenas.sampler, tile, &self.pool, collective, &mut outcome.answers)?;
             outcome.traffic.rounds += traffic.rounds;
             outcome.traffic.bytes += traffic.bytes;
         }
@@ -175,7 +184,7 @@ impl Backend for Cpu {
     }
 }
 
-fn tile_of_logits<'a>(plan: &RankPlan, activations: &'a [u8], rows: usize) -> &'a [f32] {
-    let region = plan.activations.outputs[plan.graph.head().result().0];
-    &bytemuck::cast_slice(&activations[region.range()])[..rows * plan.graph.logits().width]
+fn tile_of_logits<'a>(plan: &RankPlan, role: Role, activations: &'a [u8], rows: usize) -> &'a [f32] {
+    let logits = plan.graph.head_of(role).result();
+    &bytemuck::cast_slice(&activations[plan.activations.outputs[logits.0].range()])[..rows * plan.graph[logits].width]
 }

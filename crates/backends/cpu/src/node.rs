@@ -5,7 +5,7 @@
 use bytemuck::Pod;
 use plimsoll_collective::{Collective, Error};
 use plimsoll_graph::{self as graph, Op, TensorId, WeightId};
-use plimsoll_planner::RankPlan;
+use plimsoll_planner::{Journal, RankPlan};
 use plimsoll_scheduler::Step;
 
 use crate::exchange;
@@ -34,7 +34,7 @@ pub(crate) struct Operands<'a> {
     /// For each row of the step.
     pub tokens: &'a [u32],
     pub positions: &'a [u32],
-    /// The rows that the head takes.
+    /// The rows that the head takes, or those of the features that a drafter's body does.
     pub tile: &'a [u32],
 }
 
@@ -64,6 +64,10 @@ impl<'a> Operands<'a> {
             Op::Gate(activation) => rows::gate::<I>(pool, activation, input(0), second, out),
             Op::Elementwise(op) => rows::elementwise::<I>(pool, op, input, |id| self.table(id), out),
             Op::Join => rows::join::<I>(pool, node.inputs.iter().map(|&id| self.tensor(id)), out),
+            Op::Pick => {
+                let offset = self.plan.activations.outputs[node.inputs[0].0].offset as usize;
+                rows::pick::<I>(pool, self.activations.view(offset, self.plan.limits.tokens, out.width), self.tile, out)
+            }
             Op::Attention(shape) => {
                 let norms = shape.norms.map(|norms| norms.map(|norm| self.norm(norm)));
                 let relative = shape.relative.map(|table| (self.table(table), graph[table].columns.len));
@@ -79,8 +83,9 @@ impl<'a> Operands<'a> {
             }
             Op::Conv(op) => {
                 let (taps, channels, x) = (self.table(op.taps), graph[op.taps].rows(), moved(input(0), out));
-                let (first_column, activation) = (op.skipped.padded, op.activation);
-                ConvKernel { node: index, step, cache, taps, channels, first_column, activation, x }.run::<I>(pool);
+                let (first_column, activation, undone) = (op.skipped.padded, op.activation, graph.undone_tokens(node));
+                ConvKernel { node: index, step, cache, taps, channels, undone, first_column, activation, x }
+                    .run::<I>(pool);
             }
             Op::Delta(op) => {
                 let (log_rate, step_bias, norm) =
@@ -90,6 +95,7 @@ impl<'a> Operands<'a> {
                     node: index,
                     step,
                     cache,
+                    journal: Journal::new(op, graph.undone_tokens(node), cache.layout.plane_bytes),
                     log_rate,
                     step_bias,
                     norm,

@@ -101,6 +101,7 @@ impl CpuHarness {
         let mut rng = fastrand::Rng::with_seed(self.seed);
         let (mut cpu, mut traffic) = self.start(graph, sequences, end.rank(), Some(&mut rng))?;
         cpu.poison();
+        traffic.draft_tokens = graph.draft_tokens;
         let (tile, width) = (cpu.plan().limits.tile_rows(), cpu.plan().graph.logits().width);
         traffic.drive(self.step_tokens, &mut rng, |step, rows| {
             cpu.forward(step, end)?;
@@ -136,7 +137,7 @@ impl CpuHarness {
     ) -> Result<(Cpu, StepScript), Fault> {
         let fused = CpuSizing::new(self.threads);
         let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
-        let limits = StepLimits { tokens: self.step_tokens, sequences: sequences.len() };
+        let limits = StepLimits::new(self.step_tokens, sequences.len());
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = RankPlacement { rank, path: self.path, threads: self.threads, cores: Vec::new() };

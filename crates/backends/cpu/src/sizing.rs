@@ -74,7 +74,7 @@ impl Sizing for CpuSizing {
                 self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
             }
             Op::Attention(shape) => attention::scratch_bytes(shape, self.threads),
-            Op::Delta(op) => self.threads * delta::thread_bytes(op),
+            Op::Delta(op) => self.threads * delta::thread_bytes(op, graph.draft_tokens > 0),
             Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),
             Op::ReduceScatter { piece } => exchange::scratch_bytes(input(), piece * graph.ranks, rows),
             Op::AllGather { width } => exchange::scratch_bytes(width, input() * graph.ranks, rows),
@@ -85,7 +85,8 @@ impl Sizing for CpuSizing {
 
     fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize {
         let Op::Conv(op) = node.op else { return 0 };
-        conv::planes(graph[op.taps].rows(), graph[op.taps].columns.len, plane_bytes as usize)
+        let slots = conv::ring_len(graph[op.taps].columns.len, graph.undone_tokens(node));
+        conv::planes(graph[op.taps].rows(), slots, plane_bytes as usize)
     }
 
     fn head_block_bytes(&self, attention: Attention) -> u64 {
@@ -98,5 +99,9 @@ impl Sizing for CpuSizing {
 
     fn collective_bytes(&self, ranks: usize) -> u64 {
         plimsoll_collective::staging_bytes(ranks) as u64
+    }
+
+    fn spare_rows(&self) -> usize {
+        32
     }
 }

@@ -40,6 +40,17 @@ fn company_chunking_and_threads_change_no_bit_of_any_kernel() {
 }
 
 #[test]
+fn drafts_that_are_taken_back_change_no_bit() {
+    for (seed, case) in (0..).zip(cases(Scale::Awkward)).filter(|(_, case)| !case.graph.states.is_empty()) {
+        for (path, draft_tokens) in Path::available().into_iter().zip([20, 3, 1]) {
+            let setup = CpuHarness { seed, ..CpuHarness::new(path, 2) };
+            let drafting = case.graph.clone().with_drafts(draft_tokens);
+            assert!(bits(setup, &drafting, &LENGTHS) == bits(setup, &case.graph, &LENGTHS), "{}: {setup:?}", case.name);
+        }
+    }
+}
+
+#[test]
 fn reuse_and_fusion_change_no_bit_of_a_random_graph() {
     let paths = Path::available();
     for seed in 0..150 {

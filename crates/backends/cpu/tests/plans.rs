@@ -8,7 +8,7 @@ use plimsoll_planner::{KernelCall, RankPlan, Region, StepLimits};
 use plimsoll_scheduler::GroupKind;
 use serde_json::json;
 
-const LIMITS: StepLimits = StepLimits { tokens: 8192, sequences: 32 };
+const LIMITS: StepLimits = StepLimits::new(8192, 32);
 
 fn plan(graph: &Graph, ranks: usize, in_place: bool) -> RankPlan {
     RankPlan::new(graph.shard(0, ranks), &CpuSizing::new(2), LIMITS, in_place)

@@ -45,12 +45,12 @@ constexpr u32 RECENT = 32;
 
 struct Rules {
     float repetition, frequency, presence;
-    u32 first_stop, unused;
+    u32 first_stop;
     u32 stop_count, bad_word_count, allowed_count, bias_count;
     u32 recent[RECENT], stops[128], bad_words[1024], allowed[1024];
     struct { u32 token; float amount; } biases[1024];
 };
-static_assert(sizeof(Rules) == 17060, "the host's are laid out otherwise");
+static_assert(sizeof(Rules) == 17056, "the host's are laid out otherwise");
 
 DEVICE bool has_penalties(const Rules& rules) {
     return rules.repetition != 1.0f || rules.frequency != 0.0f || rules.presence != 0.0f;

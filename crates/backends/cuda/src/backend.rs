@@ -210,7 +210,7 @@ impl Cuda {
         Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile }
     }
 
-    fn run_batch(&mut self, Batch { step, admissions, masks, rows, tasks }: &Batch) -> Result<(), Fault> {
+    fn run_batch(&mut self, Batch { step, admissions, masks, rows, tasks, .. }: &Batch) -> Result<(), Fault> {
         // One admission waits for the copy of the last, which must not be queued behind this step.
         admissions.iter().try_for_each(|admission| self.sampler.admit(admission)).map_err(fault)?;
         self.sampler.begin(tasks, masks).map_err(fault)?;

@@ -36,7 +36,7 @@ mod tests {
 
     #[test]
     fn batches_end_at_the_most_chunks_that_a_step_can_have() {
-        let listed = |tokens, sequences| batches(StepLimits { tokens, sequences }).collect::<Vec<_>>();
+        let listed = |tokens, sequences| batches(StepLimits::new(tokens, sequences)).collect::<Vec<_>>();
         assert_eq!(listed(2048, 1), [1]);
         assert_eq!(listed(6, 256), [1, 2, 4, 6]);
         assert_eq!(listed(2048, 70), [1, 2, 4, 8, 16, 32, 48, 64, 70]);
@@ -45,7 +45,7 @@ mod tests {
     #[test]
     fn every_step_rounds_up_to_a_near_height_that_was_warmed_and_that_its_tensors_hold() {
         for (tokens, sequences) in [(1, 1), (23, 4), (300, 70), (2048, 256), (8192, 513), (40_000, 3000)] {
-            let limits = StepLimits { tokens, sequences };
+            let limits = StepLimits::new(tokens, sequences);
             let warmed = Vec::from_iter(warmed_heights(limits));
             assert!(warmed.len() < 120);
             for rows in 1..=tokens {

@@ -48,7 +48,7 @@ pub struct CudaSizing<'a> {
 impl CudaSizing<'_> {
     /// A longer step would keep a small card's running streams waiting, and gain little.
     pub fn default_step(&self) -> StepLimits {
-        StepLimits { tokens: if self.card.total_bytes >= 64 * GIB { 8192 } else { 2048 }, sequences: 256 }
+        StepLimits::new(if self.card.total_bytes >= 64 * GIB { 8192 } else { 2048 }, 256)
     }
 }
 

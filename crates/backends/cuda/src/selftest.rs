@@ -162,7 +162,7 @@ impl<'a> CudaHarness<'a> {
         rank: usize,
         shuffle: Option<&mut fastrand::Rng>,
     ) -> Result<(Cuda, StepScript), Fault> {
-        let (card, limits) = (card(&*device), StepLimits { tokens: self.step_tokens, sequences: sequences.len() });
+        let (card, limits) = (card(&*device), StepLimits::new(self.step_tokens, sequences.len()));
         let sizing = CudaSizing { card: &card, graphs: self.graphs };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);

@@ -151,7 +151,7 @@ mod tests {
             let kind = AttentionKind { heads: Heads { queries: kv * rng.usize(1..40), kv }, window };
             let longest = 1 << rng.u32(1..20);
             let chunks: Vec<Chunk> =
-                (0..rng.usize(1..60)).map(|_| Chunk { position: rng.u32(..longest), tokens: rng.u32(1..3) }).collect();
+                (0..rng.usize(1..60)).map(|_| Chunk::new(rng.u32(..longest), rng.u32(1..3))).collect();
             let segments: Vec<Segment> = kind.segments(&chunks, multiprocessors).collect();
             let merges: Vec<Merge> = kind.merges(&chunks, multiprocessors).collect();
             assert_eq!(merges.len(), chunks.iter().filter(|chunk| chunk.tokens == 1).count());

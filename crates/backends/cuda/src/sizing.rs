@@ -60,4 +60,8 @@ impl Sizing for CudaSizing<'_> {
     fn collective_bytes(&self, _: usize) -> u64 {
         0
     }
+
+    fn spare_rows(&self) -> usize {
+        256
+    }
 }

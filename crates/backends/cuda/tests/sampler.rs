@@ -45,7 +45,7 @@ fn the_ledger_counts_every_node_of_the_graphs() {
         let mut cards = Cards::new(shape, 1);
         let [one_cut, two_cuts] = [0, 5].map(|top_k| {
             cards.admit(&fresh(0, &Sampling { top_k, top_p: 0.5, ..Sampling::default() }));
-            cards.answer(&[vec![0.0; 40]], &[Task::Draw { slot: 0, position: 0, top: None }]);
+            cards.answer(&[vec![0.0; 40]], &[Task::Draw { slot: 0, position: 0, top: None }], &[]);
             cards.ranks[0].device.take_counts()
         });
         // The launches are the first survey, which a step's graph holds.
@@ -56,7 +56,6 @@ fn the_ledger_counts_every_node_of_the_graphs() {
 struct Cards {
     width: usize,
     ranks: Vec<Rank>,
-    masks: Vec<(u32, Mask)>,
     /// On each rank, after the last step.
     drawn: Vec<Vec<u32>>,
 }
@@ -86,7 +85,7 @@ impl Cards {
             }
             Rank { device, sampler, logits, staging, index }
         };
-        Self { width: shape.width, ranks: side_by_side(0..shape.ranks, rank), masks: Vec::new(), drawn: Vec::new() }
+        Self { width: shape.width, ranks: side_by_side(0..shape.ranks, rank), drawn: Vec::new() }
     }
 }
 
@@ -95,13 +94,9 @@ impl Subject for Cards {
         self.ranks.iter_mut().for_each(|rank| rank.sampler.admit(admission).unwrap());
     }
 
-    fn restrict(&mut self, slot: u32, mask: &Mask) {
-        self.masks.push((slot, mask.clone()));
-    }
-
-    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task]) -> Vec<Answer> {
-        let (width, masks) = (self.width, std::mem::take(&mut self.masks));
-        let mut all = side_by_side(&mut self.ranks, |rank| rank.answer(rows, width, tasks, &masks));
+    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task], masks: &[Option<Mask>]) -> Vec<Answer> {
+        let width = self.width;
+        let mut all = side_by_side(&mut self.ranks, |rank| rank.answer(rows, width, tasks, masks));
         assert!(all.iter().all(|answers| *answers == all[0]), "ranks disagree: {all:?}");
         self.drawn = self.ranks.iter_mut().map(Rank::drawn).collect();
         all.swap_remove(0)
@@ -113,7 +108,7 @@ impl Subject for Cards {
 }
 
 impl Rank {
-    fn answer(&mut self, rows: &[Vec<f32>], width: usize, tasks: &[Task], masks: &[(u32, Mask)]) -> Vec<Answer> {
+    fn answer(&mut self, rows: &[Vec<f32>], width: usize, tasks: &[Task], masks: &[Option<Mask>]) -> Vec<Answer> {
         let shard = shard(rows, self.index, width, width);
         let bytes: &[u8] = bytemuck::cast_slice(&shard);
         self.staging.bytes().unwrap()[..bytes.len()].copy_from_slice(bytes);

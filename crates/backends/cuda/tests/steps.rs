@@ -33,7 +33,7 @@ fn the_ledger_counts_the_launches_that_add_up_split_sums_of_f16() {
     let [bf16, f16] = ["linear + residual", "F16 linear + residual"].map(|case| {
         let planned = |cuda: &mut Cuda, _| {
             // One sequence has one graph.
-            let plan = RankPlan::new(cuda.plan().graph.clone(), &sizing, StepLimits { tokens: 1, sequences: 1 }, true);
+            let plan = RankPlan::new(cuda.plan().graph.clone(), &sizing, StepLimits::new(1, 1), true);
             sizing.overheads(&plan, 1, Case::Best).graphs.unwrap() / NODE_BYTES
         };
         let sampling = Sampling::default();
@@ -59,7 +59,7 @@ fn steps_queued_ahead_draw_the_tokens_of_the_reference() {
         let drawn = on_ranks(DENSE, setup, &samplings, |cuda, mut batches| {
             let mut steps = Vec::new();
             for (step, batch) in batches.iter_mut().enumerate() {
-                batch.masks = vec![(step as u32 % 5, mask(step))];
+                batch.masks = (0..5).map(|slot| (slot == step % 5).then(|| mask(step))).collect();
                 cuda.submit(batch).unwrap();
                 steps.extend((step > 0).then(|| cuda.collect().unwrap()));
             }

@@ -23,6 +23,9 @@ impl Graph {
         for input in self.nodes.iter().flat_map(|node| &node.inputs) {
             readers[input.0] += 1;
         }
+        if let Some((_, fed_back)) = self.features() {
+            readers[fed_back.0] += 1;
+        }
         let mut absorbed = vec![false; self.nodes.len()];
         for index in 0..self.nodes.len() {
             let inputs = self.nodes[index].inputs.clone();

@@ -5,6 +5,7 @@
 
 mod attention;
 mod delta;
+mod drafter;
 mod elementwise;
 mod fuse;
 mod norm;
@@ -22,13 +23,14 @@ use std::ops::Index;
 
 pub use attention::{Attention, CacheType, KvSource, Latent, LogScaling, PerHead};
 pub use delta::Delta;
+pub use drafter::{DRAFTER_TENSOR, Drafter};
 pub use elementwise::{Elementwise, Factor};
 pub use fuse::Fusions;
 pub use norm::Norm;
 pub use op::{Activation, Conv, Experts, Grouped, Linear, Op, Rope, Route, Scoring};
 pub use packed::{Code, Group, Offset, Packed, PackedValues};
 pub use precision::Precision;
-pub use program::{Program, ProgramKind, SequenceState, StateId};
+pub use program::{Program, ProgramKind, Role, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
 pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, WeightType, stacked};
 
@@ -47,6 +49,9 @@ pub struct Graph {
     pub fused: Vec<Tensor>,
     /// Whether the checkpoint says that its 16-bit weights are F16, which [`WeightType::Lossless`] cannot hold.
     pub declares_f16: bool,
+    /// The most draft tokens that a step verifies for a sequence.
+    pub draft_tokens: usize,
+    pub drafter: Option<Drafter>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,7 +101,15 @@ impl Graph {
             ranks: 1,
             fused: Vec::new(),
             declares_f16: false,
+            draft_tokens: 0,
+            drafter: None,
         }
+    }
+
+    /// For a pass that builds the programs anew.
+    fn emptied(&self, weights: Vec<Weight>, ranks: usize) -> Self {
+        let Self { draft_tokens, drafter, .. } = *self;
+        Self { weights, ranks, draft_tokens, drafter, ..Self::new(self.vocab) }
     }
 
     pub fn weight(&mut self, weight: Weight) -> WeightId {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Delta, Elementwise, Graph, Norm, PerHead, Span, WeightId};
+use crate::{Attention, Delta, Elementwise, Factor, Graph, KvSource, Norm, PerHead, Span, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -20,6 +20,9 @@ pub enum Op {
     Elementwise(Elementwise),
     /// Its inputs, side by side.
     Join,
+    /// For each row of a drafter's step, the row of its input that the step names. That input is from an earlier step,
+    /// which may have had more rows.
+    Pick,
     /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they rotate. It stores the keys and
     /// values in the cache, and attends causally to what the sequence has there. Its source may leave some out.
     Attention(Attention),
@@ -76,6 +79,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
     pub magnitude: f32,
+    /// Added to each token's position.
+    pub ahead: u32,
 }
 
 /// Adds to some columns a causal convolution of each over its own sequence. The last tap is the token's own. The
@@ -173,6 +178,7 @@ impl Op {
             Self::Gate(_) => "gate",
             Self::Elementwise(op) => op.signature().name,
             Self::Join => "join",
+            Self::Pick => "pick",
             Self::Attention(_) => "attention",
             Self::PerHead(_) => "per-head",
             Self::Conv(_) => "conv",
@@ -194,6 +200,42 @@ impl Op {
             Self::Linear(_) => input == 1,
             Self::Elementwise(op) => input == 0 || !op.signature().broadcasts,
             _ => false,
+        }
+    }
+
+    /// Every weight that it reads.
+    pub(crate) fn weights_mut(&mut self) -> Vec<&mut WeightId> {
+        match self {
+            Self::Embed { table: weight }
+            | Self::Norm(Norm { weight, .. })
+            | Self::Elementwise(Elementwise::Scale(Factor::Learned(weight)))
+            | Self::PerHead(PerHead { weight, .. })
+            | Self::Conv(Conv { taps: weight, .. })
+            | Self::Route(Route { scoring: Scoring::Grouped(Grouped { bias: weight, .. }), .. }) => vec![weight],
+            Self::Linear(Linear { weight, bias, norm, .. }) | Self::Logits(Linear { weight, bias, norm, .. }) => {
+                [weight].into_iter().chain(bias).chain(norm.iter_mut().map(|norm| &mut norm.weight)).collect()
+            }
+            Self::Attention(Attention { source, norms, relative, sinks, .. }) => {
+                let latent = if let KvSource::Latent(latent) = source { Some(&mut latent.norm) } else { None };
+                let norms = norms.iter_mut().flatten().chain(latent);
+                norms.map(|norm| &mut norm.weight).chain(relative).chain(sinks).collect()
+            }
+            Self::Delta(Delta { log_rate, step_bias, norm, .. }) => vec![log_rate, step_bias, &mut norm.weight],
+            Self::Route(Route { scoring: Scoring::Sigmoid { bias, learned_scale, .. }, .. }) => {
+                vec![bias, learned_scale]
+            }
+            Self::Experts(Experts { gate_up, down, biases, scales, .. }) => {
+                [gate_up, down].into_iter().chain(biases.iter_mut().flatten()).chain(scales).collect()
+            }
+            Self::Angles(_)
+            | Self::Gate(_)
+            | Self::Elementwise(_)
+            | Self::Join
+            | Self::Pick
+            | Self::Route(Route { scoring: Scoring::Softmax { .. }, .. })
+            | Self::AllReduce
+            | Self::ReduceScatter { .. }
+            | Self::AllGather { .. } => Vec::new(),
         }
     }
 
@@ -225,7 +267,7 @@ impl Op {
                 let chained = gate_up.columns.padded == x && gate_up.rows() == 2 * down.columns.padded;
                 (chained && experts.first_pick + experts.picks <= route / 2).then(|| down.rows())
             }
-            (Self::AllReduce, &[x]) => Some(x),
+            (Self::AllReduce | Self::Pick, &[x]) => Some(x),
             (&Self::ReduceScatter { piece }, &[x]) => (x <= piece * graph.ranks).then_some(piece),
             (&Self::AllGather { width }, &[x]) => (width <= x * graph.ranks).then_some(width),
             _ => None,

@@ -56,15 +56,22 @@ impl Graph {
     /// Gives each int4 matrix its format. Gates and their partners are half of a model and the least sensitive, so they get
     /// four bits, and the rest five. The head gets six. So does whatever every token passes through in a model of experts,
     /// where that is little of the memory and much of the error.
+    ///
+    /// A drafter has no say in the formats of the model's weights, since it must change no output.
     fn deal_bits(&mut self) {
+        let own = &self.weights[..self.drafter.map_or(self.weights.len(), |drafter| drafter.first_weight)];
         let parameters = |are_experts: bool| -> u64 {
-            self.weights.iter().filter(|weight| (weight.experts > 1) == are_experts).map(|it| it.parameters()).sum()
+            own.iter().filter(|weight| (weight.experts > 1) == are_experts).map(|it| it.parameters()).sum()
         };
         let is_mostly_experts = parameters(true) > 4 * parameters(false);
         let mut formats = vec![if is_mostly_experts { SIX_BITS } else { FIVE_BITS }; self.weights.len()];
-        let mut give = |id: WeightId, format| formats[id.0] = format;
         // A head that is also the embedding comes last.
-        for node in &self.nodes {
+        for (index, node) in self.nodes.iter().enumerate() {
+            let mut give = |id: WeightId, format| {
+                if id.0 >= own.len() || !self.drafter_nodes().contains(&index) {
+                    formats[id.0] = format;
+                }
+            };
             match node.op {
                 Op::Embed { table } => give(table, FOUR_BITS),
                 Op::Gate(_) if !is_mostly_experts => {

@@ -18,6 +18,16 @@ pub enum ProgramKind {
     Body,
     /// Runs once for each tile of the rows that need logits.
     Head,
+    /// The same two for a drafter, which runs in steps of its own.
+    DrafterBody,
+    DrafterHead,
+}
+
+/// Whose body and head a step runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Model,
+    Drafter,
 }
 
 /// What a sequence keeps between steps: a layer's keys and values, a convolution's inputs, or a delta rule's matrices.
@@ -45,11 +55,24 @@ impl Graph {
     }
 
     pub fn body(&self) -> &Program {
-        self.program(ProgramKind::Body)
+        self.body_of(Role::Model)
     }
 
     pub fn head(&self) -> &Program {
-        self.program(ProgramKind::Head)
+        self.head_of(Role::Model)
+    }
+
+    pub fn body_of(&self, role: Role) -> &Program {
+        self.program(if role == Role::Model { ProgramKind::Body } else { ProgramKind::DrafterBody })
+    }
+
+    pub fn head_of(&self, role: Role) -> &Program {
+        self.program(if role == Role::Model { ProgramKind::Head } else { ProgramKind::DrafterHead })
+    }
+
+    /// The real tokens of that head, over all ranks.
+    pub fn vocab_of(&self, role: Role) -> usize {
+        self.drafter.filter(|_| role == Role::Drafter).map_or(self.vocab, |drafter| drafter.vocab)
     }
 
     /// This rank's shard of the logits.

@@ -30,15 +30,18 @@ impl Graph {
             return self.clone();
         }
         let weights = self.weights.iter().map(|weight| weight.share(rank, ranks)).collect();
-        let mut pass = Pass { graph: Graph { weights, ranks, ..Graph::new(self.vocab) }, locals: Vec::new() };
+        let mut pass = Pass { graph: self.emptied(weights, ranks), locals: Vec::new() };
         for program in &self.programs {
-            // Before the program begins, so that these collectives run once and not for each tile.
-            for port in self.ports(program) {
-                pass.convert(port, Distribution::Replicated);
-            }
             pass.graph.begin(program.kind);
             for node in &self.nodes[program.nodes.clone()] {
                 pass.translate(node);
+            }
+            // In the program that makes them, so that these collectives run once and not for each tile.
+            let ports = self.programs.iter().flat_map(|later| self.ports(later));
+            for port in ports.chain(self.features().map(|(_, fed_back)| fed_back)) {
+                if program.nodes.contains(&port.0) {
+                    pass.convert(port, Distribution::Replicated);
+                }
             }
         }
         pass.graph

@@ -8,7 +8,7 @@ impl Graph {
     #[must_use]
     pub fn split_by_type(self, stored: impl Fn(&Weight, &Part) -> WeightType) -> Graph {
         assert!(self.ranks == 1 && self.fused.is_empty());
-        let mut graph = Graph { weights: self.weights, ..Graph::new(self.vocab) };
+        let mut graph = self.emptied(self.weights.clone(), 1);
         let mut renumbered: Vec<TensorId> = Vec::with_capacity(self.nodes.len());
         for program in &self.programs {
             graph.begin(program.kind);

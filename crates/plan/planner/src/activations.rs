@@ -96,7 +96,7 @@ impl Activations {
 }
 
 /// For each tensor, the last node that reads it, or its own if none does. A port counts as read by the last node of
-/// the program that takes it.
+/// the program that takes it, and so does what a drafter leaves for its next step.
 fn last_readers(graph: &Graph) -> Vec<usize> {
     let mut last: Vec<usize> = (0..graph.nodes.len()).collect();
     for (index, node) in graph.nodes.iter().enumerate() {
@@ -107,13 +107,21 @@ fn last_readers(graph: &Graph) -> Vec<usize> {
             last[port.0] = last[port.0].max(program.result().0);
         }
     }
+    if let Some((_, fed_back)) = graph.features() {
+        last[fed_back.0] = graph.nodes.len() - 1;
+    }
     last
 }
 
 /// An output takes over an input of its own shape and type when it is that input's last reader, and the operator
 /// permits it in every role that the input plays. Weights, the cache and the step's inputs are no tensors of the
 /// graph, so they never come up; there are no views; and a collective ends before the next node starts.
+///
+/// A drafter's result always takes the place of the features that it was given, where its next step looks for them.
 fn decide(graph: &Graph, index: usize, last_readers: &[usize], in_place: bool) -> Decision {
+    if let Some((features, _)) = graph.features().filter(|(_, fed_back)| fed_back.0 == index) {
+        return Decision::InPlace(features);
+    }
     let (node, to) = (&graph.nodes[index], &graph.nodes[index].output);
     let alike = |&&input: &&TensorId| {
         let from = &graph[input];

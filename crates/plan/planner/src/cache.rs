@@ -7,7 +7,7 @@
 use plimsoll_graph::{Attention, Graph, Node, Op, SequenceState};
 use plimsoll_scheduler::GroupKind;
 
-use crate::{Sizing, Strips};
+use crate::{ALIGNMENT, Journal, Sizing, Strips};
 
 /// Room for a useful piece of a state, however small the heads are.
 const LEAST_PLANE_BYTES: u64 = 1024;
@@ -36,9 +36,15 @@ pub struct Plane {
 
 impl CacheLayout {
     pub(crate) fn new(graph: &Graph, sizing: &dyn Sizing) -> Self {
+        // The least that a node keeps in one plane.
         let head_block = |node: &Node| match node.op {
             Op::Attention(attention) => sizing.head_block_bytes(attention),
-            Op::Delta(delta) => Strips::bytes(delta),
+            Op::Delta(delta) if graph.draft_tokens == 0 => Strips::bytes(delta),
+            Op::Delta(delta) => {
+                let entry = (Journal::entry_len(delta) * size_of::<f32>()) as u64;
+                Strips::bytes(delta).max(entry.next_multiple_of(ALIGNMENT))
+            }
+            Op::Conv(conv) => (graph[conv.taps].columns.len + graph.undone_tokens(node)) as u64 * ALIGNMENT,
             _ => 0,
         };
         let plane_bytes = graph.nodes.iter().map(head_block).fold(LEAST_PLANE_BYTES, u64::max);
@@ -50,7 +56,10 @@ impl CacheLayout {
                     let kind = window.map_or(GroupKind::Full, |window| GroupKind::Sliding { window: window as u32 });
                     (kind, heads.kv.div_ceil(per_plane(node)))
                 }
-                Op::Delta(delta) => (GroupKind::State, Strips::new(delta, plane_bytes).planes),
+                Op::Delta(delta) => {
+                    let journal = Journal::new(delta, graph.undone_tokens(node), plane_bytes);
+                    (GroupKind::State, Strips::new(delta, plane_bytes).planes + journal.planes)
+                }
                 _ => (GroupKind::State, sizing.state_planes(graph, node, plane_bytes)),
             }
         };

@@ -11,7 +11,7 @@ use crate::{Cause, Headcount, Ledger, Line, Memory, Range, RankPlan, Setup, Sizi
 const USEFUL_CONTEXT: usize = 2048;
 /// No context is picked that is shorter than a block.
 const LEAST_CONTEXT: usize = plimsoll_scheduler::BLOCK_TOKENS;
-pub(crate) const LEAST_STEP: StepLimits = StepLimits { tokens: 32, sequences: 1 };
+pub(crate) const LEAST_STEP: StepLimits = StepLimits::new(32, 1);
 /// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
 const DEFAULT_CONTEXTS: u64 = 3;
 const SHORT_EXCHANGE_TOKENS: usize = 256;
@@ -42,6 +42,10 @@ pub struct Settings {
     /// For each rank.
     pub kv_cache_bytes: Option<u64>,
     pub precision: Precision,
+    /// The longest draft. With none, the plan leaves out the model's drafter too.
+    pub draft_tokens: usize,
+    /// Nobody asked for drafts, so a plan that does not fit with them does without.
+    pub drafts_are_optional: bool,
     pub no_in_place: bool,
     /// Count the buffer that gathering the logits on every rank would take. Such a plan is only for show.
     pub gather_logits: bool,
@@ -103,6 +107,10 @@ impl Settings {
         changed.filter_map(|((flag, value), _)| Some([flag.into(), value?.to_string()])).flatten().collect()
     }
 
+    pub(crate) fn without_drafts(self) -> Self {
+        Self { draft_tokens: 0, drafts_are_optional: false, ..self }
+    }
+
     /// With at least this many sequences in a step.
     pub(crate) fn with_slots(self, count: usize) -> Self {
         let max_num_batched_tokens = self.max_num_batched_tokens.map(|tokens| tokens.max(count));
@@ -118,6 +126,9 @@ impl Settings {
 impl Problem<'_> {
     pub fn fit(&self) -> Fitted {
         let attempt = self.solve();
+        if attempt.cause.is_some() && self.settings.drafts_are_optional {
+            return self.with(self.settings.without_drafts()).fit();
+        }
         let ranges = self.ranges(&attempt);
         let (ledger, headcount) =
             (self.ledger(&attempt, &ranges), self.settings.users.headcount(self.held(&attempt), attempt.context));
@@ -219,7 +230,8 @@ impl Problem<'_> {
     }
 
     pub(crate) fn shard(&self, ranks: usize) -> Graph {
-        self.graph.clone().with_precision(self.settings.precision).shard(0, ranks)
+        let Settings { draft_tokens, precision, .. } = self.settings;
+        self.graph.clone().with_drafts(draft_tokens).with_precision(precision).shard(0, ranks)
     }
 
     /// The user's limits, with `defaults` where they gave none.
@@ -227,7 +239,7 @@ impl Problem<'_> {
         let Settings { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = self.settings;
         let sequences = max_num_seqs.unwrap_or(defaults.sequences.min(max_num_batched_tokens.unwrap_or(usize::MAX)));
         let useful = sequences * max_model_len.unwrap_or(self.max_context);
-        StepLimits { tokens: max_num_batched_tokens.unwrap_or(defaults.tokens.min(useful).max(sequences)), sequences }
+        StepLimits::new(max_num_batched_tokens.unwrap_or(defaults.tokens.min(useful).max(sequences)), sequences)
     }
 
     fn attempt(&self, shard: &Graph, step: StepLimits) -> Trial {
@@ -299,7 +311,7 @@ impl Problem<'_> {
 
 pub(crate) fn halve(step: StepLimits) -> StepLimits {
     let half = |count: usize, least: usize| (count / 2).max(least).min(count);
-    StepLimits { tokens: half(step.tokens, LEAST_STEP.tokens), sequences: half(step.sequences, LEAST_STEP.sequences) }
+    StepLimits::new(half(step.tokens, LEAST_STEP.tokens), half(step.sequences, LEAST_STEP.sequences))
 }
 
 /// The largest number from 1 to `most` that holds, or 0. Whatever is below one that holds must hold too.

@@ -43,7 +43,8 @@ impl Problem<'_> {
     fn fixes_in_place(&self, failed: &Trial) -> Vec<Ranked> {
         let holds_weights = failed.cause != Some(Cause::WeightsDoNotFit);
         let shorter = if holds_weights { self.longest_shorter() } else { None };
-        let mut fixes = self.fewer_bits(shorter.unwrap_or(0));
+        let mut fixes = Vec::from_iter(self.no_drafts());
+        fixes.extend(self.fewer_bits(shorter.unwrap_or(0)));
         fixes.extend(match self.memory {
             Memory::Process { budget, local_ranks } => self.higher_limit(failed, budget, local_ranks),
             Memory::Cards(card, overheads) => self.more_of_the_card(card, overheads),
@@ -55,6 +56,13 @@ impl Problem<'_> {
             fixes.extend(single.into_iter().chain(together).flatten());
         }
         fixes
+    }
+
+    fn no_drafts(&self) -> Option<Ranked> {
+        let plain = Some(self.settings.without_drafts()).filter(|_| self.settings.draft_tokens > 0)?;
+        let context = self.with(plain).fitting()?.context;
+        let why = format!("Without speculation, it holds {} and gives the same answers.", self.load(context));
+        Some((self.harm(context), Fix { flags: flags(&[("--speculative-config", "off")]), why }))
     }
 
     /// Lifts whichever of the user's two caps are set.

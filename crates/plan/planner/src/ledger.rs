@@ -53,6 +53,7 @@ pub struct HostLedger {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LineName {
     Weights,
+    Drafter,
     KvCache,
     Activations,
     Sampler,
@@ -126,6 +127,7 @@ impl LineName {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Weights => "weights",
+            Self::Drafter => "drafter",
             Self::KvCache => "kv_cache",
             Self::Activations => "activations",
             Self::Sampler => "sampler",

@@ -44,6 +44,6 @@ pub use search::{CARDS_MAX, HOST_CARDS, Parallelism, ReplicaSizer, SHORT_STEP_TO
 pub use size::{Bytes, GIB, KIB, MIB};
 pub use sizing::{ALIGNMENT, Region, Sizing, StepLimits};
 pub use speed::{Bottleneck, Ceilings, Rates, Roofline};
-pub use strips::Strips;
+pub use strips::{Journal, Strips};
 pub use users::{Headcount, Users};
 pub use work::{EvenStep, NodeWork};

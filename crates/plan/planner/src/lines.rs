@@ -27,7 +27,8 @@ pub struct HostSizes {
 impl RankPlan {
     pub fn lines(&self) -> Vec<Line> {
         present([
-            (LineName::Weights, Some((self.weight_bytes(), Exact))),
+            (LineName::Weights, Some((self.weight_bytes() - self.drafter_bytes().unwrap_or(0), Exact))),
+            (LineName::Drafter, self.drafter_bytes().map(|bytes| (bytes, Exact))),
             (LineName::KvCache, Some((self.cache_bytes(), Exact))),
             (LineName::Activations, Some((self.activations.bytes, Exact))),
             (LineName::Sampler, Some((self.sampler_bytes, Exact))),

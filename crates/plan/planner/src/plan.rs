@@ -3,7 +3,8 @@
 use std::iter::from_fn;
 use std::ops::Range;
 
-use plimsoll_graph::{Graph, Weight};
+use plimsoll_graph::{Graph, Op, SequenceState, Weight};
+use plimsoll_scheduler::{DrafterKind, GroupKind, Speculation};
 
 use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
 
@@ -28,6 +29,8 @@ impl RankPlan {
     /// Plans one rank's unfused graph, with no cache blocks yet.
     pub fn new(graph: Graph, sizing: &dyn Sizing, limits: StepLimits, in_place: bool) -> Self {
         let graph = graph.fuse(sizing.fusions());
+        let draws = if graph.draft_tokens > 0 { limits.sequences * (1 + graph.draft_tokens) } else { 0 };
+        let limits = StepLimits { draws: draws.min(sizing.spare_rows()).min(limits.tokens), ..limits };
         let mut end = 0;
         let place = |weight: &Weight| {
             let region = Region { offset: end, bytes: own_bytes(weight, sizing) };
@@ -51,7 +54,8 @@ impl RankPlan {
 
     /// The same sizes and offsets, over one rank's slices of a whole model of the planned shape.
     pub fn for_rank(&self, whole: &Graph, rank: usize, sizing: &dyn Sizing) -> Self {
-        let plan = Self { graph: whole.shard(rank, self.graph.ranks).fuse(sizing.fusions()), ..self.clone() };
+        let graph = whole.clone().with_drafts(self.graph.draft_tokens).shard(rank, self.graph.ranks);
+        let plan = Self { graph: graph.fuse(sizing.fusions()), ..self.clone() };
         let sizes = plan.graph.weights.iter().map(|weight| own_bytes(weight, sizing));
         assert!(sizes.eq(self.weights.iter().map(|region| region.bytes)), "a rank's weights differ from the plan");
         plan
@@ -61,8 +65,29 @@ impl RankPlan {
         self.escapes.end()
     }
 
+    /// The part of [`Self::weight_bytes`] that only the drafter reads.
+    pub fn drafter_bytes(&self) -> Option<u64> {
+        Some(self.weights[self.graph.drafter?.first_weight..].iter().map(|region| region.bytes).sum())
+    }
+
     pub fn cache_bytes(&self) -> u64 {
         self.cache.block_bytes().saturating_mul(self.blocks.into())
+    }
+
+    pub fn speculation(&self) -> Speculation {
+        let (graph, drafter) = (&self.graph, self.graph.drafter_nodes());
+        let mut own_states = graph.states.iter().filter(|state| drafter.contains(&state.writer)).peekable();
+        let is_full =
+            |state: &SequenceState| matches!(graph.nodes[state.writer].op, Op::Attention(it) if it.window.is_none());
+        let has_one_table = self.cache.groups.iter().filter(|&&kind| kind == GroupKind::Full).count() == 1;
+        let kind = match graph.features() {
+            Some(_) if own_states.peek().is_none() => DrafterKind::Assistant,
+            Some(_) => DrafterKind::Features,
+            None if has_one_table && own_states.all(is_full) => DrafterKind::Lagging,
+            None => DrafterKind::Tokens,
+        };
+        let draws = if graph.draft_tokens > 0 { self.limits.tile_rows() as u32 } else { 0 };
+        Speculation { draft_tokens: graph.draft_tokens as u32, draws, drafter: graph.drafter.and(Some(kind)) }
     }
 
     /// The calls that run these nodes, in a step of this many tokens.

@@ -36,6 +36,9 @@ pub trait Sizing {
     fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64;
 
     fn collective_bytes(&self, ranks: usize) -> u64;
+
+    /// About the most rows for which a step is bound by bandwidth, so that drafts can pay.
+    fn spare_rows(&self) -> usize;
 }
 
 /// The largest step. A smaller one uses a prefix of each buffer.
@@ -43,6 +46,8 @@ pub trait Sizing {
 pub struct StepLimits {
     pub tokens: usize,
     pub sequences: usize,
+    /// The most tokens that a step with drafts draws, or zero with no speculation. [`crate::RankPlan::new`] sets it.
+    pub draws: usize,
 }
 
 /// A stretch of an arena.
@@ -53,9 +58,13 @@ pub struct Region {
 }
 
 impl StepLimits {
+    pub const fn new(tokens: usize, sequences: usize) -> Self {
+        Self { tokens, sequences, draws: 0 }
+    }
+
     /// Rows whose logits exist at one time.
     pub fn tile_rows(self) -> usize {
-        self.sequences.max(LEAST_TILE_ROWS).min(self.tokens)
+        self.sequences.max(self.draws).max(LEAST_TILE_ROWS).min(self.tokens)
     }
 
     pub fn rows(self, rows: Rows) -> usize {

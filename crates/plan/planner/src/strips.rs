@@ -1,4 +1,4 @@
-//! Where a delta rule's state lies in the cache.
+//! Where a delta rule's state lies in the cache, and the tokens that it has yet to take in.
 
 use plimsoll_graph::Delta;
 
@@ -22,5 +22,33 @@ impl Strips {
     /// Of one strip. No plane is smaller.
     pub(crate) fn bytes(op: Delta) -> u64 {
         (op.key_dim * Self::COLUMNS * size_of::<f32>()) as u64
+    }
+}
+
+/// A state cannot forget a token, so it takes in no draft token until that is accepted. Until then, each value head
+/// keeps the token's key, value and two gates in F32, in a ring by position. The rings' planes follow the strips'.
+#[derive(Clone, Copy, Debug)]
+pub struct Journal {
+    /// In each ring.
+    pub entries: usize,
+    pub per_plane: usize,
+    pub planes: usize,
+}
+
+impl Journal {
+    pub fn new(op: Delta, entries: usize, plane_bytes: u64) -> Self {
+        let per_plane = (plane_bytes as usize / size_of::<f32>() / Self::entry_len(op)).max(1);
+        Self { entries, per_plane, planes: (op.heads.queries * entries).div_ceil(per_plane) }
+    }
+
+    /// The floats of one entry. No plane is smaller.
+    pub fn entry_len(op: Delta) -> usize {
+        op.key_dim + op.value_dim + 2
+    }
+
+    /// The plane of a head's entry for a position, counted from the journal's first, and its place among that plane's.
+    pub fn place(self, head: usize, position: usize) -> (usize, usize) {
+        let entry = head * self.entries + position % self.entries;
+        (entry / self.per_plane, entry % self.per_plane)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use plimsoll_backend::Batch;
 use plimsoll_request::{Mask, Request};
 use plimsoll_sampler::{Admission, Task};
-use plimsoll_scheduler::{Sequence, SequenceId, Step, Work};
+use plimsoll_scheduler::{Input, Sequence, SequenceId, Step, Work};
 
 use crate::beam;
 use crate::footprint::{ADMISSIONS_BYTES, admission_bytes};
@@ -27,39 +27,46 @@ impl Admissions {
     }
 }
 
-/// Every list is allocated at its final size, which the plan counts on.
+/// Every list is allocated at its final size, which the plan counts on. `owner` gives a sequence with its request, and
+/// the masks of its draws if it has a grammar.
 pub(crate) fn build<'a>(
     step: Step,
     work: &[Work],
-    masks: Vec<(u32, Mask)>,
-    owner: impl Fn(SequenceId) -> (&'a Request, &'a Sequence),
+    owner: impl Fn(SequenceId) -> (&'a Request, &'a Sequence, &'a [Mask]),
 ) -> Batch {
-    let task_count = work.iter().map(|work| work.scores.len() + usize::from(work.draws)).sum();
-    let (mut rows, mut tasks) = (Vec::with_capacity(task_count), Vec::with_capacity(task_count));
+    let task_count = work.iter().map(|work| work.scores.len() + work.draw_count()).sum();
+    let (mut rows, mut tasks, mut masks) = (Vec::with_capacity(task_count), Vec::with_capacity(task_count), Vec::new());
     let mut admissions = Vec::with_capacity(work.iter().filter(|work| work.admitted).count());
     let mut first_row = 0;
     for (chunk, work) in step.chunks.iter().zip(work) {
-        let (request, sequence) = owner(work.id);
+        let ((request, sequence, own_masks), slot) = (owner(work.id), work.slot);
         if work.admitted && samples(request) {
             admissions.push(admission(work, request, sequence));
         }
-        let mut ask = |position: u32, task| {
-            rows.push(first_row + (position - 1 - chunk.position));
-            tasks.push(task);
-        };
+        let row_before = |position: u32| first_row + (position - 1 - chunk.position);
         for position in work.scores.clone() {
-            let top = request.prompt_logprobs.unwrap_or(0);
-            ask(position, Task::Score { token: request.prompt[position as usize], top });
+            rows.push(row_before(position));
+            tasks.push(Task::Score {
+                token: request.prompt[position as usize],
+                top: request.prompt_logprobs.unwrap_or(0),
+            });
         }
-        let position = chunk.position + chunk.tokens;
-        if work.draws && samples(request) {
-            ask(position, Task::Draw { slot: work.slot, position, top: request.logprobs });
-        } else if work.draws {
-            ask(position, Task::List { top: beam::candidates(request).max(request.logprobs.unwrap_or(0)) });
+        for (index, position) in (0..work.draw_count()).zip(chunk.position + chunk.tokens - work.drafts..) {
+            if let Some(mask) = own_masks.get(index) {
+                masks.resize(task_count, None);
+                masks[tasks.len()] = Some(mask.clone());
+            }
+            let (row, top) = (row_before(position), request.logprobs);
+            rows.push(row);
+            tasks.push(match step.inputs[row as usize] {
+                Input::Token(after) if index > 0 => Task::Verify { slot, position, top, after },
+                _ if samples(request) => Task::Draw { slot, position, top },
+                _ => Task::List { top: beam::candidates(request).max(top.unwrap_or(0)) },
+            });
         }
         first_row += chunk.tokens;
     }
-    Batch { step, admissions, masks, rows, tasks }
+    Batch { step, admissions, rows, tasks, masks, drafter: None }
 }
 
 fn admission(work: &Work, request: &Request, sequence: &Sequence) -> Admission {

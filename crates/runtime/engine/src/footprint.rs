@@ -1,6 +1,6 @@
 //! The engine's own memory: all that does not belong to a request or a back end.
 
-use plimsoll_request::{Candidate, Sampling, limits};
+use plimsoll_request::{Candidate, Mask, Sampling, limits};
 use plimsoll_sampler::{Admission, Answer, MAX_TOP, Task};
 use plimsoll_scheduler::{ALLOCATION_BYTES, Config};
 
@@ -25,7 +25,7 @@ pub fn bookkeeping_bytes(config: &Config, ranks: usize) -> u64 {
     // The loop reads one while each rank writes the next.
     let outcomes = (ranks + 1) * outcome_bytes(config);
     let threads = LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 1) * THREAD_HEAP_BYTES;
-    config.books_bytes() + batches + outcomes + threads
+    config.books_bytes() + crate::speculation::heap_bytes(config) + batches + outcomes + threads
 }
 
 /// What an [`Admission`] keeps alive, with `history_tokens` of prompt and output.
@@ -36,7 +36,8 @@ pub(crate) fn admission_bytes(sampling_heap_bytes: usize, history_tokens: usize)
 fn batch_bytes(config: &Config) -> u64 {
     let last_admission = admission_bytes(Sampling::MAX_HEAP_BYTES, config.max_model_len as usize);
     let admissions = u64::from(config.max_chunks()) * size_of::<Admission>() as u64 + ADMISSIONS_BYTES + last_admission;
-    let tasks = u64::from(config.max_num_batched_tokens) * (size_of::<u32>() + size_of::<Task>()) as u64;
+    let tasks = u64::from(config.max_num_batched_tokens)
+        * (2 * size_of::<u32>() + size_of::<Task>() + size_of::<Option<Mask>>()) as u64;
     config.step_bytes() + admissions + tasks
 }
 

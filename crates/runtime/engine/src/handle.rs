@@ -10,27 +10,28 @@ use parking_lot::Mutex;
 use plimsoll_request::{Engine, Request, Sink, Stats, Stopped, Ticket};
 use plimsoll_scheduler::Config;
 
-use crate::Rank;
 use crate::message::LoopMessage;
 use crate::rank::LocalRank;
 use crate::status::EngineStatus;
 use crate::step_loop::{self, RankThread};
+use crate::{DraftOptions, Rank};
 
 const STACK_BYTES: usize = 1 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct EngineOptions {
     /// The other ranks are processes that [`crate::follow`], and this one holds rank 0 alone.
     pub remote_ranks: bool,
     /// How long a rank waits for another. Remote ranks hear from an idle engine well within it. A step that takes
     /// twice as long counts as stalled: by then a rank that waits for another has failed, and named it.
     pub timeout: Duration,
+    pub drafts: DraftOptions,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { remote_ranks: false, timeout: Duration::from_secs(300) }
+        Self { remote_ranks: false, timeout: Duration::from_secs(300), drafts: DraftOptions::default() }
     }
 }
 
@@ -58,7 +59,7 @@ pub fn start(config: Config, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Ha
     let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<_>>().and_then(|ranks| {
         let (status, reports) = (Arc::clone(&status), inbox.clone());
         let mask_inbox = Arc::new(move |mask| drop(reports.send(LoopMessage::Mask(mask))));
-        spawn("step-loop".into(), move || step_loop::run(config, ranks, mask_inbox, &messages, &status))
+        spawn("step-loop".into(), move || step_loop::run(config, options.drafts, ranks, mask_inbox, &messages, &status))
     });
     let step_loop = step_loop.inspect_err(|error| {
         status.close(&format!("a thread could not start ({error}); raise the limit on processes"))

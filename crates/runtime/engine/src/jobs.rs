@@ -1,23 +1,28 @@
 //! From requests to sequences, and from answers to events.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use plimsoll_backend::{Batch, Outcome};
 use plimsoll_request::{EngineError, Event, Request, Sink, Stats};
-use plimsoll_sampler::Answer;
+use plimsoll_sampler::{Answer, Task};
 use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
 
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
-use crate::guided::{Guided, MaskInbox, NextMask};
+use crate::guided::{Guided, MaskInbox, NextMasks, SpareMasks};
+use crate::speculation::{Draft, DraftOptions, Drawn, Speculator};
 use crate::status::EngineStatus;
 
 /// The open requests. A choice is the sequence whose branch is its index, and the first one scores the prompt.
 pub(crate) struct Jobs<'a> {
     scheduler: Scheduler,
     open: BTreeMap<u64, Box<ActiveJob>>,
+    speculator: Speculator,
+    spare_masks: SpareMasks,
     mask_inbox: MaskInbox,
-    /// Sequences that rest until [`Self::take_mask`].
+    /// Sequences that rest until [`Self::take_masks`].
     masks_owed: usize,
     counters: Stats,
     status: &'a EngineStatus,
@@ -37,9 +42,20 @@ pub(crate) struct ActiveJob {
     sink: Box<dyn Sink>,
 }
 
+/// What the answers of one of the model's steps are matched with.
+pub(crate) struct Sent {
+    pub work: Vec<Work>,
+    /// The draft tokens of all its chunks.
+    drafts: Vec<u32>,
+    /// For a drafter that must run the step too.
+    batch: Option<Arc<Batch>>,
+}
+
 impl<'a> Jobs<'a> {
-    pub fn new(config: Config, mask_inbox: MaskInbox, status: &'a EngineStatus) -> Self {
+    pub fn new(config: Config, drafts: DraftOptions, mask_inbox: MaskInbox, status: &'a EngineStatus) -> Self {
         Self {
+            speculator: Speculator::new(&config, drafts),
+            spare_masks: SpareMasks::new((config.speculation.draws as usize).into()),
             scheduler: Scheduler::new(config),
             open: BTreeMap::new(),
             mask_inbox,
@@ -60,7 +76,9 @@ impl<'a> Jobs<'a> {
             return sink.send(Event::Failed(EngineError::Server(reason)));
         }
         let guides = request.grammar.as_deref().map_or_else(Vec::new, |grammar| {
-            (0..request.choices).map(|_| Some(Guided::new(grammar, request.max_tokens))).collect()
+            (0..request.choices)
+                .map(|_| Some(Guided::new(grammar, request.max_tokens, self.spare_masks.clone())))
+                .collect()
         });
         let job = Box::new(ActiveJob {
             guides,
@@ -98,7 +116,7 @@ impl<'a> Jobs<'a> {
     }
 
     /// `drained` says that no step is in flight, so that no answer can make room.
-    pub fn next_batch(&mut self, drained: bool) -> Option<(Batch, Vec<Work>)> {
+    pub fn next_batch(&mut self, drained: bool) -> Option<(Arc<Batch>, Sent)> {
         let Scheduled { step, work } = loop {
             let mut admissions = Admissions::default();
             match self.scheduler.schedule(|id, sequence| admissions.accept(&self.open[&id.request].request, sequence)) {
@@ -113,57 +131,81 @@ impl<'a> Jobs<'a> {
                 .expect("a sequence has a job")
                 .start(chunk.position, &mut self.counters);
         }
-        let sequence = |id| self.scheduler.sequence(id).expect("it has just been scheduled");
-        let mask = |work: &Work| {
-            let guided = self.open[&work.id.request].guides.get(work.id.branch as usize)?.as_ref()?;
-            Some((work.slot, guided.mask.clone()?))
-        };
-        let masks = work.iter().filter(|work| work.draws).filter_map(mask).collect();
-        let batch = batch::build(step, &work, masks, |id| (&self.open[&id.request].request, sequence(id)));
-        Some((batch, work))
+        let batch = Arc::new(batch::build(step, &work, |id| {
+            let (job, sequence) = (&self.open[&id.request], self.scheduler.sequence(id));
+            let masks = job.guided(id).map_or(&[][..], |guided| &guided.masks);
+            (&job.request, sequence.expect("it has just been scheduled"), masks)
+        }));
+        let drafts = batch.tasks.iter().copied().filter_map(Task::after).collect();
+        Some((Arc::clone(&batch), Sent { work, drafts, batch: self.speculator.follows().then_some(batch) }))
     }
 
-    /// Whether a step draws a token that a guide must see before its sequence can run again.
-    pub fn feeds_a_guide(&self, work: &[Work]) -> bool {
+    /// Whether the next step is better scheduled once this one's answers are in: a guide must see a token before its
+    /// sequence can run again, and so must a drafter.
+    pub fn needs_answers(&self, Sent { work, drafts, .. }: &Sent) -> bool {
         let is_guided = |work: &Work| self.open.get(&work.id.request).is_some_and(|job| job.request.grammar.is_some());
-        work.iter().any(|work| work.draws && is_guided(work))
+        self.speculator.needs_answers() || !drafts.is_empty() || work.iter().any(|work| work.draws && is_guided(work))
     }
 
-    pub fn commit(&mut self, work: &[Work], outcome: Outcome) {
-        self.counters.sampling_rounds += outcome.traffic.rounds;
-        self.counters.sampling_bytes += outcome.traffic.bytes;
-        let mut answers = outcome.answers.into_iter();
-        let mut answer = || answers.next().expect("the back end answers every task");
-        for work in work {
-            for _ in work.scores.clone() {
-                self.take_score(work.id.request, answer());
-            }
+    /// Takes the answers of a step that ran for `time`. `is_late` says that the next is in flight already. The drafts
+    /// that follow are finished by [`Self::next_drafter_batch`].
+    pub fn commit(&mut self, Sent { work, drafts, batch }: Sent, outcome: Outcome, time: Duration, is_late: bool) {
+        self.count_traffic(&outcome);
+        self.speculator.hear_step(&work, batch.as_deref(), &outcome.answers, time);
+        drop(batch);
+        let (mut answers, mut drafts) = (outcome.answers.into_iter(), &drafts[..]);
+        let (mut drawn, mut end_row) = (Vec::with_capacity(work.len()), 0);
+        for work in &work {
+            answers.by_ref().take(work.scores.len()).for_each(|answer| self.take_score(work.id.request, answer));
+            end_row += work.tokens;
             if work.draws {
-                self.take_draw(work.id, answer());
+                let draft = drafts.split_off(..work.drafts as usize).expect("every draft was kept");
+                let own = answers.by_ref().take(work.draw_count()).collect();
+                drawn.extend(self.take_draws(work, draft, own, end_row - work.drafts - 1));
             }
         }
+        // A choice may have failed its whole request.
+        drawn.retain(|drawn: &Drawn| self.scheduler.sequence(drawn.id).is_some());
+        self.speculator.begin(drawn, is_late, &self.scheduler, |id| &self.open[&id.request].request);
+    }
+
+    /// The drafter's next step. Where there is none, the drafts are finished, and go to their sequences.
+    pub fn next_drafter_batch(&mut self) -> Option<Batch> {
+        if let Some(batch) = self.speculator.next_batch(&mut self.scheduler) {
+            return Some(batch);
+        }
+        for Draft { drawn: Drawn { id, .. }, tokens, .. } in self.speculator.finish() {
+            match self.open.get_mut(&id.request).and_then(|job| job.guided_mut(id)) {
+                Some(guided) => guided.advance(id, tokens, self.mask_inbox.clone()),
+                None => self.scheduler.propose(id, &tokens),
+            }
+        }
+        None
+    }
+
+    /// Takes the answers of a drafter's step, which had this many rows and ran for this long.
+    pub fn commit_drafter(&mut self, outcome: Outcome, size: (usize, Duration)) {
+        self.count_traffic(&outcome);
+        self.speculator.hear_drafter(outcome.answers, size, |id| Some(&self.open.get(&id.request)?.request));
     }
 
     /// Lets a guided sequence run again, unless it has ended meanwhile.
-    pub fn take_mask(&mut self, NextMask { id, token, mask }: NextMask) {
-        let Some(guided) = self.open.get_mut(&id.request).and_then(|job| job.guides[id.branch as usize].as_mut())
-        else {
-            return;
-        };
-        match mask {
-            Ok(mask) => {
-                guided.mask = Some(mask);
+    pub fn take_masks(&mut self, NextMasks { id, masks }: NextMasks) {
+        let Some(guided) = self.open.get_mut(&id.request).and_then(|job| job.guided_mut(id)) else { return };
+        match masks {
+            Ok(masks) => {
                 self.masks_owed -= 1;
-                self.scheduler.commit(id, token);
+                self.scheduler.commit(id, std::mem::take(&mut guided.drawn).pop().expect("a draw awaits its masks"));
+                self.scheduler.propose(id, &guided.draft[..masks.len() - 1]);
+                guided.masks = masks;
             }
             Err(failure) => self.fail(id.request, failure),
         }
     }
 
     /// Whether a sequence rests until its guide has answered.
-    pub fn awaits_mask(&self, id: SequenceId) -> bool {
-        let guided = self.open.get(&id.request).and_then(|job| job.guides.get(id.branch as usize)?.as_ref());
-        guided.is_some_and(|guided| guided.mask.is_none())
+    pub fn awaits_masks(&self, id: SequenceId) -> bool {
+        self.open.get(&id.request).and_then(|job| job.guided(id)).is_some_and(Guided::is_waiting)
     }
 
     pub fn post_stats(&self) {
@@ -172,14 +214,21 @@ impl<'a> Jobs<'a> {
             waiting: self.scheduler.waiting() as u64,
             kv_blocks_used: self.scheduler.census().held.into(),
             preemptions: self.scheduler.preemptions(),
+            drafts: self.speculator.stats,
             ..self.counters
         };
     }
 
     /// Gives up every request. It trusts none of the books, since a panic may have torn them.
     pub fn into_sinks(self) -> impl Iterator<Item = Box<dyn Sink>> {
-        *self.status.stats.lock() = Stats { preemptions: self.scheduler.preemptions(), ..self.counters };
+        *self.status.stats.lock() =
+            Stats { preemptions: self.scheduler.preemptions(), drafts: self.speculator.stats, ..self.counters };
         self.open.into_values().map(|job| job.sink)
+    }
+
+    fn count_traffic(&mut self, outcome: &Outcome) {
+        self.counters.sampling_rounds += outcome.traffic.rounds;
+        self.counters.sampling_bytes += outcome.traffic.bytes;
     }
 
     fn take_score(&mut self, number: u64, answer: Answer) {
@@ -193,35 +242,52 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    fn take_draw(&mut self, id: SequenceId, Answer { token, logprobs }: Answer) {
+    /// Takes a chunk's draws, from `first_row` on, for as long as they agree with its draft. The first that does not is
+    /// right too, and the last that counts. Returns that one, if the sequence goes on.
+    fn take_draws(&mut self, work: &Work, draft: &[u32], mut answers: Vec<Answer>, first_row: u32) -> Option<Drawn> {
         // The sequence may have ended while this step was in flight.
-        let Some(before) = self.scheduler.sequence(id).map(|sequence| sequence.output().len() as u32) else { return };
+        let (id, mut length) = (work.id, self.scheduler.sequence(work.id)?.output().len() as u32);
         let job = self.open.get_mut(&id.request).expect("a sequence has a job");
         if let Some(search) = &mut job.search {
-            if search.hear(id, logprobs.expect("a list has logprobs").top, &job.request, &mut self.scheduler) {
+            let list = answers.pop().and_then(|answer| answer.logprobs).expect("a list has logprobs").top;
+            if search.hear(id, list, &job.request, &mut self.scheduler) {
                 self.finish_all(id.request);
             }
-            return;
+            return None;
         }
-        let sampling = &job.request.sampling;
-        let stops = before >= sampling.min_tokens && sampling.stop_tokens.contains(&token);
-        let is_last = stops || before + 1 == job.request.max_tokens;
-        let guided = job.guides.get_mut(id.branch as usize).and_then(Option::as_mut);
-        if let Some(Err(failure)) = guided.as_ref().map(|guided| guided.check(token)) {
-            return self.fail(id.request, failure);
+        // No draft has a stop token or reaches `max_tokens`, so only the last draw that counts can end the choice.
+        let accepted = draft.iter().zip(&answers).take_while(|(guess, answer)| **guess == answer.token).count();
+        let (token, request) = (answers[accepted].token, &job.request);
+        let (sampling, max_tokens) = (&request.sampling, request.max_tokens);
+        length += accepted as u32;
+        let is_last =
+            (length >= sampling.min_tokens && sampling.stop_tokens.contains(&token)) || length + 1 == max_tokens;
+        let position = request.prompt.len() as u32 + length;
+        self.speculator.count(work, accepted);
+        for (index, Answer { token, logprobs }) in answers.into_iter().enumerate().take(accepted + 1) {
+            if let Some(Err(failure)) = job.guided(id).map(|guided| guided.check(index, token)) {
+                self.fail(id.request, failure);
+                return None;
+            }
+            self.counters.generated_tokens += 1;
+            job.sink.send(Event::Token { choice: id.branch, token, logprobs });
         }
-        match guided.filter(|_| !is_last) {
+        if !draft.is_empty() {
+            self.scheduler.accept(id, &draft[..accepted]);
+        }
+        match job.guided_mut(id).filter(|_| !is_last) {
             Some(guided) => {
                 self.masks_owed += 1;
-                guided.advance(id, token, self.mask_inbox.clone());
+                guided.rest([&draft[..accepted], &[token]].concat());
             }
             None => self.scheduler.commit(id, token),
         }
-        self.counters.generated_tokens += 1;
-        job.sink.send(Event::Token { choice: id.branch, token, logprobs });
         if is_last {
             self.end_choice(id, true);
+            return None;
         }
+        let (row, room) = (first_row + accepted as u32, (max_tokens - length - 2) as usize);
+        Some(Drawn { id, slot: work.slot, token, position, row, room })
     }
 
     fn fail(&mut self, number: u64, failure: EngineError) {
@@ -234,7 +300,7 @@ impl<'a> Jobs<'a> {
         self.post_stats();
         let job = self.open.get_mut(&id.request).expect("a sequence has a job");
         let guided = job.guides.get_mut(id.branch as usize).and_then(Option::take);
-        self.masks_owed -= usize::from(guided.is_some_and(|guided| guided.mask.is_none()));
+        self.masks_owed -= usize::from(guided.is_some_and(|guided| guided.is_waiting()));
         if has_finished {
             job.sink.send(Event::Finished { choice: id.branch });
         }
@@ -260,7 +326,7 @@ impl<'a> Jobs<'a> {
     /// Frees all that a request holds, finished or not.
     pub fn close(&mut self, number: u64) -> Option<Box<ActiveJob>> {
         let job = self.open.remove(&number)?;
-        self.masks_owed -= job.guides.iter().flatten().filter(|guided| guided.mask.is_none()).count();
+        self.masks_owed -= job.guides.iter().flatten().filter(|guided| guided.is_waiting()).count();
         match &job.search {
             Some(search) => search.sequences().for_each(|id| self.scheduler.remove(id)),
             None => (0..job.request.choices)
@@ -272,6 +338,14 @@ impl<'a> Jobs<'a> {
 }
 
 impl ActiveJob {
+    fn guided(&self, id: SequenceId) -> Option<&Guided> {
+        self.guides.get(id.branch as usize)?.as_ref()
+    }
+
+    fn guided_mut(&mut self, id: SequenceId) -> Option<&mut Guided> {
+        self.guides.get_mut(id.branch as usize)?.as_mut()
+    }
+
     fn sequences_at_start(&self) -> u32 {
         match self.request.max_tokens {
             0 => u32::from(self.scores_owed > 0),

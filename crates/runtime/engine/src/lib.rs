@@ -8,9 +8,11 @@ mod handle;
 mod jobs;
 mod message;
 mod rank;
+mod speculation;
 mod status;
 mod step_loop;
 
 pub use footprint::bookkeeping_bytes;
 pub use handle::{EngineOptions, Handle, start};
 pub use rank::{Rank, follow};
+pub use speculation::DraftOptions;

@@ -3,7 +3,7 @@
 use plimsoll_backend::Outcome;
 use plimsoll_request::{Request, Sink};
 
-use crate::guided::NextMask;
+use crate::guided::NextMasks;
 
 pub(crate) enum LoopMessage {
     Submit {
@@ -20,7 +20,7 @@ pub(crate) enum LoopMessage {
     },
     /// Rank 0 has run the oldest step in flight.
     Ran(Outcome),
-    Mask(NextMask),
+    Mask(NextMasks),
     Failed(String),
     Shutdown,
 }

@@ -7,14 +7,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use plimsoll_backend::Outcome;
+use plimsoll_backend::{Batch, Outcome};
 use plimsoll_request::{EngineError, Event, Sink};
-use plimsoll_scheduler::{Config, SequenceId, Work};
+use plimsoll_scheduler::{Config, SequenceId};
 
 use crate::guided::MaskInbox;
-use crate::jobs::Jobs;
+use crate::jobs::{Jobs, Sent};
 use crate::message::LoopMessage;
 use crate::rank::{Order, describe_panic};
+use crate::speculation::DraftOptions;
 use crate::status::EngineStatus;
 
 /// One runs while the next waits at the ranks' door.
@@ -31,6 +32,7 @@ pub(crate) struct RankThread {
 
 pub(crate) fn run(
     config: Config,
+    drafts: DraftOptions,
     ranks: Vec<RankThread>,
     mask_inbox: MaskInbox,
     messages: &Receiver<LoopMessage>,
@@ -39,7 +41,7 @@ pub(crate) fn run(
     // Outside the guard, so that the open requests can still be told after a panic.
     let mut state = None;
     let served = catch_unwind(AssertUnwindSafe(|| {
-        let jobs = Jobs::new(config, mask_inbox, status);
+        let jobs = Jobs::new(config, drafts, mask_inbox, status);
         let (in_flight, now) = (VecDeque::new(), Instant::now());
         let step_loop = StepLoop {
             jobs,
@@ -47,7 +49,8 @@ pub(crate) fn run(
             in_flight,
             gathering: true,
             awaited: Vec::new(),
-            launched: now,
+            started: now,
+            mask_wait: MASK_WAIT,
             masks_due: now,
         };
         state.insert(step_loop).serve(messages, status)
@@ -80,15 +83,25 @@ pub(crate) fn run(
 struct StepLoop<'a> {
     jobs: Jobs<'a>,
     ranks: &'a [RankThread],
-    in_flight: VecDeque<Vec<Work>>,
+    in_flight: VecDeque<InFlight>,
     /// The engine was idle, and each step since has taken in newcomers and had room for more. A step queued now
     /// would run without the rest of the burst, so the next is only scheduled when the last has run. That costs a
     /// lone request one wake-up, where waiting for company would cost it a timeout.
     gathering: bool,
     /// The guided sequences of the last step that have no mask yet. No step leaves without them before `masks_due`.
     awaited: Vec<SequenceId>,
+    mask_wait: Duration,
     masks_due: Instant,
-    launched: Instant,
+    /// When the oldest step in flight began to run.
+    started: Instant,
+}
+
+enum InFlight {
+    Model(Sent),
+    /// No other step is in flight with it, since it reads what the last one has left.
+    Drafter {
+        rows: usize,
+    },
 }
 
 impl StepLoop<'_> {
@@ -107,13 +120,13 @@ impl StepLoop<'_> {
                         status.set_busy(true);
                         self.commit(outcome);
                     }
-                    LoopMessage::Mask(mask) => self.jobs.take_mask(mask),
+                    LoopMessage::Mask(mask) => self.jobs.take_masks(mask),
                     LoopMessage::Failed(cause) => return Err(cause),
                     LoopMessage::Shutdown => return Ok(()),
                 }
             }
-            let is_early = Instant::now() < self.masks_due;
-            self.awaited.retain(|&id| is_early && self.jobs.awaits_mask(id));
+            let is_early = self.is_drafting() || Instant::now() < self.masks_due;
+            self.awaited.retain(|&id| is_early && self.jobs.awaits_masks(id));
             self.launch_steps();
             self.jobs.post_stats();
             if self.in_flight.is_empty() {
@@ -125,7 +138,7 @@ impl StepLoop<'_> {
 
     /// The next message, or no message if masks fall due first. `None` once nobody can send any.
     fn receive(&self, messages: &Receiver<LoopMessage>) -> Option<Option<LoopMessage>> {
-        if self.awaited.is_empty() {
+        if self.awaited.is_empty() || self.is_drafting() {
             return messages.recv().ok().map(Some);
         }
         match messages.recv_timeout(self.masks_due.saturating_duration_since(Instant::now())) {
@@ -135,31 +148,53 @@ impl StepLoop<'_> {
     }
 
     fn commit(&mut self, outcome: Outcome) {
-        let work = self.in_flight.pop_front().expect("a step is in flight");
-        self.jobs.commit(&work, outcome);
-        self.awaited.extend(work.iter().map(|work| work.id).filter(|&id| self.jobs.awaits_mask(id)));
-        self.masks_due = Instant::now() + MASK_WAIT.max(self.launched.elapsed().mul_f64(MASK_WAIT_SHARE));
+        let time = std::mem::replace(&mut self.started, Instant::now()).elapsed();
+        match self.in_flight.pop_front().expect("a step is in flight") {
+            InFlight::Model(sent) => {
+                self.awaited.extend(sent.work.iter().map(|work| work.id));
+                self.mask_wait = MASK_WAIT.max(time.mul_f64(MASK_WAIT_SHARE));
+                self.jobs.commit(sent, outcome, time, !self.in_flight.is_empty());
+            }
+            InFlight::Drafter { rows } => self.jobs.commit_drafter(outcome, (rows, time)),
+        }
+        match self.jobs.next_drafter_batch() {
+            Some(batch) => self.launch(InFlight::Drafter { rows: batch.step.inputs.len() }, Arc::new(batch)),
+            None => self.masks_due = Instant::now() + self.mask_wait,
+        }
+    }
+
+    fn is_drafting(&self) -> bool {
+        matches!(self.in_flight.front(), Some(InFlight::Drafter { .. }))
     }
 
     /// A guided sequence cannot run again until its token is known. Queueing a step without it would leave it every
     /// other step, and split the batch in two for good, so the next step waits briefly for its mask.
     fn may_launch(&self) -> bool {
-        let may_queue = |last: &Vec<Work>| !self.gathering && !self.jobs.feeds_a_guide(last);
+        let may_queue = |last: &InFlight| match last {
+            InFlight::Model(sent) => !self.gathering && !self.jobs.needs_answers(sent),
+            InFlight::Drafter { .. } => false,
+        };
         self.awaited.is_empty() && self.in_flight.len() < STEPS_IN_FLIGHT && self.in_flight.back().is_none_or(may_queue)
     }
 
     fn launch_steps(&mut self) {
         while self.may_launch() {
-            let Some((batch, work)) = self.jobs.next_batch(self.in_flight.is_empty()) else {
+            let Some((batch, sent)) = self.jobs.next_batch(self.in_flight.is_empty()) else {
                 self.gathering |= self.in_flight.is_empty();
                 return;
             };
             let has_room = batch.step.inputs.len() < self.jobs.config().max_num_batched_tokens as usize;
-            self.gathering &= has_room && work.iter().any(|work| work.admitted);
-            self.in_flight.push_back(work);
-            self.launched = Instant::now();
-            send_all(self.ranks, &Some(Arc::new(batch)));
+            self.gathering &= has_room && sent.work.iter().any(|work| work.admitted);
+            self.launch(InFlight::Model(sent), batch);
         }
+    }
+
+    fn launch(&mut self, step: InFlight, batch: Arc<Batch>) {
+        if self.in_flight.is_empty() {
+            self.started = Instant::now();
+        }
+        self.in_flight.push_back(step);
+        send_all(self.ranks, &Some(batch));
     }
 }
 

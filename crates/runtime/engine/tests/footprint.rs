@@ -14,7 +14,7 @@ use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
 use plimsoll_engine::{EngineOptions, Rank, bookkeeping_bytes, start};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
-use plimsoll_scheduler::{Config, GroupKind};
+use plimsoll_scheduler::{Config, GroupKind, Speculation};
 
 /// The part of the bound that is not heap.
 const STACKS_BYTES: i64 = 320 << 10;
@@ -120,12 +120,14 @@ fn the_heap_stays_within_the_bounds() {
         max_num_batched_tokens: 512,
         max_model_len: 4096,
         prefix_caching: true,
+        speculation: Default::default(),
     };
     let bytes = |blocks| bookkeeping_bytes(&Config { blocks, ..usual.clone() }, 1);
     assert!(bytes(800) <= 3 << 20);
     assert_eq!(bytes(100_800) - bytes(800), 100_000 * (bytes(801) - bytes(800)));
     let groups = vec![GroupKind::Full, GroupKind::Sliding { window: 64 }, GroupKind::State];
     let mixed = Config { groups, blocks: 200_000, max_model_len: 16_384, ..usual.clone() };
+    let drafting = Config { speculation: Speculation { draft_tokens: 31, draws: 64, drafter: None }, ..usual.clone() };
 
     let prompt = |len: u32| (0..len).map(|position| position % VOCAB as u32);
     let scored = |_| Request { prompt_logprobs: Some(20), ..request(prompt(2000), 2) };
@@ -140,6 +142,7 @@ fn the_heap_stays_within_the_bounds() {
         ("many choices", least_slack(&usual, 1, false, |_| Request { choices: 20_000, ..request(prompt(2), 2) })),
         ("wide searches", least_slack(&usual, 4, false, |_| search(32, 10))),
         ("long searches", least_slack(&usual, 64, false, |_| search(1, 150))),
+        ("drafts", least_slack(&drafting, 20, false, |_| request(prompt(500), 100))),
         ("long tables", least_slack(&mixed, 1, false, |_| Request { choices: 64, ..request(prompt(16_369), 4) })),
     ];
     println!("bounds of {} and {} bytes; least slack: {scenes:?}", bytes(800), bookkeeping_bytes(&mixed, 1));

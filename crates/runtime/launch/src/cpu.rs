@@ -14,7 +14,7 @@ use crate::process;
 use crate::target::Target;
 
 /// Larger steps are no faster on a CPU, and keep running streams waiting for longer.
-const DEFAULT_STEP: StepLimits = StepLimits { tokens: 512, sequences: 64 };
+const DEFAULT_STEP: StepLimits = StepLimits::new(512, 64);
 const KERNELS_VARIABLE: &str = "PLIMSOLL_CPU_KERNELS";
 
 pub struct CpuDriver {

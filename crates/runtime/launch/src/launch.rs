@@ -103,7 +103,11 @@ fn plan(
 
 fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, text: Text) -> Leader {
     let (ledger, Fitted { plan, .. }, context) = (json!(fitted), &fitted, fitted.ledger.max_model_len);
-    let options = EngineOptions { remote_ranks: ranks.len() < target.ranks, timeout: target.options.timeout };
+    let options = EngineOptions {
+        remote_ranks: ranks.len() < target.ranks,
+        timeout: target.options.timeout,
+        drafts: Default::default(),
+    };
     let engine = plimsoll_engine::start(target.host.scheduler(plan, context), ranks, options);
     let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
     let memory = move |helpers: &[u32]| {

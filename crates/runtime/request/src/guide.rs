@@ -18,12 +18,15 @@ pub trait Grammar: Debug + Send + Sync {
 
 /// Follows one choice. Dropping it cancels what it has been asked.
 pub trait Guide: Send {
-    /// Moves past a token of the last mask that does not end the choice, and some time later gives `reply` the tokens
-    /// that may come next, from any thread. Those include the stop tokens where the output may end.
-    fn advance(&mut self, token: u32, reply: MaskReply);
+    /// Moves past `tokens`, which its masks have allowed and which do not end the choice. Some time later, and from any
+    /// thread, it gives `reply` the tokens that may come next. Those include the stop tokens where the output may end.
+    ///
+    /// A further mask follows for each token of `draft`, as if that had come too. They end at the first token that is
+    /// not allowed, or sooner. The guide does not move past the draft, and the draft never makes it fail.
+    fn advance(&mut self, tokens: &[u32], draft: &[u32], reply: MaskReply);
 }
 
-pub type MaskReply = Box<dyn FnOnce(Result<Mask, EngineError>) + Send>;
+pub type MaskReply = Box<dyn FnOnce(Result<Vec<Mask>, EngineError>) + Send>;
 
 /// A set of tokens: token `t` is bit `t % 32` of word `t / 32`. Tokens past the last word are not in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

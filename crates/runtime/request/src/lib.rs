@@ -54,4 +54,15 @@ pub struct Stats {
     /// Exchanges between ranks that sampling has taken, and the bytes that rank 0 received in them.
     pub sampling_rounds: u64,
     pub sampling_bytes: u64,
+    pub drafts: DraftStats,
+}
+
+/// Counters of the drafts that steps have verified.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DraftStats {
+    /// The most tokens in a draft, or zero with no speculation.
+    pub max_tokens: usize,
+    /// For each position in a draft: how many drafts had a token there, and how many of those were accepted.
+    pub drafted: [u64; limits::DRAFT_TOKENS],
+    pub accepted: [u64; limits::DRAFT_TOKENS],
 }

@@ -93,7 +93,7 @@ fn cases() -> [(&'static str, Sampling, Option<u32>); 5] {
 fn draw_us(row: &[f32], sampling: &Sampling, top: Option<u32>) -> f64 {
     let mut group = Group::new(shape(row.len(), 1, 1));
     group.admit(&fresh(0, sampling));
-    best_us(|position| group.ranks[0].sample(black_box(row), row.len(), &[Task::Draw { slot: 0, position, top }]))
+    best_us(|position| group.ranks[0].sample(black_box(row), row.len(), &[Task::Draw { slot: 0, position, top }], &[]))
 }
 
 fn best_us<T>(mut run: impl FnMut(u32) -> T) -> f64 {

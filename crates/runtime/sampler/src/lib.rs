@@ -24,4 +24,4 @@ pub mod shard {
 
 pub use protocol::heap_bytes;
 pub use sampler::{Sampler, workspace_bytes};
-pub use task::{Admission, Answer, MAX_TOP, SamplerShape, Task, Traffic, Workers};
+pub use task::{Admission, Answer, LogitsTile, MAX_TOP, SamplerShape, Task, Traffic, Workers};

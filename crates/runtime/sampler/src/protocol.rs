@@ -37,7 +37,6 @@ pub struct Exchange<'a> {
 struct SlotState {
     settings: DrawSettings,
     choice: u32,
-    last_drawn: u32,
 }
 
 struct RowState {
@@ -49,7 +48,7 @@ struct RowState {
 
 /// What a [`Sampler`](crate::Sampler) keeps on the heap. The `top` lists of its answers are the caller's to count.
 pub fn heap_bytes(shape: &SamplerShape) -> usize {
-    shape.slots * size_of::<SlotState>()
+    shape.slots * (size_of::<SlotState>() + size_of::<u32>())
         + shape.rows * (size_of::<RowState>() + size_of::<RowQuery>() + size_of::<Tally>())
 }
 
@@ -70,10 +69,6 @@ impl Protocol {
         slot.choice = admission.choice;
     }
 
-    pub fn last_drawn(&self, slot: u32) -> u32 {
-        self.slots[slot as usize].last_drawn
-    }
-
     /// Appends an answer for each task, or none at all if an exchange fails.
     pub fn run(
         &mut self,
@@ -85,10 +80,7 @@ impl Protocol {
         self.query_rows(tasks, shard, exchange)?;
         self.tally(tasks, shard, exchange)?;
         self.draw_above_cuts(shard, exchange)?;
-        for (task, RowState { pick, report, .. }) in tasks.iter().zip(self.rows.drain(..)) {
-            if let Task::Draw { slot, .. } = *task {
-                self.slots[slot as usize].last_drawn = pick.token;
-            }
+        for RowState { pick, report, .. } in self.rows.drain(..) {
             let logprobs = report.map(|(norm, rest)| Logprobs { logprob: norm.logprob(pick.raw_logit), ..rest });
             answers.push(Answer { token: pick.token, logprobs });
         }
@@ -98,11 +90,13 @@ impl Protocol {
     fn query_rows(&mut self, tasks: &[Task], shard: &mut HostPasses, exchange: &mut Exchange) -> Result<(), Error> {
         self.row_queries.clear();
         for (row, &task) in tasks.iter().enumerate() {
-            let (goal, top) = match (task, self.gumbel(task)) {
-                (Task::Draw { top, .. }, Some((gumbel, settings))) if !settings.cuts() => (Goal::Draw(gumbel), top),
-                (Task::Draw { top, .. }, _) => (Goal::Best, top),
-                (Task::Score { token, top }, _) => (Goal::Known(token), Some(top)),
-                (Task::List { top }, _) => (Goal::Best, Some(top)),
+            let drawn = self.gumbel(task).filter(|(_, settings)| !settings.cuts());
+            let drawn = drawn.map_or(Goal::Best, |(gumbel, _)| Goal::Draw(gumbel));
+            let (goal, top) = match task {
+                Task::Draw { top, .. } | Task::Verify { top, .. } => (drawn, top),
+                Task::Propose { .. } => (drawn, None),
+                Task::Score { token, top } => (Goal::Known(token), Some(top)),
+                Task::List { top } => (Goal::Best, Some(top)),
             };
             let top = top.map(|top| (top as usize).min(MAX_TOP).min(self.vocab));
             self.row_queries.push(RowQuery { row, goal, top });
@@ -153,7 +147,7 @@ impl Protocol {
 
     /// A draw among all unmasked tokens, unless the task is no draw or a greedy one.
     fn gumbel(&self, task: Task) -> Option<(GumbelDraw, DrawSettings)> {
-        let Task::Draw { slot, position, .. } = task else { return None };
+        let (slot, position) = task.draw()?;
         let SlotState { settings, choice, .. } = self.slots[slot as usize];
         let scale = settings.scale?;
         Some((GumbelDraw { noise: Noise::new(settings.seed, choice, position), scale, floor: key(f32::MIN) }, settings))

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut};
 use plimsoll_collective::{Collective, Error};
-use plimsoll_request::Mask;
 
-use crate::host::{HostIsa, HostPasses, Rules, Seen, Tile};
+use crate::host::{HostIsa, HostPasses, RuledTile, Rules, Seen};
 use crate::protocol::{Exchange, Protocol};
-use crate::{Admission, Answer, SamplerShape, Task, Traffic, Workers};
+use crate::{Admission, Answer, LogitsTile, SamplerShape, Task, Traffic, Workers};
 
 /// The size of a rank's workspace. Only the parts that requests need are ever touched.
 pub fn workspace_bytes(shape: &SamplerShape) -> usize {
@@ -23,11 +22,17 @@ pub struct Sampler {
     tokens: Range<u32>,
     isa: HostIsa,
     protocol: Protocol,
+    last_drawn: Vec<u32>,
 }
 
 impl Sampler {
     pub fn new(shape: SamplerShape, rank: usize) -> Self {
-        Self { shape, tokens: shape.tokens(rank), isa: HostIsa::best(), protocol: Protocol::new(&shape) }
+        let (protocol, last_drawn) = (Protocol::new(&shape), vec![0; shape.slots]);
+        Self { shape, tokens: shape.tokens(rank), isa: HostIsa::best(), protocol, last_drawn }
+    }
+
+    pub fn shape(&self) -> SamplerShape {
+        self.shape
     }
 
     /// Copies what it needs, so a slot keeps nothing of a request alive and needs no release.
@@ -38,46 +43,41 @@ impl Sampler {
         rules.admit(admission, self.tokens.start, seen);
     }
 
-    /// Limits the slot's next draw to the tokens of `mask`. It copies this rank's bits alone.
-    pub fn restrict(&mut self, workspace: &mut [u8], slot: u32, mask: &Mask) {
-        let (workspace, words) = (Workspace::new(&self.shape, workspace), self.tokens.len().div_ceil(32));
-        workspace.rules[slot as usize].restrict();
-        for (word, first) in workspace.masks[slot as usize * words..].iter_mut().zip(self.tokens.clone().step_by(32)) {
-            *word = mask.word_from(first);
-        }
-    }
-
-    /// The token of the slot's latest [`Task::Draw`].
+    /// The last token of the slot's history.
     pub fn last_drawn(&self, slot: u32) -> u32 {
-        self.protocol.last_drawn(slot)
+        self.last_drawn[slot as usize]
     }
 
-    /// Appends an answer for each task. Task `i` is about the row `logits[i * stride..][..shape.width]`, and a slot
-    /// has at most one draw in a call.
-    #[expect(clippy::too_many_arguments, reason = "each is borrowed from a different owner, for this call only")]
+    /// Appends an answer for each task.
     pub fn sample(
         &mut self,
         workspace: &mut [u8],
-        logits: &[f32],
-        stride: usize,
-        tasks: &[Task],
+        tile: LogitsTile,
         workers: &dyn Workers,
         collective: &mut dyn Collective,
         answers: &mut Vec<Answer>,
     ) -> Result<Traffic, Error> {
+        let tasks = tile.tasks;
         assert!(tasks.len() <= self.shape.rows, "{} tasks for {:?}", tasks.len(), self.shape);
         let mut workspace = Workspace::new(&self.shape, workspace);
-        let Workspace { exchange, scratch, rules, seen, masks } = &mut workspace;
-        let tile = Tile { logits, stride, tokens: self.tokens.clone(), tasks, rules, seen, masks };
+        let Workspace { exchange, scratch, rules, seen } = &mut workspace;
+        let tile = RuledTile { tile, rules, seen };
         let mut host = HostPasses { tile, isa: self.isa, workers, threads: self.shape.threads, scratch };
         let mut exchange = Exchange { collective, buffer: exchange, traffic: Traffic::default() };
         let earlier = answers.len();
         self.protocol.run(tasks, &mut host, &mut exchange, answers)?;
-        let traffic = exchange.traffic;
-        for (task, answer) in tasks.iter().zip(&answers[earlier..]) {
-            if let Task::Draw { slot, .. } = *task {
+        let (traffic, mut recorded) = (exchange.traffic, None);
+        for (&task, &Answer { token, .. }) in tasks.iter().zip(&answers[earlier..]) {
+            let slot = match task {
+                Task::Draw { slot, .. } => Some(slot),
+                Task::Verify { slot, after, .. } if recorded == Some(after) => Some(slot),
+                _ => None,
+            };
+            recorded = slot.and(Some(token));
+            if let Some(slot) = slot {
                 let (rules, seen) = workspace.slot(slot, &self.tokens);
-                rules.record(answer.token, self.tokens.start, seen);
+                rules.record(token, self.tokens.start, seen);
+                self.last_drawn[slot as usize] = token;
             }
         }
         Ok(traffic)
@@ -93,18 +93,15 @@ struct Workspace<'a> {
     rules: &'a mut [Rules],
     /// A row for each slot.
     seen: &'a mut [Seen],
-    /// A row of bits for each slot.
-    masks: &'a mut [u32],
 }
 
 impl<'a> Workspace<'a> {
-    fn sizes_bytes(shape: &SamplerShape) -> [usize; 5] {
+    fn sizes_bytes(shape: &SamplerShape) -> [usize; 4] {
         [
             Exchange::words(shape) * size_of::<u64>(),
             shape.threads * shape.width * size_of::<f32>(),
             shape.slots * size_of::<Rules>(),
             shape.slots * shape.width * size_of::<Seen>(),
-            shape.slots * shape.width.div_ceil(32) * size_of::<u32>(),
         ]
     }
 
@@ -113,13 +110,12 @@ impl<'a> Workspace<'a> {
             let part = bytes.split_off_mut(..size_bytes.next_multiple_of(ALIGN_BYTES));
             cast_slice_mut(&mut part.expect("the workspace is under `workspace_bytes`")[..size_bytes])
         }
-        let [exchange, scratch, rules, seen, masks] = Self::sizes_bytes(shape);
+        let [exchange, scratch, rules, seen] = Self::sizes_bytes(shape);
         Self {
             exchange: take(&mut bytes, exchange),
             scratch: take(&mut bytes, scratch),
             rules: take(&mut bytes, rules),
             seen: take(&mut bytes, seen),
-            masks: take(&mut bytes, masks),
         }
     }
 

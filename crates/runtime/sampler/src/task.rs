@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use plimsoll_request::{Logprobs, Sampling, limits};
+use plimsoll_request::{Logprobs, Mask, Sampling, limits};
 use serde::{Deserialize, Serialize};
 
 /// The most alternatives that one row can report: a beam search takes twice its width.
@@ -51,10 +51,47 @@ pub struct Admission {
 pub enum Task {
     /// Draw the token at `position` of the slot's sequence, and add it to the slot's history.
     Draw { slot: u32, position: u32, top: Option<u32> },
+    /// The same, supposing that the task before it draws the draft token `after`. That task is a `Draw` or a `Verify`
+    /// for the same slot, in the same tile. The answer joins the history only if every supposition so far was right.
+    Verify { slot: u32, position: u32, top: Option<u32>, after: u32 },
+    /// Draw from a drafter's logits, with the noise that the real draw will have, so that the two agree more often. The
+    /// slot's temperature and cuts apply. Its other rules do not, and its history stays as it is.
+    Propose { slot: u32, position: u32 },
     /// Report on a token that is already known.
     Score { token: u32, top: u32 },
     /// Report the likeliest tokens only. The answer's own token is the best of them.
     List { top: u32 },
+}
+
+impl Task {
+    /// The slot and the position that fix its noise, if it draws.
+    pub fn draw(self) -> Option<(u32, u32)> {
+        match self {
+            Self::Draw { slot, position, .. }
+            | Self::Verify { slot, position, .. }
+            | Self::Propose { slot, position } => Some((slot, position)),
+            Self::Score { .. } | Self::List { .. } => None,
+        }
+    }
+
+    /// The draft token that it supposes.
+    pub fn after(self) -> Option<u32> {
+        if let Self::Verify { after, .. } = self { Some(after) } else { None }
+    }
+}
+
+/// A rank's share of some rows of logits, and what to do with each.
+#[derive(Clone)]
+pub struct LogitsTile<'a> {
+    /// Row `i` starts at `i * stride`, and has a column for each of `tokens`.
+    pub logits: &'a [f32],
+    pub stride: usize,
+    /// The rank's share of the vocabulary, or of a drafter's, which is no larger.
+    pub tokens: Range<u32>,
+    /// A slot has at most one [`Task::Draw`] among them.
+    pub tasks: &'a [Task],
+    /// The tokens that each task's draw is limited to. It is empty where none is limited.
+    pub masks: &'a [Option<Mask>],
 }
 
 /// The same on every rank.

@@ -118,9 +118,9 @@ fn a_mask_limits_one_draw_as_allowed_tokens_would() {
 
         let mut group = Group::new(shape(row.len(), rng.usize(1..5), 2));
         group.admit(&fresh(1, &sampling));
-        group.restrict(1, &mask);
-        for expected in [&listed, &sampling] {
-            let drawn = group.sample(&[&row], &[Task::Draw { slot: 1, position: 0, top: None }]).0[0].token;
+        for (expected, mask) in [(&listed, Some(mask)), (&sampling, None)] {
+            let task = Task::Draw { slot: 1, position: 0, top: None };
+            let drawn = group.sample_masked(&[&row], &[task], &[mask]).0[0].token;
             assert_eq!(drawn, plimsoll_sampler::reference::draw(&row, expected, 1, &[], &[]), "seed {seed}");
         }
     }

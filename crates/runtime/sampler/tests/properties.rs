@@ -44,7 +44,7 @@ fn a_real_vocabulary_agrees_with_the_reference() {
 
 struct HostPasses {
     group: Group,
-    /// Otherwise each row is sampled alone.
+    /// Otherwise each sequence's rows are sampled alone.
     batched: bool,
 }
 
@@ -59,15 +59,13 @@ impl Subject for HostPasses {
         self.group.admit(admission);
     }
 
-    fn restrict(&mut self, slot: u32, mask: &Mask) {
-        self.group.restrict(slot, mask);
-    }
-
-    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task]) -> Vec<Answer> {
-        match self.batched {
-            true => self.group.sample(rows, tasks).0,
-            false => rows.iter().zip(tasks).flat_map(|(row, &task)| self.group.sample(&[row], &[task]).0).collect(),
+    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task], masks: &[Option<Mask>]) -> Vec<Answer> {
+        let (mut answers, is_batched) = (Vec::new(), self.batched);
+        for tasks in tasks.chunk_by(|_, next| is_batched || next.after().is_some()) {
+            let own = answers.len()..answers.len() + tasks.len();
+            answers.extend(self.group.sample_masked(&rows[own.clone()], tasks, &masks[own]).0);
         }
+        answers
     }
 
     fn last_drawn(&self, slot: u32) -> Vec<u32> {

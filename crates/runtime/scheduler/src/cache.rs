@@ -1,6 +1,7 @@
 //! Block tables over the pool: prefix hits, growth, copy-on-write, sliding windows and saved states.
 
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use crate::config::BLOCK;
 use crate::pool::{BlockPool, PrefixHash};
@@ -24,8 +25,12 @@ pub(crate) struct KvCacheManager {
 pub(crate) struct Allocation {
     /// One for each group.
     pub tables: Vec<Vec<u32>>,
-    /// Positions that the steps scheduled so far have covered.
+    /// Positions that the steps scheduled so far have covered, without those of an unsettled draft.
     pub computed: u32,
+    /// The last of those were accepted from a draft, and the states have yet to replay them.
+    pub unapplied: u32,
+    /// A lagging drafter has run all the blocks before this one.
+    drafter_blocks: u32,
     /// Whole blocks that have been offered to the prefix cache, and the key of them all.
     keyed_blocks: u32,
     key: PrefixHash,
@@ -33,6 +38,11 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
+    pub fn accept(&mut self, tokens: u32) {
+        self.computed += tokens;
+        self.unapplied = tokens;
+    }
+
     pub fn blocks(&self) -> impl Iterator<Item = u32> + Clone {
         self.tables.iter().flatten().copied().filter(|&block| block != NO_BLOCK)
     }
@@ -63,7 +73,7 @@ impl KvCacheManager {
             tables.push(table);
         }
         let key = keys.last().copied().unwrap_or_default();
-        Allocation { tables, computed, keyed_blocks: blocks, key, state_saved_at: computed }
+        Allocation { tables, computed, keyed_blocks: blocks, key, state_saved_at: computed, ..Allocation::default() }
     }
 
     pub fn share(&mut self, allocation: &Allocation) -> Allocation {
@@ -134,6 +144,44 @@ impl KvCacheManager {
         allocation.computed = end;
     }
 
+    /// Gives an allocation blocks for a draft up to position `end`, if the pool has them. The next [`Self::settle`] takes
+    /// back those that no token was accepted into.
+    pub fn reserve(&mut self, allocation: &mut Allocation, end: u32) -> bool {
+        let lacking = |(&kind, table): (&GroupKind, &Vec<u32>)| kind.table_len(end).saturating_sub(table.len() as u32);
+        let has_room =
+            self.config.groups.iter().zip(&allocation.tables).map(lacking).sum::<u32>() <= self.pool.available();
+        for (&kind, table) in self.config.groups.iter().zip(&mut allocation.tables).filter(|_| has_room) {
+            table.resize_with(table.len().max(kind.table_len(end) as usize), || self.pool.allocate());
+        }
+        has_room
+    }
+
+    /// The longest draft that may follow what is computed. It stops short of where a state is next saved, since a state
+    /// that has tokens to replay is of no use to others.
+    pub fn draft_room(&self, allocation: &Allocation) -> u32 {
+        let due = (allocation.state_saved_at + self.state_interval).max(allocation.computed).next_multiple_of(BLOCK);
+        if self.saves_states() { (due - allocation.computed).saturating_sub(1) } else { u32::MAX }
+    }
+
+    /// The next computed positions, at most `tokens`, that a lagging drafter has not run. They count as run from now on.
+    /// Blocks keep that count, so the drafter runs a shared prefix once, and no two chunks write one block.
+    pub fn catch_up(&mut self, allocation: &mut Allocation, tokens: u32) -> Range<u32> {
+        let group = self.config.groups.iter().position(|&kind| kind == GroupKind::Full);
+        let (table, computed) = (&allocation.tables[group.expect("the drafter has a group")], allocation.computed);
+        let mut done = |block: u32| *self.pool.drafter_tokens(table[block as usize]);
+        while allocation.drafter_blocks < computed / BLOCK && done(allocation.drafter_blocks) == BLOCK {
+            allocation.drafter_blocks += 1;
+        }
+        let first = allocation.drafter_blocks;
+        let start = first * BLOCK + done(first);
+        let end = computed.min(start + tokens);
+        let end = (first + 1..end.div_ceil(BLOCK)).find(|&block| done(block) > 0).map_or(end, |block| block * BLOCK);
+        for block in first..end.div_ceil(BLOCK) {
+            *self.pool.drafter_tokens(table[block as usize]) = BLOCK.min(end - block * BLOCK);
+        }
+        start..end
+    }
+
     /// Offers the blocks that are both scheduled and known to the prefix cache.
     pub fn publish_blocks(&mut self, allocation: &mut Allocation, sequence: &Sequence) {
         while self.config.prefix_caching
@@ -149,7 +197,7 @@ impl KvCacheManager {
         }
     }
 
-    /// Between steps: gives back what has slid out of sight, and saves states. Unlike a block, a state cannot be
+    /// Between steps: gives back what has slid out of sight or held a rejected draft, and saves states. Unlike a block, a state cannot be
     /// published in the step that computes it, since copies are made first.
     pub fn settle(&mut self, allocation: &mut Allocation, sequence: &Sequence) {
         debug_assert!(allocation.computed <= sequence.known_len(), "at most one step is in flight");
@@ -160,6 +208,12 @@ impl KvCacheManager {
             if kind == GroupKind::State && saves {
                 self.pool.publish(table[0], allocation.key.in_group(group));
                 allocation.state_saved_at = allocation.computed;
+            }
+            if !sequence.is_verifying {
+                table
+                    .drain(kind.table_len(allocation.computed) as usize..)
+                    .rev()
+                    .for_each(|block| self.pool.release(block));
             }
             let behind = table[..kind.first_live_block(allocation.computed) as usize].iter_mut().rev();
             for block in behind.take_while(|block| **block != NO_BLOCK) {

@@ -12,6 +12,32 @@ pub struct Config {
     pub max_num_batched_tokens: u32,
     pub max_model_len: u32,
     pub prefix_caching: bool,
+    pub speculation: Speculation,
+}
+
+/// The default is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Speculation {
+    /// The most in one draft.
+    pub draft_tokens: u32,
+    /// The most rows that a step with drafts draws from or scores.
+    pub draws: u32,
+    /// Without one, drafts are n-grams from the sequence itself.
+    pub drafter: Option<DrafterKind>,
+}
+
+/// A drafter keeps what it remembers in the model's own blocks, and so shares their tables and the prefix cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DrafterKind {
+    /// It reads tokens, and remembers them in the first [`GroupKind::Full`] group alone. So it need not run until a
+    /// sequence wants a draft, and then it catches up.
+    Lagging,
+    /// It reads tokens, and has windows or states. It must run each of the model's steps too.
+    Tokens,
+    /// It reads each row's hidden state with the token after it. Those last only a step, so it too must run each.
+    Features,
+    /// It reads one hidden state and the model's own cache, and remembers nothing.
+    Assistant,
 }
 
 impl Config {

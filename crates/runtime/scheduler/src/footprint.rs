@@ -14,6 +14,7 @@ impl Config {
         let keys = u64::from(GroupKind::Full.table_len(self.max_model_len)) * size_of::<PrefixHash>() as u64;
         let lists = (self.groups.len() as u64 + 1) * (size_of::<Vec<u32>>() as u64 + ALLOCATION_BYTES);
         let slot = (size_of::<Running>() + size_of::<Share>() + size_of::<u32>()) as u64 + lists + self.tables_bytes();
+        let slot = slot + 4 * u64::from(self.speculation.draft_tokens) + ALLOCATION_BYTES;
         u64::from(self.blocks) * BlockPool::BLOCK_BYTES + keys + u64::from(self.max_num_seqs) * slot
     }
 

@@ -34,6 +34,8 @@ struct Block {
     older: u32,
     newer: u32,
     next_in_bucket: u32,
+    /// How many of its first tokens a lagging drafter has run.
+    drafter_tokens: u32,
 }
 
 /// Names a prefix by 128 bits of a keyed hash. Its key is random and never leaves the process, so that nobody can
@@ -75,6 +77,16 @@ impl BlockPool {
 
     /// A freed block, else the first fresh one, else the cached one that has gone unused the longest.
     pub fn allocate(&mut self) -> u32 {
+        let block = self.take();
+        *self.drafter_tokens(block) = 0;
+        block
+    }
+
+    pub fn drafter_tokens(&mut self, block: u32) -> &mut u32 {
+        &mut self.block(block).drafter_tokens
+    }
+
+    fn take(&mut self) -> u32 {
         if self.census.free == 0 {
             let block = self.oldest_cached;
             self.hold(block);
@@ -89,6 +101,7 @@ impl BlockPool {
                     older: NO_BLOCK,
                     newer: NO_BLOCK,
                     next_in_bucket: NO_BLOCK,
+                    drafter_tokens: 0,
                 });
                 self.blocks.len() as u32 - 1
             }

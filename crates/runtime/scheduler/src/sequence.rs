@@ -26,6 +26,8 @@ pub struct Sequence {
     pub(crate) salt: u64,
     /// Draws that are scheduled and not committed.
     pub(crate) pending: u32,
+    /// Its pending draw has a draft, so nobody knows yet where its next chunk starts.
+    pub(crate) is_verifying: bool,
     /// The first prompt token whose logprobs are wanted and not yet scheduled, or else the prompt's length.
     pub(crate) unscored: u32,
 }
@@ -65,9 +67,14 @@ impl Sequence {
 
     pub(crate) fn commit(&mut self, token: u32) {
         self.pending -= 1;
+        self.accept(&[token]);
+    }
+
+    pub(crate) fn accept(&mut self, tokens: &[u32]) {
+        self.is_verifying = false;
         // Growing by doubling would pass what the request has paid for.
         self.output.reserve_exact(self.max_tokens as usize - self.output.len());
-        self.output.push(token);
+        self.output.extend(tokens);
     }
 
     pub(crate) fn token(&self, position: u32) -> Option<u32> {
@@ -90,7 +97,7 @@ impl Sequence {
 
     /// How far it can run now.
     pub(crate) fn runnable_len(&self) -> u32 {
-        let drawn = if self.steered { 0 } else { self.pending };
+        let drawn = if self.is_resting() { 0 } else { self.pending };
         self.final_len().min(self.known_len() + drawn)
     }
 
@@ -110,7 +117,7 @@ impl Sequence {
     }
 
     pub(crate) fn is_resting(&self) -> bool {
-        self.steered && self.pending > 0
+        (self.steered || self.is_verifying) && self.pending > 0
     }
 
     pub(crate) fn has_draws_left(&self) -> bool {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Config;
+
 /// Tokens whose keys and values share a block.
 pub const BLOCK_TOKENS: usize = 16;
 
@@ -22,7 +24,7 @@ pub enum GroupKind {
 /// Steps run one after another, in the order in which they were scheduled.
 ///
 /// Within a layer, every chunk's keys and values are written before any are read, so a chunk may share full blocks
-/// that an earlier chunk of the same step fills.
+/// that an earlier chunk of the same step fills. A chunk may start at a position that a rejected draft has written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
     /// Made in order, before anything else.
@@ -49,6 +51,17 @@ pub struct Chunk {
     /// The first token's position in its sequence.
     pub position: u32,
     pub tokens: u32,
+    /// A state lacks this many tokens before `position`, which were tentative when they ran. It replays them first.
+    pub replayed: u32,
+    /// This many positions before the chunk's end may be taken back. They may include replayed ones. A state must be left
+    /// as it was before them, and keep what it needs to replay them.
+    pub tentative: u32,
+}
+
+impl Chunk {
+    pub fn new(position: u32, tokens: u32) -> Self {
+        Self { position, tokens, replayed: 0, tentative: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +74,17 @@ pub enum Input {
 }
 
 impl Step {
+    /// At its limits from the start, since growing by doubling would pass [`Config::step_bytes`].
+    pub(crate) fn with_room(config: &Config) -> Self {
+        let chunks = config.max_chunks() as usize;
+        Self {
+            copies: Vec::with_capacity(chunks * config.groups.len()),
+            chunks: Vec::with_capacity(chunks),
+            inputs: Vec::with_capacity(config.max_num_batched_tokens as usize),
+            ..Self::default()
+        }
+    }
+
     /// A chunk's blocks in a group: those from position 0 to the chunk's end, or the one block of a state.
     pub fn table(&self, chunk: usize, group: usize) -> &[u32] {
         let index = chunk * (self.table_ends.len() / self.chunks.len()) + group;

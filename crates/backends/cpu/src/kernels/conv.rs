@@ -1,4 +1,5 @@
 //! Short causal convolutions. A sequence's state is a ring of its last inputs, by position, in planes of the cache.
+//! The ring is longer by a draft, so that rejected tokens overwrite nothing that is still needed.
 
 use plimsoll_graph::Activation;
 use plimsoll_scheduler::Step;
@@ -17,27 +18,30 @@ pub(crate) struct ConvKernel<'a> {
     /// A row of `channels` values for each tap.
     pub taps: &'a [f32],
     pub channels: usize,
+    /// The most tokens that may be taken back.
+    pub undone: usize,
     pub first_column: usize,
     pub activation: Option<Activation>,
     /// Changed in place.
     pub x: Grid<'a>,
 }
 
-pub(crate) fn planes(channels: usize, taps: usize, plane_bytes: usize) -> usize {
-    channels.div_ceil(plane_channels(taps, plane_bytes))
+pub(crate) fn planes(channels: usize, slots: usize, plane_bytes: usize) -> usize {
+    channels.div_ceil(plane_channels(slots, plane_bytes))
 }
 
-fn plane_channels(taps: usize, plane_bytes: usize) -> usize {
-    plane_bytes / size_of::<f32>() / ring_len(taps) / LANES * LANES
+fn plane_channels(slots: usize, plane_bytes: usize) -> usize {
+    plane_bytes / size_of::<f32>() / slots / LANES * LANES
 }
 
-fn ring_len(taps: usize) -> usize {
-    (taps - 1).max(1)
+pub(crate) fn ring_len(taps: usize, undone: usize) -> usize {
+    (taps - 1).max(1) + undone
 }
 
 impl ConvKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &ThreadPool) {
-        let planes = planes(self.channels, self.taps.len() / self.channels, self.cache.layout.plane_bytes as usize);
+        let slots = ring_len(self.taps.len() / self.channels, self.undone);
+        let planes = planes(self.channels, slots, self.cache.layout.plane_bytes as usize);
         pool.run(self.step.chunks.len() * planes, &|tasks| {
             for task in tasks {
                 I::enter(
@@ -52,7 +56,8 @@ impl ConvKernel<'_> {
     #[inline(always)]
     fn convolve<V: Vector>(&self, chunk: usize, nth: usize) {
         let (taps, plane) = (self.taps.len() / self.channels, self.cache.layout.plane(self.node, nth));
-        let (width, slots) = (plane_channels(taps, self.cache.layout.plane_bytes as usize), ring_len(taps));
+        let slots = ring_len(taps, self.undone);
+        let width = plane_channels(slots, self.cache.layout.plane_bytes as usize);
         let channels = nth * width..self.channels.min((nth + 1) * width);
         // SAFETY: a state's block belongs to one sequence, and this task has its only chunk in this plane.
         let ring = unsafe { self.cache.block_mut(plane, self.step.table(chunk, plane.group)[0]) };
@@ -66,7 +71,7 @@ impl ConvKernel<'_> {
             // SAFETY: these columns of this row belong to this task alone.
             let values =
                 unsafe { self.x.part_mut(row, self.first_column + channels.start..self.first_column + channels.end) };
-            let oldest = position % slots;
+            let (own, oldest) = (position % slots, (position + self.undone) % slots);
             for (at, values) in (0..).step_by(LANES).zip(values.chunks_mut(LANES)) {
                 let (x, mut slot) = (V::load(values), oldest);
                 let added = if self.activation.is_some() { V::splat(0.0) } else { x };
@@ -76,7 +81,7 @@ impl ConvKernel<'_> {
                     sum = V::load(&ring[slot * width + at..]).mul_add(weights, sum);
                     slot = if slot + 1 == slots { 0 } else { slot + 1 };
                 }
-                x.store(&mut ring[oldest * width + at..]);
+                x.store(&mut ring[own * width + at..]);
                 if let Some(activation) = self.activation {
                     sum = gated(activation, sum, V::splat(1.0));
                 }

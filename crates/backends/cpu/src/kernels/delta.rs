@@ -1,10 +1,11 @@
 //! The gated delta rule. A prompt takes the same steps as decoding, a token at a time, so chunking changes no bit.
+//! Draft tokens run on a copy of the state, and wait in the journal until a later chunk replays those that were accepted.
 
 use std::ops::Range;
 
 use plimsoll_graph::{self as graph, Activation};
-use plimsoll_planner::Strips;
-use plimsoll_scheduler::Step;
+use plimsoll_planner::{Journal, Strips};
+use plimsoll_scheduler::{Chunk, Step};
 
 use super::kv::KvPool;
 use super::route::log_sigmoid;
@@ -28,6 +29,7 @@ pub(crate) struct DeltaKernel<'a> {
     pub node: usize,
     pub step: &'a Step,
     pub cache: KvPool<'a>,
+    pub journal: Journal,
     pub log_rate: &'a [f32],
     pub step_bias: &'a [f32],
     pub norm: RmsNorm<'a>,
@@ -41,88 +43,177 @@ pub(crate) struct DeltaKernel<'a> {
 struct DeltaUpdate<'a> {
     query: &'a [f32],
     key: &'a [f32],
+    value: &'a [f32],
     decay: f32,
     strength: f32,
 }
 
-/// A tile's queries and keys.
-pub(crate) fn thread_bytes(op: graph::Delta) -> usize {
-    carved_bytes::<f32>(TILE_TOKENS * 2 * op.key_dim)
+/// One value head of one chunk.
+#[derive(Clone, Copy)]
+struct HeadTask {
+    chunk: usize,
+    head: usize,
+    strips: Strips,
 }
 
-impl DeltaKernel<'_> {
+/// A tile's queries and keys, and with drafts a copy of a head's state.
+pub(crate) fn thread_bytes(op: graph::Delta, has_drafts: bool) -> usize {
+    thread_lens(op, has_drafts).map(carved_bytes::<f32>).iter().sum()
+}
+
+fn thread_lens(op: graph::Delta, has_drafts: bool) -> [usize; 2] {
+    [TILE_TOKENS * 2 * op.key_dim, if has_drafts { op.key_dim * op.value_dim.next_multiple_of(LANES) } else { 0 }]
+}
+
+impl<'a> DeltaKernel<'a> {
     pub fn run<I: Isa>(&self, pool: &ThreadPool, scratch: &mut [u8]) {
-        let heads = self.op.heads.queries;
-        pool.run_with(self.step.chunks.len() * heads, scratch, thread_bytes(self.op), |tasks, mut bytes| {
-            let room = carve(&mut bytes, TILE_TOKENS * 2 * self.op.key_dim);
-            for task in tasks {
-                I::enter(
-                    #[inline(always)]
-                    || self.head::<I::V>(task / heads, task % heads, room),
-                );
-            }
-        });
+        let (heads, has_drafts) = (self.op.heads.queries, self.journal.entries > 0);
+        let strips = Strips::new(self.op, self.cache.layout.plane_bytes);
+        pool.run_with(
+            self.step.chunks.len() * heads,
+            scratch,
+            thread_bytes(self.op, has_drafts),
+            |tasks, mut bytes| {
+                let [room, copy] = thread_lens(self.op, has_drafts).map(|len| carve(&mut bytes, len));
+                for task in tasks {
+                    I::enter(
+                        #[inline(always)]
+                        || self.head::<I::V>(HeadTask { chunk: task / heads, head: task % heads, strips }, room, copy),
+                    );
+                }
+            },
+        );
     }
 
-    /// One chunk's tokens, through one value head.
     #[inline(always)]
-    fn head<V: Vector>(&self, chunk: usize, head: usize, room: &mut [f32]) {
-        let (op, chunks) = (self.op, &self.step.chunks);
-        let (strips, [_, _, values, gates]) = (Strips::new(op, self.cache.layout.plane_bytes), op.columns(head));
-        let first: usize = chunks[..chunk].iter().map(|chunk| chunk.tokens as usize).sum();
-        let (end, outputs) = (first + chunks[chunk].tokens as usize, head * op.value_dim);
-        for start in (first..end).step_by(TILE_TOKENS) {
-            let (rows, mut tokens) = (start..end.min(start + TILE_TOKENS), [DeltaUpdate::default(); TILE_TOKENS]);
-            for ((row, token), room) in rows.clone().zip(&mut tokens).zip(room.chunks_exact_mut(2 * op.key_dim)) {
-                *token = self.token::<V>(row, head, room);
+    fn head<V: Vector>(&self, task: HeadTask, room: &mut [f32], copy: &mut [f32]) {
+        let Chunk { position, tokens, replayed, tentative } = self.step.chunks[task.chunk];
+        let (start, end) = ((position - replayed) as usize, (position + tokens) as usize);
+        let kept = end - tentative as usize;
+        // SAFETY: each slice ends before the next is taken.
+        let strips = (0..task.strips.per_head).map(|strip| unsafe { self.strip(task, strip) });
+        if position == 0 {
+            strips.clone().for_each(|strip| strip.fill(0.0));
+        }
+        for (positions, is_tentative) in [(start..kept, false), (kept..end, true)] {
+            if is_tentative && tentative > 0 {
+                copy.chunks_exact_mut(self.op.key_dim * LANES)
+                    .zip(strips.clone())
+                    .for_each(|(to, it)| to.copy_from_slice(it));
             }
-            for strip in 0..strips.per_head {
-                let (nth, columns) =
-                    (head * strips.per_head + strip, strip * LANES..op.value_dim.min((strip + 1) * LANES));
-                let (plane, len) = (self.cache.layout.plane(self.node, nth / strips.per_plane), op.key_dim * LANES);
-                let (block, at) = (self.step.table(chunk, plane.group)[0], nth % strips.per_plane * len);
-                // SAFETY: a state's block belongs to one sequence, and this task has its only chunk in this strip.
-                let state = unsafe { self.cache.floats_mut(plane, block, at..at + len) };
-                if start == first && chunks[chunk].position == 0 {
-                    state.fill(0.0);
-                }
-                for (row, token) in rows.clone().zip(&tokens) {
-                    // SAFETY: nothing writes the input, and these columns of this row belong to this task alone.
-                    let (value, out) = unsafe {
-                        (self.qkvz.part(row, shift(&columns, values)), self.out.part_mut(row, shift(&columns, outputs)))
-                    };
-                    token.advance(state.as_chunks_mut().0, V::load(value)).store(out);
+            for first in positions.clone().step_by(TILE_TOKENS) {
+                self.tile::<V>(
+                    task,
+                    first..positions.end.min(first + TILE_TOKENS),
+                    room,
+                    is_tentative.then_some(&mut *copy),
+                );
+            }
+        }
+    }
+
+    /// Takes some positions into the head's state, or else into a copy and the journal.
+    #[inline(always)]
+    fn tile<V: Vector>(&self, task: HeadTask, positions: Range<usize>, room: &mut [f32], mut copy: Option<&mut [f32]>) {
+        let (op, chunks, outputs) = (self.op, &self.step.chunks, task.head * self.op.value_dim);
+        let first_row: usize = chunks[..task.chunk].iter().map(|chunk| chunk.tokens as usize).sum();
+        // A position that is replayed has no row.
+        let row = |position: usize| Some(first_row + position.checked_sub(chunks[task.chunk].position as usize)?);
+        let mut tokens = [DeltaUpdate::default(); TILE_TOKENS];
+        for ((position, token), room) in positions.clone().zip(&mut tokens).zip(room.chunks_exact_mut(2 * op.key_dim)) {
+            // SAFETY: the journal has an entry for each position of a tile, and this is the only slice of it.
+            let entry = || unsafe { self.entry(task, position) };
+            *token = match row(position) {
+                Some(row) => self.token::<V>(row, task.head, room),
+                None => DeltaUpdate::from_entry(entry(), op.key_dim),
+            };
+            if copy.is_some() && row(position).is_some() {
+                token.write_entry(entry());
+            }
+        }
+        for strip in 0..task.strips.per_head {
+            let (columns, len) = (strip * LANES..op.value_dim.min((strip + 1) * LANES), op.key_dim * LANES);
+            let state = match &mut copy {
+                Some(copy) => &mut copy[strip * len..][..len],
+                // SAFETY: this is the only slice of it.
+                None => unsafe { self.strip(task, strip) },
+            };
+            for (position, token) in positions.clone().zip(&tokens) {
+                let read = token.advance(state.as_chunks_mut().0, V::load(&token.value[columns.clone()]));
+                if let Some(row) = row(position) {
+                    // SAFETY: these columns of this row belong to this task alone.
+                    read.store(unsafe { self.out.part_mut(row, shift(&columns, outputs)) });
                 }
             }
-            for row in rows {
-                // SAFETY: as above.
-                let (gates, out) = unsafe {
-                    let whole = 0..op.value_dim;
-                    (self.qkvz.part(row, shift(&whole, gates)), self.out.part_mut(row, shift(&whole, outputs)))
-                };
-                self.norm.apply_in_place::<V>(out);
-                for (gates, out) in gates.chunks(LANES).zip(out.chunks_mut(LANES)) {
-                    gated(Activation::Silu, V::load(gates), V::load(out)).store(out);
-                }
+        }
+        for row in positions.filter_map(row) {
+            // SAFETY: nothing writes the input, and these columns of this row belong to this task alone.
+            let (gates, out) = unsafe {
+                let (whole, [.., gates]) = (0..op.value_dim, op.columns(task.head));
+                (self.qkvz.part(row, shift(&whole, gates)), self.out.part_mut(row, shift(&whole, outputs)))
+            };
+            self.norm.apply_in_place::<V>(out);
+            for (gates, out) in gates.chunks(LANES).zip(out.chunks_mut(LANES)) {
+                gated(Activation::Silu, V::load(gates), V::load(out)).store(out);
             }
         }
     }
 
     #[inline(always)]
-    fn token<'r, V: Vector>(&self, row: usize, head: usize, room: &'r mut [f32]) -> DeltaUpdate<'r> {
-        let (dim, [queries, keys, ..]) = (self.op.key_dim, self.op.columns(head));
+    fn token<'r, V: Vector>(&'r self, row: usize, head: usize, room: &'r mut [f32]) -> DeltaUpdate<'r> {
+        let (dim, [queries, keys, values, _]) = (self.op.key_dim, self.op.columns(head));
         // SAFETY: nothing writes the inputs.
         let (x, ba) = unsafe { (self.qkvz.row(row), self.ba.row(row)) };
         let (query, key) = room.split_at_mut(dim);
         resize::<V>(&x[queries..][..dim], (dim as f32).sqrt().recip(), query);
         resize::<V>(&x[keys..][..dim], 1.0, key);
-        let (b, a) = (ba[head], ba[self.op.heads.queries + head]);
+        let (b, a, value) = (ba[head], ba[self.op.heads.queries + head], &x[values..][..self.op.value_dim]);
         let log_decay = self.log_rate[head].exp() * log_sigmoid(-(a + self.step_bias[head]));
-        DeltaUpdate { query, key, decay: log_decay.max(LEAST_LOG_DECAY).exp(), strength: log_sigmoid(b).exp() }
+        DeltaUpdate { query, key, value, decay: log_decay.max(LEAST_LOG_DECAY).exp(), strength: log_sigmoid(b).exp() }
+    }
+
+    /// # Safety
+    /// No other slice of it is alive. A state's block belongs to one sequence, so no other task has one.
+    #[inline(always)]
+    unsafe fn strip(&self, HeadTask { chunk, head, strips }: HeadTask, strip: usize) -> &'a mut [f32] {
+        let nth = head * strips.per_head + strip;
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.floats(chunk, nth / strips.per_plane, nth % strips.per_plane, self.op.key_dim * LANES) }
+    }
+
+    /// # Safety
+    /// As for [`Self::strip`].
+    #[inline(always)]
+    unsafe fn entry(&self, HeadTask { chunk, head, strips }: HeadTask, position: usize) -> &'a mut [f32] {
+        let (plane, place) = self.journal.place(head, position);
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.floats(chunk, strips.planes + plane, place, Journal::entry_len(self.op)) }
+    }
+
+    /// # Safety
+    /// As for [`Self::strip`].
+    #[inline(always)]
+    unsafe fn floats(&self, chunk: usize, plane: usize, place: usize, len: usize) -> &'a mut [f32] {
+        let plane = self.cache.layout.plane(self.node, plane);
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.cache.floats_mut(plane, self.step.table(chunk, plane.group)[0], place * len..(place + 1) * len) }
     }
 }
 
-impl DeltaUpdate<'_> {
+impl<'a> DeltaUpdate<'a> {
+    /// Nobody wants what a replayed token reads, so its key serves as its query.
+    fn from_entry(entry: &'a [f32], key_dim: usize) -> Self {
+        let (key, value) = entry[2..].split_at(key_dim);
+        Self { query: key, key, value, decay: entry[0], strength: entry[1] }
+    }
+
+    fn write_entry(&self, entry: &mut [f32]) {
+        (entry[0], entry[1]) = (self.decay, self.strength);
+        let (key, value) = entry[2..].split_at_mut(self.key.len());
+        key.copy_from_slice(self.key);
+        value.copy_from_slice(self.value);
+    }
+
     /// Writes the token into a strip, and gives what its query then reads there.
     #[inline(always)]
     fn advance<V: Vector>(&self, state: &mut [[f32; LANES]], value: V) -> V {

@@ -117,7 +117,7 @@ pub(crate) fn angles<I: Isa>(pool: &ThreadPool, rope: &Rope, positions: &[u32], 
         // SAFETY: the row is this task's alone.
         let (cosines, sines) = unsafe { out.row_mut(row) }.split_at_mut(rope.frequencies.len());
         for (pair, frequency) in rope.frequencies.iter().enumerate() {
-            let (sine, cosine) = (positions[row] as f32 * frequency).sin_cos();
+            let (sine, cosine) = ((positions[row] + rope.ahead) as f32 * frequency).sin_cos();
             (cosines[pair], sines[pair]) = (cosine * rope.magnitude, sine * rope.magnitude);
         }
     });
@@ -161,6 +161,16 @@ pub(crate) fn join<'a, I: Isa>(pool: &ThreadPool, pieces: impl Iterator<Item = G
         );
         first += piece.width;
     }
+}
+
+pub(crate) fn pick<I: Isa>(pool: &ThreadPool, x: Grid, rows: &[u32], out: Grid) {
+    each_vector::<I>(
+        pool,
+        out,
+        // SAFETY: nothing writes the input.
+        #[inline(always)]
+        |row, column| unsafe { x.load(rows[row] as usize, column) },
+    );
 }
 
 pub(crate) fn soft_cap<I: Isa>(pool: &ThreadPool, cap: f32, logits: Grid) {

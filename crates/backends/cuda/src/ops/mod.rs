@@ -155,6 +155,7 @@ impl Runner<'_> {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
             Op::Join => self.join(node.inputs.iter().map(|&id| self.tensor(id)), out),
+            Op::Pick => unimplemented!(),
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),

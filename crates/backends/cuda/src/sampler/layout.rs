@@ -15,7 +15,7 @@ const CHUNK: usize = 4096;
 const ALIGNMENT: usize = 256;
 pub const WORD: usize = size_of::<u64>();
 
-const _: () = assert!(size_of::<Rules>() == 17060, "`sampler_rows.cuh` repeats this layout");
+const _: () = assert!(size_of::<Rules>() == 17056, "`sampler_rows.cuh` repeats this layout");
 
 /// The parts of the sampler's arena.
 #[derive(Clone, Copy)]

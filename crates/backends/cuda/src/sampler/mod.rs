@@ -96,7 +96,7 @@ impl CudaSampler {
         rules.admit(admission, self.tokens.start, &mut cast_slice_mut(seen)[..self.tokens.len()]);
         let (is_ruled, has_history) = (rules.apply_from(admission.prompt_tokens), rules.has_penalties());
         let settings = DrawSettings::new(&admission.sampling, self.shape.vocab);
-        self.slots[slot] = CudaSlot { settings, choice: admission.choice, is_ruled, mask: None };
+        self.slots[slot] = CudaSlot { settings, choice: admission.choice, is_ruled };
         if is_ruled {
             self.admission.upload(0, self.workspace.rules.part(slot * size_of::<Rules>(), size_of::<Rules>()))?;
         }
@@ -106,22 +106,20 @@ impl CudaSampler {
         Ok(())
     }
 
-    /// Starts a step. Each of `masks` limits its slot's draw among `tasks`.
-    pub fn begin(&mut self, tasks: &[Task], masks: &[(u32, Mask)]) -> Result<()> {
+    /// Starts a step. `masks` is empty, or has an entry for each task.
+    pub fn begin(&mut self, tasks: &[Task], masks: &[Option<Mask>]) -> Result<()> {
         assert!(self.pending < STEPS, "a step begins before the last but one was collected");
         self.pending += 1;
         self.steps.rotate_right(1);
         let Self { steps: [(step, traffic), ..], slots, shape, .. } = self;
         *traffic = Traffic::default();
-        for (place, &(slot, _)) in (0..).zip(masks) {
-            slots[slot as usize].mask = Some(place);
-        }
-        let queries = tasks.iter().map(|&task| DeviceQuery::new(task, slots, shape.vocab));
-        step.write(queries, masks.iter().map(|(_, mask)| mask), self.tokens.clone())?;
-        for &(slot, _) in masks {
-            slots[slot as usize].mask = None;
-        }
-        step.send_masks(masks.len(), self.workspace.masks)
+        let (mut places, mut own) = (0.., masks.iter());
+        let queries = tasks.iter().map(|&task| {
+            let place = own.next().and_then(Option::as_ref).and_then(|_| places.next());
+            DeviceQuery::new(task, slots, shape.vocab).masked(place)
+        });
+        step.write(queries, masks.iter().flatten(), self.tokens.clone())?;
+        step.send_masks(masks.iter().flatten().count(), self.workspace.masks)
     }
 
     /// Queues the step's next tile. Task `i` is about row `i` of the logits.

@@ -16,8 +16,6 @@ pub struct CudaSlot {
     pub choice: u32,
     /// Whether the card holds rules for it. Most requests have none.
     pub is_ruled: bool,
-    /// Its place among the masks of the step that is being written.
-    pub mask: Option<u32>,
 }
 
 /// `Query` in `kernels/sampler_rows.cuh`. All zeros is a query whose blocks do nothing.
@@ -69,8 +67,9 @@ impl DeviceQuery {
         match task {
             Task::Score { token, top } => Self { token, ..start(QueryKind::Known, Some(top)) },
             Task::List { top } => start(QueryKind::Best, Some(top)),
+            Task::Verify { .. } | Task::Propose { .. } => unimplemented!(),
             Task::Draw { slot, position, top } => {
-                let CudaSlot { settings, choice, is_ruled, mask } = slots[slot as usize];
+                let CudaSlot { settings, choice, is_ruled } = slots[slot as usize];
                 let kind = match settings.scale {
                     None => QueryKind::Best,
                     Some(_) if settings.cuts() => QueryKind::Peak,
@@ -79,7 +78,6 @@ impl DeviceQuery {
                 Self {
                     slot,
                     is_ruled: is_ruled.into(),
-                    mask: mask.unwrap_or(NONE),
                     position,
                     noise: Noise::new(settings.seed, choice, position).key(),
                     scale: settings.scale.unwrap_or(0.0),
@@ -90,6 +88,11 @@ impl DeviceQuery {
                 }
             }
         }
+    }
+
+    /// By the mask at this place among the step's.
+    pub fn masked(self, place: Option<u32>) -> Self {
+        Self { mask: place.unwrap_or(NONE), ..self }
     }
 
     /// Of its reply.

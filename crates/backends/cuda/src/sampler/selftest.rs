@@ -36,7 +36,7 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
         let mask = Mask((0..VOCAB / 32).map(|_| rng.u32(..)).collect());
         let draw = |it: &Admission| Task::Draw { slot: it.slot, position: it.prompt_tokens + step, top: Some(TOP) };
         let tasks: Vec<_> = sequences.iter().map(draw).collect();
-        sampler.begin(&tasks, &[(0, mask.clone())]).and_then(|()| sampler.sample(device, &tasks)).map_err(fault)?;
+        sampler.begin(&tasks, &[Some(mask.clone())]).and_then(|()| sampler.sample(device, &tasks)).map_err(fault)?;
         let answers = sampler.collect().map_err(fault)?.answers;
         for ((sequence, row), answer) in sequences.iter_mut().zip(values.chunks(VOCAB)).zip(answers) {
             let Admission { slot, choice, sampling, prompt, output, .. } = sequence;

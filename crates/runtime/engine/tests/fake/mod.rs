@@ -1,24 +1,41 @@
 //! A back end whose answers are a hash of what its blocks hold, so that any slip in the books changes the output.
 
+mod cache;
+
 use std::sync::Arc;
 
 use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
-use plimsoll_request::{Candidate, Logprobs, Mask, Request, Sampling};
+use plimsoll_request::{Candidate, Logprobs, Request, Sampling};
 use plimsoll_sampler::{Answer, Task, Traffic};
-use plimsoll_scheduler::{BLOCK_TOKENS, Config, GroupKind, Input, Step};
+use plimsoll_scheduler::{Config, DrafterKind, GroupKind, Input, Step};
+
+use self::cache::Cache;
 
 pub const VOCAB: usize = 80;
 
 pub struct Fake {
-    groups: Vec<GroupKind>,
-    blocks: Vec<[u64; BLOCK_TOKENS]>,
+    /// The model's, and the drafter's part of the same blocks.
+    caches: [Cache; 2],
+    drafter: Option<DrafterKind>,
+    pub drafting: Drafting,
     slots: Vec<Drawer>,
-    masks: Vec<Option<Mask>>,
     /// For each row, all that it sees.
     contexts: Vec<u64>,
+    /// For each row of the last step: the token at its position, and those that an assistant has been given since.
+    features: Vec<Vec<u32>>,
     /// Called before each step.
     pub hook: Hook,
+}
+
+/// A drafter guesses by the model's own arithmetic, from what it has been given.
+#[derive(Clone, Copy, PartialEq)]
+#[allow(dead_code, reason = "not every target that shares this file has a drafter")]
+pub enum Drafting {
+    Exact,
+    Erring,
+    /// Its ids count down from the model's last. It serves the first slot.
+    Reversed,
 }
 
 pub type Hook = Box<dyn FnMut(&Batch) -> Result<(), Fault> + Send>;
@@ -37,10 +54,12 @@ impl Drawer {
         Self { seed: mix(sampling.seed, choice.into()), history, last: 0 }
     }
 
-    pub fn draw(&mut self, context: u64, position: u32) -> u32 {
-        self.last = (digest([context, self.seed, position.into(), self.history.unwrap_or(0)]) % VOCAB as u64) as u32;
-        self.history = self.history.map(|history| mix(history, self.last.into()));
-        self.last
+    pub fn draw(self, context: u64, position: u32) -> u32 {
+        (digest([context, self.seed, position.into(), self.history.unwrap_or(0)]) % VOCAB as u64) as u32
+    }
+
+    pub fn record(&mut self, token: u32) {
+        (self.last, self.history) = (token, self.history.map(|history| mix(history, token.into())));
     }
 }
 
@@ -86,56 +105,81 @@ pub fn horizon(kind: GroupKind, position: usize) -> usize {
 impl Fake {
     pub fn new(config: &Config) -> Self {
         Self {
-            groups: config.groups.clone(),
-            blocks: vec![[0; BLOCK_TOKENS]; config.blocks as usize],
+            caches: [Cache::new(config), Cache::new(config)],
+            drafter: config.speculation.drafter,
+            drafting: Drafting::Exact,
             slots: vec![Drawer::default(); config.max_num_seqs as usize],
-            masks: vec![None; config.max_num_seqs as usize],
+            features: Vec::new(),
             contexts: vec![0; config.max_num_batched_tokens as usize],
             hook: Box::new(|_| Ok(())),
         }
     }
 
     /// Rows go in order, which is one way to keep the contract on blocks that a step shares.
-    fn attend(&mut self, step: &Step, wanted: &[u32]) {
-        let rows = step.chunks.iter().enumerate().flat_map(|(index, chunk)| {
-            (chunk.position..chunk.position + chunk.tokens).map(move |position| (index, position as usize))
-        });
-        for (row, (chunk, position)) in rows.enumerate() {
+    fn attend(&mut self, Batch { step, rows: wanted, drafter, .. }: &Batch) {
+        let (kind, given) = (drafter.as_ref().and(self.drafter), std::mem::take(&mut self.features));
+        let cache = &mut self.caches[usize::from(kind.is_some_and(|kind| kind != DrafterKind::Assistant))];
+        for (row, (chunk, position)) in places(step).enumerate() {
             let token = match step.inputs[row] {
                 Input::Token(token) => token,
                 Input::LastDrawn { slot } => self.slots[slot as usize].last,
             };
-            let wanted = wanted.binary_search(&(row as u32)).is_ok();
-            let groups = 0..self.groups.len();
-            self.contexts[row] =
-                digest(groups.map(|group| self.see(group, step.table(chunk, group), position, token, wanted)));
-        }
-    }
-
-    fn see(&mut self, group: usize, table: &[u32], position: usize, token: u32, wanted: bool) -> u64 {
-        if self.groups[group] == GroupKind::State {
-            let state = &mut self.blocks[table[0] as usize][0];
-            *state = mix(if position == 0 { 0 } else { *state }, token.into());
-            return *state;
-        }
-        self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS] = token.into();
-        let seen = horizon(self.groups[group], position)..if wanted { position + 1 } else { 0 };
-        digest(seen.map(|position| self.blocks[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS]))
-    }
-
-    fn answer(&mut self, context: u64, task: Task) -> Answer {
-        let (token, top) = match task {
-            Task::Draw { slot, position, top } => {
-                let (drawn, mask) =
-                    (self.slots[slot as usize].draw(context, position), self.masks[slot as usize].take());
-                let allowed = |token: &u32| mask.as_ref().is_none_or(|mask| mask.allows(*token));
-                ((drawn..VOCAB as u32).chain(0..drawn).find(allowed).unwrap_or(drawn), top)
+            let mut tokens = match (kind, drafter) {
+                (Some(DrafterKind::Features | DrafterKind::Assistant), Some(rows)) => given[rows[row] as usize].clone(),
+                _ => Vec::new(),
+            };
+            tokens.push(token);
+            if kind != Some(DrafterKind::Assistant) {
+                cache.write(step, chunk, position, tokens[0]);
             }
-            Task::Score { token, top } => (token, Some(top)),
-            Task::List { top } => (logprobs(context, 0, 1).top[0].token, Some(top)),
-        };
-        Answer { token, logprobs: top.map(|top| logprobs(context, token, top)) }
+            if wanted.binary_search(&(row as u32)).is_ok() {
+                self.contexts[row] = cache.context(step, chunk, position, &tokens[1..]);
+            }
+            if self.drafter.is_some() {
+                self.features.push(if kind == Some(DrafterKind::Features) { vec![token] } else { tokens });
+            }
+        }
     }
+
+    fn answers(&mut self, batch: &Batch) -> Vec<Answer> {
+        // The slot as a draft supposes it to be, and the last token that joined the real one's history.
+        let (mut supposed, mut recorded) = (Drawer::default(), None);
+        let answer = |(index, (&row, &task)): (usize, (&u32, &Task))| {
+            let context = self.contexts[row as usize];
+            let (token, top) = match task {
+                Task::Draw { slot, position, top } | Task::Verify { slot, position, top, .. } => {
+                    let real = &mut self.slots[slot as usize];
+                    task.after().into_iter().for_each(|after| supposed.record(after));
+                    supposed = if task.after().is_some() { supposed } else { *real };
+                    let (drawn, mask) = (supposed.draw(context, position), batch.masks.get(index).cloned().flatten());
+                    let allowed = |token: &u32| mask.as_ref().is_none_or(|mask| mask.allows(*token));
+                    let token = (drawn..VOCAB as u32).chain(0..drawn).find(allowed).unwrap_or(drawn);
+                    recorded = Some(token).filter(|_| task.after().is_none_or(|after| recorded == Some(after)));
+                    recorded.into_iter().for_each(|token| real.record(token));
+                    (token, top)
+                }
+                Task::Propose { slot, position } => {
+                    let slip = u64::from(self.drafting == Drafting::Erring && context.is_multiple_of(4));
+                    (Drawer { history: None, ..self.slots[slot as usize] }.draw(context + slip, position), None)
+                }
+                Task::List { .. } if batch.drafter.is_some() => {
+                    let (_, position) = places(&batch.step).nth(row as usize).unwrap();
+                    (VOCAB as u32 - 1 - self.slots[0].draw(context, position as u32 + 2), None)
+                }
+                Task::Score { token, top } => (token, Some(top)),
+                Task::List { top } => (logprobs(context, 0, 1).top[0].token, Some(top)),
+            };
+            Answer { token, logprobs: top.map(|top| logprobs(context, token, top)) }
+        };
+        batch.rows.iter().zip(&batch.tasks).enumerate().map(answer).collect()
+    }
+}
+
+/// Each row's chunk and position.
+fn places(step: &Step) -> impl Iterator<Item = (usize, usize)> {
+    let chunks = step.chunks.iter().enumerate();
+    chunks
+        .flat_map(|(index, it)| (it.position..it.position + it.tokens).map(move |position| (index, position as usize)))
 }
 
 impl Backend for Fake {
@@ -145,16 +189,13 @@ impl Backend for Fake {
             let history = admission.prompt.iter().chain(&admission.output);
             self.slots[admission.slot as usize] = Drawer::new(&admission.sampling, admission.choice, history);
         }
-        for (slot, mask) in &batch.masks {
-            self.masks[*slot as usize] = Some(mask.clone());
-        }
-        for copy in &batch.step.copies {
-            self.blocks[copy.to as usize] = self.blocks[copy.from as usize];
+        for (copy, cache) in batch.step.copies.iter().flat_map(|copy| [(copy, 0), (copy, 1)]) {
+            let blocks = &mut self.caches[cache].blocks;
+            blocks[copy.to as usize] = blocks[copy.from as usize];
         }
         assert!(batch.rows.is_sorted_by(|a, b| a < b));
-        self.attend(&batch.step, &batch.rows);
-        let tasks = batch.rows.iter().zip(&batch.tasks);
-        let answers: Vec<_> = tasks.map(|(&row, &task)| self.answer(self.contexts[row as usize], task)).collect();
+        self.attend(batch);
+        let answers = self.answers(batch);
 
         let mine = digest(answers.iter().map(|answer| answer.token.into())) >> 8;
         let mut sum = [mine];

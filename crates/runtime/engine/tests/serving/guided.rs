@@ -6,10 +6,12 @@ use std::sync::mpsc::channel;
 use fastrand::Rng;
 use plimsoll_engine::{EngineOptions, Handle, start};
 use plimsoll_request::{Engine, EngineError, Event, Grammar, Guide, Mask, MaskReply, Request};
+use plimsoll_scheduler::{Config, Speculation};
 
 use crate::client::{PATIENCE, call, ranks, rest};
-use crate::fake::{VOCAB, mix, request};
+use crate::fake::{Drafting, VOCAB, mix, request};
 use crate::outputs::config;
+use crate::speculation::{self, drafting_config};
 
 #[test]
 fn every_choice_obeys_its_guide_whatever_its_company() {
@@ -44,6 +46,27 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
 }
 
 #[test]
+fn drafts_change_no_guided_output() {
+    let mut total = [0; 2];
+    for seed in 0..30 {
+        let rng = &mut Rng::with_seed(seed);
+        let config = drafting_config(seed, rng);
+        let chain = Chain { is_loose: seed % 2 == 0, ..Chain::sound() };
+        let any = |first| chain.clone().holding(Request { choices: rng.u32(1..3), ..request(first..first + 30, 40) });
+        let requests: Vec<_> = (0..5).map(any).collect();
+        let outputs = |engine: &Handle| {
+            let calls: Vec<_> = requests.iter().map(|request| call(engine, request)).collect();
+            Vec::from_iter(calls.iter().map(|call| rest(&call.events)).map(|it| [tokens(&it, 0), tokens(&it, 1)]))
+        };
+        let [plain, drafting] = [&Config { speculation: Speculation::default(), ..config.clone() }, &config]
+            .map(|config| speculation::engine(config, Drafting::Erring, false));
+        assert_eq!(outputs(&drafting), outputs(&plain), "seed {seed}");
+        total.iter_mut().zip(speculation::counts(&drafting)).for_each(|(total, count)| *total += count);
+    }
+    assert!(total[1] > 500 && total[0] > total[1] + 500, "{total:?}");
+}
+
+#[test]
 fn a_fault_in_a_guide_ends_its_request_alone() {
     let (engine, failure) = (engine(), EngineError::Request("too deep".into()));
     let fault = failure.clone();
@@ -75,12 +98,14 @@ fn a_stuck_guide_stalls_nobody_and_its_late_mask_is_ignored() {
 struct Chain {
     hash: u64,
     read: usize,
-    hook: Arc<dyn Fn(usize, Mask, MaskReply) + Send + Sync>,
+    /// It allows most tokens instead.
+    is_loose: bool,
+    hook: Arc<dyn Fn(usize, Vec<Mask>, MaskReply) + Send + Sync>,
 }
 
 impl Chain {
-    fn new(hook: impl Fn(usize, Mask, MaskReply) + Send + Sync + 'static) -> Self {
-        Self { hash: 0, read: 0, hook: Arc::new(hook) }
+    fn new(hook: impl Fn(usize, Vec<Mask>, MaskReply) + Send + Sync + 'static) -> Self {
+        Self { hash: 0, read: 0, is_loose: false, hook: Arc::new(hook) }
     }
 
     fn sound() -> Self {
@@ -104,14 +129,26 @@ impl Grammar for Chain {
     }
 
     fn first_mask(&self) -> Mask {
-        Mask((0..VOCAB as u64 / 32).map(|word| 1 << (mix(self.hash, word) % 32)).collect())
+        Mask(
+            (0..VOCAB as u64 / 32)
+                .map(|word| (1 << (mix(self.hash, word) % 32)) ^ if self.is_loose { !0 } else { 0 })
+                .collect(),
+        )
     }
 }
 
 impl Guide for Chain {
-    fn advance(&mut self, token: u32, reply: MaskReply) {
-        (self.hash, self.read) = (mix(self.hash, token.into()), self.read + 1);
-        (self.hook)(self.read, self.first_mask(), reply);
+    fn advance(&mut self, tokens: &[u32], draft: &[u32], reply: MaskReply) {
+        (self.hash, self.read) = (tokens.iter().copied().map(u64::from).fold(self.hash, mix), self.read + tokens.len());
+        let (mut masks, mut ahead) = (vec![self.first_mask()], self.clone());
+        for &token in draft {
+            if !ahead.first_mask().allows(token) {
+                break;
+            }
+            ahead.hash = mix(ahead.hash, token.into());
+            masks.push(ahead.first_mask());
+        }
+        (self.hook)(self.read, masks, reply);
     }
 }
 

@@ -14,7 +14,15 @@ use crate::fake::{Fake, Hook, request};
 
 fn config() -> Config {
     let groups = vec![GroupKind::Full];
-    Config { groups, blocks: 64, max_num_seqs: 4, max_num_batched_tokens: 32, max_model_len: 256, prefix_caching: true }
+    Config {
+        groups,
+        blocks: 64,
+        max_num_seqs: 4,
+        max_num_batched_tokens: 32,
+        max_model_len: 256,
+        prefix_caching: true,
+        speculation: Default::default(),
+    }
 }
 
 fn engine(count: usize, adjust: impl FnMut(usize, &mut Fake)) -> Arc<Handle> {
@@ -179,7 +187,11 @@ fn a_panic_in_the_loop_fails_the_requests_and_the_followers() {
 fn an_idle_engine_keeps_its_followers_posted() {
     let mut ranks = ranks(&config(), 2, |_, _| {});
     let mut follower = ranks.pop().unwrap();
-    let engine = start(config(), ranks, EngineOptions { remote_ranks: true, timeout: Duration::from_millis(4) });
+    let engine = start(
+        config(),
+        ranks,
+        EngineOptions { remote_ranks: true, timeout: Duration::from_millis(4), ..EngineOptions::default() },
+    );
     for _ in 0..5 {
         let mut beat = vec![1];
         follower.collective.broadcast(&mut beat).unwrap();

@@ -8,3 +8,4 @@ mod lifecycle;
 mod outputs;
 mod queued;
 mod reference;
+mod speculation;

@@ -36,6 +36,7 @@ fn sample(groups: &[GroupKind], request: &Request, choice: u32) -> Vec<u32> {
     let mut drawer = Drawer::new(&request.sampling, choice, &tokens);
     for drawn in 0..request.max_tokens {
         let token = drawer.draw(context(groups, &tokens), tokens.len() as u32);
+        drawer.record(token);
         tokens.push(token);
         if drawn >= request.sampling.min_tokens && request.sampling.stop_tokens.contains(&token) {
             break;

@@ -7,7 +7,6 @@ mod kernels;
 mod rules;
 
 use std::mem::take;
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{cast, cast_slice_mut};
@@ -15,16 +14,17 @@ use bytemuck::{cast, cast_slice_mut};
 pub use isa::HostIsa;
 pub use rules::{Rules, Seen};
 
+use self::rules::History;
 use crate::math::clean;
 use crate::passes::{Goal, Pick, Query, RowQuery, Tally};
-use crate::{Task, Workers};
+use crate::{LogitsTile, Task, Workers};
 
 /// The passes over a rank's shard. Each takes the whole batch, so that threads can share out its rows, and
 /// overwrites `replies` with one reply after another.
 ///
 /// A row is *adjusted* once the masks, bias and penalties of its slot are applied. Only a draw's row has any.
 pub struct HostPasses<'a> {
-    pub tile: Tile<'a>,
+    pub tile: RuledTile<'a>,
     pub isa: HostIsa,
     pub workers: &'a dyn Workers,
     pub threads: usize,
@@ -33,16 +33,11 @@ pub struct HostPasses<'a> {
 }
 
 /// A rank's shard of a batch of logits, and all that adjusts them.
-pub struct Tile<'a> {
-    pub logits: &'a [f32],
-    pub stride: usize,
-    pub tokens: Range<u32>,
-    pub tasks: &'a [Task],
+pub struct RuledTile<'a> {
+    pub tile: LogitsTile<'a>,
     pub rules: &'a [Rules],
-    /// For each slot, one for each of `tokens`.
+    /// For each slot, one for each of the tile's tokens.
     pub seen: &'a [Seen],
-    /// For each slot, a bit for each of `tokens`, in whole words.
-    pub masks: &'a [u32],
 }
 
 impl HostPasses<'_> {
@@ -72,7 +67,7 @@ impl HostPasses<'_> {
         &mut self,
         queries: &[Q],
         mut replies: &mut [u64],
-        answer: impl Fn(&Tile, &Q, &mut [f32], &mut [u64]) + Sync,
+        answer: impl Fn(&RuledTile, &Q, &mut [f32], &mut [u64]) + Sync,
     ) {
         let jobs = Mutex::new(queries.iter().map(|query| {
             let reply;
@@ -97,19 +92,19 @@ impl HostPasses<'_> {
     }
 }
 
-impl Tile<'_> {
+impl RuledTile<'_> {
     #[inline(always)]
     fn query_row(&self, query: &RowQuery, scratch: &mut [f32], reply: &mut [u64]) {
         let (pick, report) = reply.split_at_mut(Pick::WORDS);
         cast_slice_mut(pick)[0] = self.pick(query, scratch).unwrap_or(Pick::NONE);
         if let Some((norm, top)) = report.split_first_mut() {
-            *norm = cast(kernels::report(self.raw(query.row), self.tokens.start, cast_slice_mut(top)));
+            *norm = cast(kernels::report(self.raw(query.row), self.tile.tokens.start, cast_slice_mut(top)));
         }
     }
 
     #[inline(always)]
     fn pick(&self, &RowQuery { row, goal, .. }: &RowQuery, scratch: &mut [f32]) -> Option<Pick> {
-        let (first, adjusted) = (self.tokens.start, self.adjusted(row, scratch));
+        let (first, adjusted) = (self.tile.tokens.start, self.adjusted(row, scratch));
         let (score, token) = match goal {
             Goal::Best => kernels::best(adjusted, first).map(|best| (best.logit().into(), best.token()))?,
             Goal::Known(token) => (0.0, token),
@@ -121,16 +116,22 @@ impl Tile<'_> {
 
     #[inline(always)]
     fn raw(&self, row: usize) -> &[f32] {
-        &self.logits[row * self.stride..][..self.tokens.len()]
+        &self.tile.logits[row * self.tile.stride..][..self.tile.tokens.len()]
     }
 
     #[inline(always)]
     fn adjusted<'a>(&'a self, row: usize, scratch: &'a mut [f32]) -> &'a [f32] {
         let raw = self.raw(row);
-        let Task::Draw { slot, position, .. } = self.tasks[row] else { return raw };
-        let seen = &self.seen[slot as usize * raw.len()..][..raw.len()];
-        let mask = &self.masks[slot as usize * raw.len().div_ceil(32)..];
-        self.rules[slot as usize].apply(raw, position, self.tokens.start, seen, mask, &mut scratch[..raw.len()])
+        let LogitsTile { tasks, masks, tokens, .. } = &self.tile;
+        let (Task::Draw { slot, position, .. } | Task::Verify { slot, position, .. }) = tasks[row] else { return raw };
+        let history = History {
+            position,
+            seen: &self.seen[slot as usize * raw.len()..][..raw.len()],
+            supposed: &tasks
+                [tasks[..=row].iter().rposition(|task| task.after().is_none()).map_or(0, |it| it + 1)..=row],
+        };
+        let mask = masks.get(row).and_then(Option::as_ref);
+        self.rules[slot as usize].apply(raw, tokens.start, history, mask, &mut scratch[..raw.len()])
     }
 }
 

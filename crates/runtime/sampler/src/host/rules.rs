@@ -1,9 +1,9 @@
 //! A slot's masks, bias and penalties, and the history that they depend on.
 
 use bytemuck::{Pod, Zeroable};
-use plimsoll_request::limits;
+use plimsoll_request::{Mask, limits};
 
-use crate::Admission;
+use crate::{Admission, Task};
 
 /// A copy of what a request asks for, at a fixed size. Tokens are ids in the whole vocabulary. CUDA's
 /// kernels read the same layout.
@@ -13,8 +13,6 @@ pub struct Rules {
     penalties: Penalties,
     /// The first position at which a stop token may be drawn.
     first_stop: u32,
-    /// Not zero while the slot's mask applies, which is for one draw.
-    restricted: u32,
     lengths: Lengths,
     /// The end of the output, newest first. [`NO_TOKEN`] stands before its start.
     recent: [u32; limits::BAD_WORD_LENGTH],
@@ -29,6 +27,15 @@ pub struct Rules {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Seen(u16);
+
+/// What lies before one draw.
+#[derive(Clone, Copy)]
+pub struct History<'a> {
+    pub position: u32,
+    pub seen: &'a [Seen],
+    /// The tasks whose draft tokens follow the slot's own history, up to this draw's.
+    pub supposed: &'a [Task],
+}
 
 const NO_TOKEN: u32 = u32::MAX;
 const WORD_END: u32 = 1 << 31;
@@ -76,7 +83,6 @@ impl Rules {
             allowed: fill(&mut self.allowed, sampling.allowed_tokens.iter().copied()),
             biases: fill(&mut self.biases, sampling.logit_bias.iter().map(|&(token, amount)| Bias { token, amount })),
         };
-        self.restricted = 0;
         self.recent.fill(NO_TOKEN);
         if self.has_penalties() {
             seen.fill(Seen(0));
@@ -100,19 +106,14 @@ impl Rules {
         self.has_penalties() || bad_words + allowed + biases > 0 || (stops > 0 && position < self.first_stop)
     }
 
-    pub fn restrict(&mut self) {
-        self.restricted = 1;
-    }
-
     /// Adds a token to the output.
     pub fn record(&mut self, token: u32, first: u32, seen: &mut [Seen]) {
-        self.restricted = 0;
         self.recent.rotate_right(1);
         self.recent[0] = token;
         if self.has_penalties()
-            && let Some(Seen(seen)) = seen.get_mut(column(token, first))
+            && let Some(seen) = seen.get_mut(column(token, first))
         {
-            *seen = seen.checked_add(2).unwrap_or(*seen);
+            *seen = seen.once_more();
         }
     }
 
@@ -121,17 +122,15 @@ impl Rules {
     pub fn apply<'a>(
         &self,
         raw: &'a [f32],
-        position: u32,
         first: u32,
-        seen: &[Seen],
-        mask: &[u32],
+        history: History,
+        mask: Option<&Mask>,
         row: &'a mut [f32],
     ) -> &'a [f32] {
         let allowed = &self.allowed[..self.lengths.allowed as usize];
         let biases = &self.biases[..self.lengths.biases as usize];
-        let mut banned =
-            self.banned(position).map(|token| column(token, first)).filter(|&at| at < raw.len()).peekable();
-        let is_free = allowed.is_empty() && self.restricted == 0;
+        let mut banned = self.banned(history).map(|token| column(token, first)).filter(|&at| at < raw.len()).peekable();
+        let is_free = allowed.is_empty() && mask.is_none();
         if is_free && biases.is_empty() && self.penalties == Penalties::NONE && banned.peek().is_none() {
             return raw;
         }
@@ -143,8 +142,8 @@ impl Rules {
                 row[at] = raw[at];
             }
         }
-        if self.restricted != 0 {
-            apply_mask(row, mask);
+        if let Some(mask) = mask {
+            apply_mask(row, first, mask);
         }
         banned.for_each(|at| row[at] = f32::NEG_INFINITY);
         for bias in biases {
@@ -153,18 +152,18 @@ impl Rules {
             }
         }
         if self.has_penalties() {
-            self.penalties.apply(row, seen);
+            self.penalties.apply(row, first, history);
         }
         row
     }
 
     /// Stop tokens that would come too early, and tokens that would complete a bad word.
-    fn banned(&self, position: u32) -> impl Iterator<Item = u32> {
-        let stops = &self.stops[..if position < self.first_stop { self.lengths.stops as usize } else { 0 }];
+    fn banned(&self, history: History) -> impl Iterator<Item = u32> {
+        let stops = &self.stops[..if history.position < self.first_stop { self.lengths.stops as usize } else { 0 }];
         let words = self.bad_words[..self.lengths.bad_words as usize].split_inclusive(|token| token & WORD_END != 0);
-        let completions = words.filter_map(|word| {
-            let (last, start) = word.split_last()?;
-            start.iter().rev().eq(self.recent.iter().take(start.len())).then_some(last & !WORD_END)
+        let completions = words.filter_map(move |word| {
+            let ((last, start), recent) = (word.split_last()?, history.draft().rev().chain(self.recent));
+            start.iter().copied().rev().eq(recent.take(start.len())).then_some(last & !WORD_END)
         });
         stops.iter().copied().chain(completions)
     }
@@ -173,21 +172,49 @@ impl Rules {
 impl Penalties {
     const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
 
+    #[inline(always)]
+    fn apply(self, row: &mut [f32], first: u32, history: History) {
+        // The draft's tokens are counted for this row alone.
+        let mut drafted = [None; limits::DRAFT_TOKENS];
+        for (drafted, token) in drafted.iter_mut().zip(history.draft()) {
+            let at = column(token, first);
+            *drafted = history.seen.get(at).map(|&seen| {
+                let seen = history.draft().filter(|&other| other == token).fold(seen, |seen, _| seen.once_more());
+                (at, self.of(row[at], seen))
+            });
+        }
+        for (logit, &seen) in row.iter_mut().zip(history.seen) {
+            *logit = self.of(*logit, seen);
+        }
+        drafted.into_iter().flatten().for_each(|(at, logit)| row[at] = logit);
+    }
+
     /// A masked logit stays −∞, or becomes NaN, which is masked too.
     #[inline(always)]
-    fn apply(self, row: &mut [f32], seen: &[Seen]) {
-        for (logit, &Seen(seen)) in row.iter_mut().zip(seen) {
-            let repetition = if seen == 0 { 1.0 } else { self.repetition };
-            let damped = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
-            let count = seen >> 1;
-            *logit = damped - self.frequency * f32::from(count) - if count == 0 { 0.0 } else { self.presence };
-        }
+    fn of(self, logit: f32, Seen(seen): Seen) -> f32 {
+        let repetition = if seen == 0 { 1.0 } else { self.repetition };
+        let damped = if logit > 0.0 { logit / repetition } else { logit * repetition };
+        let count = seen >> 1;
+        damped - self.frequency * f32::from(count) - if count == 0 { 0.0 } else { self.presence }
+    }
+}
+
+impl Seen {
+    fn once_more(self) -> Self {
+        Self(self.0.checked_add(2).unwrap_or(self.0))
+    }
+}
+
+impl History<'_> {
+    fn draft(self) -> impl DoubleEndedIterator<Item = u32> {
+        self.supposed.iter().filter_map(|task| task.after())
     }
 }
 
 #[inline(always)]
-fn apply_mask(row: &mut [f32], mask: &[u32]) {
-    for (logits, word) in row.chunks_mut(32).zip(mask) {
+fn apply_mask(row: &mut [f32], first: u32, mask: &Mask) {
+    for (logits, first) in row.chunks_mut(32).zip((first..).step_by(32)) {
+        let word = mask.word_from(first);
         for (bit, logit) in logits.iter_mut().enumerate() {
             *logit = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *logit };
         }

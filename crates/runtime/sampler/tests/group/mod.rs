@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use plimsoll_collective::Collective;
 use plimsoll_request::{Mask, Sampling};
-use plimsoll_sampler::{Admission, Answer, Sampler, SamplerShape, Task, Traffic, Workers, workspace_bytes};
+use plimsoll_sampler::{Admission, Answer, LogitsTile, Sampler, SamplerShape, Task, Traffic, Workers, workspace_bytes};
 
 pub struct Group {
     shape: SamplerShape,
@@ -38,21 +38,24 @@ impl Group {
         }
     }
 
-    #[allow(dead_code, reason = "not every target that shares this file draws under a mask")]
-    pub fn restrict(&mut self, slot: u32, mask: &Mask) {
-        for rank in &mut self.ranks {
-            rank.sampler.restrict(bytemuck::cast_slice_mut(&mut rank.workspace), slot, mask);
-        }
+    /// What all ranks agree on.
+    #[allow(dead_code, reason = "not every target that shares this file draws with no mask")]
+    pub fn sample(&mut self, rows: &[impl AsRef<[f32]>], tasks: &[Task]) -> (Vec<Answer>, Traffic) {
+        self.sample_masked(rows, tasks, &[])
     }
 
-    /// What all ranks agree on.
-    pub fn sample(&mut self, rows: &[impl AsRef<[f32]>], tasks: &[Task]) -> (Vec<Answer>, Traffic) {
+    pub fn sample_masked(
+        &mut self,
+        rows: &[impl AsRef<[f32]>],
+        tasks: &[Task],
+        masks: &[Option<Mask>],
+    ) -> (Vec<Answer>, Traffic) {
         let (width, stride) = (self.shape.width, self.shape.width + 3);
         let mut results: Vec<_> = thread::scope(|scope| {
             let ranks =
                 self.ranks.iter_mut().enumerate().map(|(index, rank)| (shard(rows, index, width, stride), rank));
             let runs: Vec<_> =
-                ranks.map(|(shard, rank)| scope.spawn(move || rank.sample(&shard, stride, tasks))).collect();
+                ranks.map(|(shard, rank)| scope.spawn(move || rank.sample(&shard, stride, tasks, masks))).collect();
             runs.into_iter().map(|run| run.join().unwrap()).collect()
         });
         assert!(results.iter().all(|result| *result == results[0]), "ranks disagree: {results:?}");
@@ -61,11 +64,17 @@ impl Group {
 }
 
 impl Rank {
-    pub fn sample(&mut self, shard: &[f32], stride: usize, tasks: &[Task]) -> (Vec<Answer>, Traffic) {
+    pub fn sample(
+        &mut self,
+        logits: &[f32],
+        stride: usize,
+        tasks: &[Task],
+        masks: &[Option<Mask>],
+    ) -> (Vec<Answer>, Traffic) {
         let (workspace, mut answers) = (bytemuck::cast_slice_mut(&mut self.workspace), Vec::new());
-        let workers = Threads(self.shape.threads);
+        let tile = LogitsTile { logits, stride, tokens: self.shape.tokens(self.collective.rank()), tasks, masks };
         let traffic =
-            self.sampler.sample(workspace, shard, stride, tasks, &workers, &mut *self.collective, &mut answers);
+            self.sampler.sample(workspace, tile, &Threads(self.shape.threads), &mut *self.collective, &mut answers);
         (answers, traffic.unwrap())
     }
 }

@@ -9,16 +9,14 @@ use plimsoll_sampler::{Admission, Answer, MAX_TOP, SamplerShape, Task, reference
 use crate::group::{bell, fresh};
 
 const SLOTS: usize = 6;
-pub const ROWS: usize = SLOTS + 2;
+pub const ROWS: usize = 2 * SLOTS + 2;
 const STEPS: usize = 12;
 
 /// A group of ranks that takes whole rows of logits.
 pub trait Subject {
     fn admit(&mut self, admission: &Admission);
 
-    fn restrict(&mut self, slot: u32, mask: &Mask);
-
-    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task]) -> Vec<Answer>;
+    fn answer(&mut self, rows: &[Vec<f32>], tasks: &[Task], masks: &[Option<Mask>]) -> Vec<Answer>;
 
     /// On each rank.
     fn last_drawn(&self, slot: u32) -> Vec<u32>;
@@ -35,37 +33,72 @@ pub fn simulate(rng: &mut Rng, shape: SamplerShape, case: &str, group: &mut impl
         sequences[slot] = if rng.bool() { moved } else { sequence(rng, slot as u32, shape.vocab) };
         group.admit(&as_sent(&sequences[slot]));
 
-        let tasks = tasks(rng, &sequences, shape.vocab);
-        let rows: Vec<_> = tasks.iter().map(|_| logits(rng, shape.vocab)).collect();
-        let mut restrict = |task: &Task| {
-            let (Task::Draw { slot, .. }, 0) = (*task, rng.u8(..6)) else { return None };
-            let mask = Mask((0..rng.usize(..=shape.vocab.div_ceil(32))).map(|_| rng.u32(..)).collect());
-            group.restrict(slot, &mask);
-            Some(mask)
-        };
-        let masks: Vec<_> = tasks.iter().map(&mut restrict).collect();
-        for (at, answer) in group.answer(&rows, &tasks).into_iter().enumerate() {
-            let task = tasks[at];
-            let expected = expected(&rows[at], masks[at].as_ref(), task, &sequences);
-            check(&answer, &expected, &format!("{case}, step {step}, {task:?}"));
-            if let Task::Draw { slot, .. } = task {
-                assert!(group.last_drawn(slot).iter().all(|&token| token == answer.token), "{case}");
-                sequences[slot as usize].output.push(answer.token);
+        let cases = cases(rng, &mut sequences, shape.vocab);
+        let (rows, tasks): (Vec<_>, Vec<_>) = cases.iter().map(|it| (it.logits.clone(), it.task)).unzip();
+        let answers = group.answer(&rows, &tasks, &Vec::from_iter(cases.iter().map(|it| it.mask.clone())));
+        assert_eq!(answers.len(), cases.len(), "{case}");
+        for (answer, Row { task, expected, .. }) in answers.iter().zip(&cases) {
+            check(answer, expected, &format!("{case}, step {step}, {task:?}"));
+            if let Task::Draw { slot, .. } = *task {
+                let last = sequences[slot as usize].output.last();
+                assert!(group.last_drawn(slot).iter().all(|token| Some(token) == last), "{case}");
             }
-            all.push(answer);
         }
+        all.extend(answers);
     }
     all
 }
 
-fn expected(row: &[f32], mask: Option<&Mask>, task: Task, sequences: &[Admission]) -> Answer {
+struct Row {
+    logits: Vec<f32>,
+    task: Task,
+    mask: Option<Mask>,
+    expected: Answer,
+}
+
+/// A step's rows. Each sequence gets the tokens that count.
+fn cases(rng: &mut Rng, sequences: &mut [Admission], vocab: usize) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let tasks = tasks(rng, sequences, vocab);
+    let mut room = ROWS - tasks.len();
+    for mut task in tasks {
+        let slot = task.draw().map_or(0, |(slot, _)| slot as usize);
+        let (mut supposed, mut counts) = (sequences[slot].clone(), true);
+        loop {
+            let draws = matches!(task, Task::Draw { .. } | Task::Verify { .. });
+            let words = (draws && rng.u8(..6) == 0).then(|| rng.usize(..=vocab.div_ceil(32)));
+            let (logits, mask) =
+                (logits(rng, vocab), words.map(|words| Mask((0..words).map(|_| rng.u32(..)).collect())));
+            let expected = expected(&logits, mask.as_ref(), task, &supposed);
+            let token = expected.token;
+            rows.push(Row { logits, task, mask, expected });
+            sequences[slot].output.extend((draws && counts).then_some(token));
+            if !draws || room == 0 || rng.u8(..3) == 0 {
+                break;
+            }
+            let after = if rng.u8(..3) == 0 { rng.u32(..vocab as u32) } else { token };
+            supposed.output.push(after);
+            let position = supposed.prompt_tokens + supposed.output.len() as u32;
+            task = Task::Verify { slot: slot as u32, position, top: rng.bool().then_some(2), after };
+            (room, counts) = (room - 1, counts && after == token);
+        }
+    }
+    rows
+}
+
+fn expected(row: &[f32], mask: Option<&Mask>, task: Task, sequence: &Admission) -> Answer {
+    let Admission { choice, sampling, prompt, output, .. } = sequence;
     let (token, top) = match task {
-        Task::Draw { slot, top, .. } => {
-            let Admission { choice, sampling, prompt, output, .. } = &sequences[slot as usize];
+        Task::Draw { top, .. } | Task::Verify { top, .. } => {
             let allows = |token| mask.is_none_or(|mask| mask.allows(token));
             let masked =
                 row.iter().zip(0..).map(|(&logit, token)| if allows(token) { logit } else { f32::NEG_INFINITY });
             (reference::draw(&masked.collect::<Vec<_>>(), sampling, *choice, prompt, output), top)
+        }
+        Task::Propose { .. } => {
+            let Sampling { temperature, top_k, top_p, min_p, seed, .. } = **sampling;
+            let unruled = Sampling { temperature, top_k, top_p, min_p, seed, ..Sampling::default() };
+            (reference::draw(row, &unruled, *choice, prompt, output), None)
         }
         Task::Score { token, top } => (token, Some(top)),
         Task::List { top } => (reference::logprobs(row, 0, 1).top[0].token, Some(top)),
@@ -95,13 +128,15 @@ fn as_sent(sequence: &Admission) -> Admission {
 fn tasks(rng: &mut Rng, sequences: &[Admission], vocab: usize) -> Vec<Task> {
     let top = |rng: &mut Rng| one_of(rng, [0, 1, 5, 20, MAX_TOP as u32]);
     let mut tasks = vec![Task::Score { token: rng.u32(..vocab as u32), top: top(rng) }, Task::List { top: top(rng) }];
-    tasks.extend(sequences.iter().map(|sequence| Task::Draw {
-        slot: sequence.slot,
-        position: sequence.prompt_tokens + sequence.output.len() as u32,
-        top: rng.bool().then(|| top(rng)),
+    tasks.extend(sequences.iter().map(|&Admission { slot, prompt_tokens, ref output, .. }| {
+        let position = prompt_tokens + output.len() as u32;
+        match rng.u8(..8) {
+            0 => Task::Propose { slot, position },
+            _ => Task::Draw { slot, position, top: rng.bool().then(|| top(rng)) },
+        }
     }));
     rng.shuffle(&mut tasks);
-    tasks.truncate(rng.usize(..2 * ROWS));
+    tasks.truncate(rng.usize(..ROWS + 2));
     tasks
 }
 

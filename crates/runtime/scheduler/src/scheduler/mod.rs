@@ -1,10 +1,12 @@
 //! Who runs in each step. Owners take turns: see [`Priority`].
 
 mod admission;
+mod drafts;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub use self::drafts::{DrafterRow, Load};
 use crate::cache::{Allocation, KvCacheManager};
 use crate::owner::{Owner, Priority};
 use crate::shares::{self, Share};
@@ -27,8 +29,14 @@ pub struct Work {
     pub admitted: bool,
     /// Positions of prompt tokens to score, each from the row of the position before it.
     pub scores: Range<u32>,
-    /// The last row yields the next token, which is owed to [`Scheduler::commit`].
+    /// The chunk's rows, a draft's among them.
+    pub tokens: u32,
+    /// The last row before any draft yields the next token, which is owed to [`Scheduler::commit`].
     pub draws: bool,
+    /// The last rows, which hold a draft and draw too. Before its commit, the sequence is owed [`Scheduler::accept`].
+    pub drafts: u32,
+    /// The token after the chunk, if that is known.
+    pub next_token: Option<u32>,
 }
 
 pub struct Scheduler {
@@ -56,6 +64,8 @@ pub(crate) struct Running {
     wanted: u32,
     promised: u32,
     is_resting_beam: bool,
+    /// For its next chunk.
+    draft: Box<[u32]>,
 }
 
 impl Scheduler {
@@ -112,9 +122,12 @@ impl Scheduler {
         self.settle();
         self.rotate_beams();
         self.admit();
-        let mut scheduled = Scheduled::with_room(self.config());
+        let work = Vec::with_capacity(self.config().max_chunks() as usize);
+        let mut scheduled = Scheduled { step: Step::with_room(self.config()), work };
         self.add_chunks(&mut scheduled, may_start);
-        self.write_tables(&mut scheduled);
+        self.add_drafts(&mut scheduled);
+        self.write_inputs(&mut scheduled);
+        self.write_tables(&mut scheduled.step, scheduled.work.iter().map(|work| work.id));
         self.steps += u64::from(!scheduled.work.is_empty());
         (!scheduled.work.is_empty()).then_some(scheduled)
     }
@@ -280,17 +293,31 @@ impl Scheduler {
         sequence.unscored = scores.end;
         sequence.pending += u32::from(draws);
 
-        let input = |position| sequence.token(position).map_or(Input::LastDrawn { slot }, Input::Token);
-        scheduled.step.inputs.extend((position..end).map(input));
-        scheduled.step.chunks.push(Chunk { position, tokens: end - position });
-        scheduled.work.push(Work { id, slot, admitted, scores, draws });
+        let (tokens, replayed) = (end - position, std::mem::take(&mut allocation.unapplied));
+        scheduled.step.chunks.push(Chunk { replayed, ..Chunk::new(position, tokens) });
+        let next_token = sequence.token(end);
+        scheduled.work.push(Work { id, slot, admitted, scores, tokens, draws, drafts: 0, next_token });
     }
 
-    fn write_tables(&self, Scheduled { step, work }: &mut Scheduled) {
-        let running = work.iter().map(|work| &self.running[self.index_of(work.id).expect("a chunk has a slot")]);
-        let tables = running.flat_map(|running| &running.allocation.tables);
-        step.blocks.reserve_exact(tables.clone().map(Vec::len).sum());
-        step.table_ends.reserve_exact(work.len() * self.config().groups.len());
+    fn write_inputs(&mut self, Scheduled { step, work }: &mut Scheduled) {
+        for (chunk, &Work { id, slot, drafts, .. }) in step.chunks.iter().zip(&*work) {
+            let (index, sequence) = (self.index_of(id).expect("a chunk has a slot"), &self.sequences[&id]);
+            let input = |position| sequence.token(position).map_or(Input::LastDrawn { slot }, Input::Token);
+            step.inputs.extend((chunk.position..chunk.position + chunk.tokens - drafts).map(input));
+            let draft = std::mem::take(&mut self.running[index].draft);
+            step.inputs.extend(draft[..drafts as usize].iter().copied().map(Input::Token));
+        }
+    }
+
+    /// `ids` has each chunk's sequence.
+    fn write_tables(&self, step: &mut Step, ids: impl Iterator<Item = SequenceId> + Clone) {
+        let tables = ids.zip(&step.chunks).flat_map(|(id, chunk)| {
+            let tables = &self.running[self.index_of(id).expect("a chunk has a slot")].allocation.tables;
+            let lengths = self.config().groups.iter().map(|kind| kind.table_len(chunk.position + chunk.tokens));
+            tables.iter().zip(lengths).map(|(table, length)| &table[..length as usize])
+        });
+        step.blocks.reserve_exact(tables.clone().map(<[u32]>::len).sum());
+        step.table_ends.reserve_exact(step.chunks.len() * self.config().groups.len());
         for table in tables {
             step.blocks.extend(table);
             step.table_ends.push(step.blocks.len() as u32);
@@ -314,8 +341,8 @@ impl Scheduler {
     fn occupy(&mut self, id: SequenceId, allocation: Allocation, started: bool) {
         let sequence = &self.sequences[&id];
         let (owner, slot) = (sequence.owner, self.free_slots.pop().expect("a slot is free"));
-        let mut running =
-            Running { owner, id, slot, allocation, started, wanted: 0, promised: 0, is_resting_beam: false };
+        let (wanted, promised, is_resting_beam, draft) = Default::default();
+        let mut running = Running { owner, id, slot, allocation, started, wanted, promised, is_resting_beam, draft };
         running.measure(sequence, &self.cache);
         self.running.insert(self.search(owner, id).expect_err("a sequence has one slot"), running);
         self.owner_mut(owner).slots += 1;
@@ -341,24 +368,17 @@ impl Scheduler {
     }
 }
 
+impl Work {
+    /// How many of its rows draw a token.
+    pub fn draw_count(&self) -> usize {
+        usize::from(self.draws) + self.drafts as usize
+    }
+}
+
 impl Running {
     fn measure(&mut self, sequence: &Sequence, cache: &KvCacheManager) {
         self.wanted = sequence.runnable_len() - self.allocation.computed;
         self.promised = cache.blocks_needed(&self.allocation, sequence.runnable_len());
         self.is_resting_beam = sequence.is_beam && sequence.is_resting();
-    }
-}
-
-impl Scheduled {
-    /// At its limits from the start, since growing by doubling would pass [`Config::step_bytes`].
-    fn with_room(config: &Config) -> Self {
-        let chunks = config.max_chunks() as usize;
-        let step = Step {
-            copies: Vec::with_capacity(chunks * config.groups.len()),
-            chunks: Vec::with_capacity(chunks),
-            inputs: Vec::with_capacity(config.max_num_batched_tokens as usize),
-            ..Step::default()
-        };
-        Self { step, work: Vec::with_capacity(chunks) }
     }
 }

@@ -46,17 +46,21 @@ impl Device {
         assert!(tokens.eq(expected.map(|&(token, _)| token)), "wrong inputs");
         for group in 0..self.groups.len() {
             let chunks =
-                || (0..truths.len()).map(|index| (span(&step.chunks[index]), step.table(index, group), truths[index]));
-            chunks().for_each(|(span, table, truth)| self.write(group, span, table, truth));
-            chunks().for_each(|(span, table, truth)| self.read(group, span, table, truth));
+                || (0..truths.len()).map(|index| (&step.chunks[index], step.table(index, group), truths[index]));
+            chunks().for_each(|(chunk, table, truth)| self.write(group, chunk, table, truth));
+            chunks().for_each(|(chunk, table, truth)| self.read(group, span(chunk), table, truth));
         }
     }
 
-    fn write(&mut self, group: usize, span: std::ops::Range<usize>, table: &[u32], truth: &Truth) {
+    fn write(&mut self, group: usize, chunk: &Chunk, table: &[u32], truth: &Truth) {
+        let span = span(chunk);
         if self.groups[group] == GroupKind::State {
-            let state = &mut self.blocks[table[0] as usize];
-            assert!(span.start == 0 || state[0] == truth.cell(span.start - 1, group), "wrong state at {span:?}");
-            return state.fill(truth.cell(span.end - 1, group));
+            let (state, journal) = self.blocks[table[0] as usize].split_first_mut().unwrap();
+            let (first, kept) = (span.start - chunk.replayed as usize, span.end - chunk.tentative as usize);
+            assert!(first == 0 || *state == truth.cell(first - 1, group), "wrong state at {span:?}");
+            assert!((first..span.start).all(|at| journal[at % journal.len()] == truth.cell(at, group)), "wrong replay");
+            *state = truth.cell(kept - 1, group);
+            return (kept..span.end).for_each(|at| journal[at % journal.len()] = truth.cell(at, group));
         }
         for position in span {
             // A back end may clear the rest of the block.

@@ -1,7 +1,7 @@
-//! Seeded traffic: arrivals, cancellations and searches, over any mix of groups and in pools down to the least.
+//! Seeded traffic: arrivals, cancellations, drafts and searches, over any mix of groups and in pools down to the least.
 
 use fastrand::Rng;
-use plimsoll_scheduler::{Config, GroupKind, SequenceId};
+use plimsoll_scheduler::{Config, GroupKind, SequenceId, Speculation};
 
 use crate::world::{Wish, World};
 
@@ -9,14 +9,16 @@ const REQUESTS: u64 = 24;
 
 #[test]
 fn every_read_is_right_and_everyone_finishes() {
-    let (mut preemptions, mut skipped_tokens, mut copies) = (0, 0, 0);
+    let (mut preemptions, mut skipped_tokens, mut copies, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
     for seed in 0..250 {
         let world = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("with seed {seed}"));
         preemptions += world.scheduler.preemptions();
         skipped_tokens += world.skipped_tokens;
         copies += world.copies;
+        (accepted, rejected) = (accepted + world.accepted_tokens, rejected + world.rejected_tokens);
     }
     assert!(preemptions > 1000 && skipped_tokens > 1000 && copies > 1000, "{preemptions}, {skipped_tokens}, {copies}");
+    assert!(accepted > 1000 && rejected > 1000, "{accepted} and {rejected} draft tokens");
 }
 
 fn simulate(seed: u64) -> World {
@@ -33,6 +35,9 @@ fn simulate(seed: u64) -> World {
             world.remove(id);
         }
         steer_searches(&mut world, &mut branches, rng);
+        for id in Vec::from_iter(world.live.keys().copied().filter(|_| rng.bool())) {
+            world.propose(id, rng.usize(..12), rng.usize(..12));
+        }
         while world.in_flight.len() < depth && world.launch().is_some() {}
         assert!(!world.in_flight.is_empty() || world.live.is_empty(), "deadlock");
         if world.in_flight.is_empty() && requests == REQUESTS {
@@ -59,6 +64,11 @@ fn config(rng: &mut Rng) -> Config {
         max_num_batched_tokens: rng.choice([1, 3, 16, 37, 200]).unwrap().max(max_model_len / 40),
         max_model_len,
         prefix_caching: rng.u32(..4) > 0,
+        speculation: Speculation {
+            draft_tokens: rng.choice([0, 1, 4, 9]).unwrap(),
+            draws: rng.u32(..40),
+            drafter: None,
+        },
     };
     config.blocks = config.blocks_per_sequence() * rng.choice([2, 2, 3, 4, 12]).unwrap() / 2;
     config

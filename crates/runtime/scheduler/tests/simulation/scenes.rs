@@ -1,7 +1,7 @@
 //! Policies, each in a small scene of its own.
 
 use plimsoll_scheduler::GroupKind::{Full, Sliding, State};
-use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, SequenceId};
+use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, SequenceId, Speculation};
 
 use crate::world::{Wish, World};
 
@@ -14,6 +14,7 @@ fn world(groups: &[GroupKind], blocks: u32, max_model_len: u32) -> World {
         max_num_batched_tokens: 64,
         max_model_len,
         prefix_caching: true,
+        speculation: Default::default(),
     })
 }
 
@@ -51,7 +52,7 @@ fn a_decode_is_scheduled_before_its_input_is_known_and_before_any_prefill() {
     world.add(2, 1, &prompt(100, 200), tokens(1));
     let step = world.launch().unwrap();
     assert_eq!(step.inputs[0], Input::LastDrawn { slot: 0 });
-    assert_eq!(step.chunks, [Chunk { position: 5, tokens: 1 }, Chunk { position: 0, tokens: 63 }]);
+    assert_eq!(step.chunks, [Chunk::new(5, 1), Chunk::new(0, 63)]);
 }
 
 #[test]
@@ -115,4 +116,22 @@ fn a_large_state_is_saved_less_often() {
         hit(&mut world, 1, &prompt(0, 500));
         assert_eq!(hit(&mut world, 2, &[prompt(0, 400), prompt(900, 5)].concat()), saved);
     }
+}
+
+#[test]
+fn drafts_take_only_what_is_spare_and_skip_no_saved_state() {
+    let (id, speculation) =
+        (SequenceId { request: 1, branch: 0 }, Speculation { draft_tokens: 9, draws: 32, drafter: None });
+    let mut world = World::new(Config { speculation, ..world(&[Full, State], 100, 512).scheduler.config().clone() });
+    world.add(1, 1, &prompt(0, 10), tokens(300));
+    let step = |world: &mut World| {
+        world.propose(id, 9, 9);
+        world.launch().inspect(|_| world.land()).unwrap()
+    };
+    let steps = [step(&mut world), step(&mut world)];
+    assert_eq!(steps[1].chunks, [Chunk { tentative: 9, ..Chunk::new(10, 10) }]);
+    (2..6).for_each(|request| world.add(request, 1, &prompt(100, 15), tokens(1)));
+    assert_eq!(step(&mut world).chunks[0], Chunk { replayed: 9, tentative: 3, ..Chunk::new(20, 4) });
+    let ends: Vec<u32> = (0..26).map(|_| step(&mut world).chunks[0]).map(|it| it.position + it.tokens).collect();
+    assert_eq!(ends[22..], [254, 255, 256, 266]);
 }

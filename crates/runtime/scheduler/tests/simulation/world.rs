@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use plimsoll_scheduler::{Config, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Step, Work};
+use plimsoll_scheduler::{Config, Input, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Step, Work};
 
 use crate::device::{Device, Truth};
 
@@ -14,6 +14,8 @@ pub struct World {
     pub rows: usize,
     pub skipped_tokens: u32,
     pub copies: usize,
+    pub accepted_tokens: usize,
+    pub rejected_tokens: usize,
 }
 
 #[derive(Clone)]
@@ -21,6 +23,8 @@ pub struct Live {
     pub steered: bool,
     /// A steered sequence whose draw has come back.
     pub answered: bool,
+    /// How many tokens were right in the draft that is in flight.
+    accepted: usize,
     truth: Truth,
     prompt_len: u32,
     committed_len: u32,
@@ -41,7 +45,17 @@ impl World {
     pub fn new(config: Config) -> Self {
         let (device, scheduler) = (Device::new(&config), Scheduler::new(config));
         let (live, in_flight) = Default::default();
-        Self { scheduler, device, live, in_flight, rows: 0, skipped_tokens: 0, copies: 0 }
+        Self {
+            scheduler,
+            device,
+            live,
+            in_flight,
+            rows: 0,
+            skipped_tokens: 0,
+            copies: 0,
+            accepted_tokens: 0,
+            rejected_tokens: 0,
+        }
     }
 
     pub fn add(&mut self, request: u64, choices: u32, prompt: &[u32], wish: Wish) {
@@ -55,8 +69,16 @@ impl World {
             self.scheduler.add(owner.unwrap_or(request), id, if steered { sequence.steered() } else { sequence });
             let (full_len, next_score) = (prompt_len + max_tokens, if scored { 1 } else { prompt_len });
             let truth = truth.clone();
-            let live =
-                Live { steered, answered: false, truth, prompt_len, committed_len: prompt_len, full_len, next_score };
+            let live = Live {
+                steered,
+                answered: false,
+                accepted: 0,
+                truth,
+                prompt_len,
+                committed_len: prompt_len,
+                full_len,
+                next_score,
+            };
             self.live.insert(id, live);
         }
     }
@@ -89,9 +111,22 @@ impl World {
             }
         };
         self.check_limits(&step, &work);
-        self.device.run(&step, &work.iter().map(|work| &self.live[&work.id].truth).collect::<Vec<_>>());
-        for (chunk, work) in step.chunks.iter().zip(&work) {
-            self.take_chunk(chunk.position, chunk.position + chunk.tokens, work);
+        let mut inputs = &step.inputs[..];
+        let supposed = work.iter().map(|work| {
+            let (own, mut truth) =
+                (inputs.split_off(..work.tokens as usize).unwrap(), self.live[&work.id].truth.clone());
+            for input in &own[(work.tokens - work.drafts) as usize..] {
+                let Input::Token(token) = *input else { panic!("a draft's token is unknown") };
+                truth.push(token);
+            }
+            truth
+        });
+        let supposed = Vec::from_iter(supposed);
+        self.device.run(&step, &Vec::from_iter(&supposed));
+        for ((chunk, work), supposed) in step.chunks.iter().zip(&work).zip(&supposed) {
+            assert_eq!((chunk.tokens, chunk.tentative), (work.tokens, work.drafts));
+            assert!(chunk.position + chunk.tokens < self.live[&work.id].full_len, "a draft is past the sequence's end");
+            self.take_chunk(chunk.position, chunk.position + chunk.tokens - work.drafts, work, supposed);
         }
         self.rows += step.inputs.len();
         self.copies += step.copies.len();
@@ -101,12 +136,33 @@ impl World {
 
     pub fn land(&mut self) {
         for work in self.in_flight.pop_front().unwrap_or_default() {
+            if let Some(live) = self.live.get_mut(&work.id).filter(|_| work.drafts > 0) {
+                let accepted = live.truth.0[live.committed_len as usize..][..live.accepted].iter();
+                self.scheduler.accept(work.id, &Vec::from_iter(accepted.map(|&(token, _)| token)));
+                live.committed_len += live.accepted as u32;
+                self.accepted_tokens += live.accepted;
+                self.rejected_tokens += work.drafts as usize - live.accepted;
+            }
             match self.live.get_mut(&work.id) {
                 Some(live) if work.draws && live.steered => live.answered = true,
                 Some(_) if work.draws => self.commit(work.id),
                 Some(live) if work.scores.end == live.full_len && !work.scores.is_empty() => self.remove(work.id),
                 _ => {}
             }
+        }
+    }
+
+    /// Offers a sequence a draft, which is right for this many tokens and wrong after them.
+    pub fn propose(&mut self, id: SequenceId, length: usize, right: usize) {
+        let live = &self.live[&id];
+        let mut truth = Truth(live.truth.0[..live.committed_len as usize].to_vec());
+        let mut next = |index: usize| {
+            let token = (next_token(&truth, id) + u32::from(index >= right)) % 3;
+            truth.push(token);
+            token
+        };
+        if !live.steered && live.committed_len > live.prompt_len {
+            self.scheduler.propose(id, &Vec::from_iter((0..length).map(&mut next)));
         }
     }
 
@@ -126,7 +182,7 @@ impl World {
         }
     }
 
-    fn take_chunk(&mut self, start: u32, end: u32, work: &Work) {
+    fn take_chunk(&mut self, start: u32, end: u32, work: &Work, supposed: &Truth) {
         let first = self.live.get(&SequenceId { branch: 0, ..work.id });
         let prompt_is_scored = work.id.branch == 0 || first.is_none_or(|first| first.next_score == first.prompt_len);
         assert!(prompt_is_scored, "a choice ran ahead of the prompt's scores");
@@ -142,16 +198,20 @@ impl World {
         assert_eq!(work.draws, end as usize == live.truth.0.len());
         assert!(!work.draws || live.next_score == live.prompt_len, "a draw before the last score");
         if work.draws && !live.steered {
-            // Few tokens, and the same for every request, so that outputs meet in the prefix cache too.
-            let token = ((live.truth.0[end as usize - 1].1 % 3) as u32 + work.id.branch) % 3;
-            live.truth.push(token);
-            self.device.last_drawn[work.slot as usize] = token;
+            live.truth.push(next_token(&live.truth, work.id));
+            while supposed.0.get(live.truth.0.len() - 1) == live.truth.0.last() {
+                live.truth.push(next_token(&live.truth, work.id));
+            }
+            live.accepted = live.truth.0.len() - 1 - end as usize;
+            self.device.last_drawn[work.slot as usize] = live.truth.0.last().unwrap().0;
         }
     }
 
     fn check_limits(&self, step: &Step, work: &[Work]) {
         let (config, census) = (self.scheduler.config(), self.scheduler.census());
         assert!(step.inputs.len() <= config.max_num_batched_tokens as usize);
+        let draws: usize = work.iter().map(|work| work.scores.len() + work.draw_count()).sum();
+        assert!(draws <= config.speculation.draws as usize || work.iter().all(|work| work.drafts == 0));
         assert!(step.copies.len() <= work.len() * config.groups.len());
         let slots: BTreeSet<u32> =
             work.iter().map(|work| work.slot).filter(|&slot| slot < config.max_num_seqs).collect();
@@ -162,4 +222,9 @@ impl World {
         assert!(in_tables <= census.held);
         assert!(in_tables == census.held || work.len() < self.scheduler.running(), "a block is held by nobody");
     }
+}
+
+/// Few tokens, and the same for every request, so that outputs meet in the prefix cache too.
+fn next_token(truth: &Truth, id: SequenceId) -> u32 {
+    ((truth.0.last().unwrap().1 % 3) as u32 + id.branch) % 3
 }

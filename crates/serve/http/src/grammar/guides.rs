@@ -139,7 +139,7 @@ impl SharedGrammar {
                 }
                 outcome => {
                     let reply = choice.progress.lock().reply.take().expect("the choice has asked");
-                    reply(outcome.map_err(|fault| self.failure(fault)));
+                    reply(outcome.map(|mask| vec![mask]).map_err(|fault| self.failure(fault)));
                 }
             }
         }
@@ -220,9 +220,9 @@ impl fmt::Debug for Compiled {
 }
 
 impl Guide for RemoteGuide {
-    fn advance(&mut self, token: u32, reply: MaskReply) {
+    fn advance(&mut self, tokens: &[u32], _: &[u32], reply: MaskReply) {
         let (mut books, mut progress) = (self.shared.books.lock(), self.choice.progress.lock());
-        progress.tokens.push(token);
+        progress.tokens.extend(tokens);
         progress.reply = Some(reply);
         progress.slot.get_or_insert_with(|| {
             books.free_slots.pop_first().unwrap_or_else(|| {

@@ -198,7 +198,7 @@ pub fn mask_after(server: &Server, tokens: impl IntoIterator<Item = u32>) -> Opt
     let (mut guide, mut mask) = (grammar.guide(0), grammar.first_mask());
     for token in tokens {
         let (sender, next) = mask.allows(token).then(std::sync::mpsc::channel)?;
-        guide.advance(token, Box::new(move |mask| sender.send(mask).unwrap()));
+        guide.advance(&[token], &[], Box::new(move |masks| sender.send(masks.map(|mut all| all.remove(0))).unwrap()));
         mask = next.recv().unwrap().unwrap();
     }
     Some(mask)
