@@ -9,10 +9,13 @@ use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
+use crate::acceptance::DraftCounters;
 use crate::error::Error;
 use crate::reply::{TimedReply, complaint, describe};
 
 const ERROR_BYTES_MAX: u64 = 64 << 10;
+/// A run does without the server's metrics, rather than wait long for them.
+const METRICS_TIME: Duration = Duration::from_secs(5);
 
 pub struct Client {
     agent: Agent,
@@ -61,6 +64,13 @@ impl Client {
         let list: Value = serde_json::from_slice(&body).unwrap_or_default();
         let model = list["data"][0]["id"].as_str().map(str::to_owned);
         model.ok_or_else(|| failed("the answer names none; give one with --model".into()))
+    }
+
+    /// `None` if the server has no such counters, or does not show them.
+    pub(crate) fn draft_counters(&self) -> Option<DraftCounters> {
+        let request = self.authorized(self.agent.get(format!("{}/metrics", self.root)));
+        let mut response = accepted(request.config().timeout_global(Some(METRICS_TIME)).build().call()).ok()?;
+        DraftCounters::read(&response.body_mut().read_to_string().ok()?)
     }
 
     /// Sends a request and times its stream, or says why that failed. Times count from when it was `due`, or else sent.

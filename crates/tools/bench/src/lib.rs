@@ -1,5 +1,6 @@
 //! A load generator for any OpenAI-compatible server. It knows nothing of Plimsoll's own.
 
+mod acceptance;
 mod client;
 mod error;
 mod load;
@@ -11,6 +12,7 @@ mod run;
 mod summary;
 mod sweep;
 
+pub use acceptance::Acceptance;
 pub use client::Client;
 pub use error::Error;
 pub use load::{Endpoint, Load, LoadSampling};

@@ -45,7 +45,7 @@ impl Display for SweepPage<'_> {
             let tag = if index == 0 { "<th>" } else { "<td>" };
             writeln!(f, "<tr>{tag}{}", row.join(tag))?;
         }
-        writeln!(f, "</table></div><p>Latencies are in ms: median / p99.</p>")?;
+        writeln!(f, "</table></div><p>{}</p>", sweep.legend())?;
         for remark in sweep.remarks() {
             writeln!(f, "<p>{}</p>", escaped(&remark))?;
         }

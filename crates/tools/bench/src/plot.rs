@@ -20,7 +20,7 @@ impl Display for Sweep {
             }
             writeln!(f)?;
         }
-        writeln!(f, "Latencies are in ms: median / p99.")?;
+        writeln!(f, "{}", self.legend())?;
         // The whole request follows from the other two.
         for curve in self.curves().iter().take(2) {
             writeln!(f, "\n{}, median in ms, at each {}", curve.title, self.level_name())?;

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::acceptance::Acceptance;
 use crate::load::Load;
 use crate::summary::{Failed, Spread, Summary};
 
@@ -53,6 +54,11 @@ impl Display for Summary {
             if let Some(Spread { median, p99, samples }) = spread {
                 writeln!(f, "  {name:<22}{median:>12.2}{p99:>12.2}{samples:>10}")?;
             }
+        }
+        if let Some(Acceptance { drafts, draft_tokens, accepted_share, tokens_per_step, .. }) = self.speculation {
+            writeln!(f, "\nSpeculation")?;
+            writeln!(f, "  {:<22}{:>11.1}% of {draft_tokens}", "draft tokens accepted", 100.0 * accepted_share)?;
+            writeln!(f, "  {:<22}{tokens_per_step:>12.2} in {drafts} steps with a draft", "tokens per step")?;
         }
         self.caveats.iter().try_for_each(|caveat| writeln!(f, "\n{caveat}"))
     }

@@ -16,11 +16,14 @@ impl Load {
             let reply = client.stream(self.route.path(), &self.body(self.requests + warmup), None);
             reply.map_err(|why| Error::Failed(format!("the request to warm up failed: {why}")))?;
         }
+        let counted = client.draft_counters();
         let start = Instant::now();
         let outcomes = self.send_all(client, start).map_err(|error| {
             Error::Failed(format!("cannot start another client ({error}); lower --max-concurrency"))
         })?;
-        Ok(Summary::new(self, outcomes, start.elapsed()))
+        let duration = start.elapsed();
+        let speculation = counted.and_then(|before| client.draft_counters()?.since(before));
+        Ok(Summary { speculation, ..Summary::new(self, outcomes, duration) })
     }
 
     fn send_all(&self, client: &Client, start: Instant) -> io::Result<Vec<Result<TimedReply, String>>> {

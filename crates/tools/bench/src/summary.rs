@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::acceptance::Acceptance;
 use crate::load::Load;
 use crate::reply::{TimedReply, TokenCounts};
 
@@ -35,6 +36,8 @@ pub struct Summary {
     /// Over every gap, so stalls show here.
     pub between_chunks_ms: Option<Spread>,
     pub request_ms: Option<Spread>,
+    /// Unknown unless the server's metrics have counted a draft.
+    pub speculation: Option<Acceptance>,
     /// Where the figures do not measure the load that was asked for.
     pub caveats: Vec<String>,
 }
@@ -82,6 +85,7 @@ impl Summary {
             per_output_token_ms: Spread::of(replies.iter().filter_map(TimedReply::per_token)),
             between_chunks_ms: Spread::of(gaps),
             request_ms: Spread::of(replies.iter().map(|reply| reply.finished)),
+            speculation: None,
             caveats: lateness(&replies).into_iter().chain(caveats(&load, &replies, output_tokens)).collect(),
             load,
         }

@@ -79,8 +79,19 @@ impl Sweep {
     }
 
     /// A heading, and then a row for each run.
-    pub(crate) fn table(&self) -> Vec<[String; 7]> {
-        let heading = [self.level_name(), "failed", "requests/s", "tokens/s", "first token", "per token", "request"];
+    pub(crate) fn table(&self) -> Vec<Vec<String>> {
+        let heading = [
+            self.level_name(),
+            "failed",
+            "requests/s",
+            "tokens/s",
+            "first token",
+            "per token",
+            "request",
+            "accepted",
+            "tokens/step",
+        ];
+        let columns = heading.len() - if self.has_drafts() { 0 } else { 2 };
         let spread =
             |ms: Option<Spread>| ms.map_or("-".into(), |ms| format!("{} / {}", short(ms.median), short(ms.p99)));
         let row = |run: &Summary| {
@@ -92,9 +103,22 @@ impl Sweep {
                 spread(run.first_token_ms),
                 spread(run.per_output_token_ms),
                 spread(run.request_ms),
+                run.speculation.map_or("-".into(), |it| format!("{:.1}%", 100.0 * it.accepted_share)),
+                run.speculation.map_or("-".into(), |it| format!("{:.2}", it.tokens_per_step)),
             ]
         };
-        [heading.map(String::from)].into_iter().chain(self.runs.iter().map(row)).collect()
+        let rows = [heading.map(String::from)].into_iter().chain(self.runs.iter().map(row));
+        rows.map(|row| row[..columns].to_vec()).collect()
+    }
+
+    /// What the table's columns mean.
+    pub(crate) fn legend(&self) -> String {
+        let drafts = " Accepted is the share of draft tokens, and tokens/step is the mean of the steps with a draft.";
+        format!("Latencies are in ms: median / p99.{}", if self.has_drafts() { drafts } else { "" })
+    }
+
+    fn has_drafts(&self) -> bool {
+        self.runs.iter().any(|run| run.speculation.is_some())
     }
 
     /// Each run's commonest failure, and its caveats.

@@ -14,24 +14,34 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Mock {
     url: String,
-    /// Each request's head and body.
+    /// Each request's head and body, but for those to `/metrics`.
     seen: Arc<Mutex<Vec<(String, Value)>>>,
+    /// The answers of `/metrics` to a client with the key `k`, last first. Any other gets a 404.
+    metrics: Arc<Mutex<Vec<String>>>,
 }
 
 impl Mock {
     /// `answer` gives the status and the body for the request that came in some place.
     fn start(answer: impl Fn(usize) -> (u16, String) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), seen: Arc::default() };
-        let (seen, answer) = (mock.seen.clone(), Arc::new(answer));
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            seen: Arc::default(),
+            metrics: Arc::default(),
+        };
+        let (seen, metrics, answer) = (mock.seen.clone(), mock.metrics.clone(), Arc::new(answer));
         thread::spawn(move || {
-            for (place, mut stream) in listener.incoming().flatten().enumerate() {
-                seen.lock().unwrap().push(request(&stream));
-                let answer = answer.clone();
-                thread::spawn(move || {
-                    let (status, body) = answer(place);
-                    write!(stream, "HTTP/1.1 {status} Mock\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-                });
+            let mut places = 0..;
+            for stream in listener.incoming().flatten() {
+                let (head, body) = request(&stream);
+                if head.starts_with("GET /metrics ") {
+                    let page = metrics.lock().unwrap().pop_if(|_| head.contains("authorization: Bearer k"));
+                    respond(stream, page.map_or((404, String::new()), |page| (200, page)));
+                    continue;
+                }
+                seen.lock().unwrap().push((head, body));
+                let (answer, place) = (answer.clone(), places.next().unwrap());
+                thread::spawn(move || respond(stream, answer(place)));
             }
         });
         mock
@@ -51,6 +61,23 @@ fn request(stream: &TcpStream) -> (String, Value) {
     let head: Vec<_> = stream.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     (head.join("\n"), serde_json::from_reader(stream.take(length.unwrap_or(0))).unwrap_or_default())
+}
+
+fn respond(mut stream: TcpStream, (status, body): (u16, String)) {
+    write!(stream, "HTTP/1.1 {status} Mock\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+}
+
+/// As vLLM writes them, with two engines that each have these counts.
+fn draft_counters([drafts, draft_tokens, accepted]: [f64; 3]) -> String {
+    let counters = [("drafts", drafts), ("draft_tokens", draft_tokens), ("accepted_tokens", accepted)];
+    let lines = counters.into_iter().chain([("accepted_tokens_per_pos", 5.0)]).map(|(name, count)| {
+        let name = format!("vllm:spec_decode_num_{name}");
+        format!(
+            "# TYPE {name}_total counter\n{name}_total{{engine=\"0\",model_name=\"a}} 1\"}} {count:.1}\n\
+             {name}_total{{engine=\"1\"}} {count:e} 1790000000000\n{name}_created{{engine=\"0\"}} 1.79e+09\n"
+        )
+    });
+    lines.collect()
 }
 
 fn stream(chunks: usize, usage: Value) -> (u16, String) {
@@ -208,6 +235,32 @@ fn failures_are_counted_by_reason_and_left_out_of_the_figures() {
     let expected =
         [(3, "HTTP 429: the queue is full (lower --max-concurrency)"), (1, "the stream ended before the answer did")];
     assert_eq!(summary.failures, expected.map(|(requests, why)| Failed { requests, why: why.into() }));
+}
+
+#[test]
+fn acceptance_is_the_change_in_the_servers_counters_or_is_left_out() {
+    let mock = Mock::start(|_| stream(8, usage(8, 0)));
+    let run = |pages: &[String]| {
+        *mock.metrics.lock().unwrap() = pages.iter().rev().cloned().collect();
+        load().run(&Client::new(&format!("{}/v1", mock.url), Some("k"), PATIENCE).unwrap()).unwrap()
+    };
+    let [before, after] = [[100.0, 300.0, 10.0], [110.0, 340.0, 35.0]].map(draft_counters);
+    let drafted = run(&[before.clone(), after.clone()]);
+    let expected = json!({"drafts": 20, "draft_tokens": 80, "accepted_tokens": 50, "accepted_share": 0.625,
+        "tokens_per_step": 3.5});
+    assert_eq!(json!(drafted)["speculation"], expected);
+    assert!(["62.5% of 80\n", "3.50 in 20 steps"].iter().all(|it| drafted.to_string().contains(it)), "{drafted}");
+
+    let other = "vllm:generation_tokens_total 7\n".to_owned();
+    let unknown =
+        [vec![], vec![other; 2], vec![before.clone()], vec![before.clone(); 2], vec![after, before]].map(|it| run(&it));
+    assert!(unknown.iter().all(|run| run.speculation.is_none() && !run.to_string().contains("draft")));
+    let mut sweep = Sweep { runs: unknown.into() };
+    assert!(!format!("{sweep}{}", SweepPage(&sweep)).contains("accepted"));
+    sweep.runs.push(drafted);
+    let page = SweepPage(&sweep).to_string();
+    assert!(page.contains("<td>-<td>-\n") && page.contains("<td>62.5%<td>3.50\n"), "{page}");
+    assert!(sweep.to_string().contains("62.5%         3.50\n"), "{sweep}");
 }
 
 #[test]
