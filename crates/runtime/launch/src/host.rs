@@ -78,6 +78,7 @@ impl Host {
             max_model_len: context,
             max_num_seqs: plan.limits.sequences,
             kv_tokens: kv_tokens.min((plan.limits.sequences as u64).saturating_mul(context as u64)),
+            draft_masks: plan.speculation().draws as usize,
             caps: self.caps,
         }
     }

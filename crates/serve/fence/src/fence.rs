@@ -91,6 +91,14 @@ impl Fence {
         self.own_lane().is_some_and(|lane| self.with_record(lane, |record| record.is_interrupted))
     }
 
+    /// This turn has tried something that the task can do without, so an interruption of it does not count towards
+    /// refusing or blaming the task.
+    pub fn excuse(&self) {
+        if let Some(lane) = self.own_lane() {
+            self.with_record(lane, |record| record.is_interrupted = false);
+        }
+    }
+
     /// An error while the helper cannot be started, or a task does not end.
     pub fn health(&self) -> Result<(), String> {
         if let Some(failure) = self.shared.start_failure.lock().clone() {

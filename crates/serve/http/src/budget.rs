@@ -28,6 +28,8 @@ pub(crate) const TOKENISING_BYTES: [usize; 2] = [160, 640];
 pub(crate) const TEXT_LANES: usize = 2;
 /// The grammar helper has one for quick masks, one for slow ones, and one for a grammar that may never end.
 pub(crate) const GRAMMAR_LANES: usize = 3;
+/// The grammar helper is sent no more of a draft, since each token adds a mask to its reply.
+pub(crate) const GUIDED_DRAFT_TOKENS: usize = 8;
 
 /// The stacks of the network thread and the lanes, the runtime, the template, and a page of metrics.
 const FIXED_BYTES: u64 = 4 * MIB;
@@ -53,6 +55,9 @@ pub struct Limits {
     pub max_num_seqs: usize,
     /// What the KV cache holds.
     pub kv_tokens: u64,
+    /// The most masks that the engine lends to drafts at a time, and that a step with drafts has in all. It is zero with
+    /// no speculation.
+    pub draft_masks: usize,
     pub caps: Caps,
 }
 
@@ -80,8 +85,15 @@ pub fn tokenizer_load_bytes(vocab: usize) -> u64 {
 
 impl Limits {
     #[cfg(test)]
-    pub(crate) const SMALL: Self =
-        Self { vocab: 2000, weight_bytes: 0, max_model_len: 4096, max_num_seqs: 64, kv_tokens: 0, caps: Caps::DEFAULT };
+    pub(crate) const SMALL: Self = Self {
+        vocab: 2000,
+        weight_bytes: 0,
+        max_model_len: 4096,
+        max_num_seqs: 64,
+        kv_tokens: 0,
+        draft_masks: 0,
+        caps: Caps::DEFAULT,
+    };
 
     pub fn connections(&self) -> usize {
         let queued = self.caps.queued_requests.unwrap_or(EXTRA_PLACES + QUEUE_BYTES as usize / QUEUED_BYTES.start());
@@ -131,11 +143,24 @@ impl Limits {
         let vocab = self.vocab as u64;
         // A cancelled request's masks live on in the step that runs, in one that a slower rank is leaving, and in the
         // message to remote ranks, whose words take up to five bytes.
-        let masks = (self.max_num_seqs as u64).saturating_mul(vocab.div_ceil(32) * (4 + 4 + 5));
+        let masks = (self.max_num_seqs.max(self.draft_masks) as u64).saturating_mul(vocab.div_ceil(32) * (4 + 4 + 5));
+        // Requests reserve each choice's first mask. Those along a draft are lent.
+        let lent = (self.draft_masks as u64).saturating_mul(self.mask_bytes());
         // On each lane: a cancelled request's source, and a message with that and a whole output.
         let lanes = GRAMMAR_LANES as u64 * (2 * self.body_bytes() as u64 + 16 * self.max_model_len as u64 + vocab / 4);
         // The vocabulary, which each new helper is sent.
-        masks.saturating_add(lanes + 12 * vocab)
+        masks.saturating_add(lent).saturating_add(lanes + self.draft_replies_bytes() + 12 * vocab)
+    }
+
+    /// What drafts add to the grammar helper's replies, on either side: each lane has one as masks and as a message.
+    /// In the server the masks may be a cancelled request's, whose loan has gone to another.
+    pub(crate) fn draft_replies_bytes(&self) -> u64 {
+        (GRAMMAR_LANES * 2 * self.draft_masks.min(GUIDED_DRAFT_TOKENS)) as u64 * self.mask_bytes()
+    }
+
+    /// With its allocation, and its place in a list.
+    fn mask_bytes(&self) -> u64 {
+        self.vocab as u64 / 8 + 64
     }
 
     /// All admitted requests: a whole context and a guide for each sequence, and room for logprobs and many choices besides.
@@ -180,14 +205,17 @@ mod tests {
             max_model_len: 4096,
             max_num_seqs: 64,
             kv_tokens: 0,
+            draft_masks: 0,
             caps: Caps::DEFAULT,
         };
         assert!(front_end_bytes(&base) <= 66 * MIB, "{}", front_end_bytes(&base));
+        assert!(front_end_bytes(&Limits { draft_masks: 64, ..base }) <= front_end_bytes(&base) + MIB);
         let larger = [
             Limits { vocab: 49153, ..base },
             Limits { weight_bytes: 129 * MIB, ..base },
             Limits { max_model_len: 4097, ..base },
             Limits { max_num_seqs: 65, ..base },
+            Limits { draft_masks: 1, ..base },
             Limits { vocab: 1 << 24, max_model_len: 1 << 24, max_num_seqs: u32::MAX as usize, ..base },
             Limits { caps: Caps { connections: Some(4000), ..base.caps }, ..base },
             Limits { caps: Caps { queued_requests: Some(3000), ..base.caps }, ..base },

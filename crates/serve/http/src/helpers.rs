@@ -46,7 +46,9 @@ fn text_allowance(limits: &Limits) -> Allowance {
 
 fn grammar_allowance(limits: &Limits) -> Allowance {
     let (call_bytes, vocab) = (grammar_call_bytes(limits), limits.vocab as u64);
-    let serving = with_slack(call_bytes).saturating_add(grammar_cache_bytes(limits)).saturating_add(TRIE_BYTES * vocab);
+    let serving = with_slack(call_bytes)
+        .saturating_add(grammar_cache_bytes(limits))
+        .saturating_add(TRIE_BYTES * vocab + limits.draft_replies_bytes());
     let (heap_bytes, call_time) = (serving.max(with_slack(TRIE_BUILD_BYTES * vocab)), limits.caps.fence_time);
     // llguidance recurses as deep as a grammar's rules refer to each other.
     let stack_bytes = (call_bytes / 16).max(STACK_BYTES);

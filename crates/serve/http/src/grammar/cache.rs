@@ -1,6 +1,7 @@
 //! The grammar helper: compiled grammars and their parsers, of which the least recently used are dropped.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
 
 use llguidance::toktrie::SimpleVob;
 use parking_lot::Mutex;
@@ -39,16 +40,24 @@ pub fn service(setup: Vec<u8>) -> impl Fn(Vec<u8>) -> Vec<u8> {
     let GrammarSetup { cache_bytes, tokens } = postcard::from_bytes(&setup).expect("the server sends a setup");
     let (vocabulary, capacity_bytes) = (Vocabulary::new(tokens), cache_bytes.try_into().unwrap_or(isize::MAX));
     let cache = GrammarCache { vocabulary, capacity_bytes, entries: Mutex::default() };
-    move |question| match cache.mask(&question) {
-        Ok(Some(mask)) => encode(&Ruling::Mask(bytemuck::cast_slice(mask.as_slice()))),
+    move |question| match cache.masks(&question) {
+        Ok(Some(masks)) => encode_masks(&masks),
         Ok(None) => encode(&Ruling::Unknown),
         Err(complaint) => encode(&Ruling::Complaint(&complaint[..complaint.floor_char_boundary(COMPLAINT_BYTES)])),
     }
 }
 
+/// At its final size, since a list that doubles would take more than the plan has for it.
+fn encode_masks(masks: &[SimpleVob]) -> Vec<u8> {
+    const FRAMING_BYTES: usize = 8;
+    let masks = Vec::from_iter(masks.iter().map(|mask| bytemuck::cast_slice::<_, u8>(mask.as_slice())));
+    let message = Vec::with_capacity(masks.iter().map(|mask| FRAMING_BYTES + mask.len()).sum());
+    postcard::to_extend(&Ruling::Masks(masks), message).expect("a list takes any bytes")
+}
+
 impl GrammarCache {
     /// After a complaint the entry is dropped, since its lexer may be in a state of error.
-    fn mask(&self, question: &[u8]) -> Result<Option<SimpleVob>, String> {
+    fn masks(&self, question: &[u8]) -> Result<Option<Vec<SimpleVob>>, String> {
         let before = growth_bytes();
         let GrammarQuery { key, recipe, output } = postcard::from_bytes(question).expect("the server sends questions");
         let mut entry = match (self.take(key), recipe) {
@@ -64,13 +73,14 @@ impl GrammarCache {
                 }
             }
         };
-        let mask = match output {
+        let masks = match output {
             Some(output) => entry.follow(output, &self.vocabulary)?,
-            None => Some(entry.start.mask(&self.vocabulary)?),
+            None => Some(vec![entry.start.mask(&self.vocabulary)?]),
         };
-        entry.bytes += growth_bytes() - before - mask.as_ref().map_or(0, |mask| size_of_val(mask.as_slice()) as isize);
+        let leaving: usize = masks.iter().flatten().map(|mask| size_of_val(mask) + size_of_val(mask.as_slice())).sum();
+        entry.bytes += growth_bytes() - before - leaving as isize;
         self.keep(entry);
-        Ok(mask)
+        Ok(masks)
     }
 
     fn take(&self, key: u128) -> Option<CachedGrammar> {
@@ -95,8 +105,9 @@ impl GrammarCache {
 }
 
 impl CachedGrammar {
-    fn follow(&mut self, output: OutputTail, vocabulary: &Vocabulary) -> Result<Option<SimpleVob>, String> {
-        let OutputTail { slot, choice, known, tokens } = output;
+    fn follow(&mut self, output: OutputTail, vocabulary: &Vocabulary) -> Result<Option<Vec<SimpleVob>>, String> {
+        let OutputTail { slot, choice, known, tokens, draft } = output;
+        let began = Instant::now();
         if known == 0 {
             self.slots.insert(slot, Slot { choice, tokens: 0, follower: self.start.clone() });
         }
@@ -107,6 +118,12 @@ impl CachedGrammar {
         for token in tokens {
             slot.follower.read(token, vocabulary)?;
         }
-        slot.follower.mask(vocabulary).map(Some)
+        // The next mask is expected to take as long as the last.
+        let mut last = began;
+        let has_time = || {
+            let now = Instant::now();
+            (now - began) + (now - std::mem::replace(&mut last, now)) < draft.time
+        };
+        slot.follower.masks(&draft.tokens, has_time, vocabulary).map(Some)
     }
 }

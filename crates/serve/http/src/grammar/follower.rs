@@ -14,6 +14,7 @@ use super::Shape;
 use super::call_sets::CallSets;
 use super::calls::{self, ANSWER, BARE, FIRST_OPENER};
 use super::protocol::Recipe;
+use super::rollback::Checkpoint;
 use super::source::to_lark;
 use super::thinking::Meter;
 use super::trigger::Trigger;
@@ -119,6 +120,44 @@ impl Follower {
             }
         }
         Ok(tokens)
+    }
+
+    /// [`Self::mask`], and the mask after each token of `draft`, for as long as those are allowed and `has_time`. It
+    /// does not move past the draft. After an error it is of no more use.
+    pub fn masks(
+        &mut self,
+        draft: &[u32],
+        mut has_time: impl FnMut() -> bool,
+        vocabulary: &Vocabulary,
+    ) -> Result<Vec<SimpleVob>, String> {
+        let mut masks = vec![self.mask(vocabulary)?];
+        let mut goes_on = |follower: &Self, mask: &SimpleVob, token: u32| {
+            let is_allowed = (token as usize) < mask.len() && mask.is_allowed(token);
+            is_allowed && !follower.rules.stop_tokens.contains(&token) && has_time()
+        };
+        let can_return = self.parser.as_ref().is_none_or(Checkpoint::is_supported);
+        if !(can_return && draft.first().is_some_and(|&token| goes_on(self, &masks[0], token))) {
+            return Ok(masks);
+        }
+        // The parser grows with the output, so it is lent and rolled back. The rest is small, and is copied.
+        let mut parser = self.parser.take();
+        let checkpoint = parser.as_mut().map(|parser| Checkpoint::new(parser, vocabulary));
+        let mut trial = Self { parser, ..self.clone() };
+        for (index, &token) in draft.iter().enumerate() {
+            if index > 0 && !goes_on(self, &masks[index], token) {
+                break;
+            }
+            trial.read(token, vocabulary)?;
+            // A dead end is a fault only if the output gets there.
+            let Ok(mask) = trial.mask(vocabulary) else { break };
+            masks.push(mask);
+        }
+        self.parser = trial.parser;
+        if let Some(checkpoint) = checkpoint {
+            checkpoint.restore(self.parser())?;
+        }
+        masks.shrink_to_fit();
+        Ok(masks)
     }
 
     pub fn read(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<(), String> {

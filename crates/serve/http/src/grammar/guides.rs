@@ -9,17 +9,20 @@ use std::{fmt, io};
 
 use parking_lot::Mutex;
 use plimsoll_fence::{Breach, Fence, Flow, Stage};
-use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request};
+use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request, limits};
 use tokio::sync::OnceCell;
 
-use super::protocol::{GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, encode};
+use super::pacing::{self, Beat, Pacing};
+use super::protocol::{Draft, GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, encode};
+use crate::budget::GUIDED_DRAFT_TOKENS;
 use crate::text::Spellings;
 use crate::worker::on_lane;
 use crate::{ApiError, Limits, helpers};
 
-/// The structures and small allocations that come with a grammar, and with each guide.
+/// The structures and small allocations that come with a grammar, and with each guide. A guide's include the engine's
+/// record of it, with a whole draft and the tokens last drawn.
 const GRAMMAR_BYTES: usize = 1024;
-const GUIDE_BYTES: usize = 384;
+const GUIDE_BYTES: usize = 608 + size_of::<u32>() * (limits::DRAFT_TOKENS + 2 * GUIDED_DRAFT_TOKENS);
 
 /// A constraint that has not been compiled.
 pub struct GrammarSource {
@@ -30,6 +33,8 @@ pub struct GrammarSource {
 /// The grammars of the open requests. Those with the same source are one.
 pub struct Grammars {
     pub fence: Arc<Fence>,
+    /// What a step's drafts get of the helper's time, however short the step.
+    pub(super) least_draft_time: Duration,
     /// The keys are secret, so that nobody can compose a source that lands on another's.
     hashers: [RandomState; 2],
     open: Mutex<BTreeMap<u128, Weak<SharedGrammar>>>,
@@ -41,6 +46,7 @@ struct SharedGrammar {
     source: GrammarSource,
     first_mask: OnceCell<Result<Mask, ApiError>>,
     books: Mutex<Books>,
+    pacing: Mutex<Pacing>,
 }
 
 /// A grammar has one task at a time, so however many choices it has, it takes one lane and one turn.
@@ -65,6 +71,13 @@ struct GuideState {
 
 struct GuideProgress {
     tokens: Vec<u32>,
+    /// How many of them came before the latest.
+    known: usize,
+    /// It is tried once.
+    draft: Vec<u32>,
+    /// False once a draft of this choice has gone wrong.
+    takes_drafts: bool,
+    beat: Beat,
     slot: Option<usize>,
     reply: Option<MaskReply>,
 }
@@ -101,7 +114,8 @@ impl Grammars {
         let tokens = (0..limits.vocab as u32).map(token).collect();
         let mut setup = encode(&GrammarSetup { cache_bytes: helpers::grammar_cache_bytes(limits), tokens });
         setup.shrink_to_fit();
-        Ok(Self { fence: helpers::start_grammar(limits, setup)?, hashers: Default::default(), open: Mutex::default() })
+        let fence = helpers::start_grammar(limits, setup)?;
+        Ok(Self { fence, least_draft_time: pacing::LEAST_TIME, hashers: Default::default(), open: Mutex::default() })
     }
 
     /// Only requests with the same `salt` share a compiled grammar, since its speed would show who has sent what.
@@ -109,7 +123,8 @@ impl Grammars {
         let shared = self.share(source, salt);
         let first_mask = shared.first_mask.get_or_init(async || {
             let shared = shared.clone();
-            let ask = move || shared.ask_in_full(None).map_err(|fault| shared.error(fault));
+            let ask =
+                move || shared.ask_in_full(None).map(|mut masks| masks.remove(0)).map_err(|fault| shared.error(fault));
             on_lane(&self.fence, Duration::ZERO, ask).await?
         });
         Ok(Arc::new(Compiled { first_mask: first_mask.await.clone()?, shared }))
@@ -121,7 +136,8 @@ impl Grammars {
         open.retain(|_, shared| shared.strong_count() > 0);
         open.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (fence, first_mask, books) = (self.fence.clone(), OnceCell::new(), Mutex::default());
-            let shared = Arc::new(SharedGrammar { fence, key, source, first_mask, books });
+            let pacing = Mutex::new(Pacing::new(self.least_draft_time));
+            let shared = Arc::new(SharedGrammar { fence, key, source, first_mask, books, pacing });
             open.insert(key, Arc::downgrade(&shared));
             shared
         })
@@ -129,17 +145,17 @@ impl Grammars {
 }
 
 impl SharedGrammar {
-    /// One turn on a lane: the mask of the choice that has waited longest.
+    /// One turn on a lane: the masks of the choice that has waited longest.
     fn take_turn(&self) -> Flow {
         let next = self.books.lock().asked.pop_front();
         if let Some(choice) = next.as_ref().and_then(Weak::upgrade) {
-            match self.next_mask(&choice) {
+            match self.next_masks(&choice) {
                 Err(GuideError::Breach(Breach::Interrupted)) => {
                     self.books.lock().asked.push_front(Arc::downgrade(&choice))
                 }
                 outcome => {
                     let reply = choice.progress.lock().reply.take().expect("the choice has asked");
-                    reply(outcome.map(|mask| vec![mask]).map_err(|fault| self.failure(fault)));
+                    reply(outcome.map_err(|fault| self.failure(fault)));
                 }
             }
         }
@@ -148,35 +164,60 @@ impl SharedGrammar {
         if books.has_task { Flow::Again(books.last_mask_time) } else { Flow::Done }
     }
 
-    fn next_mask(&self, choice: &GuideState) -> Result<Mask, GuideError> {
-        let output = |is_whole: bool| {
-            let GuideProgress { tokens, slot, .. } = &*choice.progress.lock();
-            let known = if is_whole { 0 } else { tokens.len() - 1 };
+    fn next_masks(&self, choice: &GuideState) -> Result<Vec<Mask>, GuideError> {
+        let output = |is_whole: bool, draft: Draft| {
+            let GuideProgress { tokens, known, slot, .. } = &*choice.progress.lock();
+            let known = if is_whole { 0 } else { *known };
             let slot = slot.expect("a choice that has asked has a slot");
-            OutputTail { slot, choice: choice.id, known, tokens: tokens[known..].to_vec() }
+            OutputTail { slot, choice: choice.id, known, tokens: tokens[known..].to_vec(), draft }
         };
         let began = Instant::now();
-        match self.ask(None, Some(output(false))) {
-            Ok(Some(mask)) => {
-                self.books.lock().last_mask_time = began.elapsed();
-                Ok(mask)
+        let (draft, beat) = self.take_draft(choice, began);
+        let has_draft = !draft.tokens.is_empty();
+        match self.ask(None, Some(output(false, draft))) {
+            Ok(Some(masks)) => {
+                let now = Instant::now();
+                self.books.lock().last_mask_time = now - began;
+                if has_draft {
+                    self.pacing.lock().answered(beat, now - began, now);
+                }
+                Ok(masks)
+            }
+            // The draft may be the cause, so only another turn, without it, has a verdict.
+            Err(_) if has_draft => {
+                choice.progress.lock().takes_drafts = false;
+                self.pacing.lock().failed(Instant::now());
+                self.fence.excuse();
+                Err(GuideError::Breach(Breach::Interrupted))
             }
             // What other outputs had taught the lexer may be what grew, so only a fresh helper's verdict counts.
-            Ok(None) | Err(GuideError::Breach(Breach::Memory(_))) => self.ask_in_full(Some(output(true))),
+            Ok(None) | Err(GuideError::Breach(Breach::Memory(_))) => {
+                self.ask_in_full(Some(output(true, Draft::default())))
+            }
             Err(fault) => Err(fault),
         }
     }
 
-    fn ask_in_full(&self, output: Option<OutputTail>) -> Result<Mask, GuideError> {
+    /// The draft has no tokens if there is no time for it.
+    fn take_draft(&self, choice: &GuideState, now: Instant) -> (Draft, Beat) {
+        let (books, mut progress) = (self.books.lock(), choice.progress.lock());
+        let time = self.pacing.lock().allow(progress.beat, books.slots - books.free_slots.len(), now);
+        let tokens = std::mem::take(&mut progress.draft);
+        let is_tried = progress.takes_drafts && !time.is_zero();
+        (if is_tried { Draft { tokens, time } } else { Draft::default() }, progress.beat)
+    }
+
+    fn ask_in_full(&self, output: Option<OutputTail>) -> Result<Vec<Mask>, GuideError> {
         Ok(self.ask(Some(&self.source.recipe), output)?.expect("the helper has been told everything"))
     }
 
-    fn ask(&self, recipe: Option<&[u8]>, output: Option<OutputTail>) -> Result<Option<Mask>, GuideError> {
+    fn ask(&self, recipe: Option<&[u8]>, output: Option<OutputTail>) -> Result<Option<Vec<Mask>>, GuideError> {
         let answer =
             self.fence.call(&encode(&GrammarQuery { key: self.key, recipe, output })).map_err(GuideError::Breach)?;
         match postcard::from_bytes(&answer).expect("the helper sends answers") {
-            Ruling::Mask(bytes) => {
-                Ok(Some(Mask(bytes.as_chunks().0.iter().map(|&it| u32::from_ne_bytes(it)).collect())))
+            Ruling::Masks(masks) => {
+                let mask = |bytes: &&[u8]| Mask(bytes.as_chunks().0.iter().map(|&it| u32::from_ne_bytes(it)).collect());
+                Ok(Some(masks.iter().map(mask).collect()))
             }
             Ruling::Unknown => Ok(None),
             Ruling::Complaint(complaint) => Err(GuideError::Complaint(complaint.to_owned())),
@@ -207,7 +248,15 @@ impl Grammar for Compiled {
 
     fn guide(&self, max_tokens: usize) -> Box<dyn Guide> {
         static CHOICES: AtomicU64 = AtomicU64::new(0);
-        let progress = Mutex::new(GuideProgress { tokens: Vec::with_capacity(max_tokens), slot: None, reply: None });
+        let progress = Mutex::new(GuideProgress {
+            tokens: Vec::with_capacity(max_tokens),
+            known: 0,
+            draft: Vec::new(),
+            takes_drafts: true,
+            beat: Beat::first(Instant::now()),
+            slot: None,
+            reply: None,
+        });
         let choice = Arc::new(GuideState { id: CHOICES.fetch_add(1, Ordering::Relaxed), progress });
         Box::new(RemoteGuide { shared: self.shared.clone(), choice })
     }
@@ -220,9 +269,12 @@ impl fmt::Debug for Compiled {
 }
 
 impl Guide for RemoteGuide {
-    fn advance(&mut self, tokens: &[u32], _: &[u32], reply: MaskReply) {
+    fn advance(&mut self, tokens: &[u32], draft: &[u32], reply: MaskReply) {
         let (mut books, mut progress) = (self.shared.books.lock(), self.choice.progress.lock());
+        progress.known = progress.tokens.len();
         progress.tokens.extend(tokens);
+        progress.draft = draft[..draft.len().min(GUIDED_DRAFT_TOKENS)].to_vec();
+        progress.beat = progress.beat.next(Instant::now());
         progress.reply = Some(reply);
         progress.slot.get_or_insert_with(|| {
             books.free_slots.pop_first().unwrap_or_else(|| {

@@ -3,6 +3,7 @@
 //! In the server, `guides` keeps each grammar's source and each choice's tokens. The rest runs in the grammar helper:
 //! `source` turns a [`Constraint`] into Lark, `follower` compiles that against the `vocabulary` and computes masks, and
 //! `cache` keeps what it can of both. So the helper may end at any time, and no output changes.
+//! For the masks along a draft, `pacing` sets the time, and `rollback` returns the parser to where it was.
 
 mod cache;
 mod call_sets;
@@ -11,7 +12,9 @@ mod follower;
 mod gbnf;
 mod guides;
 mod lark;
+mod pacing;
 mod protocol;
+mod rollback;
 mod schema;
 mod source;
 #[cfg(test)]

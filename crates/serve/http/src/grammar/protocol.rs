@@ -1,5 +1,7 @@
 //! What the server and the grammar helper say to each other.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{CallRules, FunctionRule, ThinkingBudget};
@@ -61,12 +63,22 @@ pub struct OutputTail {
     /// Tokens before these, which the helper has been told.
     pub known: usize,
     pub tokens: Vec<u32>,
+    pub draft: Draft,
+}
+
+/// Tokens that may come next, or may not.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Draft {
+    pub tokens: Vec<u32>,
+    /// The helper leaves out the masks that it does not expect to have this long after the query.
+    pub time: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Ruling<'a> {
-    /// Its words, in this machine's byte order.
-    Mask(&'a [u8]),
+    /// The next mask, and one after each of the draft's first tokens. Their words are in this machine's byte order.
+    #[serde(borrow)]
+    Masks(Vec<&'a [u8]>),
     Unknown,
     /// It continues a sentence that starts with the field's name.
     Complaint(&'a str),

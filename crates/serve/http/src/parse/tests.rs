@@ -5,8 +5,15 @@ use serde_json::{Map, Value, json};
 use super::*;
 use crate::{Access, Caps, Limits, Parsers};
 
-const LIMITS: Limits =
-    Limits { vocab: 300, weight_bytes: 0, max_model_len: 4096, max_num_seqs: 4, kv_tokens: 4096, caps: Caps::DEFAULT };
+const LIMITS: Limits = Limits {
+    vocab: 300,
+    weight_bytes: 0,
+    max_model_len: 4096,
+    max_num_seqs: 4,
+    kv_tokens: 4096,
+    draft_masks: 0,
+    caps: Caps::DEFAULT,
+};
 /// What an allocator adds to a small block.
 const BLOCK_BYTES: u64 = 24;
 

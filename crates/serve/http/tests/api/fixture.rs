@@ -9,8 +9,15 @@ use plimsoll_http::{Access, Caps, FrontEnd, Limits, ServeError, ServerConfig, Te
 use plimsoll_request::{Candidate, Engine, Event, Logprobs, Mask, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
-pub const LIMITS: Limits =
-    Limits { vocab: 300, weight_bytes: 0, max_model_len: 512, max_num_seqs: 4, kv_tokens: 512, caps: Caps::DEFAULT };
+pub const LIMITS: Limits = Limits {
+    vocab: 300,
+    weight_bytes: 0,
+    max_model_len: 512,
+    max_num_seqs: 4,
+    kv_tokens: 512,
+    draft_masks: 0,
+    caps: Caps::DEFAULT,
+};
 
 /// This program is its servers' helper too.
 #[ctor::ctor(unsafe)]
@@ -24,6 +31,7 @@ pub struct Parrot {
     pub last: Mutex<Option<Request>>,
     pub held: Mutex<Vec<Box<dyn Sink>>>,
     pub tickets: Arc<()>,
+    pub stats: Mutex<Stats>,
     pub stopped: Mutex<Option<Stopped>>,
 }
 
@@ -61,7 +69,7 @@ impl Engine for Parrot {
     }
 
     fn stats(&self) -> Stats {
-        Stats::default()
+        *self.stats.lock().unwrap()
     }
 
     fn health(&self) -> Result<(), Stopped> {

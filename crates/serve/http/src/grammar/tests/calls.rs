@@ -25,7 +25,7 @@ const MARKERS: &[&str] = &[
 ];
 
 /// The bytes, the end of a text, two words, and the markers as special tokens or as plain ones.
-fn marked_vocabulary(are_special: bool) -> Vocabulary {
+pub fn marked_vocabulary(are_special: bool) -> Vocabulary {
     let bytes = Vec::from_iter(0..=255);
     let words =
         [("</s>", true), ("{\"", false), ("[a", false)].into_iter().chain(MARKERS.iter().map(|&it| (it, are_special)));
@@ -44,7 +44,7 @@ fn parameters() -> Value {
             "to": {"type": "string", "pattern": "^[a-z<]+$", "maxLength": 5}}})
 }
 
-fn walker(vocabulary: &Vocabulary, format: ToolFormat, shape: Option<Shape>, with_loose: bool) -> Walker<'_> {
+pub fn walker(vocabulary: &Vocabulary, format: ToolFormat, shape: Option<Shape>, with_loose: bool) -> Walker<'_> {
     let strict = FunctionRule { name: "pay".into(), schema: Some(parameters().to_string()) };
     let loose = with_loose.then(|| FunctionRule { name: "pay_later".into(), schema: None });
     let calls = Some(CallRules { format, functions: [strict].into_iter().chain(loose).collect(), parallel: true });
@@ -52,22 +52,31 @@ fn walker(vocabulary: &Vocabulary, format: ToolFormat, shape: Option<Shape>, wit
     Walker(follower.unwrap_or_else(|complaint| panic!("{format:?}: {complaint}")), vocabulary)
 }
 
-/// As [`Walker::takes`], with a token for each marker. A stop token ends Harmony's call.
-fn takes(start: &Walker, output: &str) -> bool {
-    let (mut walker, mut rest) = (start.clone(), output.trim_end_matches("<|call|>").as_bytes());
+/// With a token for each marker. A stop token ends Harmony's call.
+pub fn marked_tokens(output: &str) -> Vec<u32> {
+    let (mut tokens, mut rest) = (Vec::new(), output.trim_end_matches("<|call|>").as_bytes());
     while let Some(&byte) = rest.first() {
         let marker = (END + 3..).zip(MARKERS).find(|(_, marker)| rest.starts_with(marker.as_bytes()));
         let (token, length) = marker.map_or((byte.into(), 1), |(token, marker)| (token, marker.len()));
+        tokens.push(token);
+        rest = &rest[length..];
+    }
+    tokens
+}
+
+/// As [`Walker::takes`], with [`marked_tokens`].
+fn takes(start: &Walker, output: &str) -> bool {
+    let mut walker = start.clone();
+    for token in marked_tokens(output) {
         if !walker.mask().is_allowed(token) {
             return false;
         }
         walker.read(token).unwrap();
-        rest = &rest[length..];
     }
     walker.mask().is_allowed(END)
 }
 
-fn formats() -> impl Iterator<Item = ToolFormat> {
+pub fn formats() -> impl Iterator<Item = ToolFormat> {
     let mut formats = Vec::from_iter(ToolFormat::NAMES.iter().map(|&(_, format)| format));
     formats.dedup();
     formats.into_iter()

@@ -1,6 +1,7 @@
 //! Grammars against a small vocabulary, in this process.
 
 mod calls;
+mod drafts;
 mod language;
 mod schemas;
 
