@@ -307,6 +307,11 @@ pub fn aligned_cases() -> Vec<KernelCase> {
     ];
     // They magnify the rounding of their inputs.
     cases.extend(extremes.map(|case| KernelCase { tolerance: 0.2, ..case }));
+    let drafting = [
+        case("drafts + delta rule", plain, &|s, x| s.delta(x, Heads { queries: 2, kv: 1 }, [128, 32])),
+        case("drafts + attention", plain, &|s, x| s.attended(x, attention(2, 1, 128), false)),
+    ];
+    cases.extend(drafting.map(|case| KernelCase { graph: case.graph.with_drafts(3), ..case }));
     for (name, shape) in [
         ("18 heads of 32", attention(18, 1, 32)),
         ("heads of 64", attention(2, 2, 64)),

@@ -2,6 +2,7 @@
 
 mod cases;
 mod delta;
+mod drafters;
 mod heads;
 mod reference;
 mod sketch;
@@ -9,6 +10,7 @@ mod traffic;
 mod weights;
 
 pub use cases::{KernelCase, Scale, aligned_cases, cases, packed_cases, random_graph, stored_cases, timed_cases};
+pub use drafters::{as_model, with_draft_model, with_feature_drafter};
 pub use reference::{Half, error, expected, join_shards, reference, reference_in_bf16};
 pub use traffic::{LENGTHS, Logits, ScriptedStep, StepScript};
 pub use weights::RandomWeights;

@@ -7,6 +7,7 @@ use plimsoll_graph::{
     Linear, Norm, Op, Part, PerHead, ProgramKind, Rope, Route, Scoring, Span, Split, TensorId, Weight, WeightId,
 };
 
+#[derive(Clone)]
 pub(crate) struct Sketch {
     pub graph: Graph,
 }
@@ -198,7 +199,7 @@ impl Sketch {
         Span::replicated(self.graph[x].width)
     }
 
-    fn matrix(&mut self, parts: &[Span], columns: Span) -> WeightId {
+    pub fn matrix(&mut self, parts: &[Span], columns: Span) -> WeightId {
         self.graph.weight(Weight::matrix(self.named(parts), columns))
     }
 
