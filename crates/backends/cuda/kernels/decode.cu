@@ -1,5 +1,5 @@
-// Attention for chunks of one token. Their contexts are cut into segments of about one length, so that any batch fills
-// the card. Each key is used once, so it goes from the cache straight to registers.
+// Attention for rows that decode. Their contexts are cut into segments of about one length, so that any batch fills
+// the card. A row uses each key once, so it goes from the cache straight to registers.
 #include "attention.cuh"
 
 constexpr u32 SEGMENT_WARPS = 4;

@@ -1,4 +1,4 @@
-// The gated delta rule. Decoding takes one token, and a prompt takes blocks of 16 on tensor cores.
+// The gated delta rule. Decoding and drafts take a token at a time, and a prompt takes blocks of 16 on tensor cores.
 #include "step.cuh"
 #include "values.cuh"
 
@@ -56,44 +56,114 @@ DEVICE float squared_length(const Floats<LANE_ROWS>& values) {
     return warp_sum<SHARERS>(squares);
 }
 
-// For chunks of one token. The grid is chunks by strips, of which a warp takes one. Eight neighbouring lanes share four
-// columns, and each has 16 rows of them. `out` gets the heads before their norm.
+// A head's part of one token.
+struct Token { const bf16 *query, *key, *value; Factors factors; };
+
+DEVICE Token token_of(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, Delta shape,
+                      u32 row, u32 head) {
+    x += u64(row) * width_of(shape);
+    const bf16 *query = x + query_place(shape, head), *value = x + 2 * key_width(shape) + head * shape.value_dim;
+    return {query, query + key_width(shape), value, factors_of(ba, log_rate, step_bias, shape, row, head)};
+}
+
+// A lane's share of a strip. Eight neighbouring lanes share four columns, and each has 16 rows of them.
+struct HeldStrip {
+    u32 top, column, height, breadth;
+    float* kept;
+    Pack<float, LANE_COLUMNS> state[LANE_ROWS] = {};
+
+    // `position` is that of the first token that the state lacks.
+    DEVICE HeldStrip(float* start, Delta shape, u32 strip, u32 position) {
+        u32 inset = lane_index() / SHARERS * LANE_COLUMNS;
+        top = lane_index() % SHARERS * LANE_ROWS, column = strip % shape.strips_per_head * STRIP + inset;
+        height = shape.key_dim - min(top, shape.key_dim), breadth = shape.value_dim - min(column, shape.value_dim);
+        kept = start + top * STRIP + inset;
+        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
+            if (i < height && position > 0) state[i] = load<LANE_COLUMNS>(kept + i * STRIP);
+        }
+    }
+
+    // Takes a token in, and gives what its query then reads.
+    DEVICE Floats<LANE_COLUMNS> advance(Delta shape, Token token) {
+        Floats<LANE_ROWS> query = read_rows(token.query + top, height), key = read_rows(token.key + top, height);
+        Floats<LANE_COLUMNS> value = read_run<LANE_COLUMNS>(token.value + column, breadth), seen = {};
+        auto [decay, strength] = token.factors;
+        float key_scale = key_scale_of(shape, squared_length(key));
+        float query_scale = query_scale_of(shape, squared_length(query));
+        UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
+            float known = 0.0f;
+            UNROLL for (u32 i = 0; i < LANE_ROWS; i++) known += state[i].at[c] * key.at[i];
+            float change = (value.at[c] - warp_sum<SHARERS>(known) * decay * key_scale) * strength * key_scale;
+            UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
+                state[i].at[c] = state[i].at[c] * decay + key.at[i] * change;
+                seen.at[c] += state[i].at[c] * query.at[i];
+            }
+            seen.at[c] = warp_sum<SHARERS>(seen.at[c]) * query_scale;
+        }
+        return seen;
+    }
+
+    DEVICE void write(bf16* out, Delta shape, u32 row, u32 head, Floats<LANE_COLUMNS> seen) const {
+        if (top == 0) write_run(out + (u64(row) * shape.value_heads + head) * shape.value_dim + column, seen, breadth);
+    }
+
+    DEVICE void keep() const {
+        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
+            if (i < height) store(kept + i * STRIP, state[i]);
+        }
+    }
+};
+
+// For chunks of one token. The grid is chunks by strips, of which a warp takes one. `out` gets the heads before their
+// norm.
 KERNEL(128) delta_rule(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, bf16* out,
                        u8* cache, const Row* rows, const u32* tables, CachePlanes planes, Delta shape, u32 spare_rows) {
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
     u32 at = first_row_of(rows, blockIdx.x, spare_rows);
     Row row = rows[at];
     if (head >= shape.value_heads || row.chunk == PADDING || row.after > 0) return;
+    HeldStrip held(strip_of(cache, tables, planes, shape, row.chunk, strip), shape, strip, row.position);
+    held.write(out, shape, at, head, held.advance(shape, token_of(x, ba, log_rate, step_bias, shape, at, head)));
+    held.keep();
+}
 
-    u32 top = lane_index() % SHARERS * LANE_ROWS, inset = lane_index() / SHARERS * LANE_COLUMNS;
-    u32 column = strip % shape.strips_per_head * STRIP + inset, outputs = head * shape.value_dim + column;
-    u32 height = shape.key_dim - min(top, shape.key_dim), breadth = shape.value_dim - min(column, shape.value_dim);
-    float* kept = strip_of(cache, tables, planes, shape, row.chunk, strip) + top * STRIP + inset;
-    Pack<float, LANE_COLUMNS> state[LANE_ROWS] = {};
-    UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
-        if (i < height && row.position > 0) state[i] = load<LANE_COLUMNS>(kept + i * STRIP);
+// Each head has a ring of the tokens that its state lacks, by position. An entry has the key and the value as the layer
+// got them, and ends with the factors.
+struct Journal {
+    u32 entries, per_plane, first_plane, entry_bytes;
+
+    DEVICE bf16* entry(u8* cache, const u32* tables, CachePlanes planes, u32 chunk, u32 head, u32 position) const {
+        u32 nth = head * entries + position % entries;
+        u8* plane = blocks_of(cache, tables, planes, chunk, first_plane + nth / per_plane).at(0);
+        return reinterpret_cast<bf16*>(plane + nth % per_plane * entry_bytes);
     }
 
-    x += u64(at) * width_of(shape);
-    const bf16* queries = x + query_place(shape, head) + top;
-    Floats<LANE_ROWS> query = read_rows(queries, height), key = read_rows(queries + key_width(shape), height);
-    Floats<LANE_COLUMNS> value = read_run<LANE_COLUMNS>(x + 2 * key_width(shape) + outputs, breadth), seen = {};
-    auto [decay, strength] = factors_of(ba, log_rate, step_bias, shape, at, head);
-    float key_scale = key_scale_of(shape, squared_length(key));
-    float query_scale = query_scale_of(shape, squared_length(query));
-    UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
-        float known = 0.0f;
-        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) known += state[i].at[c] * key.at[i];
-        float change = (value.at[c] - warp_sum<SHARERS>(known) * decay * key_scale) * strength * key_scale;
-        UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
-            state[i].at[c] = state[i].at[c] * decay + key.at[i] * change;
-            seen.at[c] += state[i].at[c] * query.at[i];
+    DEVICE Factors& factors(bf16* entry) const { return reinterpret_cast<Factors*>(entry + entry_bytes / 2)[-1]; }
+};
+
+// Takes the place of `delta_rule` with speculation. A warp replays the journal and then runs the chunk, and leaves the
+// state as it was before the tentative tokens.
+KERNEL(128) delta_drafts(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, bf16* out,
+                         u8* cache, const ShortChunk* chunks, const u32* tables, CachePlanes planes, Delta shape,
+                         Journal journal) {
+    u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
+    const ShortChunk chunk = chunks[blockIdx.x];
+    if (head >= shape.value_heads || chunk.tokens == 0) return;
+    u32 start = chunk.position - chunk.replayed, end = chunk.position + chunk.tokens;
+    HeldStrip held(strip_of(cache, tables, planes, shape, blockIdx.x, strip), shape, strip, start);
+    NO_UNROLL for (u32 position = start; position < end; position++) {
+        u32 row = chunk.first_row + position - chunk.position;
+        Token token;
+        if (position < chunk.position) {
+            // Nobody wants what a replayed token reads, so its key serves as its query.
+            bf16* entry = journal.entry(cache, tables, planes, blockIdx.x, head, position);
+            token = {entry, entry, entry + shape.key_dim, journal.factors(entry)};
+        } else {
+            token = token_of(x, ba, log_rate, step_bias, shape, row, head);
         }
-        seen.at[c] = warp_sum<SHARERS>(seen.at[c]) * query_scale;
-    }
-    if (top == 0) write_run(out + u64(at) * shape.value_heads * shape.value_dim + outputs, seen, breadth);
-    UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
-        if (i < height) store(kept + i * STRIP, state[i]);
+        Floats<LANE_COLUMNS> seen = held.advance(shape, token);
+        if (position >= chunk.position) held.write(out, shape, row, head, seen);
+        if (position + 1 + chunk.tentative == end) held.keep();
     }
 }
 
@@ -235,8 +305,10 @@ DEVICE void round_tiles(u32 (&rows)[4], const float (*tiles)[4]) {
 
 // The grid is that of `delta_rule`. Every product is transposed, so that the strip's columns are its 16 rows, and one
 // product's sums are the next one's first operand. The state is rounded where it is read, and never where it is kept.
+// It leaves out any chunks that `delta_drafts` has `taken`.
 KERNEL(64) delta_blocks(const bf16* x, const Solution* solutions, bf16* out, u8* cache, const Row* rows,
-                        const u32* tables, CachePlanes planes, Delta shape, u32 spare_rows) {
+                        const ShortChunk* taken, const u32* tables, CachePlanes planes, Delta shape, u32 spare_rows) {
+    if (taken && taken[blockIdx.x].tokens > 0) return;
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
     u32 first = first_row_of(rows, blockIdx.x, spare_rows), lane = lane_index();
     Row row = rows[first];
@@ -323,10 +395,10 @@ KERNEL(64) delta_blocks(const bf16* x, const Solution* solutions, bf16* out, u8*
     for_each_kept([](float entry, float* at) { *at = entry; });
 }
 
-// Normalises and gates the heads in place. The grid is rows by heads, of which a warp takes one.
-KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16) {
-    u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), dim = shape.value_dim;
-    if (head >= shape.value_heads) return;
+// A warp normalises and gates one head of its block's row, in place.
+DEVICE void gate_head(const bf16* x, const u16* weight, bf16* out, Delta shape, u32 head, float eps, float offset,
+                      u32 is_f16) {
+    u32 dim = shape.value_dim;
     const bf16* gates = x + u64(blockIdx.x + 1) * width_of(shape) - (shape.value_heads - head) * dim;
     out += (u64(blockIdx.x) * shape.value_heads + head) * dim;
     float squares = 0.0f;
@@ -346,4 +418,28 @@ KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape,
     }
 }
 
-EXPORT(delta_rule) EXPORT(delta_solve) EXPORT(delta_blocks) EXPORT(gate_heads)
+// The grid is rows by heads, of which a warp takes one.
+KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16) {
+    u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
+    if (head < shape.value_heads) gate_head(x, weight, out, shape, head, eps, offset, is_f16);
+}
+
+// The same, and it puts tentative tokens in the journal. They overwrite entries that every strip of the head replays, so
+// `delta_drafts` cannot write them.
+KERNEL(128) gate_drafts(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16,
+                        const float* ba, const float* log_rate, const float* step_bias, u8* cache, const Row* rows,
+                        const ShortChunk* chunks, const u32* tables, CachePlanes planes, Journal journal) {
+    u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
+    if (head >= shape.value_heads) return;
+    gate_head(x, weight, out, shape, head, eps, offset, is_f16);
+    Row row = rows[blockIdx.x];
+    if (row.chunk == PADDING || row.after >= chunks[row.chunk].tentative) return;
+    Token token = token_of(x, ba, log_rate, step_bias, shape, blockIdx.x, head);
+    bf16* entry = journal.entry(cache, tables, planes, row.chunk, head, row.position);
+    for (u32 at = lane_index(); at < shape.key_dim + shape.value_dim; at += WARP) {
+        entry[at] = at < shape.key_dim ? token.key[at] : token.value[at - shape.key_dim];
+    }
+    if (lane_index() == 0) journal.factors(entry) = token.factors;
+}
+
+EXPORT(delta_rule) EXPORT(delta_drafts) EXPORT(delta_solve) EXPORT(delta_blocks) EXPORT(gate_heads) EXPORT(gate_drafts)

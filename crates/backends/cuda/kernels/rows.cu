@@ -46,11 +46,11 @@ KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u
 }
 
 // A block takes a row.
-KERNEL(256) angles(const float* frequencies, const Row* rows, float* out, u32 pairs, float magnitude) {
+KERNEL(256) angles(const float* frequencies, const Row* rows, float* out, u32 pairs, u32 ahead, float magnitude) {
     out += u64(blockIdx.x) * 2 * pairs;
     for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
         // The angle is rounded to F32, as it was in training. `sincosf` would need a stack to reduce a large one.
-        double turns = double(float(rows[blockIdx.x].position) * frequencies[pair]) * 0.15915494309189534;
+        double turns = double(float(rows[blockIdx.x].position + ahead) * frequencies[pair]) * 0.15915494309189534;
         float angle = float((turns - double(i64(turns + 0.5))) * 6.283185307179586);
         out[pair] = __cosf(angle) * magnitude;
         out[pairs + pair] = __sinf(angle) * magnitude;
@@ -132,10 +132,11 @@ KERNEL(256) copy_blocks(u8* cache, const u32* copies, u32 count, CachePlanes pla
     }
 }
 
-struct Taps { u32 count, stride, channels, plane_channels, activation; };
+struct Taps { u32 count, ring_len, stride, channels, plane_channels, activation; };
 
 // Convolves `x` into `out`, which may be the same only if every chunk has one row. A sequence's state is a ring of its
 // last inputs, by position. The thread of a chunk's first row takes all the rows that read it, and then renews it.
+// The ring is longer by a draft, so that rejected tokens overwrite nothing that is still needed.
 KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cache, const Row* rows, const u32* tables,
                         CachePlanes planes, Taps taps, u32 x_stride, u32 out_stride) {
     u32 channel = run_column(), slots = taps.count - 1;
@@ -149,7 +150,7 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
         u8* state = blocks_of(cache, tables, planes, row.chunk, channel / taps.plane_channels).at(0);
         ring = reinterpret_cast<bf16*>(state) + channel % taps.plane_channels;
     }
-    auto slot = [&](u32 position) { return ring + position % slots * taps.plane_channels; };
+    auto slot = [&](u32 position) { return ring + position % taps.ring_len * taps.plane_channels; };
     u32 taken = ring ? min(tokens, slots) : 1;
     for (u32 token = 0; token < taken; token++) {
         Floats<RUN> sums = {};
@@ -162,7 +163,7 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
             UNROLL for (u32 i = 0; i < RUN; i++) sums.at[i] += tap.at[i] * inputs.at[i];
         }
         if (ring && token + 1 == taken) {
-            for (u32 kept = tokens - taken; kept < tokens; kept++) {
+            for (u32 kept = tokens - min(tokens, taps.ring_len); kept < tokens; kept++) {
                 store_piece(slot(row.position + kept), read_pairs<RUN>(x + u64(kept) * x_stride, left));
             }
         }

@@ -97,7 +97,7 @@ KERNEL(THREADS, BLOCKS) survey_chunks(const Query* queries, const float* logits,
 
     Pick pick = {0.0, query.token, 0.0f};
     if (query.kind != KNOWN && chunk.count > 0) {
-        chunk.stage(query, shard, rules, seen, masks);
+        chunk.stage(query, queries, shard, rules, seen, masks);
         u64 best = block_max(best_below(~0ull, chunk.count, entry), lanes);
         float peak = from_key(u32(best >> 32));
         pick = query.kind == DRAW ? draw(chunk, query, peak, lanes) : Pick{double(peak), ~u32(best), 0.0f};
@@ -167,7 +167,7 @@ KERNEL(THREADS) tally_chunks(const Query* queries, const float* logits, Shard sh
         return;
     }
     for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) lows[bin] = highs[bin] = 0;
-    chunk.stage(query, shard, rules, seen, masks);
+    chunk.stage(query, queries, shard, rules, seen, masks);
     sync_block();
     for (u32 at = threadIdx.x; at < chunk.count; at += THREADS) {
         u32 place = key(values[at]), bin = place >> query.shift & (BINS - 1);
@@ -260,15 +260,12 @@ DEVICE void record(u32 token, Shard shard, Rules& rules, u16* seen) {
     u32 newer = lane == 0 ? token : rules.recent[lane - 1];
     sync_warp();
     rules.recent[lane] = newer;
-    if (lane == 0 && column < shard.tokens && has_penalties(rules) && seen[column] < 0xfffe) seen[column] += 2;
+    if (lane == 0 && column < shard.tokens && has_penalties(rules)) seen[column] = u16(once_more(seen[column]));
+    sync_warp();
 }
 
-// A warp for each query takes the pick of all ranks. Either that starts a search, or the token is final.
-KERNEL(WARP) settle_rows(Query* queries, const u64* replies, Shard shard, Rules* rules, u16* seen, u32* drawn) {
-    Query query = queries[blockIdx.x];
-    if (query.kind == IDLE) return;
-    sync_warp();
-    const Pick pick = *reinterpret_cast<const Pick*>(replies + query.reply);
+// Takes the pick of all ranks. Either that starts a search, or the token is final.
+DEVICE void settle(Query& query, Pick pick) {
     if (query.kind == KNOWN) {
         query.kind = ABOVE;
         query.logit = pick.raw_logit;
@@ -281,10 +278,34 @@ KERNEL(WARP) settle_rows(Query* queries, const u64* replies, Shard shard, Rules*
         seek_next_cut(query);
     } else {
         query.kind = IDLE;
-        if (query.is_ruled) record(pick.token, shard, rules[query.slot], seen + u64(query.slot) * shard.width);
-        if (query.slot != NONE && threadIdx.x == 0) drawn[query.slot] = pick.token;
     }
-    if (threadIdx.x == 0) queries[blockIdx.x] = query;
+}
+
+// A warp for each query. That of a draw also takes the rows that verify its draft. They all read the slot's history, so
+// it records nothing until all are final, and then the tokens up to the first that differs from the draft.
+KERNEL(WARP) settle_rows(Query* queries, const u64* replies, Shard shard, Rules* rules, u16* seen, u32* drawn) {
+    if (queries[blockIdx.x].supposed > 0) return;
+    auto pick_of = [&](u32 row) { return *reinterpret_cast<const Pick*>(replies + queries[row].reply); };
+    const u32 slot = queries[blockIdx.x].slot, is_ruled = queries[blockIdx.x].is_ruled;
+    u32 end = blockIdx.x;
+    bool was_open = false, is_open = false;
+    do {
+        Query query = queries[end];
+        if (query.kind == IDLE) continue;
+        settle(query, pick_of(end));
+        was_open = true;
+        is_open |= query.kind != IDLE;
+        sync_warp();
+        if (threadIdx.x == 0) queries[end] = query;
+    } while (++end < gridDim.x && queries[end].supposed > 0);
+    if (!was_open || is_open || slot == NONE) return;
+    sync_warp();
+    u32 row = blockIdx.x, token;
+    do {
+        token = pick_of(row).token;
+        if (is_ruled) record(token, shard, rules[slot], seen + u64(slot) * shard.width);
+    } while (++row < end && queries[row].token == token);
+    if (threadIdx.x == 0) drawn[slot] = token;
 }
 
 EXPORT(survey_chunks) EXPORT(merge_surveys) EXPORT(settle_rows) EXPORT(tally_chunks) EXPORT(narrow_cuts)

@@ -13,9 +13,13 @@ constexpr u32 NONE = ~0u;
 
 struct Query {
     u32 kind;
-    // The slot that draws, whether it has rules, the row of the masks, and the alternatives to report. All but the
-    // second may be NONE.
-    u32 slot, is_ruled, mask, top;
+    // The slot whose history gets the token, or NONE.
+    u32 slot;
+    // Whether the slot's rules apply, and how many draft tokens follow its history. Those are the `token` of this query
+    // and of the ones before it, newest first.
+    u16 is_ruled, supposed;
+    // The row of the masks, and the alternatives to report. Either may be NONE.
+    u32 mask, top;
     u32 position;
     // Where the reply starts, in words of 64 bits.
     u32 reply;
@@ -56,6 +60,17 @@ DEVICE bool has_penalties(const Rules& rules) {
     return rules.repetition != 1.0f || rules.frequency != 0.0f || rules.presence != 0.0f;
 }
 
+// A token's history has the count in the output above its lowest bit.
+DEVICE u32 once_more(u32 history) { return history < 0xfffe ? history + 2 : history; }
+
+// The tokens that a row supposes to follow its slot's history.
+struct Draft {
+    const Query* newest;
+    u32 count;
+
+    DEVICE u32 token(u32 back) const { return (newest - back)->token; }
+};
+
 DEVICE float clean(float logit) {
     logit = logit > -infinity() ? logit : -infinity();
     return logit == 0.0f ? 0.0f : logit < LARGEST ? logit : LARGEST;
@@ -87,12 +102,14 @@ struct Chunk {
         for (u32 at = threadIdx.x; at < count; at += THREADS) values[at] = clean(raw[at]);
     }
 
-    DEVICE void stage(const Query& query, Shard shard, const Rules* rules, const u16* seen, const u32* masks) const {
+    DEVICE void stage(const Query& query, const Query* queries, Shard shard, const Rules* rules, const u16* seen,
+                      const u32* masks) const {
         if (!query.is_ruled) {
             stage_raw();
         } else {
-            apply_lists(rules[query.slot], query.position);
-            penalise(rules[query.slot], seen + u64(query.slot) * shard.width + start);
+            const Draft draft = {queries + blockIdx.y, query.supposed};
+            apply_lists(rules[query.slot], draft, query.position);
+            penalise(rules[query.slot], draft, seen + u64(query.slot) * shard.width + start);
         }
         if (query.mask == NONE) return;
         const u32* mask = masks + u64(query.mask) * ((shard.width + 31) / 32) + start / 32;
@@ -101,7 +118,7 @@ struct Chunk {
         }
     }
 
-    DEVICE void apply_lists(const Rules& rules, u32 position) const {
+    DEVICE void apply_lists(const Rules& rules, Draft draft, u32 position) const {
         u32 allowed = rules.allowed_count, stops = position < rules.first_stop ? rules.stop_count : 0;
         for (u32 at = threadIdx.x; at < count; at += THREADS) values[at] = allowed ? -infinity() : raw[at];
         sync_block();
@@ -117,7 +134,7 @@ struct Chunk {
         sync_block();
         for (u32 index = threadIdx.x; index < stops; index += THREADS) ban(rules.stops[index]);
         for (u32 index = threadIdx.x; index < rules.bad_word_count; index += THREADS) {
-            if (completes(rules, index)) ban(rules.bad_words[index] & ~WORD_END);
+            if (completes(rules, draft, index)) ban(rules.bad_words[index] & ~WORD_END);
         }
         sync_block();
     }
@@ -129,22 +146,26 @@ struct Chunk {
     }
 
     // Whether a bad word ends at `last`, and the output ends with the rest of it.
-    static DEVICE bool completes(const Rules& rules, u32 last) {
+    static DEVICE bool completes(const Rules& rules, Draft draft, u32 last) {
         if ((rules.bad_words[last] & WORD_END) == 0) return false;
         for (u32 back = 0; back < last; back++) {
             u32 token = rules.bad_words[last - 1 - back];
             if (token & WORD_END) break;
-            if (back == RECENT || token != rules.recent[back]) return false;
+            if (back == RECENT) return false;
+            if (token != (back < draft.count ? draft.token(back) : rules.recent[back - draft.count])) return false;
         }
         return true;
     }
 
-    DEVICE void penalise(const Rules& rules, const u16* seen) const {
+    DEVICE void penalise(const Rules& rules, Draft draft, const u16* seen) const {
         bool any = has_penalties(rules);
         float repetition = rules.repetition, frequency = rules.frequency, presence = rules.presence;
         for (u32 at = threadIdx.x; at < count; at += THREADS) {
             float logit = values[at];
             u32 history = any ? seen[at] : 0;
+            NO_UNROLL for (u32 back = 0; any && back < draft.count; back++) {
+                if (draft.token(back) == first + at) history = once_more(history);
+            }
             if (history > 0) logit = logit > 0.0f ? logit / repetition : __fmul_rn(logit, repetition);
             if (history > 1) logit = logit - __fmul_rn(frequency, float(history >> 1)) - presence;
             values[at] = clean(logit);

@@ -13,6 +13,9 @@ struct Row {
     u32 before, after;
 };
 
+// With speculation, a chunk that the delta rule takes a token at a time. Any other has no `tokens` here.
+struct ShortChunk { u32 first_row, tokens, position, replayed, tentative; };
+
 // The cache's shape, and the first of its planes that an operator owns.
 struct CachePlanes { u32 bytes, blocks, per_block, groups, first; };
 

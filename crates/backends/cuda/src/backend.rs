@@ -6,15 +6,16 @@ use std::sync::Arc;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{CudaGraph, Device};
-use plimsoll_graph::ReadWeights;
+use plimsoll_graph::{ReadWeights, Role};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::Step;
 
 use crate::heights::batches;
-use crate::inputs::{self, Inputs};
+use crate::inputs::{self, Inputs, StepRows};
 use crate::load::Loader;
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::sampler::{self, CudaSampler};
+use crate::shares::StepChunks;
 use crate::staging::Staging;
 use crate::{STAGING_BYTES, check, dummy, fault};
 
@@ -43,8 +44,15 @@ pub struct Cuda {
     inputs: Inputs,
     staging: Staging,
     sampler: CudaSampler,
-    /// Each with its batch, from the smallest up.
-    graphs: Vec<(usize, CudaGraph)>,
+    /// From the smallest batch up.
+    graphs: Vec<StepGraph>,
+}
+
+#[derive(Clone, Copy)]
+struct StepGraph {
+    role: Role,
+    batch: usize,
+    graph: CudaGraph,
 }
 
 impl Cuda {
@@ -77,10 +85,17 @@ impl Cuda {
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
         let shape = sampler::shape(&plan.graph, plan.limits);
-        let head = plan.activations.outputs[plan.graph.head().result().0];
-        let logits = arenas.activations.part(head.offset as usize, head.bytes as usize);
+        let logits = |role| {
+            let head = plan.activations.outputs[plan.graph.head_of(role).result().0];
+            arenas.activations.part(head.offset as usize, head.bytes as usize)
+        };
         let (tasks, workspace) = (plan.limits.tokens, arena(plan.sampler_bytes)?);
-        let sampler = CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits).map_err(fault)?;
+        let mut sampler =
+            CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits(Role::Model)).map_err(fault)?;
+        if plan.graph.drafter.is_some() {
+            let shape = sampler::shape_of(Role::Drafter, &plan.graph, plan.limits);
+            sampler.add_drafter(&*device, shape, logits(Role::Drafter)).map_err(fault)?;
+        }
         let inputs =
             Inputs::new(&plan.graph, room, sampler.drawn(), grain.multiprocessors, &mut staging).map_err(fault)?;
         Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
@@ -124,19 +139,27 @@ impl Cuda {
         crate::warm_up::run(&**device, kernels, plan, *arenas, inputs, staging).map_err(fault)
     }
 
-    /// From now on, a step of decoding is one CUDA graph, with its head and its sampler. Top-k, top-p and min-p add a
-    /// second.
+    /// From now on, a step of short chunks is one CUDA graph, with its head and its sampler. Top-k, top-p and min-p add a
+    /// second. A drafter has graphs of its own.
     pub fn capture(&mut self) -> Result<(), Fault> {
-        for batch in batches(self.plan.limits) {
-            self.send(&Step::default(), &[], Some(batch))?;
-            self.device.begin_capture().map_err(fault)?;
-            let recorded = self.run_body().and_then(|()| self.run_head(0..batch));
-            let recorded = recorded.and_then(|()| self.sampler.survey(&*self.device, batch).map_err(fault));
-            let graph = self.device.end_capture().map_err(fault);
-            self.graphs.push((batch, recorded.and(graph)?));
-            self.sampler.capture(&*self.device, batch).map_err(fault)?;
+        let step = Step::default();
+        let model = StepRows::of_model(&step, &[]);
+        let drafter = self.plan.graph.drafter.map(|_| StepRows { drafter: Some(&[]), ..model });
+        for rows in [model].into_iter().chain(drafter) {
+            batches(self.plan.limits).try_for_each(|batch| self.capture_batch(rows, batch))?;
         }
         self.device.finish().map_err(fault)
+    }
+
+    fn capture_batch(&mut self, rows: StepRows, batch: usize) -> Result<(), Fault> {
+        let role = rows.role();
+        self.send(rows, Some(batch))?;
+        self.device.begin_capture().map_err(fault)?;
+        let recorded = self.run_body(role).and_then(|()| self.run_head(role, 0..batch));
+        let recorded = recorded.and_then(|()| self.sampler.survey(&*self.device, role, batch).map_err(fault));
+        let graph = self.device.end_capture().map_err(fault);
+        self.graphs.push(StepGraph { role, batch, graph: recorded.and(graph)? });
+        self.sampler.capture(&*self.device, role, batch).map_err(fault)
     }
 
     /// Fills the activations and the cache with a byte: with NaNs, a test sees any read of what no step has written.
@@ -150,7 +173,7 @@ impl Cuda {
     /// Queues a step that samples nothing. The head will be asked for the `picked` rows.
     pub fn forward(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
         self.sampler.idle(&*self.device).map_err(fault)?;
-        self.run_step(step, picked)
+        self.run_step(StepRows::of_model(step, picked))
     }
 
     /// Runs a step, and gives this rank's logits for the `picked` rows. Serving never brings them to the host.
@@ -159,15 +182,20 @@ impl Cuda {
         let mut rows = Vec::new();
         while rows.len() < picked.len() {
             let tile = rows.len()..picked.len().min(rows.len() + self.plan.limits.tile_rows());
-            if self.graph(step).is_none() {
-                self.run_head(tile.clone())?;
+            if self.graph(Role::Model, step).is_none() {
+                self.run_head(Role::Model, tile.clone())?;
             }
-            let logits = self.runner(tile).tensor(self.plan.graph.head().result());
-            let mut values = vec![0.0; logits.rows * logits.width];
-            self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
-            rows.extend(values.chunks(logits.width).map(<[f32]>::to_vec));
+            rows.extend(self.last_logits(Role::Model, tile.len())?);
         }
         Ok(rows)
+    }
+
+    /// The first rows of the tile that a head has just made, for tests.
+    pub fn last_logits(&mut self, role: Role, rows: usize) -> Result<Vec<Vec<f32>>, Fault> {
+        let logits = self.runner(0..rows).tensor(self.plan.graph.head_of(role).result());
+        let mut values = vec![0.0; logits.rows * logits.width];
+        self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
+        Ok(values.chunks(logits.width).map(<[f32]>::to_vec).collect())
     }
 
     /// Queues some nodes for the step that has just gone forward.
@@ -175,34 +203,35 @@ impl Cuda {
         self.runner(tile).run(nodes).map_err(fault)
     }
 
-    /// The graph that runs a step, with its batch.
-    fn graph(&self, step: &Step) -> Option<(usize, CudaGraph)> {
-        let rows = step.inputs.len();
-        self.graphs.iter().copied().find(|&(batch, _)| step.chunks.len() == rows && (1..=batch).contains(&rows))
+    /// The graph that runs a step.
+    fn graph(&self, role: Role, step: &Step) -> Option<StepGraph> {
+        let fits = |it: &StepGraph| it.role == role && (1..=it.batch).contains(&step.inputs.len());
+        let chunks = StepChunks::new(&step.chunks, self.plan.graph.draft_tokens, self.plan.limits);
+        self.graphs.iter().copied().find(fits).filter(|_| chunks.are_all_short())
     }
 
     /// Queues the step's graph, or else its body.
-    fn run_step(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
-        let graph = self.graph(step);
-        self.send(step, picked, graph.map(|(batch, _)| batch))?;
+    fn run_step(&mut self, rows: StepRows) -> Result<(), Fault> {
+        let graph = self.graph(rows.role(), rows.step);
+        self.send(rows, graph.map(|graph| graph.batch))?;
         self.runner(0..0).copy_blocks().map_err(fault)?;
         match graph {
-            Some((_, graph)) => self.device.replay(graph).map_err(fault),
-            None if step.inputs.is_empty() => Ok(()),
-            None => self.run_body(),
+            Some(StepGraph { graph, .. }) => self.device.replay(graph).map_err(fault),
+            None if rows.step.inputs.is_empty() => Ok(()),
+            None => self.run_body(rows.role()),
         }
     }
 
-    fn run_body(&self) -> Result<(), Fault> {
-        self.run_nodes(self.plan.graph.body().nodes.clone(), 0..0)
+    fn run_body(&self, role: Role) -> Result<(), Fault> {
+        self.run_nodes(self.plan.graph.body_of(role).nodes.clone(), 0..0)
     }
 
-    fn run_head(&self, tile: Range<usize>) -> Result<(), Fault> {
-        self.run_nodes(self.plan.graph.head().nodes.clone(), tile)
+    fn run_head(&self, role: Role, tile: Range<usize>) -> Result<(), Fault> {
+        self.run_nodes(self.plan.graph.head_of(role).nodes.clone(), tile)
     }
 
-    fn send(&mut self, step: &Step, picked: &[u32], batch: Option<usize>) -> Result<(), Fault> {
-        self.inputs.send(&mut self.staging, &self.plan.cache.groups, (step, picked), batch).map_err(fault)
+    fn send(&mut self, rows: StepRows, batch: Option<usize>) -> Result<(), Fault> {
+        self.inputs.send(&mut self.staging, &self.plan, rows, batch).map_err(fault)
     }
 
     fn runner(&self, tile: Range<usize>) -> Runner<'_> {
@@ -210,19 +239,20 @@ impl Cuda {
         Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile }
     }
 
-    fn run_batch(&mut self, Batch { step, admissions, masks, rows, tasks, .. }: &Batch) -> Result<(), Fault> {
+    fn run_batch(&mut self, batch: &Batch) -> Result<(), Fault> {
+        let (Batch { step, admissions, masks, tasks, .. }, rows) = (batch, StepRows::of(batch));
         // One admission waits for the copy of the last, which must not be queued behind this step.
         admissions.iter().try_for_each(|admission| self.sampler.admit(admission)).map_err(fault)?;
-        self.sampler.begin(tasks, masks).map_err(fault)?;
-        if let Some((batch, _)) = self.graph(step) {
+        self.sampler.begin(rows.role(), tasks, masks).map_err(fault)?;
+        if let Some(StepGraph { batch, .. }) = self.graph(rows.role(), step) {
             self.sampler.send(batch).map_err(fault)?;
-            self.run_step(step, rows)?;
+            self.run_step(rows)?;
             return self.sampler.finish(&*self.device, tasks, batch).map_err(fault);
         }
-        self.run_step(step, rows)?;
+        self.run_step(rows)?;
         let tile = self.plan.limits.tile_rows();
         for (first, tasks) in (0..).step_by(tile).zip(tasks.chunks(tile)) {
-            self.run_head(first..first + tasks.len())?;
+            self.run_head(rows.role(), first..first + tasks.len())?;
             self.sampler.sample(&*self.device, tasks).map_err(fault)?;
         }
         Ok(())
@@ -244,7 +274,7 @@ impl Backend for Cuda {
 impl StepQueue for Cuda {
     /// A step with no graph has so many launches that the last must wait for the card.
     fn submits_at_once(&self, batch: &Batch) -> bool {
-        self.graph(&batch.step).is_some()
+        self.graph(StepRows::of(batch).role(), &batch.step).is_some()
     }
 
     fn submit(&mut self, batch: &Batch) -> Result<(), Fault> {

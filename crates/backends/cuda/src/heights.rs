@@ -7,9 +7,14 @@ use plimsoll_planner::StepLimits;
 /// Batches are captured at the powers of two below this, and at its multiples.
 const BATCH_STEP: usize = 16;
 
+/// The most rows that decode in one step: a token of each sequence, and any drafts.
+pub(crate) fn most_decodes(limits: StepLimits) -> usize {
+    limits.sequences.max(limits.draws).min(limits.tokens)
+}
+
 /// The counts of rows that steps of decoding are padded to.
 pub(crate) fn batches(limits: StepLimits) -> impl Iterator<Item = usize> {
-    let most = limits.sequences.min(limits.tokens);
+    let most = most_decodes(limits);
     successors(Some(1), move |&batch| (batch < most).then(|| most.min(batch + batch.min(BATCH_STEP))))
 }
 
@@ -35,11 +40,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn batches_end_at_the_most_chunks_that_a_step_can_have() {
+    fn batches_end_at_the_most_rows_that_a_step_can_decode() {
         let listed = |tokens, sequences| batches(StepLimits::new(tokens, sequences)).collect::<Vec<_>>();
         assert_eq!(listed(2048, 1), [1]);
         assert_eq!(listed(6, 256), [1, 2, 4, 6]);
         assert_eq!(listed(2048, 70), [1, 2, 4, 8, 16, 32, 48, 64, 70]);
+        assert_eq!(Vec::from_iter(batches(StepLimits { draws: 12, ..StepLimits::new(2048, 3) })), [1, 2, 4, 8, 12]);
     }
 
     #[test]

@@ -6,13 +6,15 @@
 use std::iter::repeat;
 
 use bytemuck::NoUninit;
+use plimsoll_backend::Batch;
 use plimsoll_cuda_driver::{DeviceSpan, Result};
-use plimsoll_graph::{Graph, Op, Rope};
+use plimsoll_graph::{Graph, Op, Role, Rope};
 use plimsoll_planner::RankPlan;
-use plimsoll_scheduler::{BlockCopy, GroupKind, Input, Step};
+use plimsoll_scheduler::{BlockCopy, Chunk, GroupKind, Input, Step};
 
+use crate::heights::most_decodes;
 use crate::layout::WORD;
-use crate::shares::{AttentionKind, Merge, Segment};
+use crate::shares::{AttentionKind, Merge, Segment, StepChunks};
 use crate::staging::{StagedWriter, Staging};
 
 /// `Row` in `kernels/step.cuh`.
@@ -24,6 +26,27 @@ pub(crate) struct TokenRow {
     position: u32,
     before: u32,
     after: u32,
+}
+
+/// As in `kernels/step.cuh`.
+#[derive(Clone, Copy, Default, NoUninit)]
+#[repr(C)]
+struct ShortChunk {
+    first_row: u32,
+    tokens: u32,
+    position: u32,
+    replayed: u32,
+    tentative: u32,
+}
+
+/// A step, and the rows that its programs take.
+#[derive(Clone, Copy)]
+pub(crate) struct StepRows<'a> {
+    pub step: &'a Step,
+    /// The rows that need the head.
+    pub picked: &'a [u32],
+    /// As in [`Batch::drafter`].
+    pub drafter: Option<&'a [u32]>,
 }
 
 /// As in `kernels/step.cuh`.
@@ -42,7 +65,12 @@ pub(crate) struct Inputs {
     /// Both with a graph's padding.
     pub tokens: usize,
     pub chunks: usize,
-    pub is_decode: bool,
+    /// Whether each chunk has one row. For a graph, that must hold in any step that it may run.
+    pub has_single_rows: bool,
+    /// Whether the delta rule takes any chunk in blocks.
+    pub has_long_chunks: bool,
+    /// With speculation, an entry for each chunk.
+    pub short_chunks: Option<DeviceSpan>,
     pub rows: DeviceSpan,
     /// The sampler's, which has each slot's latest draw there.
     pub drawn: DeviceSpan,
@@ -51,6 +79,8 @@ pub(crate) struct Inputs {
     pub copies: DeviceSpan,
     /// The rows that need the head.
     pub picked: DeviceSpan,
+    /// For each row of a drafter's step, the row of the features that it reads.
+    pub features: DeviceSpan,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,11 +94,28 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let (limits, context) = (plan.limits, u32::try_from(context).unwrap_or(u32::MAX));
     let blocks = |kind: &GroupKind| u64::from(kind.blocks_per_sequence(context, limits.tokens as u32));
     let group = |kind| (1 + blocks(kind)) * WORD as u64 + size_of::<BlockCopy>() as u64;
+    let short = if plan.graph.draft_tokens > 0 { size_of::<ShortChunk>() } else { 0 };
+    let features = if plan.graph.features().is_some() { WORD } else { 0 };
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
-    let others = frequencies + shares + limits.tokens * (size_of::<TokenRow>() + WORD);
+    let others =
+        frequencies + shares + most_decodes(limits) * short + limits.tokens * (size_of::<TokenRow>() + WORD + features);
     chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
+}
+
+impl<'a> StepRows<'a> {
+    pub fn of(batch: &'a Batch) -> Self {
+        Self { step: &batch.step, picked: &batch.rows, drafter: batch.drafter.as_deref() }
+    }
+
+    pub fn of_model(step: &'a Step, picked: &'a [u32]) -> Self {
+        Self { step, picked, drafter: None }
+    }
+
+    pub fn role(self) -> Role {
+        if self.drafter.is_some() { Role::Drafter } else { Role::Model }
+    }
 }
 
 impl Inputs {
@@ -87,26 +134,35 @@ impl Inputs {
         Ok(Self { arena: stream.rest(), multiprocessors, frequencies, shares, drawn, ..Self::default() })
     }
 
-    /// `batch` is the count of rows to pad to, for a step whose chunks each have one token.
+    /// `batch` is the count of rows to pad to, for a step whose chunks are all short.
     pub fn send(
         &mut self,
         staging: &mut Staging,
-        groups: &[GroupKind],
-        (step, picked): (&Step, &[u32]),
+        plan: &RankPlan,
+        StepRows { step, picked, drafter }: StepRows,
         batch: Option<usize>,
     ) -> Result<()> {
         let (mut stream, chunks, multiprocessors) = (staging.stream(self.arena), &step.chunks, self.multiprocessors);
+        let (groups, has_drafts) = (&plan.cache.groups, plan.graph.draft_tokens > 0);
+        let sorted = StepChunks::new(chunks, plan.graph.draft_tokens, plan.limits);
         self.tokens = batch.unwrap_or(step.inputs.len());
         self.chunks = batch.unwrap_or(chunks.len());
-        self.is_decode = chunks.len() == step.inputs.len();
+        self.has_single_rows = if batch.is_some() { !has_drafts } else { chunks.len() == step.inputs.len() };
+        self.has_long_chunks = short_chunks(sorted).any(|chunk| chunk.tokens == 0);
         self.rows = padded(&mut stream, rows(step), PADDING, batch)?;
         self.picked = padded(&mut stream, picked.iter().copied(), 0, batch)?;
+        if has_drafts {
+            self.short_chunks = Some(padded(&mut stream, short_chunks(sorted), ShortChunk::default(), batch)?);
+        }
+        if let Some(features) = drafter.filter(|_| plan.graph.features().is_some()) {
+            self.features = padded(&mut stream, features.iter().copied(), 0, batch)?;
+        }
         for (kind, shares) in &mut self.shares {
             let segments = batch.map(|batch| kind.most_segments(batch, multiprocessors));
             *shares = Shares {
-                tiles: stream.list(kind.tiles(chunks))?,
-                segments: padded(&mut stream, kind.segments(chunks, multiprocessors), Segment::default(), segments)?,
-                merges: padded(&mut stream, kind.merges(chunks, multiprocessors), Merge::default(), batch)?,
+                tiles: stream.list(kind.tiles(sorted))?,
+                segments: padded(&mut stream, kind.segments(sorted, multiprocessors), Segment::default(), segments)?,
+                merges: padded(&mut stream, kind.merges(sorted, multiprocessors), Merge::default(), batch)?,
             };
         }
 
@@ -140,6 +196,15 @@ fn rows(step: &Step) -> impl Iterator<Item = TokenRow> {
         position: chunk.position + before,
         before,
         after: chunk.tokens - 1 - before,
+    })
+}
+
+/// The delta rule's blocks know no journal, so a chunk that needs one counts as short however long it is.
+fn short_chunks(chunks: StepChunks) -> impl Iterator<Item = ShortChunk> {
+    chunks.placed().map(move |(_, first_row, chunk)| {
+        let Chunk { position, tokens, replayed, tentative } = chunk;
+        let is_short = chunks.is_short(chunk) || replayed + tentative > 0;
+        ShortChunk { first_row, tokens: if is_short { tokens } else { 0 }, position, replayed, tentative }
     })
 }
 

@@ -168,6 +168,7 @@ impl<'a> CudaHarness<'a> {
         let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let skipped = self.cache_offset.checked_div(plan.cache.block_bytes()).unwrap_or(0) as u32;
         traffic.skip_blocks(skipped);
+        traffic.draft_tokens = graph.draft_tokens;
         let options = CudaOptions { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
         let (plan, weights) = (RankPlan { blocks: skipped + blocks, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {

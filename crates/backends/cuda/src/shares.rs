@@ -5,6 +5,8 @@ use plimsoll_graph::{Attention, Graph, Heads, Op};
 use plimsoll_planner::StepLimits;
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk};
 
+use crate::heights::most_decodes;
+
 /// The most queries of a block of prefill, and of decode.
 pub(crate) const TILE_QUERIES: usize = 128;
 pub(crate) const SEGMENT_QUERIES: usize = 16;
@@ -13,6 +15,13 @@ const SEGMENT_WARPS: usize = 4;
 /// Decode cuts its contexts until each multiprocessor has this many thread blocks, but no further than the limit.
 const BLOCKS_FOR_A_MULTIPROCESSOR: usize = 6;
 const MOST_BLOCKS: usize = 1024;
+
+/// A step's chunks. Each row of a short one decodes by itself, and the others are prompts.
+#[derive(Clone, Copy)]
+pub(crate) struct StepChunks<'a> {
+    chunks: &'a [Chunk],
+    short_tokens: u32,
+}
 
 /// Layers of one kind share their lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +59,30 @@ pub(crate) struct Merge {
     count: u32,
 }
 
+impl<'a> StepChunks<'a> {
+    /// With speculation, a short chunk is a token and its draft, or as much as a drafter is behind by after those. If a
+    /// step has no room for so many rows of decoding, only single tokens are short.
+    pub fn new(chunks: &'a [Chunk], draft_tokens: usize, limits: StepLimits) -> Self {
+        let most = if draft_tokens > 0 { draft_tokens as u32 + 2 } else { 1 };
+        let rows: u32 = chunks.iter().map(|chunk| chunk.tokens).filter(|&tokens| tokens <= most).sum();
+        Self { chunks, short_tokens: if rows as usize <= most_decodes(limits) { most } else { 1 } }
+    }
+
+    pub fn is_short(self, chunk: Chunk) -> bool {
+        chunk.tokens <= self.short_tokens
+    }
+
+    pub fn are_all_short(self) -> bool {
+        self.chunks.iter().all(|&chunk| self.is_short(chunk))
+    }
+
+    /// Each chunk, after its index and its first row.
+    pub fn placed(self) -> impl Iterator<Item = (u32, u32, Chunk)> {
+        let chunks = (0..).zip(self.chunks);
+        chunks.scan(0, |row, (index, &chunk)| Some((index, std::mem::replace(row, *row + chunk.tokens), chunk)))
+    }
+}
+
 impl AttentionKind {
     pub fn of(attention: Attention) -> Self {
         Self { heads: attention.heads, window: attention.window }
@@ -71,22 +104,22 @@ impl AttentionKind {
         self.heads.kv * self.heads.group().div_ceil(SEGMENT_QUERIES)
     }
 
-    /// For this many chunks of one token.
+    /// For this many rows of decoding.
     pub fn most_segments(self, decodes: usize, multiprocessors: usize) -> usize {
         decodes + self.wanted_segments(multiprocessors)
     }
 
     /// Of all three lists, on any card.
     pub fn most_bytes(self, limits: StepLimits) -> usize {
-        let chunks = limits.sequences.min(limits.tokens);
+        let (chunks, decodes) = (limits.sequences.min(limits.tokens), most_decodes(limits));
         let tiles = chunks + limits.tokens * self.heads.group() / TILE_QUERIES;
-        let segments = self.most_segments(chunks, usize::MAX);
-        tiles * size_of::<QueryTile>() + segments * size_of::<Segment>() + chunks * size_of::<Merge>()
+        let segments = self.most_segments(decodes, usize::MAX);
+        tiles * size_of::<QueryTile>() + segments * size_of::<Segment>() + decodes * size_of::<Merge>()
     }
 
     /// A chunk's last queries see the most keys, so they start first.
-    pub fn tiles(self, chunks: &[Chunk]) -> impl Iterator<Item = QueryTile> {
-        placed(chunks).filter(|(.., chunk)| chunk.tokens > 1).flat_map(move |(chunk, first_row, it)| {
+    pub fn tiles(self, chunks: StepChunks) -> impl Iterator<Item = QueryTile> {
+        chunks.placed().filter(move |&(.., chunk)| !chunks.is_short(chunk)).flat_map(move |(chunk, first_row, it)| {
             let firsts = (0..it.tokens * self.heads.group() as u32).step_by(TILE_QUERIES).rev();
             firsts.map(move |first_query| QueryTile {
                 chunk,
@@ -98,7 +131,7 @@ impl AttentionKind {
         })
     }
 
-    pub fn segments(self, chunks: &[Chunk], multiprocessors: usize) -> impl Iterator<Item = Segment> {
+    pub fn segments(self, chunks: StepChunks, multiprocessors: usize) -> impl Iterator<Item = Segment> {
         self.contexts(chunks, multiprocessors).flat_map(|(whole, count)| {
             let blocks = u64::from(whole.end_block - whole.first_block);
             let cut = move |nth: u32| whole.first_block + (blocks * u64::from(nth) / u64::from(count)) as u32;
@@ -106,19 +139,23 @@ impl AttentionKind {
         })
     }
 
-    pub fn merges(self, chunks: &[Chunk], multiprocessors: usize) -> impl Iterator<Item = Merge> {
+    pub fn merges(self, chunks: StepChunks, multiprocessors: usize) -> impl Iterator<Item = Merge> {
         self.contexts(chunks, multiprocessors).scan(0, |next, (whole, count)| {
             Some(Merge { row: whole.row, first: std::mem::replace(next, *next + count), count })
         })
     }
 
-    /// Each chunk of one token as one segment, and how many to cut that into.
-    fn contexts(self, chunks: &[Chunk], multiprocessors: usize) -> impl Iterator<Item = (Segment, u32)> {
+    /// Each row of a short chunk as one segment, and how many to cut that into.
+    fn contexts(self, chunks: StepChunks, multiprocessors: usize) -> impl Iterator<Item = (Segment, u32)> {
+        let whole = move |chunk: u32, row: u32, position: u32| {
+            let first = self.window.map_or(0, |window| (position as usize + 1).saturating_sub(window));
+            let end_block = position / BLOCK_TOKENS as u32 + 1;
+            Segment { row, chunk, position, first_block: (first / BLOCK_TOKENS) as u32, end_block }
+        };
         let wholes = move || {
-            placed(chunks).filter(|(.., chunk)| chunk.tokens == 1).map(move |(chunk, row, Chunk { position, .. })| {
-                let first = self.window.map_or(0, |window| (position as usize + 1).saturating_sub(window));
-                let end_block = position / BLOCK_TOKENS as u32 + 1;
-                Segment { row, chunk, position, first_block: (first / BLOCK_TOKENS) as u32, end_block }
+            let short = chunks.placed().filter(move |&(.., chunk)| chunks.is_short(chunk));
+            short.flat_map(move |(chunk, row, it)| {
+                (0..it.tokens).map(move |at| whole(chunk, row + at, it.position + at))
             })
         };
         let blocks = |whole: Segment| (whole.end_block - whole.first_block) as usize;
@@ -131,11 +168,6 @@ impl AttentionKind {
         let blocks = multiprocessors.saturating_mul(BLOCKS_FOR_A_MULTIPROCESSOR).min(MOST_BLOCKS);
         (blocks / self.blocks_for_a_segment()).max(1)
     }
-}
-
-/// Each chunk, after its index and its first row.
-fn placed(chunks: &[Chunk]) -> impl Iterator<Item = (u32, u32, Chunk)> {
-    (0..).zip(chunks).scan(0, |row, (index, &chunk)| Some((index, std::mem::replace(row, *row + chunk.tokens), chunk)))
 }
 
 #[cfg(test)]
@@ -151,15 +183,20 @@ mod tests {
             let kind = AttentionKind { heads: Heads { queries: kv * rng.usize(1..40), kv }, window };
             let longest = 1 << rng.u32(1..20);
             let chunks: Vec<Chunk> =
-                (0..rng.usize(1..60)).map(|_| Chunk::new(rng.u32(..longest), rng.u32(1..3))).collect();
-            let segments: Vec<Segment> = kind.segments(&chunks, multiprocessors).collect();
-            let merges: Vec<Merge> = kind.merges(&chunks, multiprocessors).collect();
-            assert_eq!(merges.len(), chunks.iter().filter(|chunk| chunk.tokens == 1).count());
+                (0..rng.usize(1..60)).map(|_| Chunk::new(rng.u32(..longest), rng.u32(1..7))).collect();
+            let limits = StepLimits { draws: rng.usize(..200), ..StepLimits::new(512, 60) };
+            let step = StepChunks::new(&chunks, rng.usize(..3), limits);
+            let positions = Vec::from_iter(chunks.iter().flat_map(|it| it.position..it.position + it.tokens));
+            let segments: Vec<Segment> = kind.segments(step, multiprocessors).collect();
+            let merges: Vec<Merge> = kind.merges(step, multiprocessors).collect();
+            let prompts = kind.tiles(step).filter(|tile| tile.first_query == 0).map(|tile| tile.tokens as usize);
+            assert_eq!(merges.len() + prompts.sum::<usize>(), positions.len());
+            assert!(merges.len() <= most_decodes(limits), "seed {seed}");
             assert!(segments.len() <= kind.most_segments(merges.len(), multiprocessors), "seed {seed}");
             for merge in merges {
                 let own = &segments[merge.first as usize..][..merge.count as usize];
                 assert!(own.iter().all(|segment| segment.row == merge.row && segment.first_block < segment.end_block));
-                let position = chunks[own[0].chunk as usize].position;
+                let position = positions[merge.row as usize];
                 let first = window.map_or(0, |window| (position + 1).saturating_sub(window as u32));
                 let covered = own.iter().flat_map(|segment| segment.first_block..segment.end_block);
                 assert!(covered.eq(first / 16..=position / 16), "seed {seed}");

@@ -49,7 +49,7 @@ impl Sizing for CudaSizing<'_> {
 
     fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize {
         let Op::Conv(op) = node.op else { return 0 };
-        graph[op.taps].rows().div_ceil(conv::plane_channels(&graph[op.taps], plane_bytes))
+        graph[op.taps].rows().div_ceil(conv::plane_channels(&graph[op.taps], graph.undone_tokens(node), plane_bytes))
     }
 
     fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64 {

@@ -6,7 +6,7 @@ use plimsoll_planner::{RankPlan, Region};
 use plimsoll_scheduler::Step;
 
 use crate::heights::warmed_heights;
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, StepRows};
 use crate::layout::{ALIGNMENT, WeightLayout};
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::staging::Staging;
@@ -24,7 +24,7 @@ pub(crate) fn run(
     device.warm_up(arenas.cache, &mut || {
         for rows in warmed_heights(limits) {
             let picked = vec![0; rows.min(limits.tile_rows())];
-            inputs.send(staging, &plan.cache.groups, (&Step::default(), &picked), None)?;
+            inputs.send(staging, plan, StepRows::of_model(&Step::default(), &picked), None)?;
             // These nodes need nothing of a step but its height.
             inputs.tokens = rows;
             let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };

@@ -1,4 +1,4 @@
-//! Attention: every head is prepared and cached first, then prompts attend in tiles, and single tokens in segments.
+//! Attention: every head is prepared and cached first, then prompts attend in tiles, and each row that decodes in segments.
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Result, args};
@@ -6,6 +6,7 @@ use plimsoll_graph::{Attention, CacheType, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
 use super::{MOST_THREADS, Operand, Runner, WARP};
+use crate::heights::most_decodes;
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
@@ -52,7 +53,7 @@ struct Preparation {
 }
 
 pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
-    partial_bytes(op, AttentionKind::of(op).most_segments(limits.sequences.min(limits.tokens), usize::MAX))
+    partial_bytes(op, AttentionKind::of(op).most_segments(most_decodes(limits), usize::MAX))
 }
 
 /// Each segment leaves, for each query, its sums, and what was taken off its scores, and its total.

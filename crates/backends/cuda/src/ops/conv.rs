@@ -13,8 +13,13 @@ pub(crate) fn scratch(taps: &Weight, rows: usize) -> usize {
     rows * WeightLayout::of(taps).stride * BF16
 }
 
-pub(crate) fn plane_channels(taps: &Weight, plane_bytes: u64) -> usize {
-    plane_bytes as usize / BF16 / (taps.columns.len - 1).max(1) / RUN * RUN
+/// `undone` is the most tokens that may be taken back.
+pub(crate) fn plane_channels(taps: &Weight, undone: usize, plane_bytes: u64) -> usize {
+    plane_bytes as usize / BF16 / ring_len(taps, undone) / RUN * RUN
+}
+
+fn ring_len(taps: &Weight, undone: usize) -> usize {
+    (taps.columns.len - 1).max(1) + undone
 }
 
 impl Runner<'_> {
@@ -23,15 +28,15 @@ impl Runner<'_> {
         let (channels, stride) = (weight.rows(), WeightLayout::of(weight).stride);
         let (mut from, mut from_stride) = (x.span.skip(skipped), x.width);
         self.bring(x, out)?;
-        if x.span == out.span && !self.inputs.is_decode {
+        if x.span == out.span && !self.inputs.has_single_rows {
             let copy = room.take(scratch(weight, x.rows));
             let [source, target] = [x.width, stride].map(|stride| Side::beside(0, stride, channels));
             self.move_columns((from, source), None, (copy, target), [x.rows, channels, 1])?;
             (from, from_stride) = (copy, stride);
         }
-        let (in_plane, activation) =
-            (plane_channels(weight, self.plan.cache.plane_bytes), activation_code(op.activation));
-        let taps = [weight.columns.len, stride, channels, in_plane, activation as usize];
+        let undone = self.plan.graph.undone_tokens(&self.plan.graph.nodes[node]);
+        let (ring, in_plane) = (ring_len(weight, undone), plane_channels(weight, undone, self.plan.cache.plane_bytes));
+        let taps = [weight.columns.len, ring, stride, channels, in_plane, activation_code(op.activation) as usize];
         let (taps, planes) = (taps.map(|size| size as u32), self.planes(node));
         self.device.launch(
             over_runs(self.kernels.convolve, x.rows, channels),

@@ -3,11 +3,12 @@
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Kernel, Launch, Result, args};
 use plimsoll_graph::Delta;
-use plimsoll_planner::Strips;
+use plimsoll_planner::{Journal, Strips};
 
 use super::{Operand, Runner, WARP};
 use crate::inputs::Inputs;
-use crate::layout::Scratch;
+use crate::layout::{BF16, Scratch, WORD};
+use crate::lines::PIECE_BYTES;
 
 /// The rows of a strip that a warp's registers hold.
 pub(super) const MOST_KEY_DIM: usize = 128;
@@ -45,14 +46,23 @@ impl Runner<'_> {
         let sizes = [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane];
         let shape = DeltaArgs { sizes: sizes.map(|size| size as u32), length_eps: Delta::LENGTH_EPS };
         let (shape, planes, cache) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache);
-        let &Inputs { rows, tables, chunks, .. } = self.inputs;
+        let &Inputs { rows, tables, chunks, short_chunks, has_long_chunks, .. } = self.inputs;
+        let journal = self.journal(node, op, strips);
+        let journal = Arg::of(&journal);
         let [log_rate, step_bias] = [op.log_rate, op.step_bias].map(|id| self.weight(id));
         let (all_strips, spare_rows) = (heads * strips.per_head, out.rows - chunks);
-        self.device.launch(
-            over_warps(self.kernels.delta_rule, [chunks, all_strips], BLOCK_WARPS),
-            args![x.span, ba.span, log_rate, step_bias, out.span, cache, rows, tables, planes, shape, spare_rows],
-        )?;
-        if spare_rows > 0 {
+        let over_strips = |kernel| over_warps(kernel, [chunks, all_strips], BLOCK_WARPS);
+        match short_chunks {
+            None => self.device.launch(
+                over_strips(self.kernels.delta_rule),
+                args![x.span, ba.span, log_rate, step_bias, out.span, cache, rows, tables, planes, shape, spare_rows],
+            ),
+            Some(short) => self.device.launch(
+                over_strips(self.kernels.delta_drafts),
+                args![x.span, ba.span, log_rate, step_bias, out.span, cache, short, tables, planes, shape, journal],
+            ),
+        }?;
+        if has_long_chunks {
             let solutions = room.take(scratch(op, out.rows, chunks));
             self.device.launch(
                 over_warps(self.kernels.delta_solve, [out.rows.div_ceil(DELTA_BLOCK), heads], BLOCK_WARPS),
@@ -60,14 +70,34 @@ impl Runner<'_> {
             )?;
             self.device.launch(
                 over_warps(self.kernels.delta_blocks, [chunks, all_strips], PROMPT_WARPS),
-                args![x.span, solutions, out.span, cache, rows, tables, planes, shape, spare_rows],
+                args![x.span, solutions, out.span, cache, rows, short_chunks, tables, planes, shape, spare_rows],
             )?;
         }
         let is_f16 = u32::from(self.is_f16(op.norm.weight));
-        self.device.launch(
-            over_warps(self.kernels.gate_heads, [out.rows, heads], BLOCK_WARPS),
-            args![x.span, self.weight(op.norm.weight), out.span, shape, op.norm.eps, op.norm.offset, is_f16],
-        )
+        let (weight, eps, offset) = (self.weight(op.norm.weight), op.norm.eps, op.norm.offset);
+        let over_heads = |kernel| over_warps(kernel, [out.rows, heads], BLOCK_WARPS);
+        match short_chunks {
+            None => self.device.launch(
+                over_heads(self.kernels.gate_heads),
+                args![x.span, weight, out.span, shape, eps, offset, is_f16],
+            ),
+            Some(short) => self.device.launch(
+                over_heads(self.kernels.gate_drafts),
+                args![
+                    x.span, weight, out.span, shape, eps, offset, is_f16, ba.span, log_rate, step_bias, cache, rows,
+                    short, tables, planes, journal
+                ],
+            ),
+        }
+    }
+
+    /// `Journal` in `kernels/delta.cu`. Its entries are in BF16, so they have room to be aligned unless heads are tiny.
+    fn journal(&self, node: usize, op: Delta, strips: Strips) -> [u32; 4] {
+        let graph = &self.plan.graph;
+        let journal = Journal::new(op, graph.undone_tokens(&graph.nodes[node]), self.plan.cache.plane_bytes);
+        let aligned = ((op.key_dim + op.value_dim) * BF16 + 2 * WORD).next_multiple_of(PIECE_BYTES);
+        let entry_bytes = aligned.min(Journal::entry_len(op) * WORD);
+        [journal.entries, journal.per_plane, strips.planes, entry_bytes].map(|size| size as u32)
     }
 }
 

@@ -89,6 +89,8 @@ pub(crate) fn launches(graph: &Graph, op: &Op) -> usize {
         Op::Logits(op) => 1 + product(op.weight),
         Op::Experts(op) => 4 + rotation(op.gate_up) + rotation(op.down),
         Op::Attention(_) => 3,
+        // A row of a draft reads the rows before it, from a copy.
+        Op::Conv(_) if graph.draft_tokens > 0 => 2,
         Op::Join | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
         _ => 1,
     }
@@ -155,7 +157,7 @@ impl Runner<'_> {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
             Op::Join => self.join(node.inputs.iter().map(|&id| self.tensor(id)), out),
-            Op::Pick => unimplemented!(),
+            Op::Pick => self.pick(node.inputs[0], out),
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),
@@ -165,6 +167,13 @@ impl Runner<'_> {
             Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
             Op::AllGather { .. } => self.all_gather(input(0), out, scratch),
         }
+    }
+
+    /// The last step may have had more rows than this one.
+    fn pick(&self, features: TensorId, out: Operand) -> Result<()> {
+        let span = part(self.arenas.activations, self.plan.activations.outputs[features.0]);
+        let features = Operand { span, rows: self.plan.limits.tokens, ..out };
+        self.pad_rows(features, Some(self.inputs.features), out.span, out.width)
     }
 
     fn scratch(&self, node: usize) -> Scratch {

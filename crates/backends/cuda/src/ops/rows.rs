@@ -53,7 +53,7 @@ impl Runner<'_> {
     pub(super) fn angles(&self, node: usize, rope: &Rope, out: Operand) -> Result<()> {
         let (frequencies, pairs) = (self.inputs.frequencies(node), rope.frequencies.len());
         let launch = self.kernels.angles.over([out.rows, 1, 1], pairs.next_multiple_of(WARP).clamp(WARP, MOST_THREADS));
-        self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.magnitude])
+        self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.ahead, rope.magnitude])
     }
 
     /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.

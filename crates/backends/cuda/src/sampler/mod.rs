@@ -13,12 +13,13 @@ use std::ops::Range;
 use bytemuck::{cast_slice_mut, from_bytes_mut};
 use plimsoll_backend::Outcome;
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, Result};
+use plimsoll_graph::Role;
 use plimsoll_request::Mask;
 use plimsoll_sampler::shard::{DrawSettings, Rules};
 use plimsoll_sampler::{Admission, SamplerShape, Task, Traffic};
 
 use self::layout::SamplerArena;
-pub use self::layout::{heap_bytes, shape, staging_bytes, workspace_bytes};
+pub use self::layout::{heap_bytes, shape, shape_of, staging_bytes, workspace_bytes};
 use self::passes::SamplerPasses;
 pub use self::passes::graph_nodes;
 use self::query::{CudaSlot, DeviceQuery};
@@ -32,9 +33,13 @@ const STEPS: usize = 2;
 /// A step is a call of `begin`, one of `sample` for each tile of logits, and later one of `collect`.
 pub struct CudaSampler {
     shape: SamplerShape,
+    rank: usize,
     tokens: Range<u32>,
     workspace: SamplerArena,
-    passes: SamplerPasses,
+    /// The model's, and then any drafter's.
+    passes: Vec<SamplerPasses>,
+    /// Of the newest step.
+    role: Role,
     slots: Vec<CudaSlot>,
     admission: Box<dyn Pinned>,
     /// The newest first.
@@ -56,14 +61,24 @@ impl CudaSampler {
         let step = || StepTransfer::new(device, shape, most_tasks).map(|step| (step, Traffic::default()));
         Ok(Self {
             shape,
+            rank,
             tokens: shape.tokens(rank),
             workspace,
-            passes: SamplerPasses::new(device, shape, rank, workspace, logits)?,
+            passes: vec![SamplerPasses::new(device, shape, rank, workspace, logits)?],
+            role: Role::Model,
             slots: vec![CudaSlot::default(); shape.slots],
             admission: device.pinned(layout::admission_bytes(&shape))?,
             steps: [step()?, step()?],
             pending: 0,
         })
+    }
+
+    /// Lets steps sample a drafter's logits. Its shape differs from the model's only in a width and a vocabulary, which
+    /// are no larger.
+    pub fn add_drafter(&mut self, device: &dyn Device, shape: SamplerShape, logits: DeviceSpan) -> Result<()> {
+        assert!(shape.width <= self.shape.width, "a drafter's head is wider than the model's");
+        self.passes.push(SamplerPasses::new(device, shape, self.rank, self.workspace, logits)?);
+        Ok(())
     }
 
     /// Each slot's latest draw, as a `u32`.
@@ -81,12 +96,12 @@ impl CudaSampler {
         self.idle(device)?;
         let most = self.shape.rows;
         let mut heights = successors(Some(1), |&rows| (rows < most).then(|| most.min(2 * rows)));
-        heights.try_for_each(|rows| self.passes.launch_selection(device, rows, 1))
+        heights.try_for_each(|rows| self.passes[0].launch_selection(device, rows, 1))
     }
 
     /// From now on, the selection for a tile of this many rows is one graph.
-    pub fn capture(&mut self, device: &dyn Device, rows: usize) -> Result<()> {
-        self.passes.capture(device, rows)
+    pub fn capture(&mut self, device: &dyn Device, role: Role, rows: usize) -> Result<()> {
+        self.passes[role as usize].capture(device, rows)
     }
 
     pub fn admit(&mut self, admission: &Admission) -> Result<()> {
@@ -107,16 +122,18 @@ impl CudaSampler {
     }
 
     /// Starts a step. `masks` is empty, or has an entry for each task.
-    pub fn begin(&mut self, tasks: &[Task], masks: &[Option<Mask>]) -> Result<()> {
+    pub fn begin(&mut self, role: Role, tasks: &[Task], masks: &[Option<Mask>]) -> Result<()> {
         assert!(self.pending < STEPS, "a step begins before the last but one was collected");
         self.pending += 1;
+        self.role = role;
         self.steps.rotate_right(1);
-        let Self { steps: [(step, traffic), ..], slots, shape, .. } = self;
+        let Self { steps: [(step, traffic), ..], slots, passes, .. } = self;
         *traffic = Traffic::default();
-        let (mut places, mut own) = (0.., masks.iter());
+        let (mut places, mut own, mut supposed) = (0.., masks.iter(), 0);
         let queries = tasks.iter().map(|&task| {
             let place = own.next().and_then(Option::as_ref).and_then(|_| places.next());
-            DeviceQuery::new(task, slots, shape.vocab).masked(place)
+            supposed = task.after().map_or(0, |_| supposed + 1);
+            DeviceQuery::new(task, slots, passes[role as usize].shape.vocab).in_step(place, supposed)
         });
         step.write(queries, masks.iter().flatten(), self.tokens.clone())?;
         step.send_masks(masks.iter().flatten().count(), self.workspace.masks)
@@ -125,7 +142,7 @@ impl CudaSampler {
     /// Queues the step's next tile. Task `i` is about row `i` of the logits.
     pub fn sample(&mut self, device: &dyn Device, tasks: &[Task]) -> Result<()> {
         self.send(tasks.len())?;
-        self.survey(device, tasks.len())?;
+        self.survey(device, self.role, tasks.len())?;
         self.finish(device, tasks, tasks.len())
     }
 
@@ -135,17 +152,18 @@ impl CudaSampler {
     }
 
     /// The second part, which is the same work for any tasks, and so can be in the step's graph.
-    pub fn survey(&self, device: &dyn Device, rows: usize) -> Result<()> {
-        self.passes.survey(device, rows)
+    pub fn survey(&self, device: &dyn Device, role: Role, rows: usize) -> Result<()> {
+        self.passes[role as usize].survey(device, rows)
     }
 
     /// The third part: the selection, if a task needs one, and the copy of the replies.
     pub fn finish(&mut self, device: &dyn Device, tasks: &[Task], rows: usize) -> Result<()> {
-        let queries = tasks.iter().map(|&task| DeviceQuery::new(task, &self.slots, self.shape.vocab));
+        let passes = &self.passes[self.role as usize];
+        let queries = tasks.iter().map(|&task| DeviceQuery::new(task, &self.slots, passes.shape.vocab));
         let (rounds, words) =
             queries.fold((None, 0), |(rounds, words), query| (rounds.max(query.rounds()), words + query.words()));
-        let rounds = rounds.map(|rounds| self.passes.select(device, rows, rounds)).transpose()?;
-        let ((step, total), traffic) = (&mut self.steps[0], self.passes.traffic(rows, rounds));
+        let rounds = rounds.map(|rounds| passes.select(device, rows, rounds)).transpose()?;
+        let ((step, total), traffic) = (&mut self.steps[0], passes.traffic(rows, rounds));
         total.rounds += traffic.rounds;
         total.bytes += traffic.bytes;
         step.fetch_replies(words, self.workspace.replies)

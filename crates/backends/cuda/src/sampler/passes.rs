@@ -13,8 +13,9 @@ const THREADS: usize = 128;
 /// Selections are captured for one cut and for two.
 const CAPTURED_ROUNDS: [usize; 2] = [CUT_ROUNDS, 2 * CUT_ROUNDS];
 
+/// Over the logits of one head.
 pub struct SamplerPasses {
-    shape: SamplerShape,
+    pub shape: SamplerShape,
     shard: ShardBounds,
     logits: DeviceSpan,
     workspace: SamplerArena,

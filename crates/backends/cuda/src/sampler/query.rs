@@ -24,7 +24,8 @@ pub struct CudaSlot {
 pub struct DeviceQuery {
     kind: u32,
     slot: u32,
-    is_ruled: u32,
+    is_ruled: u16,
+    supposed: u16,
     mask: u32,
     top: u32,
     position: u32,
@@ -64,35 +65,37 @@ impl DeviceQuery {
             let top = top.map_or(NONE, |top| top.min(MAX_TOP.min(vocab) as u32));
             Self { kind: kind as u32, slot: NONE, mask: NONE, top, ..Self::zeroed() }
         };
+        let draw = |slot: u32, position: u32, top: Option<u32>| {
+            let CudaSlot { settings, choice, .. } = slots[slot as usize];
+            let kind = match settings.scale {
+                None => QueryKind::Best,
+                Some(_) if settings.cuts() => QueryKind::Peak,
+                Some(_) => QueryKind::Draw,
+            };
+            Self {
+                position,
+                noise: Noise::new(settings.seed, choice, position).key(),
+                scale: settings.scale.unwrap_or(0.0),
+                top_k: settings.top_k.unwrap_or(0),
+                top_p: settings.top_p.unwrap_or(1.0),
+                depth: settings.depth(),
+                ..start(kind, top)
+            }
+        };
         match task {
             Task::Score { token, top } => Self { token, ..start(QueryKind::Known, Some(top)) },
             Task::List { top } => start(QueryKind::Best, Some(top)),
-            Task::Verify { .. } | Task::Propose { .. } => unimplemented!(),
-            Task::Draw { slot, position, top } => {
-                let CudaSlot { settings, choice, is_ruled } = slots[slot as usize];
-                let kind = match settings.scale {
-                    None => QueryKind::Best,
-                    Some(_) if settings.cuts() => QueryKind::Peak,
-                    Some(_) => QueryKind::Draw,
-                };
-                Self {
-                    slot,
-                    is_ruled: is_ruled.into(),
-                    position,
-                    noise: Noise::new(settings.seed, choice, position).key(),
-                    scale: settings.scale.unwrap_or(0.0),
-                    top_k: settings.top_k.unwrap_or(0),
-                    top_p: settings.top_p.unwrap_or(1.0),
-                    depth: settings.depth(),
-                    ..start(kind, top)
-                }
+            Task::Propose { slot, position } => draw(slot, position, None),
+            Task::Draw { slot, position, top } | Task::Verify { slot, position, top, .. } => {
+                let (is_ruled, token) = (slots[slot as usize].is_ruled.into(), task.after().unwrap_or(0));
+                Self { slot, is_ruled, token, ..draw(slot, position, top) }
             }
         }
     }
 
-    /// By the mask at this place among the step's.
-    pub fn masked(self, place: Option<u32>) -> Self {
-        Self { mask: place.unwrap_or(NONE), ..self }
+    /// With the mask at this place among the step's, and after this many draft tokens.
+    pub fn in_step(self, mask: Option<u32>, supposed: u16) -> Self {
+        Self { mask: mask.unwrap_or(NONE), supposed, ..self }
     }
 
     /// Of its reply.

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::Device;
+use plimsoll_graph::Role;
 use plimsoll_request::{Mask, Sampling};
-use plimsoll_sampler::{Admission, SamplerShape, Task, reference};
+use plimsoll_sampler::{Admission, Answer, SamplerShape, Task, reference};
 
 use super::{CudaSampler, workspace_bytes};
 use crate::fault;
@@ -14,12 +15,14 @@ use crate::fault;
 const VOCAB: usize = 9001;
 const STEPS: u32 = 4;
 const TOP: u32 = 3;
+/// A draw and the rows that verify its draft.
+const SEQUENCE_ROWS: usize = 3;
 
 /// The largest error of a logprob, or infinity if a token differs. The later selections run as graphs.
 pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let (mut rng, mut sequences) = (fastrand::Rng::with_seed(1), sequences());
-    let rows = sequences.len();
-    let shape = SamplerShape { vocab: VOCAB, width: VOCAB, ranks: 1, slots: rows, rows, threads: 0 };
+    let (slots, rows) = (sequences.len(), sequences.len() * SEQUENCE_ROWS);
+    let shape = SamplerShape { vocab: VOCAB, width: VOCAB, ranks: 1, slots, rows, threads: 0 };
     let bytes = rows * VOCAB * size_of::<f32>();
     let workspace = device.arena(workspace_bytes(&shape) as usize).map_err(fault)?;
     let (logits, mut staging) = (device.arena(bytes).map_err(fault)?, device.pinned(bytes).map_err(fault)?);
@@ -28,26 +31,41 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let mut worst = 0f32;
     for step in 0..STEPS {
         if step == 1 {
-            sampler.capture(device, rows).map_err(fault)?;
+            sampler.capture(device, Role::Model, rows).map_err(fault)?;
         }
         let values: Vec<f32> = (0..rows * VOCAB).map(|_| 8.0 * (rng.f32() + rng.f32() + rng.f32())).collect();
         staging.bytes().map_err(fault)?.copy_from_slice(bytemuck::cast_slice(&values));
         staging.upload(0, logits).map_err(fault)?;
         let mask = Mask((0..VOCAB / 32).map(|_| rng.u32(..)).collect());
-        let draw = |it: &Admission| Task::Draw { slot: it.slot, position: it.prompt_tokens + step, top: Some(TOP) };
-        let tasks: Vec<_> = sequences.iter().map(draw).collect();
-        sampler.begin(&tasks, &[Some(mask.clone())]).and_then(|()| sampler.sample(device, &tasks)).map_err(fault)?;
-        let answers = sampler.collect().map_err(fault)?.answers;
-        for ((sequence, row), answer) in sequences.iter_mut().zip(values.chunks(VOCAB)).zip(answers) {
+        let (mut tasks, mut expected) = (Vec::new(), Vec::new());
+        for (sequence, own) in sequences.iter_mut().zip(values.chunks(SEQUENCE_ROWS * VOCAB)) {
             let Admission { slot, choice, sampling, prompt, output, .. } = sequence;
-            let allow = |(&logit, token)| if *slot > 0 || mask.allows(token) { logit } else { f32::NEG_INFINITY };
-            let allowed: Vec<f32> = row.iter().zip(0..).map(allow).collect();
-            let token = reference::draw(&allowed, sampling, *choice, prompt, output);
-            let (got, expected) = (answer.logprobs.unwrap_or_default(), reference::logprobs(row, token, TOP as usize));
+            let (slot, top, accepted) = (*slot, Some(TOP), rng.usize(..SEQUENCE_ROWS));
+            let mut supposed = output.clone();
+            for (index, row) in own.chunks(VOCAB).enumerate() {
+                let position = (prompt.len() + supposed.len()) as u32;
+                let is_allowed = |token| !tasks.is_empty() || mask.allows(token);
+                let allow = |(&logit, token)| if is_allowed(token) { logit } else { f32::NEG_INFINITY };
+                let allowed: Vec<f32> = row.iter().zip(0..).map(allow).collect();
+                let token = reference::draw(&allowed, sampling, *choice, prompt, &supposed);
+                tasks.push(match supposed.last() {
+                    Some(&after) if index > 0 => Task::Verify { slot, position, top, after },
+                    _ => Task::Draw { slot, position, top },
+                });
+                expected.push((token, reference::logprobs(row, token, TOP as usize)));
+                output.extend((index <= accepted).then_some(token));
+                supposed.push(if index == accepted { (token + 1) % VOCAB as u32 } else { token });
+            }
+        }
+        sampler.begin(Role::Model, &tasks, &[Some(mask)]).map_err(fault)?;
+        sampler.sample(device, &tasks).map_err(fault)?;
+        for (Answer { token, logprobs }, (drawn, expected)) in
+            sampler.collect().map_err(fault)?.answers.into_iter().zip(expected)
+        {
+            let got = logprobs.unwrap_or_default();
             let same_top = got.top.iter().map(|it| it.token).eq(expected.top.iter().map(|it| it.token));
             let error = (got.logprob - expected.logprob).abs();
-            worst = worst.max(if answer.token == token && same_top && !error.is_nan() { error } else { f32::INFINITY });
-            output.push(token);
+            worst = worst.max(if token == drawn && same_top && !error.is_nan() { error } else { f32::INFINITY });
         }
     }
     Ok(worst)

@@ -1,14 +1,14 @@
 //! Sequences that draw their own tokens on simulated cards, for the tests and the benchmark of steps.
 
+#[path = "../ranks/mod.rs"]
+mod ranks;
+
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
 
 use plimsoll_backend::{Batch, StepQueue};
 use plimsoll_conformance::{Scale, StepScript, cases};
 use plimsoll_cuda::Cuda;
-use plimsoll_cuda::selftest::CudaHarness;
-use plimsoll_cuda_driver::{CallCounts, RankGroup};
+use plimsoll_cuda_driver::CallCounts;
 use plimsoll_request::Sampling;
 use plimsoll_sampler::{Admission, Task};
 use plimsoll_scheduler::Input;
@@ -21,27 +21,13 @@ const DECODED_TOKENS: usize = 5;
 /// Gives each rank a step of prompts, and then steps of decoding, with a sequence for each of `samplings`.
 pub fn on_ranks<T: Send>(
     case: &str,
-    (ranks, graphs): (usize, bool),
+    setup: (usize, bool),
     samplings: &[Sampling],
     work: impl Fn(&mut Cuda, Vec<Batch>) -> T + Sync,
 ) -> Vec<T> {
     let graph = cases(Scale::Awkward).into_iter().find(|it| it.name == case).unwrap().shardable();
     let sequences = StepScript::sequences(&vec![PROMPT_TOKENS + DECODED_TOKENS; samplings.len()], graph.vocab);
-    let (platform, timeout) = (plimsoll_cuda_driver::simulated(ranks, 1 << 30, 0), Duration::from_secs(600));
-    let id = platform.group_id().unwrap();
-    let run = |rank: usize| {
-        let device = platform.open(rank).unwrap();
-        if ranks > 1 {
-            device.join(RankGroup { id, rank, ranks, timeout }).unwrap();
-        }
-        let harness = CudaHarness { ranks, graphs, step_tokens: 256, ..CudaHarness::new(&*platform) };
-        let (mut cuda, script) = harness.start(device, &graph, &sequences, rank, None).unwrap();
-        work(&mut cuda, batches(script, samplings))
-    };
-    thread::scope(|scope| {
-        let runs: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || run(rank))).collect();
-        runs.into_iter().map(|run| run.join().unwrap()).collect()
-    })
+    ranks::on_cards(&graph, &sequences, setup, 256, |cuda, script| work(cuda, batches(script, samplings)))
 }
 
 /// Rank 0's calls for one step of decoding, which is queued before the last one is read.
