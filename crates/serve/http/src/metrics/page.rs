@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use prometheus_client::metrics::counter::ConstCounter;
+use plimsoll_request::DraftStats;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
@@ -58,6 +59,25 @@ fn register_engine(registry: &mut Registry, state: &State) {
     counters.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstCounter::new(value)));
     registry.register("vllm:request_success", "Choices that ran to their end", metrics.finished.clone());
     registry.register("plimsoll:http_responses", "Replies that were started", metrics.answered.clone());
+    if stats.drafts.max_tokens > 0 {
+        register_drafts(registry, &stats.drafts);
+    }
+}
+
+fn register_drafts(registry: &mut Registry, DraftStats { max_tokens, drafted, accepted }: &DraftStats) {
+    let counters = [
+        ("vllm:spec_decode_num_drafts", "Drafts that steps have verified", drafted[0]),
+        ("vllm:spec_decode_num_draft_tokens", "Tokens of those drafts", drafted.iter().sum()),
+        ("vllm:spec_decode_num_accepted_tokens", "Those of them that were accepted", accepted.iter().sum()),
+    ];
+    for (name, help, value) in counters {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+    let positions = Family::<[(&str, usize); 1], Counter>::default();
+    for (position, &count) in accepted.iter().enumerate().take(*max_tokens) {
+        positions.get_or_create(&[("position", position)]).inc_by(count);
+    }
+    registry.register("vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by place in the draft", positions);
 }
 
 /// From the body of `GET /memory`, so that the two agree.

@@ -7,6 +7,7 @@ mod operations;
 mod quoting;
 mod replies;
 mod requests;
+mod speculation;
 mod tools;
 mod waiting;
 
