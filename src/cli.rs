@@ -95,17 +95,18 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     }
     let warning = foreign::judge(&lacking, given).map_err(bad_usage)?;
     let mut command = Cli::from_arg_matches(&matches)?.command;
-    match &mut command {
-        Command::Serve(flags) => flags.engine.access.settle_keys(key),
-        Command::Chat(flags) => flags.engine.access.settle_keys(None),
+    let (engine, key) = match &mut command {
+        Command::Serve(flags) => (&mut flags.engine, key),
+        Command::Chat(flags) => (&mut flags.engine, None),
         Command::Plan(flags) => {
             flags.serve_line = serve_line(cli.find_subcommand("serve").expect("it is one of ours"), given);
-            flags.engine.access.settle_keys(None)
+            (&mut flags.engine, None)
         }
-        _ => Ok(()),
-    }
-    .map_err(bad_usage)?;
-    Ok((command, warning))
+        _ => unreachable!("no other subcommand shares these flags"),
+    };
+    engine.access.settle_keys(key).map_err(bad_usage)?;
+    let warnings = warning.into_iter().chain(engine.speculation.settle().map_err(bad_usage)?);
+    Ok((command, warnings.reduce(|first, second| format!("{first}. {second}"))))
 }
 
 /// Those of `plan`'s flags that bear on what `serve` takes. Keys and addresses are not among them, since a plan's
@@ -114,7 +115,7 @@ fn serve_line(serve: &clap::Command, given: &ArgMatches) -> ServeLine {
     let matters = |flag: &&Arg| {
         let heading = flag.get_help_heading().unwrap_or_default();
         ["Memory", "Ranks", "GPU", "Limits"].iter().any(|start| heading.starts_with(start))
-            || ["revision", "device", "threads", "hf_overrides"].contains(&flag.get_id().as_str())
+            || ["revision", "device", "threads", "hf_overrides", "speculative_config"].contains(&flag.get_id().as_str())
     };
     let mut line = Vec::new();
     for flag in serve.get_arguments().filter(matters) {

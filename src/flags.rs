@@ -8,6 +8,7 @@ mod numbers;
 mod overrides;
 mod precision;
 mod server;
+mod speculation;
 
 use clap::{ArgAction, Args, ValueEnum};
 use plimsoll_families::MAX_CONTEXT;
@@ -143,6 +144,8 @@ pub struct EngineFlags {
     pub chat: chat::ChatFlags,
     #[command(flatten)]
     pub files: model::ModelFlags,
+    #[command(flatten)]
+    pub speculation: speculation::SpeculationFlags,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]

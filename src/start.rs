@@ -49,7 +49,7 @@ pub fn open(name: &str, flags: &EngineFlags, options: LaunchOptions) -> Result<T
     let config = flags.files.config(&source)?;
     let model = Model::from_config(&config)?;
     flags.bits.check(model.quantization.as_ref())?;
-    Target::new(name, source, config, model, options)
+    Target::new(name, source, config, model, flags.speculation.open(name, &flags.files)?, options)
 }
 
 /// Shows a refusal, and a plan that fits if it is `wanted`.
@@ -63,6 +63,10 @@ pub fn announce(overview: &Overview, wanted: bool) {
 
 /// Loads the tokenizer and the chat template.
 pub fn text(flags: &EngineFlags, target: &Target, limits: &Limits) -> Result<Text, Failure> {
+    if let Some(drafter) = target.speculation.checkpoint() {
+        // First, so that it has the room in which the tokenizer is then parsed.
+        flags.files.check_vocabulary(&target.source, drafter, limits.vocab)?;
+    }
     let mut text = flags.files.text(&target.source, &target.config, limits)?;
     flags.chat.apply(&mut text)?;
     Ok(text)

@@ -38,6 +38,18 @@ const SHORT_FORMS: &[(&str, &str)] = &[
     ("-O", "--optimization-level"),
 ];
 
+const SPECULATION: &str = "speculative-config";
+/// vLLM's flags that stand for one key of [`SPECULATION`].
+const SPECULATION_KEYS: &[(&str, &str)] = &[
+    ("spec-method", "method"),
+    ("spec-model", "model"),
+    ("spec-tokens", "num_speculative_tokens"),
+    ("speculative-model", "model"),
+    ("num-speculative-tokens", "num_speculative_tokens"),
+    ("ngram-prompt-lookup-min", "prompt_lookup_min"),
+    ("ngram-prompt-lookup-max", "prompt_lookup_max"),
+];
+
 /// The words of a subcommand, in clap's spelling.
 #[derive(Default)]
 pub struct Words {
@@ -69,7 +81,8 @@ impl Words {
     /// One line of a config file.
     fn take_entry(&mut self, command: &Command, name: &str, value: &Value) -> Result<(), String> {
         let name = name.trim_start_matches('-').replace('_', "-");
-        let flag = find(command, &name).or_else(|| negated(command, &name));
+        let flag =
+            find(command, speculation_key(&name).map_or(&name, |_| SPECULATION)).or_else(|| negated(command, &name));
         let flag = flag.filter(|_| name != "config").ok_or("is not a flag; correct it, or remove it")?;
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         if name == KEY_FLAG && (items.is_empty() || !items.iter().all(Value::is_string)) {
@@ -119,6 +132,7 @@ impl Words {
             self.words.push(flag.into());
             return Ok(());
         };
+        let (name, keys) = speculation_key(&name).map_or((name, keys), |key| (SPECULATION.into(), Some(key)));
         let mut value = || {
             let next = attached.map(str::to_owned).or_else(|| rest.next()?.into_string().ok());
             next.filter(|value| !value.starts_with("--")).ok_or(format!("--{name} needs a value"))
@@ -142,6 +156,10 @@ impl Words {
         }
         Ok(())
     }
+}
+
+fn speculation_key(flag: &str) -> Option<&'static str> {
+    SPECULATION_KEYS.iter().find(|(name, _)| *name == flag).map(|&(_, key)| key)
 }
 
 /// The switch that `name` turns off, where that has no flag of its own.

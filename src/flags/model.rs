@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use plimsoll_http::{GenerationConfig, Object, Text};
 use plimsoll_hub::{HubSettings, Source};
+use plimsoll_launch::DraftCheckpoint;
 use serde_json::Value;
 
 use super::overrides::{self, EOS};
@@ -68,9 +69,25 @@ impl ModelFlags {
         overrides::apply(&source.model_config()?, &overrides::combine(&self.hf_overrides)).map_err(Failure::BadInput)
     }
 
+    /// Refuses a drafter whose tokens have other ids than the model's.
+    pub fn check_vocabulary(&self, model: &Source, drafter: &DraftCheckpoint, vocab: usize) -> Result<(), Failure> {
+        let (other, name) = (self.other_tokenizer()?, &drafter.name);
+        let files = other.as_ref().unwrap_or(model).text_files(vocab);
+        let tokens = drafter.config["vocab_size"].as_u64().map_or(vocab, |tokens| tokens as usize);
+        match files.first_other_token(&drafter.source.text_files(tokens)) {
+            Ok(None) => {}
+            Ok(Some((id, [ours, theirs]))) => {
+                let cause = format!("it has another vocabulary, in which token {id} is {theirs:?} and not {ours:?}");
+                let fault = Failure::BadInput(format!("{cause}; use a drafter that has the model's tokenizer"));
+                return Err(DraftCheckpoint::blame(name, fault));
+            }
+            Err(fault) => tracing::warn!("the vocabulary of the drafter {name:?} cannot be checked: {fault}"),
+        }
+        Ok(())
+    }
+
     pub fn text(&self, model: &Source, config: &Value, limits: &plimsoll_http::Limits) -> Result<Text, Failure> {
-        let revision = self.tokenizer_revision.as_deref();
-        let other = self.tokenizer.as_ref().map(|name| self.open(name, revision)).transpose()?;
+        let other = self.other_tokenizer()?;
         let (own, other) = (model.text_files(limits.vocab), other.as_ref().map(|it| it.text_files(limits.vocab)));
         let file = |name: &str| {
             let files = other.as_ref().filter(|_| name != GENERATION_CONFIG);
@@ -82,6 +99,10 @@ impl ModelFlags {
         }
         text.override_defaults(&self.generation(limits.vocab)?);
         Ok(text)
+    }
+
+    fn other_tokenizer(&self) -> Result<Option<Source>, Failure> {
+        self.tokenizer.as_ref().map(|name| self.open(name, self.tokenizer_revision.as_deref())).transpose()
     }
 
     /// All that the operator said about generation, from the weakest source to the strongest.

@@ -1,9 +1,11 @@
 //! The blocks that families share. Each names its weights as checkpoints do, and says how they divide among ranks.
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, Linear, Norm, Op, Part,
-    ProgramKind, Route, Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, Linear, Norm, Op, Part, Route,
+    Span, Split, TensorId, Weight, WeightId,
 };
+
+use crate::stack::Stack;
 
 /// A graph under construction, with what all of its blocks share.
 pub(crate) struct Builder {
@@ -57,15 +59,24 @@ impl Projections {
 }
 
 impl Builder {
-    pub fn new(vocab: usize, hidden: usize, eps: f64, norm_offset: f32) -> Self {
-        let mut graph = Graph::new(vocab);
-        graph.begin(ProgramKind::Body);
-        Self { graph, hidden, eps: eps as f32, norm_offset }
+    pub fn new(graph: Graph, stack: &Stack) -> Self {
+        Self { graph, hidden: stack.hidden, eps: stack.eps as f32, norm_offset: stack.norm_offset }
+    }
+
+    /// As [`Graph::begin_drafter`], for features that are made of blocks.
+    pub fn begin_drafter(&mut self, vocab: usize, features: impl FnOnce(&mut Self) -> TensorId) -> TensorId {
+        let Self { hidden, eps, norm_offset, .. } = *self;
+        self.graph.begin_drafter(vocab, |graph| {
+            let mut b = Self { graph: std::mem::replace(graph, Graph::new(vocab)), hidden, eps, norm_offset };
+            let features = features(&mut b);
+            *graph = b.graph;
+            features
+        })
     }
 
     /// The embedding, or an untied head. The checkpoint's tensor may have more rows than there are tokens.
-    pub fn token_table(&mut self, tensor: &str, stored_rows: usize) -> WeightId {
-        let part = Part::new(tensor.into(), vec![stored_rows, self.hidden], Span::even(self.graph.vocab));
+    pub fn token_table(&mut self, tensor: &str, stored_rows: usize, tokens: usize) -> WeightId {
+        let part = Part::new(tensor.into(), vec![stored_rows, self.hidden], Span::even(tokens));
         self.graph.weight(Weight::new(Form::Matrix, vec![part], Span::replicated(self.hidden)))
     }
 
@@ -171,9 +182,10 @@ impl Builder {
         rows: &[Span],
         stored: Projections,
     ) -> TensorId {
-        let parts = parts(block, stored.up, rows, self.hidden);
+        let columns = Span::replicated(self.graph[x].width);
+        let parts = parts(block, stored.up, rows, columns.len);
         let bias = stored.up_bias.then(|| parts.iter().map(|part| (bias_of(part), part.rows)).collect());
-        self.linear(format!("{block}.{name}"), x, Weight::new(Form::Matrix, parts, Span::replicated(self.hidden)), bias)
+        self.linear(format!("{block}.{name}"), x, Weight::new(Form::Matrix, parts, columns), bias)
     }
 
     /// A projection of the hidden state from any parts, with no bias.

@@ -3,6 +3,7 @@
 mod blocks;
 mod config;
 mod decoder;
+mod drafters;
 mod families;
 mod gguf;
 mod keys;
@@ -13,16 +14,17 @@ mod stack;
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use plimsoll_graph::Graph;
+use plimsoll_graph::{Graph, Weight, WeightId};
 use serde_json::Value;
 
 use crate::config::ModelConfig;
+pub use crate::drafters::{DrafterKind, TokenOffsets};
 use crate::families::FAMILIES;
 use crate::gguf::GgufTensors;
 pub use crate::gguf::gguf_format;
 use crate::keys::ReadKeys;
 pub use crate::quantization::{Quantization, Scheme, Spelling};
-use crate::stack::ContextLimits;
+use crate::stack::{ContextLimits, Stack};
 
 /// The longest context that is planned for, whatever a config claims.
 pub const MAX_CONTEXT: usize = 1 << 24;
@@ -39,6 +41,11 @@ pub struct Model {
     /// The towers for images and sound, which are not served.
     pub skipped_towers: Vec<&'static str>,
     pub quantization: Option<Quantization>,
+    /// Of a drafter that borrows the model's embedding: the name under which its checkpoint may have one anyway.
+    pub optional_embedding: Option<&'static str>,
+    /// Of a drafter that has fewer tokens than the model.
+    pub token_offsets: Option<TokenOffsets>,
+    stack: Stack,
     /// Tensors that a checkpoint may hold and the graph does not read, by a part of their names.
     skipped: Vec<&'static str>,
     /// The same, by how their names start.
@@ -60,6 +67,8 @@ pub struct CheckpointHints<'a> {
     pub has: &'a dyn Fn(&str) -> bool,
     /// The context that is served. It changes sizes only where it is past the model's own.
     pub context: usize,
+    /// Whether the checkpoint's own drafting layers, if its config has any, become the graph's drafter.
+    pub drafts: bool,
     pub findings: Findings,
 }
 
@@ -70,11 +79,15 @@ pub struct Findings {
     pub own_head: bool,
     /// The config implies symmetric quantisation, but the stored zero points vary.
     pub zero_points: bool,
+    /// The config implies that the drafting layers are quantised, but they were left as they were.
+    pub plain_drafting_layers: bool,
+    /// A drafter has its [`Model::optional_embedding`].
+    pub own_embedding: bool,
 }
 
 impl Default for CheckpointHints<'_> {
     fn default() -> Self {
-        Self { has: &|_| false, context: 0, findings: Findings::default() }
+        Self { has: &|_| false, context: 0, drafts: false, findings: Findings::default() }
     }
 }
 
@@ -100,6 +113,8 @@ pub enum Error {
     Cut { tensor: String, ranks: usize, works: usize },
     #[error("the GGUF file {0}")]
     Gguf(String),
+    #[error("{0}; use a drafter that was made for this model")]
+    Mismatch(String),
 }
 
 impl Model {
@@ -137,9 +152,27 @@ impl Model {
         }
         if let Some(quantization) = &mut quantization {
             quantization.stores_zeros = hints.findings.zero_points;
-            quantization.mark(&mut model.graph)?;
+            let first = model.graph.first_drafter_weight();
+            let projection = model.stack.mtp.as_ref().map(|mtp| mtp.projection(&model.graph));
+            let may_pack =
+                |id: WeightId| id.0 < first || !(hints.findings.plain_drafting_layers || Some(id) == projection);
+            quantization.mark(&mut model.graph, may_pack)?;
         }
         Ok(Self { quantization, read_keys: config.into_read_keys(), ..model })
+    }
+
+    /// How many drafting layers the checkpoint has, where the first of them is the graph's drafter.
+    pub fn drafting_layers(&self) -> Option<usize> {
+        self.stack.mtp.as_ref().map(|mtp| mtp.layers)
+    }
+
+    /// A config's lists of modules may treat another spelling of a name differently, but the plan holds.
+    #[must_use]
+    pub fn keeping_types(mut self, planned: &[Weight]) -> Self {
+        for (weight, planned) in self.graph.weights.iter_mut().zip(planned) {
+            weight.stored = planned.stored;
+        }
+        self
     }
 
     /// Takes a part of this model's config, such as `--hf-overrides`, and gives those of its keys that had no say in
@@ -169,7 +202,7 @@ impl Model {
         unused.iter().min().map_or(Ok(()), |first| Err(Error::Unused { first: first.to_string(), count: unused.len() }))
     }
 
-    fn new(graph: Graph, context: ContextLimits, tied_head: Option<TiedHead>) -> Self {
+    fn new(graph: Graph, stack: Stack, context: ContextLimits, tied_head: Option<TiedHead>) -> Self {
         Self {
             graph,
             max_context: context.max,
@@ -177,6 +210,9 @@ impl Model {
             tied_head,
             skipped_towers: Vec::new(),
             quantization: None,
+            optional_embedding: None,
+            token_offsets: None,
+            stack,
             // Old checkpoints store their frequencies.
             skipped: vec!["rotary_emb.inv_freq"],
             skipped_modules: Vec::new(),

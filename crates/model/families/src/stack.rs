@@ -1,10 +1,13 @@
 //! What every family has: an embedding, a stack of residual layers, a norm and a head. A family supplies the blocks.
 
-use plimsoll_graph::{Factor, Linear, Op, ProgramKind, Rope, TensorId};
+use plimsoll_graph::{Factor, Graph, Linear, Node, Op, ProgramKind, Rope, TensorId, WeightId};
 
 use crate::blocks::Builder;
 use crate::config::{ModelConfig, most};
+use crate::drafters::Mtp;
 use crate::{CheckpointHints, Error, Model, TiedHead};
+
+const EMBEDDING: &str = "embedding";
 
 /// A family's values in transformers, for keys that a config leaves out.
 #[derive(Clone, Copy)]
@@ -30,7 +33,7 @@ pub(crate) struct ContextLimits {
     pub short: Option<usize>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Stack {
     pub vocab: usize,
     /// The rows of the checkpoint's embedding and head, which may have padding.
@@ -47,10 +50,12 @@ pub(crate) struct Stack {
     pub names: Names,
     /// Each with the name of its tensor of angles.
     pub ropes: Vec<(&'static str, Rope)>,
+    /// The checkpoint's own drafting layers, if they are to be used.
+    pub mtp: Option<Mtp>,
 }
 
 /// Of the checkpoint's modules.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Names {
     pub body: &'static str,
     pub head: &'static str,
@@ -82,6 +87,8 @@ pub(crate) trait LayerBlocks {
 pub(crate) struct Layer<'a> {
     pub stack: &'a Stack,
     pub index: usize,
+    /// How its tensors' names start.
+    pub prefix: &'a str,
     /// For each of the stack's `ropes`.
     pub angles: &'a [TensorId],
     /// The hidden state so far, before any norm.
@@ -100,7 +107,22 @@ impl Names {
 
 impl Layer<'_> {
     pub fn name(&self, part: &str) -> String {
-        self.stack.name(self.index, part)
+        format!("{}{part}", self.prefix)
+    }
+
+    pub fn build(self, b: &mut Builder, blocks: &impl LayerBlocks) -> TensorId {
+        let x = b.norm(&self.name(self.stack.names.attention_norm), self.residual);
+        self.build_on(b, blocks, x)
+    }
+
+    /// The same, where attention takes `x` in place of the normalised hidden state.
+    pub fn build_on(mut self, b: &mut Builder, blocks: &impl LayerBlocks, x: TensorId) -> TensorId {
+        let x = blocks.attention(b, &self, x);
+        self.residual = b.add(self.residual, x);
+        let x = b.norm(&self.name(self.stack.names.mlp_norm), self.residual);
+        let x = blocks.mlp(b, &self, x);
+        self.residual = b.add(self.residual, x);
+        blocks.end_layer(b, &self)
     }
 }
 
@@ -121,6 +143,7 @@ impl Stack {
             tied,
             names: Names::USUAL,
             ropes: Vec::new(),
+            mtp: None,
         })
     }
 
@@ -134,36 +157,83 @@ impl Stack {
     }
 
     pub fn build(&self, mut blocks: impl LayerBlocks, context: ContextLimits, hints: CheckpointHints) -> Model {
-        let Names { body, head, embedding, attention_norm, mlp_norm } = self.names;
+        let Names { body, head, embedding, .. } = self.names;
         let (embedding, head) = (format!("{body}.{embedding}.weight"), format!("{head}.weight"));
         let tied = self.tied && !hints.findings.own_head;
         // A checkpoint may keep either one of two tied tensors.
         let embedding = if tied && !(hints.has)(&embedding) && (hints.has)(&head) { &head } else { &embedding };
 
-        let mut b = Builder::new(self.vocab, self.hidden, self.eps, self.norm_offset);
-        let table = b.token_table(embedding, self.stored_vocab);
-        let angles: Vec<_> =
-            self.ropes.iter().map(|(name, rope)| b.graph.push(*name, Op::Angles(rope.clone()), &[])).collect();
-        let x = b.graph.push("embedding", Op::Embed { table }, &[]);
-        let x = b.scale(x, Factor::Constant(self.embedding_scale));
-        let mut h = blocks.before_layers(&mut b, x);
-        for index in 0..self.layers {
-            let mut layer = Layer { stack: self, index, angles: &angles, residual: h };
-            let x = b.norm(&layer.name(attention_norm), layer.residual);
-            let x = blocks.attention(&mut b, &layer, x);
-            layer.residual = b.add(layer.residual, x);
-            let x = b.norm(&layer.name(mlp_norm), layer.residual);
-            let x = blocks.mlp(&mut b, &layer, x);
-            layer.residual = b.add(layer.residual, x);
-            h = blocks.end_layer(&mut b, &layer);
-        }
-        let h = b.norm(&format!("{body}.norm"), h);
+        let mut b = Builder::new(Graph::new(self.vocab), self);
+        b.graph.begin(ProgramKind::Body);
+        let table = b.token_table(embedding, self.stored_vocab, self.vocab);
+        let angles = self.angles(&mut b, 0);
+        let x = self.embed(&mut b, table);
+        let h = blocks.before_layers(&mut b, x);
+        let h = self.layers_from(0, &mut b, &blocks, &angles, h);
+        let h = b.norm(&self.final_norm(), h);
         let h = b.scale(h, Factor::Constant(self.logits_scale));
-        let table = if tied { table } else { b.token_table(&head, self.stored_vocab) };
+        let table = if tied { table } else { b.token_table(&head, self.stored_vocab, self.vocab) };
         b.graph.begin(ProgramKind::Head);
         b.graph.push("logits", Op::Logits(Linear { cap: self.logits_cap, ..Linear::new(table, None) }), &[h]);
+        if let Some(mtp) = &self.mtp {
+            mtp.build(&mut b, self, &mut blocks);
+        }
         let tied_head =
             (tied && *embedding != head).then(|| TiedHead { embedding: embedding.clone(), head: head.clone() });
-        Model::new(b.graph, context, tied_head)
+        Model::new(b.graph, self.clone(), context, tied_head)
     }
+
+    /// For positions that are `ahead` of the rows' own.
+    pub fn angles(&self, b: &mut Builder, ahead: u32) -> Vec<TensorId> {
+        self.ropes
+            .iter()
+            .map(|(name, rope)| b.graph.push(*name, Op::Angles(Rope { ahead, ..rope.clone() }), &[]))
+            .collect()
+    }
+
+    pub fn embed(&self, b: &mut Builder, table: WeightId) -> TensorId {
+        let x = b.graph.push(EMBEDDING, Op::Embed { table }, &[]);
+        b.scale(x, Factor::Constant(self.embedding_scale))
+    }
+
+    pub fn layers_from(
+        &self,
+        first: usize,
+        b: &mut Builder,
+        blocks: &impl LayerBlocks,
+        angles: &[TensorId],
+        h: TensorId,
+    ) -> TensorId {
+        (first..self.layers).fold(h, |residual, index| {
+            Layer { stack: self, index, prefix: &self.name(index, ""), angles, residual }.build(b, blocks)
+        })
+    }
+
+    /// In this stack's finished graph: the hidden state that enters a layer or, after the last, the final norm.
+    pub fn hidden_before(&self, graph: &Graph, layer: usize) -> TensorId {
+        let norm = if layer < self.layers { self.name(layer, self.names.attention_norm) } else { self.final_norm() };
+        node(graph, &norm).inputs[0]
+    }
+
+    /// Repeats that graph's final norm for a drafter. Another reader of the first would change how the model is fused.
+    pub fn last_hidden(&self, graph: &mut Graph) -> TensorId {
+        let Node { op, inputs, .. } = node(graph, &self.final_norm()).clone();
+        graph.push("last_hidden", op, &inputs)
+    }
+
+    pub fn final_norm(&self) -> String {
+        format!("{}.norm", self.names.body)
+    }
+}
+
+/// The embedding and the head of a finished graph.
+pub(crate) fn token_tables(graph: &Graph) -> (WeightId, Linear) {
+    match (&node(graph, EMBEDDING).op, &graph.nodes[graph.head().result().0].op) {
+        (&Op::Embed { table }, &Op::Logits(head)) => (table, head),
+        _ => unreachable!("a stack starts with its embedding and ends with its head"),
+    }
+}
+
+fn node<'a>(graph: &'a Graph, name: &str) -> &'a Node {
+    graph.nodes.iter().find(|node| node.output.name == name).expect("every stack has this node")
 }

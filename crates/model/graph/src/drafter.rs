@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Graph, Node, Op, Program, ProgramKind, TensorId, WeightId};
+use crate::{Elementwise, Factor, Graph, Linear, Node, Op, Program, ProgramKind, Span, TensorId, Weight, WeightId};
 
 /// Stands before the name of each tensor that a drafter reads from a checkpoint of its own.
 pub const DRAFTER_TENSOR: &str = "drafter:";
@@ -35,8 +35,7 @@ impl Graph {
     /// Starts the program of a drafter that reads the model's hidden states. `features` gives those, and may push more
     /// nodes to the end of the body for that. Returns them as the drafter gets them, from an [`Op::Pick`].
     ///
-    /// The program's last node must have the features' width, since it takes their place in the next pass. Then comes
-    /// [`ProgramKind::DrafterHead`].
+    /// [`Self::end_drafter`] ends it.
     pub fn begin_drafter(&mut self, vocab: usize, features: impl FnOnce(&mut Graph) -> TensorId) -> TensorId {
         self.drafter = Some(Drafter { vocab, first_weight: self.weights.len() });
         let head = self.take_head();
@@ -46,15 +45,27 @@ impl Graph {
         self.push("drafter.features", Op::Pick, &[features])
     }
 
-    /// Makes another whole, unfused model this one's drafter. It reads tokens alone.
+    /// Gives the drafter a head that reads `hidden`. In its next pass, `fed_back` takes the place of the features.
+    pub fn end_drafter(&mut self, head: Linear, hidden: TensorId, fed_back: TensorId) {
+        // A program's result is its last node.
+        if fed_back.0 + 1 < self.nodes.len() {
+            self.push("drafter.fed_back", Elementwise::Scale(Factor::Constant(1.0)), &[fed_back]);
+        }
+        self.begin(ProgramKind::DrafterHead);
+        self.push("drafter.logits", Op::Logits(head), &[hidden]);
+    }
+
+    /// Makes another whole, unfused model this one's drafter. It reads tokens alone, and loses any that this one lacks.
     pub fn add_draft_model(&mut self, mut model: Graph) {
-        let (first_weight, first_node) = (self.weights.len(), self.nodes.len());
-        self.drafter = Some(Drafter { vocab: model.vocab, first_weight });
-        self.declares_f16 |= model.declares_f16;
-        for part in model.weights.iter_mut().flat_map(|weight| &mut weight.parts) {
-            part.tensor.insert_str(0, DRAFTER_TENSOR);
+        let (first_weight, first_node, vocab) = (self.weights.len(), self.nodes.len(), model.vocab.min(self.vocab));
+        self.drafter = Some(Drafter { vocab, first_weight });
+        for node in &model.nodes {
+            if let Op::Embed { table: weight } | Op::Logits(Linear { weight, .. }) = node.op {
+                model.weights[weight.0].parts[0].rows = Span::even(vocab);
+            }
         }
         self.weights.append(&mut model.weights);
+        self.prefix_drafter_tensors();
         for (program, kind) in model.programs.iter().zip([ProgramKind::DrafterBody, ProgramKind::DrafterHead]) {
             self.begin(kind);
             for Node { op, inputs, output, .. } in &model.nodes[program.nodes.clone()] {
@@ -64,6 +75,23 @@ impl Graph {
                 self.push(format!("drafter.{}", output.name), op, &inputs);
             }
         }
+    }
+
+    /// For a drafter whose weights come from a checkpoint of its own.
+    pub fn prefix_drafter_tensors(&mut self) {
+        let first = self.first_drafter_weight();
+        for part in self.weights[first..].iter_mut().flat_map(|weight| &mut weight.parts) {
+            part.tensor.insert_str(0, DRAFTER_TENSOR);
+        }
+    }
+
+    /// With no drafter, it is the count of all weights.
+    pub fn first_drafter_weight(&self) -> usize {
+        self.drafter.map_or(self.weights.len(), |drafter| drafter.first_weight)
+    }
+
+    pub fn drafter_weights(&self) -> &[Weight] {
+        &self.weights[self.first_drafter_weight()..]
     }
 
     /// The nodes of the drafter's programs. They come last.

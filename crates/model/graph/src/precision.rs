@@ -32,7 +32,11 @@ impl Graph {
         if self.declares_f16 && precision.weights == WeightType::Lossless {
             precision.weights = WeightType::Bf16;
         }
-        let matrices = self.weights.iter_mut().filter(|weight| matches!(weight.form, Form::Matrix | Form::GatedMatrix));
+        // A drafter in F16, or one with too many escapes, must not keep the model from starting.
+        let end =
+            if precision.weights == WeightType::Lossless { self.first_drafter_weight() } else { self.weights.len() };
+        let matrices =
+            self.weights[..end].iter_mut().filter(|weight| matches!(weight.form, Form::Matrix | Form::GatedMatrix));
         let plain = matrices.filter(|weight| !matches!(weight.stored, WeightType::Packed(_)));
         plain.for_each(|weight| weight.stored = precision.weights);
         for node in &mut self.nodes {
@@ -59,7 +63,7 @@ impl Graph {
     ///
     /// A drafter has no say in the formats of the model's weights, since it must change no output.
     fn deal_bits(&mut self) {
-        let own = &self.weights[..self.drafter.map_or(self.weights.len(), |drafter| drafter.first_weight)];
+        let own = &self.weights[..self.first_drafter_weight()];
         let parameters = |are_experts: bool| -> u64 {
             own.iter().filter(|weight| (weight.experts > 1) == are_experts).map(|it| it.parameters()).sum()
         };

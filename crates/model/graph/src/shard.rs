@@ -1,7 +1,7 @@
 //! Megatron's split, as a pass. Weights say how their axes divide; the pass follows that through the graph, and adds
 //! a collective wherever an operator needs what the ranks hold only together.
 
-use crate::{Attention, Conv, Delta, Graph, Node, Op, Span, TensorId};
+use crate::{Attention, Conv, Delta, Graph, Node, Op, Span, TensorId, WeightType};
 
 /// What the ranks' copies of a tensor are to one another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,11 @@ impl Graph {
         if ranks == 1 {
             return self.clone();
         }
-        let weights = self.weights.iter().map(|weight| weight.share(rank, ranks)).collect();
+        let mut weights = Vec::from_iter(self.weights.iter().map(|weight| weight.share(rank, ranks)));
+        // A drafter has no say in the count of ranks, so such a weight of its own is widened while it is loaded.
+        for weight in weights[self.first_drafter_weight()..].iter_mut().filter(|weight| weight.is_cut_too_finely()) {
+            weight.stored = WeightType::Bf16;
+        }
         let mut pass = Pass { graph: self.emptied(weights, ranks), locals: Vec::new() };
         for program in &self.programs {
             pass.graph.begin(program.kind);

@@ -194,6 +194,11 @@ impl Weight {
         self.columns.split != Split::Replicated
     }
 
+    /// Whether sharding has left it groups that no kernel takes.
+    pub fn is_cut_too_finely(&self) -> bool {
+        matches!(self.stored, WeightType::Packed(Packed { group: Some(group), .. }) if !group.is_multiple_of(Packed::GRANULE))
+    }
+
     pub(crate) fn share(&self, rank: usize, ranks: usize) -> Self {
         let share = |span: Span| span.share(rank, ranks);
         let part = |part: &Part| Part { rows: share(part.rows), heads: part.heads.map(share), ..part.clone() };

@@ -11,6 +11,7 @@ mod names;
 mod opening;
 mod source;
 mod text;
+mod tokens;
 mod weights;
 
 pub use error::Error;

@@ -1,12 +1,13 @@
-//! Looks for the two things that transformers takes from a checkpoint's tensors, whatever its config says.
+//! Looks for what other engines take from a checkpoint's tensors, whatever its config says.
 
 use plimsoll_families::{Findings, Model, Quantization, TiedHead};
+use plimsoll_graph::WeightType;
 use plimsoll_hub::{Error, Weights};
 
 use crate::layout::has_codes;
 use crate::pieces::{PIECE_BYTES, any_piece, tensor_bytes};
 
-/// `model` has the checkpoint's names, and was built with no findings.
+/// `model` has the checkpoint's names and the plan's types, and was built with no findings.
 pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
     let mut findings = Findings::default();
     if let Some(tied) = &model.tied_head {
@@ -15,6 +16,10 @@ pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
     if let Some(quantization) = &model.quantization {
         findings.zero_points = has_zero_points(weights, quantization)?;
     }
+    let packed = model.graph.drafter_weights().iter().filter(|weight| matches!(weight.stored, WeightType::Packed(_)));
+    findings.plain_drafting_layers =
+        packed.flat_map(|weight| weight.tensors()).any(|(name, _)| !has_codes(weights, &name));
+    findings.own_embedding = model.optional_embedding.is_some_and(|name| crate::has(weights, name));
     Ok(findings)
 }
 

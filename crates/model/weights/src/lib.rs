@@ -7,6 +7,7 @@ mod grid;
 mod layout;
 mod matrix;
 mod pieces;
+mod token_map;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -22,6 +23,7 @@ pub use crate::findings::findings;
 use crate::grid::Files;
 use crate::matrix::QuantisedMatrix;
 pub use crate::matrix::reading_bytes;
+pub use crate::token_map::token_map;
 
 /// How the names end of what only engines that quantise activations or the cache need, and of repeated shapes.
 const NEEDLESS: [&str; 16] = [

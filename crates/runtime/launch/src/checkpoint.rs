@@ -1,14 +1,16 @@
 //! Where a model's weights come from: its checkpoint, or nowhere.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use plimsoll_conformance::RandomWeights;
-use plimsoll_families::{CheckpointHints, Model};
-use plimsoll_graph::{Graph, Values, Weight, WeightType};
+use plimsoll_families::Model;
+use plimsoll_graph::{DRAFTER_TENSOR, Graph, Values, Weight, WeightType};
 use plimsoll_hub::Dtype;
 use plimsoll_weights::Tensors;
 
 use crate::failure::Failure;
+use crate::speculation::DraftCheckpoint;
 use crate::target::Target;
 
 /// Weights, and the model under the names that they use.
@@ -17,12 +19,19 @@ pub struct Checkpoint {
     pub whole: Graph,
     /// Whether any random weights will do, so that a GPU may make its own.
     pub is_dummy: bool,
+    /// For each of the drafter's tokens, the model's, where they differ.
+    pub token_map: Option<Arc<[u32]>>,
     store: Store,
 }
 
 enum Store {
-    Files(Tensors),
+    Files(Box<Files>),
     Random(RandomWeights),
+}
+
+struct Files {
+    model: Tensors,
+    drafter: Option<Tensors>,
 }
 
 impl Checkpoint {
@@ -31,20 +40,17 @@ impl Checkpoint {
         let precision = target.options.settings.precision;
         // MPI settles the count of ranks after the target was first checked.
         target.model.check_ranks(target.ranks)?;
+        let (planned, drafter) = (&target.model.graph, target.speculation.checkpoint());
         if is_random {
             tracing::warn!("the weights are random, so the answers will be nonsense");
-            let model =
-                Model::for_checkpoint(&target.config, CheckpointHints { context, ..CheckpointHints::default() })?;
+            let mut model = target.build(&|_| false, context)?;
+            drafter.map(|drafter| drafter.add_to(&mut model, &|_| false)).transpose()?;
             return Ok(Self { is_dummy: true, ..Self::random(model.graph.with_precision(precision)) });
         }
+        assert!(target.findings.is_some(), "a checkpoint is inspected before it is loaded");
         let weights = target.source.weights()?;
-        let findings = target.findings.expect("a checkpoint is inspected before it is loaded");
-        let hints = CheckpointHints { has: &|name| plimsoll_weights::has(&weights, name), context, findings };
-        let mut model = Model::for_checkpoint(&target.config, hints)?;
-        // The config's lists of modules may treat another spelling of a name differently, but the plan holds.
-        for (weight, planned) in model.graph.weights.iter_mut().zip(&target.model.graph.weights) {
-            weight.stored = planned.stored;
-        }
+        let mut model =
+            target.build(&|name| plimsoll_weights::has(&weights, name), context)?.keeping_types(&planned.weights);
         let tensors = Tensors::open(weights, &model)?;
         model.check_unused(tensors.names())?;
         let is_f32 = |name: &str| tensors.weights().dtype(name) == Some(Dtype::F32);
@@ -53,22 +59,55 @@ impl Checkpoint {
         if model.tensors().take(telling).any(|(name, shape)| shape.len() == 2 && is_f32(&name)) {
             tracing::info!("the checkpoint's F32 matrices are rounded to BF16");
         }
-        let whole = model.graph.with_precision(precision).keeping_f16(|name| tensors.is_f16(name));
+        let open = |it: &DraftCheckpoint| {
+            open_drafter(it, &mut model, planned).map_err(|fault| DraftCheckpoint::blame(&it.name, fault))
+        };
+        let (drafter, token_map) = drafter.map(open).transpose()?.unzip();
+        let files = Box::new(Files { model: tensors, drafter });
+        let is_f16 = |name: &str| {
+            let (tensors, name) = files.find(name);
+            tensors.is_f16(name)
+        };
+        let whole = model.keeping_types(&planned.weights).graph.with_precision(precision).keeping_f16(is_f16);
         let packed = whole.weights.iter().filter(|weight| weight.stored == WeightType::Lossless);
-        if packed.flat_map(Weight::tensors).any(|(name, _)| tensors.is_f16(&name)) {
+        if packed.flat_map(Weight::tensors).any(|(name, _)| is_f16(&name)) {
             return Err(Failure::lossless_f16());
         }
-        Ok(Self { whole, is_dummy: false, store: Store::Files(tensors) })
+        Ok(Self { whole, is_dummy: false, token_map: token_map.flatten().map(Arc::from), store: Store::Files(files) })
     }
 
     pub fn random(whole: Graph) -> Self {
-        Self { store: Store::Random(RandomWeights::new(&whole)), is_dummy: false, whole }
+        Self { store: Store::Random(RandomWeights::new(&whole)), is_dummy: false, token_map: None, whole }
     }
 
     pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Failure> {
         match &self.store {
-            Store::Files(tensors) => Ok(tensors.read(tensor, rows, columns, out)?),
+            Store::Files(files) => {
+                let (tensors, tensor) = files.find(tensor);
+                Ok(tensors.read(tensor, rows, columns, out)?)
+            }
             Store::Random(weights) => weights.read(tensor, rows, columns, out).map_err(|never| match never {}),
         }
     }
+}
+
+impl Files {
+    /// The checkpoint that has a tensor of the graph, and its name there.
+    fn find<'a>(&self, tensor: &'a str) -> (&Tensors, &'a str) {
+        self.drafter.as_ref().zip(tensor.strip_prefix(DRAFTER_TENSOR)).unwrap_or((&self.model, tensor))
+    }
+}
+
+/// Adds the drafter to the model, and gives its tensors and its map of tokens. It may have tensors that nothing reads,
+/// since no answer depends on it.
+fn open_drafter(
+    drafter: &DraftCheckpoint,
+    model: &mut Model,
+    planned: &Graph,
+) -> Result<(Tensors, Option<Vec<u32>>), Failure> {
+    let weights = drafter.source.weights()?;
+    let own =
+        drafter.add_to(model, &|name| plimsoll_weights::has(&weights, name))?.keeping_types(planned.drafter_weights());
+    let token_map = own.token_offsets.map(|offsets| plimsoll_weights::token_map(&weights, offsets, planned.vocab));
+    Ok((Tensors::open(weights, &own)?, token_map.transpose()?))
 }

@@ -179,10 +179,15 @@ fn identity(target: &Target) -> Identity {
         ("--enforce-eager", (!options.cards.graphs).to_string()),
         ("--no-in-place", settings.no_in_place.to_string()),
         ("--enable-prefix-caching", target.host.prefix_caching.to_string()),
+        ("--speculative-config", target.speculation.identity()),
     ];
-    let keys = target.config.as_object().into_iter().flatten();
-    let config = keys.map(|(key, value)| (format!("the model's config.json, in {key:?}"), value.to_string()));
-    flags.into_iter().map(|(name, value)| (name.into(), value)).chain(config).collect()
+    let mut identity = Identity::from_iter(flags.map(|(name, value)| (name.into(), value)));
+    let drafter = target.speculation.checkpoint().map(|drafter| ("drafter", &drafter.config));
+    for (whose, config) in [("model", &target.config)].into_iter().chain(drafter) {
+        let keys = config.as_object().into_iter().flatten();
+        identity.extend(keys.map(|(key, value)| (format!("the {whose}'s config.json, in {key:?}"), value.to_string())));
+    }
+    identity
 }
 
 /// A hash of the start of every tensor, which tells fine-tunes of one model apart.

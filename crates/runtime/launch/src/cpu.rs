@@ -4,13 +4,14 @@ use std::thread;
 
 use plimsoll_backend::Backend;
 use plimsoll_cpu::{Cpu, Path, RankPlacement};
-use plimsoll_planner::{Bytes, Fitted, MIB, Memory, Problem, RankPlan, StepLimits};
+use plimsoll_planner::{Bytes, Fitted, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
 
 use crate::cluster::Cluster;
 use crate::driver::{Bound, Driver, Loading, side_by_side};
 use crate::failure::Failure;
 use crate::options::CardOptions;
 use crate::process;
+use crate::speculation::{DraftSource, NGRAM_TOKENS};
 use crate::target::Target;
 
 /// Larger steps are no faster on a CPU, and keep running streams waiting for longer.
@@ -31,6 +32,12 @@ impl CpuDriver {
 
     /// Asks a question of the plan.
     pub(crate) fn with_problem<T>(target: &Target, ask: impl FnOnce(Problem) -> T) -> T {
+        let settings = match (&target.speculation.source, target.options.settings) {
+            (DraftSource::Default, given) => {
+                Settings { draft_tokens: NGRAM_TOKENS, drafts_are_optional: true, ..given }
+            }
+            (_, given) => given,
+        };
         ask(Problem {
             graph: &target.model.graph,
             max_context: target.max_context(),
@@ -40,7 +47,7 @@ impl CpuDriver {
             can_split: &|ranks| target.model.check_ranks(ranks).is_ok(),
             host: &|plan: &RankPlan, context| target.host.lines(plan, context),
             memory: Memory::Process { budget: target.budget, local_ranks: target.host.local_ranks },
-            settings: target.options.settings,
+            settings,
         })
     }
 
@@ -73,7 +80,7 @@ impl Driver for CpuDriver {
 
     fn fit(&self, target: &Target) -> Fitted {
         let mut fitted = Self::with_problem(target, |problem| problem.fit());
-        fitted.ledger.notes.extend(target.notes().chain(target.machine.notes()));
+        fitted.ledger.notes.extend(target.notes(&fitted.plan).chain(target.machine.notes()));
         fitted
     }
 
@@ -154,7 +161,7 @@ mod tests {
 
     use plimsoll_families::Model;
     use plimsoll_hub::Source;
-    use plimsoll_planner::{LineName, Settings};
+    use plimsoll_planner::LineName;
 
     use super::*;
     use crate::checkpoint::Checkpoint;
@@ -179,7 +186,7 @@ mod tests {
         let source = Source::open(&folder, None).unwrap();
         let config = source.model_config().unwrap();
         let model = Model::from_config(&config).unwrap();
-        Target::new(&folder, source, config, model, options).unwrap()
+        Target::new(&folder, source, config, model, Default::default(), options).unwrap()
     }
 
     /// The ledger is worked out from rank 0's shard alone.
@@ -191,8 +198,8 @@ mod tests {
             let (fitted, checkpoint) = (&driver.fit(target), &Checkpoint::random(target.whole()));
             assert!(fitted.ledger.fits && fitted.ledger.ranks.len() == ranks);
             for (rank, ledger) in fitted.ledger.ranks.iter().enumerate() {
-                let own =
-                    RankPlan::new(target.whole().shard(rank, ranks), &target.host.sizing, fitted.plan.limits, true);
+                let own = target.whole().with_drafts(NGRAM_TOKENS).shard(rank, ranks);
+                let own = RankPlan::new(own, &target.host.sizing, fitted.plan.limits, true);
                 let own = RankPlan { blocks: (4 * MIB / own.cache.block_bytes()) as u32, ..own };
                 assert_eq!(own.lines(), ledger.lines, "rank {rank} of {ranks} in {fixture}");
 

@@ -162,9 +162,7 @@ impl DryDriver for DryCard {
         parallelism: Parallelism,
         load: (usize, usize),
     ) -> Result<Ceilings, &'static str> {
-        self.with_roofline(&target.model.graph.clone().with_precision(precision), parallelism, |roofline| {
-            roofline.ceilings(load.0, load.1)
-        })
+        self.with_roofline(&target.plain(precision), parallelism, |roofline| roofline.ceilings(load.0, load.1))
     }
 
     fn bare(&self, options: &LaunchOptions, ranks: usize) -> (u64, Vec<Line>) {
@@ -205,8 +203,7 @@ impl DryDriver for DryCpu {
         parallelism: Parallelism,
         load: (usize, usize),
     ) -> Result<Ceilings, &'static str> {
-        let (graph, sizing, path) =
-            (&target.model.graph.clone().with_precision(precision), &target.host.sizing, self.0.path);
+        let (graph, sizing, path) = (&target.plain(precision), &target.host.sizing, self.0.path);
         if target.options.mpi {
             return Err("the other hosts' rates are unknown");
         } else if graph.weights.iter().map(|weight| sizing.weight_bytes(weight)).sum::<u64>() < CACHED_WEIGHT_BYTES {

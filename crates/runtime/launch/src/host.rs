@@ -116,7 +116,10 @@ impl Host {
             + plimsoll_sampler::heap_bytes(&self.sizing.sampler_shape(graph, plan.limits)) as u64
             + page_table_bytes(plan);
         let engine = plimsoll_engine::bookkeeping_bytes(&self.scheduler(plan, context), graph.ranks);
-        rank.saturating_mul(self.local_ranks as u64).saturating_add(CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine)
+        let drafter = graph.drafter.filter(|drafter| graph.features().is_some() && drafter.vocab < graph.vocab);
+        let token_map = drafter.map_or(0, |drafter| (drafter.vocab * size_of::<u32>()) as u64);
+        let process = CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + token_map;
+        rank.saturating_mul(self.local_ranks as u64).saturating_add(process)
     }
 }
 

@@ -47,7 +47,10 @@ pub fn launch(
     let mut target = open()?;
     cluster.agree(&mut target)?;
     let driver: Box<dyn Driver> = match CudaDriver::start(&target, &mut cluster)? {
-        Some(cuda) => Box::new(cuda),
+        Some(cuda) => {
+            target.settle_on_cards()?;
+            Box::new(cuda)
+        }
         None => Box::new(CpuDriver::start(&target, &mut cluster)?),
     };
     let mut fitted = plan(&target, &*driver, &mut cluster, &announce)?;
@@ -65,6 +68,7 @@ pub fn launch(
     let checkpoint = Checkpoint::open(&target, fitted.ledger.max_model_len, options.random_weights)?;
     cluster.require_same_weights(&checkpoint)?;
     let backends = driver.load(Loading { target: &target, fitted: &fitted, checkpoint: &checkpoint }, &mut cluster)?;
+    target.speculation.options.token_map = checkpoint.token_map.clone();
     drop(checkpoint);
     process::trim_heap();
 
@@ -106,7 +110,7 @@ fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, 
     let options = EngineOptions {
         remote_ranks: ranks.len() < target.ranks,
         timeout: target.options.timeout,
-        drafts: Default::default(),
+        drafts: target.speculation.options.clone(),
     };
     let engine = plimsoll_engine::start(target.host.scheduler(plan, context), ranks, options);
     let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
@@ -120,6 +124,8 @@ fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, 
             "prefix_hit_tokens": stats.prefix_hit_tokens,
             "sampling_rounds": stats.sampling_rounds,
             "sampling_bytes": stats.sampling_bytes,
+            "draft_tokens": stats.drafts.drafted.iter().sum::<u64>(),
+            "accepted_draft_tokens": stats.drafts.accepted.iter().sum::<u64>(),
         });
         if let Some(bytes) = gauge() {
             body["measured"]["device_bytes"] = json!(bytes);

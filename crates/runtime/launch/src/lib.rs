@@ -16,6 +16,7 @@ mod machine;
 mod options;
 pub mod process;
 mod selftest;
+mod speculation;
 mod target;
 
 pub use driver::{Bound, Driver, Overview};
@@ -26,4 +27,5 @@ pub use launch::{Launched, Leader, RemoteRank, launch};
 pub use machine::Machine;
 pub use options::{CardOptions, DeviceKind, LaunchOptions};
 pub use selftest::{SelftestOptions, selftest};
+pub use speculation::{DraftCheckpoint, DraftSource, Speculation};
 pub use target::{Target, cores};

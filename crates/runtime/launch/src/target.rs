@@ -1,18 +1,20 @@
 //! A model and the resources that it is to run on: all that a plan needs, from `config.json` alone.
 
 use std::num::NonZero;
+use std::path::Path;
 
 use plimsoll_cpu::CpuSizing;
-use plimsoll_families::{CheckpointHints, Findings, Model};
-use plimsoll_graph::{Graph, WeightType};
+use plimsoll_families::{CheckpointHints, Error, Findings, Model};
+use plimsoll_graph::{Graph, Precision, Weight, WeightType};
 use plimsoll_hub::Source;
-use plimsoll_planner::{Budget, Known, MIB, Settings};
+use plimsoll_planner::{Budget, Known, MIB, RankPlan, Settings};
 use serde_json::Value;
 
 use crate::failure::Failure;
 use crate::host::Host;
 use crate::machine::Machine;
 use crate::options::LaunchOptions;
+use crate::speculation::{DraftCheckpoint, DraftSource, Speculation};
 
 /// What `plan` allows for an MPI library; `serve` measures it.
 const MPI_BYTES: u64 = 48 * MIB;
@@ -23,7 +25,9 @@ pub struct Target {
     pub name: String,
     pub source: Source,
     pub config: Value,
+    /// With its drafter, if it has one.
     pub model: Model,
+    pub speculation: Speculation,
     /// What the weights show that the config does not, once they have been inspected.
     pub findings: Option<Findings>,
     pub ranks: usize,
@@ -41,6 +45,7 @@ impl Target {
         source: Source,
         config: Value,
         model: Model,
+        speculation: Speculation,
         options: LaunchOptions,
     ) -> Result<Self, Failure> {
         let ranks = options.ranks.unwrap_or(1);
@@ -61,14 +66,20 @@ impl Target {
         let machine = Machine::read();
         let budget = machine.budget(options.memory_limit, 1, host.untouched_bytes(model.graph.vocab));
         let (name, findings) = (name.to_owned(), None);
-        let mut target = Self { name, source, config, model, findings, ranks, threads, host, machine, budget, options };
+        let mut target =
+            Self { name, source, config, model, speculation, findings, ranks, threads, host, machine, budget, options };
         // A window that held the model's own context does not hold a longer one.
-        if options.settings.max_model_len.is_some_and(|context| context > target.model.max_context) {
+        let is_longer = options.settings.max_model_len.is_some_and(|context| context > target.model.max_context);
+        if is_longer || target.speculation.draft_tokens() > 0 {
             target.rebuild()?;
         }
         // A plan needs no weights, so what is wrong with them is reported only when they are loaded.
-        if !options.random_weights && std::path::Path::new(&target.name).exists() {
-            let _ = target.inspect_weights();
+        let is_at_hand = |name: &str| !options.random_weights && Path::new(name).exists();
+        if is_at_hand(&target.name) {
+            let _ = target.inspect_model();
+        }
+        if target.speculation.checkpoint().is_some_and(|drafter| is_at_hand(&drafter.name)) {
+            let _ = target.inspect_drafter();
         }
         Ok(target)
     }
@@ -80,31 +91,90 @@ impl Target {
         Ok(())
     }
 
-    /// Downloads the weights, and lets them overrule the config. Says whether that changes the model.
+    /// Downloads the weights, and lets them overrule the configs. Says whether that changes the graph.
     pub fn inspect_weights(&mut self) -> Result<bool, Failure> {
+        Ok(self.inspect_model()? | self.inspect_drafter()?)
+    }
+
+    fn inspect_model(&mut self) -> Result<bool, Failure> {
         if self.findings.is_some() {
             return Ok(false);
         }
-        let mut findings = Findings::default();
-        if self.model.tied_head.is_some() || self.model.quantization.is_some() {
+        let (mut findings, mut lacks_layers) = (Findings::default(), false);
+        if self.model.tied_head.is_some() || self.model.quantization.is_some() || self.model.drafting_layers().is_some()
+        {
             let weights = self.source.weights()?;
-            let hints =
-                CheckpointHints { has: &|name| plimsoll_weights::has(&weights, name), ..CheckpointHints::default() };
-            findings = plimsoll_weights::findings(&weights, &Model::for_checkpoint(&self.config, hints)?)?;
+            let has = &|name: &str| plimsoll_weights::has(&weights, name);
+            let model = self.build(has, 0)?;
+            lacks_layers = !model.graph.drafter_weights().iter().flat_map(Weight::tensors).all(|(name, _)| has(&name));
+            findings = plimsoll_weights::findings(&weights, &model.keeping_types(&self.model.graph.weights))?;
         }
         self.findings = Some(findings);
-        let overrules = findings != Findings::default();
+        if lacks_layers {
+            self.speculation = Speculation::lacking("the MTP layers have been left out of this checkpoint");
+        }
+        let overrules = lacks_layers || findings != Findings::default();
         if overrules {
             self.rebuild()?;
         }
         Ok(overrules)
     }
 
+    fn inspect_drafter(&mut self) -> Result<bool, Failure> {
+        let Some(drafter) = self.speculation.checkpoint().filter(|it| it.findings.is_none()) else { return Ok(false) };
+        let mut model = self.build(&|_| false, 0)?;
+        let mut inspect = || -> Result<Findings, Failure> {
+            let weights = drafter.source.weights()?;
+            let own = drafter.add_to(&mut model, &|name| plimsoll_weights::has(&weights, name))?;
+            Ok(plimsoll_weights::findings(&weights, &own)?)
+        };
+        let findings = inspect().map_err(|fault| DraftCheckpoint::blame(&drafter.name, fault))?;
+        if let DraftSource::Checkpoint(drafter) = &mut self.speculation.source {
+            drafter.findings = Some(findings);
+        }
+        self.rebuild()?;
+        Ok(findings != Findings::default())
+    }
+
+    /// The model under a checkpoint's names, with its own drafting layers but no other drafter.
+    pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Failure> {
+        let (drafts, findings) =
+            (matches!(self.speculation.source, DraftSource::OwnLayers), self.findings.unwrap_or_default());
+        Ok(Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })?)
+    }
+
     fn rebuild(&mut self) -> Result<(), Failure> {
-        let (context, findings) = (self.options.settings.max_model_len.unwrap_or(0), self.findings.unwrap_or_default());
-        self.model =
-            Model::for_checkpoint(&self.config, CheckpointHints { context, findings, ..CheckpointHints::default() })?;
+        self.model = self.build(&|_| false, self.options.settings.max_model_len.unwrap_or(0))?;
+        let lack = match &self.speculation.source {
+            DraftSource::OwnLayers if self.model.is_gguf() => Some("Plimsoll reads no MTP layers from GGUF".into()),
+            DraftSource::OwnLayers if self.model.graph.drafter.is_none() => Some("this model has no MTP layers".into()),
+            DraftSource::Checkpoint(drafter) => match drafter.add_to(&mut self.model, &|_| false) {
+                Ok(_) => None,
+                Err(lack @ (Error::UnknownFamily(_) | Error::Unsupported { .. })) => {
+                    Some(format!("Plimsoll cannot run the drafter {:?}: {lack}", drafter.name))
+                }
+                Err(fault) => return Err(DraftCheckpoint::blame(&drafter.name, fault)),
+            },
+            _ => None,
+        };
+        if let Some(cause) = lack {
+            self.speculation = Speculation::lacking(cause);
+        }
+        self.options.settings.draft_tokens = self.speculation.draft_tokens();
         Ok(())
+    }
+
+    /// Why cards cannot speculate as asked, though they can run the model.
+    pub(crate) fn drafts_refused_by_cards(&self) -> Option<String> {
+        let refusal = plimsoll_cuda::check(&self.whole()).err()?;
+        plimsoll_cuda::check(&self.whole().with_drafts(0)).is_ok().then(|| refusal.to_string())
+    }
+
+    /// Once the model is known to run on cards.
+    pub fn settle_on_cards(&mut self) -> Result<(), Failure> {
+        let Some(cause) = self.drafts_refused_by_cards() else { return Ok(()) };
+        self.speculation = Speculation::lacking(cause);
+        self.rebuild()
     }
 
     /// The longest context that a plan may choose. LongRoPE's long factors change short prompts' answers, so only
@@ -116,13 +186,20 @@ impl Target {
 
     /// Unsharded, in the precision that it is to be served in.
     pub fn whole(&self) -> Graph {
-        self.model.graph.clone().with_precision(self.options.settings.precision)
+        let Settings { draft_tokens, precision, .. } = self.options.settings;
+        self.model.graph.clone().with_drafts(draft_tokens).with_precision(precision)
     }
 
-    /// Where the model is served otherwise than it is published.
-    pub fn notes(&self) -> impl Iterator<Item = String> {
+    /// The same in any precision, and without speculation.
+    pub(crate) fn plain(&self, precision: Precision) -> Graph {
+        self.model.graph.clone().with_drafts(0).with_precision(precision)
+    }
+
+    /// What drafts in this plan, and where the model is served otherwise than it is published.
+    pub fn notes(&self, plan: &RankPlan) -> impl Iterator<Item = String> + use<> {
         let Model { skipped_towers, quantization, short_context, max_context, .. } = &self.model;
-        let (mut notes, findings) = (Vec::new(), self.findings.unwrap_or_default());
+        let mut notes = Vec::from_iter(self.speculation.note(&self.model, plan.graph.draft_tokens));
+        let findings = self.findings.unwrap_or_default();
         if !skipped_towers.is_empty() {
             notes.push(format!("Only the text model is served, without its {}.", skipped_towers.join(" and ")));
         }

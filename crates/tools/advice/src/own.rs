@@ -49,6 +49,9 @@ pub fn own(
     line: &ServeLine,
     beside: VllmStart,
 ) -> Result<OwnAnswer, Failure> {
+    if !question.cards.is_empty() {
+        target.settle_on_cards()?;
+    }
     target.options.settings.users = Users { replicas: replicas.unwrap_or(1), ..question.users };
     let given = target.options.settings;
     let stated = Stated::of(&target.options, replicas, question.users, target.max_context());
@@ -57,6 +60,9 @@ pub fn own(
     let placement = Placement::new(&subject, question)?;
     let (driver, parallelism) = (placement.driver(&target.options, question)?, placement.parallelism);
     target.replan(parallelism.tensor_parallel, placement.settings(given))?;
+    if driver.card().is_some() {
+        target.settle_on_cards()?;
+    }
 
     let subject =
         OwnSubject { target: &target, given, stated, used_bytes, line, sizes, is_on_cards: driver.card().is_some() };
@@ -68,7 +74,7 @@ pub fn own(
         let (ledger, plan) = (&mut fitted.ledger, &fitted.plan);
         let notes = driver.notes(ledger, target.budget.available);
         let refused = refusal.iter().map(|why| format!("`serve` would refuse it: {why}."));
-        ledger.notes.extend(target.notes().chain(refused).chain(notes));
+        ledger.notes.extend(target.notes(plan).chain(refused).chain(notes));
         let at_context = if fitted.headcount.held > 0 { plan.sequences_held(ledger.max_model_len) } else { 0 };
         let outcome = PlanOutcome {
             ledger,

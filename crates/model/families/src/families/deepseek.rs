@@ -11,6 +11,7 @@ use plimsoll_graph::{
 use crate::blocks::{Builder, Mlp, Projections};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{Moe, read_chosen, read_mlp};
+use crate::drafters::Mtp;
 use crate::stack::{Defaults, Layer, LayerBlocks, Stack};
 use crate::{CheckpointHints, Error, Model, rope};
 
@@ -68,13 +69,23 @@ pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
     stack.ropes.push(("rope_angles", positions.rope));
     let dense = read_mlp(config, DEFAULTS, "hidden_act", "silu")?;
     let first = config.index("first_k_dense_replace", 3)?;
-    let sparse = match first < stack.layers {
+    let drafting = config.index(config.spelling(["num_nextn_predict_layers", "num_mtp_layers"]), 1)?.min(most::LAYERS);
+    let name = |part| stack.name(stack.layers, part);
+    stack.mtp = (hints.drafts && drafting > 0).then(|| Mtp {
+        layers: drafting,
+        embedding_norm: name("enorm"),
+        hidden_norm: name("hnorm"),
+        projection: name("eh_proj"),
+        is_hidden_first: false,
+        prefix: name(""),
+        final_norm: Some(name("shared_head.norm")),
+    });
+    let sparse = match first < stack.layers + usize::from(stack.mtp.is_some()) {
         true => Some((first, SparseMlp::read(config, dense, Moe::layout(&stack, hints, "mlp.experts"))?)),
         false => None,
     };
     let mut model = stack.build(DeepSeek { mla, dense, sparse }, positions.context, hints);
-    // The layers that draft tokens for speculative decoding.
-    let drafting = config.index(config.spelling(["num_nextn_predict_layers", "num_mtp_layers"]), 1)?.min(most::LAYERS);
+    // Beside the drafting layers that go unused, these have copies of the embedding and the head.
     model.skipped_modules.extend((stack.layers..stack.layers + drafting).map(|layer| stack.name(layer, "")));
     Ok(model)
 }

@@ -23,7 +23,7 @@ pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
     Ok(read(config)?.build(hints))
 }
 
-pub(super) fn read(config: &ModelConfig) -> Result<Decoder, Error> {
+pub(crate) fn read(config: &ModelConfig) -> Result<Decoder, Error> {
     let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
     decoder.mlp.projections = Projections::MLP.biased(config.flag("mlp_bias", false)?);

@@ -2,14 +2,14 @@
 
 mod deepseek;
 mod gemma3;
-mod gemma4;
+pub(crate) mod gemma4;
 mod gpt_oss;
 mod granite;
 mod inkling;
-mod llama;
+pub(crate) mod llama;
 mod mistral;
 mod phi3;
-mod qwen;
+pub(crate) mod qwen;
 mod qwen3_5;
 
 use self::qwen3_5::Variant;

@@ -17,7 +17,11 @@ pub(super) fn qwen2(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
 }
 
 pub(super) fn qwen3(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    build_dense(config, read_third(config, Defaults { head_dim: Some(128), ..DEFAULTS })?, hints)
+    build_dense(config, read_qwen3(config)?, hints)
+}
+
+pub(crate) fn read_qwen3(config: &ModelConfig) -> Result<Decoder, Error> {
+    read_third(config, Defaults { head_dim: Some(128), ..DEFAULTS })
 }
 
 pub(super) fn qwen3_moe(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {

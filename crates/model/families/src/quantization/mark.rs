@@ -1,14 +1,14 @@
 //! Says which of a graph's weights stay packed, from the config alone.
 
-use plimsoll_graph::{Graph, Linear, Op, Packed, Part, WeightType};
+use plimsoll_graph::{Graph, Linear, Op, Part, WeightId, WeightType};
 
 use super::{Quantization, Spelling};
 use crate::{Error, Model};
 
 impl Quantization {
     /// Whatever else the checkpoint has quantised is widened while it is loaded: routers, the embedding, and stacked
-    /// projections that differ in format.
-    pub(crate) fn mark(&self, graph: &mut Graph) -> Result<(), Error> {
+    /// projections that differ in format. So is any weight that `may_pack` leaves out.
+    pub(crate) fn mark(&self, graph: &mut Graph, may_pack: impl Fn(WeightId) -> bool) -> Result<(), Error> {
         self.lack.clone().map_or(Ok(()), Err)?;
         let embeds = |weight| graph.nodes.iter().any(|node| matches!(node.op, Op::Embed { table } if table == weight));
         let matrices = graph.nodes.iter().flat_map(|node| match node.op {
@@ -17,7 +17,7 @@ impl Quantization {
             Op::Experts(experts) => vec![(experts.gate_up, true), (experts.down, true)],
             _ => Vec::new(),
         });
-        for (id, is_expert) in matrices.collect::<Vec<_>>() {
+        for (id, is_expert) in matrices.filter(|&(id, _)| may_pack(id)).collect::<Vec<_>>() {
             let weight = &mut graph.weights[id.0];
             let scheme = |part: &Part| self.scheme(&part.tensor, is_expert);
             for part in weight.parts.iter_mut().filter(|part| part.transposed) {
@@ -49,12 +49,8 @@ impl Model {
     pub fn check_ranks(&self, ranks: usize) -> Result<(), Error> {
         let fault = |ranks| {
             self.quantization.as_ref()?;
-            self.graph.shard(0, ranks).weights.into_iter().find_map(|weight| match weight.stored {
-                WeightType::Packed(Packed { group: Some(group), .. }) if !group.is_multiple_of(Packed::GRANULE) => {
-                    Some(weight.parts[0].tensor.clone())
-                }
-                _ => None,
-            })
+            let weight = self.graph.shard(0, ranks).weights.into_iter().find(|weight| weight.is_cut_too_finely())?;
+            Some(weight.parts[0].tensor.clone())
         };
         let Some(tensor) = fault(ranks) else { return Ok(()) };
         // One rank cuts nothing.

@@ -39,8 +39,11 @@ impl CudaDriver {
     pub fn start(target: &Target, cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
         let (options, local) = (target.options, cluster.local_ranks(target.ranks));
         let before = process::resident_bytes(&[]).unwrap_or(0);
-        let started = platform(options.device)
-            .and_then(|platform| Started::new(&*platform, local, &target.whole(), options.cards.checks));
+        let started = platform(options.device).and_then(|platform| {
+            let refused = target.drafts_refused_by_cards();
+            let graph = if refused.is_some() { target.plain(options.settings.precision) } else { target.whole() };
+            Started::new(&*platform, local, &graph, options.cards.checks)
+        });
         let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
         let ids = settle_together(options.device, cluster, id)?;
         let (Some(ids), Ok(started)) = (ids, started) else { return Ok(None) };
@@ -129,7 +132,7 @@ impl Driver for CudaDriver {
         let host =
             |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context, Some(self.worst.libraries_bytes));
         let mut fitted = self.fit_graph((&target.model, target.max_context()), target.options.settings, &host);
-        fitted.ledger.notes.extend(target.notes());
+        fitted.ledger.notes.extend(target.notes(&fitted.plan));
         fitted
     }
 

@@ -24,7 +24,7 @@ const DEFAULTS: Defaults = Defaults {
     max_positions: 131_072,
 };
 
-pub(super) struct Gemma4Config {
+pub(crate) struct Gemma4Config {
     pub stack: Stack,
     pub context: ContextLimits,
     /// For each layer.
@@ -43,15 +43,26 @@ pub(super) struct Gemma4Config {
 
 impl Gemma4Config {
     pub fn read(config: &ModelConfig, hints: CheckpointHints, tied: bool, body: &'static str) -> Result<Self, Error> {
+        let this = Self::read_keys(config, hints, tied, body)?;
+        let (own, sharing) = this.local.split_at(this.first_sharing);
+        if sharing.iter().any(|kind| !own.contains(kind)) {
+            return Err(config.invalid("num_kv_shared_layers", "few enough to leave each kind a layer to share from"));
+        }
+        Ok(this)
+    }
+
+    /// All of an assistant's layers share the keys and values of the model that it drafts for.
+    pub fn read_assistant(config: &ModelConfig, hints: CheckpointHints) -> Result<Self, Error> {
+        Ok(Self { first_sharing: 0, ..Self::read_keys(config, hints, true, "model")? })
+    }
+
+    fn read_keys(config: &ModelConfig, hints: CheckpointHints, tied: bool, body: &'static str) -> Result<Self, Error> {
         config.require_text("use_bidirectional_attention", "vision", "only models that generate text are served")?;
         let mut stack = Stack { names: Names { body, ..gemma3::NAMES }, ..Stack::read(config, DEFAULTS, tied)? };
         let Stack { vocab, hidden, layers, eps, .. } = stack;
         let mut local = read_sliding(config, layers)?.unwrap_or_else(|| (1..=layers).map(|it| it % 6 > 0).collect());
         local[layers - 1] = false;
         let first_sharing = layers.saturating_sub(config.index("num_kv_shared_layers", 0)?);
-        if local[first_sharing..].iter().any(|kind| !local[..first_sharing].contains(kind)) {
-            return Err(config.invalid("num_kv_shared_layers", "few enough to leave each kind a layer to share from"));
-        }
         let usual =
             Attention { scale: 1.0, value_norm: Some(eps as f32), ..read_attention(config, "", hidden, DEFAULTS)? };
         let attention = read_kinds(config, usual, &local)?;

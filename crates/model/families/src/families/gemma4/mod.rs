@@ -5,14 +5,14 @@ mod config;
 
 use plimsoll_graph::{Attention, Experts, Factor, Form, KvSource, Norm, Op, Part, Span, TensorId, Weight};
 
-use self::config::Gemma4Config;
+pub(crate) use self::config::Gemma4Config;
 use crate::blocks::Builder;
 use crate::config::ModelConfig;
 use crate::decoder::Moe;
 use crate::stack::{Layer, LayerBlocks, Stack};
 use crate::{CheckpointHints, Error, Model};
 
-struct Gemma4<'a> {
+pub(crate) struct Gemma4<'a> {
     config: &'a Gemma4Config,
     per_layer_inputs: Option<PerLayerInputs>,
 }
@@ -42,12 +42,18 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result
 }
 
 fn build(config: &Gemma4Config, hints: CheckpointHints) -> Model {
-    let mut model = config.stack.build(Gemma4 { config, per_layer_inputs: None }, config.context, hints);
+    let mut model = config.stack.build(Gemma4::new(config), config.context, hints);
     // The published checkpoints have these even where nothing reads them.
     for layer in config.first_sharing..config.stack.layers {
         model.skipped_modules.extend(["self_attn.k_", "self_attn.v_"].map(|start| config.stack.name(layer, start)));
     }
     model
+}
+
+impl<'a> Gemma4<'a> {
+    pub fn new(config: &'a Gemma4Config) -> Self {
+        Self { config, per_layer_inputs: None }
+    }
 }
 
 impl LayerBlocks for Gemma4<'_> {

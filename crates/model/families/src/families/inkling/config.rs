@@ -5,6 +5,7 @@ use plimsoll_graph::{Attention, LogScaling};
 use crate::blocks::{Mlp, Projections};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{read_activation, read_attention, read_chosen};
+use crate::drafters::Mtp;
 use crate::stack::{ContextLimits, Defaults, Names, Stack};
 use crate::{Error, MAX_CONTEXT};
 
@@ -31,7 +32,7 @@ pub(super) struct InklingConfig {
     pub stack: Stack,
     pub context: ContextLimits,
     pub taps: usize,
-    /// For each layer.
+    /// For each layer, and then for the drafting one.
     pub local: Vec<bool>,
     pub sparse: Vec<bool>,
     /// Each with the count of distances that have a bias.
@@ -82,6 +83,28 @@ impl InklingConfig {
             shared: config.size("n_shared_experts", 2, most::PICKS)?,
             route_scale: config.positive("route_scale", 8.0)? as f32,
         })
+    }
+
+    /// The release has these keys in a `section` of their own, and transformers saves them with the text model's.
+    pub fn read_mtp(&mut self, text: &ModelConfig, section: &ModelConfig) -> Result<(), Error> {
+        let (config, [count_key, local_key]) = match text.has("num_mtp_layers") {
+            true => (text, ["num_mtp_layers", "mtp_local_layer_ids"]),
+            false => (section, ["num_nextn_predict_layers", "local_layer_ids"]),
+        };
+        let (layers, name) = (config.index(count_key, 0)?, |part| format!("model.mtp.layers.0.{part}"));
+        let mtp = Mtp {
+            layers,
+            embedding_norm: name("embed_norm"),
+            hidden_norm: name("hidden_norm"),
+            projection: name("input_proj"),
+            is_hidden_first: text.flag("mtp_hidden_states_first", true)?,
+            prefix: name("transformer_block."),
+            final_norm: config.flag("chain_hidden_post_norm", false)?.then(|| "model.mtp.chain_norm".into()),
+        };
+        self.stack.mtp = (layers > 0).then_some(mtp);
+        self.local.push(config.indices(local_key)?.is_some_and(|ids| ids.contains(&0)));
+        self.sparse.push(false);
+        Ok(())
     }
 }
 

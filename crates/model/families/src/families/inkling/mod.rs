@@ -19,20 +19,23 @@ struct Inkling<'a> {
 }
 
 pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    Ok(build(&config.section("text_config")?, hints, names::RELEASED)?
+    Ok(build(config, &config.section("text_config")?, hints, names::RELEASED)?
         .without("vision tower", &["model.visual.", "model.vision_tower."])
         .without("audio tower", &["model.audio.", "model.audio_tower."]))
 }
 
 pub(super) fn text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
-    build(config, hints, names::TRANSFORMERS)
+    build(config, config, hints, names::TRANSFORMERS)
 }
 
-fn build(config: &ModelConfig, hints: CheckpointHints, usual: InklingNames) -> Result<Model, Error> {
+fn build(outer: &ModelConfig, text: &ModelConfig, hints: CheckpointHints, usual: InklingNames) -> Result<Model, Error> {
     let names = InklingNames::find(hints, usual);
-    let config = &InklingConfig::read(config, names.stack)?;
-    let mut model = config.stack.build(Inkling { config, names }, config.context, hints);
-    // The layers that draft tokens for speculative decoding.
+    let mut config = InklingConfig::read(text, names.stack)?;
+    if hints.drafts {
+        config.read_mtp(text, &outer.section("mtp_config")?)?;
+    }
+    let mut model = config.stack.build(Inkling { config: &config, names }, config.context, hints);
+    // The drafting layers may go unused.
     model.skipped.push("model.mtp.");
     Ok(model)
 }

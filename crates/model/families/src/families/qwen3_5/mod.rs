@@ -10,6 +10,7 @@ use super::qwen::sparse_layers;
 use crate::blocks::{Builder, Mlp, Projections, Stored, head_spans, parts};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{Decoder, Moe};
+use crate::drafters::Mtp;
 use crate::stack::{Defaults, Layer, LayerBlocks};
 use crate::{CheckpointHints, Error, Model, rope};
 
@@ -48,10 +49,24 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints, variant: 
     Ok(hybrid.build(hints).without("vision tower", &[]))
 }
 
+/// Qwen3-Next's config does not mention its one drafting layer.
+fn read_mtp(config: &ModelConfig) -> Result<Option<Mtp>, Error> {
+    let layers = config.index(config.spelling(["mtp_num_hidden_layers", "num_nextn_predict_layers"]), 1)?;
+    Ok((layers > 0).then(|| Mtp {
+        layers,
+        embedding_norm: "mtp.pre_fc_norm_embedding".into(),
+        hidden_norm: "mtp.pre_fc_norm_hidden".into(),
+        projection: "mtp.fc".into(),
+        is_hidden_first: false,
+        prefix: "mtp.layers.0.".into(),
+        final_norm: Some("mtp.norm".into()),
+    }))
+}
+
 struct Hybrid {
     decoder: Decoder,
     delta_net: DeltaNet,
-    /// For each layer.
+    /// For each layer, and then for the drafting one.
     attends: Vec<bool>,
     shared_width: usize,
 }
@@ -76,13 +91,21 @@ impl Hybrid {
             let moe = Moe::read(config, counts, mlp, !is_next || config.flag("norm_topk_prob", true)?)?;
             decoder.experts = if is_next { sparse_layers(config, layers, moe)? } else { vec![Some(moe); layers] };
         }
-        let attends = match config.layer_kinds("layer_types", layers, ["linear_attention", "full_attention"])? {
+        let mut attends = match config.layer_kinds("layer_types", layers, ["linear_attention", "full_attention"])? {
             Some(attends) => attends,
             None => {
                 let period = config.size("full_attention_interval", 4, most::LAYERS)?;
                 (1..=layers).map(|layer| layer.is_multiple_of(period)).collect()
             }
         };
+        if hints.drafts {
+            decoder.stack.mtp = read_mtp(config)?;
+            // A checkpoint may store these experts otherwise than the model's.
+            let projections =
+                if (hints.has)("mtp.layers.0.mlp.experts.gate_up_proj") { Moe::FUSED } else { Moe::APART };
+            decoder.experts.push(decoder.experts[0].map(|moe| Moe { mlp: Mlp { projections, ..moe.mlp }, ..moe }));
+            attends.push(true);
+        }
         Ok(Self {
             delta_net: DeltaNet::read(config, decoder.mlp.activation, is_next)?,
             attends,
@@ -93,7 +116,7 @@ impl Hybrid {
 
     fn build(&self, hints: CheckpointHints) -> Model {
         let mut model = self.decoder.stack.build(self, self.decoder.context, hints);
-        // The layers that draft tokens for speculative decoding, and the tower, which a text config may come with too.
+        // The drafting layers may go unused, and a text config may come with the tower too.
         model.skipped.extend(["mtp.", "visual."]);
         model
     }

@@ -1,0 +1,70 @@
+//! Whether two tokenizers give their tokens the same ids.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::{Error, TextFile, TextFiles, read_text};
+
+const FILE_BYTES_MAX: u64 = 1 << 30;
+
+/// The parts of `tokenizer.json` that name tokens. They take a small share of what the whole tokenizer does.
+#[derive(Deserialize)]
+struct TokenizerFile {
+    model: TokenizerModel,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+}
+
+#[derive(Deserialize)]
+struct TokenizerModel {
+    vocab: Vocab,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Vocab {
+    Ids(BTreeMap<String, usize>),
+    /// Unigram's, in the order of their ids.
+    Scores(Vec<(String, f64)>),
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: usize,
+    content: String,
+}
+
+impl TextFiles<'_> {
+    /// The first id that both tokenizers have, but for different tokens, with this one's and the other's. `None` also
+    /// where either has no tokenizer.
+    pub fn first_other_token(&self, other: &Self) -> Result<Option<(usize, [String; 2])>, Error> {
+        let (ours, mut theirs) = (self.tokens()?, other.tokens()?);
+        Ok(ours.into_iter().find_map(|(id, ours)| {
+            let theirs = theirs.remove(&id).filter(|theirs| *theirs != ours)?;
+            Some((id, [ours, theirs]))
+        }))
+    }
+
+    fn tokens(&self) -> Result<BTreeMap<usize, String>, Error> {
+        let (text, path) = match self.get("tokenizer.json")? {
+            None => return Ok(BTreeMap::new()),
+            Some(TextFile::Derived { origin, text }) => (text, origin),
+            Some(TextFile::Saved(path)) => (
+                read_text(&path, FILE_BYTES_MAX)
+                    .map_err(|cause| Error::damaged(&path, format!("is unreadable ({cause})")))?,
+                path,
+            ),
+        };
+        let TokenizerFile { model, added_tokens } = serde_json::from_str(&text)
+            .map_err(|cause| Error::damaged(&path, format!("is not a tokenizer ({cause})")))?;
+        let mut tokens: BTreeMap<usize, String> = match model.vocab {
+            Vocab::Ids(ids) => ids.into_iter().map(|(token, id)| (id, token)).collect(),
+            Vocab::Scores(scores) => scores.into_iter().map(|(token, _)| token).enumerate().collect(),
+        };
+        tokens.extend(added_tokens.into_iter().map(|token| (token.id, token.content)));
+        // GGUF names the padding too.
+        tokens.retain(|id, token| *token != format!("[PAD{id}]"));
+        Ok(tokens)
+    }
+}
