@@ -31,7 +31,8 @@ enum Vocab {
 
 #[derive(Deserialize)]
 struct AddedToken {
-    id: usize,
+    /// What is derived from GGUF has it only in the model's own list.
+    id: Option<usize>,
     content: String,
 }
 
@@ -62,7 +63,7 @@ impl TextFiles<'_> {
             Vocab::Ids(ids) => ids.into_iter().map(|(token, id)| (id, token)).collect(),
             Vocab::Scores(scores) => scores.into_iter().map(|(token, _)| token).enumerate().collect(),
         };
-        tokens.extend(added_tokens.into_iter().map(|token| (token.id, token.content)));
+        tokens.extend(added_tokens.into_iter().filter_map(|token| Some((token.id?, token.content))));
         // GGUF names the padding too.
         tokens.retain(|id, token| *token != format!("[PAD{id}]"));
         Ok(tokens)
