@@ -157,36 +157,15 @@ fn agree_on_kernels(cluster: &mut Cluster) -> Result<Path, Failure> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use plimsoll_families::Model;
-    use plimsoll_hub::Source;
     use plimsoll_planner::LineName;
 
     use super::*;
     use crate::checkpoint::Checkpoint;
-    use crate::options::{DeviceKind, LaunchOptions};
+    use crate::fixtures;
+    use crate::options::DeviceKind;
 
     fn target(fixture: &str, ranks: usize) -> Target {
-        let options = LaunchOptions {
-            device: DeviceKind::Cpu,
-            threads: Some(ranks),
-            ranks: Some(ranks),
-            mpi: false,
-            timeout: Duration::MAX,
-            memory_limit: Some(1024 * MIB),
-            settings: Settings { kv_cache_bytes: Some(4 * MIB), ..Settings::default() },
-            cards: CardOptions::default(),
-            caps: plimsoll_http::Caps::DEFAULT,
-            prefix_caching: true,
-            preallocate: false,
-            random_weights: true,
-        };
-        let folder = format!("{}/../../../tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR"));
-        let source = Source::open(&folder, None).unwrap();
-        let config = source.model_config().unwrap();
-        let model = Model::from_config(&config).unwrap();
-        Target::new(&folder, source, config, model, Default::default(), options).unwrap()
+        fixtures::target(&fixtures::folder(&format!("fixtures/{fixture}")), DeviceKind::Cpu, ranks, Default::default())
     }
 
     /// The ledger is worked out from rank 0's shard alone.

@@ -46,13 +46,7 @@ pub fn launch(
     let mut cluster = if options.mpi { Cluster::join(options.timeout)? } else { Cluster::alone() };
     let mut target = open()?;
     cluster.agree(&mut target)?;
-    let driver: Box<dyn Driver> = match CudaDriver::start(&target, &mut cluster)? {
-        Some(cuda) => {
-            target.settle_on_cards()?;
-            Box::new(cuda)
-        }
-        None => Box::new(CpuDriver::start(&target, &mut cluster)?),
-    };
+    let driver = start_driver(&mut target, &mut cluster)?;
     let mut fitted = plan(&target, &*driver, &mut cluster, &announce)?;
 
     let mut text = None;
@@ -86,6 +80,14 @@ impl RemoteRank {
         process::ignore_sigterm();
         Ok(plimsoll_engine::follow(self.0)?)
     }
+}
+
+pub(crate) fn start_driver(target: &mut Target, cluster: &mut Cluster) -> Result<Box<dyn Driver>, Failure> {
+    let Some(cuda) = CudaDriver::start(target, cluster)? else {
+        return Ok(Box::new(CpuDriver::start(target, cluster)?));
+    };
+    target.settle_on_cards()?;
+    Ok(Box::new(cuda))
 }
 
 /// Every rank comes to the same verdict, and rank 0 gives it.

@@ -7,10 +7,15 @@ mod checkpoint;
 mod cluster;
 pub mod cpu;
 pub mod cuda;
+#[cfg(test)]
+mod drafter_tests;
 mod driver;
 mod dry;
 mod failure;
+#[cfg(test)]
+mod fixtures;
 mod host;
+mod inspection;
 mod launch;
 mod machine;
 mod options;

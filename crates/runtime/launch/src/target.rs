@@ -1,11 +1,10 @@
 //! A model and the resources that it is to run on: all that a plan needs, from `config.json` alone.
 
 use std::num::NonZero;
-use std::path::Path;
 
 use plimsoll_cpu::CpuSizing;
 use plimsoll_families::{CheckpointHints, Error, Findings, Model};
-use plimsoll_graph::{Graph, Precision, Weight, WeightType};
+use plimsoll_graph::{Graph, Precision, WeightType};
 use plimsoll_hub::Source;
 use plimsoll_planner::{Budget, Known, MIB, RankPlan, Settings};
 use serde_json::Value;
@@ -73,13 +72,8 @@ impl Target {
         if is_longer || target.speculation.draft_tokens() > 0 {
             target.rebuild()?;
         }
-        // A plan needs no weights, so what is wrong with them is reported only when they are loaded.
-        let is_at_hand = |name: &str| !options.random_weights && Path::new(name).exists();
-        if is_at_hand(&target.name) {
-            let _ = target.inspect_model();
-        }
-        if target.speculation.checkpoint().is_some_and(|drafter| is_at_hand(&drafter.name)) {
-            let _ = target.inspect_drafter();
+        if !options.random_weights {
+            target.inspect_local_weights();
         }
         Ok(target)
     }
@@ -91,51 +85,6 @@ impl Target {
         Ok(())
     }
 
-    /// Downloads the weights, and lets them overrule the configs. Says whether that changes the graph.
-    pub fn inspect_weights(&mut self) -> Result<bool, Failure> {
-        Ok(self.inspect_model()? | self.inspect_drafter()?)
-    }
-
-    fn inspect_model(&mut self) -> Result<bool, Failure> {
-        if self.findings.is_some() {
-            return Ok(false);
-        }
-        let (mut findings, mut lacks_layers) = (Findings::default(), false);
-        if self.model.tied_head.is_some() || self.model.quantization.is_some() || self.model.drafting_layers().is_some()
-        {
-            let weights = self.source.weights()?;
-            let has = &|name: &str| plimsoll_weights::has(&weights, name);
-            let model = self.build(has, 0)?;
-            lacks_layers = !model.graph.drafter_weights().iter().flat_map(Weight::tensors).all(|(name, _)| has(&name));
-            findings = plimsoll_weights::findings(&weights, &model.keeping_types(&self.model.graph.weights))?;
-        }
-        self.findings = Some(findings);
-        if lacks_layers {
-            self.speculation = Speculation::lacking("the MTP layers have been left out of this checkpoint");
-        }
-        let overrules = lacks_layers || findings != Findings::default();
-        if overrules {
-            self.rebuild()?;
-        }
-        Ok(overrules)
-    }
-
-    fn inspect_drafter(&mut self) -> Result<bool, Failure> {
-        let Some(drafter) = self.speculation.checkpoint().filter(|it| it.findings.is_none()) else { return Ok(false) };
-        let mut model = self.build(&|_| false, 0)?;
-        let mut inspect = || -> Result<Findings, Failure> {
-            let weights = drafter.source.weights()?;
-            let own = drafter.add_to(&mut model, &|name| plimsoll_weights::has(&weights, name))?;
-            Ok(plimsoll_weights::findings(&weights, &own)?)
-        };
-        let findings = inspect().map_err(|fault| DraftCheckpoint::blame(&drafter.name, fault))?;
-        if let DraftSource::Checkpoint(drafter) = &mut self.speculation.source {
-            drafter.findings = Some(findings);
-        }
-        self.rebuild()?;
-        Ok(findings != Findings::default())
-    }
-
     /// The model under a checkpoint's names, with its own drafting layers but no other drafter.
     pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Failure> {
         let (drafts, findings) =
@@ -143,7 +92,8 @@ impl Target {
         Ok(Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })?)
     }
 
-    fn rebuild(&mut self) -> Result<(), Failure> {
+    /// With the drafter too, unless it turns out that there can be none.
+    pub(crate) fn rebuild(&mut self) -> Result<(), Failure> {
         self.model = self.build(&|_| false, self.options.settings.max_model_len.unwrap_or(0))?;
         let lack = match &self.speculation.source {
             DraftSource::OwnLayers if self.model.is_gguf() => Some("Plimsoll reads no MTP layers from GGUF".into()),
