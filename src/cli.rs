@@ -156,6 +156,7 @@ fn refuse_swallowed_model(command: &clap::Command, given: &ArgMatches, has_saved
 
 #[cfg(test)]
 mod tests {
+    use plimsoll_launch::{DraftSource, Speculation};
     use plimsoll_planner::Bytes;
     use serde_json::json;
 
@@ -309,6 +310,40 @@ mod tests {
         let flags = serve(&format!("{line} --hf-overrides.rope.on False")).unwrap().0.engine.files;
         let config = flags.config(&flags.open(folder.path().to_str().unwrap(), None).unwrap()).unwrap();
         assert_eq!(config, json!({"rope": {"kind": "yarn", "by": 4, "on": false}, "text_config": {"a": 1, "b": 3}}));
+    }
+
+    #[test]
+    fn the_keys_of_speculation_add_up_from_every_spelling_until_an_off() {
+        let read = |yaml: &str, line: &str| {
+            let (Serve { engine, .. }, warning) = with_config(yaml, line).unwrap();
+            let Speculation { source, tokens, options } = engine.speculation.open("m", &engine.files).unwrap();
+            (matches!(source, DraftSource::Ngrams), tokens, options.ngram_lengths, options.adapts, warning)
+        };
+        let yaml = "speculative_config:\n  method: ngram\n  adaptive: false\nspec-tokens: 2";
+        assert_eq!(read(yaml, "-sc.prompt_lookup_max 4"), (true, Some(2), 4..=4, false, String::new()));
+        assert!(!read(yaml, "-sc off").0 && !read("speculative-config: off", "").0);
+        let older = "-sc off --speculative-model [ngram] --num-speculative-tokens=3 --ngram-prompt-lookup-min 2";
+        assert_eq!(read(yaml, older), (true, Some(3), 2..=2, true, String::new()));
+        let (_, _, lengths, _, warning) =
+            read(yaml, r#"-sc {"prompt_lookup_min":1,"prompt_lookup_max":999,"quantization":"fp8"}"#);
+        assert!(lengths == (1..=32) && warning.contains("at most 32") && warning.contains("quantization"), "{warning}");
+    }
+
+    #[test]
+    fn a_malformed_speculative_config_is_bad_usage() {
+        let cases = [
+            ("-sc {method:ngram}", "not a JSON object"),
+            ("-sc on", "or off"),
+            ("-sc.method 3", "must be a string"),
+            ("--spec-tokens 0", "above 0"),
+            ("-sc.num_speculative_tokens 1.5", "whole number"),
+            ("-sc.adaptive no", "true or false"),
+            ("-sc.method eagle3", "needs a \"model\""),
+            ("-sc.prompt_lookup_min 5 -sc.prompt_lookup_max 2", "at most"),
+        ];
+        for (line, words) in cases {
+            assert!(serve(line).unwrap_err().contains(words), "{line}");
+        }
     }
 
     fn parsed(line: &str) -> Result<Serve, clap::Error> {

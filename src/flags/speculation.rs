@@ -32,7 +32,7 @@ pub struct SpeculationFlags {
 #[derive(Clone, Debug)]
 struct Given(Option<Object>);
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 enum Choice {
     #[default]
     Default,
@@ -40,7 +40,7 @@ enum Choice {
     On(Keys),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Keys {
     /// `None` leaves it to the `model`.
     method: Option<Method>,

@@ -11,13 +11,13 @@ use crate::families::assert_folder_agrees;
 use crate::harness::{BINARY, Folder, Server, line};
 
 #[derive(Clone)]
-struct Tensor {
-    dtype: String,
-    shape: Vec<usize>,
-    bytes: Vec<u8>,
+pub struct Tensor {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
 }
 
-fn rewrite(folder: &Folder, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
+pub fn rewrite(folder: &Folder, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
     let path = folder.path().join("model.safetensors");
     let mut file = fs::read(&path).unwrap();
     let data = file.split_off(8 + u64::from_le_bytes(*file.first_chunk().unwrap()) as usize);

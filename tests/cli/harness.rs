@@ -103,6 +103,12 @@ impl Server {
         serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap()
     }
 
+    /// The draft tokens that were accepted, and all that were verified.
+    pub fn draft_counts(&self) -> [u64; 2] {
+        let measured = &self.memory()["measured"];
+        ["accepted_draft_tokens", "draft_tokens"].map(|key| measured[key].as_u64().unwrap())
+    }
+
     /// The status and the body of a completion.
     pub fn post(&self, fields: &Value) -> (u16, Value) {
         let mut body = json!({ "model": "m", "ignore_eos": true, "return_tokens_as_token_ids": true });

@@ -1,39 +1,58 @@
-//! A request's output does not depend on its company.
+//! A request's output does not depend on its company, nor on what drafts for it.
 
 use serde_json::{Value, json};
 
 use crate::harness::{Folder, Server, line, random_prompt, together};
 
 const REQUESTS: usize = 8;
+const OFF: &str = "-sc off";
 
 fn ask(server: &Server, index: usize) -> Value {
     let prompt = [&random_prompt(99, 70)[..10 * index], &random_prompt(index, 5 + 17 * index)].concat();
     let mut request = json!({ "prompt": prompt, "max_tokens": 150, "logprobs": 2, "seed": index });
-    let variety = match index % 4 {
+    let variety = match index {
         0 => json!({ "temperature": 0 }),
-        1 => json!({ "top_p": 0.8, "top_k": 90, "presence_penalty": 0.5 }),
+        1 | 5 => json!({ "top_p": 0.8, "top_k": 90, "presence_penalty": 0.5 }),
         2 => json!({ "n": 2, "repetition_penalty": 1.2 }),
+        // With three letters to choose from, these words come up often, and n-grams are often right.
+        4 => json!({ "allowed_token_ids": [66, 67, 68], "bad_words": ["ab", "ccc"] }),
+        6 => json!({ "n": 2, "allowed_token_ids": [66, 67, 68], "stop": ["abca", "cbba"], "min_tokens": 40 }),
         _ => json!({ "n": 3, "use_beam_search": true, "max_tokens": 20 }),
     };
     request.as_object_mut().unwrap().extend(variety.as_object().unwrap().clone());
     server.choices(&request)
 }
 
-fn assert_invariant(name: &str, ranks: usize) {
-    let (folder, common) = (Folder::new(name), format!("--max-model-len 352 -tp {ranks}"));
-    let ample = folder.serve(&format!("{common} --no-enable-prefix-caching --no-in-place --threads 1"));
+/// The reference has no company and no drafts. Each of `drafters` is the flags for one more server.
+fn assert_invariant_with(folder: &Folder, ranks: usize, drafters: &[&str]) {
+    let common = format!("--max-model-len 352 -tp {ranks}");
+    let ample = folder.serve(&format!("{common} --no-enable-prefix-caching --no-in-place --threads 1 -sc off"));
     let alone: Vec<Value> = (0..REQUESTS).map(|index| ask(&ample, index)).collect();
 
-    let common = format!("{common} --max-num-batched-tokens 29 --threads {}", 2 * ranks);
-    let cache = 3 * line(&folder.plan(&format!("{common} --max-num-seqs 1")), "kv_cache") / 2;
-    let tight = folder.serve(&format!("{common} --max-num-seqs 6 --kv-cache-memory-bytes {cache}"));
-    let crowded = together(2 * REQUESTS, |index| ask(&tight, index % REQUESTS));
-    let repeated = (0..2 * REQUESTS).map(|index| ask(&tight, index / 2)).skip(1).step_by(2);
-    for (index, got) in crowded.into_iter().chain(repeated).enumerate() {
-        assert!(got == alone[index % REQUESTS], "{name}: request {index} differs");
+    for &drafter in drafters {
+        let common =
+            format!("{common} --max-num-batched-tokens 29 --threads {} -sc.adaptive false {drafter}", 2 * ranks);
+        let cache = 3 * line(&folder.plan(&format!("{common} --max-num-seqs 1")), "kv_cache") / 2;
+        let tight = folder.serve(&format!("{common} --max-num-seqs 6 --kv-cache-memory-bytes {cache}"));
+        let crowded = together(2 * REQUESTS, |index| ask(&tight, index % REQUESTS));
+        let repeated = (0..2 * REQUESTS).map(|index| ask(&tight, index / 2)).skip(1).step_by(2);
+        for (index, got) in crowded.into_iter().chain(repeated).enumerate() {
+            assert!(got == alone[index % REQUESTS], "with {drafter}, request {index} differs");
+        }
+        let (measured, [accepted, drafted]) = (&tight.memory()["measured"], tight.draft_counts());
+        assert!(measured["preemptions"] != 0 && measured["prefix_hit_tokens"] != 0, "{drafter}: {measured}");
+        assert!(if drafter == OFF { drafted == 0 } else { (1..drafted).contains(&accepted) }, "{drafter}: {measured}");
     }
-    let measured = &tight.memory()["measured"];
-    assert!(measured["preemptions"] != 0 && measured["prefix_hit_tokens"] != 0, "{measured}");
+}
+
+/// A model that drafts for itself is wrong only where a request has penalties or bad words.
+fn assert_invariant(name: &str, ranks: usize) {
+    let folder = Folder::new(name);
+    assert_invariant_with(
+        &folder,
+        ranks,
+        &[OFF, "-sc.method ngram", &format!("-sc.model {}", folder.path().display())],
+    );
 }
 
 #[test]
@@ -59,4 +78,9 @@ fn so_does_one_with_a_recurrent_state() {
 #[test]
 fn so_does_one_with_a_latent_cache() {
     assert_invariant("deepseek_v3", 1);
+}
+
+#[test]
+fn so_does_one_whose_own_layer_drafts_with_a_state() {
+    assert_invariant_with(&Folder::new("../drafters/mtp-inkling-local"), 1, &["-sc.method mtp"]);
 }

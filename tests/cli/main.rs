@@ -18,3 +18,4 @@ mod mpi;
 mod mutations;
 mod operations;
 mod quantised;
+mod speculation;

@@ -8,7 +8,10 @@ use crate::harness::{BINARY, Folder, Server, line, random_prompt, together, wait
 
 #[test]
 fn serve_takes_what_plan_prints() {
-    let (folder, flags) = (Folder::new("mixtral"), "--memory-limit 200MiB -tp 3");
+    assert_serve_takes_what_plan_prints(&Folder::new("mixtral"), "--memory-limit 200MiB -tp 3");
+}
+
+pub fn assert_serve_takes_what_plan_prints(folder: &Folder, flags: &str) {
     let (mut planned, mut served) = (folder.plan(flags), folder.serve(flags).memory());
     served.as_object_mut().unwrap().shift_remove("measured");
     planned
@@ -101,8 +104,10 @@ fn a_plan_stays_inside_ulimit() {
 #[cfg(target_os = "linux")]
 #[test]
 fn inkling_serves_hundreds_of_clients_under_a_limit_with_no_slack() {
-    let (folder, flags) =
-        (Folder::new("inkling"), "-tp 2 --max-model-len 512 --max-num-seqs 512 --kv-cache-memory-bytes 6M");
+    let (folder, flags) = (
+        Folder::new("inkling"),
+        "-tp 2 --max-model-len 512 --max-num-seqs 512 --kv-cache-memory-bytes 6M -sc.method ngram",
+    );
     let limit = folder.plan(flags)["total"].as_u64().unwrap();
     let flags = format!("{flags} --max-num-batched-tokens 512 --preallocate --memory-limit");
     assert_eq!(folder.plan(&format!("{flags} {}", limit - 1))["fits"], false);

@@ -39,9 +39,12 @@ fn ranks_that_disagree_refuse_to_start_and_say_on_what() {
     let last = bytes.len() - 2;
     bytes[last] ^= 1;
     std::fs::write(&file, bytes).unwrap();
-    for (other, cause) in
-        [((&llama, "--max-num-seqs 3"), "--max-num-seqs"), ((&qwen, ""), "config.json"), ((&tuned, ""), "weights")]
-    {
+    for (other, cause) in [
+        ((&llama, "--max-num-seqs 3"), "--max-num-seqs"),
+        ((&llama, "-sc off"), "--speculative-config"),
+        ((&qwen, ""), "config.json"),
+        ((&tuned, ""), "weights"),
+    ] {
         let ran = run(&mut job([(&llama, ""), other]));
         let message = ran.err.lines().find(|line| line.contains("the ranks disagree on"));
         assert!(ran.status != 0 && message.is_some_and(|message| message.contains(cause)), "{}", ran.err);
