@@ -14,8 +14,13 @@ use plimsoll_graph::{CacheType, Code, Graph, Offset, Packed, Precision, WeightTy
 use serde_json::json;
 
 /// A name and the rounds; then the sequences, the context before the step, and each sequence's tokens in it.
-const STEPS: [(&str, usize, [usize; 3]); 4] =
-    [("decode", 30, [1, 70, 1]), ("batch", 8, [16, 160, 1]), ("long", 8, [4, 2100, 1]), ("prefill", 3, [1, 256, 512])];
+const STEPS: [(&str, usize, [usize; 3]); 5] = [
+    ("decode", 30, [1, 70, 1]),
+    ("verify", 15, [1, 70, 4]),
+    ("batch", 8, [16, 160, 1]),
+    ("long", 8, [4, 2100, 1]),
+    ("prefill", 3, [1, 256, 512]),
+];
 
 const WEIGHTS: [(&str, WeightType); 10] = [
     ("bf16", WeightType::Bf16),

@@ -38,6 +38,7 @@ impl Arithmetic {
     pub fn of(stored: WeightType, path: Path) -> Self {
         match stored {
             WeightType::Bf16 | WeightType::Lossless if path.rounds_activations() => Self::Bf16,
+            WeightType::Packed(Packed { code: Code::Fp8, .. }) if path.widens_fp8_to_bf16() => Self::Bf16,
             WeightType::Bf16
             | WeightType::Lossless
             | WeightType::F16

@@ -94,7 +94,7 @@ fn load_matrix<I: Isa, E: Send + Sync>(
                 Layout::Lossless => strip.shrink::<I>(&mut buffer, &mut scratch, escapes, bytes),
                 Layout::Int8 => strip.quantise::<I>(&mut buffer, bytes),
                 Layout::Fp8(layout) => strip.repack(layout.format, bytes, |values, row, strip, lane| {
-                    layout.store_row(values, row, strip, lane)
+                    layout.store_row::<I::Fp8>(values, row, strip, lane)
                 }),
                 Layout::Groups(layout) => strip.repack(layout.format, bytes, |values, row, strip, lane| {
                     layout.store_row::<<I::Bytes as Dot>::Isa>(values, row, strip, lane)

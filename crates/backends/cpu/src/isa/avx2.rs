@@ -35,6 +35,7 @@ impl Isa for Avx2 {
     type V = YmmPair;
     type Weights = Widened<Self>;
     type F16 = Halves<Avx2>;
+    type Fp8 = Halves<Avx2>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 

@@ -31,6 +31,7 @@ impl Isa for Avx512 {
     type V = Zmm;
     type Weights = Widened<Self>;
     type F16 = Halves<Avx512>;
+    type Fp8 = Halves<Avx512>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 
@@ -66,6 +67,7 @@ impl Isa for Avx512Vnni {
     type V = Zmm;
     type Weights = Widened<Avx512>;
     type F16 = Halves<Avx512>;
+    type Fp8 = Halves<Avx512>;
     type Cache = Halves<Avx512>;
     type Bytes = Quads<Self>;
 
@@ -85,17 +87,28 @@ impl Isa for Avx512Bf16 {
     type V = Zmm;
     type Weights = Paired<Self>;
     type F16 = Halves<Avx512>;
+    type Fp8 = Paired<Self>;
     type Cache = Paired<Self>;
     type Bytes = Quads<Avx512Vnni>;
 
     const NAME: &'static str = "avx512-bf16";
 
     shapes!();
-    features!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16");
+    features!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,avx512vbmi");
 
     #[inline(always)]
     fn dot_pairs(sum: Zmm, a: Zmm, b: Zmm) -> Zmm {
         Zmm(detected!(_mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0))))
+    }
+
+    #[inline(always)]
+    fn look_up_wide(bytes: Zmm, table: &[u8; 128]) -> Zmm {
+        let [first, second]: [[f32; LANES]; 2] = bytemuck::cast(*table);
+        Zmm::from_whole(detected!(_mm512_permutex2var_epi8(
+            Zmm::from_array(first).whole(),
+            bytes.whole(),
+            Zmm::from_array(second).whole()
+        )))
     }
 
     #[inline(always)]

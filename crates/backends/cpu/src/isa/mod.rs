@@ -16,6 +16,7 @@ mod vector;
 
 pub(crate) use self::vector::{LANES, Vector, first, operators};
 use crate::kernels::dot::{CacheDot, Dot, FloatDot};
+use crate::kernels::fp8_lines::Fp8Dot;
 use crate::kernels::product::RegisterTile;
 
 /// A set of kernels that this CPU can run.
@@ -53,7 +54,7 @@ impl Path {
             let avx2 = has!("avx2") && has!("fma") && has!("f16c");
             let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
             let vnni = avx512 && has!("avx512vnni");
-            kinds.extend((vnni && has!("avx512bf16")).then_some(InstructionSet::Avx512Bf16));
+            kinds.extend((vnni && has!("avx512bf16") && has!("avx512vbmi")).then_some(InstructionSet::Avx512Bf16));
             kinds.extend(vnni.then_some(InstructionSet::Avx512Vnni));
             kinds.extend(avx512.then_some(InstructionSet::Avx512));
             kinds.extend(avx2.then_some(InstructionSet::Avx2));
@@ -90,6 +91,10 @@ impl Path {
     pub fn rounds_activations(self) -> bool {
         with_isa!(self, I => <<I as Isa>::Weights as Dot>::SLOTS < LANES)
     }
+
+    pub(crate) fn widens_fp8_to_bf16(self) -> bool {
+        with_isa!(self, I => <<I as Isa>::Fp8 as Dot>::SLOTS < LANES)
+    }
 }
 
 /// Evaluates an expression with `$isa` naming a path's [`Isa`].
@@ -124,10 +129,11 @@ pub(crate) use with_isa;
 pub(crate) trait Isa: Sized + 'static {
     type V: Vector;
 
-    /// How it multiplies by BF16 weights, by F16 ones, by the cache, and by 8-bit weights. Each may borrow the tiles of
+    /// How it multiplies by BF16 weights, by F16 and FP8 ones, by the cache, and by 8-bit weights. Each may borrow the tiles of
     /// an instruction set that this one includes.
     type Weights: FloatDot<V = Self::V>;
     type F16: FloatDot<V = Self::V>;
+    type Fp8: Fp8Dot<V = Self::V>;
     type Cache: CacheDot<V = Self::V>;
     type Bytes: Dot<V = Self::V>;
 
@@ -158,6 +164,13 @@ pub(crate) trait Isa: Sized + 'static {
     #[inline(always)]
     fn dot_pairs(sum: Self::V, a: Self::V, b: Self::V) -> Self::V {
         a.low_half().mul_add(b.low_half(), a.high_half().mul_add(b.high_half(), sum))
+    }
+
+    /// For each byte, the table's entry at its lower seven bits.
+    #[inline(always)]
+    fn look_up_wide(bytes: Self::V, table: &[u8; 128]) -> Self::V {
+        let bytes: [u8; 4 * LANES] = bytemuck::cast(bytes.to_array());
+        Self::V::from_bytes(&bytes.map(|byte| table[usize::from(byte & 0x7f)]))
     }
 
     /// As [`Vector::to_bf16`].

@@ -51,6 +51,7 @@ impl Isa for Neon {
     type V = Quarters;
     type Weights = Widened<Self>;
     type F16 = Halves<Neon>;
+    type Fp8 = Halves<Neon>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
 
@@ -74,6 +75,7 @@ impl Isa for NeonDot {
     type V = Quarters;
     type Weights = Widened<Neon>;
     type F16 = Halves<Neon>;
+    type Fp8 = Halves<Neon>;
     type Cache = Halves<Neon>;
     type Bytes = Quads<Self>;
 
@@ -92,6 +94,7 @@ impl Isa for NeonBf16 {
     type V = Quarters;
     type Weights = Paired<Self>;
     type F16 = Halves<Neon>;
+    type Fp8 = Halves<Neon>;
     type Cache = Paired<Self>;
     type Bytes = Quads<NeonDot>;
 

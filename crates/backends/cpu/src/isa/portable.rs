@@ -11,11 +11,12 @@ pub(crate) struct PortableBf16;
 pub(crate) struct PortableVector([f32; LANES]);
 
 macro_rules! portable {
-    ($isa:ty, $name:literal, $dot:ident, $biased:literal) => {
+    ($isa:ty, $name:literal, $dot:ident, $fp8:ty, $biased:literal) => {
         impl Isa for $isa {
             type V = PortableVector;
             type Weights = $dot<Self>;
             type F16 = Halves<Portable>;
+            type Fp8 = $fp8;
             // Half precision is slow to widen without an instruction for it.
             type Cache = $dot<Self>;
             type Bytes = Quads<Self>;
@@ -34,8 +35,8 @@ macro_rules! portable {
     };
 }
 
-portable!(Portable, "portable", Widened, false);
-portable!(PortableBf16, "portable-bf16", Paired, true);
+portable!(Portable, "portable", Widened, Halves<Portable>, false);
+portable!(PortableBf16, "portable-bf16", Paired, Paired<Self>, true);
 
 impl PortableVector {
     #[inline(always)]

@@ -1,17 +1,17 @@
-//! A checkpoint's FP8 weights. They are widened to F16, which holds each exactly, and activations are not rounded.
+//! A checkpoint's FP8 weights. They are widened to F16, or to BF16 where there are instructions for it. Both hold each
+//! exactly, and activations are treated as for weights of that type.
 //!
 //! A strip is a sequence of groups, each with a scale for each lane in F16 and then its runs. A group's products are summed
 //! first and scaled once. Where a row has only one scale, the strip has just its runs.
-//!
-//! A 16-bit word holds two codes. One has its bits where F16 has them, and the other fills the gaps.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use plimsoll_graph::{Packed, PackedValues};
 
-use super::dot::{Dot, FloatDot};
-use super::narrow::{self, Narrow};
+use super::dot::Dot;
+use super::fp8_lines::Fp8Dot;
+use super::narrow::{self, Narrow, STRIPS};
 use super::product::{LINE_BYTES, Left, Sums};
 use super::stream::{Stream, WORD_BYTES, halves, row_scale, store_half};
 use crate::isa::{Isa, LANES, Vector, first};
@@ -20,9 +20,7 @@ const RUN_BYTES: usize = LANES * LANES;
 /// Larger groups are cut up, so that a pass of a multiple of this many runs has whole groups.
 pub(crate) const MOST_GROUP_RUNS: usize = 8;
 /// The room for one row's sums over a group.
-pub(crate) const PARTIAL_STRIDE: usize = 4 * LANES;
-/// F16's exponent has a larger bias.
-const GAIN: f32 = 256.0;
+pub(crate) const PARTIAL_STRIDE: usize = STRIPS * LANES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Fp8Layout {
@@ -42,48 +40,44 @@ impl Fp8Layout {
     }
 
     /// Stores a whole row of `values` in a lane of a zeroed strip, and gives the row's scale.
-    pub fn store_row(self, values: &PackedValues, row: usize, strip: &mut [u8], lane: usize) -> f32 {
+    pub fn store_row<D: Fp8Dot>(self, values: &PackedValues, row: usize, strip: &mut [u8], lane: usize) -> f32 {
         let (columns, groups) = (values.columns, self.format.groups(values.columns));
         let (codes, scales) = (&values.codes[row * columns..][..columns], &values.scales[row * groups..][..groups]);
         let Some(group) = self.format.group else {
-            store_codes(codes, strip, lane);
-            return scales[0] * GAIN;
+            store_codes::<D>(codes, strip, lane);
+            return scales[0] * D::GAIN;
         };
         let whole = row_scale(scales, &[]);
         for ((codes, scale), strip) in codes.chunks(group).zip(scales).zip(strip.chunks_mut(WORD_BYTES + group * LANES))
         {
             store_half(strip, lane, if whole > 0.0 { scale / whole } else { 0.0 });
-            store_codes(codes, &mut strip[WORD_BYTES..], lane);
+            store_codes::<D>(codes, &mut strip[WORD_BYTES..], lane);
         }
-        whole * GAIN
+        whole * D::GAIN
     }
 
     /// Multiplies all of `left` by some runs of `strips`, which start with a group.
     #[inline(never)]
-    pub fn multiply<D: FloatDot>(
+    pub fn multiply<D: Fp8Dot>(
         self,
         left: Left<D>,
         (strips, runs): (&[&[u8]], Range<usize>),
         [wide, partial]: [&mut [f32]; 2],
         sums: Sums,
     ) {
-        // A lone row's sums are long chains, which only overlap with those of other strips.
-        let fours = if left.rows() == 1 { strips.len() / 4 * 4 } else { 0 };
-        for first in (0..fours).step_by(4).chain((fours..strips.len()).step_by(2)) {
-            let (part, scratch) = ((&strips[first..], runs.clone()), [&mut *wide, &mut *partial]);
-            let sums = Sums { values: &mut sums.values[first * LANES..], ..sums };
-            D::Isa::enter(
-                #[inline(always)]
-                || match first < fours {
-                    true => self.multiply_together::<D, 4>(&left, part, scratch, sums),
-                    false => self.multiply_together::<D, 2>(&left, part, scratch, sums),
-                },
-            );
-        }
+        D::Isa::enter(
+            #[inline(always)]
+            || {
+                for (first, strips) in (0..).step_by(STRIPS * LANES).zip(strips.chunks(STRIPS)) {
+                    let sums = Sums { values: &mut sums.values[first..], ..sums };
+                    self.multiply_together(&left, (strips, runs.clone()), [&mut *wide, &mut *partial], sums);
+                }
+            },
+        );
     }
 
     #[inline(always)]
-    fn multiply_together<D: FloatDot, const S: usize>(
+    fn multiply_together<D: Fp8Dot>(
         self,
         left: &Left<D>,
         (strips, runs): (&[&[u8]], Range<usize>),
@@ -91,15 +85,15 @@ impl Fp8Layout {
         sums: Sums,
     ) {
         let group_runs = self.format.group.map(|group| group / LANES);
-        let mut strips: [_; S] = std::array::from_fn(|at| {
-            let mut stream = Stream::new(strips[at.min(strips.len() - 1)], S);
+        let mut strips: [_; STRIPS] = std::array::from_fn(|at| {
+            let mut stream = Stream::new(strips[at.min(strips.len() - 1)], STRIPS);
             stream.take(runs.start * RUN_BYTES + group_runs.map_or(0, |each| runs.start / each * WORD_BYTES), 0);
             Fp8Strip::<D>(stream, PhantomData)
         });
         let each = group_runs.unwrap_or(runs.len());
         for first in (0..runs.len()).step_by(each) {
-            let mut words = [&[][..]; S];
-            for strip in (0..S).filter(|_| group_runs.is_some()) {
+            let mut words = [&[][..]; STRIPS];
+            for strip in (0..STRIPS).filter(|_| group_runs.is_some()) {
                 words[strip] = strips[strip].0.take(WORD_BYTES, 1);
             }
             let to = match group_runs {
@@ -107,7 +101,7 @@ impl Fp8Layout {
                 None => Sums { values: sums.values, ..sums },
             };
             narrow::multiply(left, first..runs.len().min(first + each), &mut strips, wide, to);
-            for strip in (0..S).filter(|_| group_runs.is_some()) {
+            for strip in (0..STRIPS).filter(|_| group_runs.is_some()) {
                 let scale: D::V = halves(words[strip]);
                 for row in 0..left.rows() {
                     let sum = &mut sums.values[row * sums.stride + strip * LANES..][..LANES];
@@ -122,30 +116,24 @@ impl Fp8Layout {
 
     /// One lane's values, before its row's scale.
     #[inline(always)]
-    pub fn read_row<D: FloatDot>(self, strip: &[u8], lane: usize, out: &mut [f32]) {
+    pub fn read_row<D: Fp8Dot>(self, strip: &[u8], lane: usize, out: &mut [f32]) {
         let mut strip = Fp8Strip::<D>(Stream::new(strip, 1), PhantomData);
         for out in out.chunks_mut(self.format.group.unwrap_or(out.len())) {
             let scale = self.format.group.map_or(1.0, |_| halves::<D::V>(strip.0.take(WORD_BYTES, 0)).to_array()[lane]);
             for out in out.chunks_mut(LANES) {
-                let depths: [[u16; LANES]; LANES] = bytemuck::cast(strip.next().map(Vector::to_array));
-                (D::V::from_f16(depths.map(|depth| depth[lane])) * D::V::splat(scale)).store(out);
+                (D::lane(strip.next(), lane) * D::V::splat(scale)).store(out);
             }
         }
     }
 }
 
-/// A line has four depths: the first two in the places of F16, and the last two in the gaps.
-fn store_codes(codes: &[u8], lines: &mut [u8], lane: usize) {
+fn store_codes<D: Fp8Dot>(codes: &[u8], lines: &mut [u8], lane: usize) {
     for (codes, line) in codes.chunks(4).zip(lines.chunks_exact_mut(LINE_BYTES)) {
-        let [a, b, c, d] = first(codes).map(u16::from);
-        for (word, (plain, split)) in line.chunks_exact_mut(WORD_BYTES).zip([(a, c), (b, d)]) {
-            let bits = (plain & 0x80) << 8 | (plain & 0x7f) << 7 | (split & 0x80) << 7 | split & 0x7f;
-            word[2 * lane..][..2].copy_from_slice(&bits.to_le_bytes());
-        }
+        D::store(first(codes), line, lane);
     }
 }
 
-impl<D: FloatDot> Narrow for Fp8Strip<'_, D> {
+impl<D: Fp8Dot> Narrow for Fp8Strip<'_, D> {
     type Dot = D;
 
     #[inline(always)]
@@ -157,10 +145,7 @@ impl<D: FloatDot> Narrow for Fp8Strip<'_, D> {
     fn next(&mut self) -> [<D as Dot>::V; 8] {
         let (run, mut lines) = (self.0.take(RUN_BYTES, RUN_BYTES / LINE_BYTES), [D::V::splat(0.0); 8]);
         for line in 0..4 {
-            let words = D::V::from_bytes(&run[line * LINE_BYTES..]);
-            let sizes = words.shift_left(7).and(D::V::bits(0x3f80_3f80));
-            lines[2 * line] = words.and(D::V::bits(0xbf80_bf80));
-            lines[2 * line + 1] = sizes.or(words.shift_left(1).and(D::V::bits(0x8000_8000)));
+            [lines[2 * line], lines[2 * line + 1]] = D::widen(D::V::from_bytes(&run[line * LINE_BYTES..]));
         }
         lines
     }

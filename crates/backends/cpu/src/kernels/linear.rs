@@ -12,7 +12,7 @@ use super::dot::{Dot, FloatDot};
 use super::fp8_weights::{MOST_GROUP_RUNS, PARTIAL_STRIDE};
 use super::groups::{self, InputRun, UNPACKED_VALUES};
 use super::matrix::{Layout, Matrix, Packing, WeightVector};
-use super::narrow::{self, WIDE_VALUES};
+use super::narrow::WIDE_VALUES;
 use super::product::{
     CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len, prefetch,
 };
@@ -122,7 +122,8 @@ impl Blocking {
     fn new<I: Isa>(packing: Packing, rows: usize) -> Self {
         let slots = match packing.layout {
             Layout::Bf16 | Layout::Lossless => I::Weights::SLOTS,
-            Layout::F16 | Layout::Fp8(_) => I::F16::SLOTS,
+            Layout::F16 => I::F16::SLOTS,
+            Layout::Fp8(_) => I::Fp8::SLOTS,
             Layout::Int8 => I::Bytes::SLOTS,
             Layout::Groups(_) => return Self::of_rows(rows, whole_rows(packing), packing.runs),
         };
@@ -227,7 +228,7 @@ impl<'a, I: Isa> Worker<'a, I> {
                     lossless::multiply(left, (strips, runs), (matrix.packing.runs, matrix.escapes), self.wide, sums);
                 }
                 Layout::Fp8(layout) => {
-                    let left = Left::<I::F16>::new(self.left, count, depth);
+                    let left = Left::<I::Fp8>::new(self.left, count, depth);
                     layout.multiply(left, (strips, runs), [self.wide, self.spare], sums);
                 }
                 Layout::Groups(layout) => {
@@ -263,7 +264,8 @@ impl<'a, I: Isa> Worker<'a, I> {
                     |column| source.at(column),
                     bytemuck::cast_slice_mut(&mut self.left[index * depth * RUN_SLOTS..][..depth * RUN_SLOTS]),
                 ),
-                Layout::F16 | Layout::Fp8(_) => put::<I::F16>(source, Left::new(self.left, count, depth), index, &runs),
+                Layout::F16 => put::<I::F16>(source, Left::new(self.left, count, depth), index, &runs),
+                Layout::Fp8(_) => put::<I::Fp8>(source, Left::new(self.left, count, depth), index, &runs),
                 _ => put::<I::Weights>(source, Left::new(self.left, count, depth), index, &runs),
             }
         }
@@ -357,9 +359,6 @@ fn combine<V: Vector>(values: &mut [f32], others: &[f32], function: impl Fn(V, V
 /// Multiplies by some runs of strips whose lines the tiles read as they are.
 #[inline(always)]
 fn product<D: Dot>(left: Left<D>, (strips, runs): (&[&[u8]], Range<usize>), sums: Sums) {
-    if let Some(row) = left.lone_row() {
-        return narrow::multiply_plain::<D>(row, (strips, runs), sums);
-    }
     let mut starts = [std::ptr::null(); TASK_STRIPS];
     for (start, strip) in starts.iter_mut().zip(strips) {
         *start = strip[runs.start * RUN_BYTES..runs.end * RUN_BYTES].as_ptr();

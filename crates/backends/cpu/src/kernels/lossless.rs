@@ -4,8 +4,8 @@
 //! lie within eight of a *base*, so four bits hold the byte. Any other value is an *escape*: its high byte and its place in
 //! its run are kept in a pool that all of a rank's matrices share.
 //!
-//! A strip is a [`Header`], a count of escapes for each run, and then its runs. A run is four lines of low bytes and two of
-//! nibbles, in the order that [`Vector::interleave`] undoes.
+//! A strip is a [`Header`], a count of escapes for each run, and then its runs. Each half of a run is a line of nibbles and
+//! then two of low bytes, in the order that [`Vector::interleave`] undoes.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -52,6 +52,17 @@ fn first_run_at(runs: usize) -> usize {
     (size_of::<Header>() + runs * size_of::<u16>()).next_multiple_of(LINE_BYTES)
 }
 
+/// Of a run, for one pair of the lines that it widens to. They lie in the order in which they are read.
+#[inline(always)]
+const fn nibbles_line(pair: usize) -> usize {
+    pair / 2 * 3
+}
+
+#[inline(always)]
+const fn lows_line(pair: usize) -> usize {
+    nibbles_line(pair) + 1 + pair % 2
+}
+
 /// Where a byte of a stored line goes among the 64 values of the two lines that it widens to.
 #[inline(always)]
 const fn value_of(byte: usize) -> usize {
@@ -92,9 +103,10 @@ pub(crate) fn store(
             }
             for at in (0..64).step_by(8) {
                 let [low, nibble] = [lows, nibbles].map(|all| bytemuck::cast::<_, [u64; 8]>(all)[value_of(at) / 8]);
-                let shared: u64 = bytemuck::pod_read_unaligned(&lines[4 + pair / 2][at..at + 8]);
-                lines[pair][at..at + 8].copy_from_slice(&low.to_ne_bytes());
-                lines[4 + pair / 2][at..at + 8].copy_from_slice(&(shared | nibble << (pair % 2 * 4)).to_ne_bytes());
+                let shared: u64 = bytemuck::pod_read_unaligned(&lines[nibbles_line(pair)][at..at + 8]);
+                lines[lows_line(pair)][at..at + 8].copy_from_slice(&low.to_ne_bytes());
+                lines[nibbles_line(pair)][at..at + 8]
+                    .copy_from_slice(&(shared | nibble << (pair % 2 * 4)).to_ne_bytes());
             }
             for at in (0..64).take_while(|_| reach >= WINDOW) {
                 let (high, column) = ((values[at] >> 8) as u8, index * LANES + pair * 4 + at / 32 * 2 + at % 2);
@@ -205,10 +217,11 @@ impl<'a, D: FloatDot> LosslessStrip<'a, D> {
     fn unpatched(&mut self) -> ([D::V; 8], &'a [Escape]) {
         let (run, mut lines) = (self.stream.take(RUN_BYTES, RUN_BYTES / LINE_BYTES), [D::V::splat(0.0); 8]);
         for pair in 0..4 {
-            let nibbles = D::V::from_bytes(&run[(4 + pair / 2) * LINE_BYTES..]).shift_right(pair % 2 * 4);
+            let nibbles = D::V::from_bytes(&run[nibbles_line(pair) * LINE_BYTES..]).shift_right(pair % 2 * 4);
             // No byte's sum carries into the next.
             let highs = nibbles.and(D::V::bits(0x0f0f_0f0f)).look_up(HIGH_BYTES).add_whole(self.bases);
-            [lines[2 * pair], lines[2 * pair + 1]] = D::V::from_bytes(&run[pair * LINE_BYTES..]).interleave(highs);
+            [lines[2 * pair], lines[2 * pair + 1]] =
+                D::V::from_bytes(&run[lows_line(pair) * LINE_BYTES..]).interleave(highs);
         }
         let escapes;
         (escapes, self.escapes) = self.escapes.split_at(self.counts.next().map_or(0, |&count| count.into()));

@@ -144,7 +144,7 @@ impl<'a> Matrix<'a> {
             Layout::Lossless => {
                 return lossless::read_row::<I::Weights>(strip, (self.packing.runs, self.escapes), lane, out);
             }
-            Layout::Fp8(layout) => layout.read_row::<I::F16>(strip, lane, out),
+            Layout::Fp8(layout) => layout.read_row::<I::Fp8>(strip, lane, out),
             Layout::Groups(layout) => groups::read_row::<<I::Bytes as Dot>::Isa>(&layout, strip, lane, out),
             Layout::Int8 => {
                 for (start, out) in (0..).step_by(int8::BLOCK).zip(out.chunks_mut(int8::BLOCK)) {

@@ -10,6 +10,7 @@ pub(crate) mod delta;
 pub(crate) mod dot;
 pub(crate) mod experts;
 pub(crate) mod fp8;
+pub(crate) mod fp8_lines;
 pub(crate) mod fp8_weights;
 pub(crate) mod groups;
 pub(crate) mod int8;

@@ -14,8 +14,11 @@ use crate::isa::{Isa, LANES, Vector};
 pub(crate) const LINE_BYTES: usize = 64;
 pub(crate) const RUN_BYTES: usize = 8 * LINE_BYTES;
 
-/// A lone tile reads at the memory's pace, and there a short reach beats a long one, by about a sixth on Ice Lake.
-const STREAMING_AHEAD_BYTES: usize = 2 * RUN_BYTES;
+/// A lone tile reads at the memory's pace. With four strips a short reach beats a long one, by about a sixth on Ice Lake and on
+/// Zen 5. With fewer, it takes a long one to keep the memory busy.
+fn streaming_ahead_bytes(strips: usize) -> usize {
+    RUN_BYTES * if strips < 4 { 16 / strips } else { 2 }
+}
 
 /// The most runs in one product.
 pub(crate) const MOST_RUNS: usize = 256;
@@ -127,10 +130,11 @@ impl<'a, D: Dot> Left<'a, D> {
         self.rows
     }
 
-    /// The slots of all its runs, if it has only one row.
+    /// The slots of some runs, where it has only one tile.
     #[inline(always)]
-    pub fn lone_row(&self) -> Option<&[f32]> {
-        (self.rows == 1).then(|| &self.values[..self.runs * D::SLOTS])
+    pub fn lone_tile(&self, runs: Range<usize>) -> &[f32] {
+        assert!(self.rows == self.height);
+        &self.values[runs.start * self.rows * D::SLOTS..runs.end * self.rows * D::SLOTS]
     }
 
     /// The rows of each tile.
@@ -169,8 +173,9 @@ impl<'a, D: Dot> Left<'a, D> {
             let (listed, ahead_bytes, beyond) = match right.prefetch {
                 Prefetch::Listed(runs) => (runs.get(strip * right.runs.len()..).unwrap_or_default(), 0, (0, 0)),
                 Prefetch::NextStrips(bytes) if tiles == 1 => {
-                    let last_runs = right.runs.len().saturating_sub(STREAMING_AHEAD_BYTES / RUN_BYTES);
-                    (&[][..], STREAMING_AHEAD_BYTES, (bytes * strips.len() - right.runs.len() * RUN_BYTES, last_runs))
+                    let ahead = streaming_ahead_bytes(strips.len()).min(right.runs.len() * RUN_BYTES);
+                    let last_runs = right.runs.len() - ahead / RUN_BYTES;
+                    (&[][..], ahead, (bytes * strips.len() - right.runs.len() * RUN_BYTES, last_runs))
                 }
                 Prefetch::NextStrips(bytes) => (&[][..], bytes * strips.len(), (0, 0)),
             };

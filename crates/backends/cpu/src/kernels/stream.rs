@@ -8,7 +8,7 @@ use crate::isa::{LANES, Vector};
 /// An F16 for each lane.
 pub(crate) const WORD_BYTES: usize = 2 * LANES;
 
-/// In all the streams that are read side by side: what hides the memory's latency, and leaves room in the first-level cache.
+/// In all the streams that are read side by side: what hides the memory's latency.
 const AHEAD_BYTES: usize = 8192;
 
 /// What is left of a strip. It fetches what will be read soon, going on to the strip that will take its place.
@@ -18,13 +18,16 @@ pub(crate) struct Stream<'a> {
     /// The bytes of the strips that are read beside this one.
     beside: usize,
     ahead: usize,
+    /// One stream with little arithmetic is best fetched into the first-level cache. Any other is faster by way of the second,
+    /// by up to a third on Zen 5.
+    pub is_alone: bool,
 }
 
 impl<'a> Stream<'a> {
     /// For one of `together` neighbouring strips that are read side by side.
     #[inline(always)]
     pub fn new(strip: &'a [u8], together: usize) -> Self {
-        Self { rest: strip, beside: (together - 1) * strip.len(), ahead: AHEAD_BYTES / together }
+        Self { is_alone: false, rest: strip, beside: (together - 1) * strip.len(), ahead: AHEAD_BYTES / together }
     }
 
     /// Fetches what taking these bytes would, and passes over them.
@@ -44,8 +47,8 @@ impl<'a> Stream<'a> {
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, lines: usize) -> &'a [u8] {
         let ahead = self.upcoming(0);
-        for line in 0..lines {
-            prefetch::<true>(std::ptr::without_provenance(ahead + line * LINE_BYTES));
+        for address in (0..lines).map(|line| std::ptr::without_provenance(ahead + line * LINE_BYTES)) {
+            if self.is_alone { prefetch::<true>(address) } else { prefetch::<false>(address) }
         }
         let taken;
         (taken, self.rest) = self.rest.split_at(bytes);

@@ -1,8 +1,8 @@
 //! Integer products with stored codes: GGUF's types, AWQ, GPTQ, FP4 and `--quantization int4`.
 //!
 //! Activations are rounded to bytes in runs of 32, each with a unit of its own. A group's dot product is then an exact sum
-//! of integers, which is scaled and added to the output's one chain of floats, from the first group to the last. A lone
-//! row unpacks the codes in registers. Several rows share that work through scratch, and get the same bits.
+//! of integers, which is scaled and added to the output's one chain of floats, from the first group to the last. A few
+//! rows unpack the codes in registers. More rows share that work through scratch, and get the same bits.
 
 mod input;
 mod layout;
@@ -20,6 +20,8 @@ use super::product::Sums;
 use super::stream::Stream;
 use crate::isa::{Isa, LANES, Vector};
 
+/// Up to this many rows unpack the codes in registers, as they stream past.
+const FEW_ROWS: usize = 24;
 /// The scratch, which should stay in the first-level cache.
 const UNPACKED_RUNS: usize = 32;
 pub(crate) const UNPACKED_VALUES: usize = UNPACKED_RUNS * size_of::<Unpacked>() / size_of::<f32>();
@@ -77,6 +79,8 @@ pub(crate) fn multiply<I: Isa>(
 ) {
     if left.len() == layout.runs {
         specialised!(layout, P => lone_row::<I, P>(layout, left, strips, sums.values));
+    } else if left.len() <= FEW_ROWS * layout.runs {
+        specialised!(layout, P => few_rows::<I, P>(layout, left, strips, Sums { values: sums.values, ..sums }));
     } else if const { I::GROUP_TILE.1 == 2 } {
         many_rows::<I, 2>(layout, left, strips, bytemuck::cast_slice_mut(scratch), sums);
     } else {
@@ -98,12 +102,14 @@ pub(crate) fn read_row<I: Isa>(layout: &GroupLayout, strip: &[u8], lane: usize, 
     }
 }
 
+/// It uses each line as soon as that is unpacked, which is a tenth faster than going through a [`CodeRun`].
 #[inline(always)]
 fn lone_row<I: Isa, P: Planes>(layout: &GroupLayout, left: &[InputRun], strips: &[&[u8]], out: &mut [f32]) {
     let table = layout.table::<I>();
     // One stream, from the first strip to the last, is what memory serves best.
     for (strip, out) in strips.iter().zip(out.chunks_exact_mut(LANES)) {
         let (mut cursor, mut sum) = (Cursor::new(strip, 1), I::V::splat(0.0));
+        cursor.stream.is_alone = true;
         for input in left {
             let run = cursor.next::<P>(layout);
             let mut whole = I::V::splat(input.starts[0]);
@@ -124,6 +130,62 @@ fn lone_row<I: Isa, P: Planes>(layout: &GroupLayout, left: &[InputRun], strips: 
     }
 }
 
+/// The rows take turns with each run, and their sums wait in memory.
+#[inline(always)]
+fn few_rows<I: Isa, P: Planes>(layout: &GroupLayout, left: &[InputRun], strips: &[&[u8]], out: Sums) {
+    let (table, rows) = (layout.table::<I>(), left.len() / layout.runs);
+    for (index, strip) in strips.iter().enumerate() {
+        let (mut cursor, mut sums) = (Cursor::new(strip, 1), [I::V::splat(0.0); FEW_ROWS]);
+        for at in 0..layout.runs {
+            let run = CodeRun::<I>::next::<P>(layout, &mut cursor, table);
+            for row in 0..rows.min(FEW_ROWS) {
+                sums[row] = run.add(sums[row], &left[row * layout.runs + at]);
+            }
+        }
+        for (row, sum) in sums[..rows].iter().enumerate() {
+            sum.store(&mut out.values[row * out.stride + index * LANES..][..LANES]);
+        }
+    }
+}
+
+/// One run of a strip, in registers.
+struct CodeRun<I: Isa> {
+    lines: [I::V; 8],
+    /// With any minimums, of each half.
+    scales: [(I::V, Option<I::V>); 2],
+    halves: bool,
+    wide: bool,
+}
+
+impl<I: Isa> CodeRun<I> {
+    #[inline(always)]
+    fn next<P: Planes>(layout: &GroupLayout, cursor: &mut Cursor, table: [u8; 16]) -> Self {
+        let (run, mut lines) = (cursor.next::<P>(layout), [I::V::splat(0.0); 8]);
+        for line in 0..8 {
+            lines[line] = P::line(run.codes, line, table);
+        }
+        let scales = [run.scales(layout, 0), run.scales(layout, usize::from(layout.halves))];
+        Self { lines, scales, halves: layout.halves, wide: P::WIDE }
+    }
+
+    /// Adds its product with one row's run to that row's chain.
+    #[inline(always)]
+    fn add(&self, mut sum: I::V, input: &InputRun) -> I::V {
+        let mut whole = I::V::splat(input.starts[0]);
+        for line in 0..4 {
+            whole = add::<I>(self.wide, whole, input.quads[line], self.lines[line]);
+        }
+        if self.halves {
+            sum = scaled::<I>(self.wide, sum, whole, input, 0, self.scales[0]);
+            whole = I::V::splat(input.starts[1]);
+        }
+        for line in 4..8 {
+            whole = add::<I>(self.wide, whole, input.quads[line], self.lines[line]);
+        }
+        scaled::<I>(self.wide, sum, whole, input, usize::from(self.halves), self.scales[1])
+    }
+}
+
 fn many_rows<I: Isa, const S: usize>(
     layout: &GroupLayout,
     left: &[InputRun],
@@ -133,12 +195,10 @@ fn many_rows<I: Isa, const S: usize>(
 ) {
     let rows = left.len() / layout.runs;
     let height = rows.div_ceil(rows.div_ceil(I::GROUP_TILE.0));
-    // A few rows wait for memory, which works best when it is asked evenly.
-    let room = if rows > 2 * I::GROUP_TILE.0 { UNPACKED_RUNS } else { UNPACKED_RUNS / 2 };
     for (index, strips) in strips.chunks(S).enumerate() {
         let mut cursors: [_; S] = std::array::from_fn(|at| Cursor::new(strips[at.min(strips.len() - 1)], S));
-        for first in (0..layout.runs).step_by(room / S) {
-            let unpacked = &mut unpacked[..room.min(S * (layout.runs - first))];
+        for first in (0..layout.runs).step_by(UNPACKED_RUNS / S) {
+            let unpacked = &mut unpacked[..UNPACKED_RUNS.min(S * (layout.runs - first))];
             for (strip, cursor) in cursors.iter_mut().enumerate() {
                 unpack::<I>(layout, cursor, &mut unpacked[strip..], S);
             }
