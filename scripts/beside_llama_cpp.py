@@ -56,6 +56,7 @@ def main() -> None:
     peer_flags = f"--offline -t {len(os.sched_getaffinity(0))} -np 16 -c 36864 -fa on --cache-ram 0"
     theirs = [options.llama_server, "-m", options.gguf, *peer_flags.split()]
     ours = [PLIMSOLL, "serve", options.model, "--device", "cpu", "--max-model-len", "4096", "--max-num-seqs", "16"]
+    ours += ["--speculative-config", "off"]
     with serving("Plimsoll", ours + more) as our_port, serving("llama.cpp", theirs) as their_port:
         for name in options.workloads:
             clients, prompt, output = WORKLOADS[name]

@@ -33,11 +33,12 @@ STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
     "moe": (serving.moe, 180),
     "qwen-cap": (serving.qwen_cap, 75),
     "sampler": (serving.sampler, 75),
+    "drafts": (serving.drafts, 45),
     "inkling": (serving.inkling, 120),
     "kernels": (kernels.timings, 180),
     "sanitizer": (nvidia_tools.sanitizer, 120),
     "ncu": (nvidia_tools.ncu, 90),
-    "variants": (kernels.variants, 180),
+    "variants": (kernels.variants, 135),
 }
 
 

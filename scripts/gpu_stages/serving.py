@@ -1,6 +1,8 @@
 """The stages that load full-size models with dummy weights, for their memory and their speed."""
 
 import contextlib
+import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,12 +32,13 @@ MOE_INT4 = Case("Qwen3-30B-A3B in int4", models.QWEN_30B_A3B | models.INT4)
 CAPPED = Case("Qwen2.5-7B under 15.47 GiB", models.QWEN_7B, f"--memory-limit {CAP_BYTES}")
 # With only two layers, the sampler is a large part of each step.
 SAMPLER = Case("128,256 tokens", models.LLAMA_8B | {"num_hidden_layers": 2}, "--max-num-seqs 128 --max-model-len 4096")
+DRAFTS = Case("the 8B with n-gram drafts", models.LLAMA_8B, "--speculative-config.method ngram --max-model-len 4096")
 INKLING = Case("3 of Inkling's layers", models.INKLING_LAYERS, "--max-num-seqs 512 --max-model-len 4096")
 
 
 def plans(stage: Stage) -> None:
     """It needs no card, so it shows at any time that the full sizes are right."""
-    for case in DENSE, MOE_FP8, MOE_INT4, CAPPED, SAMPLER, INKLING:
+    for case in DENSE, MOE_FP8, MOE_INT4, CAPPED, SAMPLER, DRAFTS, INKLING:
         with stage.part(case.name):
             folder = models.write(stage.folder("model"), case.config)
             ledger = stage.ask("plan", folder, "--gpu", "H100", "--load-format=dummy", *case.flags.split())
@@ -68,6 +71,21 @@ def sampler(stage: Stage) -> None:
         for flags in "--temperature=0", "--temperature=1", "--top-p=0.9", everything:
             crowd(stage, server, rows, stage.size((16, 512), (4, 3)), *flags.split())
     require_running(stage, peaks, rows)
+
+
+def drafts(stage: Stage) -> None:
+    """An answer that may use one token repeats itself, so its drafts are right. One that samples from all does not."""
+    tokens, seconds = stage.size(512, 24), []
+    with loaded(stage, DRAFTS) as (server, _, _):
+        for fields in {"temperature": 2}, {"allowed_token_ids": [7]}:
+            start = time.monotonic()
+            server.complete([[7] * 8], max_tokens=tokens, **fields)
+            seconds.append(time.monotonic() - start)
+        metrics = server.request("/metrics")
+        (accepted,) = re.findall(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\d+)", metrics, re.MULTILINE)
+        text = f"{accepted} of {tokens} tokens, at {seconds[0] / seconds[1]:.1f} times the speed of a random answer"
+        stage.judge("drafts that are right", int(accepted) > stage.size(tokens // 2, 0), text)
+        crowd(stage, server, stage.size(32, 3), stage.size((256, 256), (8, 8)), "--temperature=0")
 
 
 def inkling(stage: Stage) -> None:

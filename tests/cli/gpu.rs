@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::families::{assert_small, graph, numbers};
 use crate::harness::{BINARY, Folder, Server, line, random_prompt, together};
+use crate::speculation::drafting;
 
 const FLAGS: &str = "--device cuda-sim --max-num-seqs 4 --max-num-batched-tokens 23 --max-model-len 128";
 
@@ -22,7 +23,7 @@ fn errors(cpu: &Server, before: &[u32], choice: &Value) -> Vec<f64> {
 }
 
 /// The GPU writes several texts at once, and the CPU scores them.
-fn assert_agrees(folder: &Folder, flags: &str, cpu: &Server, tolerance: f64, case: &str) {
+fn assert_agrees(folder: &Folder, flags: &str, cpu: &Server, tolerance: f64, case: &str) -> Server {
     let gpu = folder.serve(&format!("{FLAGS} {flags}"));
     let (prompts, decoded): (Vec<_>, Vec<_>) = together(3, |index| {
         let prompt = random_prompt(index, 5 + 19 * index);
@@ -35,6 +36,7 @@ fn assert_agrees(folder: &Folder, flags: &str, cpu: &Server, tolerance: f64, cas
     .unzip();
     assert_small(prompts.concat(), tolerance, &graph(folder), &format!("{case}, prompts"));
     assert_small(decoded.concat(), tolerance, &graph(folder), &format!("{case}, decoding"));
+    gpu
 }
 
 #[test]
@@ -47,6 +49,24 @@ fn every_family_agrees_with_the_cpu_on_one_card_and_on_two() {
             assert_agrees(&folder, &format!("-tp {ranks}"), &cpu, 0.1, &format!("{name}, {ranks} ranks"));
         }
     }
+}
+
+/// Another model's drafts are mostly taken back, and a model's own are mostly kept.
+#[test]
+fn drafts_leave_the_caches_and_states_of_a_card_as_plain_decoding_would() {
+    let other = Folder::new("qwen3");
+    for (name, ranks) in [("qwen3_5_text", 1), ("inkling", 2)] {
+        let folder = Folder::new(name);
+        let cpu = folder.serve("--max-model-len 128");
+        for (drafter, is_kept) in [(&other, false), (&folder, true)] {
+            let flags = format!("-tp {ranks} {}", drafting(drafter.path()));
+            let [accepted, drafted] = assert_agrees(&folder, &flags, &cpu, 0.1, &flags).draft_counts();
+            assert!(drafted > 0 && (2 * accepted > drafted) == is_kept, "{name}: {accepted} of {drafted}");
+        }
+    }
+    let folder = Folder::new("../drafters/mtp-qwen3_5_text");
+    let flags = "-sc.method mtp -sc.adaptive false";
+    assert!(assert_agrees(&folder, flags, &folder.serve("--max-model-len 128"), 0.1, flags).draft_counts()[1] > 0);
 }
 
 #[test]

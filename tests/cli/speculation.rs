@@ -19,7 +19,7 @@ fn drafter(name: &str) -> Folder {
 }
 
 /// The flags for drafts from this checkpoint that are as long as they may be.
-fn drafting(path: &Path) -> String {
+pub fn drafting(path: &Path) -> String {
     format!("-sc.model {} -sc.adaptive false", path.display())
 }
 

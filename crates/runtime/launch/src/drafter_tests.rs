@@ -20,7 +20,11 @@ use crate::launch::start_driver;
 use crate::{DeviceKind, DraftCheckpoint, DraftSource, Speculation, Target, fixtures};
 
 /// Each with the error that a logprob may have there.
-const DEVICES: &[(DeviceKind, f32)] = &[(DeviceKind::Cpu, 0.1)];
+const DEVICES: &[(DeviceKind, f32)] = &[
+    (DeviceKind::Cpu, 0.1),
+    #[cfg(feature = "cuda-sim")]
+    (DeviceKind::CudaSim, 0.15),
+];
 
 #[derive(Deserialize)]
 struct Expected {

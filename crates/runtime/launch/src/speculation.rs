@@ -87,7 +87,7 @@ impl Speculation {
         let plural = if tokens == 1 { "" } else { "s" };
         let capped =
             if self.tokens.is_some_and(|asked| asked > tokens) { ", the most that Plimsoll verifies" } else { "" };
-        Some(format!("{drafter} up to {tokens} token{plural} a step{capped}. That changes no output."))
+        Some(format!("{drafter} up to {tokens} token{plural} a step{capped}."))
     }
 
     /// All that the ranks of a job must agree on, but for the drafter's config. Its path may differ between hosts.
