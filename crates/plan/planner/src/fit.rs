@@ -2,10 +2,9 @@
 
 use plimsoll_graph::{Graph, Precision};
 use plimsoll_scheduler::NO_BLOCK;
-use serde::Serialize;
 
 use crate::users::blocks_for;
-use crate::{Cause, Headcount, Ledger, Line, Memory, Range, RankPlan, Setup, Sizing, StepLimits, Users};
+use crate::{Cause, Line, Memory, RankPlan, Setup, Sizing, StepLimits, Users};
 
 /// A defaulted step shrinks until the plan holds a context of this length, or the model's own.
 const USEFUL_CONTEXT: usize = 2048;
@@ -50,25 +49,6 @@ pub struct Settings {
     /// Count the buffer that gathering the logits on every rank would take. Such a plan is only for show.
     pub gather_logits: bool,
     pub users: Users,
-}
-
-#[derive(Serialize)]
-pub struct Fitted {
-    #[serde(flatten)]
-    pub ledger: Ledger,
-    /// Why it does not fit.
-    pub cause: Option<Cause>,
-    /// That of rank 0. [`RankPlan::for_rank`] gives the others.
-    #[serde(skip)]
-    pub plan: RankPlan,
-    /// For each of a rank's lines.
-    #[serde(skip)]
-    pub ranges: Vec<Range>,
-    #[serde(skip)]
-    pub headcount: Headcount,
-    /// The user's, with what was chosen for the users. `serve` needs these to come to the same plan.
-    #[serde(skip)]
-    pub settings: Settings,
 }
 
 /// One try at a plan.
@@ -124,17 +104,6 @@ impl Settings {
 }
 
 impl Problem<'_> {
-    pub fn fit(&self) -> Fitted {
-        let attempt = self.solve();
-        if attempt.cause.is_some() && self.settings.drafts_are_optional {
-            return self.with(self.settings.without_drafts()).fit();
-        }
-        let ranges = self.ranges(&attempt);
-        let (ledger, headcount) =
-            (self.ledger(&attempt, &ranges), self.settings.users.headcount(self.held(&attempt), attempt.context));
-        Fitted { ledger, cause: attempt.cause, plan: attempt.plan, ranges, headcount, settings: attempt.settings }
-    }
-
     /// `serve` knows nothing of the users, so each setting that is chosen for them is pinned as its flag would pin it.
     pub(crate) fn solve(&self) -> Trial {
         let (users, mut problem, mut trial) = (self.settings.users, *self, self.solve_for_one());

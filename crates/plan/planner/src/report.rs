@@ -2,10 +2,12 @@
 
 use plimsoll_graph::{Graph, Op};
 use plimsoll_scheduler::{BLOCK_TOKENS, GroupKind};
+use serde::Serialize;
 
 use crate::fit::Trial;
 use crate::users::blocks_for;
-use crate::{CardBudget, Case, Cause, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
+use crate::{CardBudget, Case, Cause, Headcount, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
+use crate::{RankPlan, Settings};
 
 /// Padding under this share of the weights and of the cache is not worth a note.
 const TOLERATED_PADDING: f64 = 0.02;
@@ -14,8 +16,38 @@ const NEIGHBOURS: usize = 16;
 /// Weights that are this many times the memory need no advice on their padding.
 const HOPELESS_FACTOR: u64 = 1024;
 
+#[derive(Serialize)]
+pub struct Fitted {
+    #[serde(flatten)]
+    pub ledger: Ledger,
+    /// Why it does not fit.
+    pub cause: Option<Cause>,
+    /// That of rank 0. [`RankPlan::for_rank`] gives the others.
+    #[serde(skip)]
+    pub plan: RankPlan,
+    /// For each of a rank's lines.
+    #[serde(skip)]
+    pub ranges: Vec<Range>,
+    #[serde(skip)]
+    pub headcount: Headcount,
+    /// The user's, with what was chosen for the users. `serve` needs these to come to the same plan.
+    #[serde(skip)]
+    pub settings: Settings,
+}
+
 impl Problem<'_> {
-    pub(crate) fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
+    pub fn fit(&self) -> Fitted {
+        let attempt = self.solve();
+        if attempt.cause.is_some() && self.settings.drafts_are_optional {
+            return self.with(self.settings.without_drafts()).fit();
+        }
+        let ranges = self.ranges(&attempt);
+        let (ledger, headcount) =
+            (self.ledger(&attempt, &ranges), self.settings.users.headcount(self.held(&attempt), attempt.context));
+        Fitted { ledger, cause: attempt.cause, plan: attempt.plan, ranges, headcount, settings: attempt.settings }
+    }
+
+    fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
         let Trial { plan, context, cause, .. } = attempt;
         let host_lines = (self.host)(plan, *context);
         let host = HostLedger { total: Line::sum(&host_lines), lines: host_lines };
@@ -64,7 +96,7 @@ impl Problem<'_> {
     }
 
     /// With the step and the context as they are.
-    pub(crate) fn ranges(&self, attempt: &Trial) -> Vec<Range> {
+    fn ranges(&self, attempt: &Trial) -> Vec<Range> {
         let (mut plan, context) = (attempt.plan.clone(), attempt.context);
         let best = self.memory.rank_lines(&plan, context);
         let mut ranges: Vec<Range> = best.iter().map(|line| Range { low: line.bytes, high: line.bytes }).collect();
