@@ -7,9 +7,18 @@ use crate::harness::{Folder, Server, line, random_prompt, together};
 const REQUESTS: usize = 8;
 const OFF: &str = "-sc off";
 
+fn prompt(index: usize) -> Vec<u32> {
+    [&random_prompt(99, 70)[..10 * index], &random_prompt(index, 5 + 17 * index)].concat()
+}
+
+/// A whole answer could push its own prompt out of a small cache, and one token does not.
+fn ask_after_its_prompt(server: &Server, index: usize) -> Value {
+    server.choices(&json!({ "prompt": prompt(index), "max_tokens": 1 }));
+    ask(server, index)
+}
+
 fn ask(server: &Server, index: usize) -> Value {
-    let prompt = [&random_prompt(99, 70)[..10 * index], &random_prompt(index, 5 + 17 * index)].concat();
-    let mut request = json!({ "prompt": prompt, "max_tokens": 150, "logprobs": 2, "seed": index });
+    let mut request = json!({ "prompt": prompt(index), "max_tokens": 150, "logprobs": 2, "seed": index });
     let variety = match index {
         0 => json!({ "temperature": 0 }),
         1 | 5 => json!({ "top_p": 0.8, "top_k": 90, "presence_penalty": 0.5 }),
@@ -35,7 +44,7 @@ fn assert_invariant_with(folder: &Folder, ranks: usize, drafters: &[&str]) {
         let cache = 3 * line(&folder.plan(&format!("{common} --max-num-seqs 1")), "kv_cache") / 2;
         let tight = folder.serve(&format!("{common} --max-num-seqs 6 --kv-cache-memory-bytes {cache}"));
         let crowded = together(2 * REQUESTS, |index| ask(&tight, index % REQUESTS));
-        let repeated = (0..2 * REQUESTS).map(|index| ask(&tight, index / 2)).skip(1).step_by(2);
+        let repeated = (0..REQUESTS).map(|index| ask_after_its_prompt(&tight, index));
         for (index, got) in crowded.into_iter().chain(repeated).enumerate() {
             assert!(got == alone[index % REQUESTS], "with {drafter}, request {index} differs");
         }
