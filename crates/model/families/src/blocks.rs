@@ -5,8 +5,6 @@ use plimsoll_graph::{
     Span, Split, TensorId, Weight, WeightId,
 };
 
-use crate::stack::Stack;
-
 /// A graph under construction, with what all of its blocks share.
 pub(crate) struct Builder {
     pub graph: Graph,
@@ -59,8 +57,8 @@ impl Projections {
 }
 
 impl Builder {
-    pub fn new(graph: Graph, stack: &Stack) -> Self {
-        Self { graph, hidden: stack.hidden, eps: stack.eps as f32, norm_offset: stack.norm_offset }
+    pub fn new(graph: Graph, hidden: usize, eps: f64, norm_offset: f32) -> Self {
+        Self { graph, hidden, eps: eps as f32, norm_offset }
     }
 
     /// As [`Graph::begin_drafter`], for features that are made of blocks.

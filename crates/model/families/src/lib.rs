@@ -7,6 +7,7 @@ mod drafters;
 mod families;
 mod gguf;
 mod keys;
+mod mtp;
 mod quantization;
 mod rope;
 mod stack;

@@ -1,10 +1,10 @@
 //! What every family has: an embedding, a stack of residual layers, a norm and a head. A family supplies the blocks.
 
-use plimsoll_graph::{Factor, Graph, Linear, Node, Op, ProgramKind, Rope, TensorId, WeightId};
+use plimsoll_graph::{Factor, Graph, Linear, Node, Op, ProgramKind, Rope, Span, TensorId, WeightId};
 
 use crate::blocks::Builder;
 use crate::config::{ModelConfig, most};
-use crate::drafters::Mtp;
+use crate::mtp::Mtp;
 use crate::{CheckpointHints, Error, Model, TiedHead};
 
 const EMBEDDING: &str = "embedding";
@@ -163,7 +163,7 @@ impl Stack {
         // A checkpoint may keep either one of two tied tensors.
         let embedding = if tied && !(hints.has)(&embedding) && (hints.has)(&head) { &head } else { &embedding };
 
-        let mut b = Builder::new(Graph::new(self.vocab), self);
+        let mut b = self.builder(Graph::new(self.vocab));
         b.graph.begin(ProgramKind::Body);
         let table = b.token_table(embedding, self.stored_vocab, self.vocab);
         let angles = self.angles(&mut b, 0);
@@ -176,11 +176,31 @@ impl Stack {
         b.graph.begin(ProgramKind::Head);
         b.graph.push("logits", Op::Logits(Linear { cap: self.logits_cap, ..Linear::new(table, None) }), &[h]);
         if let Some(mtp) = &self.mtp {
-            mtp.build(&mut b, self, &mut blocks);
+            self.add_mtp(&mut b, mtp, &mut blocks);
         }
         let tied_head =
             (tied && *embedding != head).then(|| TiedHead { embedding: embedding.clone(), head: head.clone() });
         Model::new(b.graph, self.clone(), context, tied_head)
+    }
+
+    fn add_mtp(&self, b: &mut Builder, mtp: &Mtp, blocks: &mut impl LayerBlocks) {
+        let (embedding, head) = token_tables(&b.graph);
+        let hidden = b.graph.begin_drafter(self.vocab, |graph| self.last_hidden(graph));
+        let angles = &self.angles(b, 0);
+        let embedded = self.embed(b, embedding);
+        let embedded = blocks.before_layers(b, embedded);
+        let mut both = [b.norm(&mtp.embedding_norm, embedded), b.norm(&mtp.hidden_norm, hidden)];
+        both.rotate_left(mtp.is_hidden_first.into());
+        let both = b.graph.push("drafter.inputs", Op::Join, &both);
+        let residual = b.module(&mtp.projection, both, Span::replicated(self.hidden), false);
+        let h = Layer { stack: self, index: self.layers, prefix: &mtp.prefix, angles, residual }.build(b, blocks);
+        let h = mtp.final_norm.as_ref().map_or(h, |name| b.norm(name, h));
+        let scaled = b.scale(h, Factor::Constant(self.logits_scale));
+        b.graph.end_drafter(head, scaled, h);
+    }
+
+    pub fn builder(&self, graph: Graph) -> Builder {
+        Builder::new(graph, self.hidden, self.eps, self.norm_offset)
     }
 
     /// For positions that are `ahead` of the rows' own.

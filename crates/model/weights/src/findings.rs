@@ -4,7 +4,7 @@ use plimsoll_families::{Findings, Model, Quantization, TiedHead};
 use plimsoll_graph::WeightType;
 use plimsoll_hub::{Error, Weights};
 
-use crate::layout::has_codes;
+use crate::layout::{has, has_codes};
 use crate::pieces::{PIECE_BYTES, any_piece, tensor_bytes};
 
 /// `model` has the checkpoint's names and the plan's types, and was built with no findings.
@@ -19,7 +19,7 @@ pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
     let packed = model.graph.drafter_weights().iter().filter(|weight| matches!(weight.stored, WeightType::Packed(_)));
     findings.plain_drafting_layers =
         packed.flat_map(|weight| weight.tensors()).any(|(name, _)| !has_codes(weights, &name));
-    findings.own_embedding = model.optional_embedding.is_some_and(|name| crate::has(weights, name));
+    findings.own_embedding = model.optional_embedding.is_some_and(|name| has(weights, name));
     Ok(findings)
 }
 

@@ -24,6 +24,11 @@ struct TensorFinder<'a> {
     groups: usize,
 }
 
+/// Whether the checkpoint has this tensor, quantised or not.
+pub fn has(weights: &Weights, tensor: &str) -> bool {
+    weights.shape(tensor).is_some() || has_codes(weights, tensor)
+}
+
 pub(crate) fn has_codes(weights: &Weights, name: &str) -> bool {
     let others = [format!("{name}_packed"), format!("{name}_blocks"), sibling(name, "qweight")];
     weights.type_name(name).is_some_and(|stored| !WIDE_FLOATS.contains(&stored))

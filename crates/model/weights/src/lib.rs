@@ -21,6 +21,7 @@ use plimsoll_hub::{Dtype, Error, Weights};
 use crate::block_matrix::BlockMatrix;
 pub use crate::findings::findings;
 use crate::grid::Files;
+pub use crate::layout::has;
 use crate::matrix::QuantisedMatrix;
 pub use crate::matrix::reading_bytes;
 pub use crate::token_map::token_map;
@@ -51,11 +52,6 @@ pub struct Tensors {
     quantised: HashMap<String, QuantisedMatrix>,
     blocks: HashMap<String, BlockMatrix>,
     is_gguf: bool,
-}
-
-/// Whether the checkpoint has this tensor, quantised or not.
-pub fn has(weights: &Weights, tensor: &str) -> bool {
-    weights.shape(tensor).is_some() || layout::has_codes(weights, tensor)
 }
 
 impl Tensors {

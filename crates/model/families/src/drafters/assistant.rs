@@ -3,7 +3,6 @@
 
 use plimsoll_graph::{Attention, Graph, Linear, Op, Span};
 
-use crate::blocks::Builder;
 use crate::config::{ModelConfig, most};
 use crate::families::gemma4::{Gemma4, Gemma4Config};
 use crate::stack::token_tables;
@@ -21,7 +20,7 @@ pub(super) fn build(model: &Model, config: &ModelConfig, hints: CheckpointHints)
     }
 
     let (stack, vocab) = (&layers.stack, layers.stack.vocab.min(model.graph.vocab));
-    let mut b = Builder::new(model.graph.clone(), stack);
+    let mut b = stack.builder(model.graph.clone());
     let hidden = b.graph.begin_drafter(vocab, |graph| model.stack.last_hidden(graph));
     let angles = stack.angles(&mut b, 1);
     let embedded = model.stack.embed(&mut b, token_tables(&model.graph).0);

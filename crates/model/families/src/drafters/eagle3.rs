@@ -43,7 +43,7 @@ pub(super) fn build(model: &Model, config: &ModelConfig, hints: CheckpointHints)
         || config.flag("embed_requires_grad", false)?
         || hints.findings.own_embedding;
 
-    let (mut b, vocab) = (Builder::new(model.graph.clone(), stack), stored.min(tokens));
+    let (mut b, vocab) = (stack.builder(model.graph.clone()), stored.min(tokens));
     let features = b.begin_drafter(vocab, |b| merge.build(b, &model.stack, stack.hidden));
     let angles = &stack.angles(&mut b, 0);
     let table =

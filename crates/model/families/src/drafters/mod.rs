@@ -1,13 +1,11 @@
-//! Drafters: a checkpoint's own drafting layers, and the kinds that have a checkpoint to themselves.
+//! The drafters that have a checkpoint to themselves.
 
 mod assistant;
 mod eagle3;
-mod mtp;
 
 use plimsoll_graph::Graph;
 use serde_json::Value;
 
-pub(crate) use self::mtp::Mtp;
 use crate::config::ModelConfig;
 use crate::{CheckpointHints, Error, Model, Quantization};
 

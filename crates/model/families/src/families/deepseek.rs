@@ -11,7 +11,7 @@ use plimsoll_graph::{
 use crate::blocks::{Builder, Mlp, Projections};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{Moe, read_chosen, read_mlp};
-use crate::drafters::Mtp;
+use crate::mtp::Mtp;
 use crate::stack::{Defaults, Layer, LayerBlocks, Stack};
 use crate::{CheckpointHints, Error, Model, rope};
 

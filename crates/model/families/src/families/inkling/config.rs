@@ -5,7 +5,7 @@ use plimsoll_graph::{Attention, LogScaling};
 use crate::blocks::{Mlp, Projections};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{read_activation, read_attention, read_chosen};
-use crate::drafters::Mtp;
+use crate::mtp::Mtp;
 use crate::stack::{ContextLimits, Defaults, Names, Stack};
 use crate::{Error, MAX_CONTEXT};
 

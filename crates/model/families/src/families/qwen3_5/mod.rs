@@ -10,7 +10,7 @@ use super::qwen::sparse_layers;
 use crate::blocks::{Builder, Mlp, Projections, Stored, head_spans, parts};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{Decoder, Moe};
-use crate::drafters::Mtp;
+use crate::mtp::Mtp;
 use crate::stack::{Defaults, Layer, LayerBlocks};
 use crate::{CheckpointHints, Error, Model, rope};
 
