@@ -104,6 +104,25 @@ fn eagles_tokens_are_mapped_to_the_models_and_a_map_that_leaves_them_is_refused(
 }
 
 #[test]
+fn an_eagle_with_no_head_of_its_own_drafts_as_with_a_copy_of_the_models() {
+    let (model, eagle) = (Folder::new("qwen3_5_text"), drafter("eagle3-two-layers"));
+    let drafts = || {
+        let server = model.serve(&format!("{SMALL} -tp 2 {}", drafting(eagle.path())));
+        server.choices(&json!({ "prompt": "a", "max_tokens": 100, "seed": 1, "temperature": 2 }));
+        (server.draft_counts(), line(&server.memory(), "drafter"))
+    };
+    let (own, mut head) = (drafts(), None);
+    rewrite(&model, |tensors| {
+        head = tensors.get("lm_head.weight").or(tensors.get("model.embed_tokens.weight")).cloned()
+    });
+    rewrite(&eagle, |tensors| drop(tensors.insert("lm_head.weight".into(), head.unwrap())));
+    let copied = drafts();
+    rewrite(&eagle, |tensors| drop(tensors.remove("lm_head.weight")));
+    let borrowed = drafts();
+    assert!(borrowed.0 == copied.0 && borrowed.0 != own.0 && borrowed.1 < own.1, "{own:?}, {copied:?}, {borrowed:?}");
+}
+
+#[test]
 fn the_drafting_layer_of_a_quantised_checkpoint_may_be_quantised_or_not() {
     let (folder, mtp) = (Folder::new("../quantised/fp8-block"), ["-sc.method mtp -sc.adaptive false".to_owned()]);
     let hints = CheckpointHints { drafts: true, ..CheckpointHints::default() };

@@ -44,6 +44,8 @@ pub struct Model {
     pub quantization: Option<Quantization>,
     /// Of a drafter that borrows the model's embedding: the name under which its checkpoint may have one anyway.
     pub optional_embedding: Option<&'static str>,
+    /// Of a drafter that could borrow the model's head: the name of its own, which its checkpoint may lack.
+    pub optional_head: Option<&'static str>,
     /// Of a drafter that has fewer tokens than the model.
     pub token_offsets: Option<TokenOffsets>,
     stack: Stack,
@@ -84,6 +86,8 @@ pub struct Findings {
     pub plain_drafting_layers: bool,
     /// A drafter has its [`Model::optional_embedding`].
     pub own_embedding: bool,
+    /// A drafter lacks its [`Model::optional_head`].
+    pub lacks_head: bool,
 }
 
 impl Default for CheckpointHints<'_> {
@@ -212,6 +216,7 @@ impl Model {
             skipped_towers: Vec::new(),
             quantization: None,
             optional_embedding: None,
+            optional_head: None,
             token_offsets: None,
             stack,
             // Old checkpoints store their frequencies.

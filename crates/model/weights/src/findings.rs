@@ -20,6 +20,7 @@ pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
     findings.plain_drafting_layers =
         packed.flat_map(|weight| weight.tensors()).any(|(name, _)| !has_codes(weights, &name));
     findings.own_embedding = model.optional_embedding.is_some_and(|name| has(weights, name));
+    findings.lacks_head = model.optional_head.is_some_and(|name| !has(weights, name));
     Ok(findings)
 }
 

@@ -14,6 +14,7 @@ use crate::stack::{Layer, Stack, token_tables};
 use crate::{CheckpointHints, Error, Model};
 
 const EMBEDDING: &str = "embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
 const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 const TAPS_MAX: usize = 16;
 
@@ -58,10 +59,22 @@ pub(super) fn build(model: &Model, config: &ModelConfig, hints: CheckpointHints)
         h = Layer { stack, index, prefix: &format!("layers.{index}."), angles, residual: h }.build(&mut b, &&decoder);
     }
     let normed = b.norm("norm", h);
-    let head = Linear::new(b.token_table("lm_head.weight", stored, vocab), None);
+    let head = if hints.findings.lacks_head {
+        token_tables(&model.graph).1.weight
+    } else {
+        b.token_table(HEAD, stored, vocab)
+    };
+    let head = Linear::new(head, None);
     b.graph.end_drafter(head, normed, if config.flag("norm_output", false)? { normed } else { h });
     let optional_embedding = (!has_embedding && nested.is_none()).then_some(EMBEDDING);
-    Ok(Model { token_offsets, optional_embedding, ..Model::new(b.graph, stack.clone(), decoder.context, None) })
+    let optional_head =
+        (token_offsets.is_none() && (stack.hidden, vocab) == (model.stack.hidden, model.graph.vocab)).then_some(HEAD);
+    Ok(Model {
+        token_offsets,
+        optional_embedding,
+        optional_head,
+        ..Model::new(b.graph, stack.clone(), decoder.context, None)
+    })
 }
 
 fn read_layers(config: &ModelConfig, hints: CheckpointHints) -> Result<Decoder, Error> {
