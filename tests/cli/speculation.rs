@@ -200,6 +200,15 @@ fn what_we_lack_gets_one_warning_and_plain_decoding() {
 }
 
 #[test]
+fn a_drafter_may_have_other_names_for_special_tokens() {
+    let renamed = Folder::new("qwen3");
+    let special = renamed.json("tokenizer.json")["added_tokens"][0]["content"].to_string();
+    let text = renamed.json("tokenizer.json").to_string().replace(&special, "\"<|reserved|>\"");
+    fs::write(renamed.path().join("tokenizer.json"), text).unwrap();
+    assert_changes_nothing(&Folder::new("llama"), "", &[drafting(renamed.path())]);
+}
+
+#[test]
 fn a_drafter_for_another_model_is_refused_by_name() {
     let swapped = Folder::new("qwen3");
     let mut tokenizer = swapped.json("tokenizer.json");

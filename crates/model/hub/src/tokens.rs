@@ -1,6 +1,6 @@
 //! Whether two tokenizers give their tokens the same ids.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
 
@@ -31,14 +31,12 @@ enum Vocab {
 
 #[derive(Deserialize)]
 struct AddedToken {
-    /// What is derived from GGUF has it only in the model's own list.
-    id: Option<usize>,
     content: String,
 }
 
 impl TextFiles<'_> {
     /// The first id that both tokenizers have, but for different tokens, with this one's and the other's. `None` also
-    /// where either has no tokenizer.
+    /// where either has no tokenizer. Added tokens do not count, since fine-tunes of one model rename them.
     pub fn first_other_token(&self, other: &Self) -> Result<Option<(usize, [String; 2])>, Error> {
         let (ours, mut theirs) = (self.tokens()?, other.tokens()?);
         Ok(ours.into_iter().find_map(|(id, ours)| {
@@ -63,9 +61,8 @@ impl TextFiles<'_> {
             Vocab::Ids(ids) => ids.into_iter().map(|(token, id)| (id, token)).collect(),
             Vocab::Scores(scores) => scores.into_iter().map(|(token, _)| token).enumerate().collect(),
         };
-        tokens.extend(added_tokens.into_iter().filter_map(|token| Some((token.id?, token.content))));
-        // GGUF names the padding too.
-        tokens.retain(|id, token| *token != format!("[PAD{id}]"));
+        let added: HashSet<String> = added_tokens.into_iter().map(|token| token.content).collect();
+        tokens.retain(|_, token| !added.contains(token));
         Ok(tokens)
     }
 }
