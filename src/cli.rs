@@ -316,11 +316,12 @@ mod tests {
     fn the_keys_of_speculation_add_up_from_every_spelling_until_an_off() {
         let read = |yaml: &str, line: &str| {
             let (Serve { engine, .. }, warning) = with_config(yaml, line).unwrap();
-            let Speculation { source, tokens, options } = engine.speculation.open("m", &engine.files).unwrap();
+            let Speculation { source, tokens, options } = engine.speculation.open("m", &engine.files);
             (matches!(source, DraftSource::Ngrams), tokens, options.ngram_lengths, options.adapts, warning)
         };
         let yaml = "speculative_config:\n  method: ngram\n  adaptive: false\nspec-tokens: 2";
         assert_eq!(read(yaml, "-sc.prompt_lookup_max 4"), (true, Some(2), 4..=4, false, String::new()));
+        assert_eq!(read("", r#"-sc {"num_speculative_tokens":"5"}"#).1, Some(5));
         assert!(!read(yaml, "-sc off").0 && !read("speculative-config: off", "").0);
         let older = "-sc off --speculative-model [ngram] --num-speculative-tokens=3 --ngram-prompt-lookup-min 2";
         assert_eq!(read(yaml, older), (true, Some(3), 2..=2, true, String::new()));

@@ -49,7 +49,7 @@ pub fn open(name: &str, flags: &EngineFlags, options: LaunchOptions) -> Result<T
     let config = flags.files.config(&source)?;
     let model = Model::from_config(&config)?;
     flags.bits.check(model.quantization.as_ref())?;
-    Target::new(name, source, config, model, flags.speculation.open(name, &flags.files)?, options)
+    Target::new(name, source, config, model, flags.speculation.open(name, &flags.files), options)
 }
 
 /// Shows a refusal, and a plan that fits if it is `wanted`.

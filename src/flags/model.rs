@@ -77,9 +77,8 @@ impl ModelFlags {
         match files.first_other_token(&drafter.source.text_files(tokens)) {
             Ok(None) => {}
             Ok(Some((id, [ours, theirs]))) => {
-                let cause = format!("it has another vocabulary, in which token {id} is {theirs:?} and not {ours:?}");
-                let fault = Failure::BadInput(format!("{cause}; use a drafter that has the model's tokenizer"));
-                return Err(DraftCheckpoint::blame(name, fault));
+                let other = format!("another vocabulary, in which token {id} is {theirs:?} and not {ours:?}");
+                return Err(drafter.refusal(other));
             }
             Err(fault) => tracing::warn!("the vocabulary of the drafter {name:?} cannot be checked: {fault}"),
         }

@@ -1,6 +1,7 @@
 //! `--speculative-config`, with vLLM's keys.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 use clap::Args;
 use plimsoll_engine::DraftOptions;
@@ -74,45 +75,46 @@ impl SpeculationFlags {
     }
 
     /// For the model with this name. Of a drafter, it reads only the config.
-    pub fn open(&self, model: &str, files: &ModelFlags) -> Result<Speculation, Failure> {
+    pub fn open(&self, model: &str, files: &ModelFlags) -> Speculation {
         let keys = match &self.choice {
-            Choice::Default => return Ok(Speculation::default()),
-            Choice::Off => return Ok(Speculation { source: DraftSource::Off, ..Speculation::default() }),
+            Choice::Default => return Speculation::default(),
+            Choice::Off => return Speculation { source: DraftSource::Off, ..Speculation::default() },
             Choice::On(keys) => keys,
         };
         let source = match (keys.method, keys.model.as_deref()) {
-            (Some(Method::Mtp), name) if name.is_none_or(|name| name == model) => DraftSource::OwnLayers,
+            (Some(Method::Mtp), None) => DraftSource::OwnLayers,
+            // Older lines for vLLM ask for MTP by naming the model itself.
+            (None | Some(Method::Mtp), Some(name)) if Path::new(name) == Path::new(model) => DraftSource::OwnLayers,
             (Some(Method::Ngram), _) | (_, None) => DraftSource::Ngrams,
-            (method, Some(name)) => {
-                let blame = |fault| DraftCheckpoint::blame(name, fault);
-                let source = files.open(name, keys.revision.as_deref()).map_err(blame)?;
-                let config = source.model_config().map_err(|fault| blame(fault.into()))?;
-                match kind(method, name, &config) {
-                    Ok(kind) => DraftSource::Checkpoint(Box::new(DraftCheckpoint {
-                        name: name.into(),
-                        source,
-                        config,
-                        kind,
-                        findings: None,
-                    })),
-                    Err(cause) => return Ok(Speculation::lacking(cause)),
-                }
-            }
+            (_, Some(name)) => match keys.checkpoint(name, files) {
+                Ok(checkpoint) => DraftSource::Checkpoint(Box::new(checkpoint)),
+                Err(fault) => return Speculation::without(name, fault),
+            },
         };
         let usual = DraftOptions::default();
         let ngram_lengths = keys.ngram_lengths.clone().unwrap_or(usual.ngram_lengths.clone());
-        Ok(Speculation {
+        Speculation {
             source,
             tokens: keys.tokens,
             options: DraftOptions { ngram_lengths, adapts: keys.adapts, ..usual },
-        })
+        }
+    }
+}
+
+impl Keys {
+    fn checkpoint(&self, name: &str, files: &ModelFlags) -> Result<DraftCheckpoint, Failure> {
+        let source = files.open(name, self.revision.as_deref())?;
+        let config = source.model_config()?;
+        let kind = kind(self.method, name, &config).map_err(Failure::BadInput)?;
+        Ok(DraftCheckpoint { name: name.into(), source, config, kind, findings: None })
     }
 }
 
 impl Choice {
     fn read(mut all: Object) -> Result<(Self, Option<String>), String> {
         let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(String::from);
-        let count = |value: &Value| value.as_u64().filter(|&count| count > 0).map(|count| count as usize);
+        // vLLM takes a number in quotes too.
+        let count = |value: &Value| value.to_string().trim_matches('"').parse().ok().filter(|&count: &usize| count > 0);
         let [method, model, revision] =
             ["method", "model", "revision"].map(|key| take(&mut all, key, "a string", text));
         let [tokens, least, most] = ["num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"]
@@ -165,11 +167,11 @@ fn kind(method: Option<Method>, name: &str, config: &Value) -> Result<DrafterKin
     match (method, DrafterKind::of(config), other) {
         (_, DrafterKind::Assistant, _) => Ok(DrafterKind::Assistant),
         (Some(Method::Mtp), ..) => {
-            Err(format!("{name:?} is no assistant, and MTP layers must be in the model's own checkpoint"))
+            Err("it is no assistant, and MTP layers must be in the model's own checkpoint".into())
         }
         (Some(Method::Eagle3), ..) | (_, DrafterKind::Eagle3, None | Some("eagle")) => Ok(DrafterKind::Eagle3),
         (None, ..) if signs.contains("eagle3") => Ok(DrafterKind::Eagle3),
-        (.., Some(other)) => Err(format!("{name:?} seems to be for the method {other}, which Plimsoll lacks")),
+        (.., Some(other)) => Err(format!("it seems to be for the method {other}, which Plimsoll lacks")),
         (.., None) => Ok(DrafterKind::Model),
     }
 }

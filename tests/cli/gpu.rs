@@ -59,7 +59,7 @@ fn drafts_leave_the_caches_and_states_of_a_card_as_plain_decoding_would() {
         let folder = Folder::new(name);
         let cpu = folder.serve("--max-model-len 128");
         for (drafter, is_kept) in [(&other, false), (&folder, true)] {
-            let flags = format!("-tp {ranks} {}", drafting(drafter.path()));
+            let flags = format!("-tp {ranks} -sc.method draft_model {}", drafting(drafter.path()));
             let [accepted, drafted] = assert_agrees(&folder, &flags, &cpu, 0.1, &flags).draft_counts();
             assert!(drafted > 0 && (2 * accepted > drafted) == is_kept, "{name}: {accepted} of {drafted}");
         }

@@ -60,7 +60,7 @@ fn assert_invariant(name: &str, ranks: usize) {
     assert_invariant_with(
         &folder,
         ranks,
-        &[OFF, "-sc.method ngram", &format!("-sc.model {}", folder.path().display())],
+        &[OFF, "-sc.method ngram", &format!("-sc.method draft_model -sc.model {}", folder.path().display())],
     );
 }
 

@@ -43,6 +43,14 @@ fn assert_changes_nothing(folder: &Folder, flags: &str, drafters: &[String]) {
     }
 }
 
+/// With one warning, which gives the cause.
+fn assert_decodes_plainly(folder: &Folder, flags: &str, cause: &str) {
+    let ran = folder.run("chat", &format!("--device cpu --max-model-len 30 -p a {flags}"));
+    let warnings = Vec::from_iter(ran.err.lines().filter(|line| line.contains("WARN")));
+    let is_told = |warning: &str| warning.contains("decoding without speculation") && warning.contains(cause);
+    assert!(ran.status == 0 && matches!(warnings[..], [warning] if is_told(warning)), "{flags}: {}", ran.err);
+}
+
 fn notes(ledger: &Value) -> String {
     ledger["notes"].to_string()
 }
@@ -51,7 +59,7 @@ fn notes(ledger: &Value) -> String {
 fn a_model_that_drafts_for_itself_is_always_right() {
     for (name, ranks) in [("llama", 2), ("gemma3_text", 1), ("qwen3_5_text", 2), ("inkling", 1), ("deepseek_v3", 2)] {
         let folder = Folder::new(name);
-        let server = folder.serve(&format!("{SMALL} -tp {ranks} {}", drafting(folder.path())));
+        let server = folder.serve(&format!("{SMALL} -tp {ranks} -sc.method draft_model {}", drafting(folder.path())));
         answers(&server);
         let [accepted, drafted] = server.draft_counts();
         assert!(accepted == drafted && drafted > 30, "{name}: {accepted} of {drafted}");
@@ -86,7 +94,7 @@ fn drafters_that_read_hidden_states_change_no_output() {
 }
 
 #[test]
-fn eagles_tokens_are_mapped_to_the_models_and_a_map_that_leaves_them_is_refused() {
+fn eagles_tokens_are_mapped_to_the_models_and_a_map_that_leaves_them_is_not_used() {
     let (model, eagle) = (Folder::new("llama"), drafter("eagle3-speculators"));
     let map_all_to = |token: i64| {
         let offsets = (0..100).flat_map(|own| i64::to_le_bytes(token - own)).collect();
@@ -99,7 +107,7 @@ fn eagles_tokens_are_mapped_to_the_models_and_a_map_that_leaves_them_is_refused(
     assert!(accepted == drafted && drafted > 10, "{accepted} of {drafted}");
     for outside in [270, -1, i64::MAX] {
         map_all_to(outside);
-        assert_refused(&model.run("serve", &format!("--port 0 {}", drafting(eagle.path()))), 2, &["drafter", "d2t"]);
+        assert_decodes_plainly(&model, &drafting(eagle.path()), "d2t");
     }
 }
 
@@ -189,13 +197,45 @@ fn what_we_lack_gets_one_warning_and_plain_decoding() {
         ("deepseek_v3", "-sc.method deepseek_mtp".into(), "left out"),
         ("llama", drafting(unknown.path()), "\"mamba\""),
         ("llama", drafting(dflash.path()), "dflash"),
+        ("llama", "-sc.method eagle3 -sc.model /no/such/folder".into(), "/no/such/folder"),
+        ("llama", drafting(&fixtures().join("../drafters/assistant-gemma4")), "KV heads"),
+        ("phi3", drafting(&fixtures().join("../drafters/eagle3-speculators")), "hidden states of 24"),
+        ("llama", drafting(&fixtures().join("../drafters/eagle3-midlayer")), "eagle_aux_hidden_state_layer_ids"),
     ];
     for (model, flags, cause) in cases {
         let folder = Folder::new(model);
-        let ran = folder.run("chat", &format!("--device cpu --max-model-len 30 -p a {flags}"));
-        let warnings = Vec::from_iter(ran.err.lines().filter(|line| line.contains("WARN")));
-        assert!(ran.status == 0 && warnings.len() == 1 && warnings[0].contains(cause), "{flags}: {}", ran.err);
+        assert_decodes_plainly(&folder, &flags, cause);
         assert!(!notes(&folder.plan(&flags)).contains("draft"), "{flags}");
+    }
+}
+
+#[test]
+fn so_does_a_drafter_whose_files_are_missing_or_damaged() {
+    let model = Folder::new("llama");
+    let deeper = Folder::new("qwen3").with_config(json!({ "num_hidden_layers": 3, "layer_types": null }));
+    assert_decodes_plainly(&model, &drafting(deeper.path()), "no tensor");
+    assert_eq!(model.serve(&drafting(deeper.path())).memory()["total"], model.plan("-sc off")["total"]);
+
+    let eagle = drafter("eagle3-speculators");
+    let (flags, weights) = (drafting(eagle.path()), eagle.path().join("model.safetensors"));
+    fs::write(&weights, &fs::read(&weights).unwrap()[..20_000]).unwrap();
+    assert_decodes_plainly(&model, &flags, "cut short");
+    fs::rename(&weights, eagle.path().join("pytorch_model.bin")).unwrap();
+    assert_decodes_plainly(&model, &flags, "pickles");
+    fs::write(eagle.path().join("config.json"), "{").unwrap();
+    assert_decodes_plainly(&model, &flags, "config.json");
+
+    let mtp = drafter("mtp-qwen3_5_text");
+    rewrite(&mtp, |tensors| tensors.get_mut("mtp.fc.weight").unwrap().shape.reverse());
+    assert_decodes_plainly(&mtp, "-sc.method mtp", "mtp.fc.weight");
+}
+
+#[test]
+fn a_model_that_is_named_as_its_own_drafter_drafts_with_its_mtp_layer() {
+    let folder = drafter("mtp-deepseek_v3");
+    for method in ["", "-sc.method mtp"] {
+        let ledger = folder.plan(&format!("-sc.model {}/ {method}", folder.path().display()));
+        assert!(notes(&ledger).contains("MTP layer drafts"), "{ledger}");
     }
 }
 
@@ -209,7 +249,7 @@ fn a_drafter_may_have_other_names_for_special_tokens() {
 }
 
 #[test]
-fn a_drafter_for_another_model_is_refused_by_name() {
+fn a_drafter_with_another_vocabulary_is_refused_by_name() {
     let swapped = Folder::new("qwen3");
     let mut tokenizer = swapped.json("tokenizer.json");
     (tokenizer["model"]["vocab"]["a"], tokenizer["model"]["vocab"]["b"]) = (json!(67), json!(66));
@@ -217,19 +257,11 @@ fn a_drafter_for_another_model_is_refused_by_name() {
     let gguf = drafting(&fixtures().join("../gguf/llama.gguf"));
     assert_refused(&swapped.run("serve", &format!("--port 0 {gguf}")), 2, &["llama.gguf", "token 66 is \"a\""]);
     let cases = [
-        ("llama", swapped, "another vocabulary, in which token 66 is \"b\""),
-        ("llama", Folder::new("qwen3").with_config(json!({ "vocab_size": 32000 })), "another vocabulary"),
-        (
-            "llama",
-            Folder::new("qwen3").with_config(json!({ "num_hidden_layers": 3, "layer_types": null })),
-            "no tensor",
-        ),
-        ("llama", drafter("assistant-gemma4"), "KV heads"),
-        ("phi3", drafter("eagle3-speculators"), "hidden states of 24"),
-        ("llama", drafter("eagle3-midlayer"), "eagle_aux_hidden_state_layer_ids"),
+        (swapped, "another vocabulary, in which token 66 is \"b\""),
+        (Folder::new("qwen3").with_config(json!({ "vocab_size": 32000 })), "another vocabulary"),
     ];
-    for (model, drafter, cause) in cases {
-        let ran = Folder::new(model).run("serve", &format!("--port 0 {}", drafting(drafter.path())));
+    for (drafter, cause) in cases {
+        let ran = Folder::new("llama").run("serve", &format!("--port 0 {}", drafting(drafter.path())));
         assert_refused(&ran, 2, &[drafter.path().to_str().unwrap(), cause]);
     }
 }

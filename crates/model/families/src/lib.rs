@@ -120,6 +120,8 @@ pub enum Error {
     Gguf(String),
     #[error("{0}; use a drafter that was made for this model")]
     Mismatch(String),
+    #[error("another vocabulary, of {drafter} tokens to the model's {model}")]
+    OtherVocabulary { drafter: usize, model: usize },
 }
 
 impl Model {

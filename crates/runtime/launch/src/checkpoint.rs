@@ -4,13 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use plimsoll_conformance::RandomWeights;
-use plimsoll_families::Model;
 use plimsoll_graph::{DRAFTER_TENSOR, Graph, Values, Weight, WeightType};
 use plimsoll_hub::Dtype;
 use plimsoll_weights::Tensors;
 
 use crate::failure::Failure;
-use crate::speculation::DraftCheckpoint;
 use crate::target::Target;
 
 /// Weights, and the model under the names that they use.
@@ -59,10 +57,7 @@ impl Checkpoint {
         if model.tensors().take(telling).any(|(name, shape)| shape.len() == 2 && is_f32(&name)) {
             tracing::info!("the checkpoint's F32 matrices are rounded to BF16");
         }
-        let open = |it: &DraftCheckpoint| {
-            open_drafter(it, &mut model, planned).map_err(|fault| DraftCheckpoint::blame(&it.name, fault))
-        };
-        let (drafter, token_map) = drafter.map(open).transpose()?.unzip();
+        let (drafter, token_map) = drafter.map(|it| it.open(&mut model, planned)).transpose()?.unzip();
         let files = Box::new(Files { model: tensors, drafter });
         let is_f16 = |name: &str| {
             let (tensors, name) = files.find(name);
@@ -96,18 +91,4 @@ impl Files {
     fn find<'a>(&self, tensor: &'a str) -> (&Tensors, &'a str) {
         self.drafter.as_ref().zip(tensor.strip_prefix(DRAFTER_TENSOR)).unwrap_or((&self.model, tensor))
     }
-}
-
-/// Adds the drafter to the model, and gives its tensors and its map of tokens. It may have tensors that nothing reads,
-/// since no answer depends on it.
-fn open_drafter(
-    drafter: &DraftCheckpoint,
-    model: &mut Model,
-    planned: &Graph,
-) -> Result<(Tensors, Option<Vec<u32>>), Failure> {
-    let weights = drafter.source.weights()?;
-    let own =
-        drafter.add_to(model, &|name| plimsoll_weights::has(&weights, name))?.keeping_types(planned.drafter_weights());
-    let token_map = own.token_offsets.map(|offsets| plimsoll_weights::token_map(&weights, offsets, planned.vocab));
-    Ok((Tensors::open(weights, &own)?, token_map.transpose()?))
 }

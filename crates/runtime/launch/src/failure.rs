@@ -43,15 +43,11 @@ impl Failure {
         }
     }
 
-    pub(crate) fn of_rank(self, rank: usize) -> Self {
-        self.about(&format!("rank {rank}"))
-    }
-
-    pub(crate) fn about(mut self, subject: &str) -> Self {
+    pub(crate) fn of_rank(mut self, rank: usize) -> Self {
         if let Self::BadInput(message) | Self::Failed(message) | Self::NoGpu(message) | Self::NoLibrary(message) =
             &mut self
         {
-            message.insert_str(0, &format!("{subject}: "));
+            message.insert_str(0, &format!("rank {rank}: "));
         }
         self
     }

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use plimsoll_families::Findings;
 use plimsoll_graph::Weight;
+use plimsoll_weights::Tensors;
 
 use crate::failure::Failure;
-use crate::speculation::{DraftCheckpoint, DraftSource, Speculation};
+use crate::speculation::{DraftSource, Speculation};
 use crate::target::Target;
 
 impl Target {
@@ -20,9 +21,17 @@ impl Target {
         }
     }
 
-    /// Downloads the weights, and lets them overrule the configs. Says whether that changes the graph.
+    /// Downloads the weights, and lets them overrule the configs. Says whether that changes the graph. A drafter
+    /// that cannot be loaded is dropped.
     pub fn inspect_weights(&mut self) -> Result<bool, Failure> {
-        Ok(self.inspect_model()? | self.inspect_drafter()?)
+        let overrules = self.inspect_model()?;
+        match self.inspect_drafter().and_then(|overrules| self.check_drafter().map(|()| overrules)) {
+            Ok(drafter_overrules) => Ok(overrules || drafter_overrules),
+            Err(fault) => {
+                self.speculation = self.speculation.failed(fault);
+                self.rebuild().map(|()| true)
+            }
+        }
     }
 
     fn inspect_model(&mut self) -> Result<bool, Failure> {
@@ -51,17 +60,28 @@ impl Target {
 
     fn inspect_drafter(&mut self) -> Result<bool, Failure> {
         let Some(drafter) = self.speculation.checkpoint().filter(|it| it.findings.is_none()) else { return Ok(false) };
-        let mut model = self.build(&|_| false, 0)?;
-        let mut inspect = || -> Result<Findings, Failure> {
-            let weights = drafter.source.weights()?;
-            let own = drafter.add_to(&mut model, &|name| plimsoll_weights::has(&weights, name))?;
-            Ok(plimsoll_weights::findings(&weights, &own)?)
-        };
-        let findings = inspect().map_err(|fault| DraftCheckpoint::blame(&drafter.name, fault))?;
+        let weights = drafter.source.weights()?;
+        let own = drafter.add_to(&mut self.build(&|_| false, 0)?, &|name| plimsoll_weights::has(&weights, name))?;
+        let findings = plimsoll_weights::findings(&weights, &own)?;
         if let DraftSource::Checkpoint(drafter) = &mut self.speculation.source {
             drafter.findings = Some(findings);
         }
         self.rebuild()?;
         Ok(findings != Findings::default())
+    }
+
+    /// Opens the drafter's tensors as loading will, while there is still time to plan without it.
+    fn check_drafter(&self) -> Result<(), Failure> {
+        let planned = &self.model.graph;
+        if let Some(drafter) = self.speculation.checkpoint() {
+            drafter.open(&mut self.build(&|_| false, 0)?, planned)?;
+        } else if planned.drafter.is_some() {
+            let weights = self.source.weights()?;
+            let mut layers =
+                self.build(&|name| plimsoll_weights::has(&weights, name), 0)?.keeping_types(&planned.weights);
+            layers.graph.weights.drain(..planned.first_drafter_weight());
+            Tensors::open(weights, &layers)?;
+        }
+        Ok(())
     }
 }

@@ -4,8 +4,10 @@ use std::fmt::Display;
 
 use plimsoll_engine::DraftOptions;
 use plimsoll_families::{CheckpointHints, DrafterKind, Error, Findings, Model};
+use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
 use plimsoll_request::limits::DRAFT_TOKENS;
+use plimsoll_weights::Tensors;
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -49,6 +51,19 @@ impl Speculation {
     pub fn lacking(cause: impl Display) -> Self {
         tracing::warn!("decoding without speculation, since {cause}");
         Self { source: DraftSource::Off, ..Self::default() }
+    }
+
+    /// The same, for a drafter with a fault.
+    pub fn without(drafter: &str, fault: impl Into<Failure>) -> Self {
+        Self::lacking(format!("the drafter {drafter:?} cannot be used: {}", fault.into().message()))
+    }
+
+    /// What takes the place of this one, once its drafter has shown a fault.
+    pub(crate) fn failed(&self, fault: impl Into<Failure>) -> Self {
+        match self.checkpoint() {
+            Some(drafter) => Self::without(&drafter.name, fault),
+            None => Self::lacking(format!("the MTP layers cannot be used: {}", fault.into().message())),
+        }
     }
 
     pub fn checkpoint(&self) -> Option<&DraftCheckpoint> {
@@ -111,8 +126,19 @@ impl DraftCheckpoint {
         model.add_drafter(self.kind, &self.config, hints)
     }
 
-    /// Says that it is the drafter which has this fault, and not the model.
-    pub fn blame(name: &str, fault: impl Into<Failure>) -> Failure {
-        fault.into().about(&format!("the drafter {name:?} of --speculative-config"))
+    /// Adds it to the model, and gives its tensors and its map of tokens. It may have tensors that nothing reads, since no
+    /// answer depends on it.
+    pub(crate) fn open(&self, model: &mut Model, planned: &Graph) -> Result<(Tensors, Option<Vec<u32>>), Failure> {
+        let weights = self.source.weights()?;
+        let own =
+            self.add_to(model, &|name| plimsoll_weights::has(&weights, name))?.keeping_types(planned.drafter_weights());
+        let token_map = own.token_offsets.map(|offsets| plimsoll_weights::token_map(&weights, offsets, planned.vocab));
+        Ok((Tensors::open(weights, &own)?, token_map.transpose()?))
+    }
+
+    /// The one fault of a drafter that stops a start.
+    pub fn refusal(&self, other_vocabulary: impl Display) -> Failure {
+        let (name, cure) = (&self.name, "use a drafter that has the model's tokenizer");
+        Failure::BadInput(format!("the drafter {name:?} of --speculative-config has {other_vocabulary}; {cure}"))
     }
 }

@@ -13,7 +13,7 @@ use crate::failure::Failure;
 use crate::host::Host;
 use crate::machine::Machine;
 use crate::options::LaunchOptions;
-use crate::speculation::{DraftCheckpoint, DraftSource, Speculation};
+use crate::speculation::{DraftSource, Speculation};
 
 /// What `plan` allows for an MPI library; `serve` measures it.
 const MPI_BYTES: u64 = 48 * MIB;
@@ -86,32 +86,36 @@ impl Target {
     }
 
     /// The model under a checkpoint's names, with its own drafting layers but no other drafter.
-    pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Failure> {
+    pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Error> {
         let (drafts, findings) =
             (matches!(self.speculation.source, DraftSource::OwnLayers), self.findings.unwrap_or_default());
-        Ok(Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })?)
+        Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })
     }
 
     /// With the drafter too, unless it turns out that there can be none.
     pub(crate) fn rebuild(&mut self) -> Result<(), Failure> {
-        self.model = self.build(&|_| false, self.options.settings.max_model_len.unwrap_or(0))?;
-        let lack = match &self.speculation.source {
-            DraftSource::OwnLayers if self.model.is_gguf() => Some("Plimsoll reads no MTP layers from GGUF".into()),
-            DraftSource::OwnLayers if self.model.graph.drafter.is_none() => Some("this model has no MTP layers".into()),
-            DraftSource::Checkpoint(drafter) => match drafter.add_to(&mut self.model, &|_| false) {
-                Ok(_) => None,
-                Err(lack @ (Error::UnknownFamily(_) | Error::Unsupported { .. })) => {
-                    Some(format!("Plimsoll cannot run the drafter {:?}: {lack}", drafter.name))
-                }
-                Err(fault) => return Err(DraftCheckpoint::blame(&drafter.name, fault)),
-            },
-            _ => None,
+        let built = self.build(&|_| false, self.options.settings.max_model_len.unwrap_or(0)).and_then(|mut model| {
+            self.speculation.checkpoint().map(|drafter| drafter.add_to(&mut model, &|_| false)).transpose()?;
+            Ok(model)
+        });
+        self.speculation = match (built, &self.speculation.source) {
+            (Ok(model), DraftSource::OwnLayers) if model.is_gguf() => {
+                Speculation::lacking("Plimsoll reads no MTP layers from GGUF")
+            }
+            (Ok(model), DraftSource::OwnLayers) if model.graph.drafter.is_none() => {
+                Speculation::lacking("this model has no MTP layers")
+            }
+            (Ok(model), _) => {
+                (self.model, self.options.settings.draft_tokens) = (model, self.speculation.draft_tokens());
+                return Ok(());
+            }
+            (Err(fault @ Error::OtherVocabulary { .. }), DraftSource::Checkpoint(drafter)) => {
+                return Err(drafter.refusal(fault));
+            }
+            (Err(fault), DraftSource::Checkpoint(_) | DraftSource::OwnLayers) => self.speculation.failed(fault),
+            (Err(fault), _) => return Err(fault.into()),
         };
-        if let Some(cause) = lack {
-            self.speculation = Speculation::lacking(cause);
-        }
-        self.options.settings.draft_tokens = self.speculation.draft_tokens();
-        Ok(())
+        self.rebuild()
     }
 
     /// Why cards cannot speculate as asked, though they can run the model.

@@ -70,12 +70,10 @@ impl Model {
         Ok(Model { quantization, ..drafter })
     }
 
-    fn require_vocab(&self, drafters: usize) -> Result<(), Error> {
-        let own = self.graph.vocab;
-        if own.abs_diff(drafters) > own / PADDING_SHARE {
-            return Err(Error::Mismatch(format!(
-                "it has another vocabulary, of {drafters} tokens to the model's {own}"
-            )));
+    fn require_vocab(&self, drafter: usize) -> Result<(), Error> {
+        let model = self.graph.vocab;
+        if model.abs_diff(drafter) > model / PADDING_SHARE {
+            return Err(Error::OtherVocabulary { drafter, model });
         }
         Ok(())
     }
