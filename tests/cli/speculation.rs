@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use plimsoll_families::{CheckpointHints, Model};
 use plimsoll_graph::Weight;
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::bad_input::assert_refused;
 use crate::checkpoints::{Tensor, rewrite};
-use crate::harness::{Folder, Server, fixtures, line, random_prompt};
+use crate::harness::{BINARY, Folder, Server, fixtures, line, random_prompt, run};
 use crate::memory::assert_serve_takes_what_plan_prints;
 
 const SMALL: &str = "--max-model-len 128 --max-num-seqs 4 --max-num-batched-tokens 32";
@@ -185,6 +186,16 @@ fn plan_counts_a_drafter_from_its_config_and_offers_to_drop_it() {
     let flags = format!("--memory-limit 200MiB {}", drafting(large.path()));
     assert_eq!(folder.plan(&flags)["fixes"][0]["flags"], json!(["--speculative-config", "off"]));
     assert_serve_takes_what_plan_prints(&folder, &format!("{flags} --speculative-config off"));
+}
+
+#[test]
+fn plan_prints_json_of_several_lines_on_one_and_says_that_the_forecast_has_no_drafter() {
+    let (folder, other) = (Folder::new("llama"), Folder::new("qwen3"));
+    let json = json!({ "model": other.path() });
+    let mut plan = Command::new(BINARY);
+    let out = run(plan.arg("plan").arg(folder.path()).args(["--gpu", "H100", "-sc", &format!("{json:#}")])).out;
+    assert!(out.contains(&format!("--speculative-config '{json}'")), "{out}");
+    assert!(out.contains("vLLM, with the same flags but no drafter:"), "{out}");
 }
 
 #[test]

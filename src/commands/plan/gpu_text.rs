@@ -74,6 +74,8 @@ impl GpuText<'_> {
         let (ledger, failure) =
             (&theirs.forecast.ledger, theirs.forecast.cause.and(vllm_text::failure(&theirs.forecast)));
         let why = failure.map(|why| format!(" The cause: {why}.{}", shortfall(ledger))).unwrap_or_default();
-        writeln!(f, "vLLM, with the same flags: {}{why}{}", verdict(ledger), users(theirs.headcount))
+        let has_drafter = self.answer.fitted.plan.graph.drafter.is_some();
+        let but = if has_drafter { " but no drafter" } else { "" };
+        writeln!(f, "vLLM, with the same flags{but}: {}{why}{}", verdict(ledger), users(theirs.headcount))
     }
 }

@@ -137,7 +137,11 @@ impl fmt::Display for VllmCommand {
 
 /// One word for a POSIX shell.
 pub fn quote(word: &str) -> String {
-    shlex::Quoter::new().allow_nul(true).quote(word).expect("only a NUL is refused").into_owned()
+    // Recipes spread a flag's JSON over several lines.
+    let json =
+        serde_json::from_str(word).ok().filter(|json: &Value| json.is_object() && word.contains(char::is_control));
+    let word = json.map_or(word.into(), |json| json.to_string());
+    shlex::Quoter::new().allow_nul(true).quote(&word).expect("only a NUL is refused").into_owned()
 }
 
 /// Words for a POSIX shell, on one line.
