@@ -34,9 +34,13 @@ impl Scheduler {
     /// to [`Self::commit`].
     pub fn accept(&mut self, id: SequenceId, tokens: &[u32]) {
         let index = self.index_of(id);
-        self.sequences.get_mut(&id).expect("a removed sequence takes no token").accept(tokens);
+        let sequence = self.sequences.get_mut(&id).expect("a removed sequence takes no token");
+        sequence.accept(tokens);
         if let Some(index) = index {
-            self.running[index].allocation.accept(tokens.len() as u32);
+            let allocation = &mut self.running[index].allocation;
+            allocation.accept(tokens.len() as u32);
+            // A steered sequence's commit may come after a short window has given these blocks back.
+            self.cache.publish_blocks(allocation, sequence);
         }
     }
 

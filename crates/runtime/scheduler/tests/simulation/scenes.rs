@@ -1,7 +1,7 @@
 //! Policies, each in a small scene of its own.
 
 use plimsoll_scheduler::GroupKind::{Full, Sliding, State};
-use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, SequenceId, Speculation};
+use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, Scheduler, Sequence, SequenceId, Speculation};
 
 use crate::world::{Wish, World};
 
@@ -86,6 +86,22 @@ fn a_long_sequence_costs_only_its_window() {
     world.add(1, 1, &prompt(0, 3000), tokens(100));
     world.drain();
     assert_eq!((world.rows, world.scheduler.preemptions()), (3099, 0));
+}
+
+#[test]
+fn a_draft_may_carry_a_block_out_of_the_window_before_a_late_commit() {
+    let speculation = Speculation { draft_tokens: 8, draws: 32, drafter: None };
+    let config = Config { speculation, ..world(&[Sliding { window: 4 }], 16, 64).scheduler.config().clone() };
+    let (mut scheduler, id) = (Scheduler::new(config), SequenceId { request: 1, branch: 0 });
+    scheduler.add(1, id, Sequence::new(prompt(0, 13).into(), 30).steered());
+    scheduler.schedule(|_, _| true).unwrap();
+    scheduler.commit(id, 7);
+    scheduler.propose(id, &[7; 8]);
+    assert_eq!(scheduler.schedule(|_, _| true).unwrap().work[0].drafts, 8);
+    scheduler.accept(id, &[7; 8]);
+    assert!(scheduler.schedule(|_, _| true).is_none());
+    scheduler.commit(id, 7);
+    assert_eq!((scheduler.census().held, scheduler.census().cached), (1, 1));
 }
 
 #[test]
