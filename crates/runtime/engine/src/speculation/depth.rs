@@ -33,8 +33,8 @@ pub(super) fn choose(chances: &[Vec<f32>], Prices { load, room, growth, drafting
     // A sequence's later tokens gain less, so they stay behind its earlier ones.
     tokens.sort_by(|a, b| b.0.total_cmp(&a.0));
     let within = |depth: usize| tokens.iter().filter(move |&&(.., index)| index < depth).take(room as usize);
-    let slowdowns = Vec::from_iter((1..=room.min(tokens.len() as u32)).map(|more| growth(load.rows + more)));
-    let slowdowns = Vec::from_iter(slowdowns.into_iter().map(|it| (it - growth(load.rows)).exp()));
+    let (plain, most) = (growth(load.rows), room.min(tokens.len() as u32));
+    let slowdowns = Vec::from_iter((1..=most).map(|more| (growth(load.rows + more) - plain).exp()));
 
     let (mut best, mut choice) = (0.0, (0, 0));
     for depth in 1..=chances.iter().map(Vec::len).max().unwrap_or(0) {

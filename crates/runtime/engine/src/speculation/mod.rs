@@ -29,8 +29,9 @@ const PATIENCE_STEPS: u32 = 32;
 /// The first guesses at how often a drafter is right, and at its step's time as a share of the model's.
 const FIRST_CHANCE: f32 = 0.7;
 const FIRST_PASS_SHARE: f64 = 0.1;
-/// In each step with no draft, a drafter's chance comes back by this share, so that it is tried again.
-const RECOVERY: f32 = 0.01;
+/// In each step with no draft, a drafter's chance comes back by this share, so that it is tried again. One that is never
+/// right then runs in about one step of six.
+const RECOVERY: f32 = 0.002;
 /// The weight of the latest timing of a drafter's step.
 const LATEST_PASS: f64 = 0.1;
 
@@ -89,6 +90,8 @@ struct Record {
     id: SequenceId,
     lookup: Lookup,
     chance: Chance,
+    /// The length of its last draft, before a grammar or the step's room cut it.
+    drafted: u32,
 }
 
 impl Default for DraftOptions {
@@ -153,10 +156,14 @@ impl Speculator {
     pub fn count(&mut self, work: &Work, accepted: usize) {
         self.stats.drafted[..work.drafts as usize].iter_mut().for_each(|count| *count += 1);
         self.stats.accepted[..accepted].iter_mut().for_each(|count| *count += 1);
-        for index in 0..(accepted + 1).min(work.drafts as usize) {
-            self.record(work.id, work.slot).chance.observe(index < accepted);
-            self.chance.observe(index < accepted);
+        if self.limits.drafter.is_none() {
+            return;
         }
+        let record = self.record(work.id, work.slot);
+        // A token that was cut off has cost the drafter as much as a wrong one. That says nothing about other sequences.
+        let drafted = std::mem::take(&mut record.drafted).max(work.drafts);
+        learn(&mut record.chance, drafted, accepted);
+        learn(&mut self.chance, work.drafts, accepted);
     }
 
     /// Decides each sequence's depth, and makes the drafts that need no drafter. None is made if `is_late`, when the next
@@ -208,7 +215,11 @@ impl Speculator {
 
     /// One for each sequence that [`Self::begin`] was given. Many are empty.
     pub fn finish(&mut self) -> Vec<Draft> {
-        std::mem::take(&mut self.drafts)
+        let drafts = std::mem::take(&mut self.drafts);
+        for Draft { drawn, tokens, .. } in drafts.iter().filter(|draft| !draft.tokens.is_empty()) {
+            self.record(drawn.id, drawn.slot).drafted = tokens.len() as u32;
+        }
+        drafts
     }
 
     fn depths<'a>(&mut self, scheduler: &Scheduler, request: impl Fn(SequenceId) -> &'a Request) -> Vec<usize> {
@@ -242,17 +253,14 @@ impl Speculator {
         let (most, lengths) = (drawn.room.min(self.limits.draft_tokens as usize), self.options.ngram_lengths.clone());
         let has_drafter = self.limits.drafter.is_some();
         let record = self.record(drawn.id, drawn.slot);
-        if !has_drafter {
-            return record.lookup.search(tokens, &lengths, most);
-        }
-        record.chance.approach(FIRST_CHANCE.max(record.chance.value()), RECOVERY);
-        vec![record.chance.value(); most]
+        if has_drafter { vec![record.chance.value(); most] } else { record.lookup.search(tokens, &lengths, most) }
     }
 
     fn record(&mut self, id: SequenceId, slot: u32) -> &mut Record {
         let record = &mut self.records[slot as usize];
         record.take_if(|record| record.id != id);
-        record.get_or_insert_with(|| Record { id, lookup: Lookup::default(), chance: Chance::new(self.chance.value()) })
+        let chance = Chance::new(self.chance.value());
+        record.get_or_insert_with(|| Record { id, lookup: Lookup::default(), chance, drafted: 0 })
     }
 }
 
@@ -266,6 +274,16 @@ impl Draft {
     }
 }
 
+/// From one step of a sequence, which may have had no draft.
+fn learn(chance: &mut Chance, drafted: u32, accepted: usize) {
+    if drafted == 0 {
+        chance.approach(FIRST_CHANCE.max(chance.value()), RECOVERY);
+    }
+    for index in 0..(accepted + 1).min(drafted as usize) {
+        chance.observe(index < accepted);
+    }
+}
+
 /// A guided sequence's last token is not committed yet.
 fn tokens<'a>(drawn: &'a Drawn, request: &'a Request, scheduler: &'a Scheduler) -> Tokens<'a> {
     let output = scheduler.sequence(drawn.id).expect("the sequence goes on").output();
@@ -276,4 +294,46 @@ fn tokens<'a>(drawn: &'a Drawn, request: &'a Request, scheduler: &'a Scheduler) 
 /// Nothing follows a stop token, and the row before it draws it anyway.
 fn ends_draft(request: &Request, token: u32) -> bool {
     request.sampling.stop_tokens.contains(&token)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// In how many of 1000 steps a sequence has a draft, where its drafter is never right and pays from a chance of 0.17.
+    fn steps_with_drafts(speculator: &mut Speculator, request: u64, is_verified: bool) -> u32 {
+        let id = SequenceId { request, branch: 0 };
+        let drawn = Drawn { id, slot: 0, token: 0, position: 1, row: 0, room: 1 };
+        let step = |_| {
+            let depth = u32::from(speculator.chances(&drawn, Tokens([&[]; 3]))[0] > 0.17);
+            speculator.drafts = vec![Draft { drawn, tokens: vec![0; depth as usize], depth: 0, row: 0 }];
+            speculator.finish();
+            let drafts = if is_verified { depth } else { 0 };
+            let tokens = 1 + drafts;
+            let work =
+                Work { id, slot: 0, admitted: false, scores: 0..0, tokens, draws: true, drafts, next_token: None };
+            speculator.count(&work, 0);
+            depth
+        };
+        (0..1000).map(step).sum()
+    }
+
+    #[test]
+    fn a_drafter_whose_tokens_are_wrong_or_cut_off_is_only_tried_now_and_then() {
+        let config = Config {
+            groups: Vec::new(),
+            blocks: 1,
+            max_num_seqs: 1,
+            max_num_batched_tokens: 8,
+            max_model_len: 8,
+            prefix_caching: false,
+            speculation: Speculation { draft_tokens: 1, draws: 8, drafter: Some(DrafterKind::Lagging) },
+        };
+        let mut speculator = Speculator::new(&config, DraftOptions::default());
+        let cut_off = steps_with_drafts(&mut speculator, 1, false);
+        assert_eq!(speculator.chance.value(), FIRST_CHANCE);
+        let wrong = steps_with_drafts(&mut speculator, 2, true);
+        assert!([cut_off, wrong].iter().all(|steps| (100..220).contains(steps)), "{cut_off}, {wrong}");
+        assert!(speculator.chance.value() > 0.15, "the next sequence would wait long for its first draft");
+    }
 }
