@@ -3,7 +3,7 @@
 use plimsoll_conformance::{KernelCase, Scale, StepScript, cases, error, packed_cases, random_graph, stored_cases};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::{CpuHarness, LENGTHS, expected};
-use plimsoll_graph::Graph;
+use plimsoll_graph::{Graph, Op};
 
 fn all_cases() -> impl Iterator<Item = KernelCase> {
     cases(Scale::Awkward).into_iter().chain(packed_cases(Scale::Awkward)).chain(stored_cases(Scale::Awkward))
@@ -47,6 +47,17 @@ fn drafts_that_are_taken_back_change_no_bit() {
             let drafting = case.graph.clone().with_drafts(draft_tokens);
             assert!(bits(setup, &drafting, &LENGTHS) == bits(setup, &case.graph, &LENGTHS), "{}: {setup:?}", case.name);
         }
+    }
+}
+
+#[test]
+fn a_draft_or_a_short_chunk_may_share_its_context_among_more_threads_than_heads() {
+    let attends = |case: &KernelCase| case.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention(_)));
+    for (seed, case) in (0..).zip(cases(Scale::Awkward).into_iter().filter(attends)) {
+        let path = Path::available()[0];
+        let alone = bits(CpuHarness::new(path, 1), &case.graph, &[560]);
+        let setup = CpuHarness { seed, step_tokens: 21, ..CpuHarness::new(path, 7) };
+        assert!(bits(setup, &case.graph.clone().with_drafts(8), &[560]) == alone, "{}: {setup:?}", case.name);
     }
 }
 

@@ -26,8 +26,9 @@ const KEYS_FOR_ONE_THREAD: usize = 16;
 
 /// A decoding step with at most this many tasks for each thread is shared out by segments instead.
 const FEW_TASKS: usize = 4;
-/// The segments that each thread then takes before they are folded.
-const WAVE_SEGMENTS: usize = 32;
+/// The softmaxes of one token that there is then room for, for each thread: the tasks' own, and those of a wave of segments.
+const SHARED_SOFTMAXES: usize = 36;
+const _: () = assert!(SHARED_SOFTMAXES >= 2 * BLOCK_TOKENS && SHARED_SOFTMAXES >= 2 * FEW_TASKS);
 
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionKernel<'a> {
@@ -62,16 +63,15 @@ struct AttentionTask<'a> {
 }
 
 pub(crate) fn scratch_bytes(shape: Attention, threads: usize) -> usize {
-    shared_lens(shape, threads).map(carved_bytes::<f32>).iter().sum::<usize>() + threads * thread_bytes(shape)
+    carved_bytes::<f32>(shared_len(shape, threads)) + threads * thread_bytes(shape)
 }
 
 fn thread_bytes(shape: Attention) -> usize {
     AttentionScratch::bytes(shape) + carved_bytes::<f32>(BLOCK_TOKENS * token_len(shape))
 }
 
-/// For sharing by segments: the tasks' softmaxes, and those of a wave.
-fn shared_lens(shape: Attention, threads: usize) -> [usize; 2] {
-    [FEW_TASKS, WAVE_SEGMENTS].map(|each| threads * each * token_len(shape))
+fn shared_len(shape: Attention, threads: usize) -> usize {
+    threads * SHARED_SOFTMAXES * token_len(shape)
 }
 
 /// The softmaxes of one token's queries for one KV head.
@@ -93,7 +93,7 @@ impl AttentionKernel<'_> {
     pub fn run<I: Isa>(&self, pool: &ThreadPool, mut scratch: &mut [u8]) {
         let (pieces, threads) = (BlockPiece::count(self.step), pool.threads());
         let count = pieces * self.shape.heads.kv;
-        let shared = shared_lens(self.shape, threads).map(|len| carve(&mut scratch, len));
+        let shared = carve(&mut scratch, shared_len(self.shape, threads));
         let together = if self.out.rows * self.shape.heads.kv < KEYS_FOR_ONE_THREAD { count } else { 1 };
         if self.shape.stored() > 0 {
             self.each::<I>(
@@ -108,7 +108,9 @@ impl AttentionKernel<'_> {
                 },
             );
         }
-        if threads > 1 && self.out.rows == pieces && count <= FEW_TASKS * threads {
+        let is_decoding = threads > 1 && self.out.rows == pieces && count <= FEW_TASKS * threads;
+        // Or else a draft would leave a long context to as many threads as there are KV heads.
+        if is_decoding || (count < threads && (0..pieces).any(|index| self.task(index, pieces).segments().len() > 1)) {
             return self.run_by_segments::<I>(pool, scratch, shared, pieces);
         }
         self.each::<I>(
@@ -125,17 +127,13 @@ impl AttentionKernel<'_> {
         );
     }
 
-    /// For tasks of one token each.
-    fn run_by_segments<I: Isa>(
-        &self,
-        pool: &ThreadPool,
-        scratch: &mut [u8],
-        [folded, wave]: [&mut [f32]; 2],
-        pieces: usize,
-    ) {
-        let (count, len, width) = (pieces * self.shape.heads.kv, token_len(self.shape), folded_width(self.shape));
-        let longest = (0..count).map(|index| self.task(index, pieces).segments().len()).max().unwrap_or(0);
-        let (folded, wave) = (&mut folded[..count * len], Grid::new(wave, len));
+    fn run_by_segments<I: Isa>(&self, pool: &ThreadPool, scratch: &mut [u8], shared: &mut [f32], pieces: usize) {
+        let (count, width) = (pieces * self.shape.heads.kv, folded_width(self.shape));
+        let tasks = (0..pieces).map(|index| self.task(index, pieces));
+        let longest = tasks.clone().map(|task| task.segments().len()).max().unwrap_or(0);
+        let len = tasks.map(|task| task.rows).max().unwrap_or(1) * width;
+        let (folded, wave) = shared.split_at_mut(count * len);
+        let wave = Grid::new(wave, len);
         folded.chunks_exact_mut(width).for_each(clear);
         for first in (0..longest).step_by(wave.rows / count) {
             let each = (wave.rows / count).min(longest - first);
@@ -156,8 +154,9 @@ impl AttentionKernel<'_> {
                 #[inline(always)]
                 || {
                     for index in 0..count * each {
+                        let rows = self.task(index / each, pieces).rows;
                         // SAFETY: the job that wrote it has ended.
-                        let parts = unsafe { wave.row(index) }.chunks_exact(width);
+                        let parts = unsafe { wave.row(index) }.chunks_exact(width).take(rows);
                         for (folded, part) in folded[index / each * len..].chunks_exact_mut(width).zip(parts) {
                             let (mixed, softmax) = part.split_at(width - LANES);
                             fold::<I::V>(folded, mixed, (softmax[0], softmax[1]));
