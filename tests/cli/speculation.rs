@@ -173,6 +173,29 @@ fn drafts_that_nobody_asked_for_give_way_to_a_limit() {
 }
 
 #[test]
+fn they_cost_no_step_size_little_context_and_no_user_that_plan_has_promised() {
+    let large = json!({ "max_position_embeddings": 8192, "linear_key_head_dim": 128, "linear_value_head_dim": 128 });
+    let folder = Folder::new("qwen3_5_text").with_config(large);
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    let drafts = |ledger: &Value| notes(ledger).contains("N-grams");
+    let least = folder.plan("--max-model-len 16 --max-num-seqs 1 -sc off")["total"].as_u64().unwrap();
+    let kept = [3, 6, 12, 24, 48, 400].map(|spare: u64| {
+        let limit = format!("--memory-limit {}", least + (spare << 20));
+        let [usual, plain] = ["", "-sc off"].map(|flags| folder.plan(&format!("{limit} {flags}")));
+        let context = |ledger: &Value| ledger["max_model_len"].as_f64().unwrap();
+        assert!(usual["max_num_seqs"] == plain["max_num_seqs"] && context(&usual) >= 0.96 * context(&plain), "{limit}");
+        drafts(&usual)
+    });
+    assert!(kept.contains(&false) && kept.contains(&true), "{kept:?}");
+
+    let flags = "--max-model-len 64 --max-num-seqs 16 --kv-cache-memory-bytes 8M";
+    let holds = |users: &usize| folder.plan(&format!("{flags} -sc off --users {users}"))["fits"] == true;
+    let crowded = folder.plan(&format!("{flags} --users {}", (2..16).take_while(holds).last().unwrap()));
+    assert!(drafts(&folder.plan(flags)) && !drafts(&crowded));
+    assert!(crowded["serve"]["command"].as_str().unwrap().contains("--speculative-config off"), "{crowded}");
+}
+
+#[test]
 fn plan_counts_a_drafter_from_its_config_and_offers_to_drop_it() {
     let (folder, eagle) = (Folder::new("llama"), drafter("eagle3-speculators"));
     assert_serve_takes_what_plan_prints(&folder, &format!("--memory-limit 200MiB -tp 2 {}", drafting(eagle.path())));

@@ -14,6 +14,8 @@ pub(crate) const LEAST_STEP: StepLimits = StepLimits::new(32, 1);
 /// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
 const DEFAULT_CONTEXTS: u64 = 3;
 const SHORT_EXCHANGE_TOKENS: usize = 256;
+/// Drafts that nobody asked for may shorten a context that is chosen by one part in this many.
+const DRAFTS_CONTEXT_PARTS: usize = 32;
 
 /// All that a plan depends on.
 #[derive(Clone, Copy)]
@@ -43,7 +45,7 @@ pub struct Settings {
     pub precision: Precision,
     /// The longest draft. With none, the plan leaves out the model's drafter too.
     pub draft_tokens: usize,
-    /// Nobody asked for drafts, so a plan that does not fit with them does without.
+    /// Nobody asked for drafts, so a plan that they would cost much does without.
     pub drafts_are_optional: bool,
     pub no_in_place: bool,
     /// Count the buffer that gathering the logits on every rank would take. Such a plan is only for show.
@@ -73,7 +75,7 @@ impl Settings {
         }
     }
 
-    /// For each limit that differs from the earlier one.
+    /// For each limit that differs from the earlier one, and for drafts that gave way to users whom `serve` knows nothing of.
     pub fn flags_since(self, earlier: Self) -> Vec<String> {
         let limits = |it: Self| {
             [
@@ -84,7 +86,9 @@ impl Settings {
             ]
         };
         let changed = limits(self).into_iter().zip(limits(earlier)).filter(|(now, before)| now != before);
-        changed.filter_map(|((flag, value), _)| Some([flag.into(), value?.to_string()])).flatten().collect()
+        let changed = changed.filter_map(|((flag, value), _)| Some([flag.into(), value?.to_string()]));
+        let gave_way = earlier.drafts_are_optional && self.draft_tokens == 0 && self.users.is_crowd();
+        changed.chain(gave_way.then(|| ["--speculative-config", "off"].map(String::from))).flatten().collect()
     }
 
     pub(crate) fn without_drafts(self) -> Self {
@@ -132,6 +136,15 @@ impl Problem<'_> {
         }
         let is_crowded = self.held(&trial) < users.each();
         Trial { cause: trial.cause.or(is_crowded.then_some(Cause::TooManyUsers)), ..trial }
+    }
+
+    /// Whether a plan with drafts fits, with the steps and nearly the context that `serve` would choose without them.
+    pub(crate) fn affords_drafts(&self, Trial { plan, context, settings, cause }: &Trial) -> bool {
+        cause.is_none() && {
+            let plain = self.with(settings.without_drafts()).solve_for_one();
+            let least_context = plain.context - plain.context / DRAFTS_CONTEXT_PARTS;
+            StepLimits { draws: 0, ..plan.limits } == plain.plan.limits && *context >= least_context
+        }
     }
 
     /// By one replica.

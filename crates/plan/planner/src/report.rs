@@ -38,7 +38,7 @@ pub struct Fitted {
 impl Problem<'_> {
     pub fn fit(&self) -> Fitted {
         let attempt = self.solve();
-        if attempt.cause.is_some() && self.settings.drafts_are_optional {
+        if self.settings.drafts_are_optional && !self.affords_drafts(&attempt) {
             return self.with(self.settings.without_drafts()).fit();
         }
         let ranges = self.ranges(&attempt);

@@ -80,7 +80,7 @@ pub fn own(
             ledger,
             card: driver.card(),
             headcount: fitted.headcount,
-            flags: fitted.settings.flags_since(settings),
+            flags: fitted.settings.flags_since(problem.settings),
             users_at_context: Some(at_context),
             longest_context: &|users| problem.longest_context(plan, users),
             speed: &|load| driver.ceilings(&target, settings.precision, parallelism, load),
