@@ -5,7 +5,7 @@ use std::path::Path;
 
 use clap::Args;
 use plimsoll_engine::DraftOptions;
-use plimsoll_families::DrafterKind;
+use plimsoll_families::DrafterFormat;
 use plimsoll_http::Object;
 use plimsoll_launch::{DraftCheckpoint, DraftSource, Speculation};
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub struct SpeculationFlags {
     #[arg(long, value_name = "JSON", value_parser = keys)]
     speculative_config: Vec<Given>,
     #[arg(skip)]
-    choice: Choice,
+    choice: DraftChoice,
 }
 
 /// One use of the flag. `None` is `off`.
@@ -34,7 +34,7 @@ pub struct SpeculationFlags {
 struct Given(Option<Object>);
 
 #[derive(Debug, Default)]
-enum Choice {
+enum DraftChoice {
     #[default]
     Default,
     Off,
@@ -66,9 +66,9 @@ impl SpeculationFlags {
         let given = self.speculative_config.rsplit(|given| given.0.is_none()).next().unwrap_or_default();
         let keys = given.iter().flat_map(|given| given.0.clone()).flatten().collect();
         let (choice, warning) = match given {
-            [] if self.speculative_config.is_empty() => (Choice::Default, None),
-            [] => (Choice::Off, None),
-            _ => Choice::read(keys).map_err(|fault| format!("--speculative-config: {fault}"))?,
+            [] if self.speculative_config.is_empty() => (DraftChoice::Default, None),
+            [] => (DraftChoice::Off, None),
+            _ => DraftChoice::read(keys).map_err(|fault| format!("--speculative-config: {fault}"))?,
         };
         self.choice = choice;
         Ok(warning)
@@ -77,9 +77,9 @@ impl SpeculationFlags {
     /// For the model with this name. Of a drafter, it reads only the config.
     pub fn open(&self, model: &str, files: &ModelFlags) -> Speculation {
         let keys = match &self.choice {
-            Choice::Default => return Speculation::default(),
-            Choice::Off => return Speculation { source: DraftSource::Off, ..Speculation::default() },
-            Choice::On(keys) => keys,
+            DraftChoice::Default => return Speculation::default(),
+            DraftChoice::Off => return Speculation { source: DraftSource::Off, ..Speculation::default() },
+            DraftChoice::On(keys) => keys,
         };
         let source = match (keys.method, keys.model.as_deref()) {
             (Some(Method::Mtp), None) => DraftSource::OwnLayers,
@@ -110,7 +110,7 @@ impl Keys {
     }
 }
 
-impl Choice {
+impl DraftChoice {
     fn read(mut all: Object) -> Result<(Self, Option<String>), String> {
         let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(String::from);
         // vLLM takes a number in quotes too.
@@ -160,19 +160,19 @@ impl Choice {
 }
 
 /// What a drafter's checkpoint holds, or why it is of no use to us. Like vLLM, it goes by the name where it must.
-fn kind(method: Option<Method>, name: &str, config: &Value) -> Result<DrafterKind, String> {
+fn kind(method: Option<Method>, name: &str, config: &Value) -> Result<DrafterFormat, String> {
     let last = name.trim_end_matches('/').rsplit('/').next().unwrap_or(name);
     let signs = format!("{last} {} {}", config["architectures"], config["speculators_model_type"]).to_lowercase();
     let other = OTHER_METHODS.into_iter().find(|other| method.is_none() && signs.contains(other));
-    match (method, DrafterKind::of(config), other) {
-        (_, DrafterKind::Assistant, _) => Ok(DrafterKind::Assistant),
+    match (method, DrafterFormat::of(config), other) {
+        (_, DrafterFormat::Assistant, _) => Ok(DrafterFormat::Assistant),
         (Some(Method::Mtp), ..) => {
             Err("it is no assistant, and MTP layers must be in the model's own checkpoint".into())
         }
-        (Some(Method::Eagle3), ..) | (_, DrafterKind::Eagle3, None | Some("eagle")) => Ok(DrafterKind::Eagle3),
-        (None, ..) if signs.contains("eagle3") => Ok(DrafterKind::Eagle3),
+        (Some(Method::Eagle3), ..) | (_, DrafterFormat::Eagle3, None | Some("eagle")) => Ok(DrafterFormat::Eagle3),
+        (None, ..) if signs.contains("eagle3") => Ok(DrafterFormat::Eagle3),
         (.., Some(other)) => Err(format!("it seems to be for the method {other}, which Plimsoll lacks")),
-        (.., None) => Ok(DrafterKind::Model),
+        (.., None) => Ok(DrafterFormat::Model),
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 
 use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::Collective;
-use plimsoll_graph::Role;
+use plimsoll_graph::ProgramRole;
 use plimsoll_planner::{Arenas, RankPlan};
 use plimsoll_sampler::{LogitsTile, Sampler, SamplerShape};
 use plimsoll_scheduler::{Input, Step};
@@ -118,7 +118,7 @@ impl Cpu {
     /// This rank's logits for at most a tile of the rows of the step that has just gone forward.
     pub fn logits(&mut self, step: &Step, rows: &[u32], collective: &mut dyn Collective) -> Result<&[f32], Fault> {
         self.run_nodes(self.plan.graph.head().nodes.clone(), step, rows, collective)?;
-        Ok(tile_of_logits(&self.plan, Role::Model, &self.arenas.activations, rows.len()))
+        Ok(tile_of_logits(&self.plan, ProgramRole::Model, &self.arenas.activations, rows.len()))
     }
 
     /// Runs some nodes for the step that has just gone forward, with `tile` as the head's rows.
@@ -161,7 +161,8 @@ impl Backend for Cpu {
         for admission in &batch.admissions {
             self.sampler.admit(&mut self.arenas.sampler, admission);
         }
-        let (graph, role) = (&self.plan.graph, if batch.drafter.is_some() { Role::Drafter } else { Role::Model });
+        let (graph, role) =
+            (&self.plan.graph, if batch.drafter.is_some() { ProgramRole::Drafter } else { ProgramRole::Model });
         let (body, head) = (graph.body_of(role).nodes.clone(), graph.head_of(role).clone());
         let (tile, stride) = (self.plan.limits.tile_rows(), graph[head.result()].width);
         let tokens = SamplerShape { vocab: graph.vocab_of(role), width: stride, ..self.sampler.shape() };
@@ -184,7 +185,7 @@ impl Backend for Cpu {
     }
 }
 
-fn tile_of_logits<'a>(plan: &RankPlan, role: Role, activations: &'a [u8], rows: usize) -> &'a [f32] {
+fn tile_of_logits<'a>(plan: &RankPlan, role: ProgramRole, activations: &'a [u8], rows: usize) -> &'a [f32] {
     let logits = plan.graph.head_of(role).result();
     &bytemuck::cast_slice(&activations[plan.activations.outputs[logits.0].range()])[..rows * plan.graph[logits].width]
 }

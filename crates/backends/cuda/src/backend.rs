@@ -6,7 +6,7 @@ use std::sync::Arc;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{CudaGraph, Device};
-use plimsoll_graph::{ReadWeights, Role};
+use plimsoll_graph::{ProgramRole, ReadWeights};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::Step;
 
@@ -50,7 +50,7 @@ pub struct Cuda {
 
 #[derive(Clone, Copy)]
 struct StepGraph {
-    role: Role,
+    role: ProgramRole,
     batch: usize,
     graph: CudaGraph,
 }
@@ -90,11 +90,11 @@ impl Cuda {
             arenas.activations.part(head.offset as usize, head.bytes as usize)
         };
         let (tasks, workspace) = (plan.limits.tokens, arena(plan.sampler_bytes)?);
-        let mut sampler =
-            CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits(Role::Model)).map_err(fault)?;
+        let mut sampler = CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits(ProgramRole::Model))
+            .map_err(fault)?;
         if plan.graph.drafter.is_some() {
-            let shape = sampler::shape_of(Role::Drafter, &plan.graph, plan.limits);
-            sampler.add_drafter(&*device, shape, logits(Role::Drafter)).map_err(fault)?;
+            let shape = sampler::shape_of(ProgramRole::Drafter, &plan.graph, plan.limits);
+            sampler.add_drafter(&*device, shape, logits(ProgramRole::Drafter)).map_err(fault)?;
         }
         let inputs =
             Inputs::new(&plan.graph, room, sampler.drawn(), grain.multiprocessors, &mut staging).map_err(fault)?;
@@ -182,16 +182,16 @@ impl Cuda {
         let mut rows = Vec::new();
         while rows.len() < picked.len() {
             let tile = rows.len()..picked.len().min(rows.len() + self.plan.limits.tile_rows());
-            if self.graph(Role::Model, step).is_none() {
-                self.run_head(Role::Model, tile.clone())?;
+            if self.graph(ProgramRole::Model, step).is_none() {
+                self.run_head(ProgramRole::Model, tile.clone())?;
             }
-            rows.extend(self.last_logits(Role::Model, tile.len())?);
+            rows.extend(self.last_logits(ProgramRole::Model, tile.len())?);
         }
         Ok(rows)
     }
 
     /// The first rows of the tile that a head has just made, for tests.
-    pub fn last_logits(&mut self, role: Role, rows: usize) -> Result<Vec<Vec<f32>>, Fault> {
+    pub fn last_logits(&mut self, role: ProgramRole, rows: usize) -> Result<Vec<Vec<f32>>, Fault> {
         let logits = self.runner(0..rows).tensor(self.plan.graph.head_of(role).result());
         let mut values = vec![0.0; logits.rows * logits.width];
         self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
@@ -204,7 +204,7 @@ impl Cuda {
     }
 
     /// The graph that runs a step.
-    fn graph(&self, role: Role, step: &Step) -> Option<StepGraph> {
+    fn graph(&self, role: ProgramRole, step: &Step) -> Option<StepGraph> {
         let fits = |it: &StepGraph| it.role == role && (1..=it.batch).contains(&step.inputs.len());
         let chunks = StepChunks::new(&step.chunks, self.plan.graph.draft_tokens, self.plan.limits);
         self.graphs.iter().copied().find(fits).filter(|_| chunks.are_all_short())
@@ -222,11 +222,11 @@ impl Cuda {
         }
     }
 
-    fn run_body(&self, role: Role) -> Result<(), Fault> {
+    fn run_body(&self, role: ProgramRole) -> Result<(), Fault> {
         self.run_nodes(self.plan.graph.body_of(role).nodes.clone(), 0..0)
     }
 
-    fn run_head(&self, role: Role, tile: Range<usize>) -> Result<(), Fault> {
+    fn run_head(&self, role: ProgramRole, tile: Range<usize>) -> Result<(), Fault> {
         self.run_nodes(self.plan.graph.head_of(role).nodes.clone(), tile)
     }
 

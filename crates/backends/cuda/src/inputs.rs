@@ -8,7 +8,7 @@ use std::iter::repeat;
 use bytemuck::NoUninit;
 use plimsoll_backend::Batch;
 use plimsoll_cuda_driver::{DeviceSpan, Result};
-use plimsoll_graph::{Graph, Op, Role, Rope};
+use plimsoll_graph::{Graph, Op, ProgramRole, Rope};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::{BlockCopy, Chunk, GroupKind, Input, Step};
 
@@ -113,8 +113,8 @@ impl<'a> StepRows<'a> {
         Self { step, picked, drafter: None }
     }
 
-    pub fn role(self) -> Role {
-        if self.drafter.is_some() { Role::Drafter } else { Role::Model }
+    pub fn role(self) -> ProgramRole {
+        if self.drafter.is_some() { ProgramRole::Drafter } else { ProgramRole::Model }
     }
 }
 

@@ -12,7 +12,7 @@ use plimsoll_conformance::{
 };
 use plimsoll_cuda::selftest::CudaHarness;
 use plimsoll_cuda::{Cuda, CudaSizing};
-use plimsoll_graph::{Graph, Role};
+use plimsoll_graph::{Graph, ProgramRole};
 use plimsoll_planner::{Case, GIB, RankPlan, StepLimits};
 use plimsoll_request::Sampling;
 use plimsoll_sampler::{Admission, Task, reference};
@@ -39,7 +39,7 @@ fn joined(shards: &[Logits], vocab: usize) -> Logits {
 fn run(cuda: &mut Cuda, batch: &Batch) -> (Vec<u32>, Logits) {
     cuda.submit(batch).unwrap();
     let tokens = cuda.collect().unwrap().answers.iter().map(|answer| answer.token).collect();
-    let role = if batch.drafter.is_some() { Role::Drafter } else { Role::Model };
+    let role = if batch.drafter.is_some() { ProgramRole::Drafter } else { ProgramRole::Model };
     (tokens, cuda.last_logits(role, batch.rows.len()).unwrap())
 }
 
@@ -68,7 +68,7 @@ fn every_state_forgets_the_drafts_that_are_taken_back() {
 #[test]
 fn a_long_chunk_may_end_in_a_draft_and_may_replay_one() {
     let graph = with_draft_model(2);
-    let sequences = StepScript::sequences(&[24, 24], graph.vocab_of(Role::Drafter));
+    let sequences = StepScript::sequences(&[24, 24], graph.vocab_of(ProgramRole::Drafter));
     let got = on_cards(&graph, &sequences, (1, true), STEP_TOKENS, |cuda, mut script| {
         let steps = [(0, 2), (2, 0)].map(|(replayed, tentative)| {
             let mut step = script.step(STEP_TOKENS, || 12).step;
@@ -83,7 +83,7 @@ fn a_long_chunk_may_end_in_a_draft_and_may_replay_one() {
 #[test]
 fn a_drafter_that_follows_every_step_agrees_with_the_reference() {
     for graph in [with_feature_drafter(3), with_draft_model(3)] {
-        let vocab = graph.vocab_of(Role::Drafter);
+        let vocab = graph.vocab_of(ProgramRole::Drafter);
         let sequences = StepScript::sequences(&[2, 9, 50], vocab);
         let expected = expected(&as_model(graph.clone()), &sequences);
         for setup in SETUPS {
@@ -117,7 +117,7 @@ fn a_drafter_picks_its_features_from_a_longer_step_and_then_from_its_own() {
             });
             steps.concat()
         });
-        joined(&shards, graph.vocab_of(Role::Drafter))
+        joined(&shards, graph.vocab_of(ProgramRole::Drafter))
     });
     let expected = reference_in_bf16(&as_model(graph), &sequences[1]);
     for (setup, got) in SETUPS.iter().zip(&results) {
@@ -137,7 +137,7 @@ fn steps_with_drafts_run_as_graphs_and_draw_the_tokens_of_the_reference() {
         Admission { slot, choice: slot, sampling, prompt_tokens: 0, prompt: Arc::default(), output: Vec::new() }
     };
     for graph in [with_feature_drafter(2), with_draft_model(2)] {
-        let sequences = StepScript::sequences(&[9; 3], graph.vocab_of(Role::Drafter));
+        let sequences = StepScript::sequences(&[9; 3], graph.vocab_of(ProgramRole::Drafter));
         let results = SETUPS.map(|setup| {
             let shards = on_cards(&graph, &sequences, setup, STEP_TOKENS, |cuda, mut script| {
                 let mut admissions = samplings.iter().zip(0..).map(admit).collect();
@@ -169,7 +169,8 @@ fn steps_with_drafts_run_as_graphs_and_draw_the_tokens_of_the_reference() {
             });
             let mut all = Logits::new();
             for (index, (batch, tokens, _)) in shards[0].iter().enumerate() {
-                let vocab = graph.vocab_of(if batch.drafter.is_some() { Role::Drafter } else { Role::Model });
+                let vocab =
+                    graph.vocab_of(if batch.drafter.is_some() { ProgramRole::Drafter } else { ProgramRole::Model });
                 let logits = joined(&Vec::from_iter(shards.iter().map(|steps| steps[index].2.clone())), vocab);
                 let expected = batch.tasks.iter().zip(&logits).map(|(task, row)| {
                     let (slot, position) = task.draw().unwrap();

@@ -15,7 +15,7 @@ use fastrand::Rng;
 use group::{fresh, shape, shard};
 use plimsoll_cuda::sampler::{CudaSampler, graph_nodes, workspace_bytes};
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, RankGroup};
-use plimsoll_graph::Role;
+use plimsoll_graph::ProgramRole;
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, Answer, SamplerShape, Task};
 use scenes::{ROWS, Subject, one_of, simulate, vocab};
@@ -82,7 +82,7 @@ impl Cards {
             let staging = device.pinned(bytes).unwrap();
             device.seal();
             if seed % 2 == 1 {
-                (1..=shape.rows).for_each(|rows| sampler.capture(&*device, Role::Model, rows).unwrap());
+                (1..=shape.rows).for_each(|rows| sampler.capture(&*device, ProgramRole::Model, rows).unwrap());
             }
             Rank { device, sampler, logits, staging, index }
         };
@@ -114,7 +114,7 @@ impl Rank {
         let bytes: &[u8] = bytemuck::cast_slice(&shard);
         self.staging.bytes().unwrap()[..bytes.len()].copy_from_slice(bytes);
         self.staging.upload(0, self.logits.first(bytes.len())).unwrap();
-        self.sampler.begin(Role::Model, tasks, masks).unwrap();
+        self.sampler.begin(ProgramRole::Model, tasks, masks).unwrap();
         self.sampler.sample(&*self.device, tasks).unwrap();
         self.sampler.collect().unwrap().answers
     }

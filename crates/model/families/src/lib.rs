@@ -19,7 +19,7 @@ use plimsoll_graph::{Graph, Weight, WeightId};
 use serde_json::Value;
 
 use crate::config::ModelConfig;
-pub use crate::drafters::{DrafterKind, TokenOffsets};
+pub use crate::drafters::{DrafterFormat, TokenOffsets};
 use crate::families::FAMILIES;
 use crate::gguf::GgufTensors;
 pub use crate::gguf::gguf_format;

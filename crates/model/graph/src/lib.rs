@@ -30,7 +30,7 @@ pub use norm::Norm;
 pub use op::{Activation, Conv, Experts, Grouped, Linear, Op, Rope, Route, Scoring};
 pub use packed::{Code, Group, Offset, Packed, PackedValues};
 pub use precision::Precision;
-pub use program::{Program, ProgramKind, Role, SequenceState, StateId};
+pub use program::{Program, ProgramKind, ProgramRole, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
 pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, WeightType, stacked};
 

@@ -25,7 +25,7 @@ pub enum ProgramKind {
 
 /// Whose body and head a step runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ProgramRole {
     Model,
     Drafter,
 }
@@ -55,24 +55,24 @@ impl Graph {
     }
 
     pub fn body(&self) -> &Program {
-        self.body_of(Role::Model)
+        self.body_of(ProgramRole::Model)
     }
 
     pub fn head(&self) -> &Program {
-        self.head_of(Role::Model)
+        self.head_of(ProgramRole::Model)
     }
 
-    pub fn body_of(&self, role: Role) -> &Program {
-        self.program(if role == Role::Model { ProgramKind::Body } else { ProgramKind::DrafterBody })
+    pub fn body_of(&self, role: ProgramRole) -> &Program {
+        self.program(if role == ProgramRole::Model { ProgramKind::Body } else { ProgramKind::DrafterBody })
     }
 
-    pub fn head_of(&self, role: Role) -> &Program {
-        self.program(if role == Role::Model { ProgramKind::Head } else { ProgramKind::DrafterHead })
+    pub fn head_of(&self, role: ProgramRole) -> &Program {
+        self.program(if role == ProgramRole::Model { ProgramKind::Head } else { ProgramKind::DrafterHead })
     }
 
     /// The real tokens of that head, over all ranks.
-    pub fn vocab_of(&self, role: Role) -> usize {
-        self.drafter.filter(|_| role == Role::Drafter).map_or(self.vocab, |drafter| drafter.vocab)
+    pub fn vocab_of(&self, role: ProgramRole) -> usize {
+        self.drafter.filter(|_| role == ProgramRole::Drafter).map_or(self.vocab, |drafter| drafter.vocab)
     }
 
     /// This rank's shard of the logits.

@@ -4,7 +4,7 @@ use std::iter::from_fn;
 use std::ops::Range;
 
 use plimsoll_graph::{Graph, Op, SequenceState, Weight};
-use plimsoll_scheduler::{DrafterKind, GroupKind, Speculation};
+use plimsoll_scheduler::{DraftLimits, DrafterKind, GroupKind};
 
 use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
 
@@ -74,7 +74,7 @@ impl RankPlan {
         self.cache.block_bytes().saturating_mul(self.blocks.into())
     }
 
-    pub fn speculation(&self) -> Speculation {
+    pub fn speculation(&self) -> DraftLimits {
         let (graph, drafter) = (&self.graph, self.graph.drafter_nodes());
         let mut own_states = graph.states.iter().filter(|state| drafter.contains(&state.writer)).peekable();
         let is_full =
@@ -87,7 +87,7 @@ impl RankPlan {
             None => DrafterKind::Tokens,
         };
         let draws = if graph.draft_tokens > 0 { self.limits.tile_rows() as u32 } else { 0 };
-        Speculation { draft_tokens: graph.draft_tokens as u32, draws, drafter: graph.drafter.and(Some(kind)) }
+        DraftLimits { draft_tokens: graph.draft_tokens as u32, draws, drafter: graph.drafter.and(Some(kind)) }
     }
 
     /// The calls that run these nodes, in a step of this many tokens.

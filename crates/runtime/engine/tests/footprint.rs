@@ -14,7 +14,7 @@ use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
 use plimsoll_engine::{EngineOptions, Rank, bookkeeping_bytes, start};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
-use plimsoll_scheduler::{Config, GroupKind, Speculation};
+use plimsoll_scheduler::{Config, DraftLimits, GroupKind};
 
 /// The part of the bound that is not heap.
 const STACKS_BYTES: i64 = 320 << 10;
@@ -127,7 +127,7 @@ fn the_heap_stays_within_the_bounds() {
     assert_eq!(bytes(100_800) - bytes(800), 100_000 * (bytes(801) - bytes(800)));
     let groups = vec![GroupKind::Full, GroupKind::Sliding { window: 64 }, GroupKind::State];
     let mixed = Config { groups, blocks: 200_000, max_model_len: 16_384, ..usual.clone() };
-    let drafting = Config { speculation: Speculation { draft_tokens: 31, draws: 64, drafter: None }, ..usual.clone() };
+    let drafting = Config { speculation: DraftLimits { draft_tokens: 31, draws: 64, drafter: None }, ..usual.clone() };
 
     let prompt = |len: u32| (0..len).map(|position| position % VOCAB as u32);
     let scored = |_| Request { prompt_logprobs: Some(20), ..request(prompt(2000), 2) };

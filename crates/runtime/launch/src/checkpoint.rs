@@ -23,11 +23,11 @@ pub struct Checkpoint {
 }
 
 enum Store {
-    Files(Box<Files>),
+    Files(Box<TensorFiles>),
     Random(RandomWeights),
 }
 
-struct Files {
+struct TensorFiles {
     model: Tensors,
     drafter: Option<Tensors>,
 }
@@ -58,7 +58,7 @@ impl Checkpoint {
             tracing::info!("the checkpoint's F32 matrices are rounded to BF16");
         }
         let (drafter, token_map) = drafter.map(|it| it.open(&mut model, planned)).transpose()?.unzip();
-        let files = Box::new(Files { model: tensors, drafter });
+        let files = Box::new(TensorFiles { model: tensors, drafter });
         let is_f16 = |name: &str| {
             let (tensors, name) = files.find(name);
             tensors.is_f16(name)
@@ -86,7 +86,7 @@ impl Checkpoint {
     }
 }
 
-impl Files {
+impl TensorFiles {
     /// The checkpoint that has a tensor of the graph, and its name there.
     fn find<'a>(&self, tensor: &'a str) -> (&Tensors, &'a str) {
         self.drafter.as_ref().zip(tensor.strip_prefix(DRAFTER_TENSOR)).unwrap_or((&self.model, tensor))

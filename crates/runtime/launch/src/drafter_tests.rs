@@ -5,7 +5,7 @@ use std::fs;
 
 use plimsoll_backend::Batch;
 use plimsoll_conformance::StepScript;
-use plimsoll_families::DrafterKind;
+use plimsoll_families::DrafterFormat;
 use plimsoll_hub::Source;
 use plimsoll_planner::RankPlan;
 use plimsoll_request::limits::TOP_LOGPROBS;
@@ -42,7 +42,7 @@ fn target(folder: &str, model: Option<&str>, device: DeviceKind, ranks: usize) -
     let source = Source::open(folder, None).unwrap();
     let config = source.model_config().unwrap();
     let drafter =
-        DraftCheckpoint { name: folder.into(), source, kind: DrafterKind::of(&config), config, findings: None };
+        DraftCheckpoint { name: folder.into(), source, kind: DrafterFormat::of(&config), config, findings: None };
     let speculation = speculation(DraftSource::Checkpoint(Box::new(drafter)));
     fixtures::target(&fixtures::folder(&format!("fixtures/{model}")), device, ranks, speculation)
 }

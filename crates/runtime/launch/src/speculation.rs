@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use plimsoll_engine::DraftOptions;
-use plimsoll_families::{CheckpointHints, DrafterKind, Error, Findings, Model};
+use plimsoll_families::{CheckpointHints, DrafterFormat, Error, Findings, Model};
 use plimsoll_graph::Graph;
 use plimsoll_hub::Source;
 use plimsoll_request::limits::DRAFT_TOKENS;
@@ -41,7 +41,7 @@ pub struct DraftCheckpoint {
     pub name: String,
     pub source: Source,
     pub config: Value,
-    pub kind: DrafterKind,
+    pub kind: DrafterFormat,
     /// Once its weights have been inspected.
     pub findings: Option<Findings>,
 }
@@ -75,7 +75,7 @@ impl Speculation {
         let usual = match &self.source {
             DraftSource::Default | DraftSource::Off => return 0,
             DraftSource::Ngrams => NGRAM_TOKENS,
-            DraftSource::Checkpoint(checkpoint) if checkpoint.kind == DrafterKind::Model => DRAFT_MODEL_TOKENS,
+            DraftSource::Checkpoint(checkpoint) if checkpoint.kind == DrafterFormat::Model => DRAFT_MODEL_TOKENS,
             DraftSource::OwnLayers | DraftSource::Checkpoint(_) => DRAFTING_LAYER_TOKENS,
         };
         self.tokens.unwrap_or(usual).min(DRAFT_TOKENS)
@@ -87,9 +87,9 @@ impl Speculation {
             _ if tokens == 0 => return None,
             DraftSource::Checkpoint(checkpoint) => {
                 let kind = match checkpoint.kind {
-                    DrafterKind::Model => "model",
-                    DrafterKind::Eagle3 => "EAGLE-3 head",
-                    DrafterKind::Assistant => "assistant",
+                    DrafterFormat::Model => "model",
+                    DrafterFormat::Eagle3 => "EAGLE-3 head",
+                    DrafterFormat::Assistant => "assistant",
                 };
                 format!("The {kind} {} drafts", checkpoint.name.escape_debug())
             }

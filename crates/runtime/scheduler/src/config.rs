@@ -12,12 +12,12 @@ pub struct Config {
     pub max_num_batched_tokens: u32,
     pub max_model_len: u32,
     pub prefix_caching: bool,
-    pub speculation: Speculation,
+    pub speculation: DraftLimits,
 }
 
 /// The default is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Speculation {
+pub struct DraftLimits {
     /// The most in one draft.
     pub draft_tokens: u32,
     /// The most rows that a step with drafts draws from or scores.

@@ -11,9 +11,9 @@ mod sequence;
 mod shares;
 mod step;
 
-pub use config::{Config, DrafterKind, Speculation};
+pub use config::{Config, DraftLimits, DrafterKind};
 pub use footprint::ALLOCATION_BYTES;
 pub use pool::Census;
-pub use scheduler::{DrafterRow, Load, Scheduled, Scheduler, Work};
+pub use scheduler::{DrafterRow, Scheduled, Scheduler, StepLoad, Work};
 pub use sequence::{Sequence, SequenceId};
 pub use step::{BLOCK_TOKENS, BlockCopy, Chunk, GroupKind, Input, NO_BLOCK, Step};

@@ -86,14 +86,14 @@ pub(crate) struct Args {
     pub expandable_segments: bool,
     pub compilation: Map<String, Value>,
     pub attention_backend: Option<String>,
-    pub speculation: Option<Speculation>,
+    pub speculation: Option<VllmSpeculation>,
     pub ignored: Vec<Ignored>,
     speculative_config: Map<String, Value>,
     media_limits: Map<String, Value>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Speculation {
+pub(crate) struct VllmSpeculation {
     pub method: String,
     pub model: Option<String>,
     pub tokens: u64,
@@ -128,7 +128,7 @@ impl Args {
                 args.ignore(format!("--{}", flag.name));
             }
         }
-        args.speculation = Speculation::read(&args.speculative_config);
+        args.speculation = VllmSpeculation::read(&args.speculative_config);
         Ok(args)
     }
 
@@ -232,7 +232,7 @@ impl Args {
     }
 }
 
-impl Speculation {
+impl VllmSpeculation {
     fn read(config: &Map<String, Value>) -> Option<Self> {
         let text = |key| config.get(key).and_then(Value::as_str);
         let name = text("model").unwrap_or_default();

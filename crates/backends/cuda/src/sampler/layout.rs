@@ -1,7 +1,7 @@
 //! The sampler's memory on the card and beside it.
 
 use plimsoll_cuda_driver::DeviceSpan;
-use plimsoll_graph::{Graph, Role};
+use plimsoll_graph::{Graph, ProgramRole};
 use plimsoll_planner::StepLimits;
 use plimsoll_request::limits::TOP_LOGPROBS;
 use plimsoll_sampler::shard::{BINS, RowQuery, Rules, Seen};
@@ -37,10 +37,10 @@ pub struct SamplerArena {
 
 /// The model's, which decides the sampler's memory.
 pub fn shape(graph: &Graph, limits: StepLimits) -> SamplerShape {
-    shape_of(Role::Model, graph, limits)
+    shape_of(ProgramRole::Model, graph, limits)
 }
 
-pub fn shape_of(role: Role, graph: &Graph, limits: StepLimits) -> SamplerShape {
+pub fn shape_of(role: ProgramRole, graph: &Graph, limits: StepLimits) -> SamplerShape {
     let (vocab, width, ranks) = (graph.vocab_of(role), graph[graph.head_of(role).result()].width, graph.ranks);
     SamplerShape { vocab, width, ranks, slots: limits.sequences, rows: limits.tile_rows(), threads: 0 }
 }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice_mut, from_bytes_mut};
 use plimsoll_backend::Outcome;
 use plimsoll_cuda_driver::{Device, DeviceSpan, Pinned, Result};
-use plimsoll_graph::Role;
+use plimsoll_graph::ProgramRole;
 use plimsoll_request::Mask;
 use plimsoll_sampler::shard::{DrawSettings, Rules};
 use plimsoll_sampler::{Admission, SamplerShape, Task, Traffic};
@@ -39,7 +39,7 @@ pub struct CudaSampler {
     /// The model's, and then any drafter's.
     passes: Vec<SamplerPasses>,
     /// Of the newest step.
-    role: Role,
+    role: ProgramRole,
     slots: Vec<CudaSlot>,
     admission: Box<dyn Pinned>,
     /// The newest first.
@@ -65,7 +65,7 @@ impl CudaSampler {
             tokens: shape.tokens(rank),
             workspace,
             passes: vec![SamplerPasses::new(device, shape, rank, workspace, logits)?],
-            role: Role::Model,
+            role: ProgramRole::Model,
             slots: vec![CudaSlot::default(); shape.slots],
             admission: device.pinned(layout::admission_bytes(&shape))?,
             steps: [step()?, step()?],
@@ -100,7 +100,7 @@ impl CudaSampler {
     }
 
     /// From now on, the selection for a tile of this many rows is one graph.
-    pub fn capture(&mut self, device: &dyn Device, role: Role, rows: usize) -> Result<()> {
+    pub fn capture(&mut self, device: &dyn Device, role: ProgramRole, rows: usize) -> Result<()> {
         self.passes[role as usize].capture(device, rows)
     }
 
@@ -122,7 +122,7 @@ impl CudaSampler {
     }
 
     /// Starts a step. `masks` is empty, or has an entry for each task.
-    pub fn begin(&mut self, role: Role, tasks: &[Task], masks: &[Option<Mask>]) -> Result<()> {
+    pub fn begin(&mut self, role: ProgramRole, tasks: &[Task], masks: &[Option<Mask>]) -> Result<()> {
         assert!(self.pending < STEPS, "a step begins before the last but one was collected");
         self.pending += 1;
         self.role = role;
@@ -152,7 +152,7 @@ impl CudaSampler {
     }
 
     /// The second part, which is the same work for any tasks, and so can be in the step's graph.
-    pub fn survey(&self, device: &dyn Device, role: Role, rows: usize) -> Result<()> {
+    pub fn survey(&self, device: &dyn Device, role: ProgramRole, rows: usize) -> Result<()> {
         self.passes[role as usize].survey(device, rows)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::Device;
-use plimsoll_graph::Role;
+use plimsoll_graph::ProgramRole;
 use plimsoll_request::{Mask, Sampling};
 use plimsoll_sampler::{Admission, Answer, SamplerShape, Task, reference};
 
@@ -31,7 +31,7 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
     let mut worst = 0f32;
     for step in 0..STEPS {
         if step == 1 {
-            sampler.capture(device, Role::Model, rows).map_err(fault)?;
+            sampler.capture(device, ProgramRole::Model, rows).map_err(fault)?;
         }
         let values: Vec<f32> = (0..rows * VOCAB).map(|_| 8.0 * (rng.f32() + rng.f32() + rng.f32())).collect();
         staging.bytes().map_err(fault)?.copy_from_slice(bytemuck::cast_slice(&values));
@@ -57,7 +57,7 @@ pub fn error(device: &dyn Device) -> Result<f32, Fault> {
                 supposed.push(if index == accepted { (token + 1) % VOCAB as u32 } else { token });
             }
         }
-        sampler.begin(Role::Model, &tasks, &[Some(mask)]).map_err(fault)?;
+        sampler.begin(ProgramRole::Model, &tasks, &[Some(mask)]).map_err(fault)?;
         sampler.sample(device, &tasks).map_err(fault)?;
         for (Answer { token, logprobs }, (drawn, expected)) in
             sampler.collect().map_err(fault)?.answers.into_iter().zip(expected)

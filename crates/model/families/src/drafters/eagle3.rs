@@ -19,7 +19,7 @@ const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 const TAPS_MAX: usize = 16;
 
 /// How the model's hidden states become the drafter's features.
-struct Merge {
+struct TapMerge {
     /// The layers whose inputs are taken.
     taps: Vec<usize>,
     norms_each: bool,
@@ -30,7 +30,7 @@ struct Merge {
 pub(super) fn build(model: &Model, config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let nested = config.object("transformer_layer_config")?;
     let decoder = read_layers(nested.as_ref().unwrap_or(config), hints)?;
-    let (stack, merge) = (&decoder.stack, Merge::read(config, model.stack.layers)?);
+    let (stack, merge) = (&decoder.stack, TapMerge::read(config, model.stack.layers)?);
     model.require_vocab(stack.vocab)?;
     model.require_hidden(config.size("target_hidden_size", stack.hidden, most::HIDDEN)?)?;
     let (tokens, stored) =
@@ -89,7 +89,7 @@ fn read_layers(config: &ModelConfig, hints: CheckpointHints) -> Result<Decoder, 
     Ok(decoder)
 }
 
-impl Merge {
+impl TapMerge {
     fn read(config: &ModelConfig, layers: usize) -> Result<Self, Error> {
         // NVIDIA's checkpoints have these keys in a section.
         let section = config.section("eagle_config")?;

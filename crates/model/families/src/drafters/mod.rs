@@ -14,7 +14,7 @@ const PADDING_SHARE: usize = 16;
 
 /// What a drafter's own checkpoint holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DrafterKind {
+pub enum DrafterFormat {
     /// Any model that could be served.
     Model,
     Eagle3,
@@ -29,7 +29,7 @@ pub struct TokenOffsets {
     pub tokens: usize,
 }
 
-impl DrafterKind {
+impl DrafterFormat {
     /// As far as a config tells.
     pub fn of(config: &Value) -> Self {
         let is_eagle3 = |name: &Value| name.to_string().to_lowercase().contains("eagle3");
@@ -47,16 +47,16 @@ impl DrafterKind {
 impl Model {
     /// Gives the graph a drafter from another checkpoint. The model that it returns serves only to read that checkpoint:
     /// it has the drafter's own weights, in their order and under the names that they have there.
-    pub fn add_drafter(&mut self, kind: DrafterKind, config: &Value, hints: CheckpointHints) -> Result<Model, Error> {
+    pub fn add_drafter(&mut self, kind: DrafterFormat, config: &Value, hints: CheckpointHints) -> Result<Model, Error> {
         let build = match kind {
-            DrafterKind::Model => {
+            DrafterFormat::Model => {
                 let drafter = Model::for_checkpoint(config, hints)?;
                 self.require_vocab(drafter.graph.vocab)?;
                 self.graph.add_draft_model(drafter.graph.clone());
                 return Ok(drafter);
             }
-            DrafterKind::Eagle3 => eagle3::build,
-            DrafterKind::Assistant => assistant::build,
+            DrafterFormat::Eagle3 => eagle3::build,
+            DrafterFormat::Assistant => assistant::build,
         };
         let config = ModelConfig::new(config);
         let (mut drafter, mut quantization) = (build(self, &config, hints)?, Quantization::from_config(&config)?);

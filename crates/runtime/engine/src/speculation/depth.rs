@@ -3,14 +3,14 @@
 //! A draft gives its own sequence more tokens a step, and makes the step longer for all. The depths that are chosen
 //! give the greatest product of all sequences' speeds, so a crowd is not slowed much for the gain of one.
 
-use plimsoll_scheduler::Load;
+use plimsoll_scheduler::StepLoad;
 
 /// Drafts must promise this much for each sequence that has one, since the promise is an estimate.
 const LEAST_GAIN: f64 = 0.03;
 
 /// What the next step would cost.
 pub(super) struct Prices<'a> {
-    pub load: Load,
+    pub load: StepLoad,
     /// The most draft tokens in all.
     pub room: u32,
     /// The logarithm of a step's time, by its rows.
@@ -58,7 +58,7 @@ mod tests {
 
     /// Each sequence has one chance for eight tokens. A row adds `row` of a one-row step, and a drafter's step `pass`.
     fn depths(chances: &[f32], row: f64, pass: f64, room: u32) -> Vec<usize> {
-        let load = Load { sequences: chances.len() as u32, rows: chances.len() as u32 };
+        let load = StepLoad { sequences: chances.len() as u32, rows: chances.len() as u32 };
         let growth = &|rows: u32| (1.0 + row * f64::from(rows - 1)).ln();
         let chances = Vec::from_iter(chances.iter().map(|&chance| vec![chance; 8]));
         choose(&chances, Prices { load, room, growth, drafting: &|depth| pass * depth as f64 })

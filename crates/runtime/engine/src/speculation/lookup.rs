@@ -14,20 +14,20 @@ const KEPT_TOKENS: usize = 2;
 
 /// A sequence's tokens, in pieces.
 #[derive(Clone, Copy)]
-pub(super) struct Tokens<'a>(pub [&'a [u32]; 3]);
+pub(super) struct TokenPieces<'a>(pub [&'a [u32]; 3]);
 
 /// One sequence's. It scores every guess against what comes, whether or not a step verifies it.
 #[derive(Clone)]
-pub(super) struct Lookup {
+pub(super) struct NgramLookup {
     chances: [Chance; FIRST_CHANCES.len()],
-    guess: Option<Match>,
+    guess: Option<NgramMatch>,
     /// Of the last copy: how far back its source is, and where it broke.
     copy: Option<(usize, usize)>,
 }
 
 /// The `length` tokens before `end` are the same as those that stand `distance` earlier.
 #[derive(Clone, Copy)]
-struct Match {
+struct NgramMatch {
     end: usize,
     distance: usize,
     length: usize,
@@ -35,21 +35,21 @@ struct Match {
     resumes: bool,
 }
 
-impl Default for Lookup {
+impl Default for NgramLookup {
     fn default() -> Self {
         Self { chances: FIRST_CHANCES.map(Chance::new), guess: None, copy: None }
     }
 }
 
-impl Lookup {
+impl NgramLookup {
     /// Looks for a match of one of these lengths, and gives the chances of the first `most` tokens that follow it.
-    pub fn search(&mut self, tokens: Tokens, lengths: &RangeInclusive<usize>, most: usize) -> Vec<f32> {
+    pub fn search(&mut self, tokens: TokenPieces, lengths: &RangeInclusive<usize>, most: usize) -> Vec<f32> {
         self.score(tokens);
         let end = tokens.len();
         let resumed = self.copy.filter(|&(_, broke)| end <= broke + KEPT_TOKENS && *lengths.start() == 1);
-        let resumed = resumed.map(|(distance, _)| Match { end, distance, length: 0, resumes: true });
+        let resumed = resumed.map(|(distance, _)| NgramMatch { end, distance, length: 0, resumes: true });
         let longest = self.longest(tokens, *lengths.end()).filter(|found| lengths.contains(&found.length));
-        let chance = |found: Match, index| self.chances[found.class(index)].value();
+        let chance = |found: NgramMatch, index| self.chances[found.class(index)].value();
         let best = longest.into_iter().chain(resumed).max_by(|&a, &b| chance(a, 0).total_cmp(&chance(b, 0)));
         let chances = best.map_or_else(Vec::new, |found| (0..most).map(|index| chance(found, index)).collect());
         self.guess = best;
@@ -57,14 +57,14 @@ impl Lookup {
     }
 
     /// The first tokens of what the last search found. A match that runs into its own end repeats.
-    pub fn draft(&self, tokens: Tokens, length: usize) -> impl Iterator<Item = u32> {
+    pub fn draft(&self, tokens: TokenPieces, length: usize) -> impl Iterator<Item = u32> {
         let found = self.guess.into_iter();
-        found.flat_map(move |Match { end, distance, .. }| {
+        found.flat_map(move |NgramMatch { end, distance, .. }| {
             (0..length).map(move |at| tokens.at(end - distance + at % distance))
         })
     }
 
-    fn score(&mut self, tokens: Tokens) {
+    fn score(&mut self, tokens: TokenPieces) {
         let Some(guess) = self.guess.take() else { return };
         for position in guess.end..tokens.len() {
             let (class, is_right) =
@@ -80,17 +80,22 @@ impl Lookup {
     }
 
     /// Among equals, the nearest to the last copy's place, or else the latest.
-    fn longest(&self, tokens: Tokens, most: usize) -> Option<Match> {
+    fn longest(&self, tokens: TokenPieces, most: usize) -> Option<NgramMatch> {
         let (end, near) = (tokens.len(), self.copy.map_or(0, |(distance, _)| distance));
         let found = |distance: usize| {
             let is_same = |back: &usize| tokens.at(end - back) == tokens.at(end - back - distance);
-            Match { end, distance, length: (1..=most.min(end - distance)).take_while(is_same).count(), resumes: false }
+            NgramMatch {
+                end,
+                distance,
+                length: (1..=most.min(end - distance)).take_while(is_same).count(),
+                resumes: false,
+            }
         };
         if let Some(going_on) = (near > 0).then(|| found(near)).filter(|it| it.length == most) {
             return Some(going_on);
         }
-        let (last, mut best) = (tokens.at(end - 1), None::<Match>);
-        let rank = |it: Match| (it.length, Reverse(it.distance.abs_diff(near)));
+        let (last, mut best) = (tokens.at(end - 1), None::<NgramMatch>);
+        let rank = |it: NgramMatch| (it.length, Reverse(it.distance.abs_diff(near)));
         let backwards = tokens.0.into_iter().rev().flat_map(|piece| piece.iter().rev());
         for (distance, _) in backwards.enumerate().skip(1).filter(|&(_, &token)| token == last) {
             let next = found(distance);
@@ -103,7 +108,7 @@ impl Lookup {
     }
 }
 
-impl Match {
+impl NgramMatch {
     /// Which chance applies to the token at `index` of its draft.
     fn class(self, index: usize) -> usize {
         let length = if self.resumes && index > 0 { COPY_TOKENS } else { self.length };
@@ -111,7 +116,7 @@ impl Match {
     }
 }
 
-impl Tokens<'_> {
+impl TokenPieces<'_> {
     fn len(self) -> usize {
         self.0.iter().map(|piece| piece.len()).sum()
     }
@@ -127,10 +132,10 @@ impl Tokens<'_> {
 mod tests {
     use super::*;
 
-    fn draft(lookup: &mut Lookup, text: &str, lengths: RangeInclusive<usize>) -> String {
+    fn draft(lookup: &mut NgramLookup, text: &str, lengths: RangeInclusive<usize>) -> String {
         let all = Vec::from_iter(text.bytes().map(u32::from));
         let (prompt, rest) = all.split_at(all.len() / 2);
-        let tokens = Tokens([prompt, &rest[..rest.len() - 1], &rest[rest.len() - 1..]]);
+        let tokens = TokenPieces([prompt, &rest[..rest.len() - 1], &rest[rest.len() - 1..]]);
         let count = lookup.search(tokens, &lengths, 5).len();
         lookup.draft(tokens, count).map(|token| char::from(token as u8)).collect()
     }
@@ -145,13 +150,13 @@ mod tests {
             ("abcd", 1..=8, ""),
             ("a", 1..=8, ""),
         ] {
-            assert_eq!(draft(&mut Lookup::default(), text, lengths), expected, "{text}");
+            assert_eq!(draft(&mut NgramLookup::default(), text, lengths), expected, "{text}");
         }
     }
 
     #[test]
     fn a_copy_goes_on_after_a_word_that_was_replaced() {
-        let mut lookup = Lookup::default();
+        let mut lookup = NgramLookup::default();
         assert_eq!(draft(&mut lookup, "abcdefghijklm abcde", 1..=8), "fghij");
         assert_eq!(draft(&mut lookup, "abcdefghijklm abcdefX", 1..=8), "hijkl");
     }
@@ -159,10 +164,10 @@ mod tests {
     #[test]
     fn chances_follow_the_sequences_own_record() {
         let chance_after = |next: &mut dyn FnMut(usize) -> u32| {
-            let (mut lookup, mut all, mut chances) = (Lookup::default(), vec![0], Vec::new());
+            let (mut lookup, mut all, mut chances) = (NgramLookup::default(), vec![0], Vec::new());
             for position in 1..300 {
                 all.push(next(position));
-                chances = lookup.search(Tokens([&all, &[], &[]]), &(1..=1), 1);
+                chances = lookup.search(TokenPieces([&all, &[], &[]]), &(1..=1), 1);
             }
             chances[0]
         };

@@ -16,13 +16,13 @@ use std::time::Duration;
 use plimsoll_backend::Batch;
 use plimsoll_request::{DraftStats, Request};
 use plimsoll_sampler::Answer;
-use plimsoll_scheduler::{ALLOCATION_BYTES, Config, DrafterKind, Scheduler, SequenceId, Speculation, Work};
+use plimsoll_scheduler::{ALLOCATION_BYTES, Config, DraftLimits, DrafterKind, Scheduler, SequenceId, Work};
 
 use self::chance::Chance;
 use self::cost::StepCosts;
 use self::depth::Prices;
-use self::lookup::{Lookup, Tokens};
-use self::round::Round;
+use self::lookup::{NgramLookup, TokenPieces};
+use self::round::DrafterRound;
 
 /// After this many steps that were worth no draft, the next step is again queued while one runs.
 const PATIENCE_STEPS: u32 = 32;
@@ -35,7 +35,7 @@ const RECOVERY: f32 = 0.002;
 /// The weight of the latest timing of a drafter's step.
 const LATEST_PASS: f64 = 0.1;
 
-/// How drafts are made. Their limits are in [`Speculation`].
+/// How drafts are made. Their limits are in [`DraftLimits`].
 #[derive(Clone, Debug)]
 pub struct DraftOptions {
     /// The lengths of n-grams to look for, where there is no drafter.
@@ -69,11 +69,11 @@ pub(crate) struct Draft {
 }
 
 pub(crate) struct Speculator {
-    limits: Speculation,
+    limits: DraftLimits,
     options: DraftOptions,
     costs: StepCosts,
     /// What has been learnt of the sequence in each slot.
-    records: Vec<Option<Record>>,
+    records: Vec<Option<SlotRecord>>,
     /// The drafter's over all sequences, which each new one starts from.
     chance: Chance,
     pass_share: f64,
@@ -81,14 +81,14 @@ pub(crate) struct Speculator {
     plain_seconds: f64,
     quiet_steps: u32,
     drafts: Vec<Draft>,
-    round: Option<Round>,
+    round: Option<DrafterRound>,
     pub stats: DraftStats,
 }
 
 #[derive(Clone)]
-struct Record {
+struct SlotRecord {
     id: SequenceId,
-    lookup: Lookup,
+    lookup: NgramLookup,
     chance: Chance,
     /// The length of its last draft, before a grammar or the step's room cut it.
     drafted: u32,
@@ -105,7 +105,7 @@ pub(crate) fn heap_bytes(config: &Config) -> u64 {
     // A token, its chance, and its place among the gains, with room to sort those.
     const TOKEN_BYTES: u64 = 64;
     let lists = 4 * ALLOCATION_BYTES + u64::from(config.speculation.draft_tokens) * TOKEN_BYTES;
-    let entries = (size_of::<Option<Record>>() + size_of::<Drawn>() + 2 * size_of::<Draft>()) as u64;
+    let entries = (size_of::<Option<SlotRecord>>() + size_of::<Drawn>() + 2 * size_of::<Draft>()) as u64;
     u64::from(config.max_num_seqs) * (entries + lists)
 }
 
@@ -146,7 +146,7 @@ impl Speculator {
             let saved = self.costs.growth(sequences) - self.costs.growth(sequences + drafts);
             self.plain_seconds = time.as_secs_f64() * saved.exp();
         }
-        self.round = self.limits.drafter.map(|kind| Round {
+        self.round = self.limits.drafter.map(|kind| DrafterRound {
             kind,
             token_map: self.options.token_map.clone(),
             unfollowed: batch.map(|batch| round::follower(kind, batch, work, answers)),
@@ -249,18 +249,18 @@ impl Speculator {
         depth::choose(&chances, Prices { load, room, growth: &|rows| self.costs.growth(rows), drafting })
     }
 
-    fn chances(&mut self, drawn: &Drawn, tokens: Tokens) -> Vec<f32> {
+    fn chances(&mut self, drawn: &Drawn, tokens: TokenPieces) -> Vec<f32> {
         let (most, lengths) = (drawn.room.min(self.limits.draft_tokens as usize), self.options.ngram_lengths.clone());
         let has_drafter = self.limits.drafter.is_some();
         let record = self.record(drawn.id, drawn.slot);
         if has_drafter { vec![record.chance.value(); most] } else { record.lookup.search(tokens, &lengths, most) }
     }
 
-    fn record(&mut self, id: SequenceId, slot: u32) -> &mut Record {
+    fn record(&mut self, id: SequenceId, slot: u32) -> &mut SlotRecord {
         let record = &mut self.records[slot as usize];
         record.take_if(|record| record.id != id);
         let chance = Chance::new(self.chance.value());
-        record.get_or_insert_with(|| Record { id, lookup: Lookup::default(), chance, drafted: 0 })
+        record.get_or_insert_with(|| SlotRecord { id, lookup: NgramLookup::default(), chance, drafted: 0 })
     }
 }
 
@@ -285,10 +285,10 @@ fn learn(chance: &mut Chance, drafted: u32, accepted: usize) {
 }
 
 /// A guided sequence's last token is not committed yet.
-fn tokens<'a>(drawn: &'a Drawn, request: &'a Request, scheduler: &'a Scheduler) -> Tokens<'a> {
+fn tokens<'a>(drawn: &'a Drawn, request: &'a Request, scheduler: &'a Scheduler) -> TokenPieces<'a> {
     let output = scheduler.sequence(drawn.id).expect("the sequence goes on").output();
     let before = &output[..drawn.position as usize - request.prompt.len()];
-    Tokens([&request.prompt, before, std::slice::from_ref(&drawn.token)])
+    TokenPieces([&request.prompt, before, std::slice::from_ref(&drawn.token)])
 }
 
 /// Nothing follows a stop token, and the row before it draws it anyway.
@@ -305,7 +305,7 @@ mod tests {
         let id = SequenceId { request, branch: 0 };
         let drawn = Drawn { id, slot: 0, token: 0, position: 1, row: 0, room: 1 };
         let step = |_| {
-            let depth = u32::from(speculator.chances(&drawn, Tokens([&[]; 3]))[0] > 0.17);
+            let depth = u32::from(speculator.chances(&drawn, TokenPieces([&[]; 3]))[0] > 0.17);
             speculator.drafts = vec![Draft { drawn, tokens: vec![0; depth as usize], depth: 0, row: 0 }];
             speculator.finish();
             let drafts = if is_verified { depth } else { 0 };
@@ -327,7 +327,7 @@ mod tests {
             max_num_batched_tokens: 8,
             max_model_len: 8,
             prefix_caching: false,
-            speculation: Speculation { draft_tokens: 1, draws: 8, drafter: Some(DrafterKind::Lagging) },
+            speculation: DraftLimits { draft_tokens: 1, draws: 8, drafter: Some(DrafterKind::Lagging) },
         };
         let mut speculator = Speculator::new(&config, DraftOptions::default());
         let cut_off = steps_with_drafts(&mut speculator, 1, false);

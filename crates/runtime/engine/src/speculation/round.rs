@@ -8,7 +8,7 @@ use plimsoll_scheduler::{DrafterKind, DrafterRow, Input, Scheduler, Step, Work};
 
 use super::Draft;
 
-pub(super) struct Round {
+pub(super) struct DrafterRound {
     pub kind: DrafterKind,
     /// From the drafter's tokens to the model's, where they differ.
     pub token_map: Option<Arc<[u32]>>,
@@ -34,7 +34,7 @@ pub(super) fn follower(kind: DrafterKind, batch: &Batch, work: &[Work], answers:
     step
 }
 
-impl Round {
+impl DrafterRound {
     /// `None` once the drafts are finished. Those that this step does not extend are finished too.
     pub fn next_batch(&mut self, drafts: &mut [Draft], scheduler: &mut Scheduler) -> Option<Batch> {
         let (step, features) = match self.unfollowed.take() {

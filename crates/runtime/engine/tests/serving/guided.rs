@@ -6,7 +6,7 @@ use std::sync::mpsc::channel;
 use fastrand::Rng;
 use plimsoll_engine::{EngineOptions, Handle, start};
 use plimsoll_request::{Engine, EngineError, Event, Grammar, Guide, Mask, MaskReply, Request};
-use plimsoll_scheduler::{Config, Speculation};
+use plimsoll_scheduler::{Config, DraftLimits};
 
 use crate::client::{PATIENCE, call, ranks, rest};
 use crate::fake::{Drafting, VOCAB, mix, request};
@@ -58,7 +58,7 @@ fn drafts_change_no_guided_output() {
             let calls: Vec<_> = requests.iter().map(|request| call(engine, request)).collect();
             Vec::from_iter(calls.iter().map(|call| rest(&call.events)).map(|it| [tokens(&it, 0), tokens(&it, 1)]))
         };
-        let [plain, drafting] = [&Config { speculation: Speculation::default(), ..config.clone() }, &config]
+        let [plain, drafting] = [&Config { speculation: DraftLimits::default(), ..config.clone() }, &config]
             .map(|config| speculation::engine(config, Drafting::Erring, false));
         assert_eq!(outputs(&drafting), outputs(&plain), "seed {seed}");
         total.iter_mut().zip(speculation::counts(&drafting)).for_each(|(total, count)| *total += count);

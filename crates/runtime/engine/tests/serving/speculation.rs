@@ -6,7 +6,7 @@ use fastrand::Rng;
 use plimsoll_engine::{DraftOptions, EngineOptions, Handle, start};
 use plimsoll_request::{Engine, Request, Sampling};
 use plimsoll_scheduler::DrafterKind::{Assistant, Features, Lagging, Tokens};
-use plimsoll_scheduler::{Config, DrafterKind, GroupKind, Speculation};
+use plimsoll_scheduler::{Config, DraftLimits, DrafterKind, GroupKind};
 
 use crate::client::{call, ranks};
 use crate::fake::{Drafting, VOCAB, request};
@@ -23,7 +23,7 @@ pub fn drafting_config(seed: u64, rng: &mut Rng) -> Config {
         _ => true,
     };
     let config = std::iter::repeat_with(|| config(rng)).find(suits).unwrap();
-    Config { speculation: Speculation { draft_tokens: rng.u32(1..8), draws: rng.u32(4..33), drafter }, ..config }
+    Config { speculation: DraftLimits { draft_tokens: rng.u32(1..8), draws: rng.u32(4..33), drafter }, ..config }
 }
 
 pub fn engine(config: &Config, drafting: Drafting, adapts: bool) -> Arc<Handle> {
@@ -86,7 +86,7 @@ fn a_drafter_that_knows_the_model_has_every_token_accepted() {
 
 #[test]
 fn a_drafter_with_its_own_ids_is_translated() {
-    let speculation = Speculation { draft_tokens: 3, draws: 32, drafter: Some(Features) };
+    let speculation = DraftLimits { draft_tokens: 3, draws: 32, drafter: Some(Features) };
     let config = Config { speculation, max_num_batched_tokens: 64, ..config(&mut Rng::with_seed(1)) };
     let token_map = Some((0..VOCAB as u32).rev().collect());
     let drafts = DraftOptions { adapts: false, token_map, ..DraftOptions::default() };

@@ -14,7 +14,7 @@ use bytemuck::{cast, cast_slice_mut};
 pub use isa::HostIsa;
 pub use rules::{Rules, Seen};
 
-use self::rules::History;
+use self::rules::DrawHistory;
 use crate::math::clean;
 use crate::passes::{Goal, Pick, Query, RowQuery, Tally};
 use crate::{LogitsTile, Task, Workers};
@@ -124,7 +124,7 @@ impl RuledTile<'_> {
         let raw = self.raw(row);
         let LogitsTile { tasks, masks, tokens, .. } = &self.tile;
         let (Task::Draw { slot, position, .. } | Task::Verify { slot, position, .. }) = tasks[row] else { return raw };
-        let history = History {
+        let history = DrawHistory {
             position,
             seen: &self.seen[slot as usize * raw.len()..][..raw.len()],
             supposed: &tasks

@@ -30,7 +30,7 @@ pub struct Seen(u16);
 
 /// What lies before one draw.
 #[derive(Clone, Copy)]
-pub struct History<'a> {
+pub struct DrawHistory<'a> {
     pub position: u32,
     pub seen: &'a [Seen],
     /// The tasks whose draft tokens follow the slot's own history, up to this draw's.
@@ -123,7 +123,7 @@ impl Rules {
         &self,
         raw: &'a [f32],
         first: u32,
-        history: History,
+        history: DrawHistory,
         mask: Option<&Mask>,
         row: &'a mut [f32],
     ) -> &'a [f32] {
@@ -158,7 +158,7 @@ impl Rules {
     }
 
     /// Stop tokens that would come too early, and tokens that would complete a bad word.
-    fn banned(&self, history: History) -> impl Iterator<Item = u32> {
+    fn banned(&self, history: DrawHistory) -> impl Iterator<Item = u32> {
         let stops = &self.stops[..if history.position < self.first_stop { self.lengths.stops as usize } else { 0 }];
         let words = self.bad_words[..self.lengths.bad_words as usize].split_inclusive(|token| token & WORD_END != 0);
         let completions = words.filter_map(move |word| {
@@ -173,7 +173,7 @@ impl Penalties {
     const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
 
     #[inline(always)]
-    fn apply(self, row: &mut [f32], first: u32, history: History) {
+    fn apply(self, row: &mut [f32], first: u32, history: DrawHistory) {
         // The draft's tokens are counted for this row alone.
         let mut drafted = [None; limits::DRAFT_TOKENS];
         for (drafted, token) in drafted.iter_mut().zip(history.draft()) {
@@ -205,7 +205,7 @@ impl Seen {
     }
 }
 
-impl History<'_> {
+impl DrawHistory<'_> {
     fn draft(self) -> impl DoubleEndedIterator<Item = u32> {
         self.supposed.iter().filter_map(|task| task.after())
     }

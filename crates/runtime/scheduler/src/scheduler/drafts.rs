@@ -15,7 +15,7 @@ pub struct DrafterRow {
 
 /// What the next step is likely to hold, drafts aside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Load {
+pub struct StepLoad {
     pub sequences: u32,
     pub rows: u32,
 }
@@ -44,11 +44,14 @@ impl Scheduler {
         }
     }
 
-    pub fn load(&self) -> Load {
+    pub fn load(&self) -> StepLoad {
         let newcomers = self.waiting().min(self.free_slots.len()) as u32;
         let wanted = |it: &Running| self.sequences[&it.id].runnable_len().saturating_sub(it.allocation.computed).max(1);
         let rows = self.running.iter().map(wanted).fold(newcomers, u32::saturating_add);
-        Load { sequences: self.running.len() as u32 + newcomers, rows: rows.min(self.config().max_num_batched_tokens) }
+        StepLoad {
+            sequences: self.running.len() as u32 + newcomers,
+            rows: rows.min(self.config().max_num_batched_tokens),
+        }
     }
 
     /// A step of the drafter, and for each of `rows` its place there, unless it found no room. Their sequences were in the

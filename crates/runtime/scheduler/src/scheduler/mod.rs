@@ -6,7 +6,7 @@ mod drafts;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use self::drafts::{DrafterRow, Load};
+pub use self::drafts::{DrafterRow, StepLoad};
 use crate::cache::{Allocation, KvCacheManager};
 use crate::owner::{Owner, Priority};
 use crate::shares::{self, Share};

@@ -1,7 +1,7 @@
 //! Seeded traffic: arrivals, cancellations, drafts and searches, over any mix of groups and in pools down to the least.
 
 use fastrand::Rng;
-use plimsoll_scheduler::{Config, GroupKind, SequenceId, Speculation};
+use plimsoll_scheduler::{Config, DraftLimits, GroupKind, SequenceId};
 
 use crate::world::{Wish, World};
 
@@ -64,7 +64,7 @@ fn config(rng: &mut Rng) -> Config {
         max_num_batched_tokens: rng.choice([1, 3, 16, 37, 200]).unwrap().max(max_model_len / 40),
         max_model_len,
         prefix_caching: rng.u32(..4) > 0,
-        speculation: Speculation {
+        speculation: DraftLimits {
             draft_tokens: rng.choice([0, 1, 4, 9]).unwrap(),
             draws: rng.u32(..40),
             drafter: None,

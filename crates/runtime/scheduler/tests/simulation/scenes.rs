@@ -1,7 +1,7 @@
 //! Policies, each in a small scene of its own.
 
 use plimsoll_scheduler::GroupKind::{Full, Sliding, State};
-use plimsoll_scheduler::{Chunk, Config, GroupKind, Input, Scheduler, Sequence, SequenceId, Speculation};
+use plimsoll_scheduler::{Chunk, Config, DraftLimits, GroupKind, Input, Scheduler, Sequence, SequenceId};
 
 use crate::world::{Wish, World};
 
@@ -90,7 +90,7 @@ fn a_long_sequence_costs_only_its_window() {
 
 #[test]
 fn a_draft_may_carry_a_block_out_of_the_window_before_a_late_commit() {
-    let speculation = Speculation { draft_tokens: 8, draws: 32, drafter: None };
+    let speculation = DraftLimits { draft_tokens: 8, draws: 32, drafter: None };
     let config = Config { speculation, ..world(&[Sliding { window: 4 }], 16, 64).scheduler.config().clone() };
     let (mut scheduler, id) = (Scheduler::new(config), SequenceId { request: 1, branch: 0 });
     scheduler.add(1, id, Sequence::new(prompt(0, 13).into(), 30).steered());
@@ -137,7 +137,7 @@ fn a_large_state_is_saved_less_often() {
 #[test]
 fn drafts_take_only_what_is_spare_and_skip_no_saved_state() {
     let (id, speculation) =
-        (SequenceId { request: 1, branch: 0 }, Speculation { draft_tokens: 9, draws: 32, drafter: None });
+        (SequenceId { request: 1, branch: 0 }, DraftLimits { draft_tokens: 9, draws: 32, drafter: None });
     let mut world = World::new(Config { speculation, ..world(&[Full, State], 100, 512).scheduler.config().clone() });
     world.add(1, 1, &prompt(0, 10), tokens(300));
     let step = |world: &mut World| {

@@ -14,7 +14,7 @@ use super::Shape;
 use super::call_sets::CallSets;
 use super::calls::{self, ANSWER, BARE, FIRST_OPENER};
 use super::protocol::Recipe;
-use super::rollback::Checkpoint;
+use super::rollback::ParserMark;
 use super::source::to_lark;
 use super::thinking::Meter;
 use super::trigger::Trigger;
@@ -135,13 +135,13 @@ impl Follower {
             let is_allowed = (token as usize) < mask.len() && mask.is_allowed(token);
             is_allowed && !follower.rules.stop_tokens.contains(&token) && has_time()
         };
-        let can_return = self.parser.as_ref().is_none_or(Checkpoint::is_supported);
+        let can_return = self.parser.as_ref().is_none_or(ParserMark::is_supported);
         if !(can_return && draft.first().is_some_and(|&token| goes_on(self, &masks[0], token))) {
             return Ok(masks);
         }
         // The parser grows with the output, so it is lent and rolled back. The rest is small, and is copied.
         let mut parser = self.parser.take();
-        let checkpoint = parser.as_mut().map(|parser| Checkpoint::new(parser, vocabulary));
+        let mark = parser.as_mut().map(|parser| ParserMark::new(parser, vocabulary));
         let mut trial = Self { parser, ..self.clone() };
         for (index, &token) in draft.iter().enumerate() {
             if index > 0 && !goes_on(self, &masks[index], token) {
@@ -153,8 +153,8 @@ impl Follower {
             masks.push(mask);
         }
         self.parser = trial.parser;
-        if let Some(checkpoint) = checkpoint {
-            checkpoint.restore(self.parser())?;
+        if let Some(mark) = mark {
+            mark.restore(self.parser())?;
         }
         masks.shrink_to_fit();
         Ok(masks)

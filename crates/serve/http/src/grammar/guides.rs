@@ -13,7 +13,7 @@ use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request, li
 use tokio::sync::OnceCell;
 
 use super::pacing::{self, Beat, Pacing};
-use super::protocol::{Draft, GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, encode};
+use super::protocol::{GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, TimedDraft, encode};
 use crate::budget::GUIDED_DRAFT_TOKENS;
 use crate::text::Spellings;
 use crate::worker::on_lane;
@@ -165,7 +165,7 @@ impl SharedGrammar {
     }
 
     fn next_masks(&self, choice: &GuideState) -> Result<Vec<Mask>, GuideError> {
-        let output = |is_whole: bool, draft: Draft| {
+        let output = |is_whole: bool, draft: TimedDraft| {
             let GuideProgress { tokens, known, slot, .. } = &*choice.progress.lock();
             let known = if is_whole { 0 } else { *known };
             let slot = slot.expect("a choice that has asked has a slot");
@@ -192,19 +192,19 @@ impl SharedGrammar {
             }
             // What other outputs had taught the lexer may be what grew, so only a fresh helper's verdict counts.
             Ok(None) | Err(GuideError::Breach(Breach::Memory(_))) => {
-                self.ask_in_full(Some(output(true, Draft::default())))
+                self.ask_in_full(Some(output(true, TimedDraft::default())))
             }
             Err(fault) => Err(fault),
         }
     }
 
     /// The draft has no tokens if there is no time for it.
-    fn take_draft(&self, choice: &GuideState, now: Instant) -> (Draft, Beat) {
+    fn take_draft(&self, choice: &GuideState, now: Instant) -> (TimedDraft, Beat) {
         let (books, mut progress) = (self.books.lock(), choice.progress.lock());
         let time = self.pacing.lock().allow(progress.beat, books.slots - books.free_slots.len(), now);
         let tokens = std::mem::take(&mut progress.draft);
         let is_tried = progress.takes_drafts && !time.is_zero();
-        (if is_tried { Draft { tokens, time } } else { Draft::default() }, progress.beat)
+        (if is_tried { TimedDraft { tokens, time } } else { TimedDraft::default() }, progress.beat)
     }
 
     fn ask_in_full(&self, output: Option<OutputTail>) -> Result<Vec<Mask>, GuideError> {

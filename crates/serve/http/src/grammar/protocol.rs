@@ -63,12 +63,12 @@ pub struct OutputTail {
     /// Tokens before these, which the helper has been told.
     pub known: usize,
     pub tokens: Vec<u32>,
-    pub draft: Draft,
+    pub draft: TimedDraft,
 }
 
 /// Tokens that may come next, or may not.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Draft {
+pub struct TimedDraft {
     pub tokens: Vec<u32>,
     /// The helper leaves out the masks that it does not expect to have this long after the query.
     pub time: Duration,

@@ -6,7 +6,7 @@ use llguidance::toktrie::{SimpleVob, TokTrie};
 use super::vocabulary::Vocabulary;
 
 /// A place in an output, to which its parser can return.
-pub struct Checkpoint<'a> {
+pub struct ParserMark<'a> {
     bytes: usize,
     /// The parser's mask there, unless it had read nothing yet.
     mask: Option<KnownMask<'a>>,
@@ -17,7 +17,7 @@ struct KnownMask<'a> {
     trie: &'a TokTrie,
 }
 
-impl<'a> Checkpoint<'a> {
+impl<'a> ParserMark<'a> {
     /// It is not for a Lark grammar with `stop=` or `max_tokens=`.
     pub fn is_supported(parser: &Parser) -> bool {
         parser.grammar().lexer_spec().can_rollback()
