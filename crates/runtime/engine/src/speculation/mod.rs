@@ -29,8 +29,8 @@ const PATIENCE_STEPS: u32 = 32;
 /// The first guesses at how often a drafter is right, and at its step's time as a share of the model's.
 const FIRST_CHANCE: f32 = 0.7;
 const FIRST_PASS_SHARE: f64 = 0.1;
-/// In each step with no draft, a drafter's chance comes back by this share, so that it is tried again. One that is never
-/// right then runs in about one step of six.
+/// In each step with no draft, a drafter's chance and its time come back by this share, so that it is tried again. One
+/// that is never right then runs in about one step of six.
 const RECOVERY: f32 = 0.002;
 /// The weight of the latest timing of a drafter's step.
 const LATEST_PASS: f64 = 0.1;
@@ -140,6 +140,9 @@ impl Speculator {
     /// Before a step's answers are committed. `batch` is there if [`Self::follows`].
     pub fn hear_step(&mut self, work: &[Work], batch: Option<&Batch>, answers: &[Answer], time: Duration) {
         let (sequences, drafts) = (work.len() as u32, work.iter().map(|work| work.drafts).sum::<u32>());
+        if drafts == 0 {
+            self.pass_share -= f64::from(RECOVERY) * (self.pass_share - FIRST_PASS_SHARE).max(0.0);
+        }
         self.plain_seconds = f64::INFINITY;
         if self.limits.draft_tokens > 0 && work.iter().all(|work| work.tokens == 1 + work.drafts) {
             self.costs.observe(work.len(), sequences + drafts, time);
@@ -318,8 +321,7 @@ mod tests {
         (0..1000).map(step).sum()
     }
 
-    #[test]
-    fn a_drafter_whose_tokens_are_wrong_or_cut_off_is_only_tried_now_and_then() {
+    fn speculator() -> Speculator {
         let config = Config {
             groups: Vec::new(),
             blocks: 1,
@@ -329,7 +331,22 @@ mod tests {
             prefix_caching: false,
             speculation: DraftLimits { draft_tokens: 1, draws: 8, drafter: Some(DrafterKind::Lagging) },
         };
-        let mut speculator = Speculator::new(&config, DraftOptions::default());
+        Speculator::new(&config, DraftOptions::default())
+    }
+
+    #[test]
+    fn a_drafter_that_was_slow_for_a_while_is_tried_again() {
+        let mut speculator = Speculator { pass_share: 1.0, ..speculator() };
+        let id = SequenceId { request: 0, branch: 0 };
+        let work =
+            [Work { id, slot: 0, admitted: false, scores: 0..0, tokens: 1, draws: true, drafts: 0, next_token: None }];
+        (0..500).for_each(|_| speculator.hear_step(&work, None, &[], Duration::from_millis(10)));
+        assert!((0.3..0.5).contains(&speculator.pass_share), "{}", speculator.pass_share);
+    }
+
+    #[test]
+    fn a_drafter_whose_tokens_are_wrong_or_cut_off_is_only_tried_now_and_then() {
+        let mut speculator = speculator();
         let cut_off = steps_with_drafts(&mut speculator, 1, false);
         assert_eq!(speculator.chance.value(), FIRST_CHANCE);
         let wrong = steps_with_drafts(&mut speculator, 2, true);
