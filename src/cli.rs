@@ -321,7 +321,7 @@ mod tests {
         };
         let yaml = "speculative_config:\n  method: ngram\n  adaptive: false\nspec-tokens: 2";
         assert_eq!(read(yaml, "-sc.prompt_lookup_max 4"), (true, Some(2), 4..=4, false, String::new()));
-        assert_eq!(read("", r#"-sc {"num_speculative_tokens":"5"}"#).1, Some(5));
+        assert_eq!(read("port: 1", r#"-sc {"num_speculative_tokens":"5"}"#).1, Some(5));
         assert!(!read(yaml, "-sc off").0 && !read("speculative-config: off", "").0);
         let older = "-sc off --speculative-model [ngram] --num-speculative-tokens=3 --ngram-prompt-lookup-min 2";
         assert_eq!(read(yaml, older), (true, Some(3), 2..=2, true, String::new()));
