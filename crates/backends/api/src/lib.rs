@@ -42,9 +42,9 @@ pub struct Batch {
     pub step: Step,
     /// For the sampler, before the step. No [`plimsoll_scheduler::Input::LastDrawn`] of this step names their slots.
     pub admissions: Vec<Admission>,
-    /// The rows that need the head, each once and in order.
+    /// The rows that need the head, each once and in order. For a model that pools, the first that counts of each chunk.
     pub rows: Vec<u32>,
-    /// One for each of `rows`. If any is a [`Task::Verify`], they all fit in one tile.
+    /// One for each of `rows`, unless the model pools. If any is a [`Task::Verify`], they all fit in one tile.
     pub tasks: Vec<Task>,
     /// For each task, the tokens that its draw is limited to. It is empty where none is limited.
     pub masks: Vec<Option<Mask>>,
@@ -58,6 +58,8 @@ pub struct Outcome {
     /// One for each task.
     pub answers: Vec<Answer>,
     pub traffic: Traffic,
+    /// For a model that pools, the head's row for each chunk, end to end.
+    pub pooled: Vec<f32>,
 }
 
 /// Lossless weights have room for one escape among this many.

@@ -14,7 +14,7 @@ impl Interpreter<'_> {
             self.cache.push(Cached { window, heads: (0..heads.kv).map(kept).collect() });
         }
         let cache = self.cache.iter().rfind(|cached| cached.window == window).expect("a layer has stored them");
-        let table = op.relative.map_or(Vec::new(), |table| self.rows(table));
+        let [table, buckets] = [op.relative, op.buckets].map(|id| id.map_or(Vec::new(), |id| self.rows(id)));
         let mut out = vec![Vec::new(); input.len()];
         for head in 0..heads.queries {
             let [keys, values] = &cache.heads[head / heads.group()];
@@ -22,11 +22,14 @@ impl Interpreter<'_> {
             let sink = op.sinks.map_or(f64::NEG_INFINITY, |sinks| self.rows(sinks)[head][0]);
             let queries = self.rotated(op, inputs, columns(input, head * head_dim, head_dim), 0);
             for (token, query) in queries.iter().enumerate() {
-                let seen = window.map_or(0, |window| (token + 1).saturating_sub(window))..token + 1;
+                let end = if op.both_ways { input.len() } else { token + 1 };
+                let seen = window.map_or(0..end, |window| (token + 1).saturating_sub(window)..end.min(token + window));
                 let sharpness = op.log_scaling.map_or(1.0, |log_scaling| f64::from(log_scaling.at(token)));
                 let score = |at: usize| {
-                    let column: Vec<f64> = table.iter().filter_map(|row| row.get(token - at).copied()).collect();
-                    sharpness * (f64::from(op.scale) * dot(query, &keys[at]) + dot(&relatives[token], &column))
+                    let column: Vec<f64> =
+                        table.iter().filter_map(|row| row.get(token.abs_diff(at)).copied()).collect();
+                    let bucket = buckets.get(head).map_or(0.0, |row| row[Attention::bucket(token, at)]);
+                    sharpness * (f64::from(op.scale) * dot(query, &keys[at]) + dot(&relatives[token], &column)) + bucket
                 };
                 out[token].extend(mix(&seen.clone().map(score).collect::<Vec<_>>(), sink, &values[seen]));
             }

@@ -4,6 +4,7 @@ mod cases;
 mod delta;
 mod drafters;
 mod heads;
+mod pooling;
 mod reference;
 mod sketch;
 mod traffic;
@@ -11,6 +12,7 @@ mod weights;
 
 pub use cases::{KernelCase, Scale, aligned_cases, cases, packed_cases, random_graph, stored_cases, timed_cases};
 pub use drafters::{as_model, with_draft_model, with_feature_drafter};
-pub use reference::{Half, error, expected, join_shards, reference, reference_in_bf16};
-pub use traffic::{LENGTHS, Logits, ScriptedStep, StepScript};
+pub use pooling::{encoder, pooling_cases};
+pub use reference::{Half, error, expected, join_shards, pooled_reference, reference, reference_in_bf16};
+pub use traffic::{LENGTHS, Logits, ScriptedInput, ScriptedStep, StepScript, pooling_steps};
 pub use weights::RandomWeights;

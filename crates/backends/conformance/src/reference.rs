@@ -1,13 +1,15 @@
 //! What each operator means, in the plainest code and in `f64`: one whole sequence at a time, with no cache.
 
+use std::iter::successors;
+
 use half::bf16;
 use plimsoll_graph::{
-    Activation, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, Linear, Norm, Op, PackedValues, Rope,
-    Route, Scoring, Values, WeightId, WeightType,
+    Activation, AddRow, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, LayerNorm, Linear, Norm, Op,
+    PackedValues, PoolMode, Rope, Route, RowIndex, Scoring, Values, WeightId, WeightType,
 };
 use plimsoll_quantiser::{int8_row, restored};
 
-use crate::{LENGTHS, Logits, RandomWeights, StepScript};
+use crate::{LENGTHS, Logits, RandomWeights, ScriptedInput, StepScript};
 
 pub(crate) type ExactRows = Vec<Vec<f64>>;
 
@@ -20,16 +22,22 @@ pub enum Half {
 
 /// Runs a whole, unfused graph.
 pub fn reference(graph: &Graph, tokens: &[u32], half: Half) -> Logits {
-    interpret(graph, tokens, half, |value| value)
+    interpret(graph, &ScriptedInput { tokens: tokens.into(), ..ScriptedInput::default() }, half, |value| value)
+}
+
+/// The same for a model that pools: a row for each input.
+pub fn pooled_reference(graph: &Graph, inputs: &[ScriptedInput], half: Half) -> Logits {
+    inputs.iter().flat_map(|input| interpret(graph, input, half, |value| value)).collect()
 }
 
 /// The same, with activations and the cache kept in BF16.
 pub fn reference_in_bf16(graph: &Graph, tokens: &[u32]) -> Logits {
-    interpret(graph, tokens, Half::Bf16, |value| bf16::from_f64(value).to_f64())
+    let input = ScriptedInput { tokens: tokens.into(), ..ScriptedInput::default() };
+    interpret(graph, &input, Half::Bf16, |value| bf16::from_f64(value).to_f64())
 }
 
-fn interpret(graph: &Graph, tokens: &[u32], half: Half, kept: fn(f64) -> f64) -> Logits {
-    let mut interpreter = Interpreter { graph, weights: RandomWeights::new(graph), tokens, half, cache: Vec::new() };
+fn interpret(graph: &Graph, input: &ScriptedInput, half: Half, kept: fn(f64) -> f64) -> Logits {
+    let mut interpreter = Interpreter { graph, weights: RandomWeights::new(graph), input, half, cache: Vec::new() };
     let mut tensors: Vec<ExactRows> = Vec::new();
     for node in &graph.nodes {
         let inputs: Vec<&ExactRows> = node.inputs.iter().map(|input| &tensors[input.0]).collect();
@@ -76,7 +84,7 @@ pub(crate) struct Cached {
 pub(crate) struct Interpreter<'a> {
     graph: &'a Graph,
     weights: RandomWeights,
-    tokens: &'a [u32],
+    input: &'a ScriptedInput,
     pub half: Half,
     /// Each attention so far that has keys and values of its own.
     pub cache: Vec<Cached>,
@@ -88,13 +96,16 @@ impl Interpreter<'_> {
         match *op {
             Op::Embed { table } => {
                 let table = self.rows(table);
-                self.tokens.iter().map(|&token| table[token as usize].clone()).collect()
+                self.input.tokens.iter().map(|&token| table[token as usize].clone()).collect()
             }
-            Op::Angles(ref rope) => (0..self.tokens.len()).map(|position| angles(rope, position)).collect(),
+            Op::Angles(ref rope) => (0..self.input.tokens.len()).map(|position| angles(rope, position)).collect(),
+            Op::AddRow(op) => self.add_row(op, inputs[0]),
             Op::Norm(norm) => self.norm(norm, inputs[0]),
+            Op::LayerNorm(norm) => self.layer_norm(norm, inputs[0]),
+            Op::Pool(op) => vec![pool(op.mode, inputs[0], self.input.skipped_tokens as usize)],
             Op::Linear(linear) | Op::Logits(linear) => self.linear(linear, inputs[0]),
-            Op::Gate(activation) => (0..self.tokens.len()).map(|row| gate(activation, &joined(row))).collect(),
-            Op::Join | Op::Pick => (0..self.tokens.len()).map(joined).collect(),
+            Op::Gate(activation) => (0..inputs[0].len()).map(|row| gate(activation, &joined(row))).collect(),
+            Op::Join | Op::Pick => (0..inputs[0].len()).map(joined).collect(),
             Op::Elementwise(op) => self.elementwise(op, inputs),
             Op::Attention(attention) => self.attend(attention, inputs),
             Op::PerHead(op) => self.per_head(op, self.graph[op.weight].experts, inputs[0]),
@@ -116,6 +127,7 @@ impl Interpreter<'_> {
                 Elementwise::Add => input(0) + input(1),
                 Elementwise::Scale(Factor::Constant(factor)) => input(0) * f64::from(factor),
                 Elementwise::Scale(Factor::Learned(table)) => input(0) * self.rows(table)[0][0],
+                Elementwise::Activate(activation) => gate(activation, &[input(0), 1.0])[0],
                 Elementwise::SigmoidGate => input(0) * sigmoid(input(1)),
             }
         };
@@ -129,6 +141,24 @@ impl Interpreter<'_> {
             zip(row, &weight, |value, weight| value / root * (weight + f64::from(norm.offset)))
         };
         x.iter().map(normed).collect()
+    }
+
+    fn layer_norm(&self, norm: LayerNorm, x: &ExactRows) -> ExactRows {
+        let weight = self.rows(norm.weight).concat();
+        let bias = norm.bias.map_or(vec![0.0; weight.len()], |bias| self.rows(bias).concat());
+        let normed = |row: &Vec<f64>| {
+            let mean = row.iter().sum::<f64>() / row.len() as f64;
+            let centred = Vec::from_iter(row.iter().map(|value| value - mean));
+            let root = (dot(&centred, &centred) / row.len() as f64 + f64::from(norm.eps)).sqrt();
+            zip(&zip(&centred, &weight, |value, weight| value / root * weight), &bias, |value, bias| value + bias)
+        };
+        x.iter().map(normed).collect()
+    }
+
+    fn add_row(&self, op: AddRow, x: &ExactRows) -> ExactRows {
+        let (table, second) = (self.rows(op.table), x.len() - self.input.second_tokens as usize);
+        let row_of = |token: usize| if op.by == RowIndex::Position { token } else { usize::from(token >= second) };
+        (0..x.len()).map(|token| zip(&x[token], &table[row_of(token).min(table.len() - 1)], |a, b| a + b)).collect()
     }
 
     fn linear(&self, linear: Linear, x: &ExactRows) -> ExactRows {
@@ -245,6 +275,9 @@ fn gate(activation: Activation, row: &[f64]) -> Vec<f64> {
     let (gates, ups) = row.split_at(row.len() / 2);
     zip(gates, ups, |gate, up| match activation {
         Activation::Silu => gate / (1.0 + (-gate).exp()) * up,
+        Activation::Relu => gate.max(0.0) * up,
+        Activation::Tanh => gate.tanh() * up,
+        Activation::Gelu => gate * normal_below(gate) * up,
         Activation::ClampedSilu => {
             let (gate, up) = (gate.min(7.0), up.clamp(-7.0, 7.0));
             gate / (1.0 + (-1.702 * gate).exp()) * (up + 1.0)
@@ -254,6 +287,30 @@ fn gate(activation: Activation, row: &[f64]) -> Vec<f64> {
             0.5 * gate * (1.0 + inner.tanh()) * up
         }
     })
+}
+
+/// The normal distribution's cumulative function, as its density times x + x³/3 + x⁵/(3·5) + ...
+fn normal_below(x: f64) -> f64 {
+    let x = x.clamp(-8.0, 8.0);
+    let terms = successors(Some((x, 3.0)), |&(term, odd)| Some((term * x * x / odd, odd + 2.0)));
+    let series: f64 = terms.map(|(term, _)| term).take_while(|term| term.abs() > 1e-12).sum();
+    0.5 + series * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
+}
+
+fn pool(mode: PoolMode, x: &ExactRows, skipped: usize) -> Vec<f64> {
+    let column = |column: usize| {
+        let values = Vec::from_iter(x[skipped..].iter().map(|row| row[column]));
+        let weights = Vec::from_iter((skipped + 1..=x.len()).map(|it| it as f64));
+        match mode {
+            PoolMode::First => values[0],
+            PoolMode::Last => values[values.len() - 1],
+            PoolMode::Max => values.into_iter().fold(f64::NEG_INFINITY, f64::max),
+            PoolMode::Mean => values.iter().sum::<f64>() / values.len() as f64,
+            PoolMode::SqrtMean => values.iter().sum::<f64>() / (values.len() as f64).sqrt(),
+            PoolMode::WeightedMean => dot(&values, &weights) / weights.iter().sum::<f64>(),
+        }
+    };
+    (0..x[0].len()).map(column).collect()
 }
 
 pub(crate) fn sigmoid(x: f64) -> f64 {

@@ -15,7 +15,11 @@ pub(crate) struct Sketch {
 impl Sketch {
     /// A graph, and its embedded tokens.
     pub fn new(vocab: usize, hidden: usize) -> (Self, TensorId) {
-        let mut sketch = Self { graph: Graph::new(vocab) };
+        Self::on(Graph::new(vocab), hidden)
+    }
+
+    pub fn on(graph: Graph, hidden: usize) -> (Self, TensorId) {
+        let (vocab, mut sketch) = (graph.vocab, Self { graph });
         sketch.graph.begin(ProgramKind::Body);
         let table = sketch.matrix(&[Span::even(vocab)], Span::replicated(hidden));
         let x = sketch.push(Op::Embed { table }, &[]);
@@ -211,7 +215,7 @@ impl Sketch {
         self.graph.weight(Weight { form, ..Weight::matrix(self.named(parts), Span::replicated(columns)) })
     }
 
-    fn named(&self, parts: &[Span]) -> Vec<(String, Span)> {
+    pub fn named(&self, parts: &[Span]) -> Vec<(String, Span)> {
         parts.iter().enumerate().map(|(part, &rows)| (format!("w{}.{part}", self.graph.weights.len()), rows)).collect()
     }
 }

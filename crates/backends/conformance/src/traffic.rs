@@ -26,6 +26,38 @@ pub struct ScriptedStep {
     pub owners: Vec<usize>,
 }
 
+/// As [`plimsoll_scheduler::Step::push_input`] and the head take it.
+#[derive(Clone, Debug, Default)]
+pub struct ScriptedInput {
+    pub tokens: Vec<u32>,
+    pub second_tokens: u32,
+    pub skipped_tokens: u32,
+}
+
+impl ScriptedInput {
+    /// Random ones of these lengths. Every other one is a pair, and has a prompt that is not pooled.
+    pub fn some(lengths: &[usize], vocab: usize) -> Vec<Self> {
+        let input = |(index, tokens): (u32, Vec<u32>)| {
+            let length = index % 2 * tokens.len() as u32;
+            Self { tokens, second_tokens: length / 2, skipped_tokens: length / 5 }
+        };
+        (0..).zip(StepScript::sequences(lengths, vocab)).map(input).collect()
+    }
+}
+
+/// Steps of the inputs in order, each with the rows for its head.
+pub fn pooling_steps(inputs: &[ScriptedInput], step_tokens: usize) -> Vec<(Step, Vec<u32>)> {
+    let mut steps: Vec<(Step, Vec<u32>)> = Vec::new();
+    for ScriptedInput { tokens, second_tokens, skipped_tokens } in inputs {
+        if steps.last().is_none_or(|(step, _)| step.inputs.len() + tokens.len() > step_tokens) {
+            steps.push(Default::default());
+        }
+        let (step, rows) = steps.last_mut().expect("there is one now");
+        rows.push(step.push_input(tokens, *second_tokens) + skipped_tokens);
+    }
+    steps
+}
+
 impl StepScript {
     /// Random sequences of these lengths. They depend on nothing else.
     pub fn sequences(lengths: &[usize], vocab: usize) -> Vec<Vec<u32>> {

@@ -35,7 +35,7 @@ pub struct Cpu {
     placement: RankPlacement,
     /// The last thread that was moved to the rank's cores.
     confined: Option<ThreadId>,
-    sampler: Sampler,
+    sampler: Option<Sampler>,
     tokens: Vec<u32>,
     positions: Vec<u32>,
 }
@@ -49,7 +49,7 @@ impl Cpu {
             arenas: Arenas::take(&plan).map_err(|error| Fault::Device(error.to_string()))?,
             pool: ThreadPool::new(placement.threads, &placement.cores)
                 .map_err(|error| Fault::Device(no_threads(error)))?,
-            sampler: Sampler::new(sizing.sampler_shape(&plan.graph, plan.limits), placement.rank),
+            sampler: sizing.sampler_shape(&plan.graph, plan.limits).map(|shape| Sampler::new(shape, placement.rank)),
             tokens: Vec::with_capacity(plan.limits.tokens),
             positions: Vec::with_capacity(plan.limits.tokens),
             confined: None,
@@ -107,7 +107,7 @@ impl Cpu {
         self.tokens.clear();
         self.tokens.extend(step.inputs.iter().map(|input| match *input {
             Input::Token(token) => token,
-            Input::LastDrawn { slot } => self.sampler.last_drawn(slot),
+            Input::LastDrawn { slot } => self.sampler.as_ref().expect("a sampler has drawn it").last_drawn(slot),
         }));
         self.positions.clear();
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
@@ -115,7 +115,7 @@ impl Cpu {
         step.copies.iter().for_each(|&copy| cache.copy(copy));
     }
 
-    /// This rank's logits for at most a tile of the rows of the step that has just gone forward.
+    /// This rank's logits for at most a tile of the rows of the step that has just gone forward, or its pooled rows.
     pub fn logits(&mut self, step: &Step, rows: &[u32], collective: &mut dyn Collective) -> Result<&[f32], Fault> {
         self.run_nodes(self.plan.graph.head().nodes.clone(), step, rows, collective)?;
         Ok(tile_of_logits(&self.plan, ProgramRole::Model, &self.arenas.activations, rows.len()))
@@ -158,14 +158,21 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
+        let Some(sampler) = &mut self.sampler else {
+            self.forward(&batch.step, collective)?;
+            return Ok(Outcome {
+                pooled: self.logits(&batch.step, &batch.rows, collective)?.into(),
+                ..Outcome::default()
+            });
+        };
         for admission in &batch.admissions {
-            self.sampler.admit(&mut self.arenas.sampler, admission);
+            sampler.admit(&mut self.arenas.sampler, admission);
         }
         let (graph, role) =
             (&self.plan.graph, if batch.drafter.is_some() { ProgramRole::Drafter } else { ProgramRole::Model });
         let (body, head) = (graph.body_of(role).nodes.clone(), graph.head_of(role).clone());
         let (tile, stride) = (self.plan.limits.tile_rows(), graph[head.result()].width);
-        let tokens = SamplerShape { vocab: graph.vocab_of(role), width: stride, ..self.sampler.shape() };
+        let tokens = SamplerShape { vocab: graph.vocab_of(role), width: stride, ..sampler.shape() };
         let tokens = tokens.tokens(self.placement.rank);
         self.begin(&batch.step);
         self.run_nodes(body, &batch.step, batch.drafter.as_deref().unwrap_or_default(), collective)?;
@@ -176,8 +183,9 @@ impl Backend for Cpu {
             let logits = tile_of_logits(&self.plan, role, &self.arenas.activations, rows.len());
             let masks = masks.next().unwrap_or_default();
             let tile = LogitsTile { logits, stride, tokens: tokens.clone(), tasks, masks };
+            let sampler = self.sampler.as_mut().expect("it was there before the step");
             let traffic =
-                self.sampler.sample(&mut self.arenas.sampler, tile, &self.pool, collective, &mut outcome.answers)?;
+                sampler.sample(&mut self.arenas.sampler, tile, &self.pool, collective, &mut outcome.answers)?;
             outcome.traffic.rounds += traffic.rounds;
             outcome.traffic.bytes += traffic.bytes;
         }

@@ -4,7 +4,7 @@
 
 use bytemuck::Pod;
 use plimsoll_collective::{Collective, Error};
-use plimsoll_graph::{self as graph, Op, TensorId, WeightId};
+use plimsoll_graph::{self as graph, Op, RowIndex, TensorId, WeightId};
 use plimsoll_planner::{Journal, RankPlan};
 use plimsoll_scheduler::Step;
 
@@ -14,8 +14,9 @@ use crate::isa::Isa;
 use crate::kernels::attention::AttentionKernel;
 use crate::kernels::conv::ConvKernel;
 use crate::kernels::delta::DeltaKernel;
+use crate::kernels::encoder;
 use crate::kernels::experts::{self, ExpertsKernel};
-use crate::kernels::kv::KvPool;
+use crate::kernels::kv::{KvPool, KvStore};
 use crate::kernels::linear::LinearKernel;
 use crate::kernels::matrix::{Matrix, WeightVector};
 use crate::kernels::per_head::PerHeadKernel;
@@ -51,6 +52,15 @@ impl<'a> Operands<'a> {
                 rows::embed::<I>(pool, self.matrix(table), graph[table].parts[0].rows, self.tokens, out)
             }
             Op::Angles(ref rope) => rows::angles::<I>(pool, rope, self.positions, out),
+            Op::AddRow(graph::AddRow { table, by }) => {
+                let (positions, segments) = (self.positions, &step.segments[..]);
+                let row_of = |row: usize| if by == RowIndex::Position { positions[row] } else { segments[row].into() };
+                encoder::add_row::<I>(pool, self.table(table), row_of, input(0), out)
+            }
+            Op::LayerNorm(graph::LayerNorm { weight, bias, eps }) => {
+                encoder::layer_norm::<I>(pool, (self.table(weight), bias.map(|id| self.table(id))), eps, input(0), out)
+            }
+            Op::Pool(op) => encoder::pool::<I>(pool, op.mode, (self.tile, self.positions), input(0), out),
             Op::Norm(norm) => rows::norm::<I>(pool, self.norm(norm), input(0), out),
             Op::Linear(op) => {
                 LinearKernel { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
@@ -72,8 +82,16 @@ impl<'a> Operands<'a> {
                 let norms = shape.norms.map(|norms| norms.map(|norm| self.norm(norm)));
                 let relative = shape.relative.map(|table| (self.table(table), graph[table].columns.len));
                 let latent = shape.latent().map(|latent| (input(2), self.norm(latent.norm)));
-                let (qkv, angles, sinks) = (input(0), second, shape.sinks.map(|table| self.table(table)));
-                AttentionKernel { shape, node: index, step, cache, qkv, angles, latent, norms, relative, sinks, out }
+                let [buckets, sinks] = [shape.buckets, shape.sinks].map(|id| id.map(|id| self.table(id)));
+                let (qkv, angles, (kv, scratch)) = (
+                    input(0),
+                    second,
+                    match node.state {
+                        Some(_) => (KvStore::Cache { cache, node: index }, scratch),
+                        None => KvStore::carve(scratch, shape, step),
+                    },
+                );
+                AttentionKernel { shape, step, kv, qkv, angles, latent, norms, relative, buckets, sinks, out }
                     .run::<I>(pool, scratch);
             }
             Op::PerHead(graph::PerHead { weight, kept }) => {
@@ -126,7 +144,8 @@ impl<'a> Operands<'a> {
 
     fn linear(&self, linear: graph::Linear, x: Grid<'a>, out: Grid<'a>) -> LinearKernel<'a> {
         let (norm, bias) = (linear.norm.map(|norm| self.norm(norm)), linear.bias.map(|bias| self.vector(bias)));
-        LinearKernel { norm, bias, gate: linear.gate, ..LinearKernel::new(x, self.matrix(linear.weight), out) }
+        let graph::Linear { gate, activation, .. } = linear;
+        LinearKernel { norm, bias, gate, activation, ..LinearKernel::new(x, self.matrix(linear.weight), out) }
     }
 
     fn experts(&self, op: graph::Experts, x: Grid<'a>, routes: Grid<'a>, out: Grid<'a>) -> ExpertsKernel<'a> {

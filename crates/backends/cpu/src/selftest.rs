@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use plimsoll_backend::Fault;
 use plimsoll_collective::{Collective, Solo};
-use plimsoll_conformance::{KernelCase, Logits, RandomWeights, ScriptedStep, StepScript, join_shards};
+use plimsoll_conformance::{KernelCase, Logits, RandomWeights, ScriptedInput, ScriptedStep, StepScript};
 pub use plimsoll_conformance::{LENGTHS, expected};
+use plimsoll_conformance::{join_shards, pooling_steps};
 use plimsoll_graph::{Fusions, Graph, WeightType};
 use plimsoll_planner::{EvenStep, NodeWork, RankPlan, StepLimits};
 
@@ -62,13 +63,30 @@ impl CpuHarness {
 
     /// Each sequence's logits, from random weights and on poisoned memory.
     pub fn logits(&self, graph: &Graph, sequences: &[Vec<u32>]) -> Result<Vec<Logits>, Fault> {
-        let shards = thread::scope(|scope| {
-            let ends = plimsoll_collective::threads(self.ranks, Duration::from_secs(60)).into_iter();
-            let ranks: Vec<_> =
-                ends.map(|mut end| scope.spawn(move || self.shard(graph, sequences, &mut *end))).collect();
-            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect::<Result<Vec<_>, Fault>>()
-        })?;
-        Ok(join_shards(&shards, graph.vocab))
+        Ok(join_shards(&self.on_ranks(|end| self.shard(graph, sequences, end))?, graph.vocab))
+    }
+
+    /// Each input's row, from a model that pools. Steps take them in order, as many as there is room for.
+    pub fn pooled(&self, graph: &Graph, inputs: &[ScriptedInput]) -> Result<Logits, Fault> {
+        let shard = |end: &mut dyn Collective| {
+            let (mut cpu, _) = self.start(graph, &vec![Vec::new(); inputs.len()], end.rank(), None)?;
+            let mut pooled = Logits::new();
+            for (step, rows) in pooling_steps(inputs, self.step_tokens) {
+                cpu.poison();
+                cpu.forward(&step, end)?;
+                pooled.extend(cpu.logits(&step, &rows, end)?.chunks(graph.logits().width).map(<[f32]>::to_vec));
+            }
+            Ok(pooled)
+        };
+        Ok(self.on_ranks(shard)?.swap_remove(0))
+    }
+
+    fn on_ranks<T: Send>(&self, run: impl Fn(&mut dyn Collective) -> Result<T, Fault> + Sync) -> Result<Vec<T>, Fault> {
+        thread::scope(|scope| {
+            let (ends, run) = (plimsoll_collective::threads(self.ranks, Duration::from_secs(60)).into_iter(), &run);
+            let ranks: Vec<_> = ends.map(|mut end| scope.spawn(move || run(&mut *end))).collect();
+            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect()
+        })
     }
 
     /// Times the body's last node, on the last `rows` tokens of a sequence of `length`. Before each run,

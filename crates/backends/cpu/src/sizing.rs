@@ -4,6 +4,7 @@ use plimsoll_backend::WEIGHTS_FOR_AN_ESCAPE;
 use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Weight, WeightType};
 use plimsoll_planner::{Sizing, StepLimits};
 use plimsoll_sampler::SamplerShape;
+use plimsoll_scheduler::BLOCK_TOKENS;
 
 use crate::exchange;
 use crate::kernels::lossless::Escape;
@@ -25,16 +26,17 @@ impl CpuSizing {
         Self { threads, fusions }
     }
 
-    pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> SamplerShape {
+    /// A model that pools has no sampler.
+    pub fn sampler_shape(&self, graph: &Graph, limits: StepLimits) -> Option<SamplerShape> {
         let (slots, rows) = (limits.sequences, limits.tile_rows());
-        SamplerShape {
+        (!graph.pools).then(|| SamplerShape {
             vocab: graph.vocab,
             width: graph.logits().width,
             ranks: graph.ranks,
             slots,
             rows,
             threads: self.threads,
-        }
+        })
     }
 }
 
@@ -73,7 +75,11 @@ impl Sizing for CpuSizing {
             | Op::PerHead(PerHead { weight, .. }) => {
                 self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
             }
-            Op::Attention(shape) => attention::scratch_bytes(shape, self.threads),
+            Op::Attention(shape) => {
+                let blocks =
+                    if graph.pools { (rows + (BLOCK_TOKENS - 1) * limits.sequences) / BLOCK_TOKENS } else { 0 };
+                attention::scratch_bytes(shape, blocks.min(rows), self.threads)
+            }
             Op::Delta(op) => self.threads * delta::thread_bytes(op, graph.draft_tokens > 0),
             Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),
             Op::ReduceScatter { piece } => exchange::scratch_bytes(input(), piece * graph.ranks, rows),
@@ -94,7 +100,7 @@ impl Sizing for CpuSizing {
     }
 
     fn sampler_bytes(&self, graph: &Graph, limits: StepLimits) -> u64 {
-        plimsoll_sampler::workspace_bytes(&self.sampler_shape(graph, limits)) as u64
+        self.sampler_shape(graph, limits).map_or(0, |shape| plimsoll_sampler::workspace_bytes(&shape) as u64)
     }
 
     fn collective_bytes(&self, ranks: usize) -> u64 {

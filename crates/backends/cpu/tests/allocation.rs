@@ -6,7 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use plimsoll_collective::Solo;
-use plimsoll_conformance::{Scale, StepScript, cases, packed_cases, stored_cases};
+use plimsoll_conformance::{
+    Scale, ScriptedInput, StepScript, cases, packed_cases, pooling_cases, pooling_steps, stored_cases,
+};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::CpuHarness;
 
@@ -42,6 +44,14 @@ fn no_kernel_allocates() {
             cpu.forward(step, &mut Solo).unwrap();
             cpu.logits(step, &[0], &mut Solo).unwrap();
         }
+        assert_eq!(ALLOCATIONS.load(Relaxed), before, "{}", case.name);
+    }
+    for case in pooling_cases(Scale::Awkward) {
+        let (step, rows) = pooling_steps(&ScriptedInput::some(&[200, 7], case.graph.vocab), 256).remove(0);
+        let (mut cpu, _) = CpuHarness::new(Path::best(), 1).start(&case.graph, &[vec![], vec![]], 0, None).unwrap();
+        let before = ALLOCATIONS.load(Relaxed);
+        cpu.forward(&step, &mut Solo).unwrap();
+        cpu.logits(&step, &rows, &mut Solo).unwrap();
         assert_eq!(ALLOCATIONS.load(Relaxed), before, "{}", case.name);
     }
 }

@@ -16,6 +16,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use plimsoll_graph::{Graph, Weight, WeightId};
+use plimsoll_recipe::Recipe;
 use serde_json::Value;
 
 use crate::config::ModelConfig;
@@ -48,6 +49,8 @@ pub struct Model {
     pub optional_head: Option<&'static str>,
     /// Of a drafter that has fewer tokens than the model.
     pub token_offsets: Option<TokenOffsets>,
+    /// Of a model that pools.
+    pub recipe: Option<Recipe>,
     stack: Stack,
     /// Tensors that a checkpoint may hold and the graph does not read, by a part of their names.
     skipped: Vec<&'static str>,
@@ -220,6 +223,7 @@ impl Model {
             optional_embedding: None,
             optional_head: None,
             token_offsets: None,
+            recipe: None,
             stack,
             // Old checkpoints store their frequencies.
             skipped: vec!["rotary_emb.inv_freq"],

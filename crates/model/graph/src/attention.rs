@@ -1,5 +1,7 @@
 //! Attention, and the product that latent attention has on either side of it.
 
+use std::ops::Range;
+
 use crate::{Graph, Heads, Norm, WeightId};
 
 /// A score is `sharpness · (scale · query · key + bias)`.
@@ -8,7 +10,9 @@ pub struct Attention {
     pub heads: Heads,
     pub head_dim: usize,
     pub scale: f32,
-    /// How many positions a token sees, its own among them.
+    /// Whether a token sees later ones too. Only a model that pools can do that.
+    pub both_ways: bool,
+    /// A token sees only those that are nearer than this.
     pub window: Option<usize>,
     pub source: KvSource,
     /// For each query head and each key head, before they rotate.
@@ -18,6 +22,8 @@ pub struct Attention {
     /// A table with a column for each distance. The bias is the dot product of that column with the query head's
     /// relative values, and zero past the last column.
     pub relative: Option<WeightId>,
+    /// A table with a row for each query head, and a column for each [`Attention::bucket`]. That entry is added to the score.
+    pub buckets: Option<WeightId>,
     pub log_scaling: Option<LogScaling>,
     /// A table with one more score for each query head. It takes its share of the softmax, and has no value.
     pub sinks: Option<WeightId>,
@@ -71,21 +77,39 @@ pub enum CacheType {
 }
 
 impl Attention {
+    /// The least distance in each bucket of one direction. They are spaced as in T5 and MPNet.
+    pub const BUCKET_STARTS: [usize; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91];
+
     /// Full attention at the usual scale.
     pub fn new(heads: Heads, head_dim: usize) -> Self {
         Self {
             heads,
             head_dim,
             scale: (head_dim as f32).sqrt().recip(),
+            both_ways: false,
             window: None,
             source: KvSource::Apart,
             norms: None,
             value_norm: None,
             relative: None,
+            buckets: None,
             log_scaling: None,
             sinks: None,
             cache: CacheType::Half,
         }
+    }
+
+    /// Keys after the query have the second half of the buckets.
+    pub fn bucket(query: usize, key: usize) -> usize {
+        let near = Self::BUCKET_STARTS.partition_point(|&start| start <= query.abs_diff(key)) - 1;
+        near + if key > query { Self::BUCKET_STARTS.len() } else { 0 }
+    }
+
+    /// The positions that a token sees, in a sequence of this length.
+    #[inline(always)]
+    pub fn seen(&self, position: usize, length: usize) -> Range<usize> {
+        let window = self.window.unwrap_or(length);
+        (position + 1).saturating_sub(window)..if self.both_ways { length.min(position + window) } else { position + 1 }
     }
 
     /// How many of keys and values follow the queries in the input.
@@ -123,7 +147,9 @@ impl Attention {
         // The kernels look for relative values only after both keys and values.
         let relative = self.relative.map_or(0, |table| graph[table].rows());
         let width = (heads.queries + self.given() * heads.kv) * head_dim + heads.queries * relative;
-        (others_fit && inputs[0] == width && (relative == 0 || self.given() == 2)).then_some(heads.queries * head_dim)
+        let looks_ahead_well = !self.both_ways || (graph.pools && relative == 0);
+        (others_fit && looks_ahead_well && inputs[0] == width && (relative == 0 || self.given() == 2))
+            .then_some(heads.queries * head_dim)
     }
 }
 

@@ -1,13 +1,14 @@
 //! The operators in which each value of the output depends only on the inputs' values at the same place. The passes
 //! and the planner know no more of them than this file says.
 
-use crate::WeightId;
+use crate::{Activation, WeightId};
 
 /// The output has the shape of the first input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Elementwise {
     Add,
     Scale(Factor),
+    Activate(Activation),
     /// Takes `x` and a gate, and gives `x * sigmoid(gate)`. The gate is as wide as `x`, or is one precise column.
     SigmoidGate,
 }
@@ -33,6 +34,7 @@ impl Elementwise {
         match self {
             Self::Add => Signature { name: "add", inputs: 2, broadcasts: false, linear: true },
             Self::Scale(_) => Signature { name: "scale", inputs: 1, broadcasts: false, linear: true },
+            Self::Activate(_) => Signature { name: "activate", inputs: 1, broadcasts: false, linear: false },
             Self::SigmoidGate => Signature { name: "sigmoid-gate", inputs: 2, broadcasts: true, linear: false },
         }
     }

@@ -8,6 +8,7 @@ use crate::{Elementwise, Form, Graph, Linear, Node, Op, TensorId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fusions {
     pub norm_into_linear: bool,
+    /// A gate, or an activation alone.
     pub gate_into_linear: bool,
     pub add_into_linear: bool,
     /// A sum and its norm, both of which are kept. They stay two nodes, and the plan says when one kernel runs both.
@@ -59,6 +60,11 @@ impl Graph {
             {
                 Op::Linear(Linear { gate: Some(activation), ..linear })
             }
+            (&Op::Linear(linear), &Op::Elementwise(Elementwise::Activate(activation)))
+                if fusions.gate_into_linear && inputs.len() == 1 && linear.gate.or(linear.activation).is_none() =>
+            {
+                Op::Linear(Linear { activation: Some(activation), ..linear })
+            }
             (&Op::Linear(linear), Op::Elementwise(Elementwise::Add))
                 if fusions.add_into_linear && inputs.len() == 1 =>
             {
@@ -72,7 +78,7 @@ impl Graph {
 
     fn is_gate_and_up(&self, linear: Linear) -> bool {
         let halves = matches!(&self[linear.weight].parts[..], [gate, up] if gate.rows.padded == up.rows.padded);
-        halves && linear.gate.is_none()
+        halves && linear.gate.or(linear.activation).is_none()
     }
 
     fn without(mut self, absorbed: &[bool]) -> Graph {

@@ -11,6 +11,7 @@ mod fuse;
 mod norm;
 mod op;
 mod packed;
+mod pooling;
 mod precision;
 mod program;
 mod read;
@@ -26,9 +27,10 @@ pub use delta::Delta;
 pub use drafter::{DRAFTER_TENSOR, Drafter};
 pub use elementwise::{Elementwise, Factor};
 pub use fuse::Fusions;
-pub use norm::Norm;
+pub use norm::{LayerNorm, Norm};
 pub use op::{Activation, Conv, Experts, Grouped, Linear, Op, Rope, Route, Scoring};
 pub use packed::{Code, Group, Offset, Packed, PackedValues};
+pub use pooling::{AddRow, PoolMode, Pooling, RowIndex};
 pub use precision::Precision;
 pub use program::{Program, ProgramKind, ProgramRole, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
@@ -52,6 +54,9 @@ pub struct Graph {
     /// The most draft tokens that a step verifies for a sequence.
     pub draft_tokens: usize,
     pub drafter: Option<Drafter>,
+    /// Whether the head pools each input, in place of giving logits. A step then has whole inputs, so attention keeps no
+    /// state. It is set before the first node is pushed.
+    pub pools: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,13 +108,14 @@ impl Graph {
             declares_f16: false,
             draft_tokens: 0,
             drafter: None,
+            pools: false,
         }
     }
 
     /// For a pass that builds the programs anew.
     fn emptied(&self, weights: Vec<Weight>, ranks: usize) -> Self {
-        let Self { draft_tokens, drafter, .. } = *self;
-        Self { weights, ranks, draft_tokens, drafter, ..Self::new(self.vocab) }
+        let Self { draft_tokens, drafter, pools, .. } = *self;
+        Self { weights, ranks, draft_tokens, drafter, pools, ..Self::new(self.vocab) }
     }
 
     pub fn weight(&mut self, weight: Weight) -> WeightId {
@@ -129,7 +135,8 @@ impl Graph {
         };
         let rows = inputs.first().map_or(Rows::Tokens, |&input| self[input].rows);
         let (rows, element) = match op {
-            Op::Logits(_) => (Rows::Tile, Element::F32),
+            Op::Logits(_) | Op::Pool(Pooling { precise: true, .. }) => (Rows::Tile, Element::F32),
+            Op::Pool(_) => (Rows::Tile, Element::Activation),
             Op::Angles(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => (rows, Element::F32),
             _ => (rows, Element::Activation),
         };

@@ -1,4 +1,4 @@
-//! The norm, which is an operator and also a part of several others.
+//! The norms. The RMS norm is an operator and also a part of several others.
 
 use crate::WeightId;
 
@@ -8,4 +8,12 @@ pub struct Norm {
     pub weight: WeightId,
     pub eps: f32,
     pub offset: f32,
+}
+
+/// Each row less its mean, over its standard deviation, times `weight`, plus `bias`. Both are tables.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerNorm {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+    pub eps: f32,
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Delta, Elementwise, Factor, Graph, KvSource, Norm, PerHead, Span, WeightId};
+use crate::{AddRow, Attention, Delta, Elementwise, Factor, Graph, KvSource, LayerNorm, Norm, PerHead, Pooling};
+use crate::{Span, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -12,7 +13,9 @@ pub enum Op {
     },
     /// For each token's position: the cosines of its rotations, then their sines.
     Angles(Rope),
+    AddRow(AddRow),
     Norm(Norm),
+    LayerNorm(LayerNorm),
     /// Takes `x`, and after fusion a tensor to add to the result.
     Linear(Linear),
     /// Takes `[gate | up]`, or the two apart, and gives `activation(gate) * up`.
@@ -24,7 +27,7 @@ pub enum Op {
     /// which may have had more rows.
     Pick,
     /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they rotate. It stores the keys and
-    /// values in the cache, and attends causally to what the sequence has there. Its source may leave some out.
+    /// values in the cache, and attends to what the sequence has there. Its source may leave some out.
     Attention(Attention),
     PerHead(PerHead),
     Conv(Conv),
@@ -46,9 +49,10 @@ pub enum Op {
     },
     /// Picks a tile of its input's rows, and projects them to F32.
     Logits(Linear),
+    Pool(Pooling),
 }
 
-/// `x · weightᵀ + bias`. Only fusion sets `norm` and `gate`.
+/// `x · weightᵀ + bias`. Only fusion sets `norm`, `gate` and `activation`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Linear {
     pub weight: WeightId,
@@ -59,6 +63,8 @@ pub struct Linear {
     pub norm: Option<Norm>,
     /// Applied to the result, as by [`Op::Gate`].
     pub gate: Option<Activation>,
+    /// Applied to each value of the result.
+    pub activation: Option<Activation>,
     /// Only in [`Op::Logits`]: each logit becomes `cap · tanh(logit / cap)`.
     pub cap: Option<f32>,
 }
@@ -66,6 +72,9 @@ pub struct Linear {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Silu,
+    Relu,
+    Tanh,
+    Gelu,
     /// GELU, as approximated with a hyperbolic tangent.
     GeluTanh,
     /// `gate · sigmoid(STEEPNESS · gate) · (up + 1)`, where the gate is at most `LIMIT`, and so is the size of `up`.
@@ -142,7 +151,7 @@ pub struct Experts {
 
 impl Linear {
     pub fn new(weight: WeightId, bias: Option<WeightId>) -> Self {
-        Self { weight, bias, precise: false, norm: None, gate: None, cap: None }
+        Self { weight, bias, precise: false, norm: None, gate: None, activation: None, cap: None }
     }
 }
 
@@ -173,7 +182,9 @@ impl Op {
         match self {
             Self::Embed { .. } => "embed",
             Self::Angles(_) => "angles",
+            Self::AddRow(_) => "add-row",
             Self::Norm(_) => "norm",
+            Self::LayerNorm(_) => "layer-norm",
             Self::Linear(_) => "linear",
             Self::Gate(_) => "gate",
             Self::Elementwise(op) => op.signature().name,
@@ -189,6 +200,7 @@ impl Op {
             Self::ReduceScatter { .. } => "reduce-scatter",
             Self::AllGather { .. } => "all-gather",
             Self::Logits(_) => "logits",
+            Self::Pool(_) => "pool",
         }
     }
 
@@ -196,7 +208,7 @@ impl Op {
     /// input's values before it writes the output's value at the same place.
     pub fn may_overwrite(&self, input: usize) -> bool {
         match self {
-            Self::Norm(_) | Self::Conv(_) | Self::AllReduce => true,
+            Self::AddRow(_) | Self::Norm(_) | Self::LayerNorm(_) | Self::Conv(_) | Self::AllReduce => true,
             Self::Linear(_) => input == 1,
             Self::Elementwise(op) => input == 0 || !op.signature().broadcasts,
             _ => false,
@@ -207,6 +219,7 @@ impl Op {
     pub(crate) fn weights_mut(&mut self) -> Vec<&mut WeightId> {
         match self {
             Self::Embed { table: weight }
+            | Self::AddRow(AddRow { table: weight, .. })
             | Self::Norm(Norm { weight, .. })
             | Self::Elementwise(Elementwise::Scale(Factor::Learned(weight)))
             | Self::PerHead(PerHead { weight, .. })
@@ -215,10 +228,11 @@ impl Op {
             Self::Linear(Linear { weight, bias, norm, .. }) | Self::Logits(Linear { weight, bias, norm, .. }) => {
                 [weight].into_iter().chain(bias).chain(norm.iter_mut().map(|norm| &mut norm.weight)).collect()
             }
-            Self::Attention(Attention { source, norms, relative, sinks, .. }) => {
+            Self::LayerNorm(LayerNorm { weight, bias, .. }) => [weight].into_iter().chain(bias).collect(),
+            Self::Attention(Attention { source, norms, relative, buckets, sinks, .. }) => {
                 let latent = if let KvSource::Latent(latent) = source { Some(&mut latent.norm) } else { None };
                 let norms = norms.iter_mut().flatten().chain(latent);
-                norms.map(|norm| &mut norm.weight).chain(relative).chain(sinks).collect()
+                norms.map(|norm| &mut norm.weight).chain(relative).chain(buckets).chain(sinks).collect()
             }
             Self::Delta(Delta { log_rate, step_bias, norm, .. }) => vec![log_rate, step_bias, &mut norm.weight],
             Self::Route(Route { scoring: Scoring::Sigmoid { bias, learned_scale, .. }, .. }) => {
@@ -232,6 +246,7 @@ impl Op {
             | Self::Elementwise(_)
             | Self::Join
             | Self::Pick
+            | Self::Pool(_)
             | Self::Route(Route { scoring: Scoring::Softmax { .. }, .. })
             | Self::AllReduce
             | Self::ReduceScatter { .. }
@@ -244,7 +259,10 @@ impl Op {
         match (self, inputs) {
             (Self::Embed { table }, []) => Some(graph[*table].columns.padded),
             (Self::Angles(rope), []) => Some(2 * rope.frequencies.len()),
-            (Self::Norm(norm), &[x]) => (graph[norm.weight].rows() == x).then_some(x),
+            (Self::AddRow(op), &[x]) => (graph[op.table].columns.padded == x).then_some(x),
+            (Self::Norm(Norm { weight, .. }) | Self::LayerNorm(LayerNorm { weight, .. }), &[x]) => {
+                (graph[*weight].rows() == x).then_some(x)
+            }
             (Self::Linear(linear) | Self::Logits(linear), &[x, ref added @ ..]) => {
                 let weight = &graph[linear.weight];
                 let width = weight.rows() / if linear.gate.is_some() { 2 } else { 1 };
@@ -267,7 +285,7 @@ impl Op {
                 let chained = gate_up.columns.padded == x && gate_up.rows() == 2 * down.columns.padded;
                 (chained && experts.first_pick + experts.picks <= route / 2).then(|| down.rows())
             }
-            (Self::AllReduce | Self::Pick, &[x]) => Some(x),
+            (Self::AllReduce | Self::Pick | Self::Pool(_), &[x]) => Some(x),
             (&Self::ReduceScatter { piece }, &[x]) => (x <= piece * graph.ranks).then_some(piece),
             (&Self::AllGather { width }, &[x]) => (width <= x * graph.ranks).then_some(width),
             _ => None,

@@ -1,6 +1,6 @@
 //! Quantisation, as a pass: it says what is to be stored in fewer bits, and each back end knows how.
 
-use crate::{CacheType, Code, Form, Graph, Linear, Offset, Op, Packed, WeightId, WeightType};
+use crate::{CacheType, Code, Form, Graph, Linear, Offset, Op, Packed, Rows, WeightId, WeightType};
 
 const FOUR_BITS: Packed = Packed::stepped(Code::Uint4, 32, Offset::Middle);
 const FIVE_BITS: Packed = Packed::stepped(Code::Uint5, 32, Offset::Middle);
@@ -26,7 +26,7 @@ impl Graph {
     }
 
     /// Applies to every layer's keys and values, and to every matrix that is not packed already. Routers stay as they
-    /// are, since their choices are too sensitive, and so do the matrices of single heads.
+    /// are, since their choices are too sensitive, and so do the matrices of single heads, and those after pooling.
     #[must_use]
     pub fn with_precision(mut self, mut precision: Precision) -> Graph {
         if self.declares_f16 && precision.weights == WeightType::Lossless {
@@ -41,13 +41,14 @@ impl Graph {
         plain.for_each(|weight| weight.stored = precision.weights);
         for node in &mut self.nodes {
             match &mut node.op {
-                Op::Linear(Linear { weight, precise: true, .. })
-                    if self.weights[weight.0].stored == precision.weights =>
+                Op::Linear(Linear { weight, precise, .. })
+                    if (*precise || node.output.rows == Rows::Tile)
+                        && self.weights[weight.0].stored == precision.weights =>
                 {
                     self.weights[weight.0].stored = WeightType::Bf16;
                 }
                 Op::PerHead(op) => self.weights[op.weight.0].stored = WeightType::Bf16,
-                Op::Attention(attention) => attention.cache = precision.cache,
+                Op::Attention(attention) if !self.pools => attention.cache = precision.cache,
                 _ => {}
             }
         }

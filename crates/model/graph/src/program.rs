@@ -16,7 +16,7 @@ pub struct Program {
 pub enum ProgramKind {
     /// Runs once in a step, over all its tokens.
     Body,
-    /// Runs once for each tile of the rows that need logits.
+    /// Runs once for each tile of the rows that need logits, or once for all the inputs that it pools.
     Head,
     /// The same two for a drafter, which runs in steps of its own.
     DrafterBody,
@@ -75,7 +75,7 @@ impl Graph {
         self.drafter.filter(|_| role == ProgramRole::Drafter).map_or(self.vocab, |drafter| drafter.vocab)
     }
 
-    /// This rank's shard of the logits.
+    /// This rank's shard of the logits, or the pooled rows, which every rank has whole.
     pub fn logits(&self) -> &Tensor {
         &self[self.head().result()]
     }
@@ -90,6 +90,8 @@ impl Graph {
     /// The state that the next node uses: a new one, unless it attends to an earlier layer's keys and values.
     pub(crate) fn state_for(&mut self, op: &Op) -> Option<StateId> {
         match *op {
+            Op::Attention(attention) if self.pools && attention.stored() > 0 => None,
+            Op::Attention(_) | Op::Conv(_) | Op::Delta(_) if self.pools => panic!("a model that pools keeps no state"),
             Op::Attention(Attention { source: KvSource::Earlier, window, .. }) => {
                 let mut writers = self.states.iter().map(|state| &self.nodes[state.writer].op);
                 let latest = writers.rposition(|op| matches!(op, Op::Attention(it) if it.window == window));

@@ -85,7 +85,7 @@ impl Activations {
             lower_bound,
             peak_node,
             reused_bytes,
-            logits_bytes: limits.tensor_bytes(graph.logits(), sizing),
+            logits_bytes: if graph.pools { 0 } else { limits.tensor_bytes(graph.logits(), sizing) },
             joins: Joins::find(graph, &outputs, mixes, sizing),
             outputs,
             scratch: placed(scratch),

@@ -254,7 +254,7 @@ impl Problem<'_> {
         plan.blocks = blocks as u32;
         if plan.weight_bytes().saturating_mul(self.memory.sharers()) > budget {
             Some(Cause::WeightsDoNotFit)
-        } else if self.total(plan, context, 1) > budget {
+        } else if self.total(plan, context, one_sequence.min(1)) > budget {
             Some(Cause::NoMemoryForCache)
         } else if self.settings.kv_cache_bytes.is_some() && blocks < wanted {
             Some(Cause::KvAllocationOom)
@@ -274,8 +274,9 @@ impl Problem<'_> {
         (DEFAULT_CONTEXTS * blocks(context)).max(every_slot).min(half / 2).max(first)
     }
 
-    /// What the process, or a card, would take with this many blocks on each rank.
+    /// What the process, or a card, would take with this many blocks on each rank. The plan is left ready for this context.
     pub(crate) fn total(&self, plan: &mut RankPlan, context: usize, blocks: u64) -> u64 {
+        plan.hold(context, self.sizing, !self.settings.no_in_place);
         let before = std::mem::replace(&mut plan.blocks, blocks.min(NO_BLOCK.into()) as u32);
         let ranks = Line::sum(&self.memory.rank_lines(plan, context)).saturating_mul(self.memory.sharers());
         let total = ranks.saturating_add(self.charged_host_bytes(plan, context));

@@ -4,7 +4,7 @@ use std::iter::from_fn;
 use std::ops::Range;
 
 use plimsoll_graph::{Graph, Op, SequenceState, Weight};
-use plimsoll_scheduler::{DraftLimits, DrafterKind, GroupKind};
+use plimsoll_scheduler::{DraftLimits, DrafterKind, GroupKind, PoolingLimits};
 
 use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
 
@@ -13,6 +13,8 @@ pub struct RankPlan {
     /// Sharded and fused.
     pub graph: Graph,
     pub limits: StepLimits,
+    /// What a step is filled to. A model that pools has higher limits if one input can be longer than this.
+    pub packed_tokens: usize,
     /// One for each of the graph's weights, end to end.
     pub weights: Vec<Region>,
     /// After them: one pool for the escapes of all lossless weights, since a few matrices may have most of those.
@@ -41,15 +43,34 @@ impl RankPlan {
         let shares = graph.weights.iter().map(|weight| sizing.escape_bytes(weight));
         Self {
             limits,
+            packed_tokens: limits.tokens,
             weights,
             escapes: Region { offset: end, bytes: shares.fold(0, u64::saturating_add) / ALIGNMENT * ALIGNMENT },
             activations: Activations::plan(&graph, sizing, limits, in_place),
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
-            sampler_bytes: sizing.sampler_bytes(&graph, limits),
+            sampler_bytes: if graph.pools { 0 } else { sizing.sampler_bytes(&graph, limits) },
             collective_bytes: sizing.collective_bytes(graph.ranks),
             graph,
         }
+    }
+
+    /// Makes a step long enough for one input of this length, where the model cannot take it in chunks.
+    pub(crate) fn hold(&mut self, context: usize, sizing: &dyn Sizing, in_place: bool) {
+        if self.graph.pools && self.limits.tokens != self.packed_tokens.max(context) {
+            self.limits.tokens = self.packed_tokens.max(context);
+            self.activations = Activations::plan(&self.graph, sizing, self.limits, in_place);
+        }
+    }
+
+    /// `None` for a model that generates.
+    pub fn pooling(&self) -> Option<PoolingLimits> {
+        self.graph.pools.then(|| PoolingLimits {
+            tokens: self.packed_tokens,
+            input_tokens: self.limits.tokens,
+            inputs: self.limits.sequences.min(self.limits.tokens),
+            width: self.graph.logits().width,
+        })
     }
 
     /// The same sizes and offsets, over one rank's slices of a whole model of the planned shape.

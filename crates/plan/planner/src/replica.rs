@@ -40,7 +40,8 @@ impl Problem<'_> {
                 weights.push((choice.stored, smaller));
             }
         }
-        let caches = [own.cache].into_iter().chain((own.cache != CacheType::Fp8).then_some(CacheType::Fp8));
+        let caches =
+            [own.cache].into_iter().chain((own.cache != CacheType::Fp8 && !self.graph.pools).then_some(CacheType::Fp8));
         let mut all: Vec<_> = caches
             .flat_map(|cache| weights.iter().map(move |&(weights, bytes)| (Precision { weights, cache }, bytes)))
             .collect();
@@ -92,6 +93,7 @@ impl ReplicaSizer for OwnReplicas<'_> {
         let room = budget.saturating_sub(problem.total(plan, self.context, 0)) / plan.cache.block_bytes();
         let blocks = settings.kv_cache_bytes.map_or(room, |bytes| bytes / plan.cache.block_bytes());
         match (plan.cache.blocks_per_sequence(self.context, 1)..=room).contains(&blocks) {
+            true if plan.graph.pools => (problem.total(plan, self.context, 0) <= budget) as usize * self.users().count,
             true => plan.cache.sequences_in(blocks, self.users().length(self.context), 1) as usize,
             false => 0,
         }

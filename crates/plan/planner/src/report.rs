@@ -67,9 +67,12 @@ impl Problem<'_> {
             weights_padding_bytes: (plan.weight_bytes() as f64 * padding.weights).round() as u64,
             kv_cache_padding_bytes: (plan.cache_bytes() as f64 * padding.cache).round() as u64,
         };
-        let sequences = f64::from(plan.blocks) / plan.cache.blocks_per_sequence(*context, plan.limits.tokens) as f64;
+        let sequences = match plan.pooling() {
+            Some(pooling) => (plan.limits.tokens / context).min(pooling.inputs) as f64,
+            None => f64::from(plan.blocks) / plan.cache.blocks_per_sequence(*context, plan.limits.tokens) as f64,
+        };
         let kv_tokens = match plan.cache.groups[..] {
-            [GroupKind::Full] => u64::from(plan.blocks) * BLOCK_TOKENS as u64,
+            [] | [GroupKind::Full] => u64::from(plan.blocks) * BLOCK_TOKENS as u64,
             _ => (sequences * *context as f64) as u64,
         };
         let (total, memory_limit) = match self.memory {
@@ -183,7 +186,10 @@ impl Problem<'_> {
     fn padding(&self, whole: &Graph, ranks: usize) -> Padding {
         let shard = self.shard(ranks);
         let share = |size: &dyn Fn(&Graph) -> u64| 1.0 - size(whole) as f64 / (size(&shard) as f64 * ranks as f64);
-        Padding { weights: share(&|graph| self.weight_bytes(graph)), cache: share(&cached_values) }
+        Padding {
+            weights: share(&|graph| self.weight_bytes(graph)),
+            cache: if whole.pools { 0.0 } else { share(&cached_values) },
+        }
     }
 }
 

@@ -81,7 +81,10 @@ impl Display for Headcount {
 impl RankPlan {
     /// Of this length, running at once.
     pub fn sequences_held(&self, length: usize) -> usize {
-        let in_cache = self.cache.sequences_in(self.blocks.into(), length, self.limits.tokens);
+        let in_cache = match self.graph.pools {
+            true => u64::MAX,
+            false => self.cache.sequences_in(self.blocks.into(), length, self.limits.tokens),
+        };
         (in_cache as usize).min(self.limits.sequences).min(self.limits.tokens)
     }
 }

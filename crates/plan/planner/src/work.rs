@@ -48,6 +48,7 @@ impl NodeWork {
             Op::Attention(attention) => {
                 let window = attention.window.unwrap_or(step.length);
                 let pairs = pairs(step.length, window) - pairs(step.length - step.rows, window);
+                let pairs = if attention.both_ways { 2.0 * pairs - step.rows as f64 } else { pairs };
                 let block = (attention.heads.kv as u64 * sizing.head_block_bytes(attention)) as f64;
                 let read = step.length.min(window + step.rows) as f64 * block / BLOCK_TOKENS as f64;
                 (sequences * 2.0 * pairs * node.output.width as f64, sequences * read, WeightType::Bf16)

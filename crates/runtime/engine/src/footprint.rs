@@ -2,7 +2,9 @@
 
 use plimsoll_request::{Candidate, Mask, Sampling, limits};
 use plimsoll_sampler::{Admission, Answer, MAX_TOP, Task};
-use plimsoll_scheduler::{ALLOCATION_BYTES, Config};
+use plimsoll_scheduler::{ALLOCATION_BYTES, Chunk, Config, Input, PoolingLimits};
+
+use crate::Service;
 
 /// A step admits no more sequences once its admissions carry this much. Prompts and samplings are shared with their
 /// requests, but they are copied to remote ranks, and a batch in flight outlives a cancelled request.
@@ -16,16 +18,27 @@ const LOOP_STACK_BYTES: u64 = 64 << 10;
 const THREAD_HEAP_BYTES: u64 = 16 << 10;
 
 /// An upper bound on the memory that the engine takes in a process with `ranks` local ranks, beyond each open
-/// request's [`plimsoll_request::Request::engine_bytes`]. It is linear in `config.blocks`.
-pub fn bookkeeping_bytes(config: &Config, ranks: usize) -> u64 {
+/// request's [`plimsoll_request::Request::engine_bytes`]. It is linear in the count of blocks.
+pub fn bookkeeping_bytes(service: &Service, ranks: usize) -> u64 {
     let ranks = ranks as u64;
+    let (books, batch, outcome) = match service {
+        Service::Generation(config) => {
+            (config.books_bytes() + crate::speculation::heap_bytes(config), batch_bytes(config), outcome_bytes(config))
+        }
+        &Service::Pooling(PoolingLimits { input_tokens, inputs, width, .. }) => {
+            // The lists that have an entry for each input may have doubled.
+            let each = 2 * (size_of::<Chunk>() + size_of::<u32>()) + size_of::<(u64, usize)>();
+            let batch = input_tokens * (size_of::<Input>() + size_of::<u8>()) + inputs * each;
+            (0, batch as u64 + 8 * ALLOCATION_BYTES, ((inputs + 1) * width * size_of::<f32>()) as u64)
+        }
+    };
     // Two are in flight. A third is one that a slower rank is still leaving, or else the message to remote ranks,
     // whose integers take up to five bytes in place of four.
-    let batches = 2 * batch_bytes(config) + batch_bytes(config) * 5 / 4;
+    let batches = 2 * batch + batch * 5 / 4;
     // The loop reads one while each rank writes the next.
-    let outcomes = (ranks + 1) * outcome_bytes(config);
+    let outcomes = (ranks + 1) * outcome;
     let threads = LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 1) * THREAD_HEAP_BYTES;
-    config.books_bytes() + crate::speculation::heap_bytes(config) + batches + outcomes + threads
+    books + batches + outcomes + threads
 }
 
 /// What an [`Admission`] keeps alive, with `history_tokens` of prompt and output.

@@ -7,14 +7,16 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plimsoll_request::{Engine, Request, Sink, Stats, Stopped, Ticket};
-use plimsoll_scheduler::Config;
+use plimsoll_request::{Engine, PoolRequest, Request, Sink, Stats, Stopped, Ticket};
 
+use crate::jobs::Jobs;
 use crate::message::LoopMessage;
+use crate::pool_loop::PoolLoop;
 use crate::rank::LocalRank;
 use crate::status::EngineStatus;
-use crate::step_loop::{self, RankThread};
-use crate::{DraftOptions, Rank};
+use crate::step_loop::StepLoop;
+use crate::supervisor::{RankThread, Surroundings};
+use crate::{DraftOptions, Rank, Service};
 
 const STACK_BYTES: usize = 1 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
@@ -45,7 +47,7 @@ pub struct Handle {
 
 /// Starts the step loop, and a thread for each of `ranks`, among which is rank 0. If a thread cannot start, the
 /// engine's health says so.
-pub fn start(config: Config, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Handle> {
+pub fn start(service: Service, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Handle> {
     assert!(ranks.iter().any(|rank| rank.collective.rank() == 0), "the step loop runs beside rank 0");
     let (inbox, messages) = channel();
     let status = Arc::new(EngineStatus::default());
@@ -56,10 +58,21 @@ pub fn start(config: Config, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Ha
         let rank = LocalRank { rank, orders, reports: inbox.clone(), heartbeat };
         Ok(RankThread { orders: sender, thread: spawn(name, || rank.serve())? })
     };
-    let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<_>>().and_then(|ranks| {
+    let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<Vec<_>>>().and_then(|ranks| {
         let (status, reports) = (Arc::clone(&status), inbox.clone());
         let mask_inbox = Arc::new(move |mask| drop(reports.send(LoopMessage::Mask(mask))));
-        spawn("step-loop".into(), move || step_loop::run(config, options.drafts, ranks, mask_inbox, &messages, &status))
+        spawn("step-loop".into(), move || {
+            let around = Surroundings { ranks: &ranks, messages: &messages, status: &status };
+            let has_stopped_ranks = match service {
+                Service::Generation(config) => {
+                    around.supervise(|| StepLoop::new(Jobs::new(config, options.drafts, mask_inbox, &status), &ranks))
+                }
+                Service::Pooling(limits) => around.supervise(|| PoolLoop::new(limits, &ranks)),
+            };
+            for rank in ranks.into_iter().filter(|_| has_stopped_ranks) {
+                rank.thread.join().ok();
+            }
+        })
     });
     let step_loop = step_loop.inspect_err(|error| {
         status.close(&format!("a thread could not start ({error}); raise the limit on processes"))
@@ -78,17 +91,25 @@ impl Handle {
             thread.join().ok();
         }
     }
-}
 
-impl Engine for Handle {
-    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+    fn open(&self, message: impl FnOnce(u64) -> LoopMessage) -> Result<Box<dyn Ticket>, Stopped> {
         // Sending under the lock means that whoever closes the gate finds every request that passed it.
         let mut gate = self.status.gate.lock();
         gate.check()?;
         let number = gate.submitted;
         gate.submitted += 1;
-        self.inbox.send(LoopMessage::Submit { number, request, sink }).ok();
+        self.inbox.send(message(number)).ok();
         Ok(Box::new(Claim { number, inbox: self.inbox.clone() }))
+    }
+}
+
+impl Engine for Handle {
+    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+        self.open(|number| LoopMessage::Submit { number, request, sink })
+    }
+
+    fn pool(&self, request: PoolRequest, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+        self.open(|number| LoopMessage::Pool { number, request, sink })
     }
 
     fn stats(&self) -> Stats {

@@ -219,7 +219,6 @@ impl<'a> Jobs<'a> {
         };
     }
 
-    /// Gives up every request. It trusts none of the books, since a panic may have torn them.
     pub fn into_sinks(self) -> impl Iterator<Item = Box<dyn Sink>> {
         *self.status.stats.lock() =
             Stats { preemptions: self.scheduler.preemptions(), drafts: self.speculator.stats, ..self.counters };

@@ -7,12 +7,16 @@ mod guided;
 mod handle;
 mod jobs;
 mod message;
+mod pool_loop;
 mod rank;
+mod service;
 mod speculation;
 mod status;
 mod step_loop;
+mod supervisor;
 
 pub use footprint::bookkeeping_bytes;
 pub use handle::{EngineOptions, Handle, start};
 pub use rank::{Rank, follow};
+pub use service::Service;
 pub use speculation::DraftOptions;

@@ -1,7 +1,7 @@
 //! All that the step loop hears, from front ends, ranks and guides.
 
 use plimsoll_backend::Outcome;
-use plimsoll_request::{Request, Sink};
+use plimsoll_request::{PoolRequest, Request, Sink};
 
 use crate::guided::NextMasks;
 
@@ -9,6 +9,11 @@ pub(crate) enum LoopMessage {
     Submit {
         number: u64,
         request: Request,
+        sink: Box<dyn Sink>,
+    },
+    Pool {
+        number: u64,
+        request: PoolRequest,
         sink: Box<dyn Sink>,
     },
     Stop {

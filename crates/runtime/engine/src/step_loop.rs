@@ -1,86 +1,25 @@
 //! The one thread that owns the scheduler. It never waits for anything but its next message.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use plimsoll_backend::{Batch, Outcome};
-use plimsoll_request::{EngineError, Event, Sink};
-use plimsoll_scheduler::{Config, SequenceId};
+use plimsoll_request::Sink;
+use plimsoll_scheduler::SequenceId;
 
-use crate::guided::MaskInbox;
 use crate::jobs::{Jobs, Sent};
 use crate::message::LoopMessage;
-use crate::rank::{Order, describe_panic};
-use crate::speculation::DraftOptions;
 use crate::status::EngineStatus;
+use crate::supervisor::{Loop, RankThread, STEPS_IN_FLIGHT, fail, send_all};
 
-/// One runs while the next waits at the ranks' door.
-const STEPS_IN_FLIGHT: usize = 2;
 /// The next step waits for the masks that follow a step this long, or for this share of the step's time if that is
 /// longer: a larger batch has more of them.
 const MASK_WAIT: Duration = Duration::from_millis(1);
 const MASK_WAIT_SHARE: f64 = 0.1;
 
-pub(crate) struct RankThread {
-    pub orders: Sender<Order>,
-    pub thread: JoinHandle<()>,
-}
-
-pub(crate) fn run(
-    config: Config,
-    drafts: DraftOptions,
-    ranks: Vec<RankThread>,
-    mask_inbox: MaskInbox,
-    messages: &Receiver<LoopMessage>,
-    status: &EngineStatus,
-) {
-    // Outside the guard, so that the open requests can still be told after a panic.
-    let mut state = None;
-    let served = catch_unwind(AssertUnwindSafe(|| {
-        let jobs = Jobs::new(config, drafts, mask_inbox, status);
-        let (in_flight, now) = (VecDeque::new(), Instant::now());
-        let step_loop = StepLoop {
-            jobs,
-            ranks: &ranks,
-            in_flight,
-            gathering: true,
-            awaited: Vec::new(),
-            started: now,
-            mask_wait: MASK_WAIT,
-            masks_due: now,
-        };
-        state.insert(step_loop).serve(messages, status)
-    }));
-    let served = served.unwrap_or_else(|payload| Err(format!("the step loop {}", describe_panic(&*payload))));
-    let reason = served.as_ref().err().map_or("the server is shutting down", String::as_str);
-    if served.is_err() {
-        tracing::error!("the engine has stopped: {reason}");
-    }
-    status.close(reason);
-
-    let mut owed_steps = state.as_ref().map_or(0, |state| state.in_flight.len());
-    state.into_iter().flat_map(|state| state.jobs.into_sinks()).for_each(|sink| fail(sink, reason));
-    let mut healthy = served.is_ok();
-    while let Some(message) = if healthy && owed_steps > 0 { messages.recv().ok() } else { messages.try_recv().ok() } {
-        match message {
-            LoopMessage::Submit { sink, .. } => fail(sink, reason),
-            LoopMessage::Ran(_) => owed_steps = owed_steps.saturating_sub(1),
-            LoopMessage::Failed(_) => healthy = false,
-            LoopMessage::Stop { .. } | LoopMessage::Cancel { .. } | LoopMessage::Mask(_) | LoopMessage::Shutdown => {}
-        }
-    }
-    // Otherwise the ranks find their channels closed, and abandon the group.
-    if healthy {
-        send_all(&ranks, &None);
-        ranks.into_iter().for_each(|rank| drop(rank.thread.join()));
-    }
-}
-
-struct StepLoop<'a> {
+pub(crate) struct StepLoop<'a> {
     jobs: Jobs<'a>,
     ranks: &'a [RankThread],
     in_flight: VecDeque<InFlight>,
@@ -104,8 +43,7 @@ enum InFlight {
     },
 }
 
-impl StepLoop<'_> {
-    /// Returns at shutdown, or with the cause of a failure.
+impl Loop for StepLoop<'_> {
     fn serve(&mut self, messages: &Receiver<LoopMessage>, status: &EngineStatus) -> Result<(), String> {
         while let Some(first) = self.receive(messages) {
             if self.in_flight.is_empty() {
@@ -114,6 +52,7 @@ impl StepLoop<'_> {
             for message in first.into_iter().chain(messages.try_iter()) {
                 match message {
                     LoopMessage::Submit { number, request, sink } => self.jobs.submit(number, request, sink),
+                    LoopMessage::Pool { sink, .. } => fail(sink, "this model only generates text"),
                     LoopMessage::Stop { number, choice } => self.jobs.stop(number, choice),
                     LoopMessage::Cancel { number } => drop(self.jobs.close(number)),
                     LoopMessage::Ran(outcome) => {
@@ -134,6 +73,21 @@ impl StepLoop<'_> {
             }
         }
         Ok(())
+    }
+
+    fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    fn into_sinks(self) -> impl Iterator<Item = Box<dyn Sink>> {
+        self.jobs.into_sinks()
+    }
+}
+
+impl<'a> StepLoop<'a> {
+    pub fn new(jobs: Jobs<'a>, ranks: &'a [RankThread]) -> Self {
+        let (in_flight, awaited, now) = (VecDeque::new(), Vec::new(), Instant::now());
+        Self { jobs, ranks, in_flight, gathering: true, awaited, started: now, mask_wait: MASK_WAIT, masks_due: now }
     }
 
     /// The next message, or no message if masks fall due first. `None` once nobody can send any.
@@ -196,16 +150,4 @@ impl StepLoop<'_> {
         self.in_flight.push_back(step);
         send_all(self.ranks, &Some(batch));
     }
-}
-
-fn send_all(ranks: &[RankThread], order: &Order) {
-    for rank in ranks {
-        // A rank that has gone has reported why.
-        rank.orders.send(order.clone()).ok();
-    }
-}
-
-/// A sink may be what panicked, and must not keep the news from the others.
-fn fail(mut sink: Box<dyn Sink>, reason: &str) {
-    catch_unwind(AssertUnwindSafe(move || sink.send(Event::Failed(EngineError::Server(reason.to_owned()))))).ok();
 }

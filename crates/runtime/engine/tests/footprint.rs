@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
-use plimsoll_engine::{EngineOptions, Rank, bookkeeping_bytes, start};
+use plimsoll_engine::{EngineOptions, Rank, Service, bookkeeping_bytes, start};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
 use plimsoll_scheduler::{Config, DraftLimits, GroupKind};
 
@@ -82,11 +82,15 @@ fn least_slack(config: &Config, count: u32, cancel: bool, make: impl Fn(u32) -> 
     let (closed, closures) = sync_channel(count as usize);
     let tickets: Vec<SharedTicket> = (0..count).map(|_| Arc::default()).collect();
     let allowances: Vec<i64> = (0..count).map(|index| make(index).engine_bytes() as i64).collect();
-    let bound = bookkeeping_bytes(config, 1) as i64 - STACKS_BYTES;
+    let bound = bookkeeping_bytes(&Service::Generation(config.clone()), 1) as i64 - STACKS_BYTES;
     SLACK.store(bound, SeqCst);
     LEAST_SLACK.store(bound, SeqCst);
 
-    let engine = start(config.clone(), vec![rank], EngineOptions { remote_ranks: true, ..EngineOptions::default() });
+    let engine = start(
+        Service::Generation(config.clone()),
+        vec![rank],
+        EngineOptions { remote_ranks: true, ..EngineOptions::default() },
+    );
     for ((index, ticket), allowance) in (0..).zip(&tickets).zip(allowances) {
         SLACK.fetch_add(allowance, SeqCst);
         let account = Account { allowance, closed: closed.clone(), cancel: cancel.then(|| Arc::clone(ticket)) };
@@ -122,7 +126,7 @@ fn the_heap_stays_within_the_bounds() {
         prefix_caching: true,
         speculation: Default::default(),
     };
-    let bytes = |blocks| bookkeeping_bytes(&Config { blocks, ..usual.clone() }, 1);
+    let bytes = |blocks| bookkeeping_bytes(&Service::Generation(Config { blocks, ..usual.clone() }), 1);
     assert!(bytes(800) <= 3 << 20);
     assert_eq!(bytes(100_800) - bytes(800), 100_000 * (bytes(801) - bytes(800)));
     let groups = vec![GroupKind::Full, GroupKind::Sliding { window: 64 }, GroupKind::State];
@@ -145,6 +149,10 @@ fn the_heap_stays_within_the_bounds() {
         ("drafts", least_slack(&drafting, 20, false, |_| request(prompt(500), 100))),
         ("long tables", least_slack(&mixed, 1, false, |_| Request { choices: 64, ..request(prompt(16_369), 4) })),
     ];
-    println!("bounds of {} and {} bytes; least slack: {scenes:?}", bytes(800), bookkeeping_bytes(&mixed, 1));
+    println!(
+        "bounds of {} and {} bytes; least slack: {scenes:?}",
+        bytes(800),
+        bookkeeping_bytes(&Service::Generation(mixed), 1)
+    );
     assert!(scenes.iter().all(|&(_, slack)| slack >= 0), "{scenes:?}");
 }

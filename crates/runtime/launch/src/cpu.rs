@@ -33,7 +33,7 @@ impl CpuDriver {
     /// Asks a question of the plan.
     pub(crate) fn with_problem<T>(target: &Target, ask: impl FnOnce(Problem) -> T) -> T {
         let settings = match (&target.speculation.source, target.options.settings) {
-            (DraftSource::Default, given) => {
+            (DraftSource::Default, given) if !target.model.graph.pools => {
                 Settings { draft_tokens: NGRAM_TOKENS, drafts_are_optional: true, ..given }
             }
             (_, given) => given,

@@ -1,6 +1,7 @@
 //! The ledger's lines for the process itself. They are formulas, so that `plan` and `serve` agree.
 
 use plimsoll_cpu::CpuSizing;
+use plimsoll_engine::Service;
 use plimsoll_graph::WeightType;
 use plimsoll_http::{Caps, Limits};
 use plimsoll_planner::{HostSizes, KIB, Known, Line, MIB, RankPlan};
@@ -79,11 +80,16 @@ impl Host {
             max_num_seqs: plan.limits.sequences,
             kv_tokens: kv_tokens.min((plan.limits.sequences as u64).saturating_mul(context as u64)),
             draft_masks: plan.speculation().draws as usize,
+            pooled_width: plan.pooling().map(|pooling| pooling.width),
             caps: self.caps,
         }
     }
 
-    pub fn scheduler(&self, plan: &RankPlan, context: usize) -> plimsoll_scheduler::Config {
+    pub fn service(&self, plan: &RankPlan, context: usize) -> Service {
+        plan.pooling().map_or_else(|| Service::Generation(self.scheduler(plan, context)), Service::Pooling)
+    }
+
+    fn scheduler(&self, plan: &RankPlan, context: usize) -> plimsoll_scheduler::Config {
         plimsoll_scheduler::Config {
             groups: plan.cache.groups.clone(),
             blocks: plan.blocks,
@@ -113,9 +119,9 @@ impl Host {
         let rank = self.sizing.threads as u64 * THREAD_BYTES
             + (graph.nodes.len() + graph.weights.len()) as u64 * GRAPH_ENTRY_BYTES
             + 2 * (plan.limits.tokens * size_of::<u32>()) as u64
-            + plimsoll_sampler::heap_bytes(&self.sizing.sampler_shape(graph, plan.limits)) as u64
+            + self.sizing.sampler_shape(graph, plan.limits).map_or(0, |it| plimsoll_sampler::heap_bytes(&it) as u64)
             + page_table_bytes(plan);
-        let engine = plimsoll_engine::bookkeeping_bytes(&self.scheduler(plan, context), graph.ranks);
+        let engine = plimsoll_engine::bookkeeping_bytes(&self.service(plan, context), graph.ranks);
         let drafter = graph.drafter.filter(|drafter| graph.features().is_some() && drafter.vocab < graph.vocab);
         let token_map = drafter.map_or(0, |drafter| (drafter.vocab * size_of::<u32>()) as u64);
         let process = CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + token_map;

@@ -114,7 +114,7 @@ fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, 
         timeout: target.options.timeout,
         drafts: target.speculation.options.clone(),
     };
-    let engine = plimsoll_engine::start(target.host.scheduler(plan, context), ranks, options);
+    let engine = plimsoll_engine::start(target.host.service(plan, context), ranks, options);
     let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
     let memory = move |helpers: &[u32]| {
         let (mut body, stats) = (ledger.clone(), watched.stats());

@@ -10,6 +10,8 @@ pub enum Event {
     Prompt(Logprobs),
     /// A generated token. A stop token is sent too, before its `Finished`.
     Token { choice: u32, token: u32, logprobs: Option<Logprobs> },
+    /// The row that the head gives for the next input of a [`crate::PoolRequest`]. After the last, choice 0 is finished.
+    Pooled(Vec<f32>),
     /// After a stop token or `max_tokens`. The front end, which also knows stop strings and calls, says why.
     Finished { choice: u32 },
     /// The whole request has failed, and nothing follows.

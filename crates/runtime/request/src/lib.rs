@@ -2,10 +2,12 @@
 
 mod event;
 mod guide;
+mod pooling;
 mod request;
 
 pub use event::{Candidate, EngineError, Event, Logprobs};
 pub use guide::{Grammar, Guide, Mask, MaskReply};
+pub use pooling::{PoolInput, PoolRequest};
 pub use request::{Beams, OwnerId, Request, Sampling, limits};
 
 /// The engine, as a front end sees it.
@@ -13,6 +15,9 @@ pub trait Engine: Send + Sync {
     /// Queues a request without blocking. The caller has checked it against the ranges that [`Request`] documents,
     /// and holds [`Request::engine_bytes`] of its own memory budget until the engine drops `sink`.
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped>;
+
+    /// The same for a model that pools. A model serves only one kind of request, and fails the other.
+    fn pool(&self, request: PoolRequest, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped>;
 
     fn stats(&self) -> Stats;
 

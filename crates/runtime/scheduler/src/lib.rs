@@ -5,6 +5,7 @@ mod cache;
 mod config;
 mod footprint;
 mod owner;
+mod packer;
 mod pool;
 mod scheduler;
 mod sequence;
@@ -13,6 +14,7 @@ mod step;
 
 pub use config::{Config, DraftLimits, DrafterKind};
 pub use footprint::ALLOCATION_BYTES;
+pub use packer::{Packer, PoolingLimits};
 pub use pool::Census;
 pub use scheduler::{DrafterRow, Scheduled, Scheduler, StepLoad, Work};
 pub use sequence::{Sequence, SequenceId};

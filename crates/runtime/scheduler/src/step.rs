@@ -33,6 +33,8 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
     /// One for each row.
     pub inputs: Vec<Input>,
+    /// For a model that pools, one for each row: 1 in the second text of a pair, and otherwise 0.
+    pub segments: Vec<u8>,
     /// The block tables, end to end: see [`Step::table`].
     pub blocks: Vec<u32>,
     /// For each chunk and then each group, where its table ends in `blocks`.
@@ -83,6 +85,16 @@ impl Step {
             inputs: Vec::with_capacity(config.max_num_batched_tokens as usize),
             ..Self::default()
         }
+    }
+
+    /// Appends a whole input for a model that pools, which has no blocks. Returns its first row.
+    pub fn push_input(&mut self, tokens: &[u32], second_tokens: u32) -> u32 {
+        let first = self.inputs.len() as u32;
+        self.chunks.push(Chunk::new(0, tokens.len() as u32));
+        self.inputs.extend(tokens.iter().map(|&token| Input::Token(token)));
+        self.segments.resize(self.inputs.len() - second_tokens as usize, 0);
+        self.segments.resize(self.inputs.len(), 1);
+        first
     }
 
     /// A chunk's blocks in a group: those from position 0 to the chunk's end, or the one block of a state.

@@ -58,6 +58,8 @@ pub struct Limits {
     /// The most masks that the engine lends to drafts at a time, and that a step with drafts has in all. It is zero with
     /// no speculation.
     pub draft_masks: usize,
+    /// For a model that pools, the values that come of each input.
+    pub pooled_width: Option<usize>,
     pub caps: Caps,
 }
 
@@ -92,6 +94,7 @@ impl Limits {
         max_num_seqs: 64,
         kv_tokens: 0,
         draft_masks: 0,
+        pooled_width: None,
         caps: Caps::DEFAULT,
     };
 
@@ -206,6 +209,7 @@ mod tests {
             max_num_seqs: 64,
             kv_tokens: 0,
             draft_masks: 0,
+            pooled_width: None,
             caps: Caps::DEFAULT,
         };
         assert!(front_end_bytes(&base) <= 66 * MIB, "{}", front_end_bytes(&base));

@@ -13,7 +13,7 @@ use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Step};
 
 use super::dot::CacheDot;
 use super::fp8;
-use crate::grid::Grid;
+use crate::grid::{Grid, carve};
 use crate::isa::{LANES, Vector};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
@@ -50,14 +50,6 @@ impl<'a> KvPool<'a> {
         unsafe { self.planes.row_mut(self.row(plane.index, block)) }
     }
 
-    /// # Safety
-    /// Nothing writes this plane of the block while the slice lives.
-    #[inline(always)]
-    pub unsafe fn block(self, plane: Plane, block: u32) -> &'a [u16] {
-        // SAFETY: the caller's contract is the same.
-        unsafe { self.planes.row(self.row(plane.index, block)) }
-    }
-
     /// A stretch of a plane that holds a state.
     ///
     /// # Safety
@@ -67,20 +59,6 @@ impl<'a> KvPool<'a> {
         let halves = 2 * floats.start..2 * floats.end;
         // SAFETY: the caller's contract is the same.
         bytemuck::cast_slice_mut(unsafe { self.planes.part_mut(self.row(plane.index, block), halves) })
-    }
-
-    /// Where a head's block lies: its plane, and its place there in units of 16 bits.
-    pub fn head(self, node: usize, shape: Attention, head: usize) -> (Plane, Range<usize>) {
-        let (together, len) = (self.layout.heads_per_plane(node), head_block_bytes(shape) / size_of::<u16>());
-        (self.layout.plane(node, head / together), head % together * len..(head % together + 1) * len)
-    }
-
-    /// # Safety
-    /// Nothing else reads or writes this place of the block while the slice lives.
-    #[inline(always)]
-    pub unsafe fn head_block_mut(self, plane: Plane, place: Range<usize>, block: u32) -> &'a mut [u16] {
-        // SAFETY: the caller's contract is the same.
-        unsafe { self.planes.part_mut(self.row(plane.index, block), place) }
     }
 
     pub fn copy(&mut self, BlockCopy { from, to }: BlockCopy) {
@@ -94,6 +72,67 @@ impl<'a> KvPool<'a> {
     fn row(self, plane: usize, block: u32) -> usize {
         assert!((block as usize) < self.blocks);
         plane * self.blocks + block as usize
+    }
+}
+
+/// Where one attention keeps its keys and values.
+#[derive(Clone, Copy)]
+pub(crate) enum KvStore<'a> {
+    Cache {
+        cache: KvPool<'a>,
+        node: usize,
+    },
+    /// Only while it runs: for each head, a block for each piece of the step.
+    Scratch(Grid<'a, u16>),
+}
+
+/// One KV head's blocks of one sequence.
+#[derive(Clone, Copy)]
+pub(crate) struct HeadBlocks<'a> {
+    /// A row for each block.
+    rows: Grid<'a, u16>,
+    /// Without one, they are in order.
+    table: Option<&'a [u32]>,
+}
+
+impl<'a> KvStore<'a> {
+    /// For a step of whole inputs. Gives the rest of the scratch too.
+    pub fn carve(mut scratch: &'a mut [u8], shape: Attention, step: &Step) -> (Self, &'a mut [u8]) {
+        let len = head_block_bytes(shape) / size_of::<u16>();
+        (Self::Scratch(Grid::new(carve(&mut scratch, shape.heads.kv * BlockPiece::count(step) * len), len)), scratch)
+    }
+
+    pub fn head(self, shape: Attention, head: usize, step: &'a Step, piece: &BlockPiece) -> HeadBlocks<'a> {
+        match self {
+            Self::Scratch(blocks) => {
+                let first = head * (blocks.rows / shape.heads.kv) + piece.earlier_pieces;
+                HeadBlocks { rows: blocks.slice(first..blocks.rows), table: None }
+            }
+            Self::Cache { cache: KvPool { planes, blocks, layout }, node } => {
+                let (together, len) = (layout.heads_per_plane(node), head_block_bytes(shape) / size_of::<u16>());
+                let Plane { group, index } = layout.plane(node, head / together);
+                let rows = planes.slice(index * blocks..(index + 1) * blocks).columns(head % together * len, len);
+                HeadBlocks { rows, table: Some(step.table(piece.chunk, group)) }
+            }
+        }
+    }
+}
+
+impl<'a> HeadBlocks<'a> {
+    /// # Safety
+    /// Nothing writes this head of the block while the slice lives.
+    #[inline(always)]
+    pub unsafe fn get(self, nth: usize) -> &'a [u16] {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.rows.row(self.table.map_or(nth, |table| table[nth] as usize)) }
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes this head of the block while the slice lives.
+    #[inline(always)]
+    pub unsafe fn get_mut(self, nth: usize) -> &'a mut [u16] {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.rows.row_mut(self.table.map_or(nth, |table| table[nth] as usize)) }
     }
 }
 
@@ -153,6 +192,10 @@ pub(crate) struct BlockPiece {
     pub positions: Range<usize>,
     /// The step's row of the first of them.
     pub first_row: usize,
+    /// Its sequence's, with this chunk.
+    pub length: usize,
+    /// Those of the chunks before its own.
+    earlier_pieces: usize,
 }
 
 impl BlockPiece {
@@ -161,16 +204,22 @@ impl BlockPiece {
     }
 
     /// Within a chunk the last piece comes first, since it attends to the most.
-    pub fn nth(step: &Step, mut index: usize) -> Self {
-        let mut row = 0;
+    pub fn nth(step: &Step, index: usize) -> Self {
+        let (mut row, mut earlier_pieces) = (0, 0);
         for (number, chunk) in step.chunks.iter().enumerate() {
             let (start, blocks) = (chunk.position as usize, blocks(chunk.position, chunk.tokens));
-            if let Some(block) = blocks.clone().nth_back(index) {
-                let end = start + chunk.tokens as usize;
-                let positions = start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS);
-                return Self { chunk: number, first_row: row + positions.start - start, positions };
+            if let Some(block) = blocks.clone().nth_back(index - earlier_pieces) {
+                let length = start + chunk.tokens as usize;
+                let positions = start.max(block * BLOCK_TOKENS)..length.min((block + 1) * BLOCK_TOKENS);
+                return Self {
+                    chunk: number,
+                    first_row: row + positions.start - start,
+                    positions,
+                    length,
+                    earlier_pieces,
+                };
             }
-            index -= blocks.len();
+            earlier_pieces += blocks.len();
             row += chunk.tokens as usize;
         }
         unreachable!("the index is below the count of pieces")

@@ -1,4 +1,4 @@
-//! A linear layer, with the norm before it and the bias, gate and residual after it in the same pass.
+//! A linear layer, with the norm before it and the bias, activation and residual after it in the same pass.
 //!
 //! A task is a block of rows by a few strips. Its thread copies the rows into tile order once, normalising them on the
 //! way, and keeps them for its next task. Every thread does that for itself, which is cheaper than a barrier.
@@ -16,7 +16,7 @@ use super::narrow::WIDE_VALUES;
 use super::product::{
     CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len, prefetch,
 };
-use super::rows::{RmsNorm, gated};
+use super::rows::{RmsNorm, activated, gated};
 use super::{int8, lossless};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
@@ -42,6 +42,7 @@ pub(crate) struct LinearKernel<'a> {
     pub matrix: Matrix<'a>,
     pub bias: Option<WeightVector<'a>>,
     pub gate: Option<Activation>,
+    pub activation: Option<Activation>,
     pub residual: Option<Grid<'a>>,
     pub scatter: Option<Scatter<'a>>,
     /// It may be `residual`, and overlaps nothing else.
@@ -146,7 +147,18 @@ impl Blocking {
 
 impl<'a> LinearKernel<'a> {
     pub fn new(x: Grid<'a>, matrix: Matrix<'a>, out: Grid<'a>) -> Self {
-        Self { x, picked: None, norm: None, matrix, bias: None, gate: None, residual: None, scatter: None, out }
+        Self {
+            x,
+            picked: None,
+            norm: None,
+            matrix,
+            bias: None,
+            gate: None,
+            activation: None,
+            residual: None,
+            scatter: None,
+            out,
+        }
     }
 
     pub fn run<I: Isa>(self, pool: &ThreadPool, scratch: &mut [u8]) {
@@ -274,7 +286,7 @@ impl<'a, I: Isa> Worker<'a, I> {
     /// Each stage is a pass over one row's sums, which keeps the branches out of the loops.
     #[inline(always)]
     fn finish<const INT8: bool>(&mut self, rows: Range<usize>, strips: Range<usize>) {
-        let LinearKernel { matrix, bias, gate, residual, scatter, out, .. } = self.linear;
+        let LinearKernel { matrix, bias, gate, activation, residual, scatter, out, .. } = self.linear;
         let together = if gate.is_some() { 2 } else { 1 };
         let columns = strips.start / together * LANES..out.width.min(strips.end / together * LANES);
         let target = |row: usize| scatter.map_or(row, |to| to.rows[row] as usize);
@@ -310,6 +322,11 @@ impl<'a, I: Isa> Worker<'a, I> {
                 for pair in 0..vectors.len() / 2 {
                     let (gate, up) = (I::V::from_array(vectors[2 * pair]), I::V::from_array(vectors[2 * pair + 1]));
                     vectors[pair] = gated(activation, gate, up).to_array();
+                }
+            }
+            if let Some(activation) = activation {
+                for sums in vectors {
+                    *sums = activated(activation, I::V::from_array(*sums)).to_array();
                 }
             }
             let results = &mut sums[..columns.len()];

@@ -8,6 +8,7 @@ pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod delta;
 pub(crate) mod dot;
+pub(crate) mod encoder;
 pub(crate) mod experts;
 pub(crate) mod fp8;
 pub(crate) mod fp8_lines;

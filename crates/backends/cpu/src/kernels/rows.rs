@@ -64,13 +64,30 @@ pub(crate) fn gated<V: Vector>(activation: Activation, gate: V, up: V) -> V {
         Activation::ClampedSilu => (gate.min(limit), up.min(limit).max(V::splat(-Activation::LIMIT)) + V::splat(1.0)),
         _ => (gate, up),
     };
+    activated(activation, gate) * up
+}
+
+#[inline(always)]
+pub(crate) fn activated<V: Vector>(activation: Activation, x: V) -> V {
+    /// In x², and times x, it is the logit of the normal distribution's cumulative function. GELU is then within 4e-6.
+    const GELU: [f32; 5] = [2.238_173_3e-6, -6.116_216e-5, -2.497_225_4e-4, 0.072_937_58, 1.595_656_3];
+    let (zero, one) = (V::splat(0.0), V::splat(1.0));
     let sigmoid_of = match activation {
-        Activation::Silu => gate,
-        Activation::ClampedSilu => gate * V::splat(Activation::STEEPNESS),
-        // Since (1 + tanh z) / 2 is the sigmoid of 2z.
-        Activation::GeluTanh => (gate * gate).mul_add(V::splat(0.044715), V::splat(1.0)) * gate * V::splat(1.595_769),
+        Activation::Relu => return zero.max(x),
+        // tanh z is twice the sigmoid of 2z, less one.
+        Activation::Tanh => return V::splat(2.0) / (one + (x * V::splat(-2.0)).exp()) - one,
+        Activation::Silu => x,
+        Activation::ClampedSilu => x * V::splat(Activation::STEEPNESS),
+        Activation::GeluTanh => (x * x).mul_add(V::splat(0.044715), one) * x * V::splat(1.595_769),
+        Activation::Gelu => {
+            let (square, mut series) = (x * x, V::splat(GELU[0]));
+            for &coefficient in &GELU[1..] {
+                series = series.mul_add(square, V::splat(coefficient));
+            }
+            series * x
+        }
     };
-    gate / (V::splat(1.0) + (V::splat(0.0) - sigmoid_of).exp()) * up
+    x / (one + (zero - sigmoid_of).exp())
 }
 
 /// Turns a head in place by its token's `[cosines | sines]`.
@@ -197,8 +214,19 @@ pub(crate) fn elementwise<'a, I: Isa>(
         Elementwise::Add => add::<I>(pool, input(0), input(1), out),
         Elementwise::Scale(Factor::Constant(factor)) => scale::<I>(pool, factor, input(0), out),
         Elementwise::Scale(Factor::Learned(id)) => scale::<I>(pool, table(id)[0], input(0), out),
+        Elementwise::Activate(activation) => activate::<I>(pool, activation, input(0), out),
         Elementwise::SigmoidGate => sigmoid_gate::<I>(pool, input(0), input(1), out),
     }
+}
+
+fn activate<I: Isa>(pool: &ThreadPool, activation: Activation, x: Grid, out: Grid) {
+    each_vector::<I>(
+        pool,
+        out,
+        // SAFETY: where the input is the output, only this task writes these values.
+        #[inline(always)]
+        |row, column| activated(activation, unsafe { x.load(row, column) }),
+    );
 }
 
 fn sigmoid_gate<I: Isa>(pool: &ThreadPool, x: Grid, gate: Grid, out: Grid) {

@@ -24,6 +24,7 @@ impl Runner<'_> {
         match op {
             Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
             Elementwise::Scale(factor) => self.scale_and_add(x, factor, None, out),
+            Elementwise::Activate(_) => unreachable!("`check` refuses a model that pools"),
             Elementwise::SigmoidGate => self.sigmoid_gate(x, inputs[1], out),
         }
     }

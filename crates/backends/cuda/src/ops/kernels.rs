@@ -57,6 +57,9 @@ type CacheFormat = (usize, bool, bool);
 
 /// Refuses a model that the kernels cannot run. It needs no card.
 pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
+    if graph.pools {
+        return Err(Fault::Device("a GPU has no kernels for a model that pools; use --device cpu".into()));
+    }
     let is_known = |weight: &&Weight| match WeightLayout::of(weight).encoding {
         Encoding::Packed(row) => row.is_known(),
         Encoding::Planar(row) => row.is_known(),

@@ -157,6 +157,7 @@ impl Runner<'_> {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
             Op::Join => self.join(node.inputs.iter().map(|&id| self.tensor(id)), out),
+            Op::AddRow(_) | Op::LayerNorm(_) | Op::Pool(_) => unreachable!("`check` refuses a model that pools"),
             Op::Pick => self.pick(node.inputs[0], out),
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),

@@ -15,6 +15,9 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
         Some(Activation::Silu) => 1,
         Some(Activation::GeluTanh) => 2,
         Some(Activation::ClampedSilu) => 3,
+        Some(Activation::Relu | Activation::Tanh | Activation::Gelu) => {
+            unreachable!("`check` refuses a model that pools")
+        }
     }
 }
 

@@ -183,6 +183,6 @@ impl CudaSampler {
     pub fn collect(&mut self) -> Result<Outcome> {
         self.pending -= 1;
         let (step, traffic) = &mut self.steps[self.pending];
-        Ok(Outcome { answers: step.answers()?, traffic: *traffic })
+        Ok(Outcome { answers: step.answers()?, traffic: *traffic, ..Outcome::default() })
     }
 }

@@ -201,6 +201,6 @@ impl Backend for Fake {
         let mut sum = [mine];
         collective.all_reduce_counts(&mut sum)?;
         assert_eq!(sum[0], mine * collective.ranks() as u64, "the ranks disagree");
-        Ok(Outcome { answers, traffic: Traffic { rounds: 1, bytes: 8 } })
+        Ok(Outcome { answers, traffic: Traffic { rounds: 1, bytes: 8 }, ..Outcome::default() })
     }
 }

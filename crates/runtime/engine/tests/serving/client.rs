@@ -17,7 +17,7 @@ pub struct Call {
     pub events: Receiver<Event>,
 }
 
-struct Forward(Sender<Event>);
+pub struct Forward(pub Sender<Event>);
 
 impl Sink for Forward {
     fn send(&mut self, event: Event) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use fastrand::Rng;
-use plimsoll_engine::{EngineOptions, Handle, start};
+use plimsoll_engine::{EngineOptions, Handle, Service, start};
 use plimsoll_request::{Engine, EngineError, Event, Grammar, Guide, Mask, MaskReply, Request};
 use plimsoll_scheduler::{Config, DraftLimits};
 
@@ -19,7 +19,11 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
     for seed in 0..24 {
         let rng = &mut Rng::with_seed(seed);
         let config = config(rng);
-        let engine = start(config.clone(), ranks(&config, 1 + seed as usize % 2, |_, _| {}), EngineOptions::default());
+        let engine = start(
+            Service::Generation(config.clone()),
+            ranks(&config, 1 + seed as usize % 2, |_, _| {}),
+            EngineOptions::default(),
+        );
         let any = |first| {
             let request = Request { choices: rng.u32(1..4), ..request(first..first + rng.u32(1..70), 40) };
             if first % 3 == 0 { request } else { Chain::sound().holding(request) }
@@ -155,7 +159,7 @@ impl Guide for Chain {
 fn engine() -> Arc<Handle> {
     let mut config = config(&mut Rng::with_seed(1));
     (config.max_num_seqs, config.blocks) = (4, 4 * config.blocks_per_sequence());
-    start(config.clone(), ranks(&config, 1, |_, _| {}), EngineOptions::default())
+    start(Service::Generation(config.clone()), ranks(&config, 1, |_, _| {}), EngineOptions::default())
 }
 
 fn tokens(events: &[Event], of: u32) -> Vec<u32> {

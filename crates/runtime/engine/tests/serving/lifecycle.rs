@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use plimsoll_backend::{Batch, Fault};
-use plimsoll_engine::{EngineOptions, Handle, follow, start};
+use plimsoll_engine::{EngineOptions, Handle, Service, follow, start};
 use plimsoll_request::{Beams, Engine, Event, Request, Sink, Stats};
 use plimsoll_scheduler::{Config, GroupKind};
 
@@ -26,7 +26,7 @@ fn config() -> Config {
 }
 
 fn engine(count: usize, adjust: impl FnMut(usize, &mut Fake)) -> Arc<Handle> {
-    start(config(), ranks(&config(), count, adjust), EngineOptions::default())
+    start(Service::Generation(config()), ranks(&config(), count, adjust), EngineOptions::default())
 }
 
 /// Holds a rank before each step until the test lets it through, or drops the turnstile.
@@ -174,7 +174,8 @@ fn a_panic_in_the_loop_fails_the_requests_and_the_followers() {
     let (turnstile, mut hook) = Turnstile::new();
     let mut ranks = ranks(&config(), 2, |_, fake| hook.take().into_iter().for_each(|hook| fake.hook = hook));
     let follower = ranks.pop().map(|rank| std::thread::spawn(|| follow(rank))).unwrap();
-    let engine = start(config(), ranks, EngineOptions { remote_ranks: true, ..EngineOptions::default() });
+    let engine =
+        start(Service::Generation(config()), ranks, EngineOptions { remote_ranks: true, ..EngineOptions::default() });
     let bystander = call(&engine, &request(0..5, 200));
     let _ticket = engine.submit(request(0..5, 1), Box::new(Hostile)).unwrap();
     drop(turnstile);
@@ -188,7 +189,7 @@ fn an_idle_engine_keeps_its_followers_posted() {
     let mut ranks = ranks(&config(), 2, |_, _| {});
     let mut follower = ranks.pop().unwrap();
     let engine = start(
-        config(),
+        Service::Generation(config()),
         ranks,
         EngineOptions { remote_ranks: true, timeout: Duration::from_millis(4), ..EngineOptions::default() },
     );
@@ -207,7 +208,7 @@ fn an_idle_engine_keeps_its_followers_posted() {
 fn a_step_that_does_not_end_fails_the_health_check() {
     let ((turnstile, mut hook), timeout) = (Turnstile::new(), Duration::from_millis(1));
     let ranks = ranks(&config(), 1, |_, fake| fake.hook = hook.take().unwrap());
-    let engine = start(config(), ranks, EngineOptions { timeout, ..EngineOptions::default() });
+    let engine = start(Service::Generation(config()), ranks, EngineOptions { timeout, ..EngineOptions::default() });
     let _call = call(&engine, &request(0..5, 2));
     turnstile.arrival();
     std::thread::sleep(3 * timeout);

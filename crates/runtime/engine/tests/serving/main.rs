@@ -6,6 +6,7 @@ mod fake;
 mod guided;
 mod lifecycle;
 mod outputs;
+mod pooling;
 mod queued;
 mod reference;
 mod speculation;

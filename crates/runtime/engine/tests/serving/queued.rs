@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use fastrand::Rng;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::{Collective, Solo};
-use plimsoll_engine::{EngineOptions, Rank, follow, start};
+use plimsoll_engine::{EngineOptions, Rank, Service, follow, start};
 use plimsoll_scheduler::Config;
 
 use crate::client::ranks;
@@ -30,7 +30,11 @@ fn queued_steps_give_the_same_outputs_and_all_end_before_a_clean_stop() {
         let config = config(rng);
         let mut ranks = queued(&config, 2, true, &Arc::default());
         let follower = ranks.pop_if(|_| remote_ranks).map(|rank| std::thread::spawn(|| follow(rank)));
-        let engine = start(config.clone(), ranks, EngineOptions { remote_ranks, ..EngineOptions::default() });
+        let engine = start(
+            Service::Generation(config.clone()),
+            ranks,
+            EngineOptions { remote_ranks, ..EngineOptions::default() },
+        );
         serve(&engine, &config, &traffic(rng, &config));
         engine.shutdown();
         if let Some(follower) = follower {
@@ -43,7 +47,8 @@ fn queued_steps_give_the_same_outputs_and_all_end_before_a_clean_stop() {
 #[test]
 fn a_step_of_decoding_is_submitted_before_the_last_is_read() {
     let (config, ahead) = (Config { max_num_batched_tokens: 37, ..config(&mut Rng::with_seed(0)) }, Arc::default());
-    let engine = start(config.clone(), queued(&config, 1, false, &ahead), EngineOptions::default());
+    let engine =
+        start(Service::Generation(config.clone()), queued(&config, 1, false, &ahead), EngineOptions::default());
     serve(&engine, &config, &[request(0..5, 40)]);
     engine.shutdown();
     // All but the first two, unless the machine stalls the step loop.

@@ -124,6 +124,7 @@ impl Sink for Recorder {
                     output.scores.push(logprobs);
                 }
             }
+            Event::Pooled(_) => return,
             Event::Finished { choice } => record.outputs[choice as usize].finished = true,
             Event::Failed(failure) => record.failure = Some(failure),
         }

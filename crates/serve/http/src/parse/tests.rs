@@ -12,6 +12,7 @@ const LIMITS: Limits = Limits {
     max_num_seqs: 4,
     kv_tokens: 4096,
     draft_masks: 0,
+    pooled_width: None,
     caps: Caps::DEFAULT,
 };
 /// What an allocator adds to a small block.

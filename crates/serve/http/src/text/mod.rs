@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use plimsoll_fence::Fence;
 use plimsoll_hub::TextFile;
+use plimsoll_recipe::Recipe;
 use serde_json::Value;
 
 pub(crate) use self::capabilities::{Capabilities, EFFORTS};
@@ -55,6 +56,8 @@ pub struct Text {
     pub(crate) defaults: Object,
     /// For the template's variables that a request does not set.
     pub template_defaults: Object,
+    /// Of a model that pools.
+    pub recipe: Option<Recipe>,
     /// No answer has more tokens, whatever its request asks for.
     pub(crate) answer_tokens_max: usize,
 }
@@ -110,6 +113,7 @@ impl Text {
             eos_tokens,
             defaults,
             template_defaults: Object::new(),
+            recipe: None,
             answer_tokens_max: usize::MAX,
         };
         text.stop_at_end_of_turn();

@@ -16,6 +16,7 @@ pub const LIMITS: Limits = Limits {
     max_num_seqs: 4,
     kv_tokens: 512,
     draft_masks: 0,
+    pooled_width: None,
     caps: Caps::DEFAULT,
 };
 
@@ -66,6 +67,10 @@ impl Engine for Parrot {
             sink.send(Event::Finished { choice });
         }
         Ok(ticket)
+    }
+
+    fn pool(&self, _: plimsoll_request::PoolRequest, _: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+        Err(Stopped { reason: "a parrot pools nothing".into() })
     }
 
     fn stats(&self) -> Stats {

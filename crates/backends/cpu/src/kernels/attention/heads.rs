@@ -1,5 +1,7 @@
 //! What happens to a head before the product, and to its scores after it.
 
+use std::ops::Range;
+
 use plimsoll_graph::Attention;
 use plimsoll_scheduler::BLOCK_TOKENS;
 
@@ -16,6 +18,8 @@ pub(super) struct QueryRow {
     pub token: usize,
     pub head: usize,
     position: usize,
+    /// Of its sequence.
+    length: usize,
 }
 
 impl AttentionKernel<'_> {
@@ -66,7 +70,7 @@ impl AttentionKernel<'_> {
     pub(super) fn query(&self, task: &AttentionTask, row: usize) -> QueryRow {
         let (group, piece) = (self.shape.heads.group(), &task.piece);
         let (token, head) = (row / group, task.kv_head * group + row % group);
-        QueryRow { token: piece.first_row + token, head, position: piece.positions.start + token }
+        QueryRow { token: piece.first_row + token, head, position: piece.positions.start + token, length: piece.length }
     }
 
     #[inline(always)]
@@ -74,18 +78,16 @@ impl AttentionKernel<'_> {
         self.shape.log_scaling.map_or(1.0, |log_scaling| log_scaling.at(query.position))
     }
 
-    #[inline(always)]
-    pub(super) fn first_seen(&self, position: usize) -> usize {
-        self.shape.window.map_or(0, |window| (position + 1).saturating_sub(window))
-    }
-
     /// Hides the keys that a query may not see, and adds its bias. `scores` starts at position `start`.
     #[inline(always)]
     pub(super) fn adjust<V: Vector>(&self, query: QueryRow, scores: &mut [f32], start: usize) {
-        let len = scores.len();
-        let seen = self.first_seen(query.position).saturating_sub(start).min(len)..len.min(query.position + 1 - start);
+        let Range { start: first, end } = self.shape.seen(query.position, query.length);
+        let seen = first.saturating_sub(start).min(scores.len())..end.saturating_sub(start).min(scores.len());
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);
+        if let Some(table) = self.buckets {
+            add_buckets(table.as_chunks().0[query.head], query.position as isize - start as isize, scores);
+        }
         let Some((table, extent)) = self.relative else { return };
         let (Attention { heads, head_dim, .. }, depth) = (self.shape, table.len() / extent);
         let first = (heads.queries + 2 * heads.kv) * head_dim + query.head * depth;
@@ -103,12 +105,27 @@ impl AttentionKernel<'_> {
 
     #[inline(always)]
     pub(super) fn store<D: CacheDot>(&self, task: &AttentionTask, key: &mut [f32], value: &mut [f32]) {
-        let (piece, block_id) = (&task.piece, task.table[task.piece.positions.start / BLOCK_TOKENS]);
+        let piece = &task.piece;
         // SAFETY: a block that is still being filled belongs to one sequence, and this task has its only piece.
-        let block = unsafe { self.cache.head_block_mut(task.plane, task.place.clone(), block_id) };
+        let block = unsafe { task.kv.get_mut(piece.positions.start / BLOCK_TOKENS) };
         for (row, position) in (piece.first_row..).zip(piece.positions.clone()) {
             self.prepared::<D::V>(row, self.shape.heads.queries + task.kv_head, key);
             kv::write::<D>(block, self.shape.cache, position, key, self.value::<D::V>(row, task.kv_head, value));
+        }
+    }
+}
+
+/// Adds each bucket's bias to its stretch of the scores, in which the query's own is at `own`.
+#[inline(always)]
+fn add_buckets(biases: [f32; 2 * Attention::BUCKET_STARTS.len()], own: isize, scores: &mut [f32]) {
+    let (starts, len) = (Attention::BUCKET_STARTS.map(|start| start as isize), scores.len() as isize);
+    for (bucket, &near) in starts.iter().enumerate() {
+        let far = starts.get(bucket + 1).copied().unwrap_or(isize::MAX / 2);
+        let (before, after) = (own + 1 - far..own + 1 - near, own + near.max(1)..own + far);
+        for (keys, bias) in [(before, biases[bucket]), (after, biases[starts.len() + bucket])] {
+            for score in &mut scores[keys.start.clamp(0, len) as usize..keys.end.clamp(0, len) as usize] {
+                *score += bias;
+            }
         }
     }
 }

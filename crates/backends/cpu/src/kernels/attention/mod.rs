@@ -11,11 +11,10 @@ mod segment;
 use std::ops::Range;
 
 use plimsoll_graph::Attention;
-use plimsoll_planner::Plane;
 use plimsoll_scheduler::{BLOCK_TOKENS, Step};
 
 use self::segment::{AttentionScratch, SEGMENT_BLOCKS, clear, fold, folded_width};
-use super::kv::{BlockPiece, KvPool};
+use super::kv::{BlockPiece, HeadBlocks, KvStore, head_block_bytes};
 use super::rows::RmsNorm;
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES};
@@ -33,9 +32,8 @@ const _: () = assert!(SHARED_SOFTMAXES >= 2 * BLOCK_TOKENS && SHARED_SOFTMAXES >
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionKernel<'a> {
     pub shape: Attention,
-    pub node: usize,
     pub step: &'a Step,
-    pub cache: KvPool<'a>,
+    pub kv: KvStore<'a>,
     pub qkv: Grid<'a>,
     pub angles: Option<Grid<'a>>,
     /// The latent head, and the norm of its first values.
@@ -44,6 +42,7 @@ pub(crate) struct AttentionKernel<'a> {
     pub norms: Option<[RmsNorm<'a>; 2]>,
     /// A table, and its count of columns.
     pub relative: Option<(&'a [f32], usize)>,
+    pub buckets: Option<&'a [f32]>,
     pub sinks: Option<&'a [f32]>,
     /// It overlaps no input.
     pub out: Grid<'a>,
@@ -51,10 +50,7 @@ pub(crate) struct AttentionKernel<'a> {
 
 /// One KV head of one piece of the step.
 struct AttentionTask<'a> {
-    plane: Plane,
-    /// Of the head's block in its plane.
-    place: Range<usize>,
-    table: &'a [u32],
+    kv: HeadBlocks<'a>,
     piece: BlockPiece,
     kv_head: usize,
     rows: usize,
@@ -62,8 +58,11 @@ struct AttentionTask<'a> {
     blocks: Range<usize>,
 }
 
-pub(crate) fn scratch_bytes(shape: Attention, threads: usize) -> usize {
-    carved_bytes::<f32>(shared_len(shape, threads)) + threads * thread_bytes(shape)
+/// `blocks` are those that each head keeps there, for want of a cache.
+pub(crate) fn scratch_bytes(shape: Attention, blocks: usize, threads: usize) -> usize {
+    shape.heads.kv * blocks * head_block_bytes(shape)
+        + carved_bytes::<f32>(shared_len(shape, threads))
+        + threads * thread_bytes(shape)
 }
 
 fn thread_bytes(shape: Attention) -> usize {
@@ -197,9 +196,10 @@ impl AttentionKernel<'_> {
 
     fn task(&self, index: usize, pieces: usize) -> AttentionTask<'_> {
         let (kv_head, piece) = (index / pieces, BlockPiece::nth(self.step, index % pieces));
-        let ((plane, place), rows) =
-            (self.cache.head(self.node, self.shape, kv_head), piece.positions.len() * self.shape.heads.group());
-        let blocks = self.first_seen(piece.positions.start) / BLOCK_TOKENS..piece.positions.end.div_ceil(BLOCK_TOKENS);
-        AttentionTask { plane, place, table: self.step.table(piece.chunk, plane.group), piece, kv_head, rows, blocks }
+        let (kv, rows) =
+            (self.kv.head(self.shape, kv_head, self.step, &piece), piece.positions.len() * self.shape.heads.group());
+        let [first, last] =
+            [piece.positions.start, piece.positions.end - 1].map(|at| self.shape.seen(at, piece.length));
+        AttentionTask { kv, piece, kv_head, rows, blocks: first.start / BLOCK_TOKENS..last.end.div_ceil(BLOCK_TOKENS) }
     }
 }

@@ -140,22 +140,22 @@ impl AttentionKernel<'_> {
     /// The addresses of a segment's runs.
     #[inline(always)]
     fn list_runs<'a>(&self, task: &AttentionTask, index: usize, list: &'a mut [usize]) -> &'a [usize] {
-        let (block_ids, runs) = (&task.table[task.blocks_of(index)], block_runs(self.shape));
-        for (addresses, &block_id) in list.chunks_exact_mut(runs).zip(block_ids) {
+        let (blocks, runs) = (task.blocks_of(index), block_runs(self.shape));
+        for (addresses, block) in list.chunks_exact_mut(runs).zip(blocks.clone()) {
             // SAFETY: every write to the cache ended with the job before.
-            let start = unsafe { self.cache.block(task.plane, block_id) }[task.place.start..].as_ptr().addr();
+            let start = unsafe { task.kv.get(block) }.as_ptr().addr();
             addresses.iter_mut().enumerate().for_each(|(run, address)| *address = start + run * RUN_BYTES);
         }
-        &list[..block_ids.len() * runs]
+        &list[..blocks.len() * runs]
     }
 
     #[inline(always)]
     fn segment<D: CacheDot>(&self, task: &AttentionTask, index: usize, widened: &mut [u16]) -> SegmentBlocks<'static> {
         let blocks = task.blocks_of(index);
         let (values, mut starts) = (head_block_values(self.shape.head_dim), [std::ptr::null(); SEGMENT_BLOCKS]);
-        for (nth, &block_id) in task.table[blocks.clone()].iter().enumerate() {
+        for (nth, block) in blocks.clone().enumerate() {
             // SAFETY: every write to the cache ended with the job before.
-            let block = &unsafe { self.cache.block(task.plane, block_id) }[task.place.clone()];
+            let block = unsafe { task.kv.get(block) };
             starts[nth] = block.as_ptr().cast();
             if !is_widened(self.shape) {
                 continue;
