@@ -68,7 +68,7 @@ pub fn text(flags: &EngineFlags, target: &Target, limits: &Limits) -> Result<Tex
         flags.files.check_vocabulary(&target.source, drafter, limits.vocab)?;
     }
     let mut text = flags.files.text(&target.source, &target.config, limits)?;
-    text.recipe = target.model.recipe.clone();
+    text.set_recipe(target.model.recipe.clone()).map_err(Failure::bad_input)?;
     flags.chat.apply(&mut text)?;
     Ok(text)
 }

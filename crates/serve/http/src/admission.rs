@@ -3,19 +3,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::ApiError;
+use crate::budget::INLINE_BODY_BYTES;
 use crate::generation::{Generation, reserved_bytes};
 use crate::http::{Receipt, Upload};
-use crate::parse::{Api, Found, Job, Lookup, look_up, parse};
+use crate::parse::{Api, Found, Job, Lookup, PoolJob, PoolRoute, look_up, parse};
 use crate::pool::Lease;
 use crate::state::State;
 use crate::worker::on_lane;
 
 /// About what reading and tokenising a body takes for each of its bytes.
 const TIME_PER_BYTE: Duration = Duration::from_nanos(500);
+/// A long list of inputs is tokenised in turns of this length. The lanes count them as slow, and so keep one lane free.
+const TURN_TIME: Duration = Duration::from_millis(20);
 
-enum Attempt {
-    Granted(Box<Job>, Lease),
+enum Attempt<T> {
+    Granted(Box<T>, Lease),
     Short { bytes: usize },
 }
 
@@ -41,14 +46,46 @@ impl State {
         };
         receipt.take();
         drop(upload);
-        if let Some(source) = job.grammar.take() {
+        if let Some((source, grammars)) = job.grammar.take().zip(self.text.grammars.as_ref()) {
             let salt = job.prompts[0].request.cache_salt ^ caller.tenant;
-            let grammar = self.text.grammars.compile(source, salt).await?;
+            let grammar = grammars.compile(source, salt).await?;
             for prompt in &mut job.prompts {
                 prompt.request.grammar = Some(grammar.clone());
             }
         }
         Generation::start(self.clone(), job, lease, caller)
+    }
+
+    /// The same for a model that pools. The lease comes before the tokens, and pays for them between two turns.
+    pub async fn admit_inputs(
+        self: &Arc<Self>,
+        route: PoolRoute,
+        mut upload: Upload,
+        receipt: &Receipt,
+    ) -> Result<(PoolJob, Lease), ApiError> {
+        let (mut held, upload) = (upload.room.reply.take(), Arc::new(upload));
+        // Only a lane may wait for a template.
+        let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && self.text.template_for(false).is_err();
+        let admitted = loop {
+            let mut attempt = move |state: &Self, body: &[u8]| state.try_admit_inputs(route, body, &mut held);
+            match if is_inline { attempt(self, &upload.bytes) } else { self.work_on(&upload, attempt).await }? {
+                Attempt::Granted(job, lease) => break (*job, lease),
+                Attempt::Short { bytes } => {
+                    receipt.put_back(bytes).await;
+                    held = Some(self.reply_room(bytes).await?);
+                }
+            }
+        };
+        receipt.take();
+        let admitted = Arc::new(Mutex::new(admitted));
+        while !admitted.lock().0.is_tokenised() {
+            let (state, upload, admitted) = (self.clone(), upload.clone(), admitted.clone());
+            let turn = move || admitted.lock().0.tokenise(&upload.bytes, &state.text, &state.config.limits, TURN_TIME);
+            on_lane(&self.text.fence, TURN_TIME, turn).await??;
+        }
+        let (job, mut lease) = Arc::into_inner(admitted).expect("a turn lets go before it answers").into_inner();
+        lease.shrink(job.reserved_bytes(&self.config.limits));
+        Ok((job, lease))
     }
 
     /// Finds tokens on a worker. The lease pays for them.
@@ -82,15 +119,35 @@ impl State {
             .await?
     }
 
-    fn try_admit(&self, route: Api, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt, ApiError> {
+    fn try_admit(&self, route: Api, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt<Job>, ApiError> {
         let job = parse(route, body, &self.text, &self.config)?;
         let requests = job.prompts.iter().map(|prompt| &prompt.request);
         let guides = job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, self.config.limits.vocab));
-        let (bytes, total) = (reserved_bytes(&job, &self.text.spellings) + guides, self.replies.total_bytes());
+        let bytes = reserved_bytes(&job, &self.text.spellings) + guides;
+        self.reserve(job, bytes, held, "lower `max_tokens`, `n`, the number of logprobs or the number of prompts")
+    }
+
+    fn try_admit_inputs(
+        &self,
+        route: PoolRoute,
+        body: &[u8],
+        held: &mut Option<Lease>,
+    ) -> Result<Attempt<PoolJob>, ApiError> {
+        let (job, limits) = (PoolJob::read(route, body, &self.text, &self.config)?, &self.config.limits);
+        let bytes = job.reserved_bytes(limits);
+        let mut attempt = self.reserve(job, bytes, held, "send fewer inputs")?;
+        if let Attempt::Granted(job, _) = &mut attempt {
+            // Most requests need no second turn.
+            job.tokenise(body, &self.text, limits, TURN_TIME / 8)?;
+        }
+        Ok(attempt)
+    }
+
+    fn reserve<T>(&self, job: T, bytes: usize, held: &mut Option<Lease>, cure: &str) -> Result<Attempt<T>, ApiError> {
+        let total = self.replies.total_bytes();
         if bytes > total {
             return Err(ApiError::bad_request(format!(
-                "the reply could take {bytes} bytes, and the server has {total} for all replies (--reply-memory); \
-                 lower `max_tokens`, `n`, the number of logprobs or the number of prompts"
+                "the reply could take {bytes} bytes, and the server has {total} for all replies (--reply-memory); {cure}"
             )));
         }
         let lease = held.take().filter(|lease| lease.covers(bytes)).or_else(|| self.replies.try_lease(bytes));

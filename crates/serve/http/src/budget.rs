@@ -4,6 +4,7 @@
 //! later in that order than all it holds, and never waits on a worker's thread, so no cycle can form. One that has to
 //! wait for the last in its socket gives up the others, and takes them again once it has that.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use hyper::StatusCode;
@@ -30,6 +31,13 @@ pub(crate) const TEXT_LANES: usize = 2;
 pub(crate) const GRAMMAR_LANES: usize = 3;
 /// The grammar helper is sent no more of a draft, since each token adds a mask to its reply.
 pub(crate) const GUIDED_DRAFT_TOKENS: usize = 8;
+
+/// The most texts in one list of a request to a model that pools.
+pub(crate) const POOLED_INPUTS: usize = 2048;
+/// Such a request is tokenised on the network thread if its body is no larger, which saves waking two threads.
+pub(crate) const INLINE_BODY_BYTES: usize = 1 << 10;
+/// What it holds for each input, besides tokens, values and text: its places in the body, the request and the reply.
+pub(crate) const POOLED_INPUT_BYTES: usize = 128;
 
 /// The stacks of the network thread and the lanes, the runtime, the template, and a page of metrics.
 const FIXED_BYTES: u64 = 4 * MIB;
@@ -68,7 +76,7 @@ pub fn front_end_bytes(limits: &Limits) -> u64 {
     let connections = limits.connections() as u64 * CONNECTION_BYTES;
     let places = ((limits.places() + SPARE_PLACES) as u64).saturating_mul(limits.place_bytes());
     let bodies = WHOLE_BODIES_BYTES + limits.uploads_bytes();
-    let workers = TEXT_LANES as u64 * limits.worker_bytes();
+    let workers = TEXT_LANES as u64 * limits.worker_bytes() + limits.inline_bytes();
     let replies = limits.replies_bytes().saturating_add(limits.small_replies_bytes());
     let stages = [connections, places, bodies, workers, replies, limits.grammars_bytes()];
     stages.into_iter().fold(FIXED_BYTES + tokenizer_bytes(limits.vocab), u64::saturating_add)
@@ -110,7 +118,33 @@ impl Limits {
 
     /// One body. JSON spells a character outside ASCII in up to six bytes.
     pub(crate) fn body_bytes(&self) -> usize {
-        self.caps.body_bytes.unwrap_or((256 << 10) + 32 * self.max_model_len)
+        let least = if self.pools() { 4 << 20 } else { 256 << 10 };
+        self.caps.body_bytes.unwrap_or(least + 32 * self.max_model_len)
+    }
+
+    pub(crate) fn pools(&self) -> bool {
+        self.pooled_width.is_some()
+    }
+
+    /// The most of a body that a worker reads at once. A model that pools takes a list one input at a time.
+    pub(crate) fn portion_bytes(&self) -> usize {
+        let body = self.body_bytes();
+        if self.pools() { ((256 << 10) + 32 * self.max_model_len).clamp(body / 16, body) } else { body }
+    }
+
+    /// `what` starts a sentence.
+    pub(crate) fn check_portion(&self, what: impl Display, bytes: usize) -> Result<(), ApiError> {
+        let most = self.portion_bytes();
+        if bytes <= most {
+            return Ok(());
+        }
+        let fault = format!("{what} is over the {most} bytes allowed (1/16 of --max-body-bytes, or more); shorten it");
+        Err(ApiError::too_long(self.max_model_len, fault))
+    }
+
+    /// Of all the inputs of one request to a model that pools. A query counts once for each of its documents.
+    pub(crate) fn pooled_tokens(&self) -> usize {
+        (self.body_bytes() / 4).clamp(2 * self.max_model_len, (POOLED_INPUTS + 1) * self.max_model_len)
     }
 
     /// What the worker may hold of one body at once: the items of its lists, and the nodes of one schema's tree.
@@ -129,7 +163,7 @@ impl Limits {
 
     /// The text of one prompt. English has about four bytes a token, and Hindi or Thai up to twelve.
     pub(crate) fn prompt_bytes(&self) -> usize {
-        self.body_bytes() / 2
+        self.portion_bytes() / 2
     }
 
     /// Room for one body that is read as it comes.
@@ -143,6 +177,9 @@ impl Limits {
 
     /// What the server holds for the grammar helper, apart from what requests reserve.
     fn grammars_bytes(&self) -> u64 {
+        if self.pools() {
+            return 0;
+        }
         let vocab = self.vocab as u64;
         // A cancelled request's masks live on in the step that runs, in one that a slower rank is leaving, and in the
         // message to remote ranks, whose words take up to five bytes.
@@ -169,6 +206,13 @@ impl Limits {
     /// All admitted requests: a whole context and a guide for each sequence, and room for logprobs and many choices besides.
     pub(crate) fn replies_bytes(&self) -> u64 {
         let context = self.max_model_len as u64;
+        if let Some(width) = self.pooled_width {
+            // The largest request: its rows, its tokens, and a body's worth for its documents or for others beside it.
+            let rows = (POOLED_INPUTS + 1) * (POOLED_INPUT_BYTES + size_of::<f32>() * width);
+            let largest = rows + size_of::<u32>() * (self.pooled_tokens() + self.max_model_len) + self.body_bytes();
+            let besides = MIB + self.weight_bytes / WEIGHT_BYTES_FOR_A_REPLY_BYTE;
+            return self.caps.replies_bytes.unwrap_or(largest as u64 + besides);
+        }
         let sequences = (self.max_num_seqs as u64).saturating_mul(8 * KIB + 12 * context + self.vocab as u64 / 8);
         let besides = 5 * MIB + 192 * context + self.weight_bytes / WEIGHT_BYTES_FOR_A_REPLY_BYTE;
         self.caps.replies_bytes.unwrap_or(sequences.saturating_add(besides))
@@ -181,12 +225,19 @@ impl Limits {
 
     /// What a body's typed request takes, and the tokenizer after them.
     pub(crate) fn scratch_bytes(&self) -> usize {
-        (3 * self.body_bytes() + 320 * self.json_values()).max(4 << 20)
+        (3 * self.portion_bytes() + 320 * self.json_values()).max(4 << 20)
     }
 
     /// One body being worked on: the scratch, and the texts and tokens that come out of it.
-    fn worker_bytes(&self) -> u64 {
-        5 * self.body_bytes() as u64 + self.scratch_bytes() as u64
+    pub(crate) fn worker_bytes(&self) -> u64 {
+        // A text that is cut on the left is first tokenised whole.
+        let copies = if self.pools() { 9 } else { 5 };
+        copies * self.portion_bytes() as u64 + self.scratch_bytes() as u64
+    }
+
+    /// The network thread's, for a small body: a token for each byte.
+    fn inline_bytes(&self) -> u64 {
+        if self.pools() { (INLINE_BODY_BYTES * TOKENISING_BYTES.iter().sum::<usize>()) as u64 } else { 0 }
     }
 
     /// The handler and a reply's head; a read buffer, which may double; and either a small body, or a write buffer and
@@ -228,6 +279,10 @@ mod tests {
             Limits { caps: Caps { json_values: Some(10_000), ..base.caps }, ..base },
             Limits { caps: Caps { replies_bytes: Some(20 * MIB), ..base.caps }, ..base },
         ];
+        let pooling = Limits { pooled_width: Some(384), ..base };
+        assert_eq!(front_end_bytes(&Limits { draft_masks: 64, ..pooling }), front_end_bytes(&pooling));
+        assert!(front_end_bytes(&Limits { pooled_width: Some(385), ..base }) > front_end_bytes(&pooling));
+        assert!(crate::fence_bytes(&pooling) < crate::fence_bytes(&base) / 2);
         for limits in larger {
             assert!(front_end_bytes(&limits) > front_end_bytes(&base), "{limits:?}");
         }

@@ -21,7 +21,8 @@ const CHART_BYTES: u64 = 128;
 
 /// The most memory that the helpers take together.
 pub fn fence_bytes(limits: &Limits) -> u64 {
-    text_allowance(limits).resident_bytes().saturating_add(grammar_allowance(limits).resident_bytes())
+    let grammars = if limits.pools() { 0 } else { grammar_allowance(limits).resident_bytes() };
+    text_allowance(limits).resident_bytes().saturating_add(grammars)
 }
 
 pub(crate) fn start_text(limits: &Limits) -> io::Result<Arc<Fence>> {
@@ -39,7 +40,7 @@ pub(crate) fn grammar_cache_bytes(limits: &Limits) -> u64 {
 }
 
 fn text_allowance(limits: &Limits) -> Allowance {
-    let call_bytes = limits.caps.fence_bytes.unwrap_or(2 * MIB + 6 * limits.body_bytes() as u64);
+    let call_bytes = limits.caps.fence_bytes.unwrap_or(2 * MIB + 6 * limits.portion_bytes() as u64);
     let (heap_bytes, call_time) = (with_slack(call_bytes), limits.caps.fence_time);
     Allowance { heap_bytes, call_bytes, call_time, lanes: TEXT_LANES, stack_bytes: STACK_BYTES }
 }

@@ -2,6 +2,7 @@
 //!
 //! A request passes through `http` (connections and bodies), `parse` (JSON to a checked job, with `text` for templates
 //! and tokens), `generation` (the engine's events, kept compactly) and `reply` (JSON again, a piece at a time).
+//! For a model that pools, `pooling` takes the place of `generation`.
 //! `budget` gives each of these stages its share of the ledger's `front_end` line, and `helpers` does the same for
 //! the `fence` line: templates and grammars run in processes of their own.
 
@@ -18,6 +19,7 @@ mod http;
 mod metrics;
 mod parse;
 mod pool;
+mod pooling;
 mod reply;
 mod state;
 mod text;

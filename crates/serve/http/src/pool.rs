@@ -80,6 +80,11 @@ impl Replies {
 }
 
 impl Lease {
+    /// Gives back what it has beyond `bytes`.
+    pub fn shrink(&mut self, bytes: usize) {
+        drop(self.0.split(self.0.num_permits().saturating_sub(kib(bytes) as usize)));
+    }
+
     pub fn covers(&self, bytes: usize) -> bool {
         self.0.num_permits() >= kib(bytes) as usize
     }
@@ -112,9 +117,11 @@ mod tests {
     #[test]
     fn a_pool_lends_no_more_than_it_has() {
         let pool = Pool::new(4 * KIB);
-        let lease = pool.try_lease(3000).unwrap();
+        let mut lease = pool.try_lease(3000).unwrap();
         assert!(lease.covers(3072) && !lease.covers(3073));
         assert!(pool.try_lease(1025).is_none());
+        lease.shrink(1025);
+        assert!(pool.try_lease(2048).is_some() && pool.try_lease(2049).is_none());
         drop(lease);
         assert!(pool.try_lease(4096).is_some());
     }

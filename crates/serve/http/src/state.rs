@@ -57,16 +57,16 @@ impl State {
     /// An error while any part that requests need is gone or stuck.
     pub fn health(&self) -> Result<(), ApiError> {
         self.engine.health()?;
-        let failure = self.fences().into_iter().try_for_each(Fence::health);
+        let failure = self.fences().try_for_each(Fence::health);
         failure.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
     }
 
     pub fn memory(&self) -> serde_json::Value {
-        (self.config.memory)(&Vec::from_iter(self.fences().into_iter().filter_map(Fence::process_id)))
+        (self.config.memory)(&Vec::from_iter(self.fences().filter_map(Fence::process_id)))
     }
 
-    pub fn fences(&self) -> [&Fence; 2] {
-        [&self.text.fence, &self.text.grammars.fence]
+    pub fn fences(&self) -> impl Iterator<Item = &Fence> {
+        [&*self.text.fence].into_iter().chain(self.text.grammars.as_ref().map(|grammars| &*grammars.fence))
     }
 
     pub fn next_seed(&self) -> u64 {

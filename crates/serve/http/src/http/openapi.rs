@@ -8,10 +8,11 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::metrics::Exposition;
-use crate::parse::{Api, Lookup};
+use crate::parse::{Api, Lookup, PoolRoute};
 use crate::reply::{
-    ChatChoice, Completion, Detokenized, Health, MessageEvent, MessageReply, ModelCard, ModelList, ResponseEvent,
-    ResponseReply, ServerVersion, TextChoice, TokenCount, Tokenized,
+    ChatChoice, ClassEntry, Completion, Detokenized, EmbeddingEntry, Health, MessageEvent, MessageReply, ModelCard,
+    ModelList, PooledList, RerankReply, ResponseEvent, ResponseReply, ScoreEntry, ServerVersion, TextChoice,
+    TokenCount, Tokenized,
 };
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -65,12 +66,21 @@ impl Generators {
         for route in [&mut messages, &mut count] {
             route["post"]["responses"]["default"] = self.refusal::<AnthropicErrorReply>();
         }
+        let rerank = self.pool::<RerankReply>("Order documents by their relevance to a query", PoolRoute::Rerank);
+        let score = self.pool::<PooledList<ScoreEntry>>("Score pairs of texts", PoolRoute::Score);
         json!({
             "/v1/chat/completions": self.generate::<Chat, Chat>("Answer a conversation", Api::Chat),
             "/v1/completions": self.generate::<Text, Text>("Continue a prompt", Api::Completion),
             "/v1/responses": self.generate::<ResponseReply, ResponseEvent>("OpenAI's Responses API", Api::Responses),
             "/v1/messages": messages,
             "/v1/messages/count_tokens": count,
+            "/v1/embeddings": self.pool::<PooledList<EmbeddingEntry>>("A vector for each input", PoolRoute::Embed),
+            "/rerank": rerank,
+            "/v1/rerank": rerank,
+            "/v2/rerank": rerank,
+            "/score": score,
+            "/v1/score": score,
+            "/classify": self.pool::<PooledList<ClassEntry>>("A label for each input", PoolRoute::Classify),
             "/tokenize": self.look_up::<Tokenized>("The tokens of a text or a conversation", Lookup::Tokenize),
             "/detokenize": self.look_up::<Detokenized>("The text of tokens", Lookup::Detokenize),
             "/v1/models": self.get::<ModelList>("The served models"),
@@ -89,6 +99,11 @@ impl Generators {
         let events = json!({"schema": self.replies.subschema_for::<Event>()});
         path["post"]["responses"]["200"]["content"]["text/event-stream"] = events;
         path
+    }
+
+    fn pool<Reply: JsonSchema>(&mut self, summary: &str, route: PoolRoute) -> Value {
+        let body = route.body_schema(&mut self.requests);
+        self.post::<Reply>(summary, body)
     }
 
     fn look_up<Reply: JsonSchema>(&mut self, summary: &str, lookup: Lookup) -> Value {

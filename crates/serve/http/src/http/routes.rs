@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use super::intake::{Caller, Intake, Upload};
 use super::{Receipt, openapi, upload};
-use crate::parse::{Api, Lookup, check_model};
+use crate::parse::{Api, Lookup, PoolRoute, check_model};
 use crate::reply::{self, Health, ModelCard, ModelList, Pieces, ServerVersion};
 use crate::state::State;
-use crate::{ApiError, metrics};
+use crate::{ApiError, metrics, pooling};
 
 const JSON: &str = "application/json";
 
@@ -31,6 +31,7 @@ enum Resource<'a> {
 #[derive(Clone, Copy)]
 enum Post {
     Generate(Api),
+    Pool(PoolRoute),
     LookUp(Lookup),
 }
 
@@ -89,6 +90,10 @@ impl<'a> Resource<'a> {
             "/v1/responses" => Self::Post(Post::Generate(Api::Responses)),
             "/v1/messages" => Self::Post(Post::Generate(Api::Messages)),
             "/v1/messages/count_tokens" => Self::Post(Post::LookUp(Lookup::CountTokens)),
+            "/v1/embeddings" => Self::Post(Post::Pool(PoolRoute::Embed)),
+            "/rerank" | "/v1/rerank" | "/v2/rerank" => Self::Post(Post::Pool(PoolRoute::Rerank)),
+            "/score" | "/v1/score" => Self::Post(Post::Pool(PoolRoute::Score)),
+            "/classify" => Self::Post(Post::Pool(PoolRoute::Classify)),
             "/tokenize" => Self::Post(Post::LookUp(Lookup::Tokenize)),
             "/detokenize" => Self::Post(Post::LookUp(Lookup::Detokenize)),
             "/version" => Self::Version,
@@ -114,6 +119,11 @@ async fn answer(state: &Arc<State>, work: Post, upload: Upload, receipt: &Receip
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
     let generation = match work {
         Post::Generate(route) => state.admit(route, upload, receipt).await?,
+        Post::Pool(route) => {
+            let arrived = upload.caller.arrived;
+            let (job, lease) = state.admit_inputs(route, upload, receipt).await?;
+            return Ok(response(reply::pooled(state.clone(), pooling::run(state, job, lease, arrived).await?), JSON));
+        }
         Post::LookUp(lookup) => {
             let (found, claims) = state.look_up(lookup, upload, receipt).await?;
             return Ok(response(reply::found(state.clone(), lookup, found, claims), JSON));

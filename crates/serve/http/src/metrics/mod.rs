@@ -35,6 +35,10 @@ impl Metrics {
         self.finished.get_or_create(&[("finished_reason", if end == End::Length { "length" } else { "stop" })]).inc();
     }
 
+    pub fn pooled(&self) {
+        self.finished.get_or_create(&[("finished_reason", "stop")]).inc();
+    }
+
     pub fn answered(&self, status: u16) {
         self.answered.get_or_create(&[("status", status)]).inc();
     }

@@ -50,11 +50,7 @@ fn register_engine(registry: &mut Registry, state: &State) {
         ("vllm:num_preemptions", "Times that a sequence gave up its pages", stats.preemptions),
         ("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache", stats.prompt_tokens),
         ("vllm:prefix_cache_hits", "Tokens found there", stats.prefix_hit_tokens),
-        (
-            "plimsoll:helper_exits",
-            "Helper processes that have ended",
-            state.fences().map(|it| it.endings()).iter().sum(),
-        ),
+        ("plimsoll:helper_exits", "Helper processes that have ended", state.fences().map(|it| it.endings()).sum()),
     ];
     counters.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstCounter::new(value)));
     registry.register("vllm:request_success", "Choices that ran to their end", metrics.finished.clone());

@@ -57,11 +57,16 @@ impl Histograms {
 
     /// Passes a request's events on to `sink`.
     pub fn watch(self: &Arc<Self>, request: &Request, arrived: Instant, sink: Box<dyn Sink>) -> Box<dyn Sink> {
-        self.observe(Series::PromptTokens, request.prompt.len() as f64);
         self.observe(Series::Choices, request.choices.into());
         self.observe(Series::MaxTokens, request.max_tokens.into());
-        let histograms = self.clone();
-        Box::new(Watch { histograms, arrived, started: arrived, first: arrived, last: arrived, tokens: [0; 2], sink })
+        self.watch_prompt(request.prompt.len(), arrived, sink)
+    }
+
+    /// The same for any kind of request.
+    pub fn watch_prompt(self: &Arc<Self>, tokens: usize, arrived: Instant, sink: Box<dyn Sink>) -> Box<dyn Sink> {
+        self.observe(Series::PromptTokens, tokens as f64);
+        let (histograms, [started, first, last]) = (self.clone(), [arrived; 3]);
+        Box::new(Watch { histograms, arrived, started, first, last, tokens: [0; 2], has_pooled: false, sink })
     }
 
     fn observe(&self, series: Series, value: f64) {
@@ -82,6 +87,7 @@ struct Watch {
     last: Instant,
     /// Of the first choice, and of the others.
     tokens: [u64; 2],
+    has_pooled: bool,
     sink: Box<dyn Sink>,
 }
 
@@ -94,6 +100,7 @@ impl Sink for Watch {
             }
             Event::Token { choice: 0, .. } => self.time_token(),
             Event::Token { .. } => self.tokens[1] += 1,
+            Event::Pooled(_) => self.has_pooled = true,
             _ => {}
         }
         self.sink.send(event);
@@ -120,8 +127,10 @@ impl Drop for Watch {
         let (now, histograms, [own, others]) = (Instant::now(), &self.histograms, self.tokens);
         histograms.observe(Series::GeneratedTokens, (own + others) as f64);
         histograms.span(Series::Whole, self.arrived, now);
-        if own > 0 {
+        if own > 0 || self.has_pooled {
             histograms.span(Series::Inference, self.started, now);
+        }
+        if own > 0 {
             histograms.span(Series::Decode, self.first, now);
         }
         if own > 1 {

@@ -34,7 +34,8 @@ pub struct Body<'a> {
 impl<'a> Body<'a> {
     pub fn new(bytes: &'a [u8], limits: &'a Limits) -> Result<Self, ApiError> {
         let json = str::from_utf8(bytes).map_err(not_an_object)?.trim_start_matches('\u{feff}');
-        let ValueCount { items, depth, .. } = ValueCount::of(json);
+        let ValueCount { items, depth, outer_bytes, .. } = ValueCount::of(json);
+        limits.check_portion("the request, apart from its lists,", outer_bytes)?;
         let values_left = limits.json_values().checked_sub(items).ok_or_else(|| too_many_values(limits))?;
         let text_room = Cell::new(values_left * TEXT_BYTES_FOR_A_VALUE);
         if depth > limits.caps.json_depth {
@@ -141,6 +142,8 @@ struct ValueCount {
     nodes: usize,
     /// Of the outermost object.
     members: usize,
+    /// Of its keys and its strings.
+    outer_bytes: usize,
     depth: usize,
 }
 
@@ -151,6 +154,7 @@ impl ValueCount {
         let mut lists = 0u128;
         for byte in json.bytes() {
             if in_string {
+                census.outer_bytes += usize::from(depth <= 1);
                 (in_string, escaped) = (escaped || byte != b'"', !escaped && byte == b'\\');
                 continue;
             }
@@ -176,6 +180,6 @@ mod tests {
     #[test]
     fn marks_inside_strings_are_not_counted() {
         let census = ValueCount::of(r#"{"a[\"{:": ["\\", {"b": "c"}, 7], "[[[[": [[]]}"#);
-        assert_eq!(census, ValueCount { items: 3, nodes: 11, members: 2, depth: 3 });
+        assert_eq!(census, ValueCount { items: 3, nodes: 11, members: 2, outer_bytes: 12, depth: 3 });
     }
 }

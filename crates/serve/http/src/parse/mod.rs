@@ -2,6 +2,7 @@
 //!
 //! Each dialect (`chat`, `completions`, `responses`, `anthropic`) reads its `body` into the one type of `request`.
 //! `render` makes a conversation into a prompt, once `history` has fitted it to the model's template.
+//! `pooled` reads the requests for a model that pools.
 
 mod anthropic;
 mod body;
@@ -15,6 +16,7 @@ mod history;
 mod job;
 mod lookup;
 mod options;
+mod pooled;
 mod prompt;
 mod quirks;
 mod quoting;
@@ -41,6 +43,7 @@ use self::body::Body;
 pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops, ToolKind};
 pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
+pub use self::pooled::{Packing, PoolJob, PoolRoute, PoolShape, Ranking, Scoring};
 use self::request::{ApiRequest, PromptInput};
 use crate::text::Reading;
 use crate::{ApiError, ServerConfig, Text};
@@ -67,6 +70,9 @@ struct ModelField {
 }
 
 pub fn parse(route: Api, body: &[u8], text: &Text, config: &ServerConfig) -> Result<Job, ApiError> {
+    if text.recipe.is_some() {
+        return Err(pooled::other_service(text, "generates no text"));
+    }
     let (body, limits) = (open(body, config)?, &config.limits);
     if route != Api::Completion {
         body.refuse(&["echo"], UNSUPPORTED)?;
@@ -90,11 +96,18 @@ pub fn check_model(model: &str, config: &ServerConfig) -> Result<(), ApiError> {
 }
 
 /// The checks that every route starts with.
-fn open<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
+fn open_for_model<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
     let body = Body::new(body, &config.limits)?;
     if let Some(model) = body.read::<ModelField>()?.model.filter(|model| !model.is_empty()) {
         check_model(&model, config)?;
     }
+    Ok(body)
+}
+
+/// For a body that is read whole.
+fn open<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
+    config.limits.check_portion("the request", body.len())?;
+    let body = open_for_model(body, config)?;
     body.refuse(UNSUPPORTED_FIELDS, UNSUPPORTED)?;
     for (name, neutral) in [("function_call", ["\"none\"", "\"auto\""]), ("modalities", ["[]", "[\"text\"]"])] {
         if body.raw(name).is_some_and(|json| !neutral.contains(&&*json.get().replace(char::is_whitespace, ""))) {

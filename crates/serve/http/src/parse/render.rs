@@ -14,13 +14,12 @@ use super::variables::Variables;
 use super::{guidance, history, prompt, quirks};
 use crate::grammar::Constraint;
 use crate::text::{ControlTokens, Reading, RenderError};
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, Limits, ServerConfig, Text};
 
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
 const UNFINISHED: &str = "plimsoll_unfinished_message";
 
-/// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
-/// for the end of the reasoning.
+/// The tokens of [`written`].
 pub fn chat(
     conversation: Conversation,
     body: &Body,
@@ -28,10 +27,26 @@ pub fn chat(
     config: &ServerConfig,
     constraint: &mut Option<Constraint>,
 ) -> Result<(Arc<[u32]>, Syntax), ApiError> {
+    let (name, limits) = (conversation.messages.name, &config.limits);
+    let (prompt, reading, syntax) = written(conversation, body, text, config, constraint)?;
+    let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
+    Ok((prompt::checked(name, tokens, limits)?, syntax))
+}
+
+/// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
+/// for the end of the reasoning.
+pub fn written(
+    conversation: Conversation,
+    body: &Body,
+    text: &Text,
+    config: &ServerConfig,
+    constraint: &mut Option<Constraint>,
+) -> Result<(String, Reading, Syntax), ApiError> {
     let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;
     let (name, limits) = (messages.name, &config.limits);
     let template = text.template_for(!tools.declared.is_empty());
-    let cure = "start with --chat-template or --tokenizer, or use /v1/completions";
+    let other_way = if limits.pools() { "send `input`" } else { "use /v1/completions" };
+    let cure = format_args!("start with --chat-template or --tokenizer, or {other_way}");
     let template = template.map_err(|reason| ApiError::bad_request(format_args!("{reason}; {cure}")))?;
     let capabilities = &template.capabilities;
     let format = config.parsers.tool_calls.or(capabilities.tool_format).unwrap_or(ToolFormat::Hermes);
@@ -67,21 +82,14 @@ pub fn chat(
     };
     // The marks do not count against the prompt's length.
     let marks_bytes = unmarked_room - body.text_room();
-    let mut prompt = template.render(&variables, limits.prompt_bytes() + marks_bytes).map_err(|error| match error {
-        RenderError::TooLong => prompt::too_many_bytes(limits),
-        RenderError::Fenced(breach) => crate::worker::refusal(name, &breach),
-        RenderError::Failed(error) => {
-            let error = ControlTokens::unmark(&error.to_string());
-            ApiError::field(name, format_args!("cannot go into the model's template: {error}"))
-        }
-    })?;
+    let rendered = template.render(&variables, limits.prompt_bytes() + marks_bytes);
+    let mut prompt = rendered.map_err(|error| refusal(name, error, limits))?;
     // The tokenizer needs the scratch that these took.
     drop((messages, tools, others));
     if let Some(name) = continued_by {
         reopen(name, &mut prompt)?;
     }
-    let crowded = || ApiError::field(name, "has too many characters that Unicode does not define; send text");
-    let (mut prompt, gap) = text.control.resolve(prompt).ok_or_else(crowded)?;
+    let (mut prompt, gap) = resolve(name, prompt, text)?;
 
     let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
     if let Some(format) = reasoning {
@@ -103,8 +111,24 @@ pub fn chat(
     }
     let syntax = Syntax { reasoning, starts_in_reasoning: is_reasoning(&prompt), calls, tools: callable };
     let reading = Reading { add_special_tokens: conversation.add_special_tokens, gap: Some(gap) };
-    let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
-    Ok((prompt::checked(name, tokens, limits)?, syntax))
+    Ok((prompt, reading, syntax))
+}
+
+pub fn refusal(name: Name, error: RenderError, limits: &Limits) -> ApiError {
+    match error {
+        RenderError::TooLong => prompt::too_many_bytes(limits),
+        RenderError::Fenced(breach) => crate::worker::refusal(name, &breach),
+        RenderError::Failed(error) => {
+            let error = ControlTokens::unmark(&error.to_string());
+            ApiError::field(name, format_args!("cannot go into the model's template: {error}"))
+        }
+    }
+}
+
+/// A marked prompt without its marks, and its gap.
+pub fn resolve(name: Name, prompt: String, text: &Text) -> Result<(String, char), ApiError> {
+    let crowded = || ApiError::field(name, "has too many characters that Unicode does not define; send text");
+    text.control.resolve(prompt).ok_or_else(crowded)
 }
 
 /// Takes off whatever the template put after the last message, so that the model goes on with it.

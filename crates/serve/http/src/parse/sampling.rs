@@ -93,7 +93,7 @@ impl SamplingFields<'_> {
     }
 }
 
-pub fn check_ids(name: Name, ids: &[u32], vocab: usize) -> Result<(), ApiError> {
+pub fn check_ids(name: &str, ids: &[u32], vocab: usize) -> Result<(), ApiError> {
     match ids.iter().find(|&&id| id as usize >= vocab) {
         Some(id) => Err(ApiError::field(name, format_args!("has token {id}, but the model's ids are below {vocab}"))),
         None => Ok(()),

@@ -8,6 +8,7 @@ use super::completions::CompletionFields;
 use super::constraint::ConstraintFields;
 use super::lookup::{DetokenizeFields, TokenizeFields};
 use super::options::{ChoiceFields, OutputFields};
+use super::pooled::{CutFields, InputFields, PairFields, PoolRoute, RerankFields, ScoreFields, VectorFields};
 use super::request::TemplateFields;
 use super::responses::ResponsesFields;
 use super::sampling::SamplingFields;
@@ -28,6 +29,21 @@ impl Api {
             types.subschema_for::<OutputFields>(),
             types.subschema_for::<ConstraintFields>(),
         ]);
+        json_schema!({"allOf": groups})
+    }
+}
+
+impl PoolRoute {
+    pub fn body_schema(self, types: &mut SchemaGenerator) -> Schema {
+        let mut groups = vec![types.subschema_for::<ModelField>(), types.subschema_for::<CutFields>()];
+        let either = json_schema!({"anyOf": [{"required": ["input"]}, types.subschema_for::<ChatFields>()]});
+        let inputs = [types.subschema_for::<InputFields>(), types.subschema_for::<TemplateFields>(), either];
+        match self {
+            Self::Embed => groups.extend(inputs.into_iter().chain([types.subschema_for::<VectorFields>()])),
+            Self::Classify => groups.extend(inputs),
+            Self::Rerank => groups.extend([types.subschema_for::<RerankFields>(), types.subschema_for::<PairFields>()]),
+            Self::Score => groups.extend([types.subschema_for::<ScoreFields>(), types.subschema_for::<PairFields>()]),
+        }
         json_schema!({"allOf": groups})
     }
 }

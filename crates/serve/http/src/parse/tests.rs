@@ -41,19 +41,23 @@ fn text(template: &str) -> Text {
     Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({}), &LIMITS).unwrap()
 }
 
-/// The most bytes held at once, and the refusal if there is one.
-fn peak(route: Api, body: &str, text: &Text) -> (usize, Option<String>) {
-    let config = ServerConfig {
+fn config(limits: Limits) -> ServerConfig {
+    ServerConfig {
         served_names: Vec::new(),
         root: String::new(),
-        limits: LIMITS,
+        limits,
         parsers: Parsers::default(),
         access: Access::default(),
         drain_time: Default::default(),
         seed: None,
         kv_blocks: 0,
         memory: Box::new(|_| Value::Null),
-    };
+    }
+}
+
+/// The most bytes held at once, and the refusal if there is one.
+fn peak(route: Api, body: &str, text: &Text) -> (usize, Option<String>) {
+    let config = config(LIMITS);
     assert!(body.len() <= LIMITS.body_bytes());
     let mut refusal = None;
     let counted = allocation_counter::measure(|| refusal = parse(route, body.as_bytes(), text, &config).err());
@@ -173,5 +177,36 @@ fn text_without_a_break_is_tokenised_within_the_scratch() {
             }
             count = count * 2 / 3;
         }
+    }
+}
+
+#[test]
+fn inputs_are_tokenised_inside_a_worker_and_their_lease() {
+    let limits = Limits { pooled_width: Some(1), max_model_len: 64, ..LIMITS };
+    let (mut text, config) = (text(TEMPLATES[0]), config(limits));
+    let output = plimsoll_recipe::PooledOutput::Embedding { normalised: true, dimensions: None };
+    let (modes, prompts) = Default::default();
+    let recipe =
+        plimsoll_recipe::Recipe { modes, pools_prompt: true, output, lower_case: false, prompts, default_prompt: None };
+    text.set_recipe(Some(recipe)).unwrap();
+    let longest = "ab,".repeat(limits.portion_bytes() / 3 - 1);
+    let bodies = [
+        json!({"query": "a", "documents": vec!["a few words"; 2048]}),
+        json!({"query": "a", "documents": vec![&longest; 15], "truncate_prompt_tokens": -1}),
+        json!({"query": "a", "documents": longest, "truncate_prompt_tokens": -1, "truncation_side": "left"}),
+    ];
+    for body in bodies.map(|body| body.to_string().into_bytes()) {
+        let (mut job, mut leased) = (None, 0);
+        let counted = allocation_counter::measure(|| {
+            let job = job.insert(PoolJob::read(PoolRoute::Rerank, &body, &text, &config).unwrap());
+            leased = job.reserved_bytes(&limits);
+            while !job.is_tokenised() {
+                job.tokenise(&body, &text, &limits, Default::default()).unwrap();
+            }
+        });
+        let kept = job.unwrap().reserved_bytes(&limits);
+        assert!(counted.bytes_current as usize <= kept && kept <= leased, "{counted:?}, {kept}, {leased}");
+        assert!(counted.bytes_max <= leased as u64 + limits.worker_bytes(), "{counted:?}");
+        assert!(leased as u64 <= limits.replies_bytes());
     }
 }

@@ -48,6 +48,8 @@ pub struct Capabilities {
     pub needs_alternation: bool,
     /// It shows a user's only message, but not each turn of several.
     pub drops_history: bool,
+    /// It shows a reranker's roles, `query` and `document`.
+    pub shows_pairs: bool,
 }
 
 /// The roles whose content a template shows only if it is a list of parts.
@@ -57,6 +59,7 @@ pub struct Roles {
     pub user: bool,
     pub assistant: bool,
     pub tool: bool,
+    pub pair: bool,
 }
 
 impl Capabilities {
@@ -89,6 +92,12 @@ impl Capabilities {
         let calls = |text, values| spelled_calls(text, values, takes_arguments_as_text);
         let (shows_tools, shows_calls) = (shows(&[&user], PROBE), shows_call(takes_arguments_as_text));
 
+        let shows_pair = |parts| {
+            let pair = |query, document| shows(&[&says("query", query, parts), &says("document", document, parts)], "");
+            pair(PROBE, "d") && pair("q", PROBE)
+        };
+        let pair = needs_parts(&shows_pair);
+
         let shows_first_system = shows(&[&system, &user], "");
         let shows_thought = |key: &str| shows(&[&user, &with(answers("b"), key, PROBE.into())], "");
         let shows_thought_with_call =
@@ -110,7 +119,14 @@ impl Capabilities {
                 Some(ReasoningFormat::Harmony) => EFFORTS.map(|effort| matches!(effort, "low" | "medium" | "high")),
                 _ => efforts(render, source, &user),
             },
-            needs_parts: Roles { system: system_parts, user: user_parts, assistant: assistant_parts, tool: tool_parts },
+            needs_parts: Roles {
+                system: system_parts,
+                user: user_parts,
+                assistant: assistant_parts,
+                tool: tool_parts,
+                pair,
+            },
+            shows_pairs: pair || shows_pair(false),
             shows_tools,
             shows_calls,
             // Simple templates print any role, even one that the model has never seen.
@@ -143,6 +159,12 @@ impl Capabilities {
     pub fn takes_first_system(&self, has_tools: bool, has_user: bool, ends_with_user: bool) -> bool {
         let needs_user = self.system_needs_user || (has_tools && self.tools_need_user);
         self.shows_first_system && (has_user || !needs_user) && (ends_with_user || !self.system_needs_last_user)
+    }
+
+    /// The messages of a query and a document, for a template that shows pairs.
+    pub fn pair_messages(&self, system: Option<&str>, query: &str, document: &str) -> Value {
+        let turns = system.map(|text| ("system", text)).into_iter().chain([("query", query), ("document", document)]);
+        turns.map(|(role, text)| says(role, text, self.needs_parts.pair)).collect()
     }
 
     /// For a role that is none of the usual four.

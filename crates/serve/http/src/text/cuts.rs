@@ -12,12 +12,18 @@ pub struct Cuts {
     joined: HashSet<(char, char)>,
     /// The last characters of added tokens, which may swallow the space after them, or start a new text.
     closers: HashSet<char>,
+    /// WordPiece makes one unknown token of a whole word, digits and all.
+    keeps_digits: bool,
 }
 
 impl Cuts {
+    pub fn new(keeps_digits: bool) -> Self {
+        Self { keeps_digits, ..Self::default() }
+    }
+
     pub fn keep_whole(&mut self, token: &str) {
         let pairs = token.chars().zip(token.chars().skip(1));
-        self.joined.extend(pairs.filter(|&(before, after)| ends_word(before, after)));
+        self.joined.extend(pairs.filter(|&(before, after)| ends_word(before, after)).map(folded));
     }
 
     pub fn keep_closed(&mut self, added_token: &str) {
@@ -30,12 +36,18 @@ impl Cuts {
         let is_cut = |&at: &usize| {
             let Some((head, tail)) = text.split_at_checked(at) else { return false };
             head.chars().next_back().zip(tail.chars().next()).is_none_or(|(before, after)| {
-                ends_word(before, after) && !self.joined.contains(&(before, after)) && !self.closers.contains(&before)
+                let is_joined = self.joined.contains(&folded((before, after))) || self.closers.contains(&before);
+                ends_word(before, after) && !is_joined && !(self.keeps_digits && after.is_ascii_digit())
             })
         };
         let bytes = bytes.min(text.len());
         (1..=bytes).rev().chain(bytes + 1..text.len()).find(is_cut).unwrap_or(text.len())
     }
+}
+
+/// A normaliser may make either spelling of the other.
+fn folded((before, after): (char, char)) -> (char, char) {
+    (before.to_ascii_lowercase(), if after == '，' { ',' } else { after })
 }
 
 /// Other scripts have marks that some patterns count as punctuation, so only a space ends their words.

@@ -1,15 +1,18 @@
 //! A model's tokenizer, chat template and generation defaults.
 
+mod ascii;
 mod capabilities;
 mod control;
 mod cuts;
 mod defaults;
+mod frame;
 mod jinja;
 mod pipeline;
 mod spelling;
 mod template;
 mod tojson;
 mod tokenizer;
+mod unigram;
 
 use std::fmt::Display;
 use std::path::Path;
@@ -24,6 +27,7 @@ pub(crate) use self::capabilities::{Capabilities, EFFORTS};
 pub(crate) use self::control::{ControlTokens, MARK_BYTES};
 pub use self::defaults::GenerationConfig;
 use self::defaults::{EOS, STOPS, token_ids};
+pub(crate) use self::frame::TokenFrame;
 pub(crate) use self::jinja::render_message;
 pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
@@ -43,7 +47,8 @@ pub struct Text {
     pub(crate) spellings: Spellings,
     /// The text helper.
     pub(crate) fence: Arc<Fence>,
-    pub(crate) grammars: Grammars,
+    /// A model that pools has none.
+    pub(crate) grammars: Option<Grammars>,
     pub(crate) control: ControlTokens,
     /// Or why there is none. Completions need no template, so that is no reason not to start.
     template: Result<Template, String>,
@@ -57,7 +62,7 @@ pub struct Text {
     /// For the template's variables that a request does not set.
     pub template_defaults: Object,
     /// Of a model that pools.
-    pub recipe: Option<Recipe>,
+    pub(crate) recipe: Option<Recipe>,
     /// No answer has more tokens, whatever its request asks for.
     pub(crate) answer_tokens_max: usize,
 }
@@ -80,7 +85,7 @@ impl Text {
         settings.entry("tokenizer_class").or_insert_with(|| config["tokenizer_class"].clone());
         let built =
             read(file, "tokenizer.json", |json| pipeline::build(json, &settings, config["model_type"].as_str()))?;
-        let mut tokenizer = Tokenizer::new(built.ok_or(LoadError::NoTokenizer)?);
+        let mut tokenizer = built.ok_or(LoadError::NoTokenizer)?;
         let defaults = defaults::of_model(read_object(file, "generation_config.json")?);
 
         let special_tokens = named_tokens(&settings);
@@ -102,7 +107,7 @@ impl Text {
         let spellings = Spellings::of(&tokenizer.inner);
         tokenizer.find_cuts(&spellings);
         let mut text = Self {
-            grammars: Grammars::start(&spellings, &eos_tokens, limits)?,
+            grammars: (!limits.pools()).then(|| Grammars::start(&spellings, &eos_tokens, limits)).transpose()?,
             fence,
             spellings,
             control,
@@ -130,6 +135,15 @@ impl Text {
         let format = self.template_for(true).ok().and_then(|template| template.capabilities.tool_format);
         let tokens = format.into_iter().flat_map(|format| format.stop_tokens());
         self.eos_tokens.extend(tokens.filter_map(|token| self.tokenizer.id(token)));
+    }
+
+    /// For a model that pools.
+    pub fn set_recipe(&mut self, recipe: Option<Recipe>) -> Result<(), String> {
+        if recipe.as_ref().is_some_and(|recipe| recipe.lower_case) {
+            self.tokenizer.lower_case().map_err(|error| format!("the tokenizer cannot use lower case: {error}"))?;
+        }
+        self.recipe = recipe;
+        Ok(())
     }
 
     /// Replaces the model's chat template. The error says why `source` does not compile.

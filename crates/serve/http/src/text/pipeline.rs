@@ -7,11 +7,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{
     AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
-    Tokenizer,
 };
 
+use super::Tokenizer;
+use super::unigram::PieceScores;
 use crate::Object;
 
 /// In the order in which transformers gives them ids, if they have none.
@@ -35,9 +38,12 @@ pub fn build(json: &str, settings: &Object, model_type: Option<&str>) -> tokeniz
     tokenizers::parallelism::set_parallelism(false);
     let mut file: File = serde_json::from_str(json)?;
     // The general parser builds the model as a JSON tree twice over, so the usual kind is read directly.
-    let mut model = match serde_json::from_str::<BPE>(file.model.get()) {
-        Ok(bpe) => ModelWrapper::BPE(bpe),
-        Err(_) => serde_json::from_str(file.model.get())?,
+    let (mut model, unigram) = match serde_json::from_str::<BPE>(file.model.get()) {
+        Ok(bpe) => (ModelWrapper::BPE(bpe), None),
+        Err(_) => match PieceScores::read(file.model.get()) {
+            Some((vocabulary, scores)) => (vocabulary, Some(scores)),
+            None => (serde_json::from_str(file.model.get())?, None),
+        },
     };
     model.resize_cache(0);
     // Other families name this class too, as do byte-level tokenizers, and transformers leaves their files alone.
@@ -47,7 +53,14 @@ pub fn build(json: &str, settings: &Object, model_type: Option<&str>) -> tokeniz
     {
         space_like_llama(&mut file, class, settings)?;
     }
-    let mut tokenizer = Tokenizer::new(model);
+    match (class, model_type) {
+        (Some("XLMRobertaTokenizer"), _) | (None, Some("xlm-roberta")) => space_like_xlm_roberta(&mut file, settings),
+        (Some("BertTokenizer" | "DistilBertTokenizer" | "MPNetTokenizer"), _) | (None, Some("bert" | "mpnet")) => {
+            normalise_like_bert(&mut file, settings);
+        }
+        _ => {}
+    }
+    let mut tokenizer = tokenizers::Tokenizer::new(model);
     tokenizer.with_normalizer(file.normalizer)?;
     tokenizer.with_pre_tokenizer(file.pre_tokenizer);
     tokenizer.with_post_processor(file.post_processor);
@@ -63,7 +76,9 @@ pub fn build(json: &str, settings: &Object, model_type: Option<&str>) -> tokeniz
         }
     }
     tokenizer.add_tokens(added)?;
-    Ok(tokenizer)
+    let inputs = settings.get("model_input_names").and_then(Value::as_array);
+    let has_types = inputs.is_none_or(|names| names.iter().any(|name| name == "token_type_ids"));
+    Ok(Tokenizer::new(tokenizer, unigram, has_types))
 }
 
 /// Llama 2's file puts a space before the text after every special token, and even before a space. Its settings say
@@ -85,6 +100,26 @@ fn space_like_llama(file: &mut File, class: &str, settings: &Object) -> serde_js
     ]});
     file.decoder = Some(serde_json::from_value(decoder)?);
     Ok(())
+}
+
+/// Some of its files make a token of a space at a text's end, which SentencePiece does not.
+fn space_like_xlm_roberta(file: &mut File, settings: &Object) {
+    if let Some(NormalizerWrapper::Sequence(steps)) = &file.normalizer {
+        file.normalizer = steps.as_ref().iter().find(|step| matches!(step, NormalizerWrapper::Precompiled(_))).cloned();
+    }
+    let has_prefix = settings.get("add_prefix_space") != Some(&Value::Bool(false));
+    let metaspace = Metaspace::new('▁', if has_prefix { PrependScheme::Always } else { PrependScheme::Never }, true);
+    file.pre_tokenizer = Some(Sequence::new(vec![WhitespaceSplit.into(), metaspace.into()]).into());
+}
+
+/// Where the settings and the file disagree, the settings win.
+fn normalise_like_bert(file: &mut File, settings: &Object) {
+    let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
+    if let Some(NormalizerWrapper::BertNormalizer(bert)) = &mut file.normalizer {
+        bert.lowercase = flag("do_lower_case").unwrap_or(bert.lowercase);
+        bert.handle_chinese_chars = flag("tokenize_chinese_chars").unwrap_or(bert.handle_chinese_chars);
+        bert.strip_accents = flag("strip_accents").or(bert.strip_accents);
+    }
 }
 
 fn special_tokens(settings: &Object) -> impl Iterator<Item = &Value> {
@@ -123,7 +158,7 @@ mod tests {
     }
 
     fn ids(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
-        tokenizer.encode(text, false).unwrap().get_ids().to_vec()
+        tokenizer.encode(text, false, usize::MAX).unwrap()
     }
 
     #[test]
@@ -143,6 +178,22 @@ mod tests {
     }
 
     #[test]
+    fn an_encoders_class_and_settings_amend_its_file() {
+        let read = |file: &Value, settings: Value, model_type| {
+            ids(&build(&file.to_string(), settings.as_object().unwrap(), Some(model_type)).unwrap(), "A a ")
+        };
+        let pieces = json!({"pre_tokenizer": {"type": "Metaspace", "replacement": "▁"},
+            "model": {"type": "Unigram", "unk_id": 0, "vocab": [["?", 0], ["▁", -1], ["▁a", -1], ["▁A", -1]]}});
+        assert_eq!(read(&pieces, json!({}), "bert"), [3, 2, 1]);
+        assert_eq!(read(&pieces, json!({}), "xlm-roberta"), [3, 2]);
+        let words = json!({"pre_tokenizer": {"type": "BertPreTokenizer"},
+            "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true},
+            "model": {"type": "WordLevel", "unk_token": "a", "vocab": {"a": 0, "A": 1}}});
+        assert_eq!(read(&words, json!({}), "bert"), [0, 0]);
+        assert_eq!(read(&words, json!({"do_lower_case": false}), "bert"), [1, 0]);
+    }
+
+    #[test]
     fn tokens_that_only_the_settings_list_are_added_in_order() {
         let listed = json!({"10": {"content": "<w>", "normalized": false}, "5": {"content": "<u>", "special": true},
             "6": {"content": "<v>", "special": true}, "0": {"content": "<s>", "special": true, "rstrip": true}});
@@ -150,7 +201,7 @@ mod tests {
             "pad_token": "<x>", "eos_token": {"content": "<t>"}, "add_bos_token": true});
         let tokenizer = llama(settings, "mistral");
         assert_eq!(ids(&tokenizer, "<s> <t><u><v><w><x><y>"), [0, 4, 5, 6, 7, 8, 9]);
-        let is_special = |token| tokenizer.get_added_vocabulary().is_special_token(token);
+        let is_special = |token| tokenizer.inner.get_added_vocabulary().is_special_token(token);
         assert_eq!(["<t>", "<u>", "<w>", "<y>"].map(is_special), [true, true, false, true]);
     }
 }

@@ -1,9 +1,14 @@
 //! From text to tokens, within a bound on memory.
 
-use tokenizers::{Encoding, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
+use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::{
+    Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+};
 
+use super::ascii::AsciiWords;
 use super::cuts::Cuts;
-use super::{ControlTokens, Spellings};
+use super::unigram::PieceScores;
+use super::{ControlTokens, Spellings, TokenFrame};
 use crate::budget::TOKENISING_BYTES;
 
 /// Long text is tokenised in pieces of about this size.
@@ -16,6 +21,11 @@ const PROBE: &str = "It's 1234567, or  0x3fa9b_c.\n\n\tf(x1);\r\nCafé naïve �
 
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
+    /// With these, the model of `inner` is only the vocabulary.
+    unigram: Option<PieceScores>,
+    ascii: Option<AsciiWords>,
+    /// The model is told which text of a pair each token belongs to.
+    has_types: bool,
     cuts: Option<Cuts>,
 }
 
@@ -39,9 +49,35 @@ pub struct Reading {
     pub gap: Option<char>,
 }
 
+/// Where tokenising ends before the text does.
+#[derive(Clone, Copy)]
+enum Until {
+    /// More tokens than these are an error.
+    Refused(usize),
+    Enough(usize),
+}
+
+impl Until {
+    const END: Self = Self::Enough(usize::MAX);
+}
+
 impl Tokenizer {
-    pub fn new(inner: tokenizers::Tokenizer) -> Self {
-        Self { inner, cuts: None }
+    pub(super) fn new(inner: tokenizers::Tokenizer, unigram: Option<PieceScores>, has_types: bool) -> Self {
+        Self { ascii: AsciiWords::of(&inner), inner, unigram, has_types, cuts: None }
+    }
+
+    /// It comes after the special tokens have been picked out, as in sentence-transformers.
+    pub fn lower_case(&mut self) -> tokenizers::Result<()> {
+        let own = self.inner.get_normalizer().cloned();
+        if !matches!(&own, Some(NormalizerWrapper::BertNormalizer(bert)) if bert.lowercase) {
+            self.inner.with_normalizer(Some(Sequence::new([Lowercase.into()].into_iter().chain(own).collect())))?;
+            self.ascii = None;
+        }
+        Ok(())
+    }
+
+    pub fn frame(&self, is_pair: bool, add_special_tokens: bool) -> Result<TokenFrame, EncodeError> {
+        Ok(TokenFrame::new(&self.inner, is_pair, add_special_tokens, self.has_types)?)
     }
 
     /// The special tokens, and those such as DeepSeek's `<｜User｜>`, which a template uses alike.
@@ -66,8 +102,11 @@ impl Tokenizer {
 
     /// For a text of no more than a few thousand bytes.
     pub fn encode(&self, text: &str, add_special_tokens: bool, tokens_max: usize) -> Result<Vec<u32>, EncodeError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens)?;
-        if encoding.len() > tokens_max { Err(EncodeError::TooLong) } else { Ok(encoding.get_ids().to_vec()) }
+        let ids = match self.unigram {
+            Some(_) => self.frame(false, add_special_tokens)?.around([&self.encode_piece(text, None)?, &[]]),
+            None => self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec(),
+        };
+        if ids.len() > tokens_max { Err(EncodeError::TooLong) } else { Ok(ids) }
     }
 
     /// The same ids for a text of any length. Tokenising takes hundreds of bytes a token, so it goes piece by piece.
@@ -78,16 +117,28 @@ impl Tokenizer {
         tokens_max: usize,
         scratch_bytes: usize,
     ) -> Result<Vec<u32>, EncodeError> {
-        const TEXT: u32 = u32::MAX;
-        let mut ids = self.encode_pieces(text, reading.gap, PIECE_BYTES, tokens_max, scratch_bytes)?;
+        let mut ids = self.encode_pieces(text, reading.gap, PIECE_BYTES, Until::Refused(tokens_max), scratch_bytes)?;
         if reading.add_special_tokens {
-            let stand_in = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
-            let frame = self.inner.post_process(stand_in, None, true)?;
-            let parts = frame.get_ids().iter().map(|id| if *id == TEXT { &ids[..] } else { std::slice::from_ref(id) });
-            ids = Vec::from_iter(parts).concat();
+            ids = self.frame(false, true)?.around([&ids, &[]]);
         }
         ids.shrink_to_fit();
         if ids.len() > tokens_max { Err(EncodeError::TooLong) } else { Ok(ids) }
+    }
+
+    /// A text's first ids, with no special tokens around them: all of them, or else at least `enough`.
+    pub fn encode_start(
+        &self,
+        text: &str,
+        gap: Option<char>,
+        enough: usize,
+        scratch_bytes: usize,
+    ) -> Result<Vec<u32>, EncodeError> {
+        self.encode_pieces(text, gap, PIECE_BYTES, Until::Enough(enough), scratch_bytes)
+    }
+
+    fn split_word(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let model = self.inner.get_model();
+        self.unigram.as_ref().map_or_else(|| model.tokenize(word), |scores| scores.split(word, model))
     }
 
     /// The library's own steps, between which the gaps are closed.
@@ -107,9 +158,12 @@ impl Tokenizer {
 
     fn encode_piece(&self, text: &str, gap: Option<char>) -> tokenizers::Result<Vec<u32>> {
         let (added, model) = (self.inner.get_added_vocabulary(), self.inner.get_model());
+        if let Some(ascii) = self.ascii.as_ref().filter(|ascii| ascii.takes(text)) {
+            return ascii.encode(text, model);
+        }
         let (words, mut ids) = (self.words(text, gap)?, Vec::new());
         for (word, (start, end), found) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
-            for token in found.clone().map_or_else(|| model.tokenize(word), Ok)? {
+            for token in found.clone().map_or_else(|| self.split_word(word), Ok)? {
                 // A normaliser or a merge can make a special token of text that does not spell one.
                 let is_forged = added.get_added_tokens_decoder().get(&token.id).is_some_and(|own| {
                     let is_spelled = text.get(start..end).is_none_or(|source| source.contains(&own.content));
@@ -117,7 +171,7 @@ impl Tokenizer {
                 });
                 if is_forged {
                     for letter in token.value.split_inclusive(|_| true) {
-                        ids.extend(model.tokenize(letter)?.iter().map(|token| token.id));
+                        ids.extend(self.split_word(letter)?.iter().map(|token| token.id));
                     }
                 } else {
                     ids.push(token.id);
@@ -128,13 +182,13 @@ impl Tokenizer {
     }
 
     pub fn find_cuts(&mut self, spellings: &Spellings) {
-        let mut cuts = Cuts::default();
+        let mut cuts = Cuts::new(matches!(self.inner.get_model(), ModelWrapper::WordPiece(_)));
         for id in 0..self.inner.get_vocab_size(false) as u32 {
             cuts.keep_whole(&String::from_utf8_lossy(spellings.bytes(id)));
         }
         self.inner.get_added_vocabulary().get_vocab().keys().for_each(|token| cuts.keep_closed(token));
         self.cuts = Some(cuts);
-        if self.encode_pieces(PROBE, None, 1, usize::MAX, usize::MAX).ok() != self.encode(PROBE, false, usize::MAX).ok()
+        if self.encode_pieces(PROBE, None, 1, Until::END, usize::MAX).ok() != self.encode(PROBE, false, usize::MAX).ok()
         {
             self.cuts = None;
         }
@@ -145,16 +199,20 @@ impl Tokenizer {
         text: &str,
         gap: Option<char>,
         piece_bytes: usize,
-        tokens_max: usize,
+        until: Until,
         scratch_bytes: usize,
     ) -> Result<Vec<u32>, EncodeError> {
         let (mut ids, mut start) = (Vec::new(), 0);
-        while start < text.len() {
+        let (tokens_max, enough) = match until {
+            Until::Refused(tokens) => (tokens, usize::MAX),
+            Until::Enough(tokens) => (usize::MAX, tokens),
+        };
+        while start < text.len() && ids.len() < enough {
             let end =
                 self.cuts.as_ref().map_or(text.len(), |cuts| start + cuts.piece_bytes(&text[start..], piece_bytes));
             let anchor = text.floor_char_boundary(start.saturating_sub(1));
             self.check_cost(&text[start..end], gap, tokens_max - ids.len(), scratch_bytes)?;
-            let repeated = self.encode_piece(&text[anchor..start], gap)?.len();
+            let repeated = if start == 0 { 0 } else { self.encode_piece(&text[anchor..start], gap)?.len() };
             ids.extend(self.encode_piece(&text[anchor..end], gap)?.into_iter().skip(repeated));
             if ids.len() > tokens_max {
                 return Err(EncodeError::TooLong);
@@ -224,7 +282,7 @@ mod tests {
         file["post_processor"] = json!({"type": "TemplateProcessing", "single": single, "pair": single,
             "special_tokens": {"s": {"id": "s", "ids": [0], "tokens": ["s"]}}});
         file["model"] = json!({"type": "BPE", "vocab": {}, "merges": []});
-        let mut tokenizer = Tokenizer::new(pipeline::build(&file.to_string(), &Object::new(), None).unwrap());
+        let mut tokenizer = pipeline::build(&file.to_string(), &Object::new(), None).unwrap();
         let alphabet = ByteLevel::alphabet().into_iter().chain(PROBE.chars()).collect();
         let trainer = BpeTrainer::builder().vocab_size(600).initial_alphabet(alphabet).show_progress(false).build();
         tokenizer.inner.train(&mut TrainerWrapper::from(trainer), (0..100).map(|seed| sample(seed, 20))).unwrap();
@@ -255,7 +313,7 @@ mod tests {
             assert!(tokenizer.cuts.is_some(), "pipeline {kind}");
             for seed in 100..130 {
                 let text = sample(seed, 100);
-                let pieces = tokenizer.encode_pieces(&text, None, 1, usize::MAX, usize::MAX).unwrap();
+                let pieces = tokenizer.encode_pieces(&text, None, 1, Until::END, usize::MAX).unwrap();
                 assert_eq!(pieces, tokenizer.encode(&text, false, usize::MAX).unwrap(), "pipeline {kind}, seed {seed}");
             }
             let (long, run) = (sample(0, 3000), "ab".repeat(4000));
@@ -271,13 +329,65 @@ mod tests {
         }
     }
 
+    /// An encoder's tokenizer of pieces from samples, and the library's own reading of the same file.
+    fn encoder(kind: &str, lowercase: bool) -> (Tokenizer, tokenizers::Tokenizer) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let pieces = (0..400).map(|seed| sample(seed, 1 + seed as usize % 3).to_lowercase());
+        let pieces = pieces.filter(|piece| !piece.contains(['🙂', 'か', '\n', '<']) && !piece.trim().contains(' '));
+        let pieces = std::collections::BTreeSet::from_iter(pieces.map(|piece| piece.trim().to_owned()));
+        let spelled = |mark: &str| {
+            let both = pieces.iter().filter(|it| !it.is_empty()).flat_map(|it| [it.clone(), format!("{mark}{it}")]);
+            Vec::from_iter(["<y".to_owned(), mark.to_owned()].into_iter().chain(both))
+        };
+        let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
+        let mut file = if kind == "WordPiece" {
+            let vocab = Object::from_iter(spelled("##").into_iter().zip((0..).map(Value::from)));
+            json!({"pre_tokenizer": {"type": "BertPreTokenizer"},
+                "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": lowercase},
+                "decoder": {"type": kind, "prefix": "##", "cleanup": true},
+                "model": {"type": kind, "vocab": vocab, "unk_token": "<y", "continuing_subword_prefix": "##",
+                    "max_input_chars_per_word": 6}})
+        } else {
+            let bytes = "かT".bytes().map(|byte| format!("<0x{byte:02X}>"));
+            let vocab = Vec::from_iter(spelled("▁").into_iter().chain(bytes).map(|it| (it, -f64::from(rng.u8(1..9)))));
+            json!({"pre_tokenizer": metaspace, "decoder": metaspace, "normalizer": {"type": "NFKC"},
+                "model": {"type": kind, "vocab": vocab, "unk_id": 0, "byte_fallback": lowercase}})
+        };
+        file["added_tokens"] = json!([{"id": 0, "content": "<y", "special": true, "normalized": false,
+            "single_word": false, "lstrip": false, "rstrip": false}]);
+        let mut tokenizer = pipeline::build(&file.to_string(), &Object::new(), None).unwrap();
+        tokenizer.find_cuts(&Spellings::of(&tokenizer.inner));
+        (tokenizer, file.to_string().parse().unwrap())
+    }
+
+    #[test]
+    fn word_pieces_and_unigrams_are_the_librarys_whole_and_in_pieces() {
+        for (kind, variant) in [("WordPiece", true), ("WordPiece", false), ("Unigram", true), ("Unigram", false)] {
+            let (tokenizer, library) = encoder(kind, variant);
+            assert!(tokenizer.cuts.is_some() && tokenizer.ascii.is_some() != tokenizer.unigram.is_some(), "{kind}");
+            for seed in 0..150 {
+                let mut text = sample(seed, 40);
+                match seed % 3 {
+                    0 => text.retain(|letter| letter.is_ascii() && letter != '<'),
+                    1 => text = text.replace('b', "B").replace('_', "\u{b}"),
+                    _ => {}
+                }
+                let expected = library.encode(&*text, false).unwrap();
+                for piece_bytes in [1, PIECE_BYTES] {
+                    let ids = tokenizer.encode_pieces(&text, None, piece_bytes, Until::END, usize::MAX).unwrap();
+                    assert_eq!(ids, expected.get_ids(), "{kind}, {variant}, {piece_bytes}, {text:?}");
+                }
+            }
+        }
+    }
+
     /// The ids of a chat's prompt that is all a user's text.
     fn quoted(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
         let (control, mut text) = (tokenizer.control_tokens(&["<|user|>"]), text.to_owned());
         control.mark_ends(&mut text);
         control.mark(&mut text);
         let (prompt, gap) = control.resolve(text).unwrap();
-        tokenizer.encode_pieces(&prompt, Some(gap), 1, usize::MAX, usize::MAX).unwrap()
+        tokenizer.encode_pieces(&prompt, Some(gap), 1, Until::END, usize::MAX).unwrap()
     }
 
     #[test]
@@ -303,8 +413,7 @@ mod tests {
             "model": {"type": "BPE", "vocab": {"<": 0, "s": 1, ">": 2, "<s": 3, "<s>": 4, "|": 5}, "merges": ["< s", "<s >"]}});
         let settings = json!({"added_tokens_decoder": {"4": {"content": "<s>", "special": true, "normalized": true},
             "6": {"content": "<|user|>"}, "7": {"content": "<|other|>"}}});
-        let built = pipeline::build(&file.to_string(), settings.as_object().unwrap(), None).unwrap();
-        let tokenizer = Tokenizer::new(built);
+        let tokenizer = pipeline::build(&file.to_string(), settings.as_object().unwrap(), None).unwrap();
         assert_eq!(tokenizer.encode("＜s＞<s><|user|>", false, 9).unwrap(), [4, 4, 6]);
         assert_eq!(quoted(&tokenizer, "＜s＞<s><|user|><|other|>"), [0, 1, 2, 0, 1, 2, 0, 5, 1, 5, 2, 7]);
     }

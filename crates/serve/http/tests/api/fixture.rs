@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use plimsoll_http::{Access, Caps, FrontEnd, Limits, ServeError, ServerConfig, Text};
-use plimsoll_request::{Candidate, Engine, Event, Logprobs, Mask, Request, Sink, Stats, Stopped, Ticket};
+use plimsoll_request::{Candidate, Engine, Event, Logprobs, Mask, PoolRequest, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
 pub const LIMITS: Limits = Limits {
@@ -30,6 +30,8 @@ fn before_main() {
 #[derive(Default)]
 pub struct Parrot {
     pub last: Mutex<Option<Request>>,
+    pub last_pooled: Mutex<PoolRequest>,
+    width: usize,
     pub held: Mutex<Vec<Box<dyn Sink>>>,
     pub tickets: Arc<()>,
     pub stats: Mutex<Stats>,
@@ -69,8 +71,22 @@ impl Engine for Parrot {
         Ok(ticket)
     }
 
-    fn pool(&self, _: plimsoll_request::PoolRequest, _: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
-        Err(Stopped { reason: "a parrot pools nothing".into() })
+    /// A row is its input's tokens from the second on, again and again, with a NaN for a `!`.
+    fn pool(&self, request: PoolRequest, mut sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
+        let ticket = Box::new(Claim { _counted: self.tickets.clone() });
+        *self.last_pooled.lock().unwrap() = request.clone();
+        if request.tokens.contains(&b'~'.into()) {
+            self.held.lock().unwrap().push(sink);
+            return Ok(ticket);
+        }
+        let value = |&token: &u32| if token == u32::from(b'!') { f32::NAN } else { token as f32 - 96.0 };
+        sink.send(Event::Started { cached_tokens: 0 });
+        for input in &request.inputs {
+            let tokens = &request.tokens[input.tokens.start as usize..input.tokens.end as usize];
+            sink.send(Event::Pooled(tokens.iter().cycle().skip(1).take(self.width).map(value).collect()));
+        }
+        sink.send(Event::Finished { choice: 0 });
+        Ok(ticket)
     }
 
     fn stats(&self) -> Stats {
@@ -164,7 +180,8 @@ impl Server {
     }
 
     pub fn with(text: Text, config: ServerConfig) -> Self {
-        let (engine, listener) = (Arc::<Parrot>::default(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let engine = Arc::new(Parrot { width: config.limits.pooled_width.unwrap_or(0), ..Parrot::default() });
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, front_end) = (listener.local_addr().unwrap(), FrontEnd::new(engine.clone(), text, config));
         Self { engine, address, thread: std::thread::spawn(|| front_end.serve(listener)) }
     }

@@ -4,6 +4,7 @@ mod families;
 mod fixture;
 mod guided;
 mod operations;
+mod pooling;
 mod quoting;
 mod replies;
 mod requests;
