@@ -6,6 +6,7 @@ mod gpu;
 mod model;
 mod numbers;
 mod overrides;
+mod pooling;
 mod precision;
 mod server;
 mod speculation;
@@ -91,7 +92,8 @@ pub struct EngineFlags {
     /// The most tokens in a prompt and its answer together [default: auto, the longest that fits]
     #[arg(long, value_name = "N", value_parser = context, allow_negative_numbers = true, help_heading = "Memory")]
     pub max_model_len: Option<Context>,
-    /// The most sequences in a step [default: 64 on a CPU and 256 on a GPU, or fewer where memory is short]
+    /// The most sequences in a step [default: 64 on a CPU and 256 on a GPU, or a quarter of the tokens for a model
+    /// that pools; fewer where memory is short]
     #[arg(long, value_name = "N", value_parser = count::<65536>, help_heading = "Memory")]
     pub max_num_seqs: Option<usize>,
     /// The most tokens in a step [default: 512 on a CPU and 2048 or 8192 on a GPU, or fewer where memory is short]

@@ -54,6 +54,10 @@ impl Report<'_> {
                 let holds = format!("{tokens} tokens, {times} times a context of {length}");
                 [Some(holds), padding(rank.kv_cache_padding_bytes)]
             }
+            LineName::Activations if !ledger.has_cache() => [
+                Some(format!("steps of {} tokens and {} inputs", ledger.max_num_batched_tokens, ledger.max_num_seqs)),
+                None,
+            ],
             LineName::Activations => {
                 let (tokens, sequences) = (ledger.max_num_batched_tokens, ledger.max_num_seqs);
                 let logits = format!("{} of logits", Bytes(rank.logits_bytes));
@@ -103,6 +107,9 @@ pub fn beside_cards(ledger: &Ledger) -> String {
 pub fn reason(cause: Cause, ledger: &Ledger) -> String {
     match cause {
         Cause::WeightsDoNotFit => "the weights alone are larger than the memory".into(),
+        Cause::NoMemoryForCache if !ledger.has_cache() => {
+            format!("too little is left for inputs of {} tokens", ledger.max_model_len)
+        }
         Cause::NoMemoryForCache => "nothing is left for the KV cache".into(),
         Cause::MaxLenExceedsKv => format!("the KV cache cannot hold one sequence of {} tokens", ledger.max_model_len),
         Cause::KvAllocationOom => "the KV cache that the flags ask for is more than is left".into(),

@@ -2,7 +2,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::ops::ControlFlow;
 
 use plimsoll_http::{FrontEnd, Message};
-use plimsoll_launch::{Launched, launch};
+use plimsoll_launch::{Launched, Target, launch};
 
 use crate::failure::{Failure, print, report, say};
 use crate::flags::{Chat, Executor};
@@ -17,7 +17,7 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
     options.settings.max_num_seqs.get_or_insert(1);
     let role = launch(
         options,
-        || start::open(model, flags, options),
+        || start::open(model, flags, options).and_then(require_generation),
         |overview| start::announce(overview, interactive),
         |target, limits| start::text(flags, target, limits),
     );
@@ -30,6 +30,15 @@ pub fn chat(Chat { model, prompt, engine: flags }: &Chat) -> Result<(), Failure>
     };
     engine.shutdown();
     result
+}
+
+fn require_generation(target: Target) -> Result<Target, Failure> {
+    let Some(recipe) = &target.model.recipe else { return Ok(target) };
+    Err(Failure::BadInput(format!(
+        "{:?} generates no text. {} Start it with `plimsoll serve`, or choose a chat model",
+        target.name,
+        recipe.describe(target.model.graph.logits().width)
+    )))
 }
 
 struct ChatSession {

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use plimsoll_http::{Object, Parsers, Text};
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
 
-use super::model::object;
+use super::overrides::object;
 use crate::failure::Failure;
 
 const TEMPLATE_BYTES_MAX: u64 = 16 << 20;

@@ -6,9 +6,11 @@ use clap::Args;
 use plimsoll_http::{GenerationConfig, Object, Text};
 use plimsoll_hub::{HubSettings, Source};
 use plimsoll_launch::DraftCheckpoint;
+use plimsoll_recipe::{Runner, VERDICT_TOKENS};
 use serde_json::Value;
 
-use super::overrides::{self, EOS};
+use super::overrides::{self, EOS, object};
+use super::pooling::PoolingFlags;
 use crate::failure::Failure;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -43,6 +45,8 @@ pub struct ModelFlags {
     /// A branch, tag or commit of --tokenizer
     #[arg(long, value_name = "REVISION", requires = "tokenizer")]
     tokenizer_revision: Option<String>,
+    #[command(flatten)]
+    pooling: PoolingFlags,
 }
 
 #[derive(Clone, Debug)]
@@ -61,12 +65,26 @@ impl ModelFlags {
         Ok(Source::open_with(name, revision, &HubSettings::from_env().with_cache(self.download_dir.clone()))?)
     }
 
-    /// With `--hf-overrides` applied.
+    /// With `--hf-overrides` applied, and all that a recipe depends on.
     pub fn config(&self, source: &Source) -> Result<Value, Failure> {
         if self.tokenizer.is_none() {
             source.check_tokenizer()?;
         }
-        overrides::apply(&source.model_config()?, &overrides::combine(&self.hf_overrides)).map_err(Failure::BadInput)
+        let (mut config, changes) = (source.model_config()?, overrides::combine(&self.hf_overrides));
+        let mut inputs = self.pooling.inputs()?;
+        if inputs.runner != Some(Runner::Generate) {
+            let pools =
+                inputs.runner.is_some() || inputs.conversion.is_some() || plimsoll_families::is_encoder(&config);
+            inputs.files = source.sentence_files(pools)?;
+            if let Some(tokens) = changes.get(VERDICT_TOKENS).unwrap_or(&config[VERDICT_TOKENS]).as_array() {
+                let (other, tokens) =
+                    (self.other_tokenizer()?, Vec::from_iter(tokens.iter().filter_map(Value::as_str)));
+                let vocab = config["vocab_size"].as_u64().unwrap_or(0) as usize;
+                inputs.token_ids = other.as_ref().unwrap_or(source).text_files(vocab).ids_of(&tokens)?;
+            }
+        }
+        inputs.add_to(&mut config);
+        overrides::apply(&config, &changes).map_err(Failure::BadInput)
     }
 
     /// Refuses a drafter whose tokens have other ids than the model's.
@@ -134,8 +152,4 @@ fn defaults_source(given: &str) -> Result<DefaultsSource, String> {
             GenerationConfig::new(keys).map(DefaultsSource::Folder)
         }
     }
-}
-
-pub fn object(text: &str) -> Result<Object, String> {
-    serde_json::from_str(text).map_err(|error| format!("it is not a JSON object ({error})"))
 }

@@ -13,6 +13,10 @@ const OLDER_ROPE: &str = "rope_scaling";
 const ROPE_BASICS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 const ORIGINAL: &str = "original_max_position_embeddings";
 
+pub fn object(text: &str) -> Result<Object, String> {
+    serde_json::from_str(text).map_err(|error| format!("it is not a JSON object ({error})"))
+}
+
 /// One object from several uses of the flag.
 pub fn combine(given: &[Object]) -> Object {
     let mut all = Object::new();

@@ -10,7 +10,8 @@ use plimsoll_http::Object;
 use plimsoll_launch::{DraftCheckpoint, DraftSource, Speculation};
 use serde_json::Value;
 
-use super::model::{ModelFlags, object};
+use super::model::ModelFlags;
+use super::overrides::object;
 use crate::failure::Failure;
 
 /// A search compares up to this many tokens at each position of the context.

@@ -63,7 +63,7 @@ fn a_family_refuses_the_keys_of_its_own_that_it_cannot_follow() {
     let cases = [
         ("gpt_oss", json!({ "swiglu_limit": 5 }), ["swiglu_limit", "7"]),
         ("gemma4_text", json!({ "num_kv_shared_layers": 3 }), ["num_kv_shared_layers", "share"]),
-        ("gemma4_text", json!({ "use_bidirectional_attention": "all" }), ["\"all\"", "generate text"]),
+        ("gemma4_text", json!({ "use_bidirectional_attention": "all" }), ["\"all\"", "earlier tokens"]),
         ("gemma4_text", json!({ "per_layer_config": { "1": { "head_dim": 4 } } }), ["per_layer_config", "same heads"]),
         ("gemma4_text", json!({ "per_layer_config": { "1": { "hidden_size": 4 } } }), ["1.hidden_size", "head_dim"]),
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), ["\"softmax\"", "sigmoid"]),

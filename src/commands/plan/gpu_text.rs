@@ -59,9 +59,12 @@ impl GpuText<'_> {
             row(name, &figure(ledger), vllm.as_ref().map(|it| figure(&it.ledger)), &remark)
         };
         both("total", |it| Bytes(it.total).to_string(), format!("of {}", Bytes(ledger.memory_limit)))?;
+        let step = |it: &Ledger| format!("{}/{}", it.max_num_batched_tokens, it.max_num_seqs);
+        if !ledger.has_cache() {
+            return both("step", step, "tokens/inputs".into());
+        }
         let holds = format!("{} times a context of {}", ledger.max_concurrency, ledger.max_model_len);
         both("KV tokens", |it| it.kv_tokens.to_string(), holds)?;
-        let step = |it: &Ledger| format!("{}/{}", it.max_num_batched_tokens, it.max_num_seqs);
         both("step", step, format!("tokens/sequences; {} of logits", Bytes(ledger.ranks[0].logits_bytes)))
     }
 

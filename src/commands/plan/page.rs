@@ -123,10 +123,8 @@ impl Page<'_> {
             Some(None) => ("No set-up of these cards holds it.".into(), format!("For {demand}.")),
             None => {
                 let why = planned.reason.as_ref().map(|why| format!("The cause: {why}.{}", shortfall(ledger)));
-                let holds = format!(
-                    "The context is {} tokens, and the cache holds {}.",
-                    ledger.max_model_len, ledger.kv_tokens
-                );
+                let cache = ledger.has_cache().then(|| format!(", and the cache holds {}", ledger.kv_tokens));
+                let holds = format!("The context is {} tokens{}.", ledger.max_model_len, cache.unwrap_or_default());
                 let detail = format!("{} {}", users(planned.advice.headcount), why.unwrap_or(holds));
                 (verdict(ledger).into(), detail.trim().into())
             }

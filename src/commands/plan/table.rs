@@ -59,10 +59,11 @@ impl Table<'_> {
         let Planned { ledger, caveat, advice, .. } = planned;
         let fits = format!("{}{}", if ledger.fits { "yes" } else { "no" }, if ledger.close { ", close" } else { "" });
         let mark = caveats.iter().position(|&other| Some(other) == *caveat).map(|index| format!("[{}]", index + 1));
-        let starts = advice.headcount.held > 0 && ledger.kv_tokens > 0;
-        let count = |count: u64| if starts { count.to_string() } else { "-".into() };
-        let [context, tokens, users] =
-            [ledger.max_model_len as u64, ledger.kv_tokens, advice.headcount.held as u64].map(count);
+        let starts = advice.headcount.held > 0 && (ledger.kv_tokens > 0 || !ledger.has_cache());
+        let count = |count: u64, is_shown: bool| if is_shown { count.to_string() } else { "-".into() };
+        let context = count(ledger.max_model_len as u64, starts);
+        let [tokens, users] =
+            [ledger.kv_tokens, advice.headcount.held as u64].map(|it| count(it, starts && ledger.has_cache()));
         let rates = [
             advice.speed.map(|it| it.decode_ceiling_tokens_per_second),
             advice.speed.and_then(|it| it.throughput_ceiling_tokens_per_second),

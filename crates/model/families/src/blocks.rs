@@ -1,8 +1,8 @@
 //! The blocks that families share. Each names its weights as checkpoints do, and says how they divide among ranks.
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, Linear, Norm, Op, Part, Route,
-    Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, LayerNorm, Linear, Norm, Op, Part,
+    Route, Span, Split, TensorId, Weight, WeightId,
 };
 
 /// A graph under construction, with what all of its blocks share.
@@ -51,7 +51,7 @@ impl Projections {
         Self { up, down, up_bias: false, down_bias: false }
     }
 
-    pub fn biased(self, bias: bool) -> Self {
+    pub const fn biased(self, bias: bool) -> Self {
         Self { up_bias: bias, down_bias: bias, ..self }
     }
 }
@@ -81,6 +81,17 @@ impl Builder {
     pub fn norm(&mut self, name: &str, x: TensorId) -> TensorId {
         let norm = self.norm_of(name, self.graph[x].width);
         self.graph.push(name, Op::Norm(norm), &[x])
+    }
+
+    pub fn layer_norm(&mut self, name: &str, x: TensorId, bias: bool) -> TensorId {
+        self.layer_norm_with(name, x, bias, self.eps)
+    }
+
+    pub fn layer_norm_with(&mut self, name: &str, x: TensorId, bias: bool, eps: f32) -> TensorId {
+        let shape = [self.graph[x].width];
+        let weight = self.table(format!("{name}.weight"), &shape);
+        let bias = bias.then(|| self.table(format!("{name}.bias"), &shape));
+        self.graph.push(name, Op::LayerNorm(LayerNorm { weight, bias, eps }), &[x])
     }
 
     /// The norms of each query head and each key head.
@@ -120,12 +131,12 @@ impl Builder {
         &mut self,
         name: &str,
         x: TensorId,
-        angles: TensorId,
+        angles: impl Into<Option<TensorId>>,
         op: Attention,
         stored: Projections,
     ) -> TensorId {
         let qkv = self.column_parallel(name, "qkv", x, &head_spans(op)[..=op.given()], stored);
-        let mixed = self.graph.push(name, Op::Attention(op), &[qkv, angles]);
+        let mixed = self.graph.push(name, Op::Attention(op), &Vec::from_iter([qkv].into_iter().chain(angles.into())));
         self.row_parallel(name, mixed, head_spans(op)[0], stored)
     }
 
@@ -134,6 +145,14 @@ impl Builder {
         let both = self.column_parallel(name, "gate_up", x, &[width; 2], mlp.projections);
         let gated = self.graph.push(format!("{name}.gated"), Op::Gate(mlp.activation), &[both]);
         self.row_parallel(name, gated, width, mlp.projections)
+    }
+
+    /// One with no gate.
+    pub fn plain_mlp(&mut self, name: &str, x: TensorId, mlp: Mlp) -> TensorId {
+        let width = Span::even(mlp.width);
+        let up = self.column_parallel(name, "up", x, &[width], mlp.projections);
+        let activated = self.graph.push(format!("{name}.activated"), Elementwise::Activate(mlp.activation), &[up]);
+        self.row_parallel(name, activated, width, mlp.projections)
     }
 
     /// `name` is the router's weight, which has a row for each routed and shared expert.

@@ -4,10 +4,12 @@ mod blocks;
 mod config;
 mod decoder;
 mod drafters;
+mod encoder;
 mod families;
 mod gguf;
 mod keys;
 mod mtp;
+mod pooled;
 mod quantization;
 mod rope;
 mod stack;
@@ -15,16 +17,18 @@ mod stack;
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use plimsoll_graph::{Graph, Weight, WeightId};
-use plimsoll_recipe::Recipe;
+use plimsoll_graph::{Graph, Op, Weight, WeightId};
+use plimsoll_recipe::{PooledModel, Recipe};
 use serde_json::Value;
 
 use crate::config::ModelConfig;
 pub use crate::drafters::{DrafterFormat, TokenOffsets};
-use crate::families::FAMILIES;
+use crate::families::gemma3::BOTH_WAYS;
+use crate::families::{ENCODERS, FAMILIES};
 use crate::gguf::GgufTensors;
 pub use crate::gguf::gguf_format;
 use crate::keys::ReadKeys;
+use crate::pooled::PooledBody;
 pub use crate::quantization::{Quantization, Scheme, Spelling};
 use crate::stack::{ContextLimits, Stack};
 
@@ -51,6 +55,10 @@ pub struct Model {
     pub token_offsets: Option<TokenOffsets>,
     /// Of a model that pools.
     pub recipe: Option<Recipe>,
+    /// The longest input of its recipe, where that is shorter than its context.
+    pub longest_input: Option<usize>,
+    /// The folders of its recipe that have weights of their own.
+    pub weight_folders: Vec<String>,
     stack: Stack,
     /// Tensors that a checkpoint may hold and the graph does not read, by a part of their names.
     skipped: Vec<&'static str>,
@@ -125,6 +133,16 @@ pub enum Error {
     Mismatch(String),
     #[error("another vocabulary, of {drafter} tokens to the model's {model}")]
     OtherVocabulary { drafter: usize, model: usize },
+    #[error(transparent)]
+    Recipe(#[from] plimsoll_recipe::Error),
+    #[error("a model of the type {0:?} gives embeddings or scores, and cannot generate; choose a chat model for that")]
+    OnlyPools(String),
+    #[error("this model cannot give embeddings or scores, since {0}; use --runner generate, or another model")]
+    CannotPool(&'static str),
+    #[error("the embedding has {width} values, so it cannot be cut to {dimensions}; set --pooler-config.dimensions")]
+    Dimensions { dimensions: usize, width: usize },
+    #[error("the recipe scores by token {token}, but the model has only {vocab} tokens; correct the token's id")]
+    NoSuchToken { token: usize, vocab: usize },
 }
 
 impl Model {
@@ -135,25 +153,34 @@ impl Model {
 
     /// The same model, ready to load.
     pub fn for_checkpoint(config: &Value, hints: CheckpointHints) -> Result<Self, Error> {
-        let Some(tensors) = GgufTensors::of(config) else { return Self::build(config, hints) };
+        let Some(pooled) = plimsoll_recipe::read(config, is_encoder(config))? else {
+            return Self::generating(config, hints);
+        };
+        if GgufTensors::of(config).is_some() {
+            return Err(Error::CannotPool("it is a GGUF file, and only safetensors are pooled"));
+        }
+        Self::build(config, hints, Some(pooled))
+    }
+
+    /// With its logits, whatever its files say about pooling.
+    pub fn generating(config: &Value, hints: CheckpointHints) -> Result<Self, Error> {
+        let Some(tensors) = GgufTensors::of(config) else { return Self::build(config, hints, None) };
         // The file has its own names, and its header has said whether it has a head.
         let hints = CheckpointHints { context: hints.context, ..CheckpointHints::default() };
-        tensors.adapt(Self::build(config, hints).map_err(gguf::reworded)?)
+        tensors.adapt(Self::build(config, hints, None).map_err(gguf::reworded)?)
     }
 
     pub fn is_gguf(&self) -> bool {
         self.quantization.as_ref().is_some_and(Quantization::is_gguf)
     }
 
-    fn build(config: &Value, hints: CheckpointHints) -> Result<Self, Error> {
+    fn build(config: &Value, hints: CheckpointHints, pooled: Option<PooledModel>) -> Result<Self, Error> {
         let places = [config, &config["text_config"]];
         let declares_f16 = places.iter().any(|it| it["dtype"] == "float16" || it["torch_dtype"] == "float16");
         let config = ModelConfig::new(config);
         let name = config.text("model_type").ok().flatten().ok_or(Error::NoFamily)?;
-        let (_, build) =
-            FAMILIES.iter().find(|(family, _)| *family == name).ok_or_else(|| Error::UnknownFamily(name.into()))?;
+        let mut model = Self::of_family(name, &config, hints, pooled)?;
         let mut quantization = Quantization::from_config(&config)?;
-        let mut model = build(&config, hints)?;
         model.graph.declares_f16 = declares_f16;
         if !name.starts_with("gemma4") {
             for place in [&config, &config.section("text_config")?] {
@@ -164,11 +191,39 @@ impl Model {
             quantization.stores_zeros = hints.findings.zero_points;
             let first = model.graph.first_drafter_weight();
             let projection = model.stack.mtp.as_ref().map(|mtp| mtp.projection(&model.graph));
-            let may_pack =
-                |id: WeightId| id.0 < first || !(hints.findings.plain_drafting_layers || Some(id) == projection);
+            let after_pool = weights_after_pool(&model.graph);
+            let may_pack = |id: WeightId| {
+                !after_pool.contains(&id)
+                    && (id.0 < first || !(hints.findings.plain_drafting_layers || Some(id) == projection))
+            };
             quantization.mark(&mut model.graph, may_pack)?;
         }
         Ok(Self { quantization, read_keys: config.into_read_keys(), ..model })
+    }
+
+    fn of_family(
+        name: &str,
+        config: &ModelConfig,
+        hints: CheckpointHints,
+        pooled: Option<PooledModel>,
+    ) -> Result<Self, Error> {
+        if pooled.is_some() {
+            config.accept(plimsoll_recipe::READ_KEYS);
+        }
+        if let Some((_, build)) = ENCODERS.iter().find(|(family, _)| *family == name) {
+            let pooled = pooled.ok_or_else(|| Error::OnlyPools(name.into()))?;
+            return build(config)?.with_head(pooled, hints);
+        }
+        let (_, build) =
+            FAMILIES.iter().find(|(family, _)| *family == name).ok_or_else(|| Error::UnknownFamily(name.into()))?;
+        let both_ways = name == "gemma3_text" && config.flag(BOTH_WAYS, false)?;
+        match pooled {
+            Some(pooled) => {
+                PooledBody::of_decoder(|hints| build(config, hints), hints, both_ways)?.with_head(pooled, hints)
+            }
+            None if both_ways => Err(config.unsupported(BOTH_WAYS, "such a model can pool, but not generate")),
+            None => build(config, hints),
+        }
     }
 
     /// How many drafting layers the checkpoint has, where the first of them is the graph's drafter.
@@ -224,6 +279,8 @@ impl Model {
             optional_head: None,
             token_offsets: None,
             recipe: None,
+            longest_input: None,
+            weight_folders: Vec::new(),
             stack,
             // Old checkpoints store their frequencies.
             skipped: vec!["rotary_emb.inv_freq"],
@@ -239,6 +296,17 @@ impl Model {
     }
 }
 
+/// Whether the config is of a model that can only pool.
+pub fn is_encoder(config: &Value) -> bool {
+    let name = &config["model_type"];
+    ENCODERS.iter().any(|(family, _)| name == family) || (name == "gemma3_text" && config[BOTH_WAYS] == true)
+}
+
+fn weights_after_pool(graph: &Graph) -> Vec<WeightId> {
+    let nodes = graph.nodes[graph.head().nodes.clone()].iter();
+    nodes.filter_map(|node| if let Op::Linear(linear) = node.op { Some(linear.weight) } else { None }).collect()
+}
+
 fn families() -> String {
-    FAMILIES.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+    FAMILIES.iter().map(|(name, _)| *name).chain(ENCODERS.iter().map(|(name, _)| *name)).collect::<Vec<_>>().join(", ")
 }

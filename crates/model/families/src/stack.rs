@@ -128,19 +128,23 @@ impl Layer<'_> {
 
 impl Stack {
     pub fn read(config: &ModelConfig, defaults: Defaults, tied: bool) -> Result<Self, Error> {
-        config.require("is_causal", true, "only models that generate text are served")?;
+        config.require("is_causal", true, "this family's tokens attend only to earlier ones")?;
+        Ok(Self { tied, ..Self::read_sizes(config, defaults, "rms_norm_eps")? })
+    }
+
+    pub fn read_sizes(config: &ModelConfig, defaults: Defaults, eps_key: &str) -> Result<Self, Error> {
         let vocab = config.size("vocab_size", defaults.vocab, most::VOCAB)?;
         Ok(Self {
             vocab,
             stored_vocab: vocab,
             hidden: config.size("hidden_size", defaults.hidden, most::HIDDEN)?,
             layers: config.size("num_hidden_layers", defaults.layers, most::LAYERS)?,
-            eps: config.positive("rms_norm_eps", defaults.eps)?,
+            eps: config.positive(eps_key, defaults.eps)?,
             norm_offset: 0.0,
             embedding_scale: 1.0,
             logits_scale: 1.0,
             logits_cap: None,
-            tied,
+            tied: false,
             names: Names::USUAL,
             ropes: Vec::new(),
             mtp: None,

@@ -9,6 +9,7 @@ mod json;
 mod location;
 mod names;
 mod opening;
+mod sentence;
 mod source;
 mod text;
 mod tokens;

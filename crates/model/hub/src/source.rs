@@ -95,6 +95,15 @@ impl Source {
         }
     }
 
+    /// The same for a file that changes what the model is. A GGUF file has no others.
+    pub(crate) fn hint_file(&self, name: &str, expected: bool) -> Result<Option<PathBuf>, Error> {
+        match &self.place {
+            _ if !self.gguf_parts.is_empty() => Ok(None),
+            Location::Hub(repo) if !expected => repo.unlikely_file(name),
+            _ => self.optional_file(name),
+        }
+    }
+
     /// `config.json`, which is an object, or the one that a GGUF file implies.
     pub fn config(&self) -> Result<Value, Error> {
         if let Some(model) = self.gguf()? {
@@ -116,13 +125,18 @@ impl Source {
 
     /// Downloads the files of weights that are not yet here, and validates their headers.
     pub fn weights(&self) -> Result<Weights, Error> {
+        self.weights_with(&[])
+    }
+
+    /// With those of some folders too, whose tensors are named as in `2_Dense/linear.weight`.
+    pub fn weights_with(&self, folders: &[String]) -> Result<Weights, Error> {
         let find = |name| match &self.place {
             Location::Local { .. } => self.optional_file(name),
             Location::Hub(repo) => repo.alternative_file(name),
         };
         // An index in the cache says that the model is sharded, which saves asking for the single file.
         let sharded = matches!(&self.place, Location::Hub(repo) if repo.cached(INDEX).is_some());
-        let weights = if let Some(model) = self.gguf()? {
+        let mut weights = if let Some(model) = self.gguf()? {
             let paths = self.files(&Vec::from_iter(self.gguf_parts.iter().map(String::as_str)))?;
             Weights::of_gguf(paths, &model.headers)?
         } else if !sharded && let Some(single) = find(SINGLE)? {
@@ -132,6 +146,9 @@ impl Source {
         } else {
             return Err(self.absent(&format!("{SINGLE} or {INDEX}")));
         };
+        for folder in folders {
+            weights.add(self.file(&format!("{folder}/{SINGLE}"))?, &format!("{folder}/"))?;
+        }
         if let Location::Hub(repo) = &self.place {
             repo.remember_revision();
         }

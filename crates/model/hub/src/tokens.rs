@@ -1,4 +1,4 @@
-//! Whether two tokenizers give their tokens the same ids.
+//! The ids of a tokenizer's tokens, and whether two tokenizers agree on them.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -43,6 +43,12 @@ impl TextFiles<'_> {
             let theirs = theirs.remove(&id).filter(|theirs| *theirs != ours)?;
             Some((id, [ours, theirs]))
         }))
+    }
+
+    /// The ids of those of these tokens that the tokenizer has, and that were not added to it.
+    pub fn ids_of(&self, wanted: &[&str]) -> Result<BTreeMap<String, usize>, Error> {
+        let found = self.tokens()?.into_iter().filter(|(_, token)| wanted.contains(&token.as_str()));
+        Ok(found.map(|(id, token)| (token, id)).collect())
     }
 
     fn tokens(&self) -> Result<BTreeMap<usize, String>, Error> {

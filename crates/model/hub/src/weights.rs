@@ -199,21 +199,26 @@ impl Weights {
 
     pub(crate) fn open(paths: Vec<PathBuf>) -> Result<Weights, Error> {
         let mut weights = Weights { shards: Vec::new(), tensors: BTreeMap::new() };
-        for (shard, path) in paths.into_iter().enumerate() {
-            let (header, file) = header::open(&path)?;
-            weights.shards.push(Shard { file, path, data_start: header.data_start });
-            for (name, entry) in header.entries {
-                if let Some(earlier) = weights.tensors.get(&name) {
-                    let [first, second] = [earlier.shard, shard].map(|shard| weights.shards[shard].path.display());
-                    return Err(Error::BadInput(format!(
-                        "tensor {name:?} occurs twice, in {first} and in {second}; \
-                         copy all the weights and their index from one save of the model"
-                    )));
-                }
-                weights.tensors.insert(name, ShardEntry { shard, entry, rearranged: Rearrangement::default() });
-            }
-        }
+        paths.into_iter().try_for_each(|path| weights.add(path, ""))?;
         Ok(weights)
+    }
+
+    /// A file's tensors, with `prefix` before their names.
+    pub(crate) fn add(&mut self, path: PathBuf, prefix: &str) -> Result<(), Error> {
+        let (shard, (header, file)) = (self.shards.len(), header::open(&path)?);
+        self.shards.push(Shard { file, path, data_start: header.data_start });
+        for (mut name, entry) in header.entries {
+            name.insert_str(0, prefix);
+            if let Some(earlier) = self.tensors.get(&name) {
+                let [first, second] = [earlier.shard, shard].map(|shard| self.shards[shard].path.display());
+                return Err(Error::BadInput(format!(
+                    "tensor {name:?} occurs twice, in {first} and in {second}; \
+                     copy all the weights and their index from one save of the model"
+                )));
+            }
+            self.tensors.insert(name, ShardEntry { shard, entry, rearranged: Rearrangement::default() });
+        }
+        Ok(())
     }
 
     pub(crate) fn of_gguf(paths: Vec<PathBuf>, headers: &Gguf) -> Result<Weights, Error> {

@@ -14,6 +14,9 @@ pub(crate) const LEAST_STEP: StepLimits = StepLimits::new(32, 1);
 /// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
 const DEFAULT_CONTEXTS: u64 = 3;
 const SHORT_EXCHANGE_TOKENS: usize = 256;
+/// By default, a step that pools has places to fill itself with inputs this short.
+const SHORT_INPUT_TOKENS: usize = 4;
+const INPUTS_MAX: usize = 2048;
 /// Drafts that nobody asked for may shorten a context that is chosen by one part in this many.
 const DRAFTS_CONTEXT_PARTS: usize = 32;
 
@@ -219,7 +222,11 @@ impl Problem<'_> {
     /// The user's limits, with `defaults` where they gave none.
     fn step(&self, defaults: StepLimits) -> StepLimits {
         let Settings { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = self.settings;
-        let sequences = max_num_seqs.unwrap_or(defaults.sequences.min(max_num_batched_tokens.unwrap_or(usize::MAX)));
+        let usual = match self.graph.pools {
+            true => max_num_batched_tokens.unwrap_or(defaults.tokens).div_ceil(SHORT_INPUT_TOKENS).min(INPUTS_MAX),
+            false => defaults.sequences,
+        };
+        let sequences = max_num_seqs.unwrap_or(usual.min(max_num_batched_tokens.unwrap_or(usize::MAX)));
         let useful = sequences * max_model_len.unwrap_or(self.max_context);
         StepLimits::new(max_num_batched_tokens.unwrap_or(defaults.tokens.min(useful).max(sequences)), sequences)
     }

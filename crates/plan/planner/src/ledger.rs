@@ -116,6 +116,13 @@ pub struct Fix {
     pub why: String,
 }
 
+impl Ledger {
+    /// A model that pools has none.
+    pub fn has_cache(&self) -> bool {
+        self.ranks.iter().flat_map(|rank| &rank.lines).any(|line| line.name == LineName::KvCache)
+    }
+}
+
 impl RankLedger {
     /// Zero where it has no such line.
     pub fn line_bytes(&self, name: LineName) -> u64 {

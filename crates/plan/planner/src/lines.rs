@@ -29,9 +29,9 @@ impl RankPlan {
         present([
             (LineName::Weights, Some((self.weight_bytes() - self.drafter_bytes().unwrap_or(0), Exact))),
             (LineName::Drafter, self.drafter_bytes().map(|bytes| (bytes, Exact))),
-            (LineName::KvCache, Some((self.cache_bytes(), Exact))),
+            (LineName::KvCache, (!self.graph.pools).then_some((self.cache_bytes(), Exact))),
             (LineName::Activations, Some((self.activations.bytes, Exact))),
-            (LineName::Sampler, Some((self.sampler_bytes, Exact))),
+            (LineName::Sampler, (!self.graph.pools).then_some((self.sampler_bytes, Exact))),
             (LineName::Collectives, (self.graph.ranks > 1).then_some((self.collective_bytes, Exact))),
         ])
     }

@@ -149,6 +149,7 @@ impl Problem<'_> {
     fn context_note(&self, attempt: &Trial) -> Option<String> {
         let (context, most) = (attempt.context, self.max_context);
         (attempt.cause.is_none() && self.settings.max_model_len.is_none()).then(|| match context == most {
+            true if self.graph.pools => format!("--max-model-len is {context}, the model's longest input."),
             true => format!("--max-model-len is {context}, the model's full context."),
             false if self.settings.users.is_crowd() => {
                 format!("--max-model-len is {context}, chosen so that the users fit; the model allows {most}.")
@@ -174,11 +175,12 @@ impl Problem<'_> {
         let more = (self.ranks + 1..=2 * self.ranks).take(NEIGHBOURS).find(better);
         let sizes: Vec<String> = fewer.into_iter().chain(more).map(|ranks| ranks.to_string()).collect();
         let advice = format!("; --tensor-parallel-size {} wastes less", sizes.join(" or "));
+        let cache = format!(" and {:.0}% of the cache", 100.0 * padding.cache);
         Some(format!(
-            "On {} ranks, {:.0}% of the weights and {:.0}% of the cache are padding or copies{}.",
+            "On {} ranks, {:.0}% of the weights{} are padding or copies{}.",
             self.ranks,
             100.0 * padding.weights,
-            100.0 * padding.cache,
+            if whole.pools { "" } else { &cache },
             if sizes.is_empty() { "" } else { &advice },
         ))
     }

@@ -46,7 +46,7 @@ impl Checkpoint {
             return Ok(Self { is_dummy: true, ..Self::random(model.graph.with_precision(precision)) });
         }
         assert!(target.findings.is_some(), "a checkpoint is inspected before it is loaded");
-        let weights = target.source.weights()?;
+        let weights = target.source.weights_with(&target.model.weight_folders)?;
         let mut model =
             target.build(&|name| plimsoll_weights::has(&weights, name), context)?.keeping_types(&planned.weights);
         let tensors = Tensors::open(weights, &model)?;

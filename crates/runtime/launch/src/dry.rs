@@ -23,6 +23,7 @@ use crate::target::Target;
 const CACHED_WEIGHT_BYTES: u64 = 64 * MIB;
 const TIME_BANDWIDTH_FOR: Duration = Duration::from_millis(80);
 const TIME_PEAK_FOR: Duration = Duration::from_millis(15);
+const NO_DECODING: &str = "they are only for models that generate";
 
 pub trait DryDriver {
     /// `None` is this machine's CPU.
@@ -162,6 +163,9 @@ impl DryDriver for DryCard {
         parallelism: Parallelism,
         load: (usize, usize),
     ) -> Result<Ceilings, &'static str> {
+        if target.model.graph.pools {
+            return Err(NO_DECODING);
+        }
         self.with_roofline(&target.plain(precision), parallelism, |roofline| roofline.ceilings(load.0, load.1))
     }
 
@@ -204,7 +208,9 @@ impl DryDriver for DryCpu {
         load: (usize, usize),
     ) -> Result<Ceilings, &'static str> {
         let (graph, sizing, path) = (&target.plain(precision), &target.host.sizing, self.0.path);
-        if target.options.mpi {
+        if graph.pools {
+            return Err(NO_DECODING);
+        } else if target.options.mpi {
             return Err("the other hosts' rates are unknown");
         } else if graph.weights.iter().map(|weight| sizing.weight_bytes(weight)).sum::<u64>() < CACHED_WEIGHT_BYTES {
             return Err("a model this small runs from the CPU's caches");

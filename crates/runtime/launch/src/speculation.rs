@@ -53,7 +53,13 @@ impl Speculation {
         Self { source: DraftSource::Off, ..Self::default() }
     }
 
-    /// The same, for a drafter with a fault.
+    /// For a model that pools.
+    pub(crate) fn idle() -> Self {
+        tracing::warn!("--speculative-config is ignored, since this model generates no tokens");
+        Self { source: DraftSource::Off, ..Self::default() }
+    }
+
+    /// Plain decoding, for a drafter with a fault.
     pub fn without(drafter: &str, fault: impl Into<Failure>) -> Self {
         Self::lacking(format!("the drafter {drafter:?} cannot be used: {}", fault.into().message()))
     }

@@ -53,6 +53,11 @@ impl Target {
         if options.settings.precision.weights == WeightType::Lossless && model.graph.declares_f16 {
             return Err(Failure::lossless_f16());
         }
+        let speculation = match speculation.source {
+            DraftSource::Default | DraftSource::Off => speculation,
+            _ if model.graph.pools => Speculation::idle(),
+            _ => speculation,
+        };
         let local_ranks = if options.mpi { 1 } else { ranks };
         let threads = options.threads.map_or(cores() / local_ranks, |threads| threads / ranks).max(1);
         let host = Host {
@@ -132,10 +137,11 @@ impl Target {
     }
 
     /// The longest context that a plan may choose. LongRoPE's long factors change short prompts' answers, so only
-    /// `--max-model-len` goes past its short ones.
+    /// `--max-model-len` goes past its short ones, or past a recipe's longest input.
     pub fn max_context(&self) -> usize {
         let asked = self.options.settings.max_model_len.unwrap_or(0);
-        self.model.short_context.filter(|&short| asked <= short).unwrap_or(self.model.max_context)
+        let shorter = [self.model.short_context, self.model.longest_input].into_iter().flatten();
+        shorter.filter(|&short| asked <= short).min().unwrap_or(self.model.max_context)
     }
 
     /// Unsharded, in the precision that it is to be served in.
@@ -153,6 +159,12 @@ impl Target {
     pub fn notes(&self, plan: &RankPlan) -> impl Iterator<Item = String> + use<> {
         let Model { skipped_towers, quantization, short_context, max_context, .. } = &self.model;
         let mut notes = Vec::from_iter(self.speculation.note(&self.model, plan.graph.draft_tokens));
+        notes.extend(self.model.recipe.as_ref().map(|recipe| recipe.describe(plan.graph.logits().width)));
+        notes.extend(self.model.longest_input.map(|longest| {
+            format!(
+                "Its recipe is for inputs of up to {longest} tokens, and --max-model-len may be up to {max_context}."
+            )
+        }));
         let findings = self.findings.unwrap_or_default();
         if !skipped_towers.is_empty() {
             notes.push(format!("Only the text model is served, without its {}.", skipped_towers.join(" and ")));
@@ -169,7 +181,7 @@ impl Target {
             );
         }
         match *short_context {
-            Some(short) if self.max_context() == short => notes.push(format!(
+            Some(short) if self.max_context() <= short => notes.push(format!(
                 "LongRoPE's short factors reach {short} tokens. A larger --max-model-len, up to {max_context}, gives \
                  every request the long factors, which changes the answers to short prompts."
             )),
@@ -190,6 +202,10 @@ pub fn cores() -> usize {
 fn check_context(length: Option<usize>, model: &Model) -> Result<(), Failure> {
     let allowed = std::env::var_os(LONG_CONTEXT_VARIABLE).is_some_and(|value| value == "1" || value == "true");
     match length {
+        Some(length) if length > model.max_context && model.graph.pools => Err(Failure::BadInput(format!(
+            "--max-model-len {length} is longer than the {} tokens that the model has positions for; lower it",
+            model.max_context
+        ))),
         Some(length) if length > model.max_context && !allowed => Err(Failure::BadInput(format!(
             "--max-model-len {length} is longer than the {} tokens that the model is made for; lower it, or set \
              {LONG_CONTEXT_VARIABLE}=1 and expect poor answers past that length",

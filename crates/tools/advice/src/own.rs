@@ -49,6 +49,12 @@ pub fn own(
     line: &ServeLine,
     beside: VllmStart,
 ) -> Result<OwnAnswer, Failure> {
+    let pools = target.model.graph.pools;
+    if pools && question.users.is_crowd() {
+        return Err(Failure::bad_input(
+            "this model gives embeddings or scores, and keeps nothing for a user; leave out --users and --typical-len",
+        ));
+    }
     if !question.cards.is_empty() {
         target.settle_on_cards()?;
     }
@@ -81,7 +87,7 @@ pub fn own(
             card: driver.card(),
             headcount: fitted.headcount,
             flags: fitted.settings.flags_since(problem.settings),
-            users_at_context: Some(at_context),
+            users_at_context: (!pools).then_some(at_context),
             longest_context: &|users| problem.longest_context(plan, users),
             speed: &|load| driver.ceilings(&target, settings.precision, parallelism, load),
             engine: "Plimsoll".into(),
@@ -92,7 +98,7 @@ pub fn own(
     let ((explanation, is_runnable, mut advice), fitted) = found.expect("a driver asks once");
 
     let context = fitted.ledger.max_model_len;
-    let vllm = driver.card().and_then(|card| under_vllm(&target, card, context, question, beside));
+    let vllm = driver.card().filter(|_| !pools).and_then(|card| under_vllm(&target, card, context, question, beside));
     let (vllm, curve) = vllm.unzip();
     advice.curves.extend(curve.flatten());
     let ((place, bound), gpu_supported) =

@@ -1,7 +1,7 @@
 //! A model under vLLM.
 
 use plimsoll_cards::Card;
-use plimsoll_families::Model;
+use plimsoll_families::{CheckpointHints, Model};
 use plimsoll_graph::{CacheType, Code, Precision, WeightType};
 use plimsoll_launch::{DryCard, Failure};
 use plimsoll_planner::{HOST_CARDS, Parallelism, Rates, ReplicaSizer, Roofline};
@@ -64,7 +64,8 @@ impl VllmStart {
 /// The question has at least one card, which takes the place of the set-up's.
 pub fn vllm(given: &VllmSetup, config: &Value, question: &Question) -> Result<VllmAnswer, Failure> {
     question.check_countable(given.model.cache_is_known())?;
-    let subject = VllmSubject { setup: given, question, model: Model::from_config(config).ok() };
+    let subject =
+        VllmSubject { setup: given, question, model: Model::generating(config, CheckpointHints::default()).ok() };
     let placement = Placement::new(&subject, question)?;
     let card = placement.choice.as_ref().map_or(&given.card, |choice| &choice.card).clone();
     let placed = VllmSetup { card: card.clone(), ..given.with(&placement.flags).map_err(Failure::bad_input)? };

@@ -50,7 +50,7 @@ impl Model {
     pub fn add_drafter(&mut self, kind: DrafterFormat, config: &Value, hints: CheckpointHints) -> Result<Model, Error> {
         let build = match kind {
             DrafterFormat::Model => {
-                let drafter = Model::for_checkpoint(config, hints)?;
+                let drafter = Model::generating(config, hints)?;
                 self.require_vocab(drafter.graph.vocab)?;
                 self.graph.add_draft_model(drafter.graph.clone());
                 return Ok(drafter);

@@ -24,6 +24,9 @@ const DEFAULTS: Defaults = Defaults {
 /// Gemma's `post_attention_layernorm` is on the attention's output.
 pub(super) const NAMES: Names = Names { mlp_norm: "pre_feedforward_layernorm", ..Names::USUAL };
 
+/// It makes the text model an encoder, as in EmbeddingGemma.
+pub(crate) const BOTH_WAYS: &str = "use_bidirectional_attention";
+
 struct Gemma3 {
     attention: Attention,
     attention_stored: Projections,
@@ -42,7 +45,9 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result
         true => Names { body: "model.language_model", ..NAMES },
         false => Names { body: "language_model.model", head: "language_model.lm_head", ..NAMES },
     };
-    let model = build(&config.section("text_config")?, hints, config.flag("tie_word_embeddings", true)?, names)?;
+    let text = config.section("text_config")?;
+    text.require(BOTH_WAYS, false, "only the text model may attend both ways")?;
+    let model = build(&text, hints, config.flag("tie_word_embeddings", true)?, names)?;
     Ok(model.without("vision tower", &["vision_tower.", "multi_modal_projector."]))
 }
 
@@ -50,7 +55,6 @@ fn build(config: &ModelConfig, hints: CheckpointHints, tied: bool, names: Names)
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         config.refuse(key, "the published Gemma 3 models have no soft cap")?;
     }
-    config.require("use_bidirectional_attention", false, "only models that generate text are served")?;
     let stack = Stack::read(config, DEFAULTS, tied)?;
     let scale = config.positive("query_pre_attn_scalar", 256.0)?.sqrt().recip() as f32;
     let blocks = Gemma3 {

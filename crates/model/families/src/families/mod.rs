@@ -1,24 +1,39 @@
 //! A file for each family.
 
+mod bert;
 mod deepseek;
-mod gemma3;
+pub(crate) mod gemma3;
 pub(crate) mod gemma4;
 mod gpt_oss;
 mod granite;
 mod inkling;
 pub(crate) mod llama;
 mod mistral;
+mod modernbert;
+mod nomic;
 mod phi3;
 pub(crate) mod qwen;
 mod qwen3_5;
 
 use self::qwen3_5::Variant;
 use crate::config::ModelConfig;
+use crate::pooled::PooledBody;
 use crate::{CheckpointHints, Error, Model};
 
 type Build = fn(&ModelConfig, CheckpointHints) -> Result<Model, Error>;
+type BuildEncoder = fn(&ModelConfig) -> Result<PooledBody, Error>;
 
-/// By `model_type`.
+/// The families that only pool, by `model_type`.
+pub(crate) const ENCODERS: &[(&str, BuildEncoder)] = &[
+    ("bert", bert::bert),
+    ("modernbert", modernbert::build),
+    ("mpnet", bert::mpnet),
+    ("nomic_bert", nomic::build),
+    ("roberta", |config| bert::roberta(config, 50265)),
+    ("xlm-roberta", |config| bert::roberta(config, 30522)),
+];
+
+/// The decoders.
 pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("deepseek_v3", deepseek::build),
     ("gemma3", gemma3::multimodal),

@@ -131,6 +131,21 @@ impl Repo {
         Ok(None)
     }
 
+    /// For a file that few models have. It asks once, and a failure changes nothing else.
+    pub fn unlikely_file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+        let cached = self.cached(name);
+        if cached.is_some() || self.offline.get().is_some() || self.cache.is_marked_absent(&self.commit, name) {
+            return Ok(cached);
+        }
+        match self.remote.find(&self.commit, name, Effort::Hurried) {
+            Ok(Presence::Found(file)) => return Ok(download(&self.remote, &self.cache, &[file])?.pop()),
+            Ok(Presence::Absent) => dispensable(self.cache.mark_absent(&self.commit, name)),
+            Ok(Presence::Unconfirmed) => {}
+            Err(error) => tracing::warn!("assuming that {} has no {name}: {}", self.model, cause_of(&error)),
+        }
+        Ok(None)
+    }
+
     /// A safetensors file's header, without the rest of the file. `None` if the model has no such file.
     pub fn header(&self, name: &str) -> Result<Option<SafetensorsHeader>, Error> {
         if let Some(path) = self.cached(name) {
@@ -205,10 +220,13 @@ fn resolve(
 }
 
 fn fall_back(model: &str, error: &Error) -> Offline {
-    let reason = error.to_string();
-    let cause = reason.split_once("; ").map_or(&*reason, |(cause, _cure)| cause);
-    tracing::warn!("using the cached copy of {model}: {cause}");
+    tracing::warn!("using the cached copy of {model}: {}", cause_of(error));
     Offline::ByFailure
+}
+
+fn cause_of(error: &Error) -> String {
+    let reason = error.to_string();
+    reason.split_once("; ").map_or(&*reason, |(cause, _cure)| cause).to_owned()
 }
 
 fn not_cached(what: &str, cache: &RepoCache) -> Error {

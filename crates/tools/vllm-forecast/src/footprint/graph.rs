@@ -1,6 +1,6 @@
 //! The footprint of a model that Plimsoll serves, read off its graph.
 
-use plimsoll_families::{Error, Model};
+use plimsoll_families::{CheckpointHints, Error, Model};
 use plimsoll_graph::{Graph, KvSource, Op, Span, Split, Weight, WeightId};
 use serde_json::Value;
 
@@ -52,14 +52,14 @@ fn build(config: SizeKeys) -> Result<Model, SizeError> {
     let mut whole = config.0.clone();
     strip(&mut whole);
     whole.get_mut("text_config").map(strip);
-    let model = match Model::from_config(&whole) {
+    let model = match Model::generating(&whole, CheckpointHints::default()) {
         Err(Error::UnknownFamily(_)) if config.object("vision_config").is_some() => {
-            Model::from_config(&language_model(config))
+            Model::generating(&language_model(config), CheckpointHints::default())
         }
         model => model,
     };
     model.map_err(|error| match error {
-        Error::UnknownFamily(_) => SizeError::NeedsHeaders(format!(
+        Error::UnknownFamily(_) | Error::OnlyPools(_) => SizeError::NeedsHeaders(format!(
             "its architecture, {:?}, is not known",
             config.family().unwrap_or_default()
         )),

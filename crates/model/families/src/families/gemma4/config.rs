@@ -57,7 +57,11 @@ impl Gemma4Config {
     }
 
     fn read_keys(config: &ModelConfig, hints: CheckpointHints, tied: bool, body: &'static str) -> Result<Self, Error> {
-        config.require_text("use_bidirectional_attention", "vision", "only models that generate text are served")?;
+        config.require_text(
+            "use_bidirectional_attention",
+            "vision",
+            "this family's text attends only to earlier tokens",
+        )?;
         let mut stack = Stack { names: Names { body, ..gemma3::NAMES }, ..Stack::read(config, DEFAULTS, tied)? };
         let Stack { vocab, hidden, layers, eps, .. } = stack;
         let mut local = read_sliding(config, layers)?.unwrap_or_else(|| (1..=layers).map(|it| it % 6 > 0).collect());
