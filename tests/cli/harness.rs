@@ -38,6 +38,17 @@ impl Folder {
         Self(folder)
     }
 
+    pub fn pooling_fixtures() -> PathBuf {
+        fixtures().with_file_name("pooling")
+    }
+
+    /// A copy of a fixture that pools, which has its own tokenizer and folders of modules.
+    pub fn pooling(fixture: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        copy_tree(&Self::pooling_fixtures().join(fixture), folder.path());
+        Self(folder)
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }
@@ -71,6 +82,14 @@ impl Folder {
     pub fn serve_arguments(&self, flags: &str) -> Vec<String> {
         let flags = format!("--device cpu --port 0 --served-model-name m {flags}");
         ["serve", self.path().to_str().unwrap()].into_iter().chain(flags.split_whitespace()).map(String::from).collect()
+    }
+}
+
+fn copy_tree(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(|entry| entry.unwrap()) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_tree(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
     }
 }
 

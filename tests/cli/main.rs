@@ -17,5 +17,6 @@ mod memory;
 mod mpi;
 mod mutations;
 mod operations;
+mod pooling;
 mod quantised;
 mod speculation;

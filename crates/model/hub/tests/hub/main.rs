@@ -275,3 +275,35 @@ fn a_disk_that_fills_up_damages_nothing() {
     fails(fixture.load(), &["make room", "resume"]);
     assert!(!fixture.blob("").exists());
 }
+
+#[test]
+fn asking_whether_a_model_pools_never_stops_one_that_generates() {
+    let fixture = Fixture::new();
+    let source = fixture.open("org/model", None, &[]).unwrap();
+    fixture.hub.state().next_answers.push_back("500 Internal Server Error");
+    fixture.requests();
+    assert!(source.sentence_files(false).unwrap().is_empty() && fixture.requests().len() == 1);
+    fixture.hub.state().files.insert("tokenizer.json".into(), b"{}".into());
+    assert!(source.optional_file("tokenizer.json").unwrap().is_some());
+    assert!(fixture.open("org/model", None, OFFLINE).unwrap().sentence_files(false).unwrap().is_empty());
+
+    source.sentence_files(false).unwrap();
+    fixture.requests();
+    assert!(source.sentence_files(false).unwrap().is_empty() && fixture.requests().is_empty());
+}
+
+#[test]
+fn a_recipe_and_its_folders_are_cached_for_use_offline() {
+    let fixture = Fixture::new();
+    let files = [
+        ("modules.json", br#"[{"path": ""}, {"path": "dense"}, {"path": "normalize"}]"#.to_vec()),
+        ("dense/config.json", br#"{"bias": false}"#.to_vec()),
+        ("dense/model.safetensors", checkpoint(2)),
+    ];
+    fixture.hub.state().files.extend(files.map(|(name, content)| (name.into(), content)));
+    for variables in [&[], OFFLINE] {
+        let source = fixture.open("org/model", None, variables).unwrap();
+        assert_eq!(source.sentence_files(false).unwrap()["dense/config.json"]["bias"], false);
+        assert_eq!(Vec::from_iter(source.weights_with(&["dense".into()]).unwrap().names()), ["dense/w", "w"]);
+    }
+}
