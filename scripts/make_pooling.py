@@ -211,7 +211,9 @@ def make_old(folder: Path) -> None:
 def expectations(folder: Path, fixture: Fixture) -> dict[str, Any]:
     in_f32 = {"model_kwargs": {"dtype": torch.float32}}
     if not fixture.is_cross_encoder:
-        vectors = SentenceTransformer(str(folder), **in_f32).encode(TEXTS, batch_size=1)
+        # Plimsoll normalises after it cuts, which sentence-transformers does only if asked.
+        is_cut = "truncate_dim" in fixture.settings
+        vectors = SentenceTransformer(str(folder), **in_f32).encode(TEXTS, batch_size=1, normalize_embeddings=is_cut)
         return {"texts": TEXTS, "embeddings": rounded(vectors)}
     if "id2label" in fixture.config:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -190,7 +190,7 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
         assert_refused(&folder, "serve", "", words);
     }
     let bert = |changes| Folder::pooling("bert-reranker").with_config(changes);
-    assert_refused(&bert(json!({ "position_embedding_type": "relative_key" })), "plan", "", "relative_key");
+    assert_refused(&bert(json!({ "position_embedding_type": "relative_key" })), "serve", "", "relative_key");
     assert_refused(&bert(json!({ "architectures": ["BertForTokenClassification"] })), "plan", "", "TokenClass");
     for (name, words) in [("qwen3_next", "recurrent"), ("inkling_text", "recurrent"), ("gemma4_text", "share"), ("deepseek_v3", "latent")] {
         assert_refused(&Folder::new(name), "plan", "--convert embed", words);
