@@ -34,7 +34,8 @@ fn embeddings(server: &Server, input: Value) -> Vec<Vec<f64>> {
 /// What the server makes of the fixture's texts, and what it should.
 fn answers(folder: &Folder, flags: &str) -> [Vec<Vec<f64>>; 2] {
     let (expected, server) = (folder.json("expected.json"), folder.serve(flags));
-    let (texts, listed) = (&expected["texts"], |key: &str| expected[key].as_array().unwrap().iter().map(numbers).collect());
+    let (texts, listed) =
+        (&expected["texts"], |key: &str| expected[key].as_array().unwrap().iter().map(numbers).collect());
     if expected["embeddings"].is_array() {
         [embeddings(&server, texts.clone()), listed("embeddings")]
     } else if expected["probs"].is_array() {
@@ -94,7 +95,8 @@ fn int8_and_padded_heads_stay_close() {
 
 #[test]
 fn a_model_that_generates_can_be_converted() {
-    let states: Value = serde_json::from_slice(&fs::read(Folder::pooling_fixtures().join("converted.json")).unwrap()).unwrap();
+    let states: Value =
+        serde_json::from_slice(&fs::read(Folder::pooling_fixtures().join("converted.json")).unwrap()).unwrap();
     for (name, state) in states.as_object().unwrap() {
         let folder = Folder::new(name);
         let server = folder.serve("--convert embed --pooler-config.use_activation false --max-model-len 128");
@@ -192,7 +194,12 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
     let bert = |changes| Folder::pooling("bert-reranker").with_config(changes);
     assert_refused(&bert(json!({ "position_embedding_type": "relative_key" })), "serve", "", "relative_key");
     assert_refused(&bert(json!({ "architectures": ["BertForTokenClassification"] })), "plan", "", "TokenClass");
-    for (name, words) in [("qwen3_next", "recurrent"), ("inkling_text", "recurrent"), ("gemma4_text", "share"), ("deepseek_v3", "latent")] {
+    for (name, words) in [
+        ("qwen3_next", "recurrent"),
+        ("inkling_text", "recurrent"),
+        ("gemma4_text", "share"),
+        ("deepseek_v3", "latent"),
+    ] {
         assert_refused(&Folder::new(name), "plan", "--convert embed", words);
     }
 }

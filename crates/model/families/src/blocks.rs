@@ -201,8 +201,11 @@ impl Builder {
     ) -> TensorId {
         let columns = Span::replicated(self.graph[x].width);
         let parts = parts(block, stored.up, rows, columns.len);
-        let bias = stored.up_bias.then(|| parts.iter().map(|part| (bias_of(part), part.rows)).collect());
-        self.linear(format!("{block}.{name}"), x, Weight::new(Form::Matrix, parts, columns), bias)
+        let biases = parts.iter().map(|part| Part { tensor: bias_of(part), shape: vec![part.shape[0]], ..*part });
+        let bias = stored.up_bias.then(|| Weight::new(Form::Vector, biases.collect(), Span::replicated(1)));
+        let weight = self.graph.weight(Weight::new(Form::Matrix, parts, columns));
+        let bias = bias.map(|bias| self.graph.weight(bias));
+        self.graph.push(format!("{block}.{name}"), Op::Linear(Linear::new(weight, bias)), &[x])
     }
 
     /// A projection of the hidden state from any parts, with no bias.

@@ -166,3 +166,25 @@ fn keys_that_only_describe_a_checkpoint_are_accepted() {
         assert!(model("llama", json!({"quantization_config": settings}), 0).quantization.is_some());
     }
 }
+
+#[test]
+fn nomics_first_keys_give_the_model_of_the_later_ones() {
+    let first = json!({"n_embd": 64, "n_head": 4, "n_inner": 96, "rotary_emb_base": 50, "layer_norm_epsilon": 0.1,
+        "activation_function": "swiglu", "prenorm": false, "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": null});
+    let later = json!({"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96, "layer_norm_eps": 0.1,
+        "rope_parameters": {"rope_theta": 50}});
+    assert!(graph("nomic_bert", first) == graph("nomic_bert", later));
+    assert!(Model::from_config(&config("nomic_bert", json!({"moe_every_n_layers": 2}))).is_err());
+}
+
+#[test]
+fn a_reranker_holds_two_rows_of_its_head_and_an_embedder_none() {
+    let head_rows = |inputs: Value| {
+        let keys =
+            json!({"classifier_from_token": ["no", "yes"], "method": "from_2_way_softmax", "plimsoll_pooling": inputs});
+        let parts = graph("qwen3", keys).weights.into_iter().flat_map(|weight| weight.parts);
+        Vec::from_iter(parts.filter(|part| part.tensor == "lm_head.weight").map(|part| (part.first_row, part.rows.len)))
+    };
+    assert_eq!(head_rows(json!({"token_ids": {"no": 7, "yes": 9}})), [(9, 1), (7, 1)]);
+    assert_eq!(head_rows(json!({"conversion": "embed"})), []);
+}
