@@ -78,12 +78,12 @@ fn assert_refused(folder: &Folder, subcommand: &str, flags: &str, words: &str) {
 
 #[test]
 fn every_family_and_head_agrees_on_one_rank() {
-    names().iter().for_each(|name| assert_pools_as_expected(name, "", 0.015));
+    names().iter().for_each(|name| assert_pools_as_expected(name, "", 0.003));
 }
 
 #[test]
 fn every_family_and_head_agrees_on_two_ranks() {
-    names().iter().for_each(|name| assert_pools_as_expected(name, "-tp 2", 0.015));
+    names().iter().for_each(|name| assert_pools_as_expected(name, "-tp 2", 0.003));
 }
 
 #[test]
@@ -182,6 +182,7 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
         ("1_Pooling/config.json", "/pooling_mode", json!("median"), "\"median\""),
         ("2_Dense/config.json", "/activation_function", json!("torch.nn.Mish"), "\"Mish\""),
         ("2_Dense/config.json", "/out_features", json!(47), "2_Dense/linear.weight"),
+        ("2_Dense/config.json", "/out_features", json!("48"), "out_features: invalid type"),
         ("2_Dense/config.json", "/module_input_name", json!("token_embeddings"), "token_embeddings"),
         ("config_sentence_transformers.json", "/model_type", json!("SparseEncoder"), "SparseEncoder"),
         ("config_sentence_transformers.json", "/default_prompt_name", json!("tide"), "\"tide\""),

@@ -74,7 +74,7 @@ pub(crate) struct LogitScoreFile {
 
 impl SentenceFiles<'_> {
     pub fn optional<T: DeserializeOwned>(self, file: &str) -> Result<Option<T>, Error> {
-        self.0.get(file).map(|value| T::deserialize(value).map_err(|cause| Error::invalid(file, cause))).transpose()
+        self.0.get(file).map(serde_path_to_error::deserialize).transpose().map_err(|cause| Error::invalid(file, cause))
     }
 
     pub fn required<T: DeserializeOwned>(self, file: &str) -> Result<T, Error> {
