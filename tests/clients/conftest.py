@@ -34,11 +34,12 @@ def wait_until_ready(client, server):
 
 
 @contextlib.contextmanager
-def serving(*flags, model=MODEL):
-    """An OpenAI client of a new server that has these flags."""
+def serving(*flags, model=MODEL, context=2048):
+    """An OpenAI client of a new server that has these flags. With no `context`, it is the model's own."""
     port = free_port()
     command = [*shlex.split(os.environ["PLIMSOLL"]), "serve", model]
-    command += ["--max-model-len", "2048", "--port", str(port), *flags]
+    command += ["--max-model-len", str(context)] if context else []
+    command += ["--port", str(port), *flags]
     with subprocess.Popen(command) as server:
         try:
             with openai.OpenAI(
