@@ -9,7 +9,7 @@ use crate::ApiError;
 use crate::budget::INLINE_BODY_BYTES;
 use crate::generation::{Generation, reserved_bytes};
 use crate::http::{Receipt, Upload};
-use crate::parse::{Api, Found, Job, Lookup, PoolJob, PoolRoute, look_up, parse};
+use crate::parse::{Api, Found, Job, Lookup, PoolRoute, PoolWork, look_up, parse};
 use crate::pool::Lease;
 use crate::state::State;
 use crate::worker::on_lane;
@@ -62,7 +62,7 @@ impl State {
         route: PoolRoute,
         mut upload: Upload,
         receipt: &Receipt,
-    ) -> Result<(PoolJob, Lease), ApiError> {
+    ) -> Result<(PoolWork, Lease), ApiError> {
         let (mut held, upload) = (upload.room.reply.take(), Arc::new(upload));
         // Only a lane may wait for a template.
         let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && self.text.template_for(false).is_err();
@@ -132,8 +132,8 @@ impl State {
         route: PoolRoute,
         body: &[u8],
         held: &mut Option<Lease>,
-    ) -> Result<Attempt<PoolJob>, ApiError> {
-        let (job, limits) = (PoolJob::read(route, body, &self.text, &self.config)?, &self.config.limits);
+    ) -> Result<Attempt<PoolWork>, ApiError> {
+        let (job, limits) = (PoolWork::read(route, body, &self.text, &self.config)?, &self.config.limits);
         let bytes = job.reserved_bytes(limits);
         let mut attempt = self.reserve(job, bytes, held, "send fewer inputs")?;
         if let Attempt::Granted(job, _) = &mut attempt {

@@ -47,6 +47,8 @@ const CONNECTION_BYTES: u64 = 1536;
 pub(crate) const SPARE_PLACES: usize = 16;
 /// Places beyond `max_num_seqs`, for requests that are being prepared or are next in line.
 const EXTRA_PLACES: usize = 64;
+/// A step that pools may have thousands of inputs, but it takes far fewer requests to keep the model busy.
+const POOLING_PLACES: usize = 128;
 /// Connections beyond those of open requests. When there are more, idle ones are closed.
 const IDLE_CONNECTIONS: usize = 384;
 /// Replies get a byte for this many of the model's, so that a large model's server has room to match.
@@ -113,7 +115,8 @@ impl Limits {
 
     /// Requests that have been read, and so have buffers.
     pub(crate) fn places(&self) -> usize {
-        self.max_num_seqs + self.caps.queued_requests.unwrap_or(usize::MAX).min(EXTRA_PLACES)
+        let running = if self.pools() { self.max_num_seqs.min(POOLING_PLACES) } else { self.max_num_seqs };
+        running + self.caps.queued_requests.unwrap_or(usize::MAX).min(EXTRA_PLACES)
     }
 
     /// One body. JSON spells a character outside ASCII in up to six bytes.

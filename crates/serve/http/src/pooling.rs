@@ -7,7 +7,7 @@ use plimsoll_request::{Event, Sink};
 use tokio::sync::oneshot;
 
 use crate::ApiError;
-use crate::parse::{PoolJob, PoolShape};
+use crate::parse::{PoolShape, PoolWork};
 use crate::pool::Lease;
 use crate::state::State;
 
@@ -32,8 +32,8 @@ struct RowCollector {
 }
 
 /// Dropping the future cancels the work.
-pub async fn run(state: &State, job: PoolJob, lease: Lease, arrived: Instant) -> Result<PooledRows, ApiError> {
-    let PoolJob { request, shape, documents, .. } = job;
+pub async fn run(state: &State, job: PoolWork, lease: Lease, arrived: Instant) -> Result<PooledRows, ApiError> {
+    let PoolWork { request, shape, documents, .. } = job;
     let width = state.config.limits.pooled_width.expect("only a model that pools admits inputs");
     let (inputs, prompt_tokens, lease) = (request.inputs.len(), request.tokens.len(), Arc::new(lease));
     let (values, (done, outcome)) = (Vec::with_capacity(inputs * width), oneshot::channel());

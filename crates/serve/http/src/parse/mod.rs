@@ -43,7 +43,7 @@ use self::body::Body;
 pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops, ToolKind};
 pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
-pub use self::pooled::{Packing, PoolJob, PoolRoute, PoolShape, Ranking, Scoring};
+pub use self::pooled::{PairScoring, PoolRoute, PoolShape, PoolWork, Ranking, VectorPacking};
 use self::request::{ApiRequest, PromptInput};
 use crate::text::Reading;
 use crate::{ApiError, ServerConfig, Text};

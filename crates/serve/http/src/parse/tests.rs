@@ -193,12 +193,12 @@ fn inputs_are_tokenised_inside_a_worker_and_their_lease() {
     let bodies = [
         json!({"query": "a", "documents": vec!["a few words"; 2048]}),
         json!({"query": "a", "documents": vec![&longest; 15], "truncate_prompt_tokens": -1}),
-        json!({"query": "a", "documents": longest, "truncate_prompt_tokens": -1, "truncation_side": "left"}),
+        json!({"query": "a", "documents": [longest], "truncate_prompt_tokens": -1, "truncation_side": "left"}),
     ];
     for body in bodies.map(|body| body.to_string().into_bytes()) {
         let (mut job, mut leased) = (None, 0);
         let counted = allocation_counter::measure(|| {
-            let job = job.insert(PoolJob::read(PoolRoute::Rerank, &body, &text, &config).unwrap());
+            let job = job.insert(PoolWork::read(PoolRoute::Rerank, &body, &text, &config).unwrap());
             leased = job.reserved_bytes(&limits);
             while !job.is_tokenised() {
                 job.tokenise(&body, &text, &limits, Default::default()).unwrap();

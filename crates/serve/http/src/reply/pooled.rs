@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::body::{Out, Pieces, new_id};
 use super::deferred::{Deferred, Holes, parts};
-use crate::parse::{Packing, PoolShape, Ranking, Scoring};
+use crate::parse::{PairScoring, PoolShape, Ranking, VectorPacking};
 use crate::pooling::PooledRows;
 use crate::state::{State, unix_seconds};
 
@@ -168,7 +168,7 @@ impl<'a> PooledWriter<'a> {
     }
 }
 
-fn vector<'a>(row: &'a [f32], normalised: bool, packing: Option<Packing>, holes: &Holes<'a>) -> EncodedVector {
+fn vector<'a>(row: &'a [f32], normalised: bool, packing: Option<VectorPacking>, holes: &Holes<'a>) -> EncodedVector {
     let scale = if normalised { 1.0 / length(row) } else { 1.0 };
     let scaled = move |value| (f64::from(value) * scale) as f32;
     let Some(packing) = packing else { return EncodedVector::Floats(floats(row, scaled, holes)) };
@@ -209,16 +209,16 @@ fn activator(activation: ScoreActivation, row: &[f32]) -> impl Fn(f32) -> f32 + 
 }
 
 /// Each pair's index and score.
-async fn scores(pooled: &PooledRows, scoring: Scoring) -> Vec<(usize, f32)> {
-    let queries = if let Scoring::Cosine { queries, .. } = scoring { queries } else { 0 };
+async fn scores(pooled: &PooledRows, scoring: PairScoring) -> Vec<(usize, f32)> {
+    let queries = if let PairScoring::Cosine { queries, .. } = scoring { queries } else { 0 };
     let mut scores = Vec::with_capacity(pooled.rows().len() - queries);
     for (index, row) in pooled.rows().skip(queries).enumerate() {
         let score = match scoring {
-            Scoring::Logit(activation) => {
+            PairScoring::Logit(activation) => {
                 let logit = row[0] - row.get(1).unwrap_or(&0.0);
                 activator(activation, &[logit])(logit)
             }
-            Scoring::Cosine { dimensions, .. } => {
+            PairScoring::Cosine { dimensions, .. } => {
                 let query = pooled.rows().nth(index % queries).expect("the queries come first");
                 let [query, document] = [&query[..dimensions], &row[..dimensions]];
                 (dot(query, document) / (length(query) * length(document))) as f32

@@ -12,13 +12,16 @@ pub struct Cuts {
     joined: HashSet<(char, char)>,
     /// The last characters of added tokens, which may swallow the space after them, or start a new text.
     closers: HashSet<char>,
-    /// WordPiece makes one unknown token of a whole word, digits and all.
-    keeps_digits: bool,
+    /// Separators that could share an unknown token with what is before them.
+    clingers: HashSet<char>,
 }
 
 impl Cuts {
-    pub fn new(keeps_digits: bool) -> Self {
-        Self { keeps_digits, ..Self::default() }
+    /// There is no cut before a separator that `clings`, in both of its spellings.
+    pub fn new(clings: impl Fn(char) -> bool) -> Self {
+        let separators = ('!'..='~').chain(['\n', '，', '。', '、']);
+        let clingers = separators.filter(|&after| clings(after) && clings(folded(('a', after)).1)).collect();
+        Self { clingers, ..Self::default() }
     }
 
     pub fn keep_whole(&mut self, token: &str) {
@@ -37,7 +40,7 @@ impl Cuts {
             let Some((head, tail)) = text.split_at_checked(at) else { return false };
             head.chars().next_back().zip(tail.chars().next()).is_none_or(|(before, after)| {
                 let is_joined = self.joined.contains(&folded((before, after))) || self.closers.contains(&before);
-                ends_word(before, after) && !is_joined && !(self.keeps_digits && after.is_ascii_digit())
+                ends_word(before, after) && !is_joined && !self.clingers.contains(&after)
             })
         };
         let bytes = bytes.min(text.len());

@@ -182,7 +182,12 @@ impl Tokenizer {
     }
 
     pub fn find_cuts(&mut self, spellings: &Spellings) {
-        let mut cuts = Cuts::new(matches!(self.inner.get_model(), ModelWrapper::WordPiece(_)));
+        let mut cuts = Cuts::new(|separator| match self.inner.get_model() {
+            // A word has one unknown token, digits and all.
+            ModelWrapper::WordPiece(_) => separator.is_ascii_digit(),
+            // So has a run of unknown characters.
+            model => self.unigram.is_some() && model.token_to_id(&separator.to_string()).is_none(),
+        });
         for id in 0..self.inner.get_vocab_size(false) as u32 {
             cuts.keep_whole(&String::from_utf8_lossy(spellings.bytes(id)));
         }

@@ -17,7 +17,7 @@ use crate::{ApiError, Limits, Text};
 /// The structures and small allocations that come with a job.
 const JOB_BYTES: usize = 2048;
 
-pub struct PoolJob {
+pub struct PoolWork {
     pub request: PoolRequest,
     pub shape: PoolShape,
     /// For a reply that repeats them.
@@ -28,20 +28,20 @@ pub struct PoolJob {
 /// What the reply makes of the rows.
 #[derive(Clone, Copy)]
 pub enum PoolShape {
-    Vectors { dimensions: usize, normalised: bool, packing: Option<Packing> },
+    Vectors { dimensions: usize, normalised: bool, packing: Option<VectorPacking> },
     Classes(ScoreActivation),
-    Scores(Scoring, Option<Ranking>),
+    Scores(PairScoring, Option<Ranking>),
 }
 
 /// A vector's bytes, for base64.
 #[derive(Clone, Copy)]
-pub struct Packing {
+pub struct VectorPacking {
     pub(super) dtype: EmbedDtype,
     pub(super) is_big_endian: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Scoring {
+pub enum PairScoring {
     /// Each row is a pair's: a logit, or one for and one against.
     Logit(ScoreActivation),
     /// The rows of this many queries come before the documents'.
@@ -78,7 +78,7 @@ pub enum InputSources {
     },
 }
 
-impl Packing {
+impl VectorPacking {
     pub fn push(self, value: f32, bytes: &mut Vec<u8>) {
         let start = bytes.len();
         match self.dtype {
@@ -92,7 +92,7 @@ impl Packing {
     }
 }
 
-impl PoolJob {
+impl PoolWork {
     pub(super) fn new(shape: PoolShape, pending: Option<PendingInputs>) -> Self {
         Self { request: PoolRequest::default(), shape, documents: Vec::new(), pending }
     }

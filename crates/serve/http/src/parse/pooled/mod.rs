@@ -1,4 +1,4 @@
-//! From the body of a request to a model that pools, to a [`PoolJob`].
+//! From the body of a request to a model that pools, to a [`PoolWork`].
 //!
 //! `fields` are checked at once, and each `list` of inputs is only located. The `job` then tokenises them one by one:
 //! `cutter` fits texts and pairs to the model, and `judging` writes the prompt of a reranker that is a decoder.
@@ -15,7 +15,7 @@ use self::cutter::{Cutter, Truncation};
 pub use self::fields::{CutFields, InputFields, PairFields, RerankFields, ScoreFields, VectorFields};
 use self::fields::{EmbedDtype, EncodingFormat, Endianness, PairTexts};
 use self::job::{InputSources, PendingInputs};
-pub use self::job::{Packing, PoolJob, PoolShape, Ranking, Scoring};
+pub use self::job::{PairScoring, PoolShape, PoolWork, Ranking, VectorPacking};
 use self::judging::{PairPrompt, pair_template};
 use self::list::InputList;
 use super::body::Body;
@@ -61,7 +61,7 @@ pub fn other_service(text: &Text, lack: &str) -> ApiError {
     ApiError::bad_request(format_args!("this model {lack}; it {service}"))
 }
 
-impl PoolJob {
+impl PoolWork {
     pub fn read(route: PoolRoute, bytes: &[u8], text: &Text, config: &ServerConfig) -> Result<Self, ApiError> {
         let lack = match route {
             PoolRoute::Embed => "gives no embeddings",
@@ -101,7 +101,7 @@ impl PoolReader<'_> {
             None | Some(Endianness::Native) => cfg!(target_endian = "big"),
             Some(order) => matches!(order, Endianness::Big),
         };
-        let packing = Packing { dtype: fields.embed_dtype.unwrap_or_default(), is_big_endian };
+        let packing = VectorPacking { dtype: fields.embed_dtype.unwrap_or_default(), is_big_endian };
         let is_packed = fields.encoding_format == Some(EncodingFormat::Base64);
         if !is_packed && packing.dtype != EmbedDtype::Float32 {
             return Err(ApiError::field("embed_dtype", "needs `encoding_format` to be \"base64\""));
@@ -113,7 +113,7 @@ impl PoolReader<'_> {
         })
     }
 
-    fn inputs(&self, shape: PoolShape) -> Result<PoolJob, ApiError> {
+    fn inputs(&self, shape: PoolShape) -> Result<PoolWork, ApiError> {
         let input = self.body.read::<InputFields>()?.input.map(|input| input.json);
         match (input, self.body.raw("messages")) {
             (None, None) => return Err(ApiError::field("input", "or `messages` is required")),
@@ -129,7 +129,7 @@ impl PoolReader<'_> {
         Ok(self.job(shape, self.apart(vec![list])?))
     }
 
-    fn conversation(&self, shape: PoolShape) -> Result<PoolJob, ApiError> {
+    fn conversation(&self, shape: PoolShape) -> Result<PoolWork, ApiError> {
         let Cutter { text, limits, .. } = self.cutter;
         limits.check_portion("a request with `messages`", self.bytes.len())?;
         self.body.refuse(&["prompt_name"], "goes only with `input`")?;
@@ -139,12 +139,12 @@ impl PoolReader<'_> {
         let (frame, label) = (self.frame(false, reading.add_special_tokens)?, || "messages".to_owned());
         let input = self.cutter.single(&frame, (&prompt, reading.gap), usize::MAX, label)?;
         job::check(&input, limits, "messages")?;
-        let mut job = PoolJob::new(shape, None);
+        let mut job = PoolWork::new(shape, None);
         job::push(&mut job.request, &input);
         Ok(job)
     }
 
-    fn rerank(&self) -> Result<PoolJob, ApiError> {
+    fn rerank(&self) -> Result<PoolWork, ApiError> {
         let fields: RerankFields = self.body.read()?;
         let query = InputList::new("query", fields.query.map(|query| query.json), self.bytes, self.cutter.limits)?;
         if query.len() > 1 {
@@ -156,7 +156,7 @@ impl PoolReader<'_> {
         self.pairs([query, self.one_of([("documents", fields.documents)])?], Some(ranking))
     }
 
-    fn score(&self) -> Result<PoolJob, ApiError> {
+    fn score(&self) -> Result<PoolWork, ApiError> {
         let ScoreFields { queries, text_1, data_1, documents, items, text_2, data_2 } = self.body.read()?;
         let first = self.one_of([("queries", queries), ("text_1", text_1), ("data_1", data_1)])?;
         let second =
@@ -169,7 +169,7 @@ impl PoolReader<'_> {
         self.pairs([first, second], None)
     }
 
-    fn pairs(&self, mut lists: [InputList; 2], ranking: Option<Ranking>) -> Result<PoolJob, ApiError> {
+    fn pairs(&self, mut lists: [InputList; 2], ranking: Option<Ranking>) -> Result<PoolWork, ApiError> {
         self.body.refuse(&["chat_template_kwargs"], UNSUPPORTED)?;
         let PairFields { instruction, max_tokens_per_query, max_tokens_per_doc } = self.body.read()?;
         let caps = [("max_tokens_per_query", max_tokens_per_query), ("max_tokens_per_doc", max_tokens_per_doc)];
@@ -185,7 +185,7 @@ impl PoolReader<'_> {
                 if is_verdict || pair_template(self.cutter.text).is_some() =>
             {
                 let prompt = PairPrompt::new(&self.cutter, instruction, &self.prompt(named, &[])?, is_verdict)?;
-                (Scoring::Logit(self.activation(activation)), InputSources::Prompted { lists, prompt })
+                (PairScoring::Logit(self.activation(activation)), InputSources::Prompted { lists, prompt })
             }
             _ if instruction.is_some() => {
                 return Err(ApiError::field("instruction", "is only for a reranker with a template; leave it out"));
@@ -193,7 +193,7 @@ impl PoolReader<'_> {
             PooledOutput::Classes { activation, .. } | PooledOutput::Verdict { activation } => {
                 lists[0].prompt = self.prompt(named, &[])?;
                 let frame = self.frame(true, self.fields.add_special_tokens != Some(false))?;
-                (Scoring::Logit(self.activation(activation)), InputSources::Paired { lists, frame, query: None })
+                (PairScoring::Logit(self.activation(activation)), InputSources::Paired { lists, frame, query: None })
             }
             PooledOutput::Embedding { dimensions, .. } => {
                 if lists[0].len() + lists[1].len() > POOLED_INPUTS + 1 {
@@ -202,7 +202,7 @@ impl PoolReader<'_> {
                 }
                 lists[0].prompt = self.prompt(named, ROLE_PROMPTS[0])?;
                 lists[1].prompt = self.prompt(None, ROLE_PROMPTS[1])?;
-                let scoring = Scoring::Cosine { queries: lists[0].len(), dimensions: self.dimensions(dimensions) };
+                let scoring = PairScoring::Cosine { queries: lists[0].len(), dimensions: self.dimensions(dimensions) };
                 (scoring, self.apart(lists.into())?)
             }
         };
@@ -254,7 +254,7 @@ impl PoolReader<'_> {
         if self.fields.use_activation == Some(false) { ScoreActivation::Identity } else { usual }
     }
 
-    fn job(&self, shape: PoolShape, sources: InputSources) -> PoolJob {
-        PoolJob::new(shape, Some(PendingInputs { sources, truncation: self.cutter.truncation }))
+    fn job(&self, shape: PoolShape, sources: InputSources) -> PoolWork {
+        PoolWork::new(shape, Some(PendingInputs { sources, truncation: self.cutter.truncation }))
     }
 }
