@@ -131,7 +131,7 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __b
 extern "C" {
 float fminf(float, float), fmaxf(float, float), fabsf(float), fmaf(float, float, float), sqrtf(float);
 float expf(float), exp2f(float), logf(float), log2f(float), log1pf(float), tanhf(float), sinf(float), cosf(float);
-float rintf(float), floorf(float), ceilf(float);
+float rintf(float), floorf(float), ceilf(float), erff(float);
 double exp(double), log(double), log1p(double), fma(double, double, double), fmax(double, double), fmin(double, double);
 }
 

@@ -101,6 +101,27 @@ struct Head {
     DEVICE u64 place(const Attention& shape) const { return (u64(row) * shape.queries + head) * shape.head_dim; }
 };
 
+// Which keys a query sees: its own, and the earlier ones in its window.
+struct Causal {
+    DEVICE u32 last_seen(const Attention&, u32 position) const { return position; }
+
+    // For the scores of the keys from position `first` on.
+    template <u32 TILES, class Softmax, class Scores>
+    DEVICE void mask(const Softmax& softmax, const Attention& shape, u32 first, Scores& scores) const {
+        u32 position = softmax.own.position;
+        if (ballot(first + 8 * TILES > position || position - first >= shape.window)) {
+            u32 distances[Softmax::HALVES];
+            UNROLL for (u32 half = 0; half < Softmax::HALVES; half++) {
+                distances[half] = Softmax::of_half(position, half) - (first + lane_index() % 4 * 2);
+            }
+            // The distance to a later key wraps, and so is past any window.
+            Softmax::template for_each<TILES>(scores, [&](float& score, u32 half, u32 key) {
+                if (distances[half] - key >= shape.window) score = -infinity();
+            });
+        }
+    }
+};
+
 // A warp's queries in sets of 16, and the values that they have gathered so far. Scores are powers of two. The sets
 // share each load of keys and values. Scores and sums are tiles of `mma`, set after set.
 template <u32 DIM, u32 SETS = 1> struct Softmax {
@@ -159,24 +180,15 @@ template <u32 DIM, u32 SETS = 1> struct Softmax {
     }
 
     // Takes in the blocks from position `first` on.
-    template <u32 BLOCKS, class Values>
+    template <u32 BLOCKS, class Values, class Sight = Causal>
     DEVICE void gather(const Attention& shape, const bf16* input, const float* table, u32 first,
-                       float (&scores)[SETS * 2 * BLOCKS][4], Values value_slab) {
+                       float (&scores)[SETS * 2 * BLOCKS][4], Values value_slab, Sight sight = {}) {
         constexpr u32 TILES = 2 * BLOCKS;
         if (shape.depth) add_bias<TILES>(shape, input, table, first, scores);
         float factors[HALVES];
         UNROLL for (u32 half = 0; half < HALVES; half++) factors[half] = of_half(factor, half);
         for_each<TILES>(scores, [&](float& score, u32 half, u32) { score *= factors[half]; });
-        if (ballot(first + BLOCKS * BLOCK_TOKENS > own.position || own.position - first >= shape.window)) {
-            u32 distances[HALVES];
-            UNROLL for (u32 half = 0; half < HALVES; half++) {
-                distances[half] = of_half(own.position, half) - (first + lane_index() % 4 * 2);
-            }
-            // The distance to a later key wraps, and so is past any window.
-            for_each<TILES>(scores, [&](float& score, u32 half, u32 key) {
-                if (distances[half] - key >= shape.window) score = -infinity();
-            });
-        }
+        sight.template mask<TILES>(*this, shape, first, scores);
         exponentiate<TILES>(scores);
         UNROLL for (u32 block = 0; block < BLOCKS; block++) {
             u32 weights[SETS][4];
@@ -216,7 +228,6 @@ template <u32 DIM, u32 SETS = 1> struct Softmax {
         UNROLL for (u32 i = 0; i < DIM / 4; i++) sums[half / 2 * DIM / 8 + i / 2][half % 2 * 2 + i % 2] *= scale;
     }
 
-private:
     // Visits each score with its query's half, and its key's distance from the lane's first.
     template <u32 TILES, class Visit> static DEVICE void for_each(float (&scores)[SETS * TILES][4], Visit visit) {
         UNROLL for (u32 i = 0; i < 4 * SETS * TILES; i++) {
@@ -224,6 +235,7 @@ private:
         }
     }
 
+private:
     // The queries of one token share their distance to each key, so their biases are one product with the table.
     template <u32 TILES>
     DEVICE void add_bias(const Attention& shape, const bf16* input, const float* table, u32 first,

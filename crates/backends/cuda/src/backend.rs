@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use half::bf16;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::Collective;
-use plimsoll_cuda_driver::{CudaGraph, Device};
-use plimsoll_graph::{ProgramRole, ReadWeights};
+use plimsoll_cuda_driver::{CudaGraph, Device, DeviceSpan};
+use plimsoll_graph::{Element, ProgramRole, ReadWeights, TensorId};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::Step;
 
@@ -43,7 +44,8 @@ pub struct Cuda {
     arenas: DeviceArenas,
     inputs: Inputs,
     staging: Staging,
-    sampler: CudaSampler,
+    /// A model that pools has none.
+    sampler: Option<CudaSampler>,
     /// From the smallest batch up.
     graphs: Vec<StepGraph>,
 }
@@ -79,25 +81,15 @@ impl Cuda {
         let arena = |bytes: u64| device.arena(bytes as usize).map_err(fault);
         let arenas = DeviceArenas {
             weights: arena(plan.weight_bytes())?,
-            cache: arena(plan.cache_bytes())?,
+            cache: if plan.graph.pools { DeviceSpan::NULL } else { arena(plan.cache_bytes())? },
             activations: arena(plan.activations.bytes)?,
         };
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
-        let shape = sampler::shape(&plan.graph, plan.limits);
-        let logits = |role| {
-            let head = plan.activations.outputs[plan.graph.head_of(role).result().0];
-            arenas.activations.part(head.offset as usize, head.bytes as usize)
-        };
-        let (tasks, workspace) = (plan.limits.tokens, arena(plan.sampler_bytes)?);
-        let mut sampler = CudaSampler::new(&*device, shape, tasks, options.rank, workspace, logits(ProgramRole::Model))
-            .map_err(fault)?;
-        if plan.graph.drafter.is_some() {
-            let shape = sampler::shape_of(ProgramRole::Drafter, &plan.graph, plan.limits);
-            sampler.add_drafter(&*device, shape, logits(ProgramRole::Drafter)).map_err(fault)?;
-        }
-        let inputs =
-            Inputs::new(&plan.graph, room, sampler.drawn(), grain.multiprocessors, &mut staging).map_err(fault)?;
+        let sampler = (!plan.graph.pools).then(|| start_sampler(&*device, &plan, options.rank, arenas.activations));
+        let sampler = sampler.transpose().map_err(fault)?;
+        let drawn = sampler.as_ref().map_or(DeviceSpan::NULL, CudaSampler::drawn);
+        let inputs = Inputs::new(&plan.graph, room, drawn, grain.multiprocessors, &mut staging).map_err(fault)?;
         Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
     }
 
@@ -135,13 +127,18 @@ impl Cuda {
     /// Shows cuBLASLt and NCCL all that steps will ask of them.
     pub fn warm_up(&mut self) -> Result<(), Fault> {
         let Self { device, plan, kernels, arenas, inputs, staging, sampler, .. } = self;
-        sampler.warm_up(&**device).map_err(fault)?;
+        if let Some(sampler) = sampler {
+            sampler.warm_up(&**device).map_err(fault)?;
+        }
         crate::warm_up::run(&**device, kernels, plan, *arenas, inputs, staging).map_err(fault)
     }
 
     /// From now on, a step of short chunks is one CUDA graph, with its head and its sampler. Top-k, top-p and min-p add a
-    /// second. A drafter has graphs of its own.
+    /// second. A drafter has graphs of its own, and a model that pools has none.
     pub fn capture(&mut self) -> Result<(), Fault> {
+        if self.plan.graph.pools {
+            return Ok(());
+        }
         let step = Step::default();
         let model = StepRows::of_model(&step, &[]);
         let drafter = self.plan.graph.drafter.map(|_| StepRows { drafter: Some(&[]), ..model });
@@ -156,10 +153,11 @@ impl Cuda {
         self.send(rows, Some(batch))?;
         self.device.begin_capture().map_err(fault)?;
         let recorded = self.run_body(role).and_then(|()| self.run_head(role, 0..batch));
-        let recorded = recorded.and_then(|()| self.sampler.survey(&*self.device, role, batch).map_err(fault));
+        let recorded =
+            recorded.and_then(|()| present(&mut self.sampler).survey(&*self.device, role, batch).map_err(fault));
         let graph = self.device.end_capture().map_err(fault);
         self.graphs.push(StepGraph { role, batch, graph: recorded.and(graph)? });
-        self.sampler.capture(&*self.device, role, batch).map_err(fault)
+        present(&mut self.sampler).capture(&*self.device, role, batch).map_err(fault)
     }
 
     /// Fills the activations and the cache with a byte: with NaNs, a test sees any read of what no step has written.
@@ -172,7 +170,7 @@ impl Cuda {
 
     /// Queues a step that samples nothing. The head will be asked for the `picked` rows.
     pub fn forward(&mut self, step: &Step, picked: &[u32]) -> Result<(), Fault> {
-        self.sampler.idle(&*self.device).map_err(fault)?;
+        present(&mut self.sampler).idle(&*self.device).map_err(fault)?;
         self.run_step(StepRows::of_model(step, picked))
     }
 
@@ -192,10 +190,31 @@ impl Cuda {
 
     /// The first rows of the tile that a head has just made, for tests.
     pub fn last_logits(&mut self, role: ProgramRole, rows: usize) -> Result<Vec<Vec<f32>>, Fault> {
-        let logits = self.runner(0..rows).tensor(self.plan.graph.head_of(role).result());
-        let mut values = vec![0.0; logits.rows * logits.width];
-        self.staging.fetch(logits.span, bytemuck::cast_slice_mut(&mut values)).map_err(fault)?;
-        Ok(values.chunks(logits.width).map(<[f32]>::to_vec).collect())
+        let logits = self.plan.graph.head_of(role).result();
+        Ok(self.fetch(logits, rows)?.chunks(self.plan.graph[logits].width).map(<[f32]>::to_vec).collect())
+    }
+
+    /// Runs a step of whole inputs, and gives their rows end to end. `firsts` is as in [`Batch::rows`].
+    pub fn pooled(&mut self, step: &Step, firsts: &[u32]) -> Result<Vec<f32>, Fault> {
+        self.send(StepRows::of_model(step, firsts), None)?;
+        self.run_body(ProgramRole::Model)?;
+        self.run_head(ProgramRole::Model, 0..firsts.len())?;
+        self.fetch(self.plan.graph.head().result(), firsts.len())
+    }
+
+    /// The first rows of one of a head's tensors.
+    fn fetch(&mut self, id: TensorId, rows: usize) -> Result<Vec<f32>, Fault> {
+        let tensor = self.runner(0..rows).tensor(id);
+        let mut values = vec![0.0; rows * tensor.width];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..tensor.span.bytes()];
+        self.staging.fetch(tensor.span, bytes).map_err(fault)?;
+        if self.plan.graph[id].element == Element::Activation {
+            // From the end, so that widening needs no second buffer.
+            for at in (0..values.len()).rev() {
+                values[at] = bf16::from_bits(bytemuck::cast_slice(&values)[at]).to_f32();
+            }
+        }
+        Ok(values)
     }
 
     /// Queues some nodes for the step that has just gone forward.
@@ -242,18 +261,18 @@ impl Cuda {
     fn run_batch(&mut self, batch: &Batch) -> Result<(), Fault> {
         let (Batch { step, admissions, masks, tasks, .. }, rows) = (batch, StepRows::of(batch));
         // One admission waits for the copy of the last, which must not be queued behind this step.
-        admissions.iter().try_for_each(|admission| self.sampler.admit(admission)).map_err(fault)?;
-        self.sampler.begin(rows.role(), tasks, masks).map_err(fault)?;
+        admissions.iter().try_for_each(|admission| present(&mut self.sampler).admit(admission)).map_err(fault)?;
+        present(&mut self.sampler).begin(rows.role(), tasks, masks).map_err(fault)?;
         if let Some(StepGraph { batch, .. }) = self.graph(rows.role(), step) {
-            self.sampler.send(batch).map_err(fault)?;
+            present(&mut self.sampler).send(batch).map_err(fault)?;
             self.run_step(rows)?;
-            return self.sampler.finish(&*self.device, tasks, batch).map_err(fault);
+            return present(&mut self.sampler).finish(&*self.device, tasks, batch).map_err(fault);
         }
         self.run_step(rows)?;
         let tile = self.plan.limits.tile_rows();
         for (first, tasks) in (0..).step_by(tile).zip(tasks.chunks(tile)) {
             self.run_head(rows.role(), first..first + tasks.len())?;
-            self.sampler.sample(&*self.device, tasks).map_err(fault)?;
+            present(&mut self.sampler).sample(&*self.device, tasks).map_err(fault)?;
         }
         Ok(())
     }
@@ -262,12 +281,16 @@ impl Cuda {
 impl Backend for Cuda {
     /// NCCL carries all that the ranks exchange.
     fn run(&mut self, batch: &Batch, _: &mut dyn Collective) -> Result<Outcome, Fault> {
+        if self.plan.graph.pools {
+            let pooled = self.pooled(&batch.step, &batch.rows).inspect_err(|_| self.device.abandon())?;
+            return Ok(Outcome { pooled, ..Outcome::default() });
+        }
         self.submit(batch)?;
         self.collect()
     }
 
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {
-        Some(self)
+        self.sampler.is_some().then_some(self)
     }
 }
 
@@ -282,15 +305,38 @@ impl StepQueue for Cuda {
     }
 
     fn pending(&self) -> usize {
-        self.sampler.pending()
+        self.sampler.as_ref().map_or(0, CudaSampler::pending)
     }
 
     fn is_ready(&mut self) -> Result<bool, Fault> {
-        self.sampler.is_ready().map_err(fault).inspect_err(|_| self.device.abandon())
+        present(&mut self.sampler).is_ready().map_err(fault).inspect_err(|_| self.device.abandon())
     }
 
     /// A step that has no tasks is not waited for.
     fn collect(&mut self) -> Result<Outcome, Fault> {
-        self.sampler.collect().map_err(fault).inspect_err(|_| self.device.abandon())
+        present(&mut self.sampler).collect().map_err(fault).inspect_err(|_| self.device.abandon())
     }
+}
+
+fn start_sampler(
+    device: &dyn Device,
+    plan: &RankPlan,
+    rank: usize,
+    activations: DeviceSpan,
+) -> plimsoll_cuda_driver::Result<CudaSampler> {
+    let logits = |role| {
+        let head = plan.activations.outputs[plan.graph.head_of(role).result().0];
+        activations.part(head.offset as usize, head.bytes as usize)
+    };
+    let (shape, workspace) = (sampler::shape(&plan.graph, plan.limits), device.arena(plan.sampler_bytes as usize)?);
+    let mut sampler = CudaSampler::new(device, shape, plan.limits.tokens, rank, workspace, logits(ProgramRole::Model))?;
+    if plan.graph.drafter.is_some() {
+        let shape = sampler::shape_of(ProgramRole::Drafter, &plan.graph, plan.limits);
+        sampler.add_drafter(device, shape, logits(ProgramRole::Drafter))?;
+    }
+    Ok(sampler)
+}
+
+fn present(sampler: &mut Option<CudaSampler>) -> &mut CudaSampler {
+    sampler.as_mut().expect("only a model that generates takes this path")
 }

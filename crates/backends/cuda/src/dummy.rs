@@ -12,7 +12,9 @@ use std::ops::Range;
 use half::{bf16, f16};
 use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::args;
-use plimsoll_graph::{Code, Elementwise, Form, Graph, Op, Values, Weight, WeightId, WeightType, stacked};
+use plimsoll_graph::{
+    AddRow, Code, Elementwise, Form, Graph, LayerNorm, Op, Values, Weight, WeightId, WeightType, stacked,
+};
 
 use crate::encode::{encode, row_bytes};
 use crate::fault;
@@ -42,6 +44,9 @@ fn constants(graph: &Graph) -> Vec<f32> {
     for node in &graph.nodes {
         match node.op {
             Op::Norm(norm) => constants[norm.weight.0] = 1.0 - norm.offset,
+            Op::LayerNorm(LayerNorm { bias: Some(table), .. }) | Op::AddRow(AddRow { table, .. }) => {
+                constants[table.0] = 0.0;
+            }
             Op::Conv(conv) => constants[conv.taps.0] = 1.0 / graph[conv.taps].columns.len as f32,
             Op::Linear(op) | Op::Logits(op) => op.bias.into_iter().for_each(|bias| constants[bias.0] = 0.0),
             Op::Experts(op) => op.biases.into_iter().flatten().for_each(|bias| constants[bias.0] = 0.0),

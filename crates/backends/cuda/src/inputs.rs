@@ -10,9 +10,9 @@ use plimsoll_backend::Batch;
 use plimsoll_cuda_driver::{DeviceSpan, Result};
 use plimsoll_graph::{Graph, Op, ProgramRole, Rope};
 use plimsoll_planner::RankPlan;
-use plimsoll_scheduler::{BlockCopy, Chunk, GroupKind, Input, Step};
+use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Chunk, GroupKind, Input, Step};
 
-use crate::heights::most_decodes;
+use crate::heights::{most_decodes, most_input_blocks};
 use crate::layout::WORD;
 use crate::shares::{AttentionKind, Merge, Segment, StepChunks};
 use crate::staging::{StagedWriter, Staging};
@@ -81,6 +81,9 @@ pub(crate) struct Inputs {
     pub picked: DeviceSpan,
     /// For each row of a drafter's step, the row of the features that it reads.
     pub features: DeviceSpan,
+    /// For a model that pools: each row's [`Step::segments`], and how many blocks the inputs fill.
+    pub segments: DeviceSpan,
+    pub blocks: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -99,8 +102,13 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
-    let others =
-        frequencies + shares + most_decodes(limits) * short + limits.tokens * (size_of::<TokenRow>() + WORD + features);
+    let pooled_words = limits.tokens + limits.sequences.min(limits.tokens) + most_input_blocks(limits);
+    let pooled = if plan.graph.pools { pooled_words * WORD } else { 0 };
+    let others = frequencies
+        + shares
+        + pooled
+        + most_decodes(limits) * short
+        + limits.tokens * (size_of::<TokenRow>() + WORD + features);
     chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
 }
 
@@ -144,7 +152,10 @@ impl Inputs {
     ) -> Result<()> {
         let (mut stream, chunks, multiprocessors) = (staging.stream(self.arena), &step.chunks, self.multiprocessors);
         let (groups, has_drafts) = (&plan.cache.groups, plan.graph.draft_tokens > 0);
-        let sorted = StepChunks::new(chunks, plan.graph.draft_tokens, plan.limits);
+        let sorted = match plan.graph.pools {
+            true => StepChunks::whole(chunks),
+            false => StepChunks::new(chunks, plan.graph.draft_tokens, plan.limits),
+        };
         self.tokens = batch.unwrap_or(step.inputs.len());
         self.chunks = batch.unwrap_or(chunks.len());
         self.has_single_rows = if batch.is_some() { !has_drafts } else { chunks.len() == step.inputs.len() };
@@ -167,6 +178,14 @@ impl Inputs {
         }
 
         self.tables = stream.rest();
+        if plan.graph.pools {
+            let blocks = || chunks.iter().map(|chunk| (chunk.tokens as usize).div_ceil(BLOCK_TOKENS));
+            self.blocks = blocks().sum();
+            let starts = blocks().scan(chunks.len(), |next, blocks| Some(std::mem::replace(next, *next + blocks)));
+            stream.list(starts.chain(0..self.blocks).map(|word| word as u32))?;
+            self.segments = stream.list(step.segments.iter().map(|&segment| u32::from(segment)))?;
+            return stream.flush();
+        }
         let tables = || (0..chunks.len()).flat_map(|chunk| live_tables(step, chunk, groups));
         stream.list(tables().scan(chunks.len() * groups.len(), |next, (gone, blocks)| {
             Some(std::mem::replace(next, *next + blocks.len()).wrapping_sub(gone) as u32)

@@ -35,7 +35,7 @@ use plimsoll_cards::Card;
 pub use plimsoll_cuda_driver::LEAST_CAPABILITY;
 use plimsoll_planner::{GIB, MIB, StepLimits};
 
-/// A rank's pinned host memory for weights and steps: one half is filled while the other is copied to the card.
+/// A rank's pinned host memory for weights, steps and pooled rows: one half is filled while the other is copied to the card.
 pub const STAGING_BYTES: u64 = 2 * 16 * MIB;
 
 #[derive(Clone, Copy, Debug)]

@@ -26,7 +26,7 @@ impl CudaSizing<'_> {
     pub fn overheads(&self, plan: &RankPlan, context: usize, case: Case) -> CardOverheads {
         CardOverheads {
             inputs: Some(inputs::arena_bytes(plan, context)),
-            graphs: self.graphs.then(|| estimate(graph_bytes(plan), [50, 200], case)),
+            graphs: (self.graphs && !plan.graph.pools).then(|| estimate(graph_bytes(plan), [50, 200], case)),
             ..self.fixed_overheads(plan.graph.ranks, case)
         }
     }
@@ -68,7 +68,10 @@ pub fn host_library_bytes(local_ranks: u64, ranks: usize) -> u64 {
 
 /// What a rank takes of the host: pinned memory, and heap. It loads on this many threads.
 pub fn host_bytes(plan: &RankPlan, threads: usize) -> (u64, u64) {
-    let shape = sampler::shape(&plan.graph, plan.limits);
     let loading = threads as u64 * crate::encode::heap_bytes(&plan.graph);
+    if plan.graph.pools {
+        return (STAGING_BYTES, loading);
+    }
+    let shape = sampler::shape(&plan.graph, plan.limits);
     (STAGING_BYTES + sampler::staging_bytes(&shape, plan.limits.tokens), sampler::heap_bytes(&shape) + loading)
 }

@@ -1,4 +1,4 @@
-//! Runs test graphs on a platform's cards: for their logits, or for a kernel's speed.
+//! Runs test graphs on a platform's cards: for their logits or pooled rows, or for a kernel's speed.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use plimsoll_backend::Fault;
 use plimsoll_cards::Card;
 use plimsoll_conformance::{Half, KernelCase, LENGTHS, Logits, RandomWeights, ScriptedStep, StepScript, join_shards};
+use plimsoll_conformance::{ScriptedInput, pooling_steps};
 use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, RankGroup};
 use plimsoll_graph::{Graph, Op, ReadWeights, Values};
 use plimsoll_planner::{EvenStep, MIB, NodeWork, RankPlan, StepLimits};
@@ -98,18 +99,38 @@ impl<'a> CudaHarness<'a> {
 
     /// Each sequence's logits, from random weights and on poisoned memory.
     pub fn logits(&self, graph: &Graph, sequences: &[Vec<u32>]) -> Result<Vec<Logits>, Fault> {
+        Ok(join_shards(&self.on_ranks(|device, rank| self.shard(device, graph, sequences, rank))?, graph.vocab))
+    }
+
+    /// Each input's row, from a model that pools. Steps take them in order, as many as there is room for.
+    pub fn pooled(&self, graph: &Graph, inputs: &[ScriptedInput]) -> Result<Logits, Fault> {
+        let shard = |device, rank| {
+            let (mut cuda, _) = self.start(device, graph, &vec![Vec::new(); inputs.len()], rank, None)?;
+            let mut pooled = Logits::new();
+            for (step, rows) in pooling_steps(inputs, self.step_tokens) {
+                cuda.fill(0xff)?;
+                pooled.extend(cuda.pooled(&step, &rows)?.chunks(graph.logits().width).map(<[f32]>::to_vec));
+            }
+            Ok(pooled)
+        };
+        Ok(self.on_ranks(shard)?.swap_remove(0))
+    }
+
+    fn on_ranks<T: Send>(
+        &self,
+        run: impl Fn(Arc<dyn Device>, usize) -> Result<T, Fault> + Sync,
+    ) -> Result<Vec<T>, Fault> {
         let id = (self.ranks > 1).then(|| self.platform.group_id()).transpose().map_err(fault)?;
         let devices: Vec<_> = (0..self.ranks).map(|rank| self.open(rank)).collect::<Result<_, _>>()?;
         let shard = |rank: usize, device: Arc<dyn Device>| {
             let group = id.map(|id| RankGroup { id, rank, ranks: self.ranks, timeout: Duration::from_secs(300) });
             group.map_or(Ok(()), |group| device.join(group)).map_err(fault)?;
-            self.shard(Arc::clone(&device), graph, sequences, rank).inspect_err(|_| device.abandon())
+            run(Arc::clone(&device), rank).inspect_err(|_| device.abandon())
         };
-        let shards = thread::scope(|scope| {
+        thread::scope(|scope| {
             let ranks: Vec<_> = (0..).zip(devices).map(|(rank, it)| scope.spawn(move || shard(rank, it))).collect();
-            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect::<Result<Vec<_>, Fault>>()
-        })?;
-        Ok(join_shards(&shards, graph.vocab))
+            ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect()
+        })
     }
 
     /// Times the body's last node in each step. Before each run, a product over other weights empties the card's

@@ -1,4 +1,4 @@
-//! Shares a step's attention out among thread blocks. `kernels/prefill.cu` and `kernels/decode.cu` read the lists.
+//! Shares a step's attention out among thread blocks. `kernels/tile.cuh` and `kernels/decode.cu` read the lists.
 
 use bytemuck::NoUninit;
 use plimsoll_graph::{Attention, Graph, Heads, Op};
@@ -66,6 +66,11 @@ impl<'a> StepChunks<'a> {
         let most = if draft_tokens > 0 { draft_tokens as u32 + 2 } else { 1 };
         let rows: u32 = chunks.iter().map(|chunk| chunk.tokens).filter(|&tokens| tokens <= most).sum();
         Self { chunks, short_tokens: if rows as usize <= most_decodes(limits) { most } else { 1 } }
+    }
+
+    /// None is short, so that a model that pools needs no kernel of decoding.
+    pub fn whole(chunks: &'a [Chunk]) -> Self {
+        Self { chunks, short_tokens: 0 }
     }
 
     pub fn is_short(self, chunk: Chunk) -> bool {

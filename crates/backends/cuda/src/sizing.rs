@@ -28,11 +28,12 @@ impl Sizing for CudaSizing<'_> {
     fn scratch_bytes(&self, graph: &Graph, node: &Node, limits: StepLimits) -> u64 {
         let (rows, input) = (limits.rows(node.output.rows), || graph[node.inputs[0]].width);
         let bytes = match node.op {
+            Op::Linear(op) if graph.pools => scratch_bytes(&[linear::copy_bytes(&graph[op.weight], rows, false)]),
             Op::Linear(op) | Op::Logits(op) => {
                 let is_head = matches!(node.op, Op::Logits(_));
                 linear::scratch(&graph[op.weight], rows, is_head, self.card.capability)
             }
-            Op::Attention(op) => scratch_bytes(&attention::scratch(op, limits)),
+            Op::Attention(op) => scratch_bytes(&attention::scratch(graph, op, limits)),
             Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),
             Op::Conv(op) => scratch_bytes(&[conv::scratch(&graph[op.taps], rows)]),
             Op::Delta(op) => scratch_bytes(&[delta::scratch(op, rows, limits.sequences.min(rows))]),

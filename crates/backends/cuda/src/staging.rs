@@ -48,7 +48,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Fills `out` with the card's bytes, for tests.
+    /// Fills `out` with the card's bytes, once all work so far is done.
     pub fn fetch(&mut self, from: DeviceSpan, out: &mut [u8]) -> Result<()> {
         for (offset, out) in (0..).step_by(self.bytes).zip(out.chunks_mut(self.bytes)) {
             self.buffers[0].download(from.part(offset, out.len()), 0)?;

@@ -1,12 +1,13 @@
 //! Attention: every head is prepared and cached first, then prompts attend in tiles, and each row that decodes in segments.
+//! A model that pools has a cache only while the operator runs, in its scratch.
 
 use bytemuck::NoUninit;
-use plimsoll_cuda_driver::{Arg, Result, args};
-use plimsoll_graph::{Attention, CacheType, LogScaling, Norm, PerHead};
+use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
+use plimsoll_graph::{Attention, CacheType, Graph, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
-use super::{MOST_THREADS, Operand, Runner, WARP};
-use crate::heights::most_decodes;
+use super::{CachePlanes, MOST_THREADS, Operand, Runner, WARP};
+use crate::heights::{most_decodes, most_input_blocks};
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
@@ -52,7 +53,10 @@ struct Preparation {
     f16_norms: [u32; 2],
 }
 
-pub(crate) fn scratch(op: Attention, limits: StepLimits) -> [usize; 2] {
+pub(crate) fn scratch(graph: &Graph, op: Attention, limits: StepLimits) -> [usize; 2] {
+    if graph.pools {
+        return [most_input_blocks(limits) * op.heads.kv * head_block_bytes(op), 0];
+    }
     partial_bytes(op, AttentionKind::of(op).most_segments(most_decodes(limits), usize::MAX))
 }
 
@@ -70,8 +74,12 @@ impl Runner<'_> {
         out: Operand,
         mut room: Scratch,
     ) -> Result<()> {
-        let (shape, planes, kind) = (self.attention_shape(node, op, x), self.planes(node), AttentionKind::of(op));
-        let (shape, planes, cache, tables) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache, self.inputs.tables);
+        let (shape, kind) = (self.attention_shape(node, op, x), AttentionKind::of(op));
+        let (cache, planes) = match self.plan.graph.pools {
+            true => self.passing_cache(op, &mut room),
+            false => (self.arenas.cache, self.planes(node)),
+        };
+        let (shape, planes, tables) = (Arg::of(&shape), Arg::of(&planes), self.inputs.tables);
 
         let heads = op.heads.queries + op.stored() * op.heads.kv;
         let warps = heads.min(MOST_THREADS / WARP);
@@ -100,10 +108,14 @@ impl Runner<'_> {
             true => (TILE_QUERIES / SEGMENT_QUERIES, op.head_dim.div_ceil(WARP_DIM) * WARP),
             false => (if stored_dim(op) <= WARP_DIM { 1 } else { 2 }, THREADS),
         };
-        self.device.launch(
-            attend_tile.over([tiles.bytes() / size_of::<QueryTile>() * op.heads.kv, parts, 1], threads),
-            args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape],
-        )?;
+        let launch = attend_tile.over([tiles.bytes() / size_of::<QueryTile>() * op.heads.kv, parts, 1], threads);
+        if op.both_ways {
+            let stride = op.buckets.map_or(0, |id| WeightLayout::of(&self.plan.graph[id]).stride);
+            let buckets = op.buckets.map(|id| self.weight(id));
+            let args = args![buckets, sinks, out.span, cache, tiles, tables, planes, shape, stride];
+            return self.device.launch(launch, args);
+        }
+        self.device.launch(launch, args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape])?;
 
         let count = segments.bytes() / size_of::<Segment>();
         let [sums, weights] = partial_bytes(op, count).map(|bytes| room.take(bytes));
@@ -127,6 +139,19 @@ impl Runner<'_> {
         self.device.launch(launch, args![x.span, self.weight(op.weight), out.span, Arg::of(&shape)])
     }
 
+    /// It has a plane for each KV head, with the blocks of the step's inputs end to end.
+    fn passing_cache(&self, op: Attention, room: &mut Scratch) -> (DeviceSpan, CachePlanes) {
+        let [bytes, blocks, per_block] = [head_block_bytes(op), self.inputs.blocks, op.heads.kv];
+        let planes = CachePlanes {
+            bytes: bytes as u32,
+            blocks: blocks as u32,
+            per_block: per_block as u32,
+            groups: 1,
+            first: 0,
+        };
+        (room.take(bytes * blocks * per_block), planes)
+    }
+
     fn attention_shape(&self, node: usize, op: Attention, x: Operand) -> AttentionArgs {
         let table = op.relative.map(|id| &self.plan.graph[id]);
         let LogScaling { from, rate } = op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0 });
@@ -137,7 +162,7 @@ impl Runner<'_> {
             stored_dim: stored_dim(op) as u32,
             fp8: (op.cache == CacheType::Fp8).into(),
             block_bytes: head_block_bytes(op) as u32,
-            per_plane: self.plan.cache.heads_per_plane(node) as u32,
+            per_plane: if self.plan.graph.pools { 1 } else { self.plan.cache.heads_per_plane(node) as u32 },
             input_width: x.width as u32,
             window: op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) as u32,
             depth: table.map_or(0, |table| table.rows() as u32),

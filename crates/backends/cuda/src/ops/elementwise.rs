@@ -1,7 +1,7 @@
 //! The elementwise operators. Their kernels are in `kernels/rows.cu`.
 
 use plimsoll_cuda_driver::{Device, Kernel, Result, args};
-use plimsoll_graph::{Element, Elementwise, Factor, TensorId};
+use plimsoll_graph::{Elementwise, Factor, TensorId};
 
 use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
 use crate::kernels::ROWS;
@@ -24,14 +24,13 @@ impl Runner<'_> {
         match op {
             Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
             Elementwise::Scale(factor) => self.scale_and_add(x, factor, None, out),
-            Elementwise::Activate(_) => unreachable!("`check` refuses a model that pools"),
+            Elementwise::Activate(activation) => self.activate(activation, x, None, out),
             Elementwise::SigmoidGate => self.sigmoid_gate(x, inputs[1], out),
         }
     }
 
     fn sigmoid_gate(&self, x: Operand, gate: TensorId, out: Operand) -> Result<()> {
-        let (element, gate) = (self.plan.graph[gate].element, self.tensor(gate));
-        let [gates, row_gates] = [Element::Activation, Element::F32].map(|kind| (element == kind).then_some(gate.span));
+        let [gates, row_gates] = self.by_element(gate);
         let launch = over_runs(self.kernels.elementwise.sigmoid_gate, out.rows, out.width);
         self.device.launch(launch, args![x.span, gates, row_gates, out.span, out.width])
     }

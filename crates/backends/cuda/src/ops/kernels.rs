@@ -2,15 +2,19 @@
 
 use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::{Device, Kernel, KernelSource, Result};
-use plimsoll_graph::{Attention, CacheType, Delta, Graph, Op, Weight};
+use plimsoll_graph::{Attention, CacheType, Delta, Element, Graph, Node, Op, Rows, TensorId, Weight};
 
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
 use super::kinds::WeightKind;
+use super::pooling::PoolingKernels;
 use super::product::Height;
+use super::rows::is_sigmoid;
 use super::tuning::LaunchConstants;
 use crate::fault;
-use crate::kernels::{ALL, DECODE, DELTA, EXPERTS, HEADS, LOAD, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE, WIDEN};
+use crate::kernels::{
+    ALL, DECODE, DELTA, ENCODER, EXPERTS, HEADS, LOAD, POOLING, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE, WIDEN,
+};
 use crate::layout::{Encoding, LARGEST_DIM, WeightLayout, is_wide, stored_dim};
 
 pub(crate) struct Kernels {
@@ -22,6 +26,7 @@ pub(crate) struct Kernels {
     pub gate: Kernel,
     pub soft_cap: Kernel,
     pub elementwise: ElementwiseKernels,
+    pub pooling: Option<PoolingKernels>,
     pub move_columns: Kernel,
     pub copy_blocks: Kernel,
     pub convolve: Kernel,
@@ -52,13 +57,17 @@ struct ProductKernels {
     widen: Option<Kernel>,
 }
 
-/// The head's size in the cache, and whether it is in FP8, and latent.
-type CacheFormat = (usize, bool, bool);
+/// The head's size in the cache, and whether it is in FP8, is latent, and looks both ways.
+type CacheFormat = (usize, bool, bool, bool);
+
+/// The sizes of head that `kernels/encoder.cu` exports. It is compiled apart for each.
+const ENCODER_DIMS: [&str; 5] = ["32", "64", "96", "128", "256"];
 
 /// Refuses a model that the kernels cannot run. It needs no card.
 pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
-    if graph.pools {
-        return Err(Fault::Device("a GPU has no kernels for a model that pools; use --device cpu".into()));
+    if let Some((node, what)) = graph.nodes.iter().find_map(|node| Some((node, lacking(graph, node)?))) {
+        let name = &node.output.name;
+        return Err(Fault::Device(format!("a GPU has no kernel for {name}, which has {what}; use --device cpu")));
     }
     let is_known = |weight: &&Weight| match WeightLayout::of(weight).encoding {
         Encoding::Packed(row) => row.is_known(),
@@ -87,18 +96,42 @@ pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
     }
 }
 
+/// What a node has that no kernel does.
+fn lacking(graph: &Graph, node: &Node) -> Option<String> {
+    let is_precise = |&id: &TensorId| matches!((graph[id].rows, graph[id].element), (Rows::Tile, Element::F32));
+    match node.op {
+        Op::Attention(op) if op.both_ways && is_wide(op) => {
+            Some("attention both ways with latent heads, or heads of over 256 dimensions".into())
+        }
+        Op::Attention(op) if op.buckets.is_some() && !op.both_ways => Some("causal attention with buckets".into()),
+        Op::Experts(op) if !is_sigmoid(op.activation) => Some(format!("experts with {:?}", op.activation)),
+        Op::Conv(op) => op.activation.filter(|&it| !is_sigmoid(it)).map(|it| format!("a convolution with {it:?}")),
+        _ => node.inputs.iter().any(is_precise).then(|| "pooled rows in F32 as its input".into()),
+    }
+}
+
 /// What must be compiled to run these graphs. The products' files are compiled apart for each kind of weights.
 pub fn sources<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Vec<KernelSource> {
-    sources_for(&kinds(graphs))
+    let graphs = Vec::from_iter(graphs);
+    let mut sources = sources_for(&kinds(graphs.iter().copied()));
+    sources.extend(graphs.iter().any(|graph| PoolingKernels::are_used_by(graph)).then_some(POOLING));
+    let encoders = || graphs.iter().flat_map(|graph| attentions(graph)).filter(|op| op.both_ways);
+    let dims = ENCODER_DIMS.into_iter().filter(|dim| encoders().any(|op| dim.parse() == Ok(stored_dim(op))));
+    sources.extend(dims.map(|dim| ENCODER.only(dim)));
+    sources
 }
 
 pub fn all_sources() -> Vec<KernelSource> {
-    sources_for(&Vec::from_iter(WeightKind::all()))
+    let mut sources = sources_for(&Vec::from_iter(WeightKind::all()));
+    sources.extend(ENCODER_DIMS.map(|dim| ENCODER.only(dim)).into_iter().chain([POOLING]));
+    sources
 }
 
+/// The files that every model needs.
 fn sources_for(kinds: &[WeightKind]) -> Vec<KernelSource> {
     let products = [TILED, SKINNY, WIDEN];
-    let others = ALL.iter().copied().filter(|source| products.iter().all(|it| it.file != source.file));
+    let is_apart = |file| products.iter().chain(&[ENCODER, POOLING]).any(|it| it.file == file);
+    let others = ALL.iter().copied().filter(|source| !is_apart(source.file));
     let parts = products.into_iter().flat_map(|source| kinds.iter().map(move |kind| source.only(kind.name)));
     others.chain(parts).filter(|source| source.exports().next().is_some()).collect()
 }
@@ -114,21 +147,28 @@ fn kinds<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Vec<WeightKind> {
 pub fn load_kernels(device: &dyn Device, graph: &Graph) -> std::result::Result<(), Fault> {
     check(graph)?;
     Kernels::load(device, graph).map_err(fault)?;
-    SAMPLER.exports().try_for_each(|name| device.kernel(&SAMPLER, &name).map(drop)).map_err(fault)
+    SAMPLER
+        .exports()
+        .filter(|_| !graph.pools)
+        .try_for_each(|name| device.kernel(&SAMPLER, &name).map(drop))
+        .map_err(fault)
 }
 
 impl Kernels {
     pub fn load(device: &dyn Device, graph: &Graph) -> Result<Self> {
         let mut attention = Vec::new();
         for op in attentions(graph) {
-            let (dim, fp8, latent) = variant(op);
+            let (dim, fp8, latent, both_ways) = variant(op);
             if attention.iter().all(|&(known, _)| known != variant(op)) {
                 let [tile, segment] = match is_wide(op) {
                     true => {
                         ["tile", "segment"].map(|kind| device.kernel(&WIDE, &format!("wide_{kind}<{fp8},{latent}>")))
                     }
                     false => [
-                        device.kernel(&PREFILL, &format!("attend_tile<{dim}>")),
+                        match ENCODER_DIMS.into_iter().find(|it| both_ways && it.parse() == Ok(dim)) {
+                            Some(dim) => device.kernel(&ENCODER.only(dim), &format!("attend_both_ways<{dim}>")),
+                            None => device.kernel(&PREFILL, &format!("attend_tile<{dim}>")),
+                        },
                         device.kernel(&DECODE, &format!("attend_segment<{dim},{fp8}>")),
                     ],
                 };
@@ -145,6 +185,7 @@ impl Kernels {
             gate: rows("gate")?,
             soft_cap: rows("soft_cap")?,
             elementwise: ElementwiseKernels::load(device)?,
+            pooling: PoolingKernels::are_used_by(graph).then(|| PoolingKernels::load(device)).transpose()?,
             move_columns: rows("move_columns")?,
             copy_blocks: rows("copy_blocks")?,
             convolve: rows("convolve")?,
@@ -203,7 +244,7 @@ impl ProductKernels {
 }
 
 fn variant(attention: Attention) -> CacheFormat {
-    (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some())
+    (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some(), attention.both_ways)
 }
 
 fn attentions(graph: &Graph) -> impl Iterator<Item = Attention> {

@@ -1,5 +1,6 @@
 //! Linear layers and the head: cuBLASLt for BF16 weights and for widened ones, and our own kernels for the other types
-//! and for whatever cuBLASLt refuses.
+//! and for whatever cuBLASLt refuses. A model that pools has only ours, since cuBLASLt's order of sums, and so the bits of
+//! a vector, would change with the height of the step.
 
 use plimsoll_cuda_driver::{DeviceSpan, Error, Matmul, Number, Result};
 use plimsoll_graph::{Element, Linear, Weight, WeightType};
@@ -38,7 +39,7 @@ fn workspace_bytes(capability: (u8, u8)) -> usize {
     if capability >= (9, 0) { 32 << 20 } else { 4 << 20 }
 }
 
-pub(super) fn copy_bytes(weight: &Weight, rows: usize, picked: bool) -> usize {
+pub(crate) fn copy_bytes(weight: &Weight, rows: usize, picked: bool) -> usize {
     let layout = WeightLayout::of(weight);
     if picked || layout.is_rotated() || layout.stride > weight.columns.padded { rows * layout.stride * BF16 } else { 0 }
 }
@@ -85,7 +86,7 @@ impl Runner<'_> {
             WeightType::Bf16 | WeightType::Lossless => rows > self.kernels.launch.own_rows,
             _ => widen::applies(WeightLayout::of(weight), rows, precise, self.device.properties().capability),
         };
-        suits && op.bias.is_none_or(|bias| !precise && !self.is_f16(bias))
+        suits && !self.plan.graph.pools && op.bias.is_none_or(|bias| !precise && !self.is_f16(bias))
     }
 
     /// Its size decides how sums are split, so lossless weights get no more of their larger scratch than BF16 has.

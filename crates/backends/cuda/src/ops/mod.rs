@@ -9,6 +9,7 @@ pub(crate) mod experts;
 mod kernels;
 mod kinds;
 pub(crate) mod linear;
+mod pooling;
 mod product;
 mod rows;
 mod tuning;
@@ -18,7 +19,7 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Device, DeviceSpan, Kernel, Launch, Result, args};
-use plimsoll_graph::{Graph, Op, Rows, TensorId, WeightId, WeightType};
+use plimsoll_graph::{Element, Graph, Op, Rows, TensorId, WeightId, WeightType};
 use plimsoll_planner::{AddWithNorm, ExpertsCall, KernelCall, RankPlan, Region};
 
 pub(crate) use self::kernels::Kernels;
@@ -147,8 +148,7 @@ impl Runner<'_> {
             Op::Norm(norm) => self.norm(norm, input(0), None, out),
             Op::Linear(op) => self.linear(op, (input(0), None), second, (out, node.output.element), scratch),
             Op::Logits(op) => {
-                let picked = self.inputs.picked.part(self.tile.start * WORD, self.tile.len() * WORD);
-                self.linear(op, (input(0), Some(picked)), None, (out, node.output.element), scratch)?;
+                self.linear(op, (input(0), Some(self.picked())), None, (out, node.output.element), scratch)?;
                 op.cap.map_or(Ok(()), |cap| self.soft_cap(cap, out))
             }
             Op::Gate(activation) => self.gate(activation, input(0), second, out),
@@ -157,7 +157,9 @@ impl Runner<'_> {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
             Op::Join => self.join(node.inputs.iter().map(|&id| self.tensor(id)), out),
-            Op::AddRow(_) | Op::LayerNorm(_) | Op::Pool(_) => unreachable!("`check` refuses a model that pools"),
+            Op::AddRow(op) => self.add_row(op, input(0), out),
+            Op::LayerNorm(norm) => self.layer_norm(norm, input(0), out),
+            Op::Pool(op) => self.pool_rows(op.mode, input(0), TensorId(index)),
             Op::Pick => self.pick(node.inputs[0], out),
             Op::PerHead(op) => self.per_head(op, input(0), out),
             Op::Conv(op) => self.conv(index, op, input(0), out, scratch),
@@ -175,6 +177,15 @@ impl Runner<'_> {
         let span = part(self.arenas.activations, self.plan.activations.outputs[features.0]);
         let features = Operand { span, rows: self.plan.limits.tokens, ..out };
         self.pad_rows(features, Some(self.inputs.features), out.span, out.width)
+    }
+
+    fn picked(&self) -> DeviceSpan {
+        self.inputs.picked.part(self.tile.start * WORD, self.tile.len() * WORD)
+    }
+
+    /// For a kernel that has one parameter for a tensor in BF16, and one for a tensor in F32.
+    fn by_element(&self, id: TensorId) -> [Option<DeviceSpan>; 2] {
+        [Element::Activation, Element::F32].map(|it| (self.plan.graph[id].element == it).then(|| self.tensor(id).span))
     }
 
     fn scratch(&self, node: usize) -> Scratch {

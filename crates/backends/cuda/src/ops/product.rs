@@ -106,14 +106,17 @@ pub fn product_shared_bytes(kernel: &str) -> Option<usize> {
 
 impl Runner<'_> {
     /// Takes the height that suits a product with no experts. With few outputs it splits the sums, so that it still
-    /// fills the card, as far as their parts fit in `room`.
+    /// fills the card, as far as their parts fit in `room`. A model that pools keeps to whole sums in tiles, which come
+    /// to the same bits at every height.
     pub(super) fn multiply_dense(&self, product: MatrixProduct, room: DeviceSpan) -> Result<()> {
         let (weight, rows) = (WeightLayout::of(&self.plan.graph[product.weight]), product.rows);
         let width = |height: Height| height.tile(WeightKind::of(&self.plan.graph[product.weight]), 1)[0];
         let blocks = |height: Height| rows.div_ceil(height as usize) * product.stride.div_ceil(width(height));
         // Each multiprocessor holds at least two blocks, or one that is twice as wide.
         let wanted = 2 * self.inputs.multiprocessors;
+        let pools = self.plan.graph.pools;
         let height = match Height::ALL.into_iter().find(|&height| rows <= height as usize) {
+            Some(Height::Few) if pools => Height::Thin,
             Some(height) if height != Height::Most => height,
             _ if blocks(Height::Most) * width(Height::Most) >= wanted * MANY_WEIGHT_ROWS => Height::Most,
             _ => Height::Many,
@@ -125,7 +128,7 @@ impl Runner<'_> {
         };
         let part_bytes = rows * product.stride * WORD;
         let splits = (wanted.min(MOST_SPLIT_BLOCKS) / blocks(height)).min(deepest).min(room.bytes() / part_bytes);
-        if splits <= 1 {
+        if splits <= 1 || pools {
             return self.multiply(product, height, 1);
         }
         let parts = room.first(splits * part_bytes);

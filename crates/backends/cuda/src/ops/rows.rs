@@ -15,10 +15,15 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
         Some(Activation::Silu) => 1,
         Some(Activation::GeluTanh) => 2,
         Some(Activation::ClampedSilu) => 3,
-        Some(Activation::Relu | Activation::Tanh | Activation::Gelu) => {
-            unreachable!("`check` refuses a model that pools")
-        }
+        Some(Activation::Relu) => 4,
+        Some(Activation::Tanh) => 5,
+        Some(Activation::Gelu) => 6,
     }
+}
+
+/// Whether it is a value times a sigmoid. The others would slow every kernel that ends with a gate, so only one has them.
+pub(super) fn is_sigmoid(activation: Activation) -> bool {
+    matches!(activation, Activation::Silu | Activation::GeluTanh | Activation::ClampedSilu)
 }
 
 /// For a kernel that ends with a norm: a block for each row.
@@ -72,6 +77,9 @@ impl Runner<'_> {
     pub(super) fn gate(&self, activation: Activation, x: Operand, ups: Option<Operand>, out: Operand) -> Result<()> {
         let launch = over_runs(self.kernels.gate, out.rows, out.width);
         let ups = ups.map_or_else(|| x.span.skip(out.width * BF16), |ups| ups.span);
+        if !is_sigmoid(activation) {
+            return self.activate(activation, x, Some(ups), out);
+        }
         self.device.launch(launch, args![x.span, ups, out.span, out.width, x.width, activation_code(Some(activation))])
     }
 

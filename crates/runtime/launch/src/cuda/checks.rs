@@ -4,12 +4,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 
 use plimsoll_conformance::{
-    KernelCase, LENGTHS, Logits, Scale, StepScript, aligned_cases, cases, packed_cases, stored_cases,
+    KernelCase, LENGTHS, Logits, Scale, ScriptedInput, StepScript, aligned_cases, cases, encoder, packed_cases,
+    pooled_reference, pooling_cases, stored_cases,
 };
 use plimsoll_cuda::formats::{expert_cases, own_format_cases};
-use plimsoll_cuda::selftest::CudaHarness;
+use plimsoll_cuda::selftest::{CudaHarness, HALF};
 use plimsoll_cuda_driver::{Device, DeviceSpan, Matmul, Number, Platform, Properties};
-use plimsoll_graph::{Graph, Op};
+use plimsoll_graph::{Attention, Graph, Heads, Op};
 use plimsoll_planner::{GIB, MIB};
 use serde::Serialize;
 
@@ -18,6 +19,15 @@ use crate::failure::Failure;
 
 /// Enough for a prompt, a decoded token and a second block of the cache.
 const QUICK_LENGTHS: [usize; 2] = [1, 35];
+/// An input of a model that pools must fit in one step.
+const POOLED_STEP_TOKENS: usize = 512;
+/// Each has a kernel of its own. The other cases have the smallest heads.
+const ENCODER_HEADS: [(&str, usize); 4] = [
+    ("encoder, heads of 64", 64),
+    ("encoder, heads of 96", 96),
+    ("encoder, heads of 128", 128),
+    ("encoder, heads of 256", 256),
+];
 const SAMPLER_TOLERANCE: f32 = 1e-4;
 /// Between them, these use the cache in every way.
 const CACHE_USERS: [&str; 5] =
@@ -68,7 +78,7 @@ impl Check {
 impl Suite {
     pub fn full(card: &Properties) -> Self {
         let formats = [packed_cases, stored_cases, expert_cases].into_iter().flat_map(|cases| cases(Scale::Awkward));
-        let more = aligned_cases().into_iter().chain(formats).collect();
+        let more = aligned_cases().into_iter().chain(formats).chain(pooling_cases_with(|_| true)).collect();
         Self { thorough: true, ..Self::new(if card.simulated { &QUICK_LENGTHS } else { &LENGTHS }, more) }
     }
 
@@ -78,6 +88,9 @@ impl Suite {
         let mut aligned = aligned_cases();
         aligned.retain(|case| head_sizes(&case.graph).all(is_used));
         aligned.extend(own_format_cases(model));
+        if model.pools {
+            aligned.extend(pooling_cases_with(is_used));
+        }
         Self::new(&QUICK_LENGTHS, aligned)
     }
 
@@ -157,6 +170,12 @@ impl Suite {
     }
 
     fn error(&self, setup: CudaHarness, case: &KernelCase, expected: &OnceLock<Logits>) -> Result<f32, Failure> {
+        if case.graph.pools {
+            let inputs = ScriptedInput::some(self.lengths, case.graph.vocab);
+            let pooled = CudaHarness { step_tokens: POOLED_STEP_TOKENS, ..setup }.pooled(&case.graph, &inputs)?;
+            let expected = expected.get_or_init(|| pooled_reference(&case.graph, &inputs, HALF));
+            return Ok(plimsoll_conformance::error(&pooled, expected));
+        }
         let sequences = StepScript::sequences(self.lengths, case.graph.vocab);
         let logits = setup.logits(&case.graph, &sequences)?;
         let reference = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&case.graph, tokens);
@@ -208,6 +227,15 @@ fn far_offset(device: &dyn Device) -> Result<Option<u64>, Failure> {
     Ok(offsets.into_iter().find(|offset| offset + 512 * MIB < free_bytes))
 }
 
+/// With an encoder for each size of head that is wanted.
+fn pooling_cases_with(is_wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = KernelCase> {
+    let sized = ENCODER_HEADS.into_iter().filter(move |&(_, size)| is_wanted(size)).map(|(name, size)| {
+        let graph = encoder(53, 1, Attention::new(Heads { queries: 1, kv: 1 }, size), 64);
+        KernelCase { name, graph, tolerance: 0.005 }
+    });
+    pooling_cases(Scale::Awkward).into_iter().chain(sized)
+}
+
 fn head_sizes(graph: &Graph) -> impl Iterator<Item = usize> {
     graph.nodes.iter().filter_map(|node| if let Op::Attention(it) = node.op { Some(it.head_dim) } else { None })
 }
@@ -224,6 +252,17 @@ mod tests {
         suite.require(&*platform, 0).unwrap();
         suite.cases[1].1.get_mut().unwrap()[20][3] += 1.0;
         assert!(suite.require(&*platform, 0).unwrap_err().message().contains("its check of \"linear\""));
+    }
+
+    #[test]
+    fn only_a_model_that_pools_has_quick_checks_of_pooling_and_a_wrong_vector_fails_them() {
+        assert!(Suite::quick(&cases(Scale::Awkward)[0].graph).graphs().all(|graph| !graph.pools));
+        let mut suite = Suite::quick(&encoder(53, 1, Attention::new(Heads { queries: 1, kv: 1 }, 64), 16));
+        suite.cases.retain(|(case, _)| case.name.starts_with("encoder, heads"));
+        let platform = plimsoll_cuda_driver::simulated(1, 1 << 30, 0);
+        suite.require(&*platform, 0).unwrap();
+        suite.cases[0].1.get_mut().unwrap()[1][3] += 1.0;
+        assert!(suite.require(&*platform, 0).unwrap_err().message().contains("encoder, heads of 64"));
     }
 
     #[test]

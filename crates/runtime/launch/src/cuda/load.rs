@@ -103,6 +103,7 @@ impl Use {
         let cache = plan.cache_bytes().saturating_sub(excess + margin / 2) / MIB;
         let cures = [
             (cache > 0).then(|| format!("--kv-cache-memory-bytes {cache}MiB")),
+            plan.graph.pools.then(|| "a smaller --max-num-batched-tokens or --max-model-len".into()),
             (self.graphs >= excess).then(|| "--enforce-eager".into()),
         ];
         let cures: Vec<_> = cures.into_iter().flatten().collect();

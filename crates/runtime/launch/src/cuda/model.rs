@@ -90,7 +90,7 @@ fn script(model: &Model, fitted: &Fitted, sequences: &[Vec<u32>]) -> (Vec<Batch>
 
 /// The error is the share of the ledger by which the driver's count lies outside what the ledger allows: its graphs
 /// and half of its margin may be used or not.
-fn memory(name: String, Fitted { ledger, .. }: &Fitted, used: u64) -> Check {
+pub(super) fn memory(name: String, Fitted { ledger, .. }: &Fitted, used: u64) -> Check {
     let line = |name| ledger.ranks[0].line_bytes(name);
     let (least, most) =
         (ledger.total - line(LineName::Margin) - line(LineName::Graphs), ledger.total - line(LineName::Margin) / 2);

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use plimsoll_backend::{Backend, Batch};
+use plimsoll_conformance::{Half, ScriptedInput, encoder, error, pooled_reference, pooling_steps};
 use plimsoll_cuda_driver::{Device, Platform};
+use plimsoll_families::Model;
+use plimsoll_graph::{Attention, Heads};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
-use super::load::{Use, judge_unified};
+use super::load::{Loaded, Use, judge_unified};
 use super::start::{CardReading, Started};
 use super::{CudaDriver, model};
+use crate::checkpoint::Checkpoint;
 use crate::cluster::LocalRanks;
+use crate::driver::Driver;
 use crate::options::CardOptions;
 
 const TOTAL: u64 = GIB;
@@ -111,4 +117,25 @@ fn a_card_that_shares_the_hosts_memory_counts_the_libraries_once() {
     let runtime =
         |unified| CardReading { unified, runtime_bytes: 700, ..reading.clone() }.with_libraries(200).runtime_bytes;
     assert_eq!([runtime(false), runtime(true)], [700, 500]);
+}
+
+#[test]
+fn a_model_that_pools_runs_inside_a_ledger_with_no_cache_sampler_or_graphs() {
+    let graph = encoder(53, 1, Attention::new(Heads { queries: 1, kv: 1 }, 32), 16);
+    let (model, platform) = (Model { graph: graph.clone(), ..model::model().unwrap() }, platform());
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph, true).unwrap();
+    let readings = started.join(None, Duration::ZERO).unwrap();
+    let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
+    let fitted = gpus.fit_graph((&model, 64), Settings::default(), &|_, _| Vec::new());
+    assert!(fitted.ledger.fits, "{:?}", fitted.ledger);
+    assert_eq!([fitted.plan.cache_bytes(), fitted.ledger.ranks[0].line_bytes(LineName::Graphs)], [0; 2]);
+    let loaded = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(graph.clone()), 1).unwrap();
+    let mut cuda = loaded.warm_up().unwrap().remove(0);
+    let inputs = ScriptedInput::some(&[5, 20], graph.vocab);
+    let (step, rows) = pooling_steps(&inputs, 64).remove(0);
+    assert!(cuda.queue().is_none());
+    let outcome = cuda.run(&Batch { step, rows, ..Batch::default() }, &mut plimsoll_collective::Solo).unwrap();
+    assert!(error(&vec![outcome.pooled], &pooled_reference(&graph, &inputs, Half::Bf16)) < 0.05);
+    let ledger = model::memory(String::new(), &fitted, gpus.gauge()().unwrap());
+    assert!(ledger.passed, "{}", ledger.remark);
 }
