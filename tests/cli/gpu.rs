@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::families::{assert_small, graph, numbers};
 use crate::harness::{BINARY, Folder, Server, line, random_prompt, together};
+use crate::pooling::{self, assert_pools_as_expected};
 use crate::speculation::drafting;
 
 const FLAGS: &str = "--device cuda-sim --max-num-seqs 4 --max-num-batched-tokens 23 --max-model-len 128";
@@ -211,4 +212,15 @@ fn prefix_hits_forks_and_preemption_agree_with_the_cpu() {
         let measured = &gpu.memory()["measured"];
         assert!(measured["preemptions"] != 0 && measured["prefix_hit_tokens"] != 0, "{name}: {measured}");
     }
+}
+
+/// Each fixture takes one of the two counts of ranks, since the simulator is slow.
+#[test]
+fn every_family_and_head_that_pools_agrees_with_sentence_transformers() {
+    let mut names = pooling::names();
+    names.sort();
+    for (name, ranks) in names.iter().zip([1, 2].into_iter().cycle()) {
+        assert_pools_as_expected(name, &format!("--device cuda-sim -tp {ranks}"), 0.04);
+    }
+    assert_pools_as_expected("mpnet", "--device cuda-sim -tp 3 --quantization int8", 0.08);
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use plimsoll_backend::{Backend, Batch};
 use plimsoll_conformance::{Half, ScriptedInput, encoder, error, pooled_reference, pooling_steps};
 use plimsoll_cuda_driver::{Device, Platform};
-use plimsoll_families::Model;
 use plimsoll_graph::{Attention, Heads};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
@@ -122,7 +121,8 @@ fn a_card_that_shares_the_hosts_memory_counts_the_libraries_once() {
 #[test]
 fn a_model_that_pools_runs_inside_a_ledger_with_no_cache_sampler_or_graphs() {
     let graph = encoder(53, 1, Attention::new(Heads { queries: 1, kv: 1 }, 32), 16);
-    let (model, platform) = (Model { graph: graph.clone(), ..model::model().unwrap() }, platform());
+    let (mut model, platform) = (model::model().unwrap(), platform());
+    model.graph = graph.clone();
     let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph, true).unwrap();
     let readings = started.join(None, Duration::ZERO).unwrap();
     let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
