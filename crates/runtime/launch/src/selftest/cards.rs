@@ -154,7 +154,7 @@ impl Session<'_> {
 
     fn add(&mut self, gpu: Option<usize>, check: Check) -> Result<(), Failure> {
         let verdict = if check.passed { "ok" } else { "FAIL" };
-        let line = format!("  {:<42}{verdict:<4}{:>10.1e}  {}", check.name, check.error, check.remark);
+        let line = format!("  {:<48}{verdict:<4}{:>10.1e}  {}", check.name, check.error, check.remark);
         self.checks.push(CardCheck { check, gpu });
         self.show(line.trim_end())
     }
