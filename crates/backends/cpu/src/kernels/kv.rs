@@ -203,6 +203,11 @@ impl BlockPiece {
         step.chunks.iter().map(|chunk| blocks(chunk.position, chunk.tokens).len()).sum()
     }
 
+    /// The pieces of its chunk, which is a whole input.
+    pub fn siblings(&self) -> Range<usize> {
+        self.earlier_pieces..self.earlier_pieces + self.length.div_ceil(BLOCK_TOKENS)
+    }
+
     /// Within a chunk the last piece comes first, since it attends to the most.
     pub fn nth(step: &Step, index: usize) -> Self {
         let (mut row, mut earlier_pieces) = (0, 0);

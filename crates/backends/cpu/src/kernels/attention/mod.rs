@@ -195,7 +195,14 @@ impl AttentionKernel<'_> {
     }
 
     fn task(&self, index: usize, pieces: usize) -> AttentionTask<'_> {
-        let (kv_head, piece) = (index / pieces, BlockPiece::nth(self.step, index % pieces));
+        // With no cache, the order is by input first, so that a thread gets the rows that it has just projected.
+        let together = match self.kv {
+            KvStore::Cache { .. } => 0..pieces,
+            KvStore::Scratch(_) => BlockPiece::nth(self.step, index / self.shape.heads.kv).siblings(),
+        };
+        let within = index - together.start * self.shape.heads.kv;
+        let (kv_head, piece) = (within / together.len(), together.start + within % together.len());
+        let piece = BlockPiece::nth(self.step, piece);
         let (kv, rows) =
             (self.kv.head(self.shape, kv_head, self.step, &piece), piece.positions.len() * self.shape.heads.group());
         let [first, last] =
