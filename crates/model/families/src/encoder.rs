@@ -122,7 +122,7 @@ pub(crate) fn finish(
 }
 
 pub(crate) fn read_both_ways(config: &ModelConfig, hidden: usize, defaults: Defaults) -> Result<Attention, Error> {
-    for key in ["is_decoder", "add_cross_attention"] {
+    for key in ["is_decoder", "is_causal", "add_cross_attention"] {
         config.require(key, false, "this family is served only as an encoder")?;
     }
     Ok(Attention { both_ways: true, ..read_attention(config, "", hidden, defaults)? })

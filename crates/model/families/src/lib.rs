@@ -219,7 +219,9 @@ impl Model {
         let both_ways = name == "gemma3_text" && config.flag(BOTH_WAYS, false)?;
         match pooled {
             Some(pooled) => {
-                PooledBody::of_decoder(|hints| build(config, hints), hints, both_ways)?.with_head(pooled, hints)
+                let body = PooledBody::of_decoder(|hints| build(config, hints), hints, both_ways)?;
+                pooled::refuse_variants(name, config)?;
+                body.with_head(pooled, hints)
             }
             None if both_ways => Err(config.unsupported(BOTH_WAYS, "such a model can pool, but not generate")),
             None => build(config, hints),

@@ -5,6 +5,8 @@ use plimsoll_graph::{Factor, Span, TensorId, Weight};
 use plimsoll_recipe::{HeadLayer, PoolHead, PooledModel, PooledOutput};
 
 use crate::blocks::Builder;
+use crate::config::ModelConfig;
+use crate::families::gemma3::BOTH_WAYS;
 use crate::stack::token_tables;
 use crate::{CheckpointHints, Error, Model};
 
@@ -104,6 +106,17 @@ impl PooledBody {
         let longest_input = longest_input.filter(|&longest| longest < model.max_context);
         Ok(Model { graph: b.graph, recipe: Some(recipe), longest_input, weight_folders, ..model })
     }
+}
+
+/// Embedding models that attend both ways keep their decoder's `model_type` and tensors, so nothing else would fail.
+pub(crate) fn refuse_variants(family: &str, config: &ModelConfig) -> Result<(), Error> {
+    // Gemma's families read the key themselves.
+    if !family.starts_with("gemma") {
+        config.require(BOTH_WAYS, false, "this family's tokens attend only to earlier ones")?;
+    }
+    let cure = "the model's own code may attend or tokenise in another way; if you know that it does not, add \
+                --hf-overrides '{\"auto_map\": null}', and for text add --runner generate";
+    config.section("auto_map")?.refuse("AutoModel", cure)
 }
 
 fn uncached(attention: Attention, both_ways: bool) -> Result<Attention, Error> {

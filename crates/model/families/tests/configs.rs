@@ -188,3 +188,13 @@ fn a_reranker_holds_two_rows_of_its_head_and_an_embedder_none() {
     assert_eq!(head_rows(json!({"token_ids": {"no": 7, "yes": 9}})), [(9, 1), (7, 1)]);
     assert_eq!(head_rows(json!({"conversion": "embed"})), []);
 }
+
+#[test]
+fn nomic_stops_where_its_rotations_would_stretch() {
+    let context = |factor: Value| {
+        let keys =
+            json!({"max_position_embeddings": 8192, "max_trained_positions": 2048, "rotary_scaling_factor": factor});
+        model("nomic_bert", keys, 0).max_context
+    };
+    assert_eq!([context(json!(2)), context(Value::Null)], [2048, 8192]);
+}

@@ -99,8 +99,9 @@ impl Source {
     pub(crate) fn hint_file(&self, name: &str, expected: bool) -> Result<Option<PathBuf>, Error> {
         match &self.place {
             _ if !self.gguf_parts.is_empty() => Ok(None),
-            Location::Hub(repo) if !expected => repo.unlikely_file(name),
-            _ => self.optional_file(name),
+            Location::Hub(repo) if expected => repo.likely_file(name),
+            Location::Hub(repo) => repo.unlikely_file(name),
+            Location::Local { .. } => self.optional_file(name),
         }
     }
 

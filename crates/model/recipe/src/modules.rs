@@ -17,11 +17,13 @@ const MODES: [(PoolMode, &str, &str); 6] = [
     (PoolMode::Last, "lasttoken", "pooling_mode_lasttoken"),
 ];
 /// Settings of the transformer that would change its tokens or its config.
-const LACKING_SETTINGS: [&str; 7] = [
+const LACKING_SETTINGS: [&str; 9] = [
     "query_length",
     "document_length",
     "query_expansion",
     "processing_kwargs",
+    "processor_kwargs",
+    "tokenizer_args",
     "config_args",
     "config_kwargs",
     "tokenizer_name_or_path",

@@ -38,13 +38,15 @@ pub(super) fn build(config: &ModelConfig) -> Result<PooledBody, Error> {
     let attention = read_both_ways(config, stack.hidden, defaults)?;
     let positions = rope::read(config, attention.head_dim, defaults, rope::RopeOptions::default())?;
     let width = config.size("intermediate_size", defaults.width, most::WIDTH)?;
+    // With this key, the rotations of an input longer than those in training depend on its length.
+    let is_stretched = config.optional_positive("rotary_scaling_factor")?.is_some();
     let encoder = Encoder {
         stack: Stack { ropes: vec![("rope_angles", positions.rope)], ..stack },
         names: NAMES,
         attention,
         mlp: Mlp { projections: MLP, width, activation: read_encoder_activation(config, "hidden_act", "silu")? },
         is_gated: true,
-        context: positions.context.max,
+        context: positions.context.max.min(if is_stretched { defaults.max_positions } else { usize::MAX }),
         first_position: None,
         segments: Some(bert::read_segments(config)?),
         buckets: None,

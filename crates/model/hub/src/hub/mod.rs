@@ -131,6 +131,19 @@ impl Repo {
         Ok(None)
     }
 
+    /// For a file whose absence changes the answers. A cache that transformers filled may lack it, though the model has it.
+    pub fn likely_file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+        let found = self.optional_file(name)?;
+        if found.is_none() && self.is_offline() && !self.cache.is_marked_absent(&self.commit, name) {
+            tracing::warn!(
+                "the cache does not say whether {} has a {name}; if it has, the answers may be wrong, so start it \
+                 once with the Hub in reach",
+                self.model
+            );
+        }
+        Ok(found)
+    }
+
     /// For a file that few models have. It asks once, and a failure changes nothing else.
     pub fn unlikely_file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         let cached = self.cached(name);
