@@ -113,9 +113,10 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
 /// commands end up in pages that are passed around.
 fn serve_line(serve: &clap::Command, given: &ArgMatches) -> ServeLine {
     let matters = |flag: &&Arg| {
-        let heading = flag.get_help_heading().unwrap_or_default();
+        let (heading, id) = (flag.get_help_heading().unwrap_or_default(), flag.get_id().as_str());
         ["Memory", "Ranks", "GPU", "Limits"].iter().any(|start| heading.starts_with(start))
-            || ["revision", "device", "threads", "hf_overrides", "speculative_config"].contains(&flag.get_id().as_str())
+            || ["revision", "device", "threads", "hf_overrides", "speculative_config"].contains(&id)
+            || ["runner", "convert", "task", "pooler_config"].contains(&id)
     };
     let mut line = Vec::new();
     for flag in serve.get_arguments().filter(matters) {

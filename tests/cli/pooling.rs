@@ -1,11 +1,12 @@
 //! Models that pool, against sentence-transformers, on the checkpoints that `scripts/make_pooling.py` writes.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::families::numbers;
-use crate::harness::{Folder, Server, random_prompt, together};
+use crate::harness::{BINARY, Folder, Server, random_prompt, run, together};
 use crate::memory::assert_serve_takes_what_plan_prints;
 
 const QWEN_OVERRIDES: &str = r#"--hf-overrides {"architectures":["Qwen3ForSequenceClassification"],"classifier_from_token":["no","yes"],"is_original_qwen3_reranker":true}"#;
@@ -178,6 +179,7 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
         ("modules.json", "/1/type", json!("sentence_transformers.models.LSTM"), "\"LSTM\""),
         ("modules.json", "/0/type", json!("custom_st.Transformer"), "custom_st.Transformer"),
         ("modules.json", "/2/path", json!("../2_Dense"), "outside its folder"),
+        ("modules.json", "/1/path", json!("/1_Pooling"), "outside its folder"),
         ("modules.json", "/1/path", json!("1_Gone"), "1_Gone/config.json"),
         ("1_Pooling/config.json", "/pooling_mode", json!("median"), "\"median\""),
         ("2_Dense/config.json", "/activation_function", json!("torch.nn.Mish"), "\"Mish\""),
@@ -194,6 +196,10 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
     }
     let bert = |changes| Folder::pooling("bert-reranker").with_config(changes);
     assert_refused(&bert(json!({ "position_embedding_type": "relative_key" })), "serve", "", "relative_key");
+    assert_refused(&bert(json!({ "is_causal": true })), "serve", "", "is_causal");
+    let folder = Folder::pooling("bert");
+    write(&folder, "sentence_bert_config.json", |file| file["tokenizer_args"] = json!({ "do_lower_case": false }));
+    assert_refused(&folder, "serve", "", "tokenizer_args");
     assert_refused(&bert(json!({ "architectures": ["BertForTokenClassification"] })), "plan", "", "TokenClass");
     for (name, words) in [
         ("qwen3_next", "recurrent"),
@@ -203,6 +209,60 @@ fn what_would_give_a_wrong_vector_is_refused_by_name() {
     ] {
         assert_refused(&Folder::new(name), "plan", "--convert embed", words);
     }
+}
+
+#[test]
+fn a_decoder_that_may_attend_both_ways_is_not_pooled_as_a_causal_one() {
+    let qwen = |changes| Folder::pooling("qwen3-embedding").with_config(changes);
+    assert_refused(&qwen(json!({ "use_bidirectional_attention": true })), "serve", "", "use_bidirectional_attention");
+    let folder = qwen(json!({ "auto_map": { "AutoModel": "modeling_own.OwnModel" } }));
+    assert_refused(&folder, "serve", "", "auto_map.AutoModel");
+    assert_rows_agree(answers(&folder, r#"--hf-overrides {"auto_map":null}"#), 0.003, "without its code");
+    assert_ne!(folder.plan("--runner generate")["kv_tokens"], 0);
+}
+
+#[test]
+fn a_cache_that_may_lack_the_recipe_gets_a_warning() {
+    let warns = |folder: Folder, is_marked_absent: bool| {
+        let (cache, commit) = (tempfile::tempdir().unwrap(), "a".repeat(40));
+        let put = |name: String, content: &str| {
+            let path = cache.path().join("models--org--model").join(name);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
+        };
+        put("refs/main".into(), &commit);
+        put(format!("snapshots/{commit}/config.json"), &folder.json("config.json").to_string());
+        if is_marked_absent {
+            put(format!(".no_exist/{commit}/modules.json"), "");
+        }
+        let mut command = Command::new(BINARY);
+        command.args(["plan", "org/model"]).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", cache.path());
+        let ran = run(&mut command);
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        ran.err.contains("modules.json")
+    };
+    assert!(warns(Folder::pooling("bert"), false));
+    assert!(!warns(Folder::pooling("bert"), true) && !warns(Folder::new("llama"), false));
+}
+
+#[test]
+fn a_plans_commands_keep_the_flags_that_pool_and_its_options_count_no_users() {
+    for flags in ["--convert embed", "--runner pooling", "--task embed", r#"--pooler-config '{"task":"embed"}'"#] {
+        let out =
+            Folder::new("llama").run("plan", &format!("--price L4=2 --price H100=3 {}", flags.replace('\'', ""))).out;
+        let commands = Vec::from_iter(out.lines().filter(|line| line.contains("plimsoll serve")));
+        assert!(!commands.is_empty() && commands.iter().all(|line| line.contains(flags)), "{out}");
+        let heading = out.lines().find(|line| line.contains("split")).unwrap().split_whitespace();
+        assert_eq!(Vec::from_iter(heading), ["cards", "split", "types", "memory", "an", "hour"]);
+    }
+}
+
+#[test]
+fn doctor_reads_a_refusal_for_want_of_memory() {
+    let folder = Folder::pooling("bert");
+    let log = folder.path().join("log");
+    fs::write(&log, folder.run("serve", "--device cpu --port 0 --memory-limit 8MiB").err).unwrap();
+    let out = run(Command::new(BINARY).arg("doctor").arg(log)).out;
+    assert!(out.contains("for the longest input") && out.contains("--memory-limit") && !out.contains("KV"), "{out}");
 }
 
 #[test]

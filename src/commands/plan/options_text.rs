@@ -68,11 +68,11 @@ impl Display for OptionsText<'_> {
 impl OptionsText<'_> {
     pub fn tables(&self, f: &mut Formatter) -> fmt::Result {
         let (columns, mut number) = (columns(self.0), 0);
-        let all: Vec<Vec<String>> = self.0.options.iter().map(cells).collect();
+        let all: Vec<Vec<String>> = self.0.options.iter().map(|option| cells(self.0, option)).collect();
         let width =
             |column: usize| all.iter().map(|row| row[column].chars().count()).fold(columns[column].len(), usize::max);
         let line = |label: String, cells: &[String]| {
-            let padded = cells.iter().take(columns.len()).enumerate().map(|(column, cell)| match width(column) {
+            let padded = cells.iter().enumerate().map(|(column, cell)| match width(column) {
                 width if column < FIRST_NUMBER => format!("  {cell:width$}"),
                 width => format!("  {cell:>width$}"),
             });
@@ -83,7 +83,7 @@ impl OptionsText<'_> {
             for option in options {
                 number += 1;
                 let remark = remark(option).map(|remark| format!("  {remark}")).unwrap_or_default();
-                writeln!(f, "{}{remark}", line(number.to_string(), &cells(option)))?;
+                writeln!(f, "{}{remark}", line(number.to_string(), &cells(self.0, option)))?;
             }
         }
         without_option(self.0).iter().try_for_each(|line| writeln!(f, "\n{line}"))
@@ -125,14 +125,20 @@ pub fn groups(options: &SetupOptions) -> impl Iterator<Item = (String, Vec<&Setu
     [(false, "With the checkpoint's own answers"), (true, "Lossy")].into_iter().map(group).filter(|it| !it.1.is_empty())
 }
 
-pub fn columns(options: &SetupOptions) -> &'static [&'static str] {
+pub fn columns(options: &SetupOptions) -> Vec<&'static str> {
     const ALL: [&str; 10] =
         ["cards", "split", "types", "memory", "holds", "one user", "all users", "first token", "an hour", "a million"];
-    &ALL[..if is_priced(options) { 10 } else { 8 }]
+    shown(options, ALL).collect()
 }
 
-/// One for each column that there can be.
-pub fn cells(option: &SetupOption) -> Vec<String> {
+/// From an entry for each column that there can be.
+fn shown<T>(options: &SetupOptions, all: [T; 10]) -> impl Iterator<Item = T> {
+    let (generates, priced) = (!options.pools, is_priced(options));
+    let kept = [[true; 4], [generates; 4]].into_iter().flatten().chain([priced, priced && generates]);
+    all.into_iter().zip(kept).filter_map(|(entry, is_kept)| is_kept.then_some(entry))
+}
+
+pub fn cells(options: &SetupOptions, option: &SetupOption) -> Vec<String> {
     let speed = |figure: fn(Ceilings) -> Option<String>| option.speed.and_then(figure);
     let cells = [
         Some(format!("{} x {}", option.cards, option.gpu)),
@@ -146,7 +152,7 @@ pub fn cells(option: &SetupOption) -> Vec<String> {
         option.cost.map(|cost| money(cost.per_hour)),
         option.cost.and_then(|cost| cost.per_million_output_tokens).map(money),
     ];
-    cells.into_iter().map(|cell| cell.unwrap_or("-".into())).collect()
+    shown(options, cells).map(|cell| cell.unwrap_or("-".into())).collect()
 }
 
 pub fn remark(option: &SetupOption) -> Option<&'static str> {

@@ -199,7 +199,7 @@ impl Page<'_> {
                 }
                 let share = throughput(option).map_or(0.0, |rate| 100.0 * rate / fastest);
                 write!(f, "<details><summary class=row style='--share:{share:.0}%'>")?;
-                for (column, (name, cell)) in columns.iter().zip(options_text::cells(option)).enumerate() {
+                for (column, (name, cell)) in columns.iter().zip(options_text::cells(options, option)).enumerate() {
                     write!(f, "<span class={} data-name='{name}'>{}", class(column), Escaped(&cell))?;
                     let marks = [option.lossy.then_some("lossy"), options_text::remark(option)];
                     marks

@@ -16,6 +16,9 @@ pub struct SetupOptions {
     pub cards_without_option: Vec<String>,
     #[serde(skip)]
     pub context: usize,
+    /// Such a model has no users, and gives no tokens.
+    #[serde(skip)]
+    pub pools: bool,
 }
 
 #[derive(Serialize)]
@@ -81,7 +84,7 @@ impl SetupOptions {
             options.extend(found);
         }
         options.sort_by(|a, b| a.rank().partial_cmp(&b.rank()).expect("no figure is NaN"));
-        Self { options, cards_without_option, context: demand.context }
+        Self { options, cards_without_option, context: demand.context, pools: subject.pools() }
     }
 
     /// The first that keeps the checkpoint's answers, or else the first.

@@ -122,6 +122,10 @@ impl Subject for OwnSubject<'_> {
         self.on(card).is_supported()
     }
 
+    fn pools(&self) -> bool {
+        self.target.model.graph.pools
+    }
+
     fn with_sizer(&self, card: &Card, context: usize, ask: &mut dyn FnMut(&dyn ReplicaSizer)) {
         self.on(card).with_problem(self.target, &mut |problem| {
             ask(&OwnReplicas { problem: Problem { settings: self.given, ..problem }, context, sizes: self.sizes });

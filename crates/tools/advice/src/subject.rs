@@ -32,6 +32,10 @@ pub(crate) trait Subject {
     /// Whether the engine runs on this card.
     fn supports(&self, card: &Card) -> bool;
 
+    fn pools(&self) -> bool {
+        false
+    }
+
     fn with_sizer(&self, card: &Card, context: usize, ask: &mut dyn FnMut(&dyn ReplicaSizer));
 
     /// For these users and this length.

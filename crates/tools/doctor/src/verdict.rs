@@ -70,6 +70,9 @@ impl Finding {
             (GpuOccupied, Some(Plimsoll)) if run.states("ran out of memory") => {
                 "The GPU had less memory free than the plan was made for. Another program may have taken some."
             }
+            (NoMemoryForCache, Some(Plimsoll)) if run.states("left for inputs") => {
+                "The weights leave too little of the budget for the longest input."
+            }
             (WeightsDoNotFit, Some(Plimsoll)) if !run.on_cpu => "The weights alone are larger than the GPU's memory.",
             (cause, _) if run.on_cpu => cause.summary_on_cpu(),
             (cause, _) => cause.summary(),

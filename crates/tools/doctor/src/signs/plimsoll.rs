@@ -27,7 +27,7 @@ pub static RULES: [Rule; 29] = [
     rule(Sign::Stop, r"shutting down; \d+ open requests", &[]),
 
     states(WeightsDoNotFit, refused!("the weights alone are larger"), &[]),
-    states(NoMemoryForCache, refused!("nothing is left for the KV cache"), &[]),
+    states(NoMemoryForCache, refused!("(?:nothing is left for the KV cache|too little is left for inputs)"), &[]),
     states(MaxLenExceedsKv, refused!("the KV cache cannot hold one sequence of <n>"), &[MaxModelLen]),
     states(KvAllocationOom, refused!("the KV cache that the flags ask for"), &[]),
     states(GpuOccupied, refused!("another program holds"), &[]),
