@@ -1,6 +1,5 @@
 //! A model's tokenizer, chat template and generation defaults.
 
-mod ascii;
 mod capabilities;
 mod control;
 mod cuts;

@@ -5,7 +5,6 @@ use tokenizers::{
     Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
 };
 
-use super::ascii::AsciiWords;
 use super::cuts::Cuts;
 use super::unigram::PieceScores;
 use super::{ControlTokens, Spellings, TokenFrame};
@@ -23,7 +22,6 @@ pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
     /// With these, the model of `inner` is only the vocabulary.
     unigram: Option<PieceScores>,
-    ascii: Option<AsciiWords>,
     /// The model is told which text of a pair each token belongs to.
     has_types: bool,
     cuts: Option<Cuts>,
@@ -63,7 +61,7 @@ impl Until {
 
 impl Tokenizer {
     pub(super) fn new(inner: tokenizers::Tokenizer, unigram: Option<PieceScores>, has_types: bool) -> Self {
-        Self { ascii: AsciiWords::of(&inner), inner, unigram, has_types, cuts: None }
+        Self { inner, unigram, has_types, cuts: None }
     }
 
     /// It comes after the special tokens have been picked out, as in sentence-transformers.
@@ -71,7 +69,6 @@ impl Tokenizer {
         let own = self.inner.get_normalizer().cloned();
         if !matches!(&own, Some(NormalizerWrapper::BertNormalizer(bert)) if bert.lowercase) {
             self.inner.with_normalizer(Some(Sequence::new([Lowercase.into()].into_iter().chain(own).collect())))?;
-            self.ascii = None;
         }
         Ok(())
     }
@@ -157,11 +154,7 @@ impl Tokenizer {
     }
 
     fn encode_piece(&self, text: &str, gap: Option<char>) -> tokenizers::Result<Vec<u32>> {
-        let (added, model) = (self.inner.get_added_vocabulary(), self.inner.get_model());
-        if let Some(ascii) = self.ascii.as_ref().filter(|ascii| ascii.takes(text)) {
-            return ascii.encode(text, model);
-        }
-        let (words, mut ids) = (self.words(text, gap)?, Vec::new());
+        let (added, words, mut ids) = (self.inner.get_added_vocabulary(), self.words(text, gap)?, Vec::new());
         for (word, (start, end), found) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
             for token in found.clone().map_or_else(|| self.split_word(word), Ok)? {
                 // A normaliser or a merge can make a special token of text that does not spell one.
@@ -369,13 +362,11 @@ mod tests {
     fn word_pieces_and_unigrams_are_the_librarys_whole_and_in_pieces() {
         for (kind, variant) in [("WordPiece", true), ("WordPiece", false), ("Unigram", true), ("Unigram", false)] {
             let (tokenizer, library) = encoder(kind, variant);
-            assert!(tokenizer.cuts.is_some() && tokenizer.ascii.is_some() != tokenizer.unigram.is_some(), "{kind}");
+            assert!(tokenizer.cuts.is_some() && tokenizer.unigram.is_some() == (kind == "Unigram"), "{kind}");
             for seed in 0..150 {
                 let mut text = sample(seed, 40);
-                match seed % 3 {
-                    0 => text.retain(|letter| letter.is_ascii() && letter != '<'),
-                    1 => text = text.replace('b', "B").replace('_', "\u{b}"),
-                    _ => {}
+                if seed % 3 == 0 {
+                    text = text.replace('b', "B").replace('_', "\u{b}");
                 }
                 let expected = library.encode(&*text, false).unwrap();
                 for piece_bytes in [1, PIECE_BYTES] {

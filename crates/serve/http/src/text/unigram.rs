@@ -1,5 +1,5 @@
 //! SentencePiece's Unigram model. The library's own keeps a hash table for every prefix of every piece, which for
-//! XLM-RoBERTa's vocabulary is several times what the plan has for a tokenizer.
+//! XLM-RoBERTa's vocabulary takes 283 MiB. The ledger has 87 MiB for a tokenizer of that size.
 
 use serde::Deserialize;
 use tokenizers::models::wordlevel::WordLevel;
