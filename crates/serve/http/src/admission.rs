@@ -65,7 +65,8 @@ impl State {
     ) -> Result<(PoolWork, Lease), ApiError> {
         let (mut held, upload) = (upload.room.reply.take(), Arc::new(upload));
         // Only a lane may wait for a template.
-        let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && self.text.template_for(false).is_err();
+        let has_template = [false, true].into_iter().any(|has_tools| self.text.template_for(has_tools).is_ok());
+        let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && !has_template;
         let admitted = loop {
             let mut attempt = move |state: &Self, body: &[u8]| state.try_admit_inputs(route, body, &mut held);
             match if is_inline { attempt(self, &upload.bytes) } else { self.work_on(&upload, attempt).await }? {

@@ -109,7 +109,7 @@ impl<'de: 'a, 'a, T> Deserialize<'de> for Lazy<'a, T> {
         if json.get().starts_with(['"', '[', '{']) {
             Ok(Self { json, kind: PhantomData })
         } else {
-            Err(de::Error::custom(format_args!("{json} is no string, list or object")))
+            Err(de::Error::custom(format_args!("{:.EXCERPT_BYTES$} is no string, list or object", json.get())))
         }
     }
 }

@@ -12,7 +12,7 @@ pub struct Spellings {
     bounds: Vec<u32>,
     special: Vec<bool>,
     pub longest_bytes: usize,
-    /// SentencePiece puts a space before a text, and takes it off again.
+    /// A word's first token is spelled with a space before it, which a text's first word does not get.
     pub strips_first_space: bool,
 }
 
@@ -22,6 +22,7 @@ impl Spellings {
         let (added, steps) = (tokenizer.get_added_vocabulary(), tokenizer.get_decoder().map(steps).unwrap_or_default());
         let strips_first_space = steps.iter().any(|step| match step {
             DecoderWrapper::Metaspace(step) => step.get_prepend_scheme() != PrependScheme::Never,
+            DecoderWrapper::WordPiece(_) => true,
             DecoderWrapper::Strip(step) => step.content == ' ' && step.start > 0,
             _ => false,
         });
@@ -154,7 +155,7 @@ mod tests {
             (metaspace("always"), &pieces, true),
             (metaspace("first"), &pieces, true),
             (metaspace("never"), &pieces, false),
-            (json!({"type": "WordPiece", "prefix": "##", "cleanup": false}), &pieces, false),
+            (json!({"type": "WordPiece", "prefix": "##", "cleanup": false}), &pieces, true),
             (json!({"type": "BPEDecoder", "suffix": "</w>"}), &pieces, false),
             (Value::Null, &pieces, false),
         ];

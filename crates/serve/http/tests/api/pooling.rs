@@ -33,6 +33,10 @@ fn limits(width: usize) -> Limits {
 
 /// BERT's kind, with a token for each character, whose id is its code. `[CLS]` is `^`, and `[SEP]` is `|`.
 fn word_pieces() -> Text {
+    word_pieces_with(json!({}))
+}
+
+fn word_pieces_with(settings: Value) -> Text {
     let spell = |letter| match letter {
         '^' => "[CLS]".to_owned(),
         '|' => "[SEP]".to_owned(),
@@ -49,7 +53,7 @@ fn word_pieces() -> Text {
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
         "model": {"vocab": vocab, "unk_token": "?", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
     });
-    let settings = json!({"cls_token": "[CLS]", "sep_token": "[SEP]"});
+    let settings = merged(json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}), settings);
     let files = BTreeMap::from([("tokenizer.json", file), ("tokenizer_config.json", settings)]);
     let derived = |json: &Value| TextFile::Derived { origin: "m".into(), text: json.to_string() };
     Text::load(&|name| Ok(files.get(name).map(derived)), &json!({}), &limits(1)).unwrap()
@@ -132,7 +136,7 @@ fn texts_get_their_special_tokens_however_they_are_cut() {
     let server = encoder(recipe(UNIT), 1);
     let long = words("abcdefghijklm");
     let cases: [(_, &[&str]); 9] = [
-        (json!({"input": ["a, B", "é [SEP]", " "]}), &["^a,B|", "^?||", "^|"]),
+        (json!({"input": ["a, B", "é [SEP]", " ", ""]}), &["^a,B|", "^?||", "^|", "^|"]),
         (json!({"input": "a b", "add_special_tokens": false}), &["ab"]),
         (json!({"input": [97, 98]}), &["ab"]),
         (json!({"input": [[97], [98, 99, 100]], "truncate_prompt_tokens": 2}), &["a", "bc"]),
@@ -148,6 +152,7 @@ fn texts_get_their_special_tokens_however_they_are_cut() {
     for (body, expected) in cases {
         assert_eq!(spelled(&server, EMBED, body), expected);
     }
+    assert_eq!(ok(&server, "POST /detokenize", &json!({"tokens": [97, 129, 99]}))["prompt"], "ab c");
 }
 
 #[test]
@@ -201,7 +206,12 @@ fn a_pair_is_cut_as_the_library_cuts_it() {
         json!({"query": "a b c", "documents": ["d e f", "g"], "max_tokens_per_query": 1, "max_tokens_per_doc": 2});
     assert_eq!(spelled(&server, RERANK, capped), ["^a|de|", "^a|g|"]);
     let long = json!({"query": "a b c", "documents": ["d", words("defghij")]});
-    refused(&server, RERANK, long, 400, "12 tokens, but `documents[1]` with its query has more");
+    refused(&server, RERANK, long.clone(), 400, "12 tokens, but `documents[1]` with its query has more");
+    assert_eq!(
+        spelled(&server, RERANK, merged(long, json!({"max_tokens_per_doc": 4096}))),
+        ["^abc|d|", "^abc|defghi|"]
+    );
+    assert_eq!(inputs(&server, RERANK, json!({"query": "a", "documents": [""]})), [("^a||".into(), 1, 0)]);
 }
 
 #[test]
@@ -294,6 +304,18 @@ fn messages_go_through_the_chat_template() {
 }
 
 #[test]
+fn a_slow_template_for_tools_alone_holds_up_no_other_request() {
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    let template = "{{ messages[0].content }}{% if '~' in messages[-1].content %}".to_owned() + endless + "{% endif %}";
+    let text = word_pieces_with(json!({"chat_template": [{"name": "tool_use", "template": template}]}));
+    let server = start_with(text, recipe(UNIT), config(limits(1)));
+    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    let _slow = server.send(EMBED, json!({"messages": [{"role": "user", "content": "~"}], "tools": tools}));
+    ok(&server, EMBED, &json!({"input": "a"}));
+    assert_eq!(server.gauge("plimsoll:open_requests"), 1.0);
+}
+
+#[test]
 fn bad_inputs_are_named_with_their_cure() {
     let server = encoder(recipe(UNIT), 4);
     let too_long = "is 12 tokens, but `input[1]` has more; shorten it, or send `\"truncate_prompt_tokens\": -1`";
@@ -303,10 +325,8 @@ fn bad_inputs_are_named_with_their_cure() {
         (json!({"input": null}), "`input` or `messages` is required"),
         (json!({"messages": []}), "send one of them"),
         (json!({"input": []}), "empty list"),
-        (json!({"input": ""}), "`input` is empty"),
-        (json!({"input": ["a", ""]}), "`input[1]` is empty"),
-        (json!({"input": [[]]}), "`input[0]` is empty"),
-        (json!({"input": " ", "add_special_tokens": false}), "no token to pool"),
+        (json!({"input": [[]]}), "`input[0]` has no token to pool"),
+        (json!({"input": ["a", ""], "add_special_tokens": false}), "`input[1]` has no token to pool"),
         (json!({"input": [[97], [300]]}), "`input[1]` has token 300"),
         (json!({"input": [-1]}), "`input` is not valid"),
         (json!({"input": ["a", 1]}), "`input` is not valid"),
@@ -339,6 +359,8 @@ fn bad_inputs_are_named_with_their_cure() {
     for (route, body, words) in pairs {
         refused(&server, route, body, 400, words);
     }
+    let number = receive(server.send(EMBED, format!(r#"{{"input": {}}}"#, "1".repeat(2000))));
+    assert!(number.0 == 400 && number.1.contains("1 is no string, list or object"), "{number:?}");
     refused(&server, EMBED, json!({"input": "a", "model": "other"}), 404, "`model`");
     refused(&server, EMBED, json!({"input": ["a", "a !"]}), 500, "NaN or infinity for input 1");
     for path in ["chat/completions", "completions", "responses", "messages"] {

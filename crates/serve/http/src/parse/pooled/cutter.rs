@@ -82,9 +82,6 @@ impl Cutter<'_> {
 
     /// Ids are taken as they are, with no prompt and no special tokens.
     pub fn ids(&self, list: &InputList, index: usize, ids: &[u32]) -> Result<Tokenised, ApiError> {
-        if ids.is_empty() {
-            return Err(list.empty(index));
-        }
         if ids.len() > self.truncation.tokens_max {
             self.allow_cut(format_args!("`{}`", list.label(index)))?;
         }

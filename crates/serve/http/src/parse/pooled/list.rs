@@ -79,10 +79,6 @@ impl InputList {
         }
         let read = serde_json::from_slice(json).map_err(|error| invalid(&self.label(index), &error, ""));
         let (TextOr::Text(text) | TextOr::Other(DocumentParam { text })) = read?;
-        if text.is_empty() { Err(self.empty(index)) } else { Ok(text) }
-    }
-
-    pub fn empty(&self, index: usize) -> ApiError {
-        ApiError::field(&self.label(index), "is empty; leave it out")
+        Ok(text)
     }
 }

@@ -144,7 +144,7 @@ impl PoolReader<'_> {
         Ok(job)
     }
 
-    fn rerank(&self) -> Result<PoolWork, ApiError> {
+    fn rerank(self) -> Result<PoolWork, ApiError> {
         let fields: RerankFields = self.body.read()?;
         let query = InputList::new("query", fields.query.map(|query| query.json), self.bytes, self.cutter.limits)?;
         if query.len() > 1 {
@@ -153,10 +153,11 @@ impl PoolReader<'_> {
         let top = count("top_n", fields.top_n, 0, usize::MAX)?.filter(|&top| top > 0);
         let with_documents = fields.return_documents != Some(false);
         let ranking = Ranking { top: top.map_or(usize::MAX, |top| top as usize), with_documents };
-        self.pairs([query, self.one_of([("documents", fields.documents)])?], Some(ranking))
+        let documents = self.one_of([("documents", fields.documents)])?;
+        self.pairs([query, documents], Some(ranking))
     }
 
-    fn score(&self) -> Result<PoolWork, ApiError> {
+    fn score(self) -> Result<PoolWork, ApiError> {
         let ScoreFields { queries, text_1, data_1, documents, items, text_2, data_2 } = self.body.read()?;
         let first = self.one_of([("queries", queries), ("text_1", text_1), ("data_1", data_1)])?;
         let second =
@@ -169,7 +170,7 @@ impl PoolReader<'_> {
         self.pairs([first, second], None)
     }
 
-    fn pairs(&self, mut lists: [InputList; 2], ranking: Option<Ranking>) -> Result<PoolWork, ApiError> {
+    fn pairs(mut self, mut lists: [InputList; 2], ranking: Option<Ranking>) -> Result<PoolWork, ApiError> {
         self.body.refuse(&["chat_template_kwargs"], UNSUPPORTED)?;
         let PairFields { instruction, max_tokens_per_query, max_tokens_per_doc } = self.body.read()?;
         let caps = [("max_tokens_per_query", max_tokens_per_query), ("max_tokens_per_doc", max_tokens_per_doc)];
@@ -177,6 +178,8 @@ impl PoolReader<'_> {
             let tokens = count(name, tokens, 0, usize::MAX)?.filter(|&tokens| tokens > 0);
             list.tokens_max = tokens.map_or(usize::MAX, |tokens| tokens as usize);
         }
+        // Cohere's clients have no other way to ask for a cut, and send more tokens than most models take.
+        self.cutter.truncation.is_allowed |= lists[1].tokens_max < usize::MAX;
         let (output, named) = (&self.recipe.output, self.fields.prompt_name.as_deref());
         let (instruction, is_verdict) =
             (instruction.filter(|text| !text.is_empty()), matches!(output, PooledOutput::Verdict { .. }));
