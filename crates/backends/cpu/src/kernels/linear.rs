@@ -126,10 +126,10 @@ impl Blocking {
             Layout::F16 => I::F16::SLOTS,
             Layout::Fp8(_) => I::Fp8::SLOTS,
             Layout::Int8 => I::Bytes::SLOTS,
-            Layout::Groups(_) => return Self::of_rows(rows, whole_rows(packing), packing.runs),
+            Layout::Groups(_) => return Self::of_rows(rows, whole_rows(packing), MOST_TILE_ROWS, packing.runs),
         };
         let fitting = BLOCK_SLOTS / (packing.runs * slots) / MOST_TILE_ROWS * MOST_TILE_ROWS;
-        let this = Self::of_rows(rows, fitting.clamp(LEAST_BLOCK_ROWS, MOST_BLOCK_ROWS), packing.runs);
+        let this = Self::of_rows(rows, fitting.clamp(LEAST_BLOCK_ROWS, MOST_BLOCK_ROWS), I::ROWS, packing.runs);
         match (BLOCK_SLOTS / (this.block_rows * slots)).min(MOST_RUNS) {
             most if most >= packing.runs => this,
             most => {
@@ -139,8 +139,10 @@ impl Blocking {
         }
     }
 
-    fn of_rows(rows: usize, most: usize, depth: usize) -> Self {
-        let block_rows = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(MOST_TILE_ROWS).min(rows);
+    fn of_rows(rows: usize, most: usize, tile_rows: usize, depth: usize) -> Self {
+        // With three, two threads would both copy the middle one, and would swap its rows at every layer.
+        let blocks = Some(rows.div_ceil(most)).filter(|&blocks| blocks != 3).unwrap_or(4);
+        let block_rows = rows.div_ceil(blocks).next_multiple_of(tile_rows).min(most).min(rows);
         Self { block_rows, blocks: rows.div_ceil(block_rows), depth }
     }
 }
