@@ -70,8 +70,8 @@ def onnx(model: Any, file: str) -> Embedder:
 
 
 def calls_of(workload: str) -> list[list[str]]:
-    """Stretches of the project's own prose."""
-    words = re.findall(r"\b[A-Za-z]+\b[,.]?", (ROOT / "ARCHITECTURE.md").read_text())
+    """Stretches of the licence, which is prose that does not change."""
+    words = re.findall(r"\b[A-Za-z]+\b[,.]?", (ROOT / "LICENSE").read_text())
     (calls, texts, fewest, most), rng = WORKLOADS[workload], random.Random(workload)
 
     def text() -> str:

@@ -16,7 +16,7 @@ use super::narrow::WIDE_VALUES;
 use super::product::{
     CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len, prefetch,
 };
-use super::rows::{RmsNorm, activated, gated};
+use super::rows::{RmsNorm, activate_all, gated};
 use super::{int8, lossless};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
@@ -297,6 +297,13 @@ impl<'a, I: Isa> Worker<'a, I> {
         for (scales, strip) in scales.iter_mut().zip(strips.clone()).filter(|_| has_scales) {
             scales.copy_from_slice(matrix.scales(strip));
         }
+        let [mut biases, mut room] = [[I::V::splat(0.0); TASK_STRIPS]; 2];
+        let biases = &mut biases[..bias.map_or(0, |_| strips.len())];
+        if let Some(bias) = bias {
+            for (index, widened) in biases.iter_mut().enumerate() {
+                *widened = bias.load(index % together * out.width + columns.start + index / together * LANES);
+            }
+        }
         for ((row, sums), copied) in rows.clone().zip(self.sums.chunks_mut(SUMS_STRIDE)).zip(&self.rows) {
             if row + ROWS_AHEAD < rows.end {
                 let ahead = out.address(target(row + ROWS_AHEAD));
@@ -314,11 +321,8 @@ impl<'a, I: Isa> Worker<'a, I> {
                 };
                 *sums = (product * I::V::from_array(scales)).to_array();
             }
-            if let Some(bias) = bias {
-                for (index, sums) in vectors.iter_mut().enumerate() {
-                    let column = index % together * out.width + columns.start + index / together * LANES;
-                    *sums = (I::V::from_array(*sums) + bias.load::<I::V>(column)).to_array();
-                }
+            for (sums, &bias) in vectors.iter_mut().zip(&*biases) {
+                *sums = (I::V::from_array(*sums) + bias).to_array();
             }
             if let Some(activation) = gate {
                 for pair in 0..vectors.len() / 2 {
@@ -327,9 +331,7 @@ impl<'a, I: Isa> Worker<'a, I> {
                 }
             }
             if let Some(activation) = activation {
-                for sums in vectors {
-                    *sums = activated(activation, I::V::from_array(*sums)).to_array();
-                }
+                activate_all(activation, vectors, &mut room);
             }
             let results = &mut sums[..columns.len()];
             // SAFETY: these columns of this row belong to this task alone, in the residual too. That may be the output,

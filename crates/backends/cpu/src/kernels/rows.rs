@@ -68,17 +68,35 @@ pub(crate) fn gated<V: Vector>(activation: Activation, gate: V, up: V) -> V {
 }
 
 #[inline(always)]
-pub(crate) fn activated<V: Vector>(activation: Activation, x: V) -> V {
+fn activated<V: Vector>(activation: Activation, x: V) -> V {
+    from_exponential(activation, x, exponent(activation, x).exp())
+}
+
+/// The same for several vectors, in three passes. One pass would be a chain too long for the processor to overlap.
+#[inline(always)]
+pub(crate) fn activate_all<V: Vector>(activation: Activation, vectors: &mut [[f32; LANES]], room: &mut [V]) {
+    let room = &mut room[..vectors.len()];
+    for (between, &x) in room.iter_mut().zip(&*vectors) {
+        *between = exponent(activation, V::from_array(x));
+    }
+    for between in room.iter_mut() {
+        *between = between.exp();
+    }
+    for (x, &between) in vectors.iter_mut().zip(&*room) {
+        *x = from_exponential(activation, V::from_array(*x), between).to_array();
+    }
+}
+
+/// Every activation but ReLU comes from a sigmoid, which is 1 / (1 + exp(this)).
+#[inline(always)]
+fn exponent<V: Vector>(activation: Activation, x: V) -> V {
     /// In x², and times x, it is the logit of the normal distribution's cumulative function. GELU is then within 4e-6.
     const GELU: [f32; 5] = [2.238_173_3e-6, -6.116_216e-5, -2.497_225_4e-4, 0.072_937_58, 1.595_656_3];
-    let (zero, one) = (V::splat(0.0), V::splat(1.0));
-    let sigmoid_of = match activation {
-        Activation::Relu => return zero.max(x),
-        // tanh z is twice the sigmoid of 2z, less one.
-        Activation::Tanh => return V::splat(2.0) / (one + (x * V::splat(-2.0)).exp()) - one,
-        Activation::Silu => x,
+    let logit = match activation {
+        Activation::Relu | Activation::Silu => x,
+        Activation::Tanh => x + x,
         Activation::ClampedSilu => x * V::splat(Activation::STEEPNESS),
-        Activation::GeluTanh => (x * x).mul_add(V::splat(0.044715), one) * x * V::splat(1.595_769),
+        Activation::GeluTanh => (x * x).mul_add(V::splat(0.044715), V::splat(1.0)) * x * V::splat(1.595_769),
         Activation::Gelu => {
             let (square, mut series) = (x * x, V::splat(GELU[0]));
             for &coefficient in &GELU[1..] {
@@ -87,7 +105,17 @@ pub(crate) fn activated<V: Vector>(activation: Activation, x: V) -> V {
             series * x
         }
     };
-    x / (one + (zero - sigmoid_of).exp())
+    V::splat(0.0) - logit
+}
+
+#[inline(always)]
+fn from_exponential<V: Vector>(activation: Activation, x: V, exponential: V) -> V {
+    let one = V::splat(1.0);
+    match activation {
+        Activation::Relu => V::splat(0.0).max(x),
+        Activation::Tanh => V::splat(2.0) / (one + exponential) - one,
+        _ => x / (one + exponential),
+    }
 }
 
 /// Turns a head in place by its token's `[cosines | sines]`.
