@@ -173,7 +173,7 @@ impl Stack {
         let angles = self.angles(&mut b, 0);
         let x = self.embed(&mut b, table);
         let h = blocks.before_layers(&mut b, x);
-        let h = self.layers_from(0, &mut b, &blocks, &angles, h);
+        let h = self.build_layers(&mut b, &blocks, &angles, h);
         let h = b.norm(&self.final_norm(), h);
         let h = b.scale(h, Factor::Constant(self.logits_scale));
         let table = if tied { table } else { b.token_table(&head, self.stored_vocab, self.vocab) };
@@ -220,15 +220,14 @@ impl Stack {
         b.scale(x, Factor::Constant(self.embedding_scale))
     }
 
-    pub fn layers_from(
+    pub fn build_layers(
         &self,
-        first: usize,
         b: &mut Builder,
         blocks: &impl LayerBlocks,
         angles: &[TensorId],
         h: TensorId,
     ) -> TensorId {
-        (first..self.layers).fold(h, |residual, index| {
+        (0..self.layers).fold(h, |residual, index| {
             Layer { stack: self, index, prefix: &self.name(index, ""), angles, residual }.build(b, blocks)
         })
     }

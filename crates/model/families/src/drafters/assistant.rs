@@ -26,7 +26,7 @@ pub(super) fn build(model: &Model, config: &ModelConfig, hints: CheckpointHints)
     let embedded = model.stack.embed(&mut b, token_tables(&model.graph).0);
     let both = b.graph.push("drafter.inputs", Op::Join, &[embedded, hidden]);
     let h = b.module("pre_projection", both, Span::replicated(stack.hidden), false);
-    let h = stack.layers_from(0, &mut b, &Gemma4::new(&layers), &angles, h);
+    let h = stack.build_layers(&mut b, &Gemma4::new(&layers), &angles, h);
     let h = b.norm(&stack.final_norm(), h);
     let fed_back = b.module("post_projection", h, Span::replicated(model.stack.hidden), false);
     // The centroids only pick which of this head's rows to compute.
