@@ -4,7 +4,6 @@ use plimsoll_backend::WEIGHTS_FOR_AN_ESCAPE;
 use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Weight, WeightType};
 use plimsoll_planner::{Sizing, StepLimits};
 use plimsoll_sampler::SamplerShape;
-use plimsoll_scheduler::BLOCK_TOKENS;
 
 use crate::exchange;
 use crate::kernels::lossless::Escape;
@@ -76,9 +75,7 @@ impl Sizing for CpuSizing {
                 self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
             }
             Op::Attention(shape) => {
-                let blocks =
-                    if graph.pools { (rows + (BLOCK_TOKENS - 1) * limits.sequences) / BLOCK_TOKENS } else { 0 };
-                attention::scratch_bytes(shape, blocks.min(rows), self.threads)
+                attention::scratch_bytes(shape, if graph.pools { limits.input_blocks() } else { 0 }, self.threads)
             }
             Op::Delta(op) => self.threads * delta::thread_bytes(op, graph.draft_tokens > 0),
             Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),

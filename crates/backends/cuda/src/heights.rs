@@ -3,7 +3,6 @@
 use std::iter::successors;
 
 use plimsoll_planner::StepLimits;
-use plimsoll_scheduler::BLOCK_TOKENS;
 
 /// Batches are captured at the powers of two below this, and at its multiples.
 const BATCH_STEP: usize = 16;
@@ -11,11 +10,6 @@ const BATCH_STEP: usize = 16;
 /// The most rows that decode in one step: a token of each sequence, and any drafts.
 pub(crate) fn most_decodes(limits: StepLimits) -> usize {
     limits.sequences.max(limits.draws).min(limits.tokens)
-}
-
-/// The most blocks that a step's whole inputs fill, each from the start of one.
-pub(crate) fn most_input_blocks(limits: StepLimits) -> usize {
-    (limits.tokens + (BLOCK_TOKENS - 1) * limits.sequences.min(limits.tokens)) / BLOCK_TOKENS
 }
 
 /// The counts of rows that steps of decoding are padded to.

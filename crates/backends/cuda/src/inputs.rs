@@ -12,7 +12,7 @@ use plimsoll_graph::{Graph, Op, ProgramRole, Rope};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Chunk, GroupKind, Input, Step};
 
-use crate::heights::{most_decodes, most_input_blocks};
+use crate::heights::most_decodes;
 use crate::layout::WORD;
 use crate::shares::{AttentionKind, Merge, Segment, StepChunks};
 use crate::staging::{StagedWriter, Staging};
@@ -102,7 +102,7 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
-    let pooled_words = limits.tokens + limits.sequences.min(limits.tokens) + most_input_blocks(limits);
+    let pooled_words = limits.tokens + limits.sequences.min(limits.tokens) + limits.input_blocks();
     let pooled = if plan.graph.pools { pooled_words * WORD } else { 0 };
     let others = frequencies
         + shares

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Rows, Tensor, Weight};
+use plimsoll_scheduler::BLOCK_TOKENS;
 
 /// Every region starts on a cache line.
 pub const ALIGNMENT: u64 = 64;
@@ -65,6 +66,11 @@ impl StepLimits {
     /// Rows whose logits exist at one time.
     pub fn tile_rows(self) -> usize {
         self.sequences.max(self.draws).max(LEAST_TILE_ROWS).min(self.tokens)
+    }
+
+    /// The most blocks that a step's whole inputs fill, each from the start of one.
+    pub fn input_blocks(self) -> usize {
+        (self.tokens + (BLOCK_TOKENS - 1) * self.sequences.min(self.tokens)) / BLOCK_TOKENS
     }
 
     pub fn rows(self, rows: Rows) -> usize {

@@ -7,7 +7,7 @@ use plimsoll_graph::{Attention, CacheType, Graph, LogScaling, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
 use super::{CachePlanes, MOST_THREADS, Operand, Runner, WARP};
-use crate::heights::{most_decodes, most_input_blocks};
+use crate::heights::most_decodes;
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
@@ -55,7 +55,7 @@ struct Preparation {
 
 pub(crate) fn scratch(graph: &Graph, op: Attention, limits: StepLimits) -> [usize; 2] {
     if graph.pools {
-        return [most_input_blocks(limits) * op.heads.kv * head_block_bytes(op), 0];
+        return [limits.input_blocks() * op.heads.kv * head_block_bytes(op), 0];
     }
     partial_bytes(op, AttentionKind::of(op).most_segments(most_decodes(limits), usize::MAX))
 }
