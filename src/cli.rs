@@ -96,7 +96,15 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     let warning = foreign::judge(&lacking, given).map_err(bad_usage)?;
     let mut command = Cli::from_arg_matches(&matches)?.command;
     let (engine, key) = match &mut command {
-        Command::Serve(flags) => (&mut flags.engine, key),
+        Command::Serve(flags) => {
+            let names = &flags.engine.served_model_name;
+            let names = if names.is_empty() { std::slice::from_ref(&flags.model) } else { names };
+            flags.engine.adapters.check(names).map_err(bad_usage)?;
+            (&mut flags.engine, key)
+        }
+        Command::Chat(flags) if flags.engine.adapters.is_asked_for() => {
+            return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
+        }
         Command::Chat(flags) => (&mut flags.engine, None),
         Command::Plan(flags) => {
             flags.serve_line = serve_line(cli.find_subcommand("serve").expect("it is one of ours"), given);
@@ -114,7 +122,7 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
 fn serve_line(serve: &clap::Command, given: &ArgMatches) -> ServeLine {
     let matters = |flag: &&Arg| {
         let (heading, id) = (flag.get_help_heading().unwrap_or_default(), flag.get_id().as_str());
-        ["Memory", "Ranks", "GPU", "Limits"].iter().any(|start| heading.starts_with(start))
+        ["Memory", "Ranks", "GPU", "Limits", "Adapters"].iter().any(|start| heading.starts_with(start))
             || ["revision", "device", "threads", "hf_overrides", "speculative_config"].contains(&id)
             || ["runner", "convert", "task", "pooler_config"].contains(&id)
     };
@@ -268,7 +276,11 @@ mod tests {
         let cases = [
             ("-pp 2", "--pipeline-parallel-size other than 1"),
             ("-dp 2", "start a server for each replica"),
-            ("--enable_lora", "--enable-lora"),
+            ("--default_mm_loras x", "--default-mm-loras"),
+            ("--lora-modules a=b", "--enable-lora"),
+            ("--enable-lora --lora-modules b", "NAME=PATH"),
+            ("--enable-lora --lora-modules a=b a=c", "\"a\", which is taken"),
+            ("a --enable-lora --lora-modules a=b", "\"a\", which is taken"),
             ("--ssl-keyfile k", "reverse proxy"),
             ("--max-logprobs -1", "from 0 to 20"),
             ("--api-key=", "must not be empty"),

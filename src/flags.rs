@@ -1,6 +1,7 @@
 //! The flags that subcommands share. Where vLLM has a flag for the same thing, it has vLLM's name and meaning.
 
 mod access;
+mod adapters;
 mod chat;
 mod gpu;
 mod model;
@@ -148,6 +149,14 @@ pub struct EngineFlags {
     pub files: model::ModelFlags,
     #[command(flatten)]
     pub speculation: speculation::SpeculationFlags,
+    #[command(flatten)]
+    pub adapters: adapters::AdapterFlags,
+}
+
+impl EngineFlags {
+    pub fn adapter_options(&self) -> Option<plimsoll_launch::AdapterOptions> {
+        self.adapters.options(self.files.download_dir.clone())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]

@@ -49,7 +49,8 @@ pub fn open(name: &str, flags: &EngineFlags, options: LaunchOptions) -> Result<T
     let config = flags.files.config(&source)?;
     let model = Model::from_config(&config)?;
     flags.bits.check(model.quantization.as_ref())?;
-    Target::new(name, source, config, model, flags.speculation.open(name, &flags.files), options)
+    Target::new(name, source, config, model, flags.speculation.open(name, &flags.files), options)?
+        .with_adapters(flags.adapter_options())
 }
 
 /// Shows a refusal, and a plan that fits if it is `wanted`.
@@ -74,7 +75,7 @@ pub fn text(flags: &EngineFlags, target: &Target, limits: &Limits) -> Result<Tex
 }
 
 pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle>, FrontEnd) {
-    let Leader { engine, text, limits, kv_blocks, memory } = leader;
+    let Leader { engine, text, adapters, limits, kv_blocks, memory } = leader;
     let config = ServerConfig {
         served_names: if flags.served_model_name.is_empty() {
             vec![name.into()]
@@ -82,6 +83,7 @@ pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle
             flags.served_model_name.clone()
         },
         root: name.into(),
+        adapters: Arc::new(adapters),
         limits,
         access: flags.access.access(),
         drain_time: Duration::from_secs(flags.server.shutdown_timeout.into()),

@@ -29,7 +29,7 @@ pub struct ModelFlags {
     pub seed: Option<u64>,
     /// Where models from the Hub are kept [default: Hugging Face's cache]
     #[arg(long, value_name = "FOLDER")]
-    download_dir: Option<PathBuf>,
+    pub download_dir: Option<PathBuf>,
     /// Keys that replace those of config.json
     #[arg(long, value_name = "JSON", value_parser = object)]
     hf_overrides: Vec<Object>,

@@ -65,5 +65,5 @@ fn a_limit_shows_in_the_ledger() {
 #[test]
 fn completions_offer_our_flags_alone() {
     let script = run(Command::new(BINARY).args(["completions", "bash"])).out;
-    assert!(script.contains("--max-queued-requests") && !script.contains("--enable-lora"));
+    assert!(script.contains("--max-queued-requests") && !script.contains("--swap-space"));
 }

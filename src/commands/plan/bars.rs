@@ -9,9 +9,10 @@ const COLUMNS: usize = 64;
 /// What a plan that fails would need beyond its lines.
 const LACKING: &str = "lacking";
 /// Each line's letter, for where there is no colour, and its colour of the terminal's 256.
-const STYLES: [(&str, char, u8); 13] = [
+const STYLES: [(&str, char, u8); 14] = [
     ("weights", 'W', 68),
     ("drafter", 'D', 61),
+    ("adapters", 'L', 97),
     ("kv_cache", 'K', 36),
     ("activations", 'A', 214),
     ("sampler", 'S', 175),

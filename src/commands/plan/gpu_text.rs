@@ -77,8 +77,13 @@ impl GpuText<'_> {
         let (ledger, failure) =
             (&theirs.forecast.ledger, theirs.forecast.cause.and(vllm_text::failure(&theirs.forecast)));
         let why = failure.map(|why| format!(" The cause: {why}.{}", shortfall(ledger))).unwrap_or_default();
-        let has_drafter = self.answer.fitted.plan.graph.drafter.is_some();
-        let but = if has_drafter { " but no drafter" } else { "" };
+        let graph = &self.answer.fitted.plan.graph;
+        let but = match (graph.drafter.is_some(), graph.adapters.is_some()) {
+            (true, true) => " but no drafter or adapters",
+            (true, false) => " but no drafter",
+            (false, true) => " but no adapters",
+            (false, false) => "",
+        };
         writeln!(f, "vLLM, with the same flags{but}: {}{why}{}", verdict(ledger), users(theirs.headcount))
     }
 }

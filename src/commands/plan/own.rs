@@ -33,6 +33,7 @@ pub fn plan(name: &str, flags: &Plan, question: &Question) -> Result<Planned, Fa
     flags.engine.bits.check(model.quantization.as_ref())?;
     options.settings.gather_logits = flags.gather_logits;
     let target = Target::new(name, source, config, model, flags.engine.speculation.open(name, files), options)?;
+    let target = target.with_adapters(flags.engine.adapter_options())?;
     let answer =
         plimsoll_advice::own(target, flags.data_parallel_size, question, &flags.serve_line, flags.vllm_start())?;
     Ok(planned(name, answer, flags.explain))

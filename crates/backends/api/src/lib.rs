@@ -1,7 +1,8 @@
 //! The seam between the step loop and a device.
 
 use plimsoll_collective::Collective;
-use plimsoll_request::Mask;
+use plimsoll_graph::{AdapterSlots, LowRankPair, ReadWeights};
+use plimsoll_request::{AdapterFiles, Mask};
 use plimsoll_sampler::{Admission, Answer, Task, Traffic};
 use plimsoll_scheduler::Step;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,41 @@ pub trait Backend: Send {
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {
         None
     }
+
+    /// `None` where the plan has no slots for adapters.
+    fn adapters(&mut self) -> Option<&mut dyn AdapterStore> {
+        None
+    }
+}
+
+/// A rank's slots for adapters.
+pub trait AdapterStore {
+    fn slots(&self) -> &AdapterSlots;
+
+    /// Reads this rank's slices of an adapter, which has an entry of `pairs` for each section. Earlier steps still get
+    /// what the slot had. After an error, no step may use the slot.
+    fn fill_slot(
+        &mut self,
+        slot: usize,
+        pairs: &[Option<LowRankPair>],
+        read: &ReadWeights<FillError>,
+    ) -> Result<(), FillError>;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FillError {
+    /// The rank can go on.
+    #[error("{0}")]
+    Unreadable(String),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+/// The order to put an adapter in a slot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotFill {
+    pub slot: u16,
+    pub files: AdapterFiles,
 }
 
 /// The two halves of [`Backend::run`], so that a device has its next step before it ends this one.
@@ -51,6 +87,8 @@ pub struct Batch {
     /// Set where the step runs the drafter in place of the model. If the drafter reads features, this has one entry for
     /// each row: the row of the last step whose features it takes. That step may have been the drafter's own.
     pub drafter: Option<Vec<u32>>,
+    /// Set where the ranks do this in place of a step. Such a batch never reaches [`Backend::run`].
+    pub fill: Option<SlotFill>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -60,6 +98,8 @@ pub struct Outcome {
     pub traffic: Traffic,
     /// For a model that pools, the head's row for each chunk, end to end.
     pub pooled: Vec<f32>,
+    /// Why a rank could not do a [`Batch::fill`].
+    pub unfilled: Option<String>,
 }
 
 /// Lossless weights have room for one escape among this many.

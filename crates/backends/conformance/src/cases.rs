@@ -166,12 +166,26 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
         head.cap = Some(1.5);
     }
     cases.push(capped);
+    // Every kind of section: of the embedding, before a gate, split by rows and by columns, in F32, and of the head.
+    let mut adapted = case("adapters", hidden, &|s, embedded| {
+        let x = s.norm(embedded);
+        let pieces = s.project(x, &[width, 21, hidden].map(Span::replicated), Span::replicated(hidden), true);
+        let gate = s.precise(pieces, &[Span::replicated(1)]);
+        let x = s.push(Elementwise::SigmoidGate, &[x, gate]);
+        let x = s.norm(x);
+        let x = s.mlp(x, if scale == Scale::Awkward { 1571 } else { width }, Activation::Silu, false);
+        s.push(Elementwise::Add, &[embedded, x])
+    });
+    adapted.graph =
+        adapted.graph.clone().with_adapters(2, &adapted.graph, |_| if scale == Scale::Awkward { 19 } else { 16 });
+    cases.push(adapted);
     let [int8, fp8] = eight_bits();
     for (name, like, precision) in [
         ("int8 linear", "linear", int8),
         ("int8 linear + residual", "linear + residual", int8),
         ("int8 norm + SwiGLU", "norm + linear + SwiGLU", int8),
         ("int8 shared experts", "sink experts", int8),
+        ("int8 + adapters", "adapters", int8),
         ("attention on an FP8 cache", "RoPE + attention", fp8),
         ("an FP8 latent cache", "latent attention", fp8),
     ] {

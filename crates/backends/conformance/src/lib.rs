@@ -1,5 +1,6 @@
 //! What every back end is tested against: a plain interpreter, random weights and a case for each kernel.
 
+mod adapters;
 mod cases;
 mod delta;
 mod drafters;
@@ -10,6 +11,7 @@ mod sketch;
 mod traffic;
 mod weights;
 
+pub use adapters::random_adapters;
 pub use cases::{KernelCase, Scale, aligned_cases, cases, packed_cases, random_graph, stored_cases, timed_cases};
 pub use drafters::{as_model, with_draft_model, with_feature_drafter};
 pub use pooling::{encoder, pooling_cases};

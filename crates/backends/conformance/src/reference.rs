@@ -5,11 +5,12 @@ use std::iter::successors;
 use half::bf16;
 use plimsoll_graph::{
     Activation, AddRow, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, LayerNorm, Linear, Norm, Op,
-    PackedValues, PoolMode, Rope, Route, RowIndex, Scoring, Values, WeightId, WeightType,
+    PackedValues, PoolMode, Rope, Route, RowIndex, Scoring, Values, Weight, WeightId, WeightType,
 };
 use plimsoll_quantiser::{int8_row, restored};
 
-use crate::{LENGTHS, Logits, RandomWeights, ScriptedInput, StepScript};
+use crate::adapters::slot_of;
+use crate::{LENGTHS, Logits, RandomWeights, ScriptedInput, StepScript, random_adapters};
 
 pub(crate) type ExactRows = Vec<Vec<f64>>;
 
@@ -96,14 +97,16 @@ impl Interpreter<'_> {
         match *op {
             Op::Embed { table } => {
                 let table = self.rows(table);
-                self.input.tokens.iter().map(|&token| table[token as usize].clone()).collect()
+                let one_hot = |&token: &u32| (0..table.len()).map(|at| f64::from(at == token as usize)).collect();
+                let out = self.input.tokens.iter().map(|&token| table[token as usize].clone()).collect();
+                self.adapted(op, || self.input.tokens.iter().map(one_hot).collect(), out)
             }
             Op::Angles(ref rope) => (0..self.input.tokens.len()).map(|position| angles(rope, position)).collect(),
             Op::AddRow(op) => self.add_row(op, inputs[0]),
             Op::Norm(norm) => self.norm(norm, inputs[0]),
             Op::LayerNorm(norm) => self.layer_norm(norm, inputs[0]),
             Op::Pool(op) => vec![pool(op.mode, inputs[0], self.input.skipped_tokens as usize)],
-            Op::Linear(linear) | Op::Logits(linear) => self.linear(linear, inputs[0]),
+            Op::Linear(linear) | Op::Logits(linear) => self.linear(op, linear, inputs[0]),
             Op::Gate(activation) => (0..inputs[0].len()).map(|row| gate(activation, &joined(row))).collect(),
             Op::Join | Op::Pick => (0..inputs[0].len()).map(joined).collect(),
             Op::Elementwise(op) => self.elementwise(op, inputs),
@@ -161,11 +164,33 @@ impl Interpreter<'_> {
         (0..x.len()).map(|token| zip(&x[token], &table[row_of(token).min(table.len() - 1)], |a, b| a + b)).collect()
     }
 
-    fn linear(&self, linear: Linear, x: &ExactRows) -> ExactRows {
+    fn linear(&self, op: &Op, linear: Linear, x: &ExactRows) -> ExactRows {
         let weight = self.rows(linear.weight);
         let bias = linear.bias.map_or(vec![0.0; weight.len()], |bias| self.rows(bias).concat());
         let capped = |value: f64| linear.cap.map(f64::from).map_or(value, |cap| cap * (value / cap).tanh());
-        x.iter().map(|row| weight.iter().zip(&bias).map(|(it, bias)| capped(dot(row, it) + bias)).collect()).collect()
+        let out =
+            x.iter().map(|row| weight.iter().zip(&bias).map(|(it, bias)| dot(row, it) + bias).collect()).collect();
+        self.adapted(op, || x.clone(), out).into_iter().map(|row| row.into_iter().map(capped).collect()).collect()
+    }
+
+    /// An operator's output, with what the sequence's adapter adds for its input.
+    fn adapted(&self, op: &Op, x: impl FnOnce() -> ExactRows, mut out: ExactRows) -> ExactRows {
+        let Some((slots, own)) = self.graph.adapters.as_ref().zip(self.graph.sections_of(op)) else { return out };
+        let Some(slot) = slot_of(self.input.tokens.len(), slots.count) else { return out };
+        let (x, pairs, mut first) = (x(), random_adapters(self.graph).swap_remove(slot), 0);
+        for (section, pair) in slots.sections[own.clone()].iter().zip(&pairs[own]) {
+            if let Some(pair) = pair {
+                let [a, b] = section.weights(pair.tensors.clone(), pair.rank).map(|weight| self.values(&weight, 0));
+                for (x, out) in x.iter().zip(&mut out) {
+                    let low = Vec::from_iter(a.iter().map(|row| dot(row, x)));
+                    for (out, row) in out[first..].iter_mut().zip(&b) {
+                        *out += f64::from(pair.scale) * dot(row, &low);
+                    }
+                }
+            }
+            first += section.outputs.rows.len;
+        }
+        out
     }
 
     fn conv(&self, conv: Conv, x: &ExactRows) -> ExactRows {
@@ -236,7 +261,11 @@ impl Interpreter<'_> {
     }
 
     pub fn expert(&self, id: WeightId, expert: usize) -> ExactRows {
-        let (weight, mut rows) = (&self.graph[id], ExactRows::new());
+        self.values(&self.graph[id], expert)
+    }
+
+    fn values(&self, weight: &Weight, expert: usize) -> ExactRows {
+        let mut rows = ExactRows::new();
         for part in &weight.parts {
             let (width, columns) =
                 (weight.columns.len, weight.columns.start..weight.columns.start + weight.columns.len);

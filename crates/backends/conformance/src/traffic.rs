@@ -2,6 +2,8 @@
 
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_BLOCK, Step};
 
+use crate::adapters::slot_of;
+
 /// A row for each token.
 pub type Logits = Vec<Vec<f32>>;
 
@@ -16,6 +18,8 @@ pub struct StepScript {
     pub sequences: Vec<Vec<u32>>,
     /// If above zero, [`Self::drive`] decodes the end of each sequence with drafts this long.
     pub draft_tokens: usize,
+    /// How many slots hold one of [`crate::random_adapters`].
+    pub adapters: usize,
     done: Vec<usize>,
     tables: Vec<Vec<(GroupKind, Vec<u32>)>>,
 }
@@ -76,7 +80,7 @@ impl StepScript {
         let mut ids = ids.into_iter();
         let mut table = |tokens, kind| (kind, ids.by_ref().take(count(tokens, kind)).collect());
         let tables = sequences.iter().map(|tokens| groups.iter().map(|&kind| table(tokens, kind)).collect()).collect();
-        (Self { draft_tokens: 0, done: vec![0; sequences.len()], sequences, tables }, total as u32)
+        (Self { draft_tokens: 0, adapters: 0, done: vec![0; sequences.len()], sequences, tables }, total as u32)
     }
 
     /// Leaves the cache's first blocks unused.
@@ -179,7 +183,8 @@ impl StepScript {
         let (start, end) = (chunk.position as usize, (chunk.position + chunk.tokens) as usize);
         let tokens = self.sequences[owner][start..end].iter().enumerate();
         step.inputs.extend(tokens.map(|(index, &token)| Input::Token(if index < right { token } else { token / 2 })));
-        step.chunks.push(chunk);
+        let adapter = slot_of(self.sequences[owner].len(), self.adapters).map(|slot| slot as u16);
+        step.chunks.push(Chunk { adapter, ..chunk });
         for (kind, table) in &self.tables[owner] {
             let gone = kind.first_live_block(chunk.position) as usize;
             step.blocks.extend((0..gone).map(|_| NO_BLOCK).chain(table.iter().copied().take(blocks(end)).skip(gone)));

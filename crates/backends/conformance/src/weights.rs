@@ -8,6 +8,8 @@ use std::ops::Range;
 use half::{bf16, f16};
 use plimsoll_graph::{Code, Graph, Offset, Op, Packed, PackedValues, Values, WeightType};
 
+use crate::random_adapters;
+
 /// Matrices keep their input's scale, and vectors lie near 1, so that every value matters.
 pub struct RandomWeights {
     tensors: HashMap<String, (Vec<usize>, WeightType)>,
@@ -24,7 +26,15 @@ impl RandomWeights {
         let deltas =
             graph.nodes.iter().filter_map(|node| if let Op::Delta(delta) = node.op { Some(delta) } else { None });
         let log_rates = deltas.flat_map(|delta| graph[delta.log_rate].tensors().map(|(name, _)| name.into_owned()));
-        Self { tensors: tensors.collect(), log_rates: log_rates.collect() }
+        let mut tensors: HashMap<_, _> = tensors.collect();
+        for pairs in random_adapters(graph) {
+            let sections = graph.adapters.iter().flat_map(|slots| &slots.sections).zip(pairs);
+            for weights in sections.filter_map(|(section, pair)| pair.map(|it| section.weights(it.tensors, it.rank))) {
+                let shapes = weights.iter().flat_map(|weight| weight.tensors());
+                tensors.extend(shapes.map(|(name, shape)| (name.into_owned(), (shape.to_vec(), WeightType::Bf16))));
+            }
+        }
+        Self { tensors, log_rates: log_rates.collect() }
     }
 
     /// As a checkpoint is read, with the last dimension as the columns. A 16-bit value is exact in its type.

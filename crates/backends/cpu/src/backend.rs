@@ -3,16 +3,18 @@
 use std::ops::Range;
 use std::thread::{self, ThreadId};
 
-use plimsoll_backend::{Backend, Batch, Fault, Outcome};
+use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome};
 use plimsoll_collective::Collective;
-use plimsoll_graph::ProgramRole;
-use plimsoll_planner::{Arenas, RankPlan};
+use plimsoll_graph::{AdapterSlots, LowRankPair, ProgramRole, Rows, Weight};
+use plimsoll_planner::{Arenas, RankPlan, SlotLayout};
 use plimsoll_sampler::{LogitsTile, Sampler, SamplerShape};
 use plimsoll_scheduler::{Input, Step};
 
 use crate::grid::Grid;
 use crate::isa::with_isa;
+use crate::kernels::adapters::AdaptedRow;
 use crate::kernels::kv::KvPool;
+use crate::kernels::matrix::Packing;
 use crate::node::Operands;
 use crate::pool::ThreadPool;
 use crate::{CpuSizing, Path, ReadWeights, cores, load};
@@ -38,6 +40,9 @@ pub struct Cpu {
     sampler: Option<Sampler>,
     tokens: Vec<u32>,
     positions: Vec<u32>,
+    /// Each row's slot. It is empty in a step with no adapter.
+    adapters: Vec<Option<u16>>,
+    adapted: Vec<AdaptedRow>,
 }
 
 impl Cpu {
@@ -45,6 +50,7 @@ impl Cpu {
     pub fn new(plan: RankPlan, sizing: &CpuSizing, placement: RankPlacement) -> Result<Self, Fault> {
         assert!(placement.threads <= sizing.threads);
         let no_threads = |error| format!("cannot start {} threads ({error}); lower --threads", placement.threads);
+        let adapted_rows = plan.graph.adapters.as_ref().map_or(0, |_| plan.limits.tokens);
         Ok(Self {
             arenas: Arenas::take(&plan).map_err(|error| Fault::Device(error.to_string()))?,
             pool: ThreadPool::new(placement.threads, &placement.cores)
@@ -52,6 +58,8 @@ impl Cpu {
             sampler: sizing.sampler_shape(&plan.graph, plan.limits).map(|shape| Sampler::new(shape, placement.rank)),
             tokens: Vec::with_capacity(plan.limits.tokens),
             positions: Vec::with_capacity(plan.limits.tokens),
+            adapters: Vec::with_capacity(adapted_rows),
+            adapted: Vec::with_capacity(adapted_rows),
             confined: None,
             placement,
             plan,
@@ -111,6 +119,10 @@ impl Cpu {
         }));
         self.positions.clear();
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
+        self.adapters.clear();
+        if step.chunks.iter().any(|chunk| chunk.adapter.is_some()) {
+            self.adapters.extend(step.adapters());
+        }
         let mut cache = KvPool::new(&mut self.arenas.cache, &self.plan.cache);
         step.copies.iter().for_each(|&copy| cache.copy(copy));
     }
@@ -129,6 +141,7 @@ impl Cpu {
         tile: &[u32],
         collective: &mut dyn Collective,
     ) -> Result<(), Fault> {
+        self.group_by_adapter((self.plan.graph.nodes[nodes.start].output.rows == Rows::Tile).then_some(tile));
         let Arenas { weights, cache, activations, .. } = &mut self.arenas;
         let mut operands = Operands {
             plan: &self.plan,
@@ -140,8 +153,17 @@ impl Cpu {
             tokens: &self.tokens,
             positions: &self.positions,
             tile,
+            adapted: &self.adapted,
         };
         Ok(with_isa!(self.placement.path, I => nodes.try_for_each(|index| operands.run::<I>(index, collective)))?)
+    }
+
+    fn group_by_adapter(&mut self, picked: Option<&[u32]>) {
+        let slot_of = |row: usize| *self.adapters.get(picked.map_or(row, |picked| picked[row] as usize))?;
+        let rows = 0..picked.map_or(self.adapters.len(), <[u32]>::len);
+        self.adapted.clear();
+        self.adapted.extend(rows.filter_map(|row| Some(AdaptedRow { slot: slot_of(row)?, row: row as u32 })));
+        self.adapted.sort_unstable();
     }
 
     pub(crate) fn pool(&self) -> &ThreadPool {
@@ -190,6 +212,37 @@ impl Backend for Cpu {
             outcome.traffic.bytes += traffic.bytes;
         }
         Ok(outcome)
+    }
+
+    fn adapters(&mut self) -> Option<&mut dyn AdapterStore> {
+        self.plan.graph.adapters.is_some().then_some(self)
+    }
+}
+
+impl AdapterStore for Cpu {
+    fn slots(&self) -> &AdapterSlots {
+        self.plan.graph.adapters.as_ref().expect("only a plan with slots has a store")
+    }
+
+    fn fill_slot(
+        &mut self,
+        slot: usize,
+        pairs: &[Option<LowRankPair>],
+        read: &ReadWeights<FillError>,
+    ) -> Result<(), FillError> {
+        self.confine_caller();
+        let slots = self.plan.graph.adapters.as_ref().expect("only a plan with slots has a store");
+        let bytes_of = |weight: &Weight| Packing::of(weight).bytes();
+        let layout = SlotLayout::new(slots, pairs, |weight| bytes_of(weight) as u64);
+        let (slot, table) = (&mut self.arenas.weights[self.plan.adapter_slot(slot).range()], &layout.table[..]);
+        slot[..size_of_val(table)].copy_from_slice(bytemuck::cast_slice(table));
+        let (no_room, slot) = slot.split_at_mut(0);
+        let escapes = load::EscapePool::new(no_room);
+        layout.weights().try_for_each(|(weight, offset)| {
+            let place = &mut slot[offset..][..bytes_of(&weight)];
+            place.fill(0);
+            with_isa!(self.placement.path, I => load::load::<I, _>(&self.pool, &weight, place, &escapes, read))
+        })
     }
 }
 

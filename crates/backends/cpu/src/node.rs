@@ -9,8 +9,9 @@ use plimsoll_planner::{Journal, RankPlan};
 use plimsoll_scheduler::Step;
 
 use crate::exchange;
-use crate::grid::Grid;
+use crate::grid::{Grid, carve};
 use crate::isa::Isa;
+use crate::kernels::adapters::{AdaptedRow, AdapterKernel, low_width};
 use crate::kernels::attention::AttentionKernel;
 use crate::kernels::conv::ConvKernel;
 use crate::kernels::delta::DeltaKernel;
@@ -37,6 +38,8 @@ pub(crate) struct Operands<'a> {
     pub positions: &'a [u32],
     /// The rows that the head takes, or those of the features that a drafter's body does.
     pub tile: &'a [u32],
+    /// Of the step's rows or, in a head, of the tile's.
+    pub adapted: &'a [AdaptedRow],
 }
 
 impl<'a> Operands<'a> {
@@ -46,10 +49,15 @@ impl<'a> Operands<'a> {
         let (out, input) = (self.tensor(TensorId(index)), |role: usize| self.tensor(node.inputs[role]));
         let second = node.inputs.get(1).map(|&id| self.tensor(id));
         // SAFETY: the plan keeps a node's scratch apart from every tensor that is alive with it.
-        let scratch = unsafe { self.activations.part_mut(0, self.plan.activations.scratch[index].range()) };
+        let mut scratch = unsafe { self.activations.part_mut(0, self.plan.activations.scratch[index].range()) };
+        let adapters = self.adapters(&node.op, &mut scratch);
         match node.op {
             Op::Embed { table } => {
-                rows::embed::<I>(pool, self.matrix(table), graph[table].parts[0].rows, self.tokens, out)
+                let own = graph[table].parts[0].rows;
+                rows::embed::<I>(pool, self.matrix(table), own, self.tokens, out);
+                if let Some(adapters) = adapters {
+                    adapters.embed::<I>(pool, own, self.tokens, out, scratch);
+                }
             }
             Op::Angles(ref rope) => rows::angles::<I>(pool, rope, self.positions, out),
             Op::AddRow(graph::AddRow { table, by }) => {
@@ -63,10 +71,11 @@ impl<'a> Operands<'a> {
             Op::Pool(op) => encoder::pool::<I>(pool, op.mode, (self.tile, self.positions), input(0), out),
             Op::Norm(norm) => rows::norm::<I>(pool, self.norm(norm), input(0), out),
             Op::Linear(op) => {
-                LinearKernel { residual: second, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
+                LinearKernel { residual: second, adapters, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
             }
             Op::Logits(op) => {
-                LinearKernel { picked: Some(self.tile), ..self.linear(op, input(0), out) }.run::<I>(pool, scratch);
+                LinearKernel { picked: Some(self.tile), adapters, ..self.linear(op, input(0), out) }
+                    .run::<I>(pool, scratch);
                 if let Some(cap) = op.cap {
                     rows::soft_cap::<I>(pool, cap, out);
                 }
@@ -146,6 +155,22 @@ impl<'a> Operands<'a> {
         let (norm, bias) = (linear.norm.map(|norm| self.norm(norm)), linear.bias.map(|bias| self.vector(bias)));
         let graph::Linear { gate, activation, .. } = linear;
         LinearKernel { norm, bias, gate, activation, ..LinearKernel::new(x, self.matrix(linear.weight), out) }
+    }
+
+    /// `None` in a step with no adapter.
+    fn adapters(&self, op: &Op, scratch: &mut &'a mut [u8]) -> Option<AdapterKernel<'a>> {
+        let (plan, rows) = (self.plan, self.adapted);
+        let slots = plan.graph.adapters.as_ref().filter(|_| !rows.is_empty())?;
+        let sections = plan.graph.sections_of(op)?;
+        let width = low_width(slots, sections.clone());
+        Some(AdapterKernel {
+            slots: &self.weights[plan.adapters.range()],
+            slot_bytes: plan.adapter_slot(0).bytes as usize,
+            first_section: sections.start,
+            sections: sections.len(),
+            rows,
+            lows: Grid::new(carve(scratch, rows.len() * width), width),
+        })
     }
 
     fn experts(&self, op: graph::Experts, x: Grid<'a>, routes: Grid<'a>, out: Grid<'a>) -> ExpertsKernel<'a> {

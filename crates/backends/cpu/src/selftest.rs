@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::thread;
 use std::time::Duration;
 
-use plimsoll_backend::Fault;
+use plimsoll_backend::{AdapterStore, Fault};
 use plimsoll_collective::{Collective, Solo};
 use plimsoll_conformance::{KernelCase, Logits, RandomWeights, ScriptedInput, ScriptedStep, StepScript};
 pub use plimsoll_conformance::{LENGTHS, expected};
-use plimsoll_conformance::{join_shards, pooling_steps};
-use plimsoll_graph::{Fusions, Graph, WeightType};
+use plimsoll_conformance::{join_shards, pooling_steps, random_adapters};
+use plimsoll_graph::{Fusions, Graph, Values, WeightType};
 use plimsoll_planner::{EvenStep, NodeWork, RankPlan, StepLimits};
 
 pub use crate::ceilings::{Arithmetic, Ballast};
@@ -157,12 +157,18 @@ impl CpuHarness {
         let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
         let limits = StepLimits::new(self.step_tokens, sequences.len());
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
-        let (traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
+        let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = RankPlacement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
         let mut cpu = Cpu::new(RankPlan { blocks, ..plan }, &sizing, placement)?;
         cpu.load::<Fault, Fault>(&|name, rows, columns, out| {
             read(name, rows, columns, out).map_err(|never| match never {})
         })?;
+        for (slot, pairs) in random_adapters(graph).iter().enumerate() {
+            let read =
+                |name: &str, rows, columns, out: Values| read(name, rows, columns, out).map_err(|never| match never {});
+            cpu.fill_slot(slot, pairs, &read).map_err(|error| Fault::Device(error.to_string()))?;
+            traffic.adapters += 1;
+        }
         Ok((cpu, traffic))
     }
 }

@@ -6,9 +6,10 @@ use plimsoll_planner::{Sizing, StepLimits};
 use plimsoll_sampler::SamplerShape;
 
 use crate::exchange;
+use crate::grid::carved_bytes;
 use crate::kernels::lossless::Escape;
 use crate::kernels::matrix::Packing;
-use crate::kernels::{attention, conv, delta, experts, kv, linear};
+use crate::kernels::{adapters, attention, conv, delta, experts, kv, linear};
 
 /// The same on every instruction set.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +84,10 @@ impl Sizing for CpuSizing {
             Op::AllGather { width } => exchange::scratch_bytes(width, input() * graph.ranks, rows),
             _ => 0,
         };
-        bytes as u64
+        let for_adapters = graph.adapters.as_ref().zip(graph.sections_of(&node.op)).map_or(0, |(slots, sections)| {
+            carved_bytes::<f32>(rows * adapters::low_width(slots, sections)) + self.threads * adapters::thread_bytes()
+        });
+        (bytes + for_adapters) as u64
     }
 
     fn state_planes(&self, graph: &Graph, node: &Node, plane_bytes: u64) -> usize {

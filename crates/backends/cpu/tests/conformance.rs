@@ -3,7 +3,7 @@
 use plimsoll_conformance::{KernelCase, Scale, StepScript, cases, error, packed_cases, random_graph, stored_cases};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::{CpuHarness, LENGTHS, expected};
-use plimsoll_graph::{Graph, Op};
+use plimsoll_graph::{Graph, Op, WeightType};
 
 fn all_cases() -> impl Iterator<Item = KernelCase> {
     cases(Scale::Awkward).into_iter().chain(packed_cases(Scale::Awkward)).chain(stored_cases(Scale::Awkward))
@@ -85,4 +85,17 @@ fn any_count_of_ranks_agrees_with_the_reference() {
         let error = error(&got, &plimsoll_conformance::reference(&graph, &sequences[0], path.half()));
         assert!(error <= 0.02, "seed {seed}: {error}");
     }
+}
+
+/// As in a GGUF file whose queries, keys and values differ in type.
+#[test]
+fn adapters_find_their_sections_in_a_layer_that_is_split_by_type() {
+    let whole = cases(Scale::Awkward).into_iter().find(|case| case.name == "adapters").unwrap().graph;
+    let slots = whole.adapters.as_ref().unwrap();
+    let split = Graph { adapters: None, ..whole.clone() }
+        .split_by_type(|_, part| if part.tensor.ends_with(".1") { WeightType::Lossless } else { WeightType::Bf16 })
+        .with_adapters(slots.count, &whole, |_| slots.rank_max());
+    assert!(split.nodes.iter().any(|node| node.op == Op::Join));
+    let setup = CpuHarness { ranks: 2, ..CpuHarness::new(Path::best(), 1) };
+    assert!(bits(setup, &split, &[3, 4, 5]) == bits(setup, &whole, &[3, 4, 5]));
 }

@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use half::bf16;
-use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
+use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome, StepQueue};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{CudaGraph, Device, DeviceSpan};
-use plimsoll_graph::{Element, ProgramRole, ReadWeights, TensorId};
-use plimsoll_planner::RankPlan;
+use plimsoll_graph::{AdapterSlots, Element, LowRankPair, ProgramRole, ReadWeights, TensorId};
+use plimsoll_planner::{RankPlan, SlotLayout};
 use plimsoll_scheduler::Step;
 
 use crate::heights::batches;
 use crate::inputs::{self, Inputs, StepRows};
+use crate::layout::WeightLayout;
 use crate::load::Loader;
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::sampler::{self, CudaSampler};
@@ -291,6 +292,32 @@ impl Backend for Cuda {
 
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {
         self.sampler.is_some().then_some(self)
+    }
+
+    fn adapters(&mut self) -> Option<&mut dyn AdapterStore> {
+        self.plan.graph.adapters.is_some().then_some(self)
+    }
+}
+
+impl AdapterStore for Cuda {
+    fn slots(&self) -> &AdapterSlots {
+        self.plan.graph.adapters.as_ref().expect("only a plan with slots has a store")
+    }
+
+    fn fill_slot(
+        &mut self,
+        slot: usize,
+        pairs: &[Option<LowRankPair>],
+        read: &ReadWeights<FillError>,
+    ) -> Result<(), FillError> {
+        let mut loader = self.loader(1);
+        let slots = loader.runner.plan.graph.adapters.as_ref().expect("only a plan with slots has a store");
+        let layout = SlotLayout::new(slots, pairs, |weight| WeightLayout::of(weight).bytes() as u64);
+        let filled = loader.fill_slot(slot, &layout, read);
+        if let Err(FillError::Fault(_)) = filled {
+            self.device.abandon();
+        }
+        filled
     }
 }
 

@@ -51,6 +51,8 @@ pub(crate) struct StepRows<'a> {
 
 /// As in `kernels/step.cuh`.
 const LAST_DRAWN: u32 = 1 << 31;
+/// As in `kernels/adapters.cu`.
+const NO_ADAPTER: u32 = u32::MAX;
 const PADDING: TokenRow = TokenRow { token: 0, chunk: u32::MAX, position: 0, before: 0, after: 0 };
 
 /// The arena, and the step that was last sent to it.
@@ -79,6 +81,8 @@ pub(crate) struct Inputs {
     pub copies: DeviceSpan,
     /// The rows that need the head.
     pub picked: DeviceSpan,
+    /// Each row's slot. `None` in a step that has no adapter, unless a graph runs it.
+    pub adapters: Option<DeviceSpan>,
     /// For each row of a drafter's step, the row of the features that it reads.
     pub features: DeviceSpan,
     /// For a model that pools: each row's [`Step::segments`], and how many blocks the inputs fill.
@@ -99,6 +103,7 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let group = |kind| (1 + blocks(kind)) * WORD as u64 + size_of::<BlockCopy>() as u64;
     let short = if plan.graph.draft_tokens > 0 { size_of::<ShortChunk>() } else { 0 };
     let features = if plan.graph.features().is_some() { WORD } else { 0 };
+    let adapter = if plan.graph.adapters.is_some() { WORD } else { 0 };
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
     let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
     let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
@@ -108,7 +113,7 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
         + shares
         + pooled
         + most_decodes(limits) * short
-        + limits.tokens * (size_of::<TokenRow>() + WORD + features);
+        + limits.tokens * (size_of::<TokenRow>() + WORD + features + adapter);
     chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
 }
 
@@ -162,6 +167,11 @@ impl Inputs {
         self.has_long_chunks = short_chunks(sorted).any(|chunk| chunk.tokens == 0);
         self.rows = padded(&mut stream, rows(step), PADDING, batch)?;
         self.picked = padded(&mut stream, picked.iter().copied(), 0, batch)?;
+        let is_adapted = batch.is_some() || chunks.iter().any(|chunk| chunk.adapter.is_some());
+        let slots = step.adapters().map(|slot| slot.map_or(NO_ADAPTER, u32::from));
+        self.adapters = (plan.graph.adapters.is_some() && is_adapted)
+            .then(|| padded(&mut stream, slots, NO_ADAPTER, batch))
+            .transpose()?;
         if has_drafts {
             self.short_chunks = Some(padded(&mut stream, short_chunks(sorted), ShortChunk::default(), batch)?);
         }
@@ -221,7 +231,7 @@ fn rows(step: &Step) -> impl Iterator<Item = TokenRow> {
 /// The delta rule's blocks know no journal, so a chunk that needs one counts as short however long it is.
 fn short_chunks(chunks: StepChunks) -> impl Iterator<Item = ShortChunk> {
     chunks.placed().map(move |(_, first_row, chunk)| {
-        let Chunk { position, tokens, replayed, tentative } = chunk;
+        let Chunk { position, tokens, replayed, tentative, .. } = chunk;
         let is_short = chunks.is_short(chunk) || replayed + tentative > 0;
         ShortChunk { first_row, tokens: if is_short { tokens } else { 0 }, position, replayed, tentative }
     })

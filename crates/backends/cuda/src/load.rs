@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use plimsoll_backend::Fault;
+use plimsoll_backend::{Fault, FillError};
 use plimsoll_cuda_driver::{DeviceSpan, args};
 use plimsoll_graph::{Form, ReadWeights, Weight, WeightId};
+use plimsoll_planner::SlotLayout;
 
 use crate::encode::{RowRoom, encode, row_bytes};
 use crate::fault;
@@ -50,6 +51,28 @@ impl Loader<'_> {
             encode::<E, F>(weight, rows.clone(), buffer, self.threads.min(shares), read)?;
             let escapes = self.place_escapes(weight, rows.len())?;
             self.send(id, rows, escapes).map_err(fault)?;
+        }
+        Ok(())
+    }
+
+    /// The copies are queued behind the steps that still read the slot.
+    pub fn fill_slot(
+        &mut self,
+        slot: usize,
+        layout: &SlotLayout,
+        read: &ReadWeights<FillError>,
+    ) -> Result<(), FillError> {
+        let region = self.runner.plan.adapter_slot(slot);
+        let slot = self.runner.arenas.weights.part(region.offset as usize, region.bytes as usize);
+        let mut stream = self.staging.stream(slot);
+        stream.list(layout.table.iter().copied()).and_then(|_| stream.flush()).map_err(fault)?;
+        for (weight, offset) in layout.weights() {
+            let (height, [line_bytes, ..]) = (self.height(&weight, false)?, row_bytes(&weight));
+            for rows in (0..weight.rows()).step_by(height).map(|first| first..weight.rows().min(first + height)) {
+                let to = slot.part(offset + rows.start * line_bytes, rows.len() * line_bytes);
+                encode::<_, FillError>(&weight, rows, self.staging.buffer().map_err(fault)?, self.threads, read)?;
+                self.staging.send(to).map_err(fault)?;
+            }
         }
         Ok(())
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use plimsoll_backend::Fault;
+use plimsoll_backend::{AdapterStore, Fault};
 use plimsoll_cards::Card;
 use plimsoll_conformance::{Half, KernelCase, LENGTHS, Logits, RandomWeights, ScriptedStep, StepScript, join_shards};
-use plimsoll_conformance::{ScriptedInput, pooling_steps};
+use plimsoll_conformance::{ScriptedInput, pooling_steps, random_adapters};
 use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, RankGroup};
 use plimsoll_graph::{Graph, Op, ReadWeights, Values};
 use plimsoll_planner::{EvenStep, MIB, NodeWork, RankPlan, StepLimits};
@@ -154,6 +154,7 @@ impl<'a> CudaHarness<'a> {
         let time = |&TimedStep { sequences, length, rows }| {
             let tokens = StepScript::sequences(&vec![length; sequences], graph.vocab);
             let (mut traffic, _) = StepScript::new(tokens, &cuda.plan().cache.groups, None);
+            traffic.adapters = graph.adapters.as_ref().map_or(0, |slots| slots.count);
             traffic.step(usize::MAX, || length - rows);
             let ScriptedStep { step, .. } = traffic.step(usize::MAX, || rows);
             cuda.forward(&step, &[])?;
@@ -203,6 +204,13 @@ impl<'a> CudaHarness<'a> {
             cuda.load(LOADING_THREADS, self.weights.unwrap_or(&random)).map_err(|Unloaded(fault)| fault)?;
         }
         cuda.device().seal();
+        for (slot, pairs) in random_adapters(graph).iter().enumerate() {
+            let read = |name: &str, rows, columns, out: Values| {
+                weights.read(name, rows, columns, out).map_err(|never| match never {})
+            };
+            cuda.fill_slot(slot, pairs, &read).map_err(|error| Fault::Device(error.to_string()))?;
+            traffic.adapters += 1;
+        }
         if self.graphs {
             cuda.warm_up()?;
             cuda.capture()?;

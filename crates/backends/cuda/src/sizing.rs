@@ -4,7 +4,7 @@ use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{Sizing, StepLimits};
 
 use crate::layout::{WeightLayout, element_bytes, head_block_bytes, scratch_bytes};
-use crate::ops::{attention, conv, delta, exchange, experts, linear};
+use crate::ops::{adapters, attention, conv, delta, exchange, experts, linear};
 use crate::{CudaSizing, sampler};
 
 impl Sizing for CudaSizing<'_> {
@@ -41,7 +41,7 @@ impl Sizing for CudaSizing<'_> {
             Op::AllGather { .. } => scratch_bytes(&[exchange::scratch(rows, input(), graph.ranks)]),
             _ => 0,
         };
-        bytes as u64
+        (adapters::scratch(graph, node, limits) + bytes) as u64
     }
 
     fn head_block_bytes(&self, attention: Attention) -> u64 {

@@ -170,6 +170,17 @@ impl Model {
         tensors.adapt(Self::build(config, hints, None).map_err(gguf::reworded)?)
     }
 
+    /// Under the names that transformers gives its modules in memory, which are those that adapters use.
+    pub fn as_in_transformers(config: &Value) -> Result<Self, Error> {
+        let has = &|name: &str| name == "model.norm.weight";
+        Self::build(config, CheckpointHints { has, ..CheckpointHints::default() }, None)
+    }
+
+    /// How the names start of the modules that a checkpoint may have, and that no answer depends on.
+    pub fn skipped_modules(&self) -> &[String] {
+        &self.skipped_modules
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.quantization.as_ref().is_some_and(Quantization::is_gguf)
     }

@@ -3,6 +3,7 @@
 //! A model is written once, whole and unfused, with [`Graph::push`]. [`Graph::shard`] then gives one rank's share of
 //! it, and [`Graph::fuse`] merges the operators that a back end runs as one.
 
+mod adapters;
 mod attention;
 mod delta;
 mod drafter;
@@ -22,6 +23,7 @@ mod weight;
 
 use std::ops::Index;
 
+pub use adapters::{AdapterSlots, HEAD_MODULE, LowRankPair, Section};
 pub use attention::{Attention, CacheType, KvSource, Latent, LogScaling, PerHead};
 pub use delta::Delta;
 pub use drafter::{DRAFTER_TENSOR, Drafter};
@@ -54,6 +56,7 @@ pub struct Graph {
     /// The most draft tokens that a step verifies for a sequence.
     pub draft_tokens: usize,
     pub drafter: Option<Drafter>,
+    pub adapters: Option<AdapterSlots>,
     /// Whether the head pools each input, in place of giving logits. A step then has whole inputs, so attention keeps no
     /// state. It is set before the first node is pushed.
     pub pools: bool,
@@ -108,6 +111,7 @@ impl Graph {
             declares_f16: false,
             draft_tokens: 0,
             drafter: None,
+            adapters: None,
             pools: false,
         }
     }
@@ -115,7 +119,7 @@ impl Graph {
     /// For a pass that builds the programs anew.
     fn emptied(&self, weights: Vec<Weight>, ranks: usize) -> Self {
         let Self { draft_tokens, drafter, pools, .. } = *self;
-        Self { weights, ranks, draft_tokens, drafter, pools, ..Self::new(self.vocab) }
+        Self { weights, ranks, draft_tokens, drafter, adapters: self.adapters.clone(), pools, ..Self::new(self.vocab) }
     }
 
     pub fn weight(&mut self, weight: Weight) -> WeightId {

@@ -67,6 +67,8 @@ pub struct Linear {
     pub activation: Option<Activation>,
     /// Only in [`Op::Logits`]: each logit becomes `cap · tanh(logit / cap)`.
     pub cap: Option<f32>,
+    /// Where a row's adapter adds to the product, before any gate: see [`Graph::sections_of`].
+    pub first_section: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,7 +153,7 @@ pub struct Experts {
 
 impl Linear {
     pub fn new(weight: WeightId, bias: Option<WeightId>) -> Self {
-        Self { weight, bias, precise: false, norm: None, gate: None, activation: None, cap: None }
+        Self { weight, bias, precise: false, norm: None, gate: None, activation: None, cap: None, first_section: None }
     }
 }
 

@@ -35,6 +35,7 @@ impl Graph {
             weight.stored = WeightType::Bf16;
         }
         let mut pass = Pass { graph: self.emptied(weights, ranks), locals: Vec::new() };
+        pass.graph.adapters = self.adapters.as_ref().map(|slots| slots.share(rank, ranks));
         for program in &self.programs {
             pass.graph.begin(program.kind);
             for node in &self.nodes[program.nodes.clone()] {

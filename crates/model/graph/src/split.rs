@@ -7,7 +7,7 @@ impl Graph {
     /// becomes one product for each run of like parts, and an [`Op::Join`]. The model must be whole and unfused.
     #[must_use]
     pub fn split_by_type(self, stored: impl Fn(&Weight, &Part) -> WeightType) -> Graph {
-        assert!(self.ranks == 1 && self.fused.is_empty());
+        assert!(self.ranks == 1 && self.fused.is_empty() && self.adapters.is_none());
         let mut graph = self.emptied(self.weights.clone(), 1);
         let mut renumbered: Vec<TensorId> = Vec::with_capacity(self.nodes.len());
         for program in &self.programs {

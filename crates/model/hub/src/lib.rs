@@ -1,5 +1,6 @@
 //! Model folders, the Hugging Face Hub, and files of weights.
 
+mod adapter;
 mod address;
 mod error;
 mod gguf;
@@ -15,6 +16,7 @@ mod text;
 mod tokens;
 mod weights;
 
+pub use adapter::SavedAdapter;
 pub use error::Error;
 pub use hub::HubSettings;
 pub use json::read_object;
@@ -24,3 +26,4 @@ pub use text::{decoded, read_text};
 pub use weights::{Dtype, Weights};
 
 const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";

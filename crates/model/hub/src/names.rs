@@ -44,7 +44,7 @@ pub(crate) fn files_in(folder: &Path) -> Vec<String> {
 pub(crate) fn explain_absence(files: &[String]) -> &'static str {
     let has = |ending: &str| files.iter().any(|file| file.ends_with(ending));
     if has("adapter_config.json") {
-        "it is an adapter, so merge it into its base model first"
+        "it is an adapter, so serve its base model, and give it to --lora-modules"
     } else if has(".safetensors") {
         "give a whole model, as transformers' save_pretrained writes it"
     } else if has(".gguf") {

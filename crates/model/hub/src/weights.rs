@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use plimsoll_gguf::{Gguf, Rearrangement, Transposition};
 
 use crate::Error;
-use crate::header::{self, HeaderEntry};
+use crate::header::{self, HeaderEntry, SafetensorsHeader};
 
 /// Values that change their type pass through the stack, this many at a time.
 const CONVERTED_VALUES: usize = 8192;
@@ -203,9 +203,19 @@ impl Weights {
         Ok(weights)
     }
 
+    pub(crate) fn of_file(file: File, path: PathBuf, header: SafetensorsHeader) -> Result<Weights, Error> {
+        let mut weights = Weights { shards: Vec::new(), tensors: BTreeMap::new() };
+        weights.add_opened(file, path, header, "").map(|()| weights)
+    }
+
     /// A file's tensors, with `prefix` before their names.
     pub(crate) fn add(&mut self, path: PathBuf, prefix: &str) -> Result<(), Error> {
-        let (shard, (header, file)) = (self.shards.len(), header::open(&path)?);
+        let (header, file) = header::open(&path)?;
+        self.add_opened(file, path, header, prefix)
+    }
+
+    fn add_opened(&mut self, file: File, path: PathBuf, header: SafetensorsHeader, prefix: &str) -> Result<(), Error> {
+        let shard = self.shards.len();
         self.shards.push(Shard { file, path, data_start: header.data_start });
         for (mut name, entry) in header.entries {
             name.insert_str(0, prefix);

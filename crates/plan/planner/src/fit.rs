@@ -259,7 +259,7 @@ impl Problem<'_> {
         .min(u64::from(NO_BLOCK - 1));
         let blocks = largest(wanted, |blocks| self.total(plan, context, blocks) <= budget);
         plan.blocks = blocks as u32;
-        if plan.weight_bytes().saturating_mul(self.memory.sharers()) > budget {
+        if plan.escapes.end().saturating_mul(self.memory.sharers()) > budget {
             Some(Cause::WeightsDoNotFit)
         } else if self.total(plan, context, one_sequence.min(1)) > budget {
             Some(Cause::NoMemoryForCache)

@@ -43,7 +43,7 @@ impl Problem<'_> {
     fn fixes_in_place(&self, failed: &Trial) -> Vec<Ranked> {
         let holds_weights = failed.cause != Some(Cause::WeightsDoNotFit);
         let shorter = if holds_weights { self.longest_shorter() } else { None };
-        let mut fixes = Vec::from_iter(self.no_drafts());
+        let mut fixes = Vec::from_iter(self.no_drafts().into_iter().chain(self.fewer_adapter_slots()));
         fixes.extend(self.fewer_bits(shorter.unwrap_or(0)));
         fixes.extend(match self.memory {
             Memory::Process { budget, local_ranks } => self.higher_limit(failed, budget, local_ranks),
@@ -63,6 +63,21 @@ impl Problem<'_> {
         let context = self.with(plain).fitting()?.context;
         let why = format!("Without speculation, it holds {} and gives the same answers.", self.load(context));
         Some((self.harm(context), Fix { flags: flags(&[("--speculative-config", "off")]), why }))
+    }
+
+    fn fewer_adapter_slots(&self) -> Option<Ranked> {
+        let mut count = self.graph.adapters.as_ref()?.count;
+        let mut graph = self.graph.clone();
+        while count > 1 {
+            count /= 2;
+            graph.adapters.as_mut()?.count = count;
+            if let Some(Trial { context, .. }) = (Problem { graph: &graph, ..*self }).fitting() {
+                let why =
+                    format!("With fewer slots for adapters, it holds {}, and swaps them more.", self.load(context));
+                return Some((self.harm(context), Fix { flags: flags(&[("--max-loras", count)]), why }));
+            }
+        }
+        None
     }
 
     /// Lifts whichever of the user's two caps are set.

@@ -54,6 +54,7 @@ pub struct HostLedger {
 pub enum LineName {
     Weights,
     Drafter,
+    Adapters,
     KvCache,
     Activations,
     Sampler,
@@ -135,6 +136,7 @@ impl LineName {
         match self {
             Self::Weights => "weights",
             Self::Drafter => "drafter",
+            Self::Adapters => "adapters",
             Self::KvCache => "kv_cache",
             Self::Activations => "activations",
             Self::Sampler => "sampler",

@@ -27,8 +27,9 @@ pub struct HostSizes {
 impl RankPlan {
     pub fn lines(&self) -> Vec<Line> {
         present([
-            (LineName::Weights, Some((self.weight_bytes() - self.drafter_bytes().unwrap_or(0), Exact))),
+            (LineName::Weights, Some((self.escapes.end() - self.drafter_bytes().unwrap_or(0), Exact))),
             (LineName::Drafter, self.drafter_bytes().map(|bytes| (bytes, Exact))),
+            (LineName::Adapters, self.graph.adapters.as_ref().map(|_| (self.adapters.bytes, Exact))),
             (LineName::KvCache, (!self.graph.pools).then_some((self.cache_bytes(), Exact))),
             (LineName::Activations, Some((self.activations.bytes, Exact))),
             (LineName::Sampler, (!self.graph.pools).then_some((self.sampler_bytes, Exact))),

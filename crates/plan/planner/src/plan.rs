@@ -6,6 +6,7 @@ use std::ops::Range;
 use plimsoll_graph::{Graph, Op, SequenceState, Weight};
 use plimsoll_scheduler::{DraftLimits, DrafterKind, GroupKind, PoolingLimits};
 
+use crate::slots::slots_bytes;
 use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
 
 #[derive(Clone, Debug)]
@@ -19,6 +20,8 @@ pub struct RankPlan {
     pub weights: Vec<Region>,
     /// After them: one pool for the escapes of all lossless weights, since a few matrices may have most of those.
     pub escapes: Region,
+    /// After that: the slots of adapters, end to end.
+    pub adapters: Region,
     pub activations: Activations,
     pub cache: CacheLayout,
     /// In the cache's pool.
@@ -41,11 +44,14 @@ impl RankPlan {
         };
         let weights = graph.weights.iter().map(place).collect();
         let shares = graph.weights.iter().map(|weight| sizing.escape_bytes(weight));
+        let escapes = Region { offset: end, bytes: shares.fold(0, u64::saturating_add) / ALIGNMENT * ALIGNMENT };
+        let slots = graph.adapters.as_ref().map_or(0, |slots| slots_bytes(slots, |it| sizing.weight_bytes(it)));
         Self {
             limits,
             packed_tokens: limits.tokens,
             weights,
-            escapes: Region { offset: end, bytes: shares.fold(0, u64::saturating_add) / ALIGNMENT * ALIGNMENT },
+            escapes,
+            adapters: Region { offset: escapes.end(), bytes: slots },
             activations: Activations::plan(&graph, sizing, limits, in_place),
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
@@ -82,8 +88,9 @@ impl RankPlan {
         plan
     }
 
+    /// The whole arena, with any slots for adapters.
     pub fn weight_bytes(&self) -> u64 {
-        self.escapes.end()
+        self.adapters.end()
     }
 
     /// The part of [`Self::weight_bytes`] that only the drafter reads.

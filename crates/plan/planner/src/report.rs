@@ -64,7 +64,7 @@ impl Problem<'_> {
             activations_lower_bound: plan.activations.lower_bound,
             reused_bytes: plan.activations.reused_bytes,
             logits_bytes: plan.activations.logits_bytes,
-            weights_padding_bytes: (plan.weight_bytes() as f64 * padding.weights).round() as u64,
+            weights_padding_bytes: (plan.escapes.end() as f64 * padding.weights).round() as u64,
             kv_cache_padding_bytes: (plan.cache_bytes() as f64 * padding.cache).round() as u64,
         };
         let sequences = match plan.pooling() {
@@ -160,14 +160,14 @@ impl Problem<'_> {
 
     /// Names the nearest rank counts, one on each side, that divide the model better.
     fn padding_note(&self, attempt: &Trial, padding: Padding) -> Option<String> {
-        let is_hopeless = attempt.plan.weight_bytes() / HOPELESS_FACTOR > self.memory.bytes();
+        let is_hopeless = attempt.plan.escapes.end() / HOPELESS_FACTOR > self.memory.bytes();
         if padding.worst() <= TOLERATED_PADDING || is_hopeless {
             return None;
         }
         let whole = self.shard(1);
         let better = |&ranks: &usize| self.padding(&whole, ranks).worst() <= padding.worst() / 2.0;
         // Fewer cards are no advice unless they could hold the weights.
-        let own_bytes = attempt.plan.weight_bytes() as f64 * (1.0 - padding.weights) * self.ranks as f64;
+        let own_bytes = attempt.plan.escapes.end() as f64 * (1.0 - padding.weights) * self.ranks as f64;
         let on_cards = !matches!(self.memory, Memory::Process { .. });
         let holds = |&ranks: &usize| !on_cards || own_bytes / (ranks as f64) < self.memory.bytes() as f64;
         let powers = (0..self.ranks.ilog2()).rev().map(|bits| 1 << bits);

@@ -29,11 +29,18 @@ pub struct EngineOptions {
     /// twice as long counts as stalled: by then a rank that waits for another has failed, and named it.
     pub timeout: Duration,
     pub drafts: DraftOptions,
+    /// How many the ranks have.
+    pub adapter_slots: usize,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { remote_ranks: false, timeout: Duration::from_secs(300), drafts: DraftOptions::default() }
+        Self {
+            remote_ranks: false,
+            timeout: Duration::from_secs(300),
+            drafts: DraftOptions::default(),
+            adapter_slots: 0,
+        }
     }
 }
 
@@ -64,9 +71,9 @@ pub fn start(service: Service, ranks: Vec<Rank>, options: EngineOptions) -> Arc<
         spawn("step-loop".into(), move || {
             let around = Surroundings { ranks: &ranks, messages: &messages, status: &status };
             let has_stopped_ranks = match service {
-                Service::Generation(config) => {
-                    around.supervise(|| StepLoop::new(Jobs::new(config, options.drafts, mask_inbox, &status), &ranks))
-                }
+                Service::Generation(config) => around.supervise(|| {
+                    StepLoop::new(Jobs::new(config, options.drafts, options.adapter_slots, mask_inbox, &status), &ranks)
+                }),
                 Service::Pooling(limits) => around.supervise(|| PoolLoop::new(limits, &ranks)),
             };
             for rank in ranks.into_iter().filter(|_| has_stopped_ranks) {

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_backend::{Batch, Outcome};
+use plimsoll_backend::{Batch, Outcome, SlotFill};
 use plimsoll_request::{EngineError, Event, Request, Sink, Stats};
 use plimsoll_sampler::{Answer, Task};
 use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
 
+use crate::adapter_queue::{AdapterQueue, SlotTurn};
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
 use crate::guided::{Guided, MaskInbox, NextMasks, SpareMasks};
@@ -19,6 +20,7 @@ use crate::status::EngineStatus;
 pub(crate) struct Jobs<'a> {
     scheduler: Scheduler,
     open: BTreeMap<u64, Box<ActiveJob>>,
+    adapters: AdapterQueue,
     speculator: Speculator,
     spare_masks: SpareMasks,
     mask_inbox: MaskInbox,
@@ -52,12 +54,19 @@ pub(crate) struct Sent {
 }
 
 impl<'a> Jobs<'a> {
-    pub fn new(config: Config, drafts: DraftOptions, mask_inbox: MaskInbox, status: &'a EngineStatus) -> Self {
+    pub fn new(
+        config: Config,
+        drafts: DraftOptions,
+        adapter_slots: usize,
+        mask_inbox: MaskInbox,
+        status: &'a EngineStatus,
+    ) -> Self {
         Self {
             speculator: Speculator::new(&config, drafts),
             spare_masks: SpareMasks::new((config.speculation.draws as usize).into()),
             scheduler: Scheduler::new(config),
             open: BTreeMap::new(),
+            adapters: AdapterQueue::new(adapter_slots),
             mask_inbox,
             masks_owed: 0,
             counters: Stats::default(),
@@ -75,6 +84,9 @@ impl<'a> Jobs<'a> {
             let reason = format!("a request needs a prompt, a choice, and at most {limit} tokens with its output");
             return sink.send(Event::Failed(EngineError::Server(reason)));
         }
+        if request.adapter.is_some() && !self.adapters.has_slots() {
+            return sink.send(Event::Failed(EngineError::Server("the model has no slots for adapters".into())));
+        }
         let guides = request.grammar.as_deref().map_or_else(Vec::new, |grammar| {
             (0..request.choices)
                 .map(|_| Some(Guided::new(grammar, request.max_tokens, self.spare_masks.clone())))
@@ -90,14 +102,46 @@ impl<'a> Jobs<'a> {
             request,
             sink,
         });
-        let sequences = job.sequences_at_start();
-        for branch in 0..sequences {
-            self.scheduler.add(job.request.owner.0, SequenceId { request: number, branch }, job.sequence(branch));
+        match &self.open.entry(number).or_insert(job).request.adapter {
+            Some(adapter) => self.adapters.join(number, Arc::clone(adapter)),
+            None => self.enqueue(number),
         }
-        let job = self.open.entry(number).or_insert(job);
+    }
+
+    /// Gives the scheduler a request whose adapter, if it has one, is in a slot.
+    fn enqueue(&mut self, number: u64) {
+        let job = self.open.get_mut(&number).expect("the job is open");
+        let (sequences, salt) = (job.sequences_at_start(), self.adapters.salt_of(&job.request));
+        for branch in 0..sequences {
+            let sequence = job.sequence(branch).salted(salt);
+            self.scheduler.add(job.request.owner.0, SequenceId { request: number, branch }, sequence);
+        }
         if sequences == 0 {
             job.start(0, &mut self.counters);
             self.finish_all(number);
+        }
+    }
+
+    /// Lets in the requests whose adapters have slots, and gives the next adapter that can get one.
+    pub fn next_fill(&mut self) -> Option<SlotFill> {
+        loop {
+            let SlotTurn { ready, fill } = self.adapters.take_turn();
+            ready.iter().for_each(|&number| self.enqueue(number));
+            // One that has nothing to run has left its slot again already.
+            if fill.is_some() || ready.is_empty() {
+                return fill;
+            }
+        }
+    }
+
+    pub fn commit_fill(&mut self, fill: &SlotFill, Outcome { unfilled, .. }: Outcome) {
+        let numbers = self.adapters.end_fill(fill, unfilled.is_none());
+        let Some(cause) = unfilled else { return numbers.into_iter().for_each(|number| self.enqueue(number)) };
+        tracing::error!("the adapter in {:?} cannot be used: {cause}", fill.files.folder);
+        for number in numbers {
+            let reason =
+                "the adapter's files have changed or vanished since it was loaded; restore them, or load it again";
+            self.fail(number, EngineError::Server(reason.into()));
         }
     }
 
@@ -117,7 +161,7 @@ impl<'a> Jobs<'a> {
 
     /// `drained` says that no step is in flight, so that no answer can make room.
     pub fn next_batch(&mut self, drained: bool) -> Option<(Arc<Batch>, Sent)> {
-        let Scheduled { step, work } = loop {
+        let Scheduled { mut step, work } = loop {
             let mut admissions = Admissions::default();
             match self.scheduler.schedule(|id, sequence| admissions.accept(&self.open[&id.request].request, sequence)) {
                 Some(scheduled) => break scheduled,
@@ -130,6 +174,9 @@ impl<'a> Jobs<'a> {
                 .get_mut(&work.id.request)
                 .expect("a sequence has a job")
                 .start(chunk.position, &mut self.counters);
+        }
+        for (chunk, work) in step.chunks.iter_mut().zip(&work) {
+            chunk.adapter = self.adapters.slot_of(work.id.request);
         }
         let batch = Arc::new(batch::build(step, &work, |id| {
             let (job, sequence) = (&self.open[&id.request], self.scheduler.sequence(id));
@@ -211,7 +258,7 @@ impl<'a> Jobs<'a> {
     pub fn post_stats(&self) {
         *self.status.stats.lock() = Stats {
             running: self.scheduler.running() as u64,
-            waiting: self.scheduler.waiting() as u64,
+            waiting: (self.scheduler.waiting() + self.adapters.waiting()) as u64,
             kv_blocks_used: self.scheduler.census().held.into(),
             preemptions: self.scheduler.preemptions(),
             drafts: self.speculator.stats,
@@ -325,6 +372,7 @@ impl<'a> Jobs<'a> {
     /// Frees all that a request holds, finished or not.
     pub fn close(&mut self, number: u64) -> Option<Box<ActiveJob>> {
         let job = self.open.remove(&number)?;
+        self.adapters.leave(number);
         self.masks_owed -= job.guides.iter().flatten().filter(|guided| guided.is_waiting()).count();
         match &job.search {
             Some(search) => search.sequences().for_each(|id| self.scheduler.remove(id)),
@@ -354,8 +402,7 @@ impl ActiveJob {
     }
 
     fn sequence(&self, branch: u32) -> Sequence {
-        let sequence =
-            Sequence::new(self.request.prompt.clone(), self.request.max_tokens).salted(self.request.cache_salt);
+        let sequence = Sequence::new(self.request.prompt.clone(), self.request.max_tokens);
         let sequence = if self.search.is_some() || !self.guides.is_empty() { sequence.steered() } else { sequence };
         if branch == 0 && self.scores_owed > 0 { sequence.scored() } else { sequence }
     }

@@ -1,7 +1,9 @@
 //! The step loop, and the ranks that run its steps.
 
+mod adapter_queue;
 mod batch;
 mod beam;
+mod fill;
 mod footprint;
 mod guided;
 mod handle;

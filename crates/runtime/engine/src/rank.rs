@@ -113,6 +113,12 @@ fn report_step(reports: &Sender<LoopMessage>, is_first_rank: bool, outcome: Outc
 impl Rank {
     /// Runs a batch, or leaves it pending on a device. Every earlier step has been reported when this returns.
     fn start(&mut self, batch: Arc<Batch>, report: impl Fn(Outcome)) -> Result<(), Fault> {
+        if let Some(fill) = &batch.fill {
+            if let Some(outcome) = self.collect()? {
+                report(outcome);
+            }
+            return crate::fill::run(fill, &mut *self.backend, &mut *self.collective).map(report);
+        }
         let outcome = match self.backend.queue() {
             None => Some(self.backend.run(&batch, &mut *self.collective)?),
             Some(queue) => {

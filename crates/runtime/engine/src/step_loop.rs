@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use plimsoll_backend::{Batch, Outcome};
+use plimsoll_backend::{Batch, Outcome, SlotFill};
 use plimsoll_request::Sink;
 use plimsoll_scheduler::SequenceId;
 
@@ -41,6 +41,8 @@ enum InFlight {
     Drafter {
         rows: usize,
     },
+    /// No step is queued behind it, so that the requests which wait for it can be in the next.
+    Fill(SlotFill),
 }
 
 impl Loop for StepLoop<'_> {
@@ -110,6 +112,7 @@ impl<'a> StepLoop<'a> {
                 self.jobs.commit(sent, outcome, time, !self.in_flight.is_empty());
             }
             InFlight::Drafter { rows } => self.jobs.commit_drafter(outcome, (rows, time)),
+            InFlight::Fill(fill) => return self.jobs.commit_fill(&fill, outcome),
         }
         match self.jobs.next_drafter_batch() {
             Some(batch) => self.launch(InFlight::Drafter { rows: batch.step.inputs.len() }, Arc::new(batch)),
@@ -126,13 +129,17 @@ impl<'a> StepLoop<'a> {
     fn may_launch(&self) -> bool {
         let may_queue = |last: &InFlight| match last {
             InFlight::Model(sent) => !self.gathering && !self.jobs.needs_answers(sent),
-            InFlight::Drafter { .. } => false,
+            InFlight::Drafter { .. } | InFlight::Fill(_) => false,
         };
         self.awaited.is_empty() && self.in_flight.len() < STEPS_IN_FLIGHT && self.in_flight.back().is_none_or(may_queue)
     }
 
     fn launch_steps(&mut self) {
         while self.may_launch() {
+            if let Some(fill) = self.jobs.next_fill() {
+                let batch = Batch { fill: Some(fill.clone()), ..Batch::default() };
+                return self.launch(InFlight::Fill(fill), Arc::new(batch));
+            }
             let Some((batch, sent)) = self.jobs.next_batch(self.in_flight.is_empty()) else {
                 self.gathering |= self.in_flight.is_empty();
                 return;

@@ -43,7 +43,10 @@ impl Checkpoint {
             tracing::warn!("the weights are random, so the answers will be nonsense");
             let mut model = target.build(&|_| false, context)?;
             drafter.map(|drafter| drafter.add_to(&mut model, &|_| false)).transpose()?;
-            return Ok(Self { is_dummy: true, ..Self::random(model.graph.with_precision(precision)) });
+            return Ok(Self {
+                is_dummy: true,
+                ..Self::random(target.add_slots(model)?.graph.with_precision(precision))
+            });
         }
         assert!(target.findings.is_some(), "a checkpoint is inspected before it is loaded");
         let weights = target.source.weights_with(&target.model.weight_folders)?;
@@ -63,7 +66,12 @@ impl Checkpoint {
             let (tensors, name) = files.find(name);
             tensors.is_f16(name)
         };
-        let whole = model.keeping_types(&planned.weights).graph.with_precision(precision).keeping_f16(is_f16);
+        let whole = target
+            .add_slots(model)?
+            .keeping_types(&planned.weights)
+            .graph
+            .with_precision(precision)
+            .keeping_f16(is_f16);
         let packed = whole.weights.iter().filter(|weight| weight.stored == WeightType::Lossless);
         if packed.flat_map(Weight::tensors).any(|(name, _)| is_f16(&name)) {
             return Err(Failure::lossless_f16());

@@ -179,6 +179,8 @@ fn identity(target: &Target) -> Identity {
         ("--enforce-eager", (!options.cards.graphs).to_string()),
         ("--no-in-place", settings.no_in_place.to_string()),
         ("--enable-prefix-caching", target.host.prefix_caching.to_string()),
+        ("--enable-lora", format!("{:?}", target.adapters.as_ref().map(|it| (it.slots, it.rank, &it.modules)))),
+        ("the count of adapters", format!("{:?}", target.host.adapters)),
         ("--speculative-config", target.speculation.identity()),
     ];
     let mut identity = Identity::from_iter(flags.map(|(name, value)| (name.into(), value)));

@@ -3,7 +3,7 @@
 use plimsoll_cpu::CpuSizing;
 use plimsoll_engine::Service;
 use plimsoll_graph::WeightType;
-use plimsoll_http::{Caps, Limits};
+use plimsoll_http::{Caps, Limits, RegistryLimits};
 use plimsoll_planner::{HostSizes, KIB, Known, Line, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
@@ -16,6 +16,8 @@ pub const LOG_BYTES: u64 = 256 * KIB;
 const THREAD_BYTES: u64 = 128 * KIB;
 /// A node or a weight of the graph, with its names, its plan and its entry in the checkpoint's index.
 const GRAPH_ENTRY_BYTES: u64 = 2 * KIB;
+/// A section of an adapter, in each copy of the graph and while a slot is filled.
+const SECTION_BYTES: u64 = KIB;
 /// The kernel keeps 8 bytes for each page of 4 KiB, and a cgroup is charged for them.
 const BYTES_FOR_A_PAGE_TABLE_BYTE: u64 = 512;
 /// A compute thread's whole stack, with its guard.
@@ -33,6 +35,7 @@ pub struct Host {
     pub prefix_caching: bool,
     pub mpi: Option<(u64, Known)>,
     pub caps: Caps,
+    pub adapters: RegistryLimits,
 }
 
 impl Host {
@@ -114,6 +117,14 @@ impl Host {
         serving.max(plimsoll_http::tokenizer_bytes(plan.graph.vocab) + reading)
     }
 
+    /// Each rank reads an adapter for itself, and so does the front end if it may load one while it serves.
+    fn adapter_bytes(&self, plan: &RankPlan) -> u64 {
+        let Some(slots) = &plan.graph.adapters else { return 0 };
+        let reader = plimsoll_adapters::reading_bytes(slots) + slots.sections.len() as u64 * SECTION_BYTES;
+        let rows = (3 * plan.limits.tokens * size_of::<u32>()) as u64;
+        self.local_ranks as u64 * (reader + rows) + u64::from(self.adapters.may_load) * reader + self.adapters.bytes()
+    }
+
     fn runtime_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
         let graph = &plan.graph;
         let rank = self.sizing.threads as u64 * THREAD_BYTES
@@ -124,7 +135,7 @@ impl Host {
         let engine = plimsoll_engine::bookkeeping_bytes(&self.service(plan, context), graph.ranks);
         let drafter = graph.drafter.filter(|drafter| graph.features().is_some() && drafter.vocab < graph.vocab);
         let token_map = drafter.map_or(0, |drafter| (drafter.vocab * size_of::<u32>()) as u64);
-        let process = CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + token_map;
+        let process = CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + token_map + self.adapter_bytes(plan);
         rank.saturating_mul(self.local_ranks as u64).saturating_add(process)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use plimsoll_engine::{EngineOptions, Handle, Rank};
-use plimsoll_http::{Limits, MemoryReport, Text};
+use plimsoll_http::{AdapterRegistry, Limits, MemoryReport, Text};
 use plimsoll_planner::Fitted;
 use plimsoll_request::Engine;
 use serde_json::json;
@@ -27,6 +27,7 @@ pub enum Launched {
 pub struct Leader {
     pub engine: Arc<Handle>,
     pub text: Text,
+    pub adapters: AdapterRegistry,
     pub limits: Limits,
     pub kv_blocks: u32,
     pub memory: MemoryReport,
@@ -56,6 +57,7 @@ pub fn launch(
         driver.check_heap(&target, &fitted)?;
     }
 
+    let adapters = target.open_adapters()?;
     if !options.random_weights && target.inspect_weights()? {
         fitted = plan(&target, &*driver, &mut cluster, &announce)?;
     }
@@ -68,7 +70,7 @@ pub fn launch(
 
     let mut ranks = cluster.connect(backends, options.timeout)?;
     Ok(match text {
-        Some(text) => Launched::Leader(Box::new(lead(&target, &*driver, fitted, ranks, text))),
+        Some(text) => Launched::Leader(Box::new(lead(&target, &*driver, fitted, ranks, text, adapters))),
         None => Launched::Follower(RemoteRank(ranks.remove(0))),
     })
 }
@@ -107,12 +109,20 @@ fn plan(
     if fitted.ledger.fits { Ok(fitted) } else { Err(cluster.once(Failure::Reported)) }
 }
 
-fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, text: Text) -> Leader {
+fn lead(
+    target: &Target,
+    driver: &dyn Driver,
+    fitted: Fitted,
+    ranks: Vec<Rank>,
+    text: Text,
+    adapters: AdapterRegistry,
+) -> Leader {
     let (ledger, Fitted { plan, .. }, context) = (json!(fitted), &fitted, fitted.ledger.max_model_len);
     let options = EngineOptions {
         remote_ranks: ranks.len() < target.ranks,
         timeout: target.options.timeout,
         drafts: target.speculation.options.clone(),
+        adapter_slots: plan.graph.adapters.as_ref().map_or(0, |slots| slots.count),
     };
     let engine = plimsoll_engine::start(target.host.service(plan, context), ranks, options);
     let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
@@ -134,5 +144,12 @@ fn lead(target: &Target, driver: &dyn Driver, fitted: Fitted, ranks: Vec<Rank>, 
         }
         body
     };
-    Leader { engine, text, limits: target.host.limits(plan, context), kv_blocks: plan.blocks, memory: Box::new(memory) }
+    Leader {
+        engine,
+        text,
+        adapters,
+        limits: target.host.limits(plan, context),
+        kv_blocks: plan.blocks,
+        memory: Box::new(memory),
+    }
 }

@@ -3,6 +3,7 @@
 //! [`launch`] is that pass. What differs between back ends is behind [`Driver`], and for `plan`, which starts
 //! nothing, behind [`DryDriver`].
 
+mod adapters;
 mod checkpoint;
 mod cluster;
 pub mod cpu;
@@ -30,7 +31,7 @@ pub use failure::Failure;
 pub use host::LOG_BYTES;
 pub use launch::{Launched, Leader, RemoteRank, launch};
 pub use machine::Machine;
-pub use options::{CardOptions, DeviceKind, LaunchOptions};
+pub use options::{AdapterOptions, CardOptions, DeviceKind, LaunchOptions};
 pub use selftest::{SelftestOptions, selftest};
 pub use speculation::{DraftCheckpoint, DraftSource, Speculation};
 pub use target::{Target, cores};

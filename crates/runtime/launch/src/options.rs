@@ -1,5 +1,6 @@
 //! What the operator has asked for. `None` leaves the choice to Plimsoll.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use plimsoll_http::Caps;
@@ -41,6 +42,19 @@ pub struct CardOptions {
     pub graphs: bool,
     /// Whether each card must pass the quick checks before it serves.
     pub checks: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct AdapterOptions {
+    pub slots: usize,
+    pub rank: usize,
+    /// The only modules that slots have room for, by the ends of their names. Empty is all of them.
+    pub modules: Vec<String>,
+    /// Each one's name, and its folder or its id on the Hub.
+    pub named: Vec<(String, String)>,
+    /// Whether clients may load and unload adapters.
+    pub may_load: bool,
+    pub download_dir: Option<PathBuf>,
 }
 
 impl Default for CardOptions {

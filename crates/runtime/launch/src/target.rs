@@ -1,7 +1,9 @@
 //! A model and the resources that it is to run on: all that a plan needs, from `config.json` alone.
 
 use std::num::NonZero;
+use std::sync::Arc;
 
+use plimsoll_adapters::ends_with;
 use plimsoll_cpu::CpuSizing;
 use plimsoll_families::{CheckpointHints, Error, Findings, Model};
 use plimsoll_graph::{Graph, Precision, WeightType};
@@ -12,7 +14,7 @@ use serde_json::Value;
 use crate::failure::Failure;
 use crate::host::Host;
 use crate::machine::Machine;
-use crate::options::LaunchOptions;
+use crate::options::{AdapterOptions, LaunchOptions};
 use crate::speculation::{DraftSource, Speculation};
 
 /// What `plan` allows for an MPI library; `serve` measures it.
@@ -22,11 +24,12 @@ const LONG_CONTEXT_VARIABLE: &str = "VLLM_ALLOW_LONG_MAX_MODEL_LEN";
 
 pub struct Target {
     pub name: String,
-    pub source: Source,
+    pub source: Arc<Source>,
     pub config: Value,
     /// With its drafter, if it has one.
     pub model: Model,
     pub speculation: Speculation,
+    pub adapters: Option<AdapterOptions>,
     /// What the weights show that the config does not, once they have been inspected.
     pub findings: Option<Findings>,
     pub ranks: usize,
@@ -66,12 +69,26 @@ impl Target {
             prefix_caching: options.prefix_caching,
             mpi: options.mpi.then_some((MPI_BYTES, Known::Estimated)),
             caps: options.caps,
+            adapters: Default::default(),
         };
         let machine = Machine::read();
         let budget = machine.budget(options.memory_limit, 1, host.untouched_bytes(model.graph.vocab));
-        let (name, findings) = (name.to_owned(), None);
-        let mut target =
-            Self { name, source, config, model, speculation, findings, ranks, threads, host, machine, budget, options };
+        let (name, source, findings) = (name.to_owned(), Arc::new(source), None);
+        let mut target = Self {
+            name,
+            source,
+            config,
+            model,
+            speculation,
+            adapters: None,
+            findings,
+            ranks,
+            threads,
+            host,
+            machine,
+            budget,
+            options,
+        };
         // A window that held the model's own context does not hold a longer one.
         let is_longer = options.settings.max_model_len.is_some_and(|context| context > target.model.max_context);
         if is_longer || target.speculation.draft_tokens() > 0 {
@@ -97,11 +114,20 @@ impl Target {
         Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })
     }
 
+    /// The last pass over a model that has been built, after any drafter has joined it.
+    pub(crate) fn add_slots(&self, model: Model) -> Result<Model, Error> {
+        let Some(AdapterOptions { slots, rank, modules, .. }) = &self.adapters else { return Ok(model) };
+        let is_wanted = |module: &str| modules.is_empty() || modules.iter().any(|name| ends_with(module, name));
+        let (named, mut model) = (Model::as_in_transformers(&self.config)?.graph, model);
+        model.graph = model.graph.with_adapters(*slots, &named, |module| if is_wanted(module) { *rank } else { 0 });
+        Ok(model)
+    }
+
     /// With the drafter too, unless it turns out that there can be none.
     pub(crate) fn rebuild(&mut self) -> Result<(), Failure> {
         let built = self.build(&|_| false, self.options.settings.max_model_len.unwrap_or(0)).and_then(|mut model| {
             self.speculation.checkpoint().map(|drafter| drafter.add_to(&mut model, &|_| false)).transpose()?;
-            Ok(model)
+            self.add_slots(model)
         });
         self.speculation = match (built, &self.speculation.source) {
             (Ok(model), DraftSource::OwnLayers) if model.is_gguf() => {
@@ -164,6 +190,10 @@ impl Target {
             format!(
                 "Its recipe is for inputs of up to {longest} tokens, and --max-model-len may be up to {max_context}."
             )
+        }));
+        notes.extend(self.adapters.as_ref().map(|AdapterOptions { slots, rank, .. }| {
+            let plural = if *slots == 1 { "" } else { "s" };
+            format!("Adapters have {slots} slot{plural} (--max-loras), for ranks up to {rank} (--max-lora-rank).")
         }));
         let findings = self.findings.unwrap_or_default();
         if !skipped_towers.is_empty() {

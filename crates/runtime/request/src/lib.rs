@@ -1,10 +1,12 @@
 //! What a front end may ask of the engine, and what it gets back. Tokens only: no text, no HTTP, no tensors.
 
+mod adapter;
 mod event;
 mod guide;
 mod pooling;
 mod request;
 
+pub use adapter::{Adapter, AdapterFiles};
 pub use event::{Candidate, EngineError, Event, Logprobs};
 pub use guide::{Grammar, Guide, Mask, MaskReply};
 pub use pooling::{PoolInput, PoolRequest};

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Grammar;
+use crate::{Adapter, Grammar};
 
 /// Bounds that the memory plan counts on.
 pub mod limits {
@@ -40,7 +40,8 @@ pub struct Request {
     pub beams: Option<Beams>,
     /// What each choice is held to. Not in a search.
     pub grammar: Option<Arc<dyn Grammar>>,
-    /// Only requests with the same salt share cached prefixes.
+    pub adapter: Option<Arc<Adapter>>,
+    /// Only requests with the same salt, and the same adapter, share cached prefixes.
     pub cache_salt: u64,
     /// Requests with the same owner take their turns as one, as the prompts of a batch do.
     pub owner: OwnerId,
@@ -150,6 +151,8 @@ impl Request {
             None => (4, 0),
         };
         let choice = CHOICE_BYTES + round_bytes + output * token_bytes;
-        REQUEST_BYTES + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice
+        // It may be the last to hold an adapter that has been unloaded.
+        let adapter = self.adapter.as_ref().map_or(0, |_| Adapter::BYTES_MAX);
+        REQUEST_BYTES + adapter + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice
     }
 }

@@ -58,11 +58,13 @@ pub struct Chunk {
     /// This many positions before the chunk's end may be taken back. They may include replayed ones. A state must be left
     /// as it was before them, and keep what it needs to replay them.
     pub tentative: u32,
+    /// The slot of the adapter that its rows get.
+    pub adapter: Option<u16>,
 }
 
 impl Chunk {
     pub fn new(position: u32, tokens: u32) -> Self {
-        Self { position, tokens, replayed: 0, tentative: 0 }
+        Self { position, tokens, replayed: 0, tentative: 0, adapter: None }
     }
 }
 
@@ -95,6 +97,11 @@ impl Step {
         self.segments.resize(self.inputs.len() - second_tokens as usize, 0);
         self.segments.resize(self.inputs.len(), 1);
         first
+    }
+
+    /// Each row's [`Chunk::adapter`].
+    pub fn adapters(&self) -> impl Iterator<Item = Option<u16>> {
+        self.chunks.iter().flat_map(|chunk| std::iter::repeat_n(chunk.adapter, chunk.tokens as usize))
     }
 
     /// A chunk's blocks in a group: those from position 0 to the chunk's end, or the one block of a state.

@@ -1,10 +1,11 @@
 //! What the operator has chosen for a front end.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
 
-use crate::Limits;
+use crate::{AdapterRegistry, Limits};
 
 /// Gives the body of `GET /memory`, from the ids of the helper processes.
 pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
@@ -14,6 +15,8 @@ pub struct ServerConfig {
     pub served_names: Vec<String>,
     /// The Hub id or folder of the model, for `/v1/models`.
     pub root: String,
+    /// Their names are models too.
+    pub adapters: Arc<AdapterRegistry>,
     pub limits: Limits,
     pub parsers: Parsers,
     pub access: Access,

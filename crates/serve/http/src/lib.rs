@@ -6,6 +6,7 @@
 //! `budget` gives each of these stages its share of the ledger's `front_end` line, and `helpers` does the same for
 //! the `fence` line: templates and grammars run in processes of their own.
 
+mod adapters;
 mod admission;
 mod budget;
 mod caps;
@@ -27,6 +28,7 @@ mod worker;
 
 use plimsoll_fence::helper;
 
+pub use adapters::{ADAPTER_LOADING_VARIABLE, AdapterCheck, AdapterRegistry, RegistryLimits};
 pub use budget::{Limits, front_end_bytes, tokenizer_bytes, tokenizer_load_bytes};
 pub use caps::Caps;
 pub use config::{Access, MemoryReport, Parsers, ServerConfig};

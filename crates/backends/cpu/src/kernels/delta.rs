@@ -87,7 +87,7 @@ impl<'a> DeltaKernel<'a> {
 
     #[inline(always)]
     fn head<V: Vector>(&self, task: HeadTask, room: &mut [f32], copy: &mut [f32]) {
-        let Chunk { position, tokens, replayed, tentative } = self.step.chunks[task.chunk];
+        let Chunk { position, tokens, replayed, tentative, .. } = self.step.chunks[task.chunk];
         let (start, end) = ((position - replayed) as usize, (position + tokens) as usize);
         let kept = end - tentative as usize;
         // SAFETY: each slice ends before the next is taken.

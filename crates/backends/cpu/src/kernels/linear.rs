@@ -8,9 +8,11 @@ use std::ops::Range;
 
 use plimsoll_graph::Activation;
 
-use super::dot::{Dot, FloatDot};
+use super::adapters::{self, AdapterKernel};
+use super::dot::Dot;
 use super::fp8_weights::{MOST_GROUP_RUNS, PARTIAL_STRIDE};
 use super::groups::{self, InputRun, UNPACKED_VALUES};
+use super::input_row::{InputRow, put};
 use super::matrix::{Layout, Matrix, Packing, WeightVector};
 use super::narrow::WIDE_VALUES;
 use super::product::{
@@ -41,6 +43,7 @@ pub(crate) struct LinearKernel<'a> {
     pub norm: Option<RmsNorm<'a>>,
     pub matrix: Matrix<'a>,
     pub bias: Option<WeightVector<'a>>,
+    pub adapters: Option<AdapterKernel<'a>>,
     pub gate: Option<Activation>,
     pub activation: Option<Activation>,
     pub residual: Option<Grid<'a>>,
@@ -155,6 +158,7 @@ impl<'a> LinearKernel<'a> {
             norm: None,
             matrix,
             bias: None,
+            adapters: None,
             gate: None,
             activation: None,
             residual: None,
@@ -166,7 +170,13 @@ impl<'a> LinearKernel<'a> {
     pub fn run<I: Isa>(self, pool: &ThreadPool, scratch: &mut [u8]) {
         let (packing, rows) = (self.matrix.packing, self.rows());
         let (blocks, bands) = (Blocking::new::<I>(packing, rows).blocks, bands(packing, pool.threads()));
-        pool.run_with(blocks * bands, scratch, scratch_bytes(packing, rows), |tasks, scratch| {
+        if let Some(adapters) = self.adapters {
+            // SAFETY: the output does not overlap `x`, so nothing writes it.
+            let input = |row: usize| unsafe { self.x.part(self.source_of(row), 0..packing.columns) };
+            adapters.shrink::<I>(pool, &input, self.norm, self.x.width, scratch);
+        }
+        let bytes = scratch_bytes(packing, rows) + self.adapters.map_or(0, |_| adapters::thread_bytes());
+        pool.run_with(blocks * bands, scratch, bytes, |tasks, scratch| {
             let mut worker = Worker::<I>::new(self, bands, scratch);
             tasks.for_each(|task| worker.run(task / bands, task % bands));
         });
@@ -174,6 +184,11 @@ impl<'a> LinearKernel<'a> {
 
     fn rows(&self) -> usize {
         self.picked.map_or(self.x.rows, <[u32]>::len)
+    }
+
+    #[inline(always)]
+    fn source_of(&self, row: usize) -> usize {
+        self.picked.map_or(row, |picked| picked[row] as usize)
     }
 }
 
@@ -187,6 +202,7 @@ pub(crate) struct Worker<'a, I> {
     /// One row as it is mixed for 8-bit weights, or a group's sums for FP8.
     spare: &'a mut [f32],
     wide: &'a mut [f32],
+    for_adapters: &'a mut [u8],
     /// The block that `rows` describes, and the first run that `left` has of it.
     holds: Option<(usize, usize)>,
     rows: [Copied; MOST_BLOCK_ROWS],
@@ -198,7 +214,19 @@ impl<'a, I: Isa> Worker<'a, I> {
         let (packing, rows) = (linear.matrix.packing, linear.rows());
         let [left, sums, spare, wide] = scratch_lens(packing, rows).map(|len| carve(&mut scratch, len));
         let (blocking, rows) = (Blocking::new::<I>(packing, rows), [Copied::default(); MOST_BLOCK_ROWS]);
-        Self { linear, blocking, bands, left, sums, spare, wide, holds: None, rows, isa: PhantomData }
+        Self {
+            linear,
+            blocking,
+            bands,
+            left,
+            sums,
+            spare,
+            wide,
+            for_adapters: scratch,
+            holds: None,
+            rows,
+            isa: PhantomData,
+        }
     }
 
     /// Some bands of every block. No other thread may run the same bands.
@@ -256,10 +284,10 @@ impl<'a, I: Isa> Worker<'a, I> {
 
     #[inline(always)]
     fn copy<const INT8: bool>(&mut self, rows: Range<usize>, runs: Range<usize>, new_block: bool) {
-        let LinearKernel { x, picked, norm, matrix, .. } = self.linear;
+        let LinearKernel { x, norm, matrix, .. } = self.linear;
         for (index, row) in rows.clone().enumerate() {
             // SAFETY: the output does not overlap `x`, so nothing writes it.
-            let values = unsafe { x.row(picked.map_or(row, |picked| picked[row] as usize)) };
+            let values = unsafe { x.row(self.linear.source_of(row)) };
             let copied = &mut self.rows[index];
             if let Some(norm) = norm.filter(|_| new_block) {
                 copied.norm_scale = norm.scale::<I::V>(values);
@@ -288,7 +316,7 @@ impl<'a, I: Isa> Worker<'a, I> {
     /// Each stage is a pass over one row's sums, which keeps the branches out of the loops.
     #[inline(always)]
     fn finish<const INT8: bool>(&mut self, rows: Range<usize>, strips: Range<usize>) {
-        let LinearKernel { matrix, bias, gate, activation, residual, scatter, out, .. } = self.linear;
+        let LinearKernel { matrix, bias, adapters, gate, activation, residual, scatter, out, .. } = self.linear;
         let together = if gate.is_some() { 2 } else { 1 };
         let columns = strips.start / together * LANES..out.width.min(strips.end / together * LANES);
         let target = |row: usize| scatter.map_or(row, |to| to.rows[row] as usize);
@@ -296,6 +324,19 @@ impl<'a, I: Isa> Worker<'a, I> {
         let has_scales = !matches!(matrix.packing.layout, Layout::Bf16 | Layout::F16 | Layout::Lossless);
         for (scales, strip) in scales.iter_mut().zip(strips.clone()).filter(|_| has_scales) {
             scales.copy_from_slice(matrix.scales(strip));
+        }
+        if let Some(adapters) = adapters {
+            for (sums, copied) in
+                self.sums.chunks_mut(SUMS_STRIDE).zip(&self.rows[..rows.len()]).take_while(|_| has_scales)
+            {
+                rescale::<I, INT8>(&mut sums.as_chunks_mut().0[..strips.len()], &scales, copied);
+            }
+            adapters.expand::<I>(
+                (rows.clone(), columns.clone()),
+                gate.is_some(),
+                (self.sums, SUMS_STRIDE),
+                self.for_adapters,
+            );
         }
         let [mut biases, mut room] = [[I::V::splat(0.0); TASK_STRIPS]; 2];
         let biases = &mut biases[..bias.map_or(0, |_| strips.len())];
@@ -310,16 +351,8 @@ impl<'a, I: Isa> Worker<'a, I> {
                 columns.clone().step_by(LANES).for_each(|column| prefetch::<true>(ahead.wrapping_add(column).cast()));
             }
             let vectors = &mut sums.as_chunks_mut::<LANES>().0[..strips.len()];
-            for (sums, &scales) in vectors.iter_mut().zip(&scales).take_while(|_| has_scales) {
-                let product = match INT8 {
-                    true => {
-                        let units: I::V =
-                            int8::to_float(sums, copied.units.wrapping_mul(int8::byte_bias::<I>().into()));
-                        units * I::V::splat(copied.unit)
-                    }
-                    false => I::V::from_array(*sums),
-                };
-                *sums = (product * I::V::from_array(scales)).to_array();
+            if has_scales && adapters.is_none() {
+                rescale::<I, INT8>(vectors, &scales, copied);
             }
             for (sums, &bias) in vectors.iter_mut().zip(&*biases) {
                 *sums = (I::V::from_array(*sums) + bias).to_array();
@@ -365,6 +398,21 @@ impl<'a, I: Isa> Worker<'a, I> {
     }
 }
 
+/// From a row's sums of codes to the values that they stand for.
+#[inline(always)]
+fn rescale<I: Isa, const INT8: bool>(vectors: &mut [[f32; LANES]], scales: &[[f32; LANES]], copied: &Copied) {
+    for (sums, &scales) in vectors.iter_mut().zip(scales) {
+        let product = match INT8 {
+            true => {
+                let units: I::V = int8::to_float(sums, copied.units.wrapping_mul(int8::byte_bias::<I>().into()));
+                units * I::V::splat(copied.unit)
+            }
+            false => I::V::from_array(*sums),
+        };
+        *sums = (product * I::V::from_array(scales)).to_array();
+    }
+}
+
 /// Replaces each of `values` by a function of it and its partner.
 #[inline(always)]
 fn combine<V: Vector>(values: &mut [f32], others: &[f32], function: impl Fn(V, V) -> V) {
@@ -390,53 +438,7 @@ fn product<D: Dot>(left: Left<D>, (strips, runs): (&[&[u8]], Range<usize>), sums
     unsafe { left.multiply(0..left.rows(), right, sums) };
 }
 
-/// A row of the input, as the product is to see it.
-#[derive(Clone, Copy)]
-struct InputRow<'a> {
-    values: &'a [f32],
-    norm: Option<RmsNorm<'a>>,
-    scale: f32,
-}
-
-impl InputRow<'_> {
-    /// With zeros past its end.
-    #[inline(always)]
-    fn at<V: Vector>(self, column: usize) -> V {
-        if column >= self.values.len() {
-            return V::splat(0.0);
-        }
-        let values = V::load(&self.values[column..]);
-        match self.norm {
-            Some(norm) => norm.apply(values, self.scale, column),
-            None => values,
-        }
-    }
-}
-
-/// Puts some runs of a row into the block.
-#[inline(always)]
-fn put<D: FloatDot>(source: InputRow, mut left: Left<D>, row: usize, runs: &Range<usize>) {
-    let (first, mut slots) = (runs.start * LANES, left.runs_of(row));
-    let whole = source.values.get(first..).unwrap_or_default().as_chunks::<LANES>().0;
-    let whole = &whole[..whole.len().min(runs.len())];
-    match source.norm {
-        None => {
-            for (&values, slots) in whole.iter().zip(&mut slots) {
-                D::put(Vector::from_array(values), slots);
-            }
-        }
-        Some(norm) => {
-            for ((run, &values), slots) in whole.iter().enumerate().zip(&mut slots) {
-                D::put(norm.apply(Vector::from_array(values), source.scale, first + run * LANES), slots);
-            }
-        }
-    }
-    for (run, slots) in (runs.start + whole.len()..runs.end).zip(slots) {
-        D::put(source.at(run * LANES), slots);
-    }
-}
-
-/// The same in bytes. The first runs need the whole row, for its unit; later ones only themselves.
+/// As [`put`], in bytes. The first runs need the whole row, for its unit; later ones only themselves.
 #[inline(always)]
 fn quantise<D: Dot>(
     source: InputRow,

@@ -4,6 +4,7 @@
 // Register tiles are arrays that several loops index together, which iterators would only obscure.
 #![allow(clippy::needless_range_loop)]
 
+pub(crate) mod adapters;
 pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod delta;
@@ -14,6 +15,7 @@ pub(crate) mod fp8;
 pub(crate) mod fp8_lines;
 pub(crate) mod fp8_weights;
 pub(crate) mod groups;
+mod input_row;
 pub(crate) mod int8;
 pub(crate) mod kv;
 pub(crate) mod linear;

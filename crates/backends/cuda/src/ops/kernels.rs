@@ -4,6 +4,7 @@ use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::{Device, Kernel, KernelSource, Result};
 use plimsoll_graph::{Attention, CacheType, Delta, Element, Graph, Node, Op, Rows, TensorId, Weight};
 
+use super::adapters::AdapterKernels;
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
 use super::kinds::WeightKind;
@@ -26,6 +27,7 @@ pub(crate) struct Kernels {
     pub gate: Kernel,
     pub soft_cap: Kernel,
     pub elementwise: ElementwiseKernels,
+    pub adapters: AdapterKernels,
     pub pooling: Option<PoolingKernels>,
     pub move_columns: Kernel,
     pub copy_blocks: Kernel,
@@ -185,6 +187,7 @@ impl Kernels {
             gate: rows("gate")?,
             soft_cap: rows("soft_cap")?,
             elementwise: ElementwiseKernels::load(device)?,
+            adapters: AdapterKernels::load(device)?,
             pooling: PoolingKernels::are_used_by(graph).then(|| PoolingKernels::load(device)).transpose()?,
             move_columns: rows("move_columns")?,
             copy_blocks: rows("copy_blocks")?,

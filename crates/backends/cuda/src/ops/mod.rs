@@ -1,5 +1,6 @@
 //! Queues the graph's nodes: finds their operands in the arenas, and launches their kernels.
 
+pub(crate) mod adapters;
 pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod delta;
@@ -82,7 +83,7 @@ pub(crate) fn launches(graph: &Graph, op: &Op) -> usize {
     let rotation = |id: WeightId| usize::from(WeightLayout::of(&graph[id]).is_rotated());
     // Our own kernels take every type but BF16, and a second one adds up their split sums. Lossless is widened instead.
     let product = |id: WeightId| 1 + usize::from(graph[id].stored != WeightType::Bf16) + rotation(id);
-    match *op {
+    let own = match *op {
         Op::Linear(op) => product(op.weight),
         Op::Logits(op) if matches!(graph[op.weight].stored, WeightType::Bf16 | WeightType::Lossless) => {
             1 + product(op.weight) * linear::slabs(WeightLayout::of(&graph[op.weight]))
@@ -94,7 +95,8 @@ pub(crate) fn launches(graph: &Graph, op: &Op) -> usize {
         Op::Conv(_) if graph.draft_tokens > 0 => 2,
         Op::Join | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
         _ => 1,
-    }
+    };
+    own + graph.sections_of(op).map_or(0, |_| 2)
 }
 
 impl Runner<'_> {
@@ -143,12 +145,16 @@ impl Runner<'_> {
         let second = node.inputs.get(1).map(|&id| self.tensor(id));
         let scratch = self.scratch(index);
         match node.op {
-            Op::Embed { table } => self.embed(table, out),
+            Op::Embed { table } => self.embed(table, out).and_then(|()| self.add_adapters(index)),
             Op::Angles(ref rope) => self.angles(index, rope, out),
             Op::Norm(norm) => self.norm(norm, input(0), None, out),
-            Op::Linear(op) => self.linear(op, (input(0), None), second, (out, node.output.element), scratch),
+            Op::Linear(op) => {
+                self.linear(op, (input(0), None), second, (out, node.output.element), scratch)?;
+                self.add_adapters(index)
+            }
             Op::Logits(op) => {
                 self.linear(op, (input(0), Some(self.picked())), None, (out, node.output.element), scratch)?;
+                self.add_adapters(index)?;
                 op.cap.map_or(Ok(()), |cap| self.soft_cap(cap, out))
             }
             Op::Gate(activation) => self.gate(activation, input(0), second, out),
@@ -189,7 +195,8 @@ impl Runner<'_> {
     }
 
     fn scratch(&self, node: usize) -> Scratch {
-        Scratch(part(self.arenas.activations, self.plan.activations.scratch[node]))
+        let for_adapters = adapters::scratch(&self.plan.graph, &self.plan.graph.nodes[node], self.plan.limits);
+        Scratch(part(self.arenas.activations, self.plan.activations.scratch[node]).skip(for_adapters))
     }
 
     fn weight(&self, id: WeightId) -> DeviceSpan {

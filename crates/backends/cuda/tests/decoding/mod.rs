@@ -66,6 +66,7 @@ fn batches(mut script: StepScript, samplings: &[Sampling]) -> Vec<Batch> {
             admissions: std::mem::take(&mut admissions),
             masks: Vec::new(),
             drafter: None,
+            fill: None,
             rows: slots.clone().map(|slot| (slot + 1) * tokens as u32 - 1).collect(),
             tasks: slots.clone().map(|slot| Task::Draw { slot, position, top: None }).collect(),
         }

@@ -22,7 +22,7 @@ pub use settings::HubSettings;
 
 use crate::gguf::names::is_gguf;
 use crate::header::{self, SafetensorsHeader};
-use crate::{CONFIG, Error, names};
+use crate::{ADAPTER_CONFIG, CONFIG, Error, names};
 
 /// Holds the header of nearly any shard, so that one request is enough.
 const HEADER_GUESS_BYTES: u64 = 128 << 10;
@@ -55,7 +55,8 @@ impl Repo {
         }
         let (cache, remote) = (RepoCache::new(&settings.cache, model), Remote::new(model, settings)?);
         let has_gguf = |commit: &str| cache.files(commit).iter().any(|name| is_gguf(name));
-        let cached = cache.commit(revision).filter(|commit| cache.file(commit, CONFIG).is_some() || has_gguf(commit));
+        let has_config = |commit: &str| [CONFIG, ADAPTER_CONFIG].iter().any(|name| cache.file(commit, name).is_some());
+        let cached = cache.commit(revision).filter(|commit| has_config(commit) || has_gguf(commit));
         let from_cache = |commit: String| {
             let listing = (wants_gguf || has_gguf(&commit)).then(|| cache.files(&commit));
             (commit, listing)

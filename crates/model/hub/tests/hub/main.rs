@@ -8,7 +8,7 @@ use std::{fs, mem, thread};
 
 use common::{fails, safetensors};
 use mock::{Fault, Hub, State, etag};
-use plimsoll_hub::{Error, HubSettings, Source};
+use plimsoll_hub::{Error, HubSettings, SavedAdapter, Source};
 use tempfile::TempDir;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -306,4 +306,16 @@ fn a_recipe_and_its_folders_are_cached_for_use_offline() {
         assert_eq!(source.sentence_files(false).unwrap()["dense/config.json"]["bias"], false);
         assert_eq!(Vec::from_iter(source.weights_with(&["dense".into()]).unwrap().names()), ["dense/w", "w"]);
     }
+}
+
+#[test]
+fn an_adapter_is_downloaded_and_then_found_offline() {
+    let fixture = Fixture::new();
+    let files = [("adapter_config.json", b"{}".to_vec()), ("adapter_model.safetensors", checkpoint(1))];
+    fixture.hub.state().files = files.map(|(name, bytes)| (name.into(), bytes)).into();
+    let folder = |variables| fixture.open("org/model", None, variables).unwrap().adapter_folder().unwrap();
+    let (online, offline) = (folder(&[]), folder(OFFLINE));
+    assert_eq!(online, offline);
+    assert_eq!(SavedAdapter::open(&online, 100, 1000).unwrap().0.weights.shape("w"), Some(&[5000][..]));
+    assert!(SavedAdapter::open(&online, 100, 10).is_err_and(|error| error.to_string().contains("far more tensors")));
 }

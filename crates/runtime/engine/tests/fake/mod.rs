@@ -74,6 +74,7 @@ pub fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: u32) -> Reques
         prompt_logprobs: None,
         beams: None,
         grammar: None,
+        adapter: None,
         cache_salt: 0,
         owner: plimsoll_request::OwnerId::unique(),
     }

@@ -69,7 +69,7 @@ fn each_request_gets_its_own_rows_in_order() {
     for (call, lengths) in requests.each_ref().map(|lengths| call(&engine, lengths)).iter().zip(&requests) {
         assert_eq!(rest(&call.events), expected(lengths));
     }
-    assert_eq!(engine.stats().prompt_tokens, requests.concat().iter().sum::<u32>().into());
+    assert_eq!(engine.stats().prompt_tokens, u64::from(requests.concat().iter().sum::<u32>()));
     for unsound in [&[][..], &[0], &[3, 41]] {
         assert!(matches!(rest(&call(&engine, unsound).events)[..], [Event::Failed(_)]), "{unsound:?}");
     }

@@ -91,7 +91,9 @@ impl Suite {
         if model.pools {
             aligned.extend(pooling_cases_with(is_used));
         }
-        Self::new(&QUICK_LENGTHS, aligned)
+        let mut suite = Self::new(&QUICK_LENGTHS, aligned);
+        suite.cases.retain(|(case, _)| case.graph.adapters.is_none() || model.adapters.is_some());
+        suite
     }
 
     fn new(lengths: &'static [usize], more: Vec<KernelCase>) -> Self {

@@ -85,6 +85,11 @@ pub fn warn_of_unread_calls(text: &Text, config: &ServerConfig) {
 }
 
 impl Generation {
+    /// What replies call the model.
+    pub fn model_name(&self) -> &str {
+        self.job.prompts[0].request.adapter.as_ref().map_or(self.state.model_name(), |adapter| &adapter.name)
+    }
+
     pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
         let log = EventLog::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());

@@ -1,6 +1,7 @@
 //! Listening and shutting down, on one thread.
 
 mod access;
+mod adapters;
 mod arrival;
 mod connection;
 mod intake;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::metrics::Exposition;
-use crate::parse::{Api, Lookup, PoolRoute};
+use crate::parse::{AdapterRoute, Api, Lookup, PoolRoute};
 use crate::reply::{
     ChatChoice, ClassEntry, Completion, Detokenized, EmbeddingEntry, Health, MessageEvent, MessageReply, ModelCard,
     ModelList, PooledList, RerankReply, ResponseEvent, ResponseReply, ScoreEntry, ServerVersion, TextChoice,
@@ -83,6 +83,8 @@ impl Generators {
             "/classify": self.pool::<PooledList<ClassEntry>>("A label for each input", PoolRoute::Classify),
             "/tokenize": self.look_up::<Tokenized>("The tokens of a text or a conversation", Lookup::Tokenize),
             "/detokenize": self.look_up::<Detokenized>("The text of tokens", Lookup::Detokenize),
+            "/v1/load_lora_adapter": self.change("Load an adapter, if the operator allows it", AdapterRoute::Load),
+            "/v1/unload_lora_adapter": self.change("Unload an adapter, likewise", AdapterRoute::Unload),
             "/v1/models": self.get::<ModelList>("The served models"),
             "/v1/models/{name}": model,
             "/health": self.get::<Health>("Whether requests can be served"),
@@ -109,6 +111,13 @@ impl Generators {
     fn look_up<Reply: JsonSchema>(&mut self, summary: &str, lookup: Lookup) -> Value {
         let body = lookup.body_schema(&mut self.requests);
         self.post::<Reply>(summary, body)
+    }
+
+    fn change(&mut self, summary: &str, route: AdapterRoute) -> Value {
+        let body = route.body_schema(&mut self.requests);
+        let mut path = self.post::<String>(summary, body);
+        path["post"]["responses"]["200"]["content"] = json!({"text/plain": {"schema": {"type": "string"}}});
+        path
     }
 
     fn post<Reply: JsonSchema>(&mut self, summary: &str, body: Schema) -> Value {

@@ -7,9 +7,9 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
 use super::intake::{Caller, Intake, Upload};
-use super::{Receipt, openapi, upload};
-use crate::parse::{Api, Lookup, PoolRoute, check_model};
-use crate::reply::{self, Health, ModelCard, ModelList, Pieces, ServerVersion};
+use super::{Receipt, adapters, openapi, upload};
+use crate::parse::{AdapterRoute, Api, Lookup, PoolRoute, check_model};
+use crate::reply::{self, Health, ModelCard, Pieces, ServerVersion};
 use crate::state::State;
 use crate::{ApiError, metrics, pooling};
 
@@ -33,6 +33,7 @@ enum Post {
     Generate(Api),
     Pool(PoolRoute),
     LookUp(Lookup),
+    Adapter(AdapterRoute),
 }
 
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake, tenant: u64) -> Response {
@@ -58,12 +59,14 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
             };
         }
         Resource::Models => {
-            let data = state.config.served_names.iter().map(|name| ModelCard::new(state, name)).collect();
-            Ok(json!(ModelList { object: "list", data }))
+            return with(Response::new(Either::Right(reply::models(state.clone()))), CONTENT_TYPE, JSON);
         }
         Resource::Model(name) => {
             let name = name.replace("%2F", "/");
-            check_model(&name, &state.config).map(|()| json!(ModelCard::new(state, &name)))
+            check_model(&name, &state.config).map(|adapter| match adapter {
+                Some(adapter) => json!(ModelCard::of_adapter(state, &adapter)),
+                None => json!(ModelCard::new(state, &name)),
+            })
         }
         Resource::Health => state.health().map(|()| json!(Health { status: "ok" })),
         Resource::Memory => Ok(state.memory()),
@@ -96,6 +99,8 @@ impl<'a> Resource<'a> {
             "/classify" => Self::Post(Post::Pool(PoolRoute::Classify)),
             "/tokenize" => Self::Post(Post::LookUp(Lookup::Tokenize)),
             "/detokenize" => Self::Post(Post::LookUp(Lookup::Detokenize)),
+            "/v1/load_lora_adapter" => Self::Post(Post::Adapter(AdapterRoute::Load)),
+            "/v1/unload_lora_adapter" => Self::Post(Post::Adapter(AdapterRoute::Unload)),
             "/version" => Self::Version,
             "/openapi.json" => Self::OpenApi,
             "/v1/models" => Self::Models,
@@ -123,6 +128,11 @@ async fn answer(state: &Arc<State>, work: Post, upload: Upload, receipt: &Receip
             let arrived = upload.caller.arrived;
             let (job, lease) = state.admit_inputs(route, upload, receipt).await?;
             return Ok(response(reply::pooled(state.clone(), pooling::run(state, job, lease, arrived).await?), JSON));
+        }
+        Post::Adapter(route) => {
+            receipt.take();
+            let text = adapters::change(&state.config, route, upload).await?;
+            return Ok(with(Response::new(Either::Left(text.into())), CONTENT_TYPE, "text/plain; charset=utf-8"));
         }
         Post::LookUp(lookup) => {
             let (found, claims) = state.look_up(lookup, upload, receipt).await?;

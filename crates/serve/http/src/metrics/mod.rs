@@ -1,5 +1,6 @@
 //! `GET /metrics`: vLLM's series under vLLM's names, and the ledger.
 
+mod adapters;
 mod exposition;
 mod page;
 mod requests;

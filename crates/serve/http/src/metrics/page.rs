@@ -9,9 +9,9 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde_json::Value;
 
-use super::Exposition;
+use super::{Exposition, adapters};
 use crate::reply::Pieces;
-use crate::state::State;
+use crate::state::{State, unix_seconds};
 
 pub fn page(state: Arc<State>, format: Exposition) -> Pieces {
     Pieces::new(move |out| async move {
@@ -20,6 +20,7 @@ pub fn page(state: Arc<State>, format: Exposition) -> Pieces {
         let (mut registry, mut text) = (Registry::with_labels(labels.into_iter()), String::new());
         register_engine(&mut registry, &state);
         state.metrics.requests.register(&mut registry);
+        adapters::register(&mut registry, &state.config.adapters, unix_seconds());
         register_memory(&mut registry, &state.memory());
         prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
         for line in format.lines(&text) {

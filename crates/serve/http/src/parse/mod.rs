@@ -4,6 +4,7 @@
 //! `render` makes a conversation into a prompt, once `history` has fitted it to the model's template.
 //! `pooled` reads the requests for a model that pools.
 
+mod adapters;
 mod anthropic;
 mod body;
 mod chat;
@@ -35,10 +36,11 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use plimsoll_parsers::Syntax;
-use plimsoll_request::{OwnerId, Request};
+use plimsoll_request::{Adapter, OwnerId, Request};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::adapters::{AdapterChange, AdapterRoute};
 use self::body::Body;
 pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops, ToolKind};
 pub use self::lookup::{Found, Lookup, look_up};
@@ -64,6 +66,9 @@ const UNSUPPORTED_FIELDS: &[&str] = &[
     "web_search_options",
 ];
 
+/// How many adapters the refusal of an unknown model names.
+const LISTED_ADAPTERS: usize = 16;
+
 #[derive(Deserialize, JsonSchema)]
 struct ModelField {
     model: Option<String>,
@@ -87,21 +92,29 @@ pub fn parse(route: Api, body: &[u8], text: &Text, config: &ServerConfig) -> Res
     job(request?, &body, text, config)
 }
 
-pub fn check_model(model: &str, config: &ServerConfig) -> Result<(), ApiError> {
-    if config.served_names.iter().any(|name| name == model) {
-        return Ok(());
+/// Gives the adapter, if that is what it names.
+pub fn check_model(model: &str, config: &ServerConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
+    let adapter = config.adapters.get(model);
+    if adapter.is_some() || config.served_names.iter().any(|name| name == model) {
+        return Ok(adapter);
     }
-    let error = ApiError::field("model", format_args!("must be one of {:?}, not {model:?}", config.served_names));
+    let mut adapters = config.adapters.all().map(|adapter| adapter.name.clone());
+    let names = Vec::from_iter(config.served_names.iter().cloned().chain(adapters.by_ref().take(LISTED_ADAPTERS)));
+    let more = if adapters.next().is_some() { " or another in /v1/models" } else { "" };
+    let error = ApiError::field("model", format_args!("must be one of {names:?}{more}, not {model:?}"));
     Err(error.with_status(StatusCode::NOT_FOUND).with_code("model_not_found"))
 }
 
 /// The checks that every route starts with.
 fn open_for_model<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
     let body = Body::new(body, &config.limits)?;
-    if let Some(model) = body.read::<ModelField>()?.model.filter(|model| !model.is_empty()) {
-        check_model(&model, config)?;
-    }
+    adapter_of(&body, config)?;
     Ok(body)
+}
+
+fn adapter_of(body: &Body, config: &ServerConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
+    let model = body.read::<ModelField>()?.model.filter(|model| !model.is_empty());
+    model.map_or(Ok(None), |model| check_model(&model, config))
 }
 
 /// For a body that is read whole.
@@ -146,7 +159,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ServerConfig) -> 
     }
 
     let (sampling, format) = (Arc::new(options.sampling.clone()), &options.format);
-    let (mut prompts, owner) = (Vec::with_capacity(count), OwnerId::unique());
+    let (mut prompts, owner, adapter) = (Vec::with_capacity(count), OwnerId::unique(), adapter_of(body, config)?);
     for (tokens, written) in inputs {
         let request = Request {
             max_tokens: options.answer_tokens(tokens.len(), text, limits)?,
@@ -157,6 +170,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ServerConfig) -> 
             prompt_logprobs: format.prompt_logprobs.max(format.logprobs.filter(|_| format.echo)),
             beams: options.beams,
             grammar: None,
+            adapter: adapter.clone(),
             cache_salt: options.cache_salt,
             owner,
         };

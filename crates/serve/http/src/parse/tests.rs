@@ -45,6 +45,7 @@ fn config(limits: Limits) -> ServerConfig {
     ServerConfig {
         served_names: Vec::new(),
         root: String::new(),
+        adapters: Default::default(),
         limits,
         parsers: Parsers::default(),
         access: Access::default(),

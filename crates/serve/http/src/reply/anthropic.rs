@@ -138,7 +138,7 @@ impl MessageReply {
             id: new_id("msg_"),
             r#type: "message",
             role: "assistant",
-            model: generation.state.model_name().into(),
+            model: generation.model_name().into(),
             content,
             outcome: StopFields::new(generation),
             usage: MessageUsage::new(generation),

@@ -162,7 +162,7 @@ impl Head {
             _ if generation.job.format.stream => ("chatcmpl-", "chat.completion.chunk"),
             _ => ("chatcmpl-", "chat.completion"),
         };
-        Self { id: new_id(prefix), object, created: unix_seconds(), model: generation.state.model_name().into() }
+        Self { id: new_id(prefix), object, created: unix_seconds(), model: generation.model_name().into() }
     }
 }
 

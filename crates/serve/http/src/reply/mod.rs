@@ -18,7 +18,7 @@ pub use self::chat::ChatChoice;
 pub use self::completions::{Completion, TextChoice};
 pub use self::pooled::{ClassEntry, EmbeddingEntry, PooledList, RerankReply, ScoreEntry, pooled};
 pub use self::responses::{ResponseEvent, ResponseReply};
-pub use self::server::{Health, ModelCard, ModelList, ServerVersion};
+pub use self::server::{Health, ModelCard, ModelList, ServerVersion, models};
 pub use self::tokens::{Detokenized, TokenCount, Tokenized, found};
 use crate::ApiError;
 use crate::generation::Generation;

@@ -148,7 +148,7 @@ impl ResponseWriter {
             id: format!("resp_{:016x}", self.id),
             object: "response",
             created_at: self.created_at,
-            model: self.generation.state.model_name().into(),
+            model: self.generation.model_name().into(),
             status,
             error: error.map(|error| ResponseError { code: "server_error", message: error.to_string() }),
             incomplete_details: (status == Status::Incomplete)

@@ -1,8 +1,12 @@
 //! What the server says about itself.
 
+use std::sync::Arc;
+
+use plimsoll_request::Adapter;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::Pieces;
 use crate::state::State;
 
 #[derive(Serialize, JsonSchema)]
@@ -18,6 +22,8 @@ pub struct ModelCard {
     created: u64,
     owned_by: &'static str,
     root: String,
+    /// Of an adapter: the model that it changes.
+    parent: Option<String>,
     max_model_len: usize,
 }
 
@@ -31,7 +37,25 @@ pub struct ServerVersion {
     pub version: &'static str,
 }
 
+/// A [`ModelList`], a card at a time, since there may be hundreds of adapters.
+pub fn models(state: Arc<State>) -> Pieces {
+    Pieces::new(move |out| async move {
+        let own = state.config.served_names.iter().map(|name| ModelCard::new(&state, name));
+        let adapters = state.config.adapters.all().map(|adapter| ModelCard::of_adapter(&state, &adapter));
+        out.raw(r#"{"object":"list","data":["#);
+        for (index, card) in own.chain(adapters).enumerate() {
+            out.raw(if index > 0 { "," } else { "" });
+            out.json(|_| card).await;
+        }
+        out.raw("]}");
+    })
+}
+
 impl ModelCard {
+    pub fn of_adapter(state: &State, adapter: &Adapter) -> Self {
+        Self { root: adapter.root.clone(), parent: Some(state.model_name().into()), ..Self::new(state, &adapter.name) }
+    }
+
     pub fn new(state: &State, name: &str) -> Self {
         Self {
             id: name.into(),
@@ -39,6 +63,7 @@ impl ModelCard {
             created: state.started_unix_s,
             owned_by: "plimsoll",
             root: state.config.root.clone(),
+            parent: None,
             max_model_len: state.config.limits.max_model_len,
         }
     }

@@ -158,6 +158,7 @@ pub fn config(limits: Limits) -> ServerConfig {
     ServerConfig {
         served_names: vec!["m".into()],
         root: "org/m".into(),
+        adapters: Default::default(),
         limits,
         access: Access::default(),
         drain_time: std::time::Duration::ZERO,
