@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -18,8 +19,11 @@ pub struct Tensor {
 }
 
 pub fn rewrite(folder: &Folder, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
-    let path = folder.path().join("model.safetensors");
-    let mut file = fs::read(&path).unwrap();
+    rewrite_file(&folder.path().join("model.safetensors"), change);
+}
+
+pub fn rewrite_file(path: &Path, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
+    let mut file = fs::read(path).unwrap();
     let data = file.split_off(8 + u64::from_le_bytes(*file.first_chunk().unwrap()) as usize);
     let mut tensors = BTreeMap::new();
     for (name, entry) in serde_json::from_slice::<BTreeMap<String, Value>>(&file[8..]).unwrap() {

@@ -122,6 +122,17 @@ impl Server {
         serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap()
     }
 
+    /// The status and the text of a POST, or with no body of a GET.
+    pub fn exchange(&self, route: &str, body: Option<Value>) -> (u16, String) {
+        let url = format!("{}{route}", self.url);
+        let reply = match body {
+            Some(body) => self.agent.post(url).content_type("application/json").send(body.to_string()),
+            None => self.agent.get(url).call(),
+        };
+        let mut reply = reply.unwrap();
+        (reply.status().as_u16(), reply.body_mut().read_to_string().unwrap())
+    }
+
     /// The draft tokens that were accepted, and all that were verified.
     pub fn draft_counts(&self) -> [u64; 2] {
         let measured = &self.memory()["measured"];

@@ -1,5 +1,6 @@
 //! The binary, as a user runs it, on the tiny checkpoints that `scripts/make_fixtures.py` writes.
 
+mod adapters;
 mod bad_input;
 mod checkpoints;
 mod families;

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
+use crate::adapters::{lora, saved};
 use crate::harness::{BINARY, Folder, Server, run};
 
 /// A job whose processes each have their own model and flags.
@@ -27,6 +28,19 @@ fn processes_with_different_budgets_agree_on_a_plan_and_give_the_bits_of_threads
     assert_eq!(ledger["memory_limit"], 300 << 20);
     let mpi = ledger["host"]["lines"].as_array().unwrap().iter().find(|line| line["name"] == "mpi").unwrap();
     assert_eq!(mpi["known"], "measured");
+}
+
+#[test]
+#[ignore = "needs mpiexec"]
+fn each_process_reads_its_slices_of_an_adapter_or_fails_only_its_requests() {
+    let (folder, kept, lost) = (Folder::new("llama"), saved("llama-all"), saved("llama-first-layer"));
+    let flags = lora("", &[("kept", &kept), ("lost", &lost)]);
+    let (processes, threads) =
+        (Server::start(&mut job([(&folder, &*flags); 2])), folder.serve(&format!("-tp 2 {flags}")));
+    let request = |model| json!({ "model": model, "prompt": "A ship", "max_tokens": 20, "seed": 3, "logprobs": 3 });
+    drop(lost);
+    assert_eq!(processes.post(&request("lost")).0, 500);
+    assert_eq!(processes.choices(&request("kept")), threads.choices(&request("kept")));
 }
 
 #[test]
