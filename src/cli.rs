@@ -17,7 +17,7 @@ use plimsoll_advice::ServeLine;
 use self::foreign::Foreign;
 use self::spelling::{Words, is_list};
 use crate::commands::{Bench, Doctor, Plan};
-use crate::flags::{Chat, KEY_FLAG, KEY_VARIABLE, Selftest, Serve};
+use crate::flags::{Chat, KEY_FLAG, KEY_VARIABLE, LogFlags, Selftest, Serve};
 
 /// The subcommands that share vLLM's flags.
 const SHARING: [&str; 3] = ["serve", "chat", "plan"];
@@ -76,8 +76,10 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     let command = cli.find_subcommand_mut(name).expect("it is one of ours");
     let lacking = foreign::lacking(command);
     *command = std::mem::take(command).args(lacking.iter().map(Foreign::arg)).infer_long_args(true);
+    LogFlags::foresee_format(&arguments);
     let Words { words, model, is_model_typed, lists, .. } =
         Words::read(command, arguments.split_off(2)).map_err(bad_usage)?;
+    LogFlags::foresee_format(&words);
     *command =
         std::mem::take(command).mut_args(|arg| match (&model, lists.iter().rfind(|list| list.0 == *arg.get_id())) {
             (Some(model), _) if arg.get_id() == "model" => arg.required(false).default_value(model),
@@ -104,8 +106,9 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
         }
         _ => unreachable!("no other subcommand shares these flags"),
     };
+    let unused = engine.server.logs.settle(|name| std::env::var(name).ok()).map_err(bad_usage)?;
     engine.access.settle_keys(key).map_err(bad_usage)?;
-    let warnings = warning.into_iter().chain(engine.speculation.settle().map_err(bad_usage)?);
+    let warnings = warning.into_iter().chain(unused).chain(engine.speculation.settle().map_err(bad_usage)?);
     Ok((command, warnings.reduce(|first, second| format!("{first}. {second}"))))
 }
 
@@ -276,6 +279,10 @@ mod tests {
             ("--allowed-origins https://a.test/app", "no path"),
             ("--override-generation-config.top_q 1", "top_q"),
             ("--model --port 1", "needs a value"),
+            ("--root-path https://a.test/llm", "only a URL's path"),
+            ("--log-level loud", "warning"),
+            ("--logging-config.formatter xml", "text or json"),
+            ("--metrics-host ::1", "--metrics-port"),
             ("--never-heard-of", "--never-heard-of"),
         ];
         for (line, words) in cases {

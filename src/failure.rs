@@ -4,21 +4,34 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 pub use plimsoll_launch::Failure;
+use tracing::Level;
 
-use crate::log::{self, Log};
+use crate::log;
 
 /// Prints the message, and gives the exit status.
 pub fn report(failure: &Failure) -> u8 {
     if !matches!(failure, Failure::Reported) {
-        say(format_args!("error: {}", failure.message()));
+        match log::is_json() {
+            true => tracing::error!("{}", failure.message()),
+            false => say(format_args!("error: {}", failure.message())),
+        }
         log::flush(log::EXIT_PATIENCE);
     }
     if matches!(failure, Failure::BadInput(_)) { 2 } else { 1 }
 }
 
+/// For what clap has to say, which may be the help.
+pub fn exit_for(error: clap::Error) -> ! {
+    if log::is_json() && error.use_stderr() {
+        let message = error.to_string();
+        std::process::exit(report(&Failure::bad_input(message.trim_start_matches("error: ").trim_end())).into());
+    }
+    error.exit()
+}
+
 /// A line on standard error, in order with the log.
 pub fn say(line: impl Display) {
-    let _ = Log.write(format!("{line}\n").as_bytes());
+    log::write_plain(Level::INFO, &line.to_string());
     log::flush(log::ORDER_PATIENCE);
 }
 

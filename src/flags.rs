@@ -3,6 +3,7 @@
 mod access;
 mod chat;
 mod gpu;
+mod logs;
 mod model;
 mod numbers;
 mod overrides;
@@ -17,6 +18,7 @@ use plimsoll_planner::Bytes;
 use regex_lite::Regex;
 
 pub use self::access::{KEY_FLAG, KEY_VARIABLE};
+pub use self::logs::LogFlags;
 pub use self::numbers::count;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

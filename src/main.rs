@@ -23,7 +23,9 @@ fn main() -> ExitCode {
     plimsoll_http::run_if_helper();
     process::survive_file_size_limit();
     log::start();
-    let result = match cli::parse(std::env::args_os()).unwrap_or_else(|error| error.exit()) {
+    let command = cli::parse(std::env::args_os()).unwrap_or_else(|error| failure::exit_for(error));
+    log::catch_other_writers();
+    let result = match command {
         Command::Serve(flags) => commands::serve(&flags),
         Command::Chat(flags) => commands::chat(&flags),
         Command::Plan(flags) => commands::plan(&flags),

@@ -56,7 +56,7 @@ pub fn open(name: &str, flags: &EngineFlags, options: LaunchOptions) -> Result<T
 pub fn announce(overview: &Overview, wanted: bool) {
     if !overview.fitted.ledger.fits {
         report(&Failure::Failed(format!("not enough memory for {}", Report(overview).to_string().trim_end())));
-    } else if wanted {
+    } else if wanted && tracing::enabled!(tracing::Level::INFO) {
         say(Report(overview));
     }
 }
@@ -85,6 +85,8 @@ pub fn front_end(name: &str, flags: &EngineFlags, leader: Leader) -> (Arc<Handle
         limits,
         access: flags.access.access(),
         drain_time: Duration::from_secs(flags.server.shutdown_timeout.into()),
+        root_path: flags.server.root_path.clone().unwrap_or_default(),
+        status_period: flags.server.logs.status_period,
         seed: flags.files.seed,
         kv_blocks,
         parsers: flags.chat.parsers(),

@@ -1,8 +1,7 @@
 use std::io::ErrorKind;
-use std::net::TcpListener;
 use std::time::Duration;
 
-use plimsoll_http::Limits;
+use plimsoll_http::{Limits, Port, Ports};
 use plimsoll_launch::{Launched, Target, launch, process};
 
 use crate::failure::{Failure, report};
@@ -24,14 +23,14 @@ pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
 }
 
 fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
-    let (options, mut listener) = (start::options(flags), None);
+    let (options, mut ports) = (start::options(flags), None);
     // A port that is taken should not wait for the weights.
-    let listen_and_load_text = |target: &Target, limits: &Limits| {
-        prepare(listener.insert(listen(flags)?), flags, limits)?;
+    let reserve_and_load_text = |target: &Target, limits: &Limits| {
+        prepare(&ports.insert(reserve_ports(flags)?).api, flags, limits)?;
         start::text(flags, target, limits)
     };
     let open = || start::open(model, flags, options);
-    let leader = match launch(options, open, |overview| start::announce(overview, true), listen_and_load_text)? {
+    let leader = match launch(options, open, |overview| start::announce(overview, true), reserve_and_load_text)? {
         Launched::Leader(leader) => leader,
         Launched::Follower(follower) => {
             return follower.follow().map_err(|failure| {
@@ -41,19 +40,16 @@ fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
             });
         }
     };
-    let ((engine, front_end), listener) =
-        (start::front_end(model, flags, *leader), listener.expect("a leader listens"));
-    tracing::info!("serving at http://{}/v1", listener.local_addr().map_err(Failure::failed)?);
-    front_end.serve(listener).map_err(Failure::failed)?;
+    let (engine, front_end) = start::front_end(model, flags, *leader);
+    front_end.serve(ports.expect("a leader has its ports")).map_err(Failure::failed)?;
     engine.shutdown();
     Ok(())
 }
 
-fn prepare(listener: &TcpListener, flags: &EngineFlags, limits: &Limits) -> Result<(), Failure> {
-    if let Some(warning) = flags.access.exposure(listener.local_addr().map_err(Failure::failed)?) {
+fn prepare(port: &Port, flags: &EngineFlags, limits: &Limits) -> Result<(), Failure> {
+    if let Some(warning) = flags.access.exposure(port.address().map_err(Failure::failed)?) {
         tracing::warn!("{warning}");
     }
-    process::widen_backlog(listener);
     let wanted = limits.connections() as u64 + OTHER_FILES;
     let allowed = process::allow_files(wanted);
     if allowed < wanted {
@@ -62,12 +58,26 @@ fn prepare(listener: &TcpListener, flags: &EngineFlags, limits: &Limits) -> Resu
     Ok(())
 }
 
-fn listen(EngineFlags { host, port, .. }: &EngineFlags) -> Result<TcpListener, Failure> {
-    TcpListener::bind((host.trim_matches(['[', ']']), *port)).map_err(|error| {
+fn reserve_ports(EngineFlags { host, port, server, .. }: &EngineFlags) -> Result<Ports, Failure> {
+    if *port != 0 && server.metrics_port == Some(*port) {
+        return Err(Failure::bad_input(format!("--metrics-port and --port are both {port}; give each its own")));
+    }
+    let metrics_host = server.metrics_host.as_ref().unwrap_or(host);
+    Ok(Ports {
+        api: reserve(host, *port, "--")?,
+        metrics: server.metrics_port.map(|port| reserve(metrics_host, port, "--metrics-")).transpose()?,
+    })
+}
+
+/// `flag` is how the names of the two flags start.
+fn reserve(host: &str, port: u16, flag: &str) -> Result<Port, Failure> {
+    Port::reserve(host.trim_matches(['[', ']']), port).map_err(|error| {
         let cure = match error.kind() {
-            ErrorKind::AddrInUse => "stop the program that is using the port, or choose another with --port",
-            ErrorKind::PermissionDenied => "choose a --port above 1023",
-            _ => "give --host an address of this machine, such as 127.0.0.1 or 0.0.0.0",
+            ErrorKind::AddrInUse => {
+                format!("stop the program that is using the port, or choose another with {flag}port")
+            }
+            ErrorKind::PermissionDenied => format!("choose a {flag}port above 1023"),
+            _ => format!("give {flag}host an address of this machine, such as 127.0.0.1 or 0.0.0.0"),
         };
         Failure::Failed(format!("cannot listen on {host:?}, port {port}: {error}; {cure}"))
     })

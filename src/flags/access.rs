@@ -12,7 +12,7 @@ pub const KEY_VARIABLE: &str = "VLLM_API_KEY";
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Server")]
 pub struct AccessFlags {
-    /// Keys, one of which every request but /health must carry; each has its own prefix cache [default: $VLLM_API_KEY]
+    /// Keys, one of which every request but /health and /ping must carry; each has its own prefix cache [default: $VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
     api_key: Vec<String>,
     /// The sites whose pages may call the server, or *; as words, or as one JSON list [default: none]

@@ -6,6 +6,7 @@ use clap::Args;
 use plimsoll_http::Caps;
 use plimsoll_request::limits::TOP_LOGPROBS;
 
+use super::logs::LogFlags;
 use super::numbers::{count, within};
 
 #[derive(Debug, Args)]
@@ -14,6 +15,17 @@ pub struct ServerFlags {
     /// Seconds that open requests get to finish after SIGTERM
     #[arg(long, value_name = "N", default_value_t = 25)]
     pub shutdown_timeout: u32,
+    /// The prefix under which a proxy offers the server, such as /llm; routes answer with it and without it
+    #[arg(long, value_name = "PATH", value_parser = root_path)]
+    pub root_path: Option<String>,
+    /// A second port, with only /metrics, /health and /ping, which needs no key
+    #[arg(long, value_name = "PORT")]
+    pub metrics_port: Option<u16>,
+    /// The address of that port [default: --host]
+    #[arg(long, value_name = "HOST", requires = "metrics_port")]
+    pub metrics_host: Option<String>,
+    #[command(flatten)]
+    pub logs: LogFlags,
     #[command(flatten)]
     pub limits: LimitFlags,
 }
@@ -83,5 +95,18 @@ impl LimitFlags {
             fence_bytes: self.fence_memory.map(|bytes| bytes as u64),
             fence_time: Duration::from_secs(self.fence_timeout_seconds as u64),
         }
+    }
+}
+
+/// With one slash before it and none after it, or else empty. A browser would take two slashes for another site.
+fn root_path(text: &str) -> Result<String, String> {
+    let path = text.trim_matches('/');
+    let is_plain = |part: &str| {
+        !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "-._~%@:+=".contains(c))
+    };
+    match path {
+        "" => Ok(String::new()),
+        _ if path.split('/').all(is_plain) => Ok(format!("/{path}")),
+        _ => Err("write only a URL's path, such as /llm, and percent-encode unusual characters".into()),
     }
 }

@@ -117,9 +117,22 @@ impl Server {
         server
     }
 
+    pub fn address(&self) -> &str {
+        self.url.trim_start_matches("http://")
+    }
+
+    pub fn terminate(&self) {
+        // SAFETY: `kill` takes two integers.
+        #[allow(unsafe_code)]
+        let _ = unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) };
+    }
+
+    pub fn get(&self, path: &str) -> String {
+        self.agent.get(format!("{}{path}", self.url)).call().unwrap().body_mut().read_to_string().unwrap()
+    }
+
     pub fn memory(&self) -> Value {
-        let mut reply = self.agent.get(format!("{}/memory", self.url)).call().unwrap();
-        serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap()
+        serde_json::from_str(&self.get("/memory")).unwrap()
     }
 
     /// The draft tokens that were accepted, and all that were verified.

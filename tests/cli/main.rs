@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod checkpoints;
+mod draining;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;
@@ -12,6 +13,7 @@ mod gpu;
 mod gpu_weights;
 mod harness;
 mod invariance;
+mod log_lines;
 mod logs;
 mod memory;
 mod mpi;

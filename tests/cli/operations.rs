@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::thread;
 
+use regex_lite::Regex;
 use serde_json::json;
 
 use crate::harness::{BINARY, Folder, run};
@@ -16,12 +17,38 @@ fn sigterm_lets_an_open_request_finish_within_its_time() {
         thread::scope(|scope| {
             let client = scope.spawn(|| server.post(&json!({"prompt": "a", "max_tokens": 50, "n": choices})).0);
             while server.memory()["measured"]["kv_blocks_used"] == 0 && !client.is_finished() {}
-            // SAFETY: `kill` takes two integers.
-            #[allow(unsafe_code)]
-            let _ = unsafe { libc::kill(server.process.id() as i32, libc::SIGTERM) };
+            server.terminate();
             assert_eq!(client.join().unwrap(), status);
         });
         assert!(server.process.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn every_series_and_label_that_the_dashboard_queries_is_exposed() {
+    let server = Folder::new("llama").serve("");
+    server.choices(&json!({"prompt": "a"}));
+    let page = server.get("/metrics");
+    let dashboard: serde_json::Value = serde_json::from_str(include_str!("../../packaging/grafana.json")).unwrap();
+    let targets = dashboard["panels"].as_array().unwrap().iter().filter_map(|panel| panel["targets"].as_array());
+    let queries = Vec::from_iter(targets.flatten().map(|target| target["expr"].as_str().unwrap()));
+    assert!(queries.len() > 10);
+    let [series, labels] =
+        [r"(?:vllm|plimsoll):\w+", r"by \(([^)]*)\)|(\w+)[=!][~=\x22]"].map(|it| Regex::new(it).unwrap());
+    // Prometheus adds `instance` itself.
+    let is_ours = |label: &&str| *label != "instance";
+    for query in queries {
+        let named = labels.captures_iter(query).filter_map(|found| found.get(1).or(found.get(2)));
+        let named = Vec::from_iter(named.flat_map(|list| list.as_str().split(", ")).filter(is_ours));
+        assert!(series.is_match(query), "{query}");
+        // Only Linux says what a process holds.
+        for name in series.find_iter(query).filter(|_| cfg!(target_os = "linux") || !query.contains("_bytes")) {
+            let sample = page.lines().find(|line| line.starts_with(&format!("{}{{", name.as_str())));
+            assert!(
+                sample.is_some_and(|line| named.iter().all(|label| line.contains(&format!("{label}=")))),
+                "{query}"
+            );
+        }
     }
 }
 

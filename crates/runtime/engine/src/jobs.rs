@@ -15,6 +15,9 @@ use crate::guided::{Guided, MaskInbox, NextMasks, SpareMasks};
 use crate::speculation::{Draft, DraftOptions, Drawn, Speculator};
 use crate::status::EngineStatus;
 
+// A front end reports the size of a block, and does not know the scheduler.
+const _: () = assert!(plimsoll_request::limits::BLOCK_TOKENS == plimsoll_scheduler::BLOCK_TOKENS);
+
 /// The open requests. A choice is the sequence whose branch is its index, and the first one scores the prompt.
 pub(crate) struct Jobs<'a> {
     scheduler: Scheduler,
@@ -131,6 +134,7 @@ impl<'a> Jobs<'a> {
                 .expect("a sequence has a job")
                 .start(chunk.position, &mut self.counters);
         }
+        self.counters.steps.count(step.inputs.len());
         let batch = Arc::new(batch::build(step, &work, |id| {
             let (job, sequence) = (&self.open[&id.request], self.scheduler.sequence(id));
             let masks = job.guided(id).map_or(&[][..], |guided| &guided.masks);

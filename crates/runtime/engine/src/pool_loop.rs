@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use plimsoll_backend::{Batch, Outcome};
-use plimsoll_request::{Event, PoolInput, PoolRequest, Sink, Stats};
+use plimsoll_request::{Event, PoolInput, PoolRequest, Sink, Stats, StepSizes};
 use plimsoll_scheduler::{Packer, PoolingLimits};
 
 use crate::message::LoopMessage;
@@ -19,7 +19,7 @@ pub(crate) struct PoolLoop<'a> {
     open: BTreeMap<u64, PoolJob>,
     /// The request and the index of each input of each step.
     in_flight: VecDeque<Vec<(u64, usize)>>,
-    prompt_tokens: u64,
+    steps: StepSizes,
 }
 
 struct PoolJob {
@@ -32,7 +32,7 @@ struct PoolJob {
 impl<'a> PoolLoop<'a> {
     pub fn new(limits: PoolingLimits, ranks: &'a [RankThread]) -> Self {
         let (packer, open, in_flight) = (Packer::new(limits), BTreeMap::new(), VecDeque::new());
-        Self { limits, packer, ranks, open, in_flight, prompt_tokens: 0 }
+        Self { limits, packer, ranks, open, in_flight, steps: StepSizes::default() }
     }
 
     fn submit(&mut self, number: u64, request: PoolRequest, sink: Box<dyn Sink>) {
@@ -70,7 +70,7 @@ impl<'a> PoolLoop<'a> {
                 let tokens = &request.tokens[tokens.start as usize..tokens.end as usize];
                 batch.rows.push(batch.step.push_input(tokens, *second_tokens) + skipped_tokens);
             }
-            self.prompt_tokens += tokens as u64;
+            self.steps.count(tokens);
             self.in_flight.push_back(inputs);
             send_all(self.ranks, &Some(Arc::new(batch)));
         }
@@ -92,8 +92,8 @@ impl<'a> PoolLoop<'a> {
 
     fn post_stats(&self, status: &EngineStatus) {
         let running = self.open.values().filter(|job| job.started).count() as u64;
-        let (waiting, prompt_tokens) = (self.open.len() as u64 - running, self.prompt_tokens);
-        *status.stats.lock() = Stats { running, waiting, prompt_tokens, ..Stats::default() };
+        let (waiting, steps) = (self.open.len() as u64 - running, self.steps);
+        *status.stats.lock() = Stats { running, waiting, prompt_tokens: steps.tokens, steps, ..Stats::default() };
     }
 }
 

@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::net::TcpListener;
-use std::os::fd::AsRawFd;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// One heap for all threads, with large blocks mapped on their own, so that resident memory follows what is in use.
@@ -36,10 +36,30 @@ pub fn allow_files(wanted: u64) -> u64 {
     }
 }
 
-/// The standard library asks for a backlog of 128, which a burst of clients overflows. The kernel caps this one.
-pub fn widen_backlog(listener: &TcpListener) {
-    // SAFETY: `listen` takes two integers, and the first is an open socket.
-    unsafe { libc::listen(listener.as_raw_fd(), u16::MAX.into()) };
+/// Points standard error at a pipe that a thread of this process reads. An exit or an abort then waits a moment, so that a
+/// library's last words are passed on.
+pub fn divert_stderr(pipe: BorrowedFd) -> io::Result<()> {
+    extern "C" fn pause() {
+        // SAFETY: `poll` is async-signal-safe, and with no descriptors it only waits.
+        unsafe { libc::poll(std::ptr::null_mut(), 0, 100) };
+    }
+    extern "C" fn pause_and_abort(signal: i32) {
+        pause();
+        // SAFETY: both calls are async-signal-safe, and take integers.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+    // SAFETY: `pipe` is open, and the two handlers have the signatures that these calls expect.
+    unsafe {
+        if libc::dup2(pipe.as_raw_fd(), libc::STDERR_FILENO) < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        libc::atexit(pause);
+        libc::signal(libc::SIGABRT, pause_and_abort as *const () as usize);
+    }
+    Ok(())
 }
 
 pub fn ignore_sigterm() {

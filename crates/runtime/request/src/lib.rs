@@ -60,6 +60,24 @@ pub struct Stats {
     pub sampling_rounds: u64,
     pub sampling_bytes: u64,
     pub drafts: DraftStats,
+    pub steps: StepSizes,
+}
+
+/// The model's steps, by how many tokens each ran.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StepSizes {
+    /// For each of [`Self::BOUNDS`], the steps that it is the first to hold. Then those that are larger.
+    pub steps: [u64; Self::BOUNDS.len() + 1],
+    pub tokens: u64,
+}
+
+impl StepSizes {
+    pub const BOUNDS: [usize; 13] = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384];
+
+    pub fn count(&mut self, tokens: usize) {
+        self.steps[Self::BOUNDS.partition_point(|&bound| bound < tokens)] += 1;
+        self.tokens += tokens as u64;
+    }
 }
 
 /// Counters of the drafts that steps have verified.

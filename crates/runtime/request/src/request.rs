@@ -17,6 +17,8 @@ pub mod limits {
     /// Tokens in all of a request's banned sequences together, and in one of them.
     pub const BAD_WORD_TOKENS: usize = 1024;
     pub const BAD_WORD_LENGTH: usize = 32;
+    /// Tokens in one block of the KV cache.
+    pub const BLOCK_TOKENS: usize = 16;
     /// Tokens in one draft.
     pub const DRAFT_TOKENS: usize = 31;
 }

@@ -39,10 +39,10 @@ pub(crate) const INLINE_BODY_BYTES: usize = 1 << 10;
 /// What it holds for each input, besides tokens, values and text: its places in the body, the request and the reply.
 pub(crate) const POOLED_INPUT_BYTES: usize = 128;
 
-/// The stacks of the network thread and the lanes, the runtime, the template, and a page of metrics.
+/// The stacks of the network thread and the lanes, the runtime, the template, and the series of a page of metrics.
 const FIXED_BYTES: u64 = 4 * MIB;
 /// A connection at rest: its task, and its entries in the reactor and the set of tasks.
-const CONNECTION_BYTES: u64 = 1536;
+pub(crate) const CONNECTION_BYTES: u64 = 1536;
 /// Places that are reserved for `/health` and error replies.
 pub(crate) const SPARE_PLACES: usize = 16;
 /// Places beyond `max_num_seqs`, for requests that are being prepared or are next in line.
@@ -51,6 +51,8 @@ const EXTRA_PLACES: usize = 64;
 const POOLING_PLACES: usize = 128;
 /// Connections beyond those of open requests. When there are more, idle ones are closed.
 const IDLE_CONNECTIONS: usize = 384;
+/// The port for metrics takes this many of the connections.
+pub(crate) const METRICS_CONNECTIONS: usize = 16;
 /// Replies get a byte for this many of the model's, so that a large model's server has room to match.
 const WEIGHT_BYTES_FOR_A_REPLY_BYTE: u64 = 128;
 

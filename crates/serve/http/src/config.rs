@@ -19,6 +19,10 @@ pub struct ServerConfig {
     pub access: Access,
     /// How long open requests may go on after SIGTERM.
     pub drain_time: Duration,
+    /// The prefix under which a proxy offers the routes. It is empty, or starts with a slash and does not end with one.
+    pub root_path: String,
+    /// Between two status lines. With none, there are no such lines.
+    pub status_period: Option<Duration>,
     /// Fixes the seeds that requests without one get, in their order of arrival.
     pub seed: Option<u64>,
     /// The size of the engine's KV cache.

@@ -16,7 +16,20 @@ pub struct ApiError {
     pub(crate) status: StatusCode,
     message: String,
     param: Option<Box<str>>,
-    code: Option<&'static str>,
+    pub(crate) code: Option<&'static str>,
+    /// Unless the request was refused.
+    pub(crate) interruption: Option<Interruption>,
+}
+
+/// Why a request that could have been served did not finish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interruption {
+    ClientLeft,
+    /// It took nothing of its reply for too long.
+    SlowClient,
+    Shutdown,
+    Engine,
+    Grammar,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -69,7 +82,21 @@ pub enum ServeError {
     Engine(#[from] Stopped),
 }
 
+impl Interruption {
+    pub const ALL: [Self; 5] = [Self::ClientLeft, Self::SlowClient, Self::Shutdown, Self::Engine, Self::Grammar];
+
+    pub fn name(self) -> &'static str {
+        ["client_left", "slow_client", "shutdown", "engine", "grammar"][self as usize]
+    }
+}
+
 impl ApiError {
+    /// As in nginx.
+    pub(crate) const CLIENT_LEFT: StatusCode = match StatusCode::from_u16(499) {
+        Ok(status) => status,
+        Err(_) => unreachable!(),
+    };
+
     /// Whether a shorter prompt would have been served.
     pub fn is_context_too_long(&self) -> bool {
         self.code == Some(CONTEXT_TOO_LONG)
@@ -78,7 +105,7 @@ impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
         let whole = message.to_string();
         let message = whole[..whole.floor_char_boundary(MESSAGE_BYTES)].to_owned();
-        Self { status, message, param: None, code: None }
+        Self { status, message, param: None, code: None, interruption: None }
     }
 
     pub(crate) fn bad_request(message: impl Display) -> Self {
@@ -100,7 +127,19 @@ impl ApiError {
     }
 
     pub(crate) fn shutting_down() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down")
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down").caused_by(Interruption::Shutdown)
+    }
+
+    pub(crate) fn client_left() -> Self {
+        Self::new(Self::CLIENT_LEFT, "the client closed its side of the connection").caused_by(Interruption::ClientLeft)
+    }
+
+    pub(crate) fn engine_failed(message: impl Display) -> Self {
+        Self::internal(message).caused_by(Interruption::Engine)
+    }
+
+    pub(crate) fn caused_by(self, interruption: Interruption) -> Self {
+        Self { interruption: Some(interruption), ..self }
     }
 
     pub(crate) fn with_status(self, status: StatusCode) -> Self {
@@ -139,6 +178,6 @@ impl ApiError {
 
 impl From<Stopped> for ApiError {
     fn from(stopped: Stopped) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, stopped)
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, stopped).caused_by(Interruption::Engine)
     }
 }

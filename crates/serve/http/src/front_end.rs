@@ -13,7 +13,7 @@ use crate::generation::{End, Generation, warn_of_unread_calls};
 use crate::http::{BodyRoom, Caller, Receipt, Upload};
 use crate::parse::Api;
 use crate::state::State;
-use crate::{ApiError, ServeError, ServerConfig, Text, http};
+use crate::{ApiError, Ports, ServeError, ServerConfig, Text, http};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Message {
@@ -31,9 +31,9 @@ impl FrontEnd {
     }
 
     /// Serves until SIGINT or SIGTERM, or until the engine stops, which is an error.
-    pub fn serve(self, listener: std::net::TcpListener) -> Result<(), ServeError> {
+    pub fn serve(self, ports: Ports) -> Result<(), ServeError> {
         let runtime = runtime()?;
-        let outcome = tokio::task::LocalSet::new().block_on(&runtime, http::serve(self.0, listener));
+        let outcome = tokio::task::LocalSet::new().block_on(&runtime, http::serve(self.0, ports));
         runtime.shutdown_background();
         outcome
     }

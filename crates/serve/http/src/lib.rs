@@ -33,6 +33,7 @@ pub use config::{Access, MemoryReport, Parsers, ServerConfig};
 pub use error::{ApiError, LoadError, ServeError};
 pub use front_end::{FrontEnd, Message};
 pub use helpers::fence_bytes;
+pub use http::{Port, Ports};
 pub use text::{GenerationConfig, Text};
 
 pub type Object = serde_json::Map<String, serde_json::Value>;

@@ -7,6 +7,8 @@ use plimsoll_request::{Event, Sink};
 use tokio::sync::oneshot;
 
 use crate::ApiError;
+use crate::http::{AccessLine, TokenTally};
+use crate::metrics::FinishReason;
 use crate::parse::{PoolShape, PoolWork};
 use crate::pool::Lease;
 use crate::state::State;
@@ -32,16 +34,32 @@ struct RowCollector {
 }
 
 /// Dropping the future cancels the work.
-pub async fn run(state: &State, job: PoolWork, lease: Lease, arrived: Instant) -> Result<PooledRows, ApiError> {
+pub async fn run(
+    state: &State,
+    job: PoolWork,
+    lease: Lease,
+    arrived: Instant,
+    line: &AccessLine,
+) -> Result<PooledRows, ApiError> {
     let PoolWork { request, shape, documents, .. } = job;
     let width = state.config.limits.pooled_width.expect("only a model that pools admits inputs");
     let (inputs, prompt_tokens, lease) = (request.inputs.len(), request.tokens.len(), Arc::new(lease));
     let (values, (done, outcome)) = (Vec::with_capacity(inputs * width), oneshot::channel());
     let collector = RowCollector { values, width, inputs, done: Some(done), _lease: lease.clone() };
-    let sink = state.metrics.requests.watch_prompt(prompt_tokens, arrived, Box::new(collector));
+    let tally = TokenTally {
+        prompt_tokens,
+        cached_tokens: 0,
+        completion_tokens: 0,
+        first_token: None,
+        open_choices: 1,
+        finish_reason: None,
+    };
+    line.note_tally(tally);
+    let sink = state.model_metrics.requests.watch_prompt(prompt_tokens, arrived, Box::new(collector));
     let _ticket = state.engine.pool(request, sink)?;
-    let values = outcome.await.map_err(|_| ApiError::internal("the engine dropped the request"))??;
-    state.metrics.pooled();
+    let values = outcome.await.map_err(|_| ApiError::engine_failed("the engine dropped the request"))??;
+    state.model_metrics.finished(FinishReason::Stop, 1);
+    line.note_tally(TokenTally { open_choices: 0, finish_reason: Some(FinishReason::Stop), ..tally });
     Ok(PooledRows { values, width, shape, documents, prompt_tokens, _lease: lease })
 }
 
@@ -58,14 +76,14 @@ impl Sink for RowCollector {
             Event::Pooled(row) if row.iter().fold(true, |all, value| all & value.is_finite()) => {
                 return self.values.extend(row);
             }
-            Event::Pooled(_) => Err(ApiError::internal(format_args!(
+            Event::Pooled(_) => Err(ApiError::engine_failed(format_args!(
                 "the model gave NaN or infinity for input {}; its weights may be damaged, or too coarsely quantised",
                 self.values.len() / self.width
             ))),
             Event::Finished { .. } if self.values.len() == self.inputs * self.width => {
                 Ok(std::mem::take(&mut self.values))
             }
-            Event::Finished { .. } => Err(ApiError::internal("the engine gave no row for some inputs")),
+            Event::Finished { .. } => Err(ApiError::engine_failed("the engine gave no row for some inputs")),
             Event::Failed(failure) => Err((&failure).into()),
             _ => return,
         };

@@ -1,17 +1,18 @@
 //! What all requests share.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
+use hyper::body::Bytes;
 use parking_lot::Mutex;
 use plimsoll_fence::Fence;
 use plimsoll_request::Engine;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
+use crate::error::Interruption;
 use crate::http::Places;
-use crate::metrics::Metrics;
+use crate::metrics::{ModelMetrics, ModelReading, ServerMetrics};
 use crate::pool::{Lease, Replies};
 use crate::{ApiError, ServerConfig, Text};
 
@@ -20,30 +21,32 @@ const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 pub(crate) struct State {
     pub engine: Arc<dyn Engine>,
     pub text: Text,
+    pub model_metrics: Arc<ModelMetrics>,
     pub config: ServerConfig,
     pub started_unix_s: u64,
-    pub metrics: Metrics,
+    pub metrics: ServerMetrics,
     pub places: Places,
-    /// Tells the connection that has been idle for longest to close.
-    pub crowded: Notify,
+    /// The OpenAPI document, once it has been asked for.
+    pub openapi: OnceLock<Bytes>,
     seeds: Mutex<fastrand::Rng>,
-    draining: AtomicBool,
+    draining: watch::Sender<bool>,
     pub replies: Replies,
     closing: watch::Sender<Option<ApiError>>,
 }
 
 impl State {
     pub fn new(engine: Arc<dyn Engine>, text: Text, config: ServerConfig) -> Self {
-        let limits = config.limits;
+        let (limits, name) = (config.limits, config.served_names.first().unwrap_or(&config.root));
         Self {
             engine,
             text,
+            model_metrics: Arc::new(ModelMetrics::new(name, limits.max_model_len)),
             seeds: Mutex::new(config.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
             config,
-            metrics: Metrics::new(),
+            metrics: ServerMetrics::default(),
             places: Places::new(limits),
-            crowded: Notify::new(),
-            draining: AtomicBool::new(false),
+            openapi: OnceLock::new(),
+            draining: watch::Sender::new(false),
             started_unix_s: unix_seconds(),
             replies: Replies::new(&limits),
             closing: watch::Sender::new(None),
@@ -51,7 +54,19 @@ impl State {
     }
 
     pub fn model_name(&self) -> &str {
-        self.config.served_names.first().unwrap_or(&self.config.root)
+        &self.model_metrics.name
+    }
+
+    /// For the metrics and the status line.
+    pub fn model_readings(&self) -> Vec<ModelReading<'_>> {
+        vec![ModelReading {
+            metrics: &self.model_metrics,
+            stats: self.engine.stats(),
+            kv_blocks: self.config.kv_blocks,
+            unread: self.places.waiting(),
+            deferred: self.replies.waiting(),
+            helper_exits: self.fences().map(Fence::endings).sum(),
+        }]
     }
 
     /// An error while any part that requests need is gone or stuck.
@@ -74,16 +89,25 @@ impl State {
     }
 
     pub fn start_draining(&self) {
-        self.draining.store(true, Ordering::Relaxed);
+        self.draining.send_replace(true);
     }
 
     pub fn is_draining(&self) -> bool {
-        self.draining.load(Ordering::Relaxed)
+        *self.draining.borrow()
+    }
+
+    pub async fn draining(&self) {
+        self.draining.subscribe().wait_for(|&draining| draining).await.expect("the sender outlives this borrow");
     }
 
     /// Ends every open request with `error`.
     pub fn close(&self, error: ApiError) {
+        self.start_draining();
         self.closing.send_replace(Some(error));
+    }
+
+    pub fn closing_cause(&self) -> Option<Interruption> {
+        self.closing.borrow().as_ref()?.interruption
     }
 
     pub async fn closed(&self) -> ApiError {

@@ -10,6 +10,7 @@ use plimsoll_request::EngineError;
 use tokio::sync::oneshot;
 
 use crate::ApiError;
+use crate::error::Interruption;
 
 /// Runs `work`, from its start again if one of its calls is interrupted. If the request leaves before a lane is free,
 /// `work` is dropped with it.
@@ -36,8 +37,8 @@ pub async fn on_lane<T: Send + 'static>(
 impl From<&EngineError> for ApiError {
     fn from(failure: &EngineError) -> Self {
         match failure {
-            EngineError::Request(reason) => Self::bad_request(reason),
-            EngineError::Server(reason) => Self::internal(reason),
+            EngineError::Request(reason) => Self::bad_request(reason).caused_by(Interruption::Grammar),
+            EngineError::Server(reason) => Self::engine_failed(reason),
         }
     }
 }

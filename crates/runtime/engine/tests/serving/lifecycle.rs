@@ -133,7 +133,12 @@ fn stats_are_current_at_the_last_event() {
     let (engine, (sender, seen)) = (engine(1, |_, _| {}), channel());
     rest(&call(&engine, &request(0..20, 3)).events);
     let _ticket = engine.submit(request(0..20, 4), Box::new(Probe(Arc::clone(&engine), sender))).unwrap();
-    let counted = Stats { prompt_tokens: 40, prefix_hit_tokens: 16, generated_tokens: 7, ..Stats::default() };
+    let mut steps = plimsoll_request::StepSizes::default();
+    for tokens in [20, 1, 1, 4, 1, 1, 1] {
+        steps.count(tokens);
+    }
+    assert_eq!(steps.steps[..4], [5, 1, 0, 1]);
+    let counted = Stats { prompt_tokens: 40, prefix_hit_tokens: 16, generated_tokens: 7, steps, ..Stats::default() };
     assert_eq!(seen.recv_timeout(PATIENCE), Ok(Stats { sampling_rounds: 7, sampling_bytes: 56, ..counted }));
 }
 

@@ -5,7 +5,9 @@ mod log;
 mod replay;
 mod stops;
 
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use plimsoll_request::{Logprobs, Ticket};
 
@@ -14,7 +16,8 @@ pub use self::cursor::{Advance, Change, ChoiceCursor, Edit, End, SectionKind};
 use self::log::EventLog;
 pub use self::replay::Section;
 use self::stops::StopSet;
-use crate::http::Caller;
+use crate::http::{AccessLine, Caller, TokenTally};
+use crate::metrics::FinishReason;
 use crate::parse::{Api, Job, Prompt};
 use crate::pool::Lease;
 use crate::state::State;
@@ -32,6 +35,9 @@ const INPUT_BYTES: usize = 1024;
 pub struct Generation {
     pub job: Job,
     pub state: Arc<State>,
+    /// Where the request came over HTTP.
+    pub line: Option<Rc<AccessLine>>,
+    first_token: Option<Instant>,
     tickets: Vec<Box<dyn Ticket>>,
     cursors: Vec<ChoiceCursor>,
     raw_stops: StopSet,
@@ -94,12 +100,12 @@ impl Generation {
             }
             // The client's own salt is a secret hash, so no choice of it lands on another tenant's.
             request.cache_salt ^= caller.tenant;
-            let sink = state.metrics.requests.watch(request, caller.arrived, log.sink(index));
+            let sink = state.model_metrics.requests.watch(request, caller.arrived, log.sink(index));
             tickets.push(state.engine.submit(request.clone(), sink)?);
         }
         let cursors = (0..job.prompts.len() * job.n).map(|choice| ChoiceCursor::new(choice, &job)).collect();
         let [raw_stops, content_stops] = StopSet::split(&job.stops, &job.syntax);
-        Ok(Self { job, state, tickets, cursors, raw_stops, content_stops, turn: 0, log })
+        Ok(Self { job, state, line: None, first_token: None, tickets, cursors, raw_stops, content_stops, turn: 0, log })
     }
 
     /// The next step of any choice, or `None` once all have ended.
@@ -107,13 +113,13 @@ impl Generation {
         // The log may be far ahead, and all connections share this thread.
         tokio::task::coop::consume_budget().await;
         while self.cursors.iter().any(|cursor| cursor.end.is_none()) {
-            if let Some(step) = self.ready()? {
+            if let Some(step) = self.ready().map_err(|error| self.noted(error))? {
                 return Ok(Some(step));
             }
             tokio::select! {
                 biased;
                 () = self.log.changed.notified() => {}
-                error = self.state.closed() => return Err(error),
+                error = self.state.closed() => return Err(self.noted(error)),
             }
         }
         Ok(None)
@@ -152,6 +158,14 @@ impl Generation {
         }
     }
 
+    /// A stream's status says nothing of how it ends.
+    fn noted(&self, error: ApiError) -> ApiError {
+        if let Some(line) = &self.line {
+            line.note_error(&error);
+        }
+        error
+    }
+
     fn ready(&mut self) -> Result<Option<Advance>, ApiError> {
         for choice in (self.turn..self.choices()).chain(0..self.turn) {
             if self.cursors[choice].end.is_none()
@@ -166,6 +180,7 @@ impl Generation {
 
     fn advance(&mut self, choice: usize) -> Result<Option<Advance>, ApiError> {
         let Some(token) = self.token_for(&self.cursors[choice])? else { return Ok(None) };
+        self.first_token = self.first_token.or_else(|| token.map(|_| Instant::now()));
         let mut cursors = std::mem::take(&mut self.cursors);
         let step = cursors[choice].push(token, self.rules(choice));
         if let Some(end) = step.end {
@@ -173,7 +188,7 @@ impl Generation {
             if end != End::Length && token.is_some_and(|token| !stop_tokens.contains(&token)) {
                 self.tickets[choice / self.job.n].stop((choice % self.job.n) as u32);
             }
-            self.state.metrics.finished(end);
+            self.state.model_metrics.finished(finish_reason(end), 1);
         }
         self.cursors = cursors;
         Ok(Some(step))
@@ -199,4 +214,29 @@ impl Generation {
             spellings: &self.state.text.spellings,
         }
     }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        for choices in self.cursors.chunks(self.job.n) {
+            let longest = choices.iter().map(|cursor| cursor.tally.tokens).max();
+            self.state.model_metrics.requests.longest_choice(longest.unwrap_or(0));
+        }
+        if let Some(line) = &self.line {
+            let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage();
+            let ends = self.cursors.iter().filter_map(|cursor| cursor.end);
+            line.note_tally(TokenTally {
+                prompt_tokens,
+                cached_tokens,
+                completion_tokens,
+                first_token: self.first_token,
+                open_choices: self.choices() - ends.clone().count(),
+                finish_reason: ends.map(finish_reason).max(),
+            });
+        }
+    }
+}
+
+fn finish_reason(end: End) -> FinishReason {
+    if end == End::Length { FinishReason::Length } else { FinishReason::Stop }
 }

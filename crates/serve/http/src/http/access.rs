@@ -1,7 +1,6 @@
-//! What every request passes before its route: keys, origins, an id, and a line in the log.
+//! What every request passes before its route: keys, origins, and the prefix of its path.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -9,53 +8,73 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-use super::Receipt;
+use super::access_line::REQUEST_ID;
 use super::intake::Intake;
 use super::origin::foreign_page;
-use super::routes::{self, Response, early_refusal, with};
+use super::root_path;
+use super::routes::{self, RefusalShape, Response, early_refusal, with};
 use crate::state::State;
 use crate::{Access, ApiError};
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-/// Of an id, a method or a path, as far as it is kept for the log.
-const WORD_BYTES: usize = 128;
+const PROBES: [&str; 2] = ["/health", "/ping"];
 
-/// A request's line in the log, written when its reply ends. It holds nothing of the body or the query.
-pub struct AccessLine {
-    id: String,
-    method: String,
-    path: String,
-    /// 499, as in nginx, while there is none: the client may leave first.
-    status: u16,
-    arrived: Instant,
-    quiet: bool,
-    receipt: Receipt,
+pub async fn respond(
+    state: &Arc<State>,
+    is_for_metrics: bool,
+    mut request: Request<Incoming>,
+    intake: Intake,
+) -> Response {
+    let (line, prefix) = (intake.line.clone(), &state.config.root_path);
+    let redirect = root_path::redirect(request.uri(), prefix).filter(|_| !is_for_metrics);
+    root_path::strip(&mut request, prefix);
+    let shape = RefusalShape::at(request.uri().path());
+    let mut response = match redirect {
+        Some(redirect) => redirect,
+        None if is_for_metrics => respond_for_metrics(state, request, intake).await,
+        None => respond_for_api(state, request, intake).await,
+    };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        line.note_error(&error);
+        shape.apply(&error, &mut response);
+    }
+    line.note_status(response.status());
+    let id = line.id().and_then(|id| HeaderValue::try_from(id).ok());
+    response.headers_mut().extend(id.map(|id| (HeaderName::from_static(REQUEST_ID), id)));
+    response
 }
 
-pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake) -> (Response, AccessLine) {
-    let (access, mut entry) = (&state.config.access, AccessLine::new(&request, &intake, state.config.access.quiet));
+async fn respond_for_api(state: &Arc<State>, request: Request<Incoming>, intake: Intake) -> Response {
+    let access = &state.config.access;
     let tenant = access.tenant(request.headers());
     let page = foreign_page(&request, tenant.is_some());
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
-    let is_guarded = entry.path.trim_end_matches('/') != "/health";
-    let mut response = match (entry.path.trim_end_matches('/'), page.filter(|_| origin.is_none())) {
+    let is_guarded = !PROBES.contains(&request.uri().path().trim_end_matches('/'));
+    let mut response = match page.filter(|_| origin.is_none()) {
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
         _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
-        (_, Some(page)) if is_guarded => forbidden(&page),
-        (path, _) if path != "/metrics" && intake.is_too_late => early_refusal(&ApiError::shutting_down()),
+        Some(page) if is_guarded => forbidden(&page, "add that origin to --allowed-origins"),
         _ => routes::respond(state, request, intake, tenant.unwrap_or(0)).await,
     };
-    routes::reshape_refusal(&entry.path, &mut response);
-    entry.status = response.status().as_u16();
-    state.metrics.answered(entry.status);
-    let headers = response.headers_mut();
-    headers.extend(HeaderValue::from_str(&entry.id).map(|id| (REQUEST_ID, id)));
     if let Some(origin) = origin {
+        let headers = response.headers_mut();
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("x-request-id, retry-after"));
         headers.insert(header::VARY, HeaderValue::from_static("origin"));
     }
-    (response, entry)
+    response
+}
+
+/// This port asks for no key, so no other site's page may use it, whatever the other port allows.
+async fn respond_for_metrics(state: &Arc<State>, request: Request<Incoming>, intake: Intake) -> Response {
+    let path = request.uri().path().trim_end_matches('/');
+    if let Some(page) = foreign_page(&request, false) {
+        forbidden(&page, "the port for metrics is for programs")
+    } else if path == "/metrics" || PROBES.contains(&path) {
+        routes::respond(state, request, intake, 0).await
+    } else {
+        let message = "this port has only /metrics, /health and /ping; the API is on --port";
+        early_refusal(&ApiError::new(StatusCode::NOT_FOUND, message))
+    }
 }
 
 impl Access {
@@ -82,36 +101,6 @@ impl Access {
     }
 }
 
-impl AccessLine {
-    fn new(request: &Request<Incoming>, intake: &Intake, quiet: bool) -> Self {
-        let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
-        let given = given.filter(|id| (1..=WORD_BYTES).contains(&id.len()));
-        let word = |text: &str| text[..text.floor_char_boundary(WORD_BYTES)].to_owned();
-        let path = request.uri().path();
-        Self {
-            id: given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned),
-            method: word(request.method().as_str()),
-            // The mark also keeps a long path from passing for one that needs no key.
-            path: word(path) + if path.len() > WORD_BYTES { "…" } else { "" },
-            status: 499,
-            arrived: intake.arrived,
-            quiet,
-            receipt: intake.receipt.clone(),
-        }
-    }
-}
-
-impl Drop for AccessLine {
-    fn drop(&mut self) {
-        let Self { id, method, path, status, arrived, quiet, receipt } = &*self;
-        // Probes and scrapes would drown the rest.
-        let is_routine = *status == 200 && matches!(path.as_str(), "/health" | "/metrics");
-        if !(*quiet || is_routine || receipt.wanted_bytes().is_some()) {
-            tracing::info!(id, method, path, status, ms = arrived.elapsed().as_millis(), "request");
-        }
-    }
-}
-
 /// A browser sends no key with this question.
 fn preflight(asked: &HeaderMap) -> Response {
     let mut response = Response::new(Either::Left(Full::default()));
@@ -121,8 +110,8 @@ fn preflight(asked: &HeaderMap) -> Response {
     with(with(response, header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), header::ACCESS_CONTROL_MAX_AGE, "600")
 }
 
-fn forbidden(page: &str) -> Response {
-    let message = format!("web pages from {page:?} may not call this server; add that origin to --allowed-origins");
+fn forbidden(page: &str, cure: &str) -> Response {
+    let message = format!("web pages from {page:?} may not call this server; {cure}");
     early_refusal(&ApiError::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"))
 }
 

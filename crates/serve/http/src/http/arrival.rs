@@ -33,10 +33,9 @@ pub enum BodyKind {
     Late,
 }
 
-/// `None` if the client leaves, or sends no whole head in time.
+/// For a request that has begun. `None` if the client leaves, or sends no whole head in time.
 pub async fn wait(stream: &TcpStream, limits: &Limits) -> Option<Arrival> {
     let patience = limits.caps.client_time;
-    timeout_at(Instant::now() + patience, stream.peek(&mut [0])).await.ok()?.ok().filter(|&bytes| bytes > 0)?;
     let (mut deadline, mut has_head) = (Instant::now() + patience, false);
     loop {
         let Ok(ready) = timeout_at(deadline, stream.ready(Interest::READABLE)).await else {

@@ -1,26 +1,29 @@
 //! What was settled about a request before any of it was read.
 
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
-use hyper::StatusCode;
-
-use super::Receipt;
 use super::places::BodyRoom;
+use super::{AccessLine, Receipt};
 use crate::ApiError;
+use crate::state::State;
 
 pub struct Intake {
     pub arrived: Instant,
-    /// It arrived after SIGTERM.
-    pub is_too_late: bool,
     pub room: Result<BodyRoom, ApiError>,
     pub receipt: Receipt,
+    pub line: Rc<AccessLine>,
 }
 
 impl Intake {
     /// For a second request that hyper finds in what was measured as one.
-    pub fn unexpected() -> Self {
-        let room = Err(ApiError::new(StatusCode::BAD_REQUEST, "the previous request's length was ambiguous"));
-        Self { arrived: Instant::now(), is_too_late: false, room, receipt: Receipt::default() }
+    pub fn unexpected(state: &Arc<State>, client: IpAddr) -> Self {
+        let (arrived, room) =
+            (Instant::now(), Err(ApiError::bad_request("the previous request's length was ambiguous")));
+        let line = AccessLine::new(state, client, arrived, Receipt::default());
+        Self { arrived, room, receipt: Receipt::default(), line }
     }
 }
 

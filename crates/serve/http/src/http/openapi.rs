@@ -1,7 +1,5 @@
 //! The OpenAPI document. Its schemas come from the types, and a test holds its paths to the router's.
 
-use std::sync::LazyLock;
-
 use schemars::generate::{Contract, SchemaSettings};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
@@ -11,14 +9,14 @@ use crate::metrics::Exposition;
 use crate::parse::{Api, Lookup, PoolRoute};
 use crate::reply::{
     ChatChoice, ClassEntry, Completion, Detokenized, EmbeddingEntry, Health, MessageEvent, MessageReply, ModelCard,
-    ModelList, PooledList, RerankReply, ResponseEvent, ResponseReply, ScoreEntry, ServerVersion, TextChoice,
-    TokenCount, Tokenized,
+    ModelList, PooledList, RerankReply, ResponseEvent, ResponseReply, ScoreEntry, ServerLoad, ServerVersion,
+    TextChoice, TokenCount, Tokenized, TokenizerInfo,
 };
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const JSON: &str = "application/json";
 
-pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
+pub fn document(root_path: &str) -> String {
     let generator = |contract| {
         let mut settings = SchemaSettings::draft2020_12();
         (settings.definitions_path, settings.contract) = ("/components/schemas".into(), contract);
@@ -35,12 +33,13 @@ pub static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
     let document = json!({
         "openapi": "3.1.0",
         "info": {"title": "Plimsoll", "version": VERSION, "description": description},
+        "servers": [{"url": if root_path.is_empty() { "/" } else { root_path }}],
         "paths": paths,
         "security": [{}, {"bearer": []}, {"key": []}],
         "components": {"schemas": schemas, "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}, "key": key}},
     });
     document.to_string()
-});
+}
 
 /// A member that a request may leave out is one that a reply has as null, so each has a generator of its own.
 struct Generators {
@@ -86,6 +85,9 @@ impl Generators {
             "/v1/models": self.get::<ModelList>("The served models"),
             "/v1/models/{name}": model,
             "/health": self.get::<Health>("Whether requests can be served"),
+            "/ping": self.get::<Health>("The same as /health, also as a POST"),
+            "/load": self.get::<ServerLoad>("How many requests are open"),
+            "/tokenizer_info": self.get::<TokenizerInfo>("The tokenizer's settings, and the chat template"),
             "/memory": self.get::<AnyObject>("The ledger, and what the server uses now"),
             "/metrics": metrics,
             "/version": self.get::<ServerVersion>("The server's version"),

@@ -92,8 +92,12 @@ impl Places {
                 Err(refusal) => Err(refusal),
             },
         };
+        (self.take_spare().await, room)
+    }
+
+    pub async fn take_spare(&self) -> Place<'_> {
         let _waiting = Counted::new(&self.waiting_for_spare);
-        (Place { _permit: self.spare.acquire().await.expect("it is never closed"), open: None }, room)
+        Place { _permit: self.spare.acquire().await.expect("it is never closed"), open: None }
     }
 
     /// Ends when a spare place must be given up, because its reply is stuck and another request waits for it.

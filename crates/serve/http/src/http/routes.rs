@@ -1,3 +1,4 @@
+use std::rc::Rc;
 use std::sync::Arc;
 
 use http_body_util::{Either, Full};
@@ -7,9 +8,9 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
 use super::intake::{Caller, Intake, Upload};
-use super::{Receipt, openapi, upload};
+use super::{AccessLine, Receipt, ollama, openapi, upload};
 use crate::parse::{Api, Lookup, PoolRoute, check_model};
-use crate::reply::{self, Health, ModelCard, ModelList, Pieces, ServerVersion};
+use crate::reply::{self, Health, ModelCard, ModelList, Pieces, ServerLoad, ServerVersion};
 use crate::state::State;
 use crate::{ApiError, metrics, pooling};
 
@@ -22,6 +23,9 @@ enum Resource<'a> {
     Models,
     Model(&'a str),
     Health,
+    Ping,
+    Load,
+    TokenizerInfo,
     Memory,
     Metrics,
     Version,
@@ -35,6 +39,18 @@ enum Post {
     LookUp(Lookup),
 }
 
+/// Each API's clients show a refusal only in that API's shape.
+#[derive(Clone, Copy)]
+pub enum RefusalShape {
+    OpenAi,
+    Anthropic,
+    Ollama,
+}
+
+pub fn exists(path: &str) -> bool {
+    Resource::at(path).is_some()
+}
+
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
@@ -42,8 +58,16 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
     drop(head);
     let Some(target) = Resource::at(&path) else {
         let message = format!("there is no route {path}; /openapi.json lists those that there are");
-        return early_refusal(&ApiError::new(StatusCode::NOT_FOUND, message));
+        let advice = ollama::advice(&path, &state.config.root_path);
+        return early_refusal(&advice.unwrap_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message)));
     };
+    if matches!(target, Resource::Health | Resource::Ping | Resource::Load | Resource::Metrics) {
+        intake.line.note_routine();
+    }
+    // As SageMaker may send it. Its body is not read, so the connection cannot carry another request.
+    if matches!(target, Resource::Ping) && method == Method::POST {
+        return with(health(state), CONNECTION, "close");
+    }
     let allowed = if matches!(target, Resource::Post(_)) { "POST" } else { "GET" };
     if method != allowed && !(method == Method::HEAD && allowed == "GET") {
         let error = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{path} takes {allowed}, not {method}"));
@@ -65,11 +89,16 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
             let name = name.replace("%2F", "/");
             check_model(&name, &state.config).map(|()| json!(ModelCard::new(state, &name)))
         }
-        Resource::Health => state.health().map(|()| json!(Health { status: "ok" })),
+        Resource::Health | Resource::Ping => return health(state),
+        Resource::Load => Ok(json!(ServerLoad { server_load: state.places.open() })),
+        Resource::TokenizerInfo => {
+            return with(Response::new(Either::Right(reply::tokenizer_info(state.clone()))), CONTENT_TYPE, JSON);
+        }
         Resource::Memory => Ok(state.memory()),
         Resource::Version => Ok(json!(ServerVersion { version: openapi::VERSION })),
         Resource::OpenApi => {
-            return with(Response::new(Either::Left(openapi::DOCUMENT.as_str().into())), CONTENT_TYPE, JSON);
+            let document = state.openapi.get_or_init(|| openapi::document(&state.config.root_path).into());
+            return with(Response::new(Either::Left(document.clone().into())), CONTENT_TYPE, JSON);
         }
         Resource::Metrics => {
             return with(
@@ -100,6 +129,9 @@ impl<'a> Resource<'a> {
             "/openapi.json" => Self::OpenApi,
             "/v1/models" => Self::Models,
             "/health" => Self::Health,
+            "/ping" => Self::Ping,
+            "/load" => Self::Load,
+            "/tokenizer_info" => Self::TokenizerInfo,
             "/memory" => Self::Memory,
             "/metrics" => Self::Metrics,
             other => Self::Model(other.strip_prefix("/v1/models/")?),
@@ -107,28 +139,43 @@ impl<'a> Resource<'a> {
     }
 }
 
+fn health(state: &State) -> Response {
+    state.health().map_or_else(|error| refusal(&error), |()| json_response(&json!(Health { status: "ok" })))
+}
+
 async fn post(state: &Arc<State>, work: Post, body: Incoming, intake: Intake, tenant: u64) -> Response {
-    let Intake { arrived, room, receipt, .. } = intake;
+    let Intake { arrived, room, receipt, line } = intake;
+    if !matches!(work, Post::LookUp(_)) {
+        line.note_model(&state.model_metrics);
+    }
     match async { upload::receive(state, body, room?, Caller { arrived, tenant }).await }.await {
-        Ok(upload) => answer(state, work, upload, &receipt).await.unwrap_or_else(|error| refusal(&error)),
+        Ok(upload) => answer(state, work, upload, &receipt, line).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
     }
 }
 
-async fn answer(state: &Arc<State>, work: Post, upload: Upload, receipt: &Receipt) -> Result<Response, ApiError> {
+async fn answer(
+    state: &Arc<State>,
+    work: Post,
+    upload: Upload,
+    receipt: &Receipt,
+    line: Rc<AccessLine>,
+) -> Result<Response, ApiError> {
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
-    let generation = match work {
+    let mut generation = match work {
         Post::Generate(route) => state.admit(route, upload, receipt).await?,
         Post::Pool(route) => {
             let arrived = upload.caller.arrived;
             let (job, lease) = state.admit_inputs(route, upload, receipt).await?;
-            return Ok(response(reply::pooled(state.clone(), pooling::run(state, job, lease, arrived).await?), JSON));
+            let rows = pooling::run(state, job, lease, arrived, &line).await?;
+            return Ok(response(reply::pooled(state.clone(), rows), JSON));
         }
         Post::LookUp(lookup) => {
             let (found, claims) = state.look_up(lookup, upload, receipt).await?;
             return Ok(response(reply::found(state.clone(), lookup, found, claims), JSON));
         }
     };
+    generation.line = Some(line);
     Ok(if generation.job.format.stream {
         with(response(reply::stream(generation), "text/event-stream"), CACHE_CONTROL, "no-cache")
     } else {
@@ -136,10 +183,23 @@ async fn answer(state: &Arc<State>, work: Post, upload: Upload, receipt: &Receip
     })
 }
 
-/// Gives a refusal the shape of the API that `path` belongs to.
-pub fn reshape_refusal(path: &str, response: &mut Response) {
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| path.starts_with("/v1/messages")) {
-        *response.body_mut() = json_response(&json!(error.to_anthropic_json())).into_body();
+impl RefusalShape {
+    pub fn at(path: &str) -> Self {
+        match path {
+            _ if path.starts_with("/v1/messages") => Self::Anthropic,
+            _ if path.starts_with(ollama::PREFIX) => Self::Ollama,
+            _ => Self::OpenAi,
+        }
+    }
+
+    /// To a response that has `error` in OpenAI's shape.
+    pub fn apply(self, error: &ApiError, response: &mut Response) {
+        let document = match self {
+            Self::OpenAi => return,
+            Self::Anthropic => json!(error.to_anthropic_json()),
+            Self::Ollama => json!({"error": error.to_string()}),
+        };
+        *response.body_mut() = json_response(&document).into_body();
     }
 }
 

@@ -15,9 +15,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
-use super::Receipt;
-use super::access::AccessLine;
 use super::arrival::WHOLE_BYTES;
+use super::{AccessLine, Receipt};
+use crate::error::Interruption;
 use crate::reply::Pieces;
 
 pub type Progress = Rc<Cell<Phase>>;
@@ -37,7 +37,7 @@ pub struct Reply {
     pub body: Payload,
     /// `None` where the connection ends with this reply.
     pub progress: Option<Progress>,
-    pub _entry: AccessLine,
+    pub line: Rc<AccessLine>,
 }
 
 pub struct Wire<'a> {
@@ -48,6 +48,7 @@ pub struct Wire<'a> {
     peeked_bytes: usize,
     receipt: Receipt,
     progress: Progress,
+    line: &'a AccessLine,
     patience: Duration,
     /// Runs while the client takes nothing, since its reply holds memory that others may be waiting for.
     stall: Option<Pin<Box<Sleep>>>,
@@ -59,10 +60,11 @@ impl<'a> Wire<'a> {
         request_bytes: Option<usize>,
         receipt: Receipt,
         progress: Progress,
+        line: &'a AccessLine,
         patience: Duration,
     ) -> Self {
         let unread_bytes = request_bytes.unwrap_or(usize::MAX);
-        Self { stream, unread_bytes, peeked_bytes: 0, receipt, progress, patience, stall: None }
+        Self { stream, unread_bytes, peeked_bytes: 0, receipt, progress, line, patience, stall: None }
     }
 
     fn peek(&mut self, buffer: &mut ReadBuf) -> io::Result<()> {
@@ -123,14 +125,16 @@ impl AsyncWrite for Wire<'_> {
         let wire = self.get_mut();
         wire.receipt.take();
         wire.catch_up(context)?;
-        let Self { stream, stall, patience, .. } = wire;
+        let Self { stream, stall, patience, line, .. } = wire;
         let written = Pin::new(&mut **stream).poll_write_vectored(context, slices);
         if written.is_ready() {
             *stall = None;
             return written;
         }
         let stall = stall.get_or_insert_with(|| Box::pin(sleep(*patience)));
-        stall.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into()))
+        ready!(stall.as_mut().poll(context));
+        line.note_interruption(Interruption::SlowClient);
+        Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -156,7 +160,11 @@ impl Body for Reply {
     type Error = <Payload as Body>::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if frame.is_none() || self.body.is_end_stream() {
+            self.line.note_delivery();
+        }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

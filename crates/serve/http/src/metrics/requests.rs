@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use plimsoll_request::{Event, Request, Sink};
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::Registry;
+
+use super::families::Families;
 
 #[derive(Clone, Copy)]
 enum Series {
@@ -21,38 +22,68 @@ enum Series {
     GeneratedTokens,
     Choices,
     MaxTokens,
+    LongestChoice,
+    ComputedTokens,
 }
 
+/// vLLM's, so that one query can add up both kinds of server.
+#[derive(Clone, Copy)]
+enum Buckets {
+    Fixed(&'static [f64]),
+    /// 1, 2, 5, 10 and so on, up to the context's length.
+    Tokens,
+}
+
+const FIRST_TOKEN: Buckets = Buckets::Fixed(&[
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
+    160.0, 640.0, 2560.0,
+]);
+const TOKEN_TIME: Buckets = Buckets::Fixed(&[
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
+]);
+const REQUEST_TIME: Buckets = Buckets::Fixed(&[
+    0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0,
+    1920.0, 7680.0,
+]);
+
 /// In the order of [`Series`].
-const SERIES: [(&str, &str); 12] = [
-    ("vllm:time_to_first_token_seconds", "From arrival to the first token"),
-    ("vllm:inter_token_latency_seconds", "From one token of a request's first choice to the next"),
-    ("vllm:request_time_per_output_token_seconds", "A request's mean of that"),
-    ("vllm:e2e_request_latency_seconds", "From arrival to the last token"),
-    ("vllm:request_queue_time_seconds", "From arrival to the first step"),
-    ("vllm:request_inference_time_seconds", "From the first step to the last token"),
-    ("vllm:request_prefill_time_seconds", "From the first step to the first token"),
-    ("vllm:request_decode_time_seconds", "From the first token to the last"),
-    ("vllm:request_prompt_tokens", "Tokens of a prompt"),
-    ("vllm:request_generation_tokens", "Tokens of all its choices"),
-    ("vllm:request_params_n", "Choices asked for"),
-    ("vllm:request_params_max_tokens", "Tokens allowed for each"),
+const SERIES: [(&str, &str, Buckets); 14] = [
+    ("vllm:time_to_first_token_seconds", "From arrival to the first token", FIRST_TOKEN),
+    ("vllm:inter_token_latency_seconds", "From one token of a request's first choice to the next", TOKEN_TIME),
+    ("vllm:request_time_per_output_token_seconds", "A request's mean time between tokens", TOKEN_TIME),
+    ("vllm:e2e_request_latency_seconds", "From arrival to the last token", REQUEST_TIME),
+    ("vllm:request_queue_time_seconds", "From arrival to the first step", REQUEST_TIME),
+    ("vllm:request_inference_time_seconds", "From the first step to the last token", REQUEST_TIME),
+    ("vllm:request_prefill_time_seconds", "From the first step to the first token", REQUEST_TIME),
+    ("vllm:request_decode_time_seconds", "From the first token to the last", REQUEST_TIME),
+    ("vllm:request_prompt_tokens", "Tokens of a prompt", Buckets::Tokens),
+    ("vllm:request_generation_tokens", "Tokens of all a prompt's choices", Buckets::Tokens),
+    ("vllm:request_params_n", "Choices asked for", Buckets::Fixed(&[1.0, 2.0, 5.0, 10.0, 20.0])),
+    ("vllm:request_params_max_tokens", "Tokens allowed for each choice", Buckets::Tokens),
+    ("vllm:request_max_num_generation_tokens", "Tokens of a prompt's longest choice", Buckets::Tokens),
+    ("vllm:request_prefill_kv_computed_tokens", "Tokens of a prompt that were not cached", Buckets::Tokens),
 ];
 
 pub struct Histograms([Histogram; SERIES.len()]);
 
 impl Histograms {
-    /// Buckets go 1, 2, 5, 10: from a millisecond for times, and from 1 for counts.
-    pub fn new() -> Self {
-        let steps = || (0..7).flat_map(|power| [1, 2, 5].map(|step| f64::from(step * 10u32.pow(power))));
-        let unit = |name: &str| if name.ends_with("_seconds") { 1000.0 } else { 1.0 };
-        Self(SERIES.map(|(name, _)| Histogram::new(steps().map(|bound| bound / unit(name)))))
+    pub fn new(max_model_len: usize) -> Self {
+        let counts = (0..).flat_map(|power| [1, 2, 5].map(|step| step * 10u64.pow(power)));
+        let counts = counts.take_while(|&count| count <= max_model_len as u64).map(|count| count as f64);
+        Self(SERIES.map(|(_, _, buckets)| match buckets {
+            Buckets::Fixed(bounds) => Histogram::new(bounds.iter().copied()),
+            Buckets::Tokens => Histogram::new(counts.clone()),
+        }))
     }
 
-    pub fn register(&self, registry: &mut Registry) {
-        for ((name, help), histogram) in SERIES.into_iter().zip(&self.0) {
-            registry.register(name, help, histogram.clone());
+    pub(super) fn register(&self, families: &mut Families) {
+        for ((name, help, _), histogram) in SERIES.into_iter().zip(&self.0) {
+            families.register(name, help, histogram.clone());
         }
+    }
+
+    pub fn longest_choice(&self, tokens: usize) {
+        self.observe(Series::LongestChoice, tokens as f64);
     }
 
     /// Passes a request's events on to `sink`.
@@ -66,7 +97,8 @@ impl Histograms {
     pub fn watch_prompt(self: &Arc<Self>, tokens: usize, arrived: Instant, sink: Box<dyn Sink>) -> Box<dyn Sink> {
         self.observe(Series::PromptTokens, tokens as f64);
         let (histograms, [started, first, last]) = (self.clone(), [arrived; 3]);
-        Box::new(Watch { histograms, arrived, started, first, last, tokens: [0; 2], has_pooled: false, sink })
+        let (prompt_tokens, tokens) = (tokens as u32, [0; 2]);
+        Box::new(Watch { histograms, arrived, started, first, last, prompt_tokens, tokens, has_pooled: false, sink })
     }
 
     fn observe(&self, series: Series, value: f64) {
@@ -85,6 +117,7 @@ struct Watch {
     /// When the first choice got its first token, and its latest.
     first: Instant,
     last: Instant,
+    prompt_tokens: u32,
     /// Of the first choice, and of the others.
     tokens: [u64; 2],
     has_pooled: bool,
@@ -94,7 +127,8 @@ struct Watch {
 impl Sink for Watch {
     fn send(&mut self, event: Event) {
         match event {
-            Event::Started { .. } => {
+            Event::Started { cached_tokens } => {
+                self.histograms.observe(Series::ComputedTokens, (self.prompt_tokens - cached_tokens).into());
                 self.started = Instant::now();
                 self.histograms.span(Series::Queue, self.arrived, self.started);
             }

@@ -49,6 +49,8 @@ fn config(limits: Limits) -> ServerConfig {
         parsers: Parsers::default(),
         access: Access::default(),
         drain_time: Default::default(),
+        root_path: String::new(),
+        status_period: None,
         seed: None,
         kv_blocks: 0,
         memory: Box::new(|_| Value::Null),

@@ -10,6 +10,7 @@ mod logprobs;
 mod pooled;
 mod responses;
 mod server;
+mod tokenizer_info;
 mod tokens;
 
 pub use self::anthropic::{MessageEvent, MessageReply};
@@ -18,7 +19,8 @@ pub use self::chat::ChatChoice;
 pub use self::completions::{Completion, TextChoice};
 pub use self::pooled::{ClassEntry, EmbeddingEntry, PooledList, RerankReply, ScoreEntry, pooled};
 pub use self::responses::{ResponseEvent, ResponseReply};
-pub use self::server::{Health, ModelCard, ModelList, ServerVersion};
+pub use self::server::{Health, ModelCard, ModelList, ServerLoad, ServerVersion};
+pub use self::tokenizer_info::{TokenizerInfo, tokenizer_info};
 pub use self::tokens::{Detokenized, TokenCount, Tokenized, found};
 use crate::ApiError;
 use crate::generation::Generation;

@@ -27,6 +27,12 @@ pub struct Health {
 }
 
 #[derive(Serialize, JsonSchema)]
+pub struct ServerLoad {
+    /// Requests that are waiting or running.
+    pub server_load: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
 pub struct ServerVersion {
     pub version: &'static str,
 }

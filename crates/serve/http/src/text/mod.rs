@@ -38,6 +38,8 @@ use crate::{Limits, LoadError, Object, helpers};
 type Fetch<'a> = &'a dyn Fn(&str) -> Result<Option<TextFile>, String>;
 
 const NO_TEMPLATE: &str = "this model has no chat template";
+const DESCRIBED_SETTINGS: usize = 48;
+const DESCRIBED_BYTES: usize = 96;
 const FILE_BYTES_MAX: u64 = 1 << 30;
 
 /// All that the front end knows of a model.
@@ -55,6 +57,8 @@ pub struct Text {
     tool_template: Option<Result<Template, String>>,
     /// `bos_token` and its like.
     special_tokens: Object,
+    /// What `/tokenizer_info` shows of the tokenizer's settings.
+    pub(crate) described: Object,
     pub(crate) eos_tokens: Vec<u32>,
     /// `generation_config.json`.
     pub(crate) defaults: Object,
@@ -113,6 +117,7 @@ impl Text {
             tokenizer,
             template: template.unwrap_or_else(|| Err(NO_TEMPLATE.to_owned())),
             tool_template,
+            described: described(&settings, &special_tokens),
             special_tokens,
             eos_tokens,
             defaults,
@@ -206,6 +211,16 @@ fn named_tokens(settings: &Object) -> Object {
     named
         .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
         .collect()
+}
+
+/// The special tokens and the short settings, up to a size that any reply has room for. Paths are the author's own business.
+fn described(settings: &Object, special_tokens: &Object) -> Object {
+    let is_shown = |name: &str, value: &Value| {
+        let is_hidden = name.ends_with("_file") || matches!(name, "name_or_path" | "chat_template");
+        !is_hidden && !value.is_array() && !value.is_object() && name.len() + value.to_string().len() <= DESCRIBED_BYTES
+    };
+    let shown = special_tokens.iter().chain(settings).filter(|(name, value)| is_shown(name, value));
+    shown.take(DESCRIBED_SETTINGS).map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 fn eos_ids(settings: &Object) -> Vec<u32> {

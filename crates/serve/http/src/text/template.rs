@@ -54,6 +54,10 @@ impl Template {
         self.call(message)
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn shows_role(&self, role: &str) -> bool {
         self.capabilities.shows_role(&|it| self.render(it, TRIAL_BYTES).ok(), role)
     }

@@ -1,11 +1,11 @@
 //! An engine that repeats each prompt, and a tokenizer whose ids are bytes.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use plimsoll_http::{Access, Caps, FrontEnd, Limits, ServeError, ServerConfig, Text};
+use plimsoll_http::{Access, Caps, FrontEnd, Limits, Port, Ports, ServeError, ServerConfig, Text};
 use plimsoll_request::{Candidate, Engine, Event, Logprobs, Mask, PoolRequest, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
@@ -161,6 +161,8 @@ pub fn config(limits: Limits) -> ServerConfig {
         limits,
         access: Access::default(),
         drain_time: std::time::Duration::ZERO,
+        root_path: String::new(),
+        status_period: None,
         seed: None,
         parsers: Default::default(),
         kv_blocks: 32,
@@ -180,10 +182,18 @@ impl Server {
     }
 
     pub fn with(text: Text, config: ServerConfig) -> Self {
+        Self::listening(text, config, None)
+    }
+
+    pub fn with_metrics_port(text: Text, config: ServerConfig) -> (Self, SocketAddr) {
+        let (port, address) = open_port();
+        (Self::listening(text, config, Some(port)), address)
+    }
+
+    fn listening(text: Text, config: ServerConfig, metrics: Option<Port>) -> Self {
         let engine = Arc::new(Parrot { width: config.limits.pooled_width.unwrap_or(0), ..Parrot::default() });
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, front_end) = (listener.local_addr().unwrap(), FrontEnd::new(engine.clone(), text, config));
-        Self { engine, address, thread: std::thread::spawn(|| front_end.serve(listener)) }
+        let ((api, address), front_end) = (open_port(), FrontEnd::new(engine.clone(), text, config));
+        Self { engine, address, thread: std::thread::spawn(|| front_end.serve(Ports { api, metrics })) }
     }
 
     /// In HTTP/1.0, so that the reply is not chunked.
@@ -208,6 +218,12 @@ impl Server {
     pub fn open_tickets(&self) -> usize {
         Arc::strong_count(&self.engine.tickets) - 1
     }
+}
+
+fn open_port() -> (Port, SocketAddr) {
+    let port = Port::reserve("127.0.0.1", 0).unwrap();
+    let address = port.open().and_then(|()| port.address()).unwrap();
+    (port, address)
 }
 
 pub fn receive(mut stream: TcpStream) -> (u16, String) {

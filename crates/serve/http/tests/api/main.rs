@@ -1,10 +1,12 @@
 //! The front end as its clients see it, over loopback.
 
+mod endings;
 mod families;
 mod fixture;
 mod guided;
 mod operations;
 mod pooling;
+mod probes;
 mod quoting;
 mod replies;
 mod requests;

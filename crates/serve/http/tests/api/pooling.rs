@@ -421,6 +421,7 @@ fn vectors_wait_for_their_memory_and_hanging_up_cancels() {
     assert_eq!(server.gauge("vllm:num_requests_waiting"), 1.0, "the engine still holds the first");
     server.engine.held.lock().unwrap().clear();
     assert_eq!(receive(second).0, 200);
+    assert_eq!(crate::endings::counts(&server, 0), "abort 1, client_left 1, stop 2");
 
     let open = server.send(EMBED, batch("~", 1));
     wait_until(|| server.open_tickets() == 1);

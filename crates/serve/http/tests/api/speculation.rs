@@ -51,6 +51,10 @@ fn drafts_have_vllms_counters_only_with_speculation() {
         "accepted_tokens_total{*} 11",
         "draft_tokens_total{*} 19",
         "drafts_total{*} 10",
+        r#"verified_tokens_per_pos_total{*,position="0"} 10"#,
+        r#"verified_tokens_per_pos_total{*,position="1"} 8"#,
+        r#"verified_tokens_per_pos_total{*,position="2"} 1"#,
+        "verified_tokens_total{*} 19",
     ];
     assert_eq!(series(), expected.join("\n"));
 }

@@ -70,6 +70,9 @@ fn unwrap_nested(saved: &str, depth: usize, sink: &mut impl FnMut(&str, usize)) 
 fn json_text(line: &str) -> Option<String> {
     let object = Some(line.trim().trim_end_matches(',')).filter(|line| line.starts_with('{'))?;
     let object: Value = serde_json::from_str(object).ok()?;
+    if object["logger"] == "plimsoll" {
+        return own_text(&object);
+    }
     let texts: Vec<_> = TEXT_KEYS.iter().filter_map(|key| text(&object[key])).collect();
     if texts.is_empty() {
         return None;
@@ -80,6 +83,18 @@ fn json_text(line: &str) -> Option<String> {
         object["levelname"].as_str().map(|level| format!("{level} 01-01 00:00:00 [json:0] ")).unwrap_or_default();
     let prefix = String::from_iter(format!("{process}{level}").chars().take(80));
     Some(texts.iter().flat_map(|text| text.lines()).flat_map(|line| [&prefix, line, "\n"]).collect())
+}
+
+/// A line of `--log-format json`, as the text format has it. There a ledger has no level, and a failure has its own word.
+fn own_text(object: &Value) -> Option<String> {
+    let (level, message) = (object["level"].as_str()?, object["message"].as_str()?);
+    let fields = object.as_object()?.iter().filter(|(name, _)| matches!(name.as_str(), "method" | "status"));
+    let fields = String::from_iter(fields.map(|(name, value)| format!(" {name}={value}")));
+    Some(match level {
+        "ERROR" => format!("error: {message}"),
+        _ if message.contains('\n') => message.to_owned(),
+        _ => format!("{level} {message}{fields}"),
+    })
 }
 
 fn text(value: &Value) -> Option<Cow<'_, str>> {
