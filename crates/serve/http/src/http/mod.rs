@@ -75,7 +75,12 @@ fn open(state: &Arc<State>, Ports { api, metrics }: Ports) -> std::io::Result<im
     }
     let api = Entrance::new(state, false, (limit - share).max(1)).keep(api);
     let metrics = metrics.map(|listener| Entrance::new(state, true, share).keep(listener));
+    let metrics = async {
+        if let Some(metrics) = metrics {
+            metrics.await;
+        }
+    };
     Ok(async {
-        tokio::join!(api, async { Some(metrics?.await) });
+        tokio::join!(api, metrics);
     })
 }
