@@ -25,6 +25,8 @@ mkdir -p "$folder/completions" "$target/dist"
 mv "$stage/plimsoll" "$folder"
 find "$root" -maxdepth 1 \( -name LICENSE -o -name README.md \) -exec cp {} "$folder" \;
 cp -R "$root/docs" "$root/packaging/plimsoll.service" "$folder"
+mkdir "$folder/packaging"
+cp "$root"/packaging/{nginx.conf,kubernetes.yaml,grafana.json} "$folder/packaging"
 # gpu_check.py finds the binary and the tiny checkpoints where they are in a checkout.
 tar -C "$root" --exclude __pycache__ -cf - scripts/gpu_check.py scripts/gpu_stages tests/fixtures tests/quantised |
     tar -C "$folder" -xf -
