@@ -1,5 +1,7 @@
 //! The ways to name a repository on the Hub, and a GGUF file in it.
 
+use std::path::Path;
+
 use crate::gguf::names::is_gguf;
 use crate::names::is_hub_id;
 
@@ -16,19 +18,25 @@ pub(crate) struct Address<'a> {
 impl<'a> Address<'a> {
     /// `owner/name`, with `:TAG` or `/FILE.gguf`, or a page of the Hub. `endpoint` may stand for the Hub's own host.
     pub fn parse(model: &'a str, endpoint: &str) -> Option<Self> {
-        let bare = model.strip_prefix("https://").or(model.strip_prefix("http://")).unwrap_or(model);
-        let on_hub = HOSTS.iter().find_map(|host| bare.strip_prefix(host));
-        let page = on_hub.or_else(|| model.strip_prefix(endpoint)?.strip_prefix('/'));
-        let Some(page) = page else { return Self::of_id(model) };
+        let Some(page) = page(model, endpoint) else { return Self::of_id(model) };
         let page = page.split('#').next().unwrap_or_default();
         let (path, query) = page.split_once('?').unwrap_or((page, ""));
         let shown = query.split('&').find_map(|pair| pair.strip_prefix("show_file_info=")).map(unescaped);
+        let shown = shown.filter(|path| is_own_model(path));
         let path = path.trim_end_matches('/');
         match Vec::from_iter(path.splitn(5, '/'))[..] {
-            [owner, name, "blob" | "resolve" | "tree", revision, ref inner @ ..] => {
-                let (repo, wanted) = (&path[..owner.len() + 1 + name.len()], inner.first().map(|it| unescaped(it)));
+            [
+                owner,
+                name,
+                view @ ("blob" | "resolve" | "raw" | "tree" | "commit" | "commits"),
+                revision,
+                ref inner @ ..,
+            ] => {
+                let (repo, inner) = (&path[..owner.len() + 1 + name.len()], inner.first().map(|it| unescaped(it)));
+                let wanted = inner.filter(|path| view == "tree" || is_own_model(path));
                 is_hub_id(repo).then(|| Self { repo, revision: Some(unescaped(revision)), wanted: shown.or(wanted) })
             }
+            [owner, name, "discussions", ..] => Self::of_id(&path[..owner.len() + 1 + name.len()]),
             _ => Self::of_id(path).map(|address| Self { wanted: shown.or(address.wanted), ..address }),
         }
     }
@@ -37,11 +45,36 @@ impl<'a> Address<'a> {
         let (repo, wanted) = match (model.split_once(':'), model.match_indices('/').nth(1)) {
             (Some((repo, tag)), _) if repo.contains('/') && !tag.is_empty() => (repo, Some(tag)),
             (None, Some((at, _))) if is_gguf(model) => (&model[..at], Some(&model[at + 1..])),
-            _ if is_gguf(model) => return None,
+            _ if is_gguf(model) || model.to_lowercase().ends_with(".json") => return None,
             _ => (model, None),
         };
         is_hub_id(repo).then(|| Self { repo, revision: None, wanted: wanted.map(str::to_owned) })
     }
+}
+
+/// What follows the host, in an address on the Hub.
+pub(crate) fn page<'a>(model: &'a str, endpoint: &str) -> Option<&'a str> {
+    let bare = model.strip_prefix("https://").or(model.strip_prefix("http://")).unwrap_or(model);
+    let on_hub = HOSTS.iter().find_map(|host| bare.strip_prefix(host));
+    on_hub.or_else(|| model.strip_prefix(endpoint)?.strip_prefix('/'))
+}
+
+/// A page's address as the id that it stands for, so that clients need not spell the address. Any other name stays.
+pub fn plain_name(model: &str) -> &str {
+    match Address::parse(model, "https://huggingface.co") {
+        Some(Address { repo, revision, wanted: None })
+            if revision.as_ref().is_none_or(|it| it == "main")
+                && ![model, repo].iter().any(|it| Path::new(it).exists()) =>
+        {
+            repo
+        }
+        _ => model,
+    }
+}
+
+/// A config, a README or a shard at the top stands for the whole repository. A file in a folder may be another model's.
+fn is_own_model(path: &str) -> bool {
+    is_gguf(path) || path.contains('/')
 }
 
 fn unescaped(text: &str) -> String {
@@ -63,6 +96,11 @@ mod tests {
             ("https://huggingface.co/o/r?show_file_info=q%2Ff.gguf", None, Some("q/f.gguf")),
             ("https://huggingface.co/o/r/tree/main/Q6_K#top", Some("main"), Some("Q6_K")),
             ("https://huggingface.co/o/r/blob/refs%2Fpr%2F1/a%20b.gguf", Some("refs/pr/1"), Some("a b.gguf")),
+            ("https://huggingface.co/o/r?library=transformers", None, None),
+            ("huggingface.co/o/r/discussions/3", None, None),
+            ("https://hf.co/o/r/tree/v1?show_file_info=model.safetensors", Some("v1"), None),
+            ("https://huggingface.co/o/r/blob/main/config.json", Some("main"), None),
+            ("https://huggingface.co/o/r/resolve/v1/model.safetensors?download=true", Some("v1"), None),
             ("http://mirror/o/r/resolve/v1/q/f.gguf?download=true", Some("v1"), Some("q/f.gguf")),
         ];
         for (model, revision, wanted) in cases {
@@ -71,6 +109,16 @@ mod tests {
         }
         for model in ["f.gguf", "models/f.gguf", "./a/f.gguf", "/a/b/f.gguf", "https://else/o/r/f.gguf", "llama3:8b"] {
             assert_eq!(Address::parse(model, "http://mirror"), None, "{model}");
+        }
+    }
+
+    #[test]
+    fn only_an_address_that_says_no_more_than_an_id_becomes_one() {
+        for page in ["https://huggingface.co/o/r", "hf.co/o/r/tree/main", "https://hf.co/o/r/blob/main/README.md"] {
+            assert_eq!(plain_name(page), "o/r");
+        }
+        for name in ["hf.co/o/r/tree/v1", "hf.co/o/r:Q8_0", "o/r", "./o/r", "o/config.json", "ollama:a:b"] {
+            assert_eq!(plain_name(name), name);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Model folders, the Hugging Face Hub, and files of weights.
 
 mod address;
+mod downloads;
 mod error;
 mod gguf;
 mod header;
@@ -15,12 +16,14 @@ mod text;
 mod tokens;
 mod weights;
 
+pub use address::plain_name;
+pub use downloads::{Download, DownloadState, downloads};
 pub use error::Error;
 pub use hub::HubSettings;
 pub use json::read_object;
 pub use names::is_hub_id;
 pub use source::{Source, TextFile, TextFiles};
-pub use text::{decoded, read_text};
+pub use text::{decoded, read_text, text_of};
 pub use weights::{Dtype, Weights};
 
 const CONFIG: &str = "config.json";

@@ -29,14 +29,15 @@ pub(crate) fn is_hex(name: &str) -> bool {
     name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// None for a folder that cannot be read.
+pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+}
+
 /// The files in a folder and in those directly inside it, by their paths from there.
 pub(crate) fn files_in(folder: &Path) -> Vec<String> {
-    let names = |folder: &Path| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok())
-    };
-    let inner = |outer: String| Vec::from_iter(names(&folder.join(&outer)).map(|name| format!("{outer}/{name}")));
-    let all = names(folder).chain(names(folder).flat_map(inner));
+    let inner = |outer: String| Vec::from_iter(entries(&folder.join(&outer)).map(|name| format!("{outer}/{name}")));
+    let all = entries(folder).chain(entries(folder).flat_map(inner));
     all.filter(|name| folder.join(name).is_file()).collect()
 }
 

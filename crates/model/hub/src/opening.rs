@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use crate::address::Address;
+use crate::address::{Address, page};
 use crate::gguf::names::{is_gguf, models, pick};
 use crate::gguf::ollama;
 use crate::hub::Repo;
@@ -26,8 +26,7 @@ pub(crate) fn open(model: &str, revision: Option<&str>, settings: &HubSettings) 
         }
         return Ok(opened);
     }
-    let address = Address::parse(model, &settings.endpoint).filter(|_| !model.to_lowercase().ends_with(".json"));
-    let Some(Address { repo: id, revision: shown, wanted }) = address else {
+    let Some(Address { repo: id, revision: shown, wanted }) = Address::parse(model, &settings.endpoint) else {
         let cure = match model.contains(':') {
             true => "write owner/name:Q4_K_M or a page's address for a file on the Hub, or ollama:NAME:TAG",
             false => "check the path, or give an id on the Hub, such as owner/name",
@@ -50,6 +49,7 @@ fn local(model: &str, settings: &HubSettings) -> Result<Option<Opened>, Error> {
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let opened = match (fs::metadata(path), extension.to_str()) {
         (Ok(found), _) if found.is_dir() => folder(model, None)?,
+        (Err(_), _) if page(model, &settings.endpoint).is_some() => return Ok(None),
         (_, Some("safetensors" | "bin")) if !starts_as_gguf(path) => {
             let cause = "is a file of weights; give its folder, which holds config.json";
             return Err(Error::BadInput(format!("{model:?} {cause}")));

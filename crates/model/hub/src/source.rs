@@ -15,8 +15,8 @@ use crate::location::Location;
 use crate::opening::{self, Opened};
 use crate::{CONFIG, Error, HubSettings, Weights, json, names};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const MODELOPT: &str = "hf_quant_config.json";
 const INDEX_BYTES_MAX: u64 = 128 << 20;
 /// A large model has hundreds of shards, and each header costs two round trips.
@@ -162,7 +162,7 @@ impl Source {
             return Ok(model.headers.tensors().map(|it| (it.name.clone(), it.bytes.end - it.bytes.start)).collect());
         }
         let shards = match self.optional_file(INDEX)? {
-            Some(index) => json::read::<Index>(&index, INDEX_BYTES_MAX)?.weight_map.into_values().collect(),
+            Some(index) => shards(&index)?,
             None => BTreeSet::from([SINGLE.to_owned()]),
         };
         let shards = Vec::from_iter(shards);
@@ -259,6 +259,10 @@ impl From<PathBuf> for TextFile {
     fn from(path: PathBuf) -> Self {
         TextFile::Saved(path)
     }
+}
+
+pub(crate) fn shards(index: &Path) -> Result<BTreeSet<String>, Error> {
+    Ok(json::read::<Index>(index, INDEX_BYTES_MAX)?.weight_map.into_values().collect())
 }
 
 fn present(path: PathBuf) -> Result<Option<PathBuf>, Error> {

@@ -19,6 +19,11 @@ pub fn read_text(path: &Path, bytes_max: u64) -> io::Result<String> {
     if bytes.len() as u64 > bytes_max {
         return Err(io::Error::new(ErrorKind::InvalidData, format!("it is over {} MiB", bytes_max >> 20)));
     }
+    text_of(bytes)
+}
+
+/// The same for bytes that have been [`decoded`].
+pub fn text_of(bytes: Vec<u8>) -> io::Result<String> {
     match String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) {
         Some(text) if text.contains('\r') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         Some(text) => Ok(text),

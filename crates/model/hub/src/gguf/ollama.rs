@@ -21,6 +21,19 @@ struct ManifestLayer {
     digest: String,
 }
 
+/// Each as [`find`] takes it, and as short as Ollama shows it.
+pub(crate) fn names_in(store: &Path) -> Vec<String> {
+    let manifests = store.join("manifests");
+    let inside = |outer: String| names::entries(&manifests.join(&outer)).map(move |name| format!("{outer}/{name}"));
+    let paths = names::entries(&manifests).flat_map(inside).flat_map(inside).flat_map(inside);
+    let name_of = |path: String| {
+        let (name, tag) = path.rsplit_once('/').filter(|(_, tag)| !tag.starts_with('.'))?;
+        let short = name.strip_prefix("registry.ollama.ai/").map(|name| name.strip_prefix("library/").unwrap_or(name));
+        Some(format!("{}:{tag}", short.unwrap_or(name)))
+    };
+    paths.filter_map(name_of).collect()
+}
+
 /// The GGUF file of `[HOST/][OWNER/]NAME[:TAG]`, from the first of the `stores` that has it.
 pub(crate) fn find(model: &str, stores: &[PathBuf]) -> Result<PathBuf, Error> {
     let refuse = |cause: &str| Error::BadInput(format!("ollama:{} {cause}", model.escape_debug()));

@@ -11,7 +11,7 @@ use std::process;
 
 use crate::{Error, names};
 
-pub(super) struct RepoCache {
+pub(crate) struct RepoCache {
     folder: PathBuf,
     locks: PathBuf,
 }
@@ -32,6 +32,16 @@ impl RepoCache {
         }
         let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| names::is_commit(commit))
+    }
+
+    pub fn commits(&self) -> impl Iterator<Item = String> + use<> {
+        names::entries(&self.folder.join("snapshots")).filter(|name| names::is_commit(name))
+    }
+
+    /// The blobs whose download has begun.
+    pub fn unfinished(&self) -> impl Iterator<Item = PathBuf> {
+        let blobs = names::entries(&self.folder.join("blobs"));
+        blobs.filter(|name| name.ends_with(".incomplete")).map(|name| self.blob(&name))
     }
 
     /// By renaming, so that neither a reader nor a full disk sees half a commit.

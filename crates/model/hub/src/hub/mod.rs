@@ -14,7 +14,7 @@ mod settings;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cache::RepoCache;
+pub(crate) use cache::RepoCache;
 use download::download;
 use ranges::RangeReader;
 use remote::{Effort, Presence, Remote, RemoteFile};

@@ -16,7 +16,7 @@ const TOKEN_BYTES_MAX: u64 = 1 << 20;
 
 /// How to reach the Hub, and where its cache lies. It is not `Debug`, since it holds the token.
 pub struct HubSettings {
-    pub(super) cache: PathBuf,
+    pub(crate) cache: PathBuf,
     pub(crate) endpoint: String,
     pub(super) token: Option<String>,
     pub(super) offline: bool,
@@ -35,6 +35,10 @@ impl HubSettings {
     /// With a folder, that is the cache, whatever the variables say.
     pub fn with_cache(self, folder: Option<PathBuf>) -> HubSettings {
         HubSettings { cache: folder.unwrap_or(self.cache), ..self }
+    }
+
+    pub fn offline(self) -> HubSettings {
+        HubSettings { offline: true, ..self }
     }
 
     /// Takes the variables from `lookup` in place of the environment.
