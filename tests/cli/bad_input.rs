@@ -163,6 +163,22 @@ fn a_gpu_that_computes_wrongly_never_serves() {
     assert!(selftest.status == 1 && selftest.out.contains("FAIL"), "{}{}", selftest.out, selftest.err);
     assert!(with_mock("plan .").out.starts_with(". on Mock 0"));
 
+    // As pip installs the `cuda` extra, in an environment that is not active.
+    let (prefix, driver) = (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), mock.join("driver"));
+    let (installed, wheels) = (prefix.path().join("bin"), prefix.path().join("lib/python3.99/site-packages/nvidia"));
+    let libraries = [("cuda_nvrtc/lib", "libnvrtc.so.12"), ("cublas/lib", "libcublasLt.so.12")];
+    for (folder, name) in
+        libraries.map(|(folder, name)| (wheels.join(folder), name)).iter().chain([&(driver.clone(), "libcuda.so.1")])
+    {
+        std::fs::create_dir_all(folder).unwrap();
+        std::os::unix::fs::symlink(mock.join("mock.so"), folder.join(name)).unwrap();
+    }
+    std::fs::create_dir(&installed).and_then(|()| std::fs::hard_link(BINARY, installed.join("plimsoll"))).unwrap();
+    let mut command = Command::new(installed.join("plimsoll"));
+    let ran =
+        run(command.current_dir(mock).env("PLIMSOLL_CUDA_LIBRARIES", driver).args(["plan", ".", "--device", "cuda"]));
+    assert!(ran.out.starts_with(". on Mock 0"), "{}", ran.err);
+
     // Only a library that is missing, and not a card, is worth a warning.
     for (name, level, words) in [("libcublasLt.so.13", "WARN", "pip install"), ("libcuda.so.1", "INFO", "driver")] {
         std::fs::remove_file(mock.join(name)).unwrap();

@@ -84,13 +84,28 @@ fn bind<T: FunctionTable>(path: &Path) -> std::result::Result<T, String> {
 }
 
 fn wheels() -> Vec<PathBuf> {
-    let mut python = Command::new("python3");
-    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null());
-    wheels_under(&python.output().map_or(String::new(), |output| String::from_utf8_lossy(&output.stdout).into()))
+    let mut folders = env::current_exe().map(|program| wheels_beside(&program)).unwrap_or_default();
+    folders.extend(wheels_of_python());
+    folders
 }
 
-pub(super) fn wheels_under(roots: &str) -> Vec<PathBuf> {
-    let roots = roots.lines().map(Path::new).filter(|root| root.is_absolute());
+/// pip and uv put a program in `PREFIX/bin`, whose environment need not be active, nor that of `python3`.
+fn wheels_beside(program: &Path) -> Vec<PathBuf> {
+    let Some(prefix) = program.ancestors().nth(2) else { return Vec::new() };
+    let pythons = ["lib", "lib64"].into_iter().flat_map(|lib| fs::read_dir(prefix.join(lib))).flatten().flatten();
+    let pythons = pythons.filter(|entry| entry.file_name().to_string_lossy().starts_with("python"));
+    wheels_under(pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|it| python.path().join(it))))
+}
+
+fn wheels_of_python() -> Vec<PathBuf> {
+    let mut python = Command::new("python3");
+    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null());
+    let roots = python.output().map_or(String::new(), |output| String::from_utf8_lossy(&output.stdout).into());
+    wheels_under(roots.lines().map(PathBuf::from))
+}
+
+pub(super) fn wheels_under(roots: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let roots = roots.into_iter().filter(|root| root.is_absolute());
     let folders = roots.flat_map(|root| WHEELS.map(|wheel| root.join("nvidia").join(wheel).join("lib")));
     folders.filter(|folder| fs::exists(folder).unwrap_or(false)).collect()
 }

@@ -60,7 +60,7 @@ fn a_wheel_stands_in_for_a_copy_that_is_too_old() {
     let (system, wheel) = (Mock::new(), Mock::new());
     fs::create_dir_all(wheel.path("nvidia/cu13")).unwrap();
     symlink(wheel.0.path(), wheel.path("nvidia/cu13/lib")).unwrap();
-    let wheels = search::wheels_under(&format!("\n/absent\n{}\n", wheel.0.path().display()));
+    let wheels = search::wheels_under(["".into(), "/absent".into(), wheel.0.path().into()]);
     assert_eq!(wheels, [wheel.path("nvidia/cu13/lib")]);
     wheel.set("blas_version", 130500);
     let platform = system.set("capability", 120).set("nvrtc_version", 124).load_with_wheels(wheels).unwrap();
