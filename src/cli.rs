@@ -2,6 +2,7 @@
 
 mod config_file;
 mod foreign;
+mod habits;
 #[cfg(test)]
 mod reference;
 mod spelling;
@@ -16,11 +17,16 @@ use plimsoll_advice::ServeLine;
 
 use self::foreign::Foreign;
 use self::spelling::{Words, is_list};
-use crate::commands::{Bench, Doctor, Plan};
+use crate::commands::{Bench, Doctor, Models, Plan};
 use crate::flags::{Chat, KEY_FLAG, KEY_VARIABLE, Selftest, Serve};
 
 /// The subcommands that share vLLM's flags.
 const SHARING: [&str; 3] = ["serve", "chat", "plan"];
+/// The flags that `chat --help` shows. It takes the rest of `serve`'s too, so that a command line can move between them.
+const SHOWN_BY_CHAT: &str = "prompt system temperature max-tokens model config revision device threads memory-limit \
+    max-model-len quantization kv-cache-dtype tensor-parallel-size gpu-memory-utilization chat-template \
+    default-chat-template-kwargs reasoning-parser seed download-dir override-generation-config tokenizer \
+    speculative-config";
 
 /// An LLM server that knows every byte it will use before it loads a weight.
 #[derive(Parser)]
@@ -38,6 +44,8 @@ pub enum Command {
     Chat(Chat),
     /// Print the memory that `serve` or vLLM would take, without downloading a weight
     Plan(Plan),
+    /// List the models that are downloaded, with their sizes and whether each fits here
+    Models(Models),
     /// Say from its log why vLLM, SGLang, llama.cpp or Plimsoll failed, and what to change
     Doctor(Doctor),
     /// Check every kernel against its reference on this machine, and time it
@@ -49,13 +57,23 @@ pub enum Command {
 }
 
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, clap::Error> {
-    let (arguments, for_vllm) = Plan::set_aside(arguments.into_iter().collect());
+    let arguments = Vec::from_iter(arguments);
+    let words = Vec::from_iter(arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    // To clap, llama.cpp's `-hf` is a request for help, which is an error too.
+    let with_advice = |error| habits::advice(&words).map_or(error, bad_usage);
+    let (arguments, for_vllm) = Plan::set_aside(arguments);
+    let is_for_vllm = !for_vllm.is_empty();
     let key = std::env::var_os(KEY_VARIABLE);
-    let (command, warning) = read([arguments, for_vllm].concat(), key)?;
+    let (command, warning) = read([arguments, for_vllm].concat(), key)
+        .map_err(|error| if is_for_vllm { error } else { with_advice(error) })?;
     if let Some(warning) = warning {
         tracing::warn!("{warning}");
     }
     Ok(command)
+}
+
+fn bad_usage(message: String) -> clap::Error {
+    clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n"))
 }
 
 /// The flags that `--help` shows. [`Words`] takes these last two before clap would.
@@ -63,7 +81,15 @@ pub fn definition() -> clap::Command {
     let model = Arg::new("model-flag").long("model").value_name("MODEL").help("MODEL, as a flag");
     let config = Arg::new("config").long("config").value_name("FILE").help("Flags as YAML; those given here win");
     let shared = [model, config].map(|flag| flag.help_heading(None));
-    Cli::command().mut_subcommands(|it| if SHARING.contains(&it.get_name()) { it.args(&shared) } else { it })
+    let is_for_chat = |flag: &Arg| flag.get_long().is_none_or(|name| SHOWN_BY_CHAT.split(' ').any(|it| it == name));
+    Cli::command().mut_subcommands(|it| match it.get_name() {
+        "chat" => it
+            .args(&shared)
+            .mut_args(|flag| if is_for_chat(&flag) { flag } else { flag.hide(true) })
+            .after_help("It also takes every flag that `plimsoll serve --help` shows."),
+        name if SHARING.contains(&name) => it.args(&shared),
+        _ => it,
+    })
 }
 
 /// The command, and a warning about the flags that it ignores. `key` is the environment's API key.
@@ -72,7 +98,6 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     let Some(name) = SHARING.into_iter().find(|name| arguments.get(1).is_some_and(|word| word == name)) else {
         return Ok((Cli::from_arg_matches(&cli.try_get_matches_from(arguments)?)?.command, None));
     };
-    let bad_usage = |message| clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n"));
     let command = cli.find_subcommand_mut(name).expect("it is one of ours");
     let lacking = foreign::lacking(command);
     *command = std::mem::take(command).args(lacking.iter().map(Foreign::arg)).infer_long_args(true);
@@ -162,7 +187,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::flags::{Context, DEFAULT_MODEL};
+    use crate::flags::Context;
 
     fn with_variable(key: Option<&str>, line: &str) -> Result<(Serve, String), String> {
         let words = format!("plimsoll serve {line}").split_whitespace().map(OsString::from).collect();
@@ -192,7 +217,7 @@ mod tests {
                     --enforce-eager --no-enforce_eager --no-enable-lora --block-size 8 --block-size 16 -cc.mode 0 \
                     --use-v2-block-manager --no-enable-flashinfer-autotune --mamba-ssm-cache-dtype float32";
         let (Serve { model, engine }, warning) = serve(line).unwrap();
-        assert_eq!((&*model, engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
+        assert_eq!((&*model.unwrap(), engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
         assert_eq!(engine.served_model_name, ["x", "y"]);
         let names = [
             "block-size",
@@ -222,11 +247,14 @@ mod tests {
         for line in
             ["m --api-key k a/b", "--api-key k a/b --model m", "--api-key k a/b --port 1 m", "--api-key k a/b -- m"]
         {
-            assert_eq!(serve(line).unwrap().0.model, "m");
+            assert_eq!(serve(line).unwrap().0.model.unwrap(), "m");
             assert_eq!(keys(serve(line)), ["k", "a/b"]);
         }
         let listed = || with_config("api-key: [k, -l]", "org/m");
-        assert_eq!((listed().unwrap().0.model, keys(listed())), ("org/m".into(), vec!["k".into(), "-l".into()]));
+        assert_eq!(
+            (listed().unwrap().0.model.unwrap(), keys(listed())),
+            ("org/m".into(), vec!["k".into(), "-l".into()])
+        );
         assert_eq!(keys(serve("--api-key k --served-model-name org/m")), ["k"]);
     }
 
@@ -288,9 +316,9 @@ mod tests {
         let yaml = "model: a\r\nport: 1\nmax_num_seqs: 2\nrevision: 1.10\nenable-prefix-caching: no\nhost:\n\
                     enforce-eager: true\nno-enable-lora: true\nallowed-origins: ['HTTPS://A.test:443/']\napi-key: k\nserved-model-name:\n  - x\n  - y\n";
         let wide: Vec<u8> = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(with_config(wide, "").unwrap().0.model, "a");
+        assert_eq!(with_config(wide, "").unwrap().0.model.unwrap(), "a");
         let (Serve { model, engine }, warning) = with_config(yaml, "b --port 3 --no-enforce-eager").unwrap();
-        assert_eq!((&*model, engine.port, engine.max_num_seqs, warning.len()), ("b", 3, Some(2), 0));
+        assert_eq!((&*model.unwrap(), engine.port, engine.max_num_seqs, warning.len()), ("b", 3, Some(2), 0));
         assert_eq!((engine.revision.as_deref(), engine.no_enable_prefix_caching), (Some("1.10"), true));
         let access = engine.access.access();
         assert_eq!([access.api_keys, access.allowed_origins].concat(), ["k", "https://a.test"]);
@@ -377,7 +405,7 @@ mod tests {
     #[test]
     fn with_no_flags_it_serves_the_default_model_on_loopback() {
         let flags = parsed("").unwrap();
-        assert_eq!((&*flags.model, &*flags.engine.host, flags.engine.port), (DEFAULT_MODEL, "127.0.0.1", 8000));
+        assert_eq!((flags.model, &*flags.engine.host, flags.engine.port), (None, "127.0.0.1", 8000));
     }
 
     #[test]

@@ -11,6 +11,8 @@ mod precision;
 mod server;
 mod speculation;
 
+use std::convert::Infallible;
+
 use clap::{ArgAction, Args, ValueEnum};
 use plimsoll_families::MAX_CONTEXT;
 use plimsoll_planner::Bytes;
@@ -19,25 +21,34 @@ use regex_lite::Regex;
 pub use self::access::{KEY_FLAG, KEY_VARIABLE};
 pub use self::numbers::count;
 
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
-
 #[derive(Debug, Args)]
 pub struct Serve {
-    /// A Hugging Face model id, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
-    #[arg(default_value = DEFAULT_MODEL)]
-    pub model: String,
+    /// A Hugging Face id or page, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
+    /// [default: a small model that suits this machine]
+    #[arg(value_parser = model_name)]
+    pub model: Option<String>,
     #[command(flatten)]
     pub engine: EngineFlags,
 }
 
 #[derive(Debug, Args)]
 pub struct Chat {
-    /// A Hugging Face model id, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
-    #[arg(default_value = DEFAULT_MODEL)]
-    pub model: String,
-    /// Answer this once, and exit
+    /// A Hugging Face id or page, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
+    /// [default: a small model that suits this machine]
+    #[arg(value_parser = model_name)]
+    pub model: Option<String>,
+    /// Answer this once, and exit; piped input goes before it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// The system prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// How freely tokens are drawn; 0 takes the likeliest [default: the model's own, or 0.2]
+    #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
+    pub temperature: Option<f64>,
+    /// The most tokens in an answer, with its reasoning [default: what the context has left]
+    #[arg(long, value_name = "N", value_parser = count::<MAX_CONTEXT>)]
+    pub max_tokens: Option<usize>,
     #[command(flatten)]
     pub engine: EngineFlags,
 }
@@ -176,6 +187,14 @@ pub enum Executor {
 /// `None` is `auto`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context(pub Option<usize>);
+
+fn model_name(given: &str) -> Result<String, Infallible> {
+    Ok(plimsoll_hub::plain_name(given).into())
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it| (0.0..=1e6).contains(it)).ok_or("write a number from 0 to 1000000, such as 0.7")
+}
 
 fn context(text: &str) -> Result<Context, String> {
     match text {

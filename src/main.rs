@@ -2,6 +2,8 @@
 
 mod cli;
 mod commands;
+mod default_model;
+mod dry_run;
 mod explained;
 mod failure;
 mod flags;
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
         Command::Serve(flags) => commands::serve(&flags),
         Command::Chat(flags) => commands::chat(&flags),
         Command::Plan(flags) => commands::plan(&flags),
+        Command::Models(flags) => commands::models(&flags),
         Command::Doctor(flags) => commands::doctor(&flags),
         Command::Selftest(flags) => commands::selftest(&flags),
         Command::Bench(flags) => commands::bench(&flags),

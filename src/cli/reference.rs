@@ -30,7 +30,9 @@ fn page() -> String {
     for command in commands {
         page += &format!("\n## `plimsoll {}`\n\n{}.\n", command.get_name(), command.get_about().unwrap());
         let mut own: Vec<_> = flags(command).collect();
-        if command.get_name() != "serve" && serve.iter().all(|shared| own.iter().any(|flag| row(flag) == *shared)) {
+        if command.get_name() != "serve"
+            && serve.iter().all(|shared| command.get_arguments().any(|flag| row(flag) == *shared))
+        {
             page += "\nIt takes every flag of `serve`, and these.\n";
             own.retain(|flag| !serve.contains(&row(flag)));
         }

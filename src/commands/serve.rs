@@ -5,6 +5,7 @@ use std::time::Duration;
 use plimsoll_http::Limits;
 use plimsoll_launch::{Launched, Target, launch, process};
 
+use crate::default_model::named_or_default;
 use crate::failure::{Failure, report};
 use crate::flags::{EngineFlags, Executor, Serve};
 use crate::start;
@@ -15,7 +16,7 @@ const FAREWELL: Duration = Duration::from_secs(3);
 const OTHER_FILES: u64 = 512;
 
 pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
-    match run(model, flags) {
+    match run(model.as_deref(), flags) {
         Err(failure) if flags.distributed_executor_backend == Executor::Mpi => {
             plimsoll_collective::abort_job(report(&failure).into())
         }
@@ -23,8 +24,9 @@ pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
     }
 }
 
-fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
-    let (options, mut listener) = (start::options(flags), None);
+fn run(model: Option<&str>, flags: &EngineFlags) -> Result<(), Failure> {
+    let (mut options, mut listener) = (start::options(flags), None);
+    let model = &named_or_default(model, flags, &mut options)?;
     // A port that is taken should not wait for the weights.
     let listen_and_load_text = |target: &Target, limits: &Limits| {
         prepare(listener.insert(listen(flags)?), flags, limits)?;

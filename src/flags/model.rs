@@ -36,7 +36,7 @@ pub struct ModelFlags {
     /// Where sampling's defaults come from: auto (the model), vllm (nowhere), or a folder
     #[arg(long, value_name = "SOURCE", default_value = "auto", value_parser = defaults_source)]
     generation_config: DefaultsSource,
-    /// Keys that replace those defaults
+    /// Keys that replace sampling's defaults
     #[arg(long, value_name = "JSON", value_parser = |text: &str| GenerationConfig::new(object(text)?))]
     override_generation_config: Vec<GenerationConfig>,
     /// A Hugging Face id, a folder or a GGUF file to take the tokenizer and the chat template from [default: MODEL]
@@ -62,7 +62,11 @@ impl ModelFlags {
     }
 
     pub fn open(&self, name: &str, revision: Option<&str>) -> Result<Source, Failure> {
-        Ok(Source::open_with(name, revision, &HubSettings::from_env().with_cache(self.download_dir.clone()))?)
+        Ok(Source::open_with(name, revision, &self.hub())?)
+    }
+
+    pub fn hub(&self) -> HubSettings {
+        HubSettings::from_env().with_cache(self.download_dir.clone())
     }
 
     /// With `--hf-overrides` applied, and all that a recipe depends on.

@@ -79,6 +79,10 @@ impl PrecisionFlags {
         Err(Failure::BadInput(format!("--quantization names a checkpoint's own format, {}, but {cause}", methods[0])))
     }
 
+    pub fn names_weights(&self) -> bool {
+        self.quantization.is_some()
+    }
+
     pub fn precision(&self) -> Precision {
         Precision {
             weights: match self.quantization {

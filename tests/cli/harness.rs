@@ -93,9 +93,13 @@ fn copy_tree(from: &Path, to: &Path) {
     }
 }
 
-/// With the machine's GPUs hidden, so that `--device auto` does the same everywhere.
 pub fn run(command: &mut Command) -> Ran {
-    let output = command.env("CUDA_VISIBLE_DEVICES", "").stdin(Stdio::null()).output().unwrap();
+    run_with_input(command, Stdio::null())
+}
+
+/// With the machine's GPUs hidden, so that `--device auto` does the same everywhere.
+pub fn run_with_input(command: &mut Command, input: Stdio) -> Ran {
+    let output = command.env("CUDA_VISIBLE_DEVICES", "").stdin(input).output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     Ran { status: output.status.code().unwrap_or(-1), out, err }
 }

@@ -1,7 +1,9 @@
 //! The binary, as a user runs it, on the tiny checkpoints that `scripts/make_fixtures.py` writes.
 
 mod bad_input;
+mod chat;
 mod checkpoints;
+mod downloads;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;

@@ -120,7 +120,7 @@ impl Limits {
     }
 
     /// One body. JSON spells a character outside ASCII in up to six bytes.
-    pub(crate) fn body_bytes(&self) -> usize {
+    pub fn body_bytes(&self) -> usize {
         let least = if self.pools() { 4 << 20 } else { 256 << 10 };
         self.caps.body_bytes.unwrap_or(least + 32 * self.max_model_len)
     }

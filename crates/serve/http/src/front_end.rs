@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::generation::{End, Generation, warn_of_unread_calls};
+use crate::generation::{Edit, End, Generation, SectionKind, warn_of_unread_calls};
 use crate::http::{BodyRoom, Caller, Receipt, Upload};
 use crate::parse::Api;
 use crate::state::State;
@@ -19,6 +19,19 @@ use crate::{ApiError, ServeError, ServerConfig, Text, http};
 pub struct Message {
     pub role: String,
     pub content: String,
+}
+
+pub enum ChatPiece<'a> {
+    Reasoning(&'a str),
+    Answer(&'a str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChatEnd {
+    Done,
+    /// The context's length, or `max_new_tokens`, cut it short.
+    Length,
+    Interrupted,
 }
 
 /// Turns text requests into work for an engine, over HTTP or by direct call.
@@ -38,19 +51,23 @@ impl FrontEnd {
         outcome
     }
 
-    /// Answers a conversation as `/v1/chat/completions` would. `on_text` gets each piece, and may end the answer.
-    /// Returns whether the context's length, or the model's `max_new_tokens`, cut it short.
+    /// Answers a conversation as `/v1/chat/completions` would. `on_piece` may end the answer. With `catches_sigint`, so
+    /// does that signal, which from then on no longer ends the process.
     pub fn chat(
         &self,
-        messages: &[Message],
-        on_text: &mut dyn FnMut(&str) -> ControlFlow<()>,
-    ) -> Result<bool, ApiError> {
+        messages: &[&Message],
+        catches_sigint: bool,
+        on_piece: &mut dyn FnMut(ChatPiece) -> ControlFlow<()>,
+    ) -> Result<ChatEnd, ApiError> {
         let bytes = json!({"messages": messages}).to_string().into_bytes();
         self.0.config.limits.check_body_size(bytes.len())?;
         let upload = Upload { bytes, room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
         runtime().map_err(ApiError::internal)?.block_on(async {
+            // The runtime passes on a signal from before this answer while nobody listens.
+            tokio::task::yield_now().await;
             tokio::select! {
-                end = async { relay(self.0.admit(Api::Chat, upload, &Receipt::default()).await?, on_text).await } => end,
+                Ok(()) = tokio::signal::ctrl_c(), if catches_sigint => Ok(ChatEnd::Interrupted),
+                end = async { relay(self.0.admit(Api::Chat, upload, &Receipt::default()).await?, on_piece).await } => end,
                 stopped = self.0.engine_stopped() => Err(stopped.into()),
             }
         })
@@ -62,15 +79,23 @@ fn runtime() -> std::io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
 }
 
-async fn relay(mut generation: Generation, on_text: &mut dyn FnMut(&str) -> ControlFlow<()>) -> Result<bool, ApiError> {
-    // The caller gets the text as the model wrote it, without the special tokens that only a parser needs.
-    generation.job.syntax = Arc::default();
-    let mut stopped_by_length = false;
+async fn relay(
+    mut generation: Generation,
+    on_piece: &mut dyn FnMut(ChatPiece) -> ControlFlow<()>,
+) -> Result<ChatEnd, ApiError> {
+    let mut end = ChatEnd::Done;
     while let Some(step) = generation.next().await? {
-        stopped_by_length = step.end == Some(End::Length);
-        if !step.text.is_empty() && on_text(&step.text).is_break() {
-            break;
+        end = if step.end == Some(End::Length) { ChatEnd::Length } else { ChatEnd::Done };
+        for change in &step.changes {
+            let piece = match &change.edit {
+                Edit::Text(text) if change.kind == SectionKind::Reasoning => ChatPiece::Reasoning(text),
+                Edit::Text(text) => ChatPiece::Answer(text),
+                _ => continue,
+            };
+            if on_piece(piece).is_break() {
+                return Ok(end);
+            }
         }
     }
-    Ok(stopped_by_length)
+    Ok(end)
 }

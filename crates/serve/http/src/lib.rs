@@ -31,7 +31,7 @@ pub use budget::{Limits, front_end_bytes, tokenizer_bytes, tokenizer_load_bytes}
 pub use caps::Caps;
 pub use config::{Access, MemoryReport, Parsers, ServerConfig};
 pub use error::{ApiError, LoadError, ServeError};
-pub use front_end::{FrontEnd, Message};
+pub use front_end::{ChatEnd, ChatPiece, FrontEnd, Message};
 pub use helpers::fence_bytes;
 pub use text::{GenerationConfig, Text};
 

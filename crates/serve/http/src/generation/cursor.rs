@@ -25,8 +25,6 @@ pub struct Advance {
     pub choice: usize,
     /// Positions in the choice's output.
     pub tokens: Range<usize>,
-    /// As the model wrote it.
-    pub text: String,
     pub changes: Vec<Change>,
     pub end: Option<End>,
 }
@@ -129,13 +127,12 @@ impl ChoiceCursor {
     /// Takes that token, or `None` if the engine has finished the choice before it.
     pub fn push(&mut self, token: Option<u32>, rules: TextRules) -> Advance {
         let start = self.decoder.tokens;
-        let (mut text, mut changes) = (String::new(), Vec::new());
+        let mut changes = Vec::new();
         if let Some(ahead) = &mut self.ahead {
             let (text, end) = ahead.push(token, rules);
             self.parser.peek(&text, end.map(End::ending), &rules.job.syntax);
         } else {
-            let end;
-            (text, end) = self.decoder.push(token, rules);
+            let (text, end) = self.decoder.push(token, rules);
             let pieces = self.parser.push(&text, end.map(End::ending), &rules.job.syntax);
             self.tally.tokens = self.decoder.tokens;
             self.tally.reasoning_tokens += usize::from(pieces.iter().any(|it| matches!(it, Piece::Reasoning(_))));
@@ -147,7 +144,7 @@ impl ChoiceCursor {
             }
         }
         self.ahead = self.parser.is_waiting().then(|| self.ahead.take().unwrap_or_else(|| self.decoder.clone()));
-        Advance { choice: self.choice, tokens: start..self.decoder.tokens, text, changes, end: self.end }
+        Advance { choice: self.choice, tokens: start..self.decoder.tokens, changes, end: self.end }
     }
 
     /// Returns the choice's end, if this piece brings it.

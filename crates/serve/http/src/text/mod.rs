@@ -160,6 +160,13 @@ impl Text {
         self.defaults.clear();
     }
 
+    /// For requests that have none, unless the model or the operator has given one.
+    pub fn fall_back_on_temperature(&mut self, temperature: f64) {
+        if !self.defaults.get("temperature").is_some_and(Value::is_number) {
+            self.defaults.insert("temperature".into(), temperature.into());
+        }
+    }
+
     pub fn override_defaults(&mut self, GenerationConfig(keys): &GenerationConfig) {
         self.defaults.extend(keys.clone());
         if keys.get("do_sample") == Some(&Value::Bool(false)) {

@@ -165,12 +165,13 @@ fn chat_works_without_http() {
     let front_end = front_end(Default::default(), text(false), LIMITS);
     let mut said = String::new();
     let mut ask = |content: String| {
-        front_end.chat(&[Message { role: "user".into(), content }], &mut |piece| {
-            said.push_str(piece);
+        front_end.chat(&[&Message { role: "user".into(), content }], false, &mut |piece| {
+            let plimsoll_http::ChatPiece::Answer(text) = piece else { panic!("it has no reasoning") };
+            said.push_str(text);
             ControlFlow::Continue(())
         })
     };
-    assert!(!ask("안".into()).unwrap(), "it was not cut short");
+    assert_eq!(ask("안".into()).unwrap(), plimsoll_http::ChatEnd::Done);
     assert!(ask("a".repeat(600)).unwrap_err().is_context_too_long());
     assert_eq!(said, "안");
 }
