@@ -4,6 +4,7 @@ mod bad_input;
 mod chat;
 mod checkpoints;
 mod downloads;
+mod draining;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;
@@ -14,6 +15,7 @@ mod gpu;
 mod gpu_weights;
 mod harness;
 mod invariance;
+mod log_lines;
 mod logs;
 mod memory;
 mod mpi;
