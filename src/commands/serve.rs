@@ -43,7 +43,8 @@ fn run(model: &str, flags: &EngineFlags) -> Result<(), Failure> {
     };
     let ((engine, front_end), listener) =
         (start::front_end(model, flags, *leader), listener.expect("a leader listens"));
-    tracing::info!("serving at http://{}/v1", listener.local_addr().map_err(Failure::failed)?);
+    let address = listener.local_addr().map_err(Failure::failed)?;
+    tracing::info!("serving at http://{address}/v1, with a page for browsers at http://{address}/");
     front_end.serve(listener).map_err(Failure::failed)?;
     engine.shutdown();
     Ok(())

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use hyper::StatusCode;
 use parking_lot::Mutex;
 use plimsoll_fence::Fence;
-use plimsoll_request::Engine;
+use plimsoll_request::{Engine, Stats};
 use tokio::sync::{Notify, watch};
 
 use crate::http::Places;
@@ -62,7 +62,19 @@ impl State {
     }
 
     pub fn memory(&self) -> serde_json::Value {
-        (self.config.memory)(&Vec::from_iter(self.fences().filter_map(Fence::process_id)))
+        let mut body = (self.config.memory)(&Vec::from_iter(self.fences().filter_map(Fence::process_id)));
+        let (stats, measured) = (self.engine.stats(), &mut body["measured"]);
+        measured["kv_blocks"] = self.config.kv_blocks.into();
+        measured["requests_running"] = stats.running.into();
+        measured["requests_waiting"] = self.waiting(&stats).into();
+        measured["prompt_tokens"] = stats.prompt_tokens.into();
+        measured["generated_tokens"] = stats.generated_tokens.into();
+        body
+    }
+
+    /// In the engine, for reply memory, or in their sockets.
+    pub fn waiting(&self, stats: &Stats) -> u64 {
+        stats.waiting + (self.replies.waiting() + self.places.waiting()) as u64
     }
 
     pub fn fences(&self) -> impl Iterator<Item = &Fence> {

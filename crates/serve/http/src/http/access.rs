@@ -12,6 +12,7 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use super::Receipt;
 use super::intake::Intake;
 use super::origin::foreign_page;
+use super::page::PageFile;
 use super::routes::{self, Response, early_refusal, with};
 use crate::state::State;
 use crate::{Access, ApiError};
@@ -38,8 +39,12 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
     let page = foreign_page(&request, tenant.is_some());
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
     let is_guarded = entry.path.trim_end_matches('/') != "/health";
+    let file = PageFile::at(request.uri().path(), request.headers());
+    let file = file.filter(|_| matches!(*request.method(), Method::GET | Method::HEAD));
+    entry.quiet |= file.is_some() && entry.path != "/";
     let mut response = match (entry.path.trim_end_matches('/'), page.filter(|_| origin.is_none())) {
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
+        _ if let Some(file) = file => file.respond(request.headers()),
         _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
         (_, Some(page)) if is_guarded => forbidden(&page),
         (path, _) if path != "/metrics" && intake.is_too_late => early_refusal(&ApiError::shutting_down()),
@@ -104,8 +109,8 @@ impl AccessLine {
 impl Drop for AccessLine {
     fn drop(&mut self) {
         let Self { id, method, path, status, arrived, quiet, receipt } = &*self;
-        // Probes and scrapes would drown the rest.
-        let is_routine = *status == 200 && matches!(path.as_str(), "/health" | "/metrics");
+        // Probes, polls and scrapes would drown the rest.
+        let is_routine = *status == 200 && matches!(path.as_str(), "/health" | "/memory" | "/metrics");
         if !(*quiet || is_routine || receipt.wanted_bytes().is_some()) {
             tracing::info!(id, method, path, status, ms = arrived.elapsed().as_millis(), "request");
         }

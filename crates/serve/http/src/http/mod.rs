@@ -6,6 +6,7 @@ mod connection;
 mod intake;
 mod openapi;
 mod origin;
+mod page;
 mod places;
 mod receipt;
 mod routes;

@@ -34,11 +34,7 @@ fn register_engine(registry: &mut Registry, state: &State) {
     let used_share = stats.kv_blocks_used as f64 / f64::from(state.config.kv_blocks);
     let gauges = [
         ("vllm:num_requests_running", "Sequences that have a place in the steps", stats.running as f64),
-        (
-            "vllm:num_requests_waiting",
-            "Sequences that wait for one",
-            stats.waiting as f64 + (state.replies.waiting() + state.places.waiting()) as f64,
-        ),
+        ("vllm:num_requests_waiting", "Sequences that wait for one", state.waiting(&stats) as f64),
         ("vllm:kv_cache_usage_perc", "The share of the KV cache that sequences hold, from 0 to 1", used_share),
         ("plimsoll:open_requests", "Requests in any stage, from upload to reply", state.places.open() as f64),
     ];

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::Object;
 use crate::state::State;
 
 #[derive(Serialize, JsonSchema)]
@@ -19,6 +20,10 @@ pub struct ModelCard {
     owned_by: &'static str,
     root: String,
     max_model_len: usize,
+    /// The routes that run this model.
+    routes: &'static [&'static str],
+    /// What the model's files or the operator give for sampling fields that a request leaves out.
+    default_sampling: Object,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -40,6 +45,8 @@ impl ModelCard {
             owned_by: "plimsoll",
             root: state.config.root.clone(),
             max_model_len: state.config.limits.max_model_len,
+            routes: state.text.service().routes,
+            default_sampling: state.text.default_sampling(),
         }
     }
 }

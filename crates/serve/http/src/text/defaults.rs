@@ -107,6 +107,10 @@ fn fits(name: &str, value: &Value) -> Option<(bool, String)> {
     Some((holds || value.is_null(), kind))
 }
 
+pub(super) fn is_sampling(name: &str) -> bool {
+    name == "top_k" || NUMBERS.iter().any(|(key, _)| *key == name)
+}
+
 fn changes_nothing(name: &str, value: &Value) -> bool {
     value.is_null() || INERT.contains(&name) || OFF.iter().any(|&(key, off)| key == name && value.as_f64() == Some(off))
 }

@@ -7,6 +7,7 @@ mod defaults;
 mod frame;
 mod jinja;
 mod pipeline;
+mod service;
 mod spelling;
 mod template;
 mod tojson;
@@ -153,6 +154,11 @@ impl Text {
         self.control = self.tokenizer.control_tokens(&[source]);
         self.stop_at_end_of_turn();
         Ok(())
+    }
+
+    pub(crate) fn default_sampling(&self) -> Object {
+        let given = self.defaults.iter().filter(|(name, value)| defaults::is_sampling(name) && !value.is_null());
+        given.map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
     /// Forgets the model's defaults for sampling, and keeps its stop tokens.

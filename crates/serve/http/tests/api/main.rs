@@ -4,6 +4,7 @@ mod families;
 mod fixture;
 mod guided;
 mod operations;
+mod page;
 mod pooling;
 mod quoting;
 mod replies;
@@ -126,7 +127,7 @@ fn bad_requests_name_their_cause() {
     check("GET /v1/completions", String::new(), 405, "takes POST");
     check("GET /nowhere", String::new(), 404, "no route");
     assert_eq!(server.json("GET /v1/models", "").1["data"][0]["max_model_len"], 512);
-    assert_eq!(server.json("GET /memory", ""), (200, json!({"fits": true})));
+    assert_eq!(server.json("GET /memory", "").1["fits"], true);
 }
 
 #[test]

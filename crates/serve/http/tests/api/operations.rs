@@ -17,7 +17,7 @@ fn capped(caps: Caps) -> Server {
 }
 
 /// All that the server says to `request` before it closes the connection.
-fn transcript(server: &Server, request: &str) -> String {
+pub fn transcript(server: &Server, request: &str) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(server.address).unwrap(), String::new());
     stream.write_all(request.as_bytes()).unwrap();
     stream.read_to_string(&mut reply).unwrap();
@@ -278,6 +278,7 @@ fn small_requests_pass_large_ones_that_wait_for_memory() {
     let _held = [(); 2].map(|()| server.send(COMPLETE, &large));
     let is_one = |line: &str| line.starts_with("vllm:num_requests_waiting") && line.ends_with(" 1.0");
     wait_until(|| receive(server.send("GET /metrics", "")).1.lines().any(is_one));
+    assert_eq!(server.json("GET /memory", "").1["measured"]["requests_waiting"], 1);
     assert_eq!(server.json(COMPLETE, json!({"prompt": "a"})).0, 200);
     assert_eq!(server.json("POST /tokenize", json!({"prompt": "a"})).0, 200);
 }

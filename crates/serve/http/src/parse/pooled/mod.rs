@@ -51,14 +51,7 @@ struct PoolReader<'a> {
 
 /// For a request that this model does not serve. `lack` continues "this model".
 pub fn other_service(text: &Text, lack: &str) -> ApiError {
-    let service = match text.recipe.as_ref().map(|recipe| &recipe.output) {
-        None => "generates text, at /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages",
-        Some(PooledOutput::Embedding { .. }) => "gives embeddings, at /v1/embeddings, /v1/rerank and /v1/score",
-        Some(PooledOutput::Classes { labels, .. }) if labels.len() > 1 => "classifies texts, at /classify",
-        Some(PooledOutput::Classes { .. }) => "scores texts, at /v1/rerank, /v1/score and /classify",
-        Some(PooledOutput::Verdict { .. }) => "scores documents for a query, at /v1/rerank and /v1/score",
-    };
-    ApiError::bad_request(format_args!("this model {lack}; it {service}"))
+    ApiError::bad_request(format_args!("this model {lack}; it {}", text.service()))
 }
 
 impl PoolWork {

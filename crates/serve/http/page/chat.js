@@ -1,0 +1,188 @@
+// The open conversation: asking, streaming, stopping and retrying.
+
+import { complete } from "./api.js";
+import { loadChat, newChat, newId, onChatChange, openChats, saveChat, savedChats } from "./chats.js";
+import { byId } from "./dom.js";
+import { canChat, currentModel } from "./models.js";
+import { sampling, settings } from "./settings.js";
+import { tabValue } from "./storage.js";
+import { turnView } from "./turn.js";
+
+/** A reader this close to the end is following the answer. */
+const FOLLOWING_PX = 48;
+
+const [input, scroller] = [byId("question"), byId("scroller")];
+const [draft, openId] = [tabValue("draft"), tabValue("chat")];
+let chat;
+let views = [];
+/** While an answer streams: its `controller`, and `ended`, a promise. */
+let live;
+
+export function startChat() {
+  show((openId.get() ? loadChat(openId.get()) : savedChats()[0]) ?? newChat());
+  setDraft(draft.get());
+
+  byId("composer").addEventListener("submit", (event) => {
+    event.preventDefault();
+    if (ask(input.value)) setDraft("");
+  });
+  input.addEventListener("input", () => draft.set(input.value));
+  input.addEventListener("keydown", (event) => {
+    // On a touch screen, Enter is the only way to start a line.
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch()) return;
+    event.preventDefault();
+    input.form.requestSubmit();
+  });
+  addEventListener("keydown", ({ key }) => key === "Escape" && !document.querySelector("dialog[open]") && stop());
+  byId("stop").addEventListener("click", stop);
+  byId("suggestions").addEventListener("click", ({ target }) => target.matches("button") && ask(target.textContent));
+  byId("new-chat").addEventListener("click", () => open(newChat()));
+  byId("open-chats").addEventListener("click", () => {
+    openChats({ currentId: chat.id, open, release: (id) => id === chat.id && open(newChat()) });
+  });
+
+  // This also comes before a reload, and is the last that a phone's browser is sure to say.
+  document.addEventListener("visibilitychange", () => live && saveChat(chat));
+  onChatChange((id) => {
+    if (id !== chat.id) return;
+    if (!live) return show(loadChat(id) ?? newChat());
+    // Two tabs have gone on from one chat, and neither may overwrite the other.
+    chat.id = newId();
+    openId.set(chat.id);
+    saveChat(chat);
+  });
+}
+
+async function open(next) {
+  if (next.id === chat.id) return;
+  await stop();
+  show(next);
+}
+
+function show(next) {
+  chat = next;
+  openId.set(chat.id);
+  views = chat.turns.map(turnView);
+  byId("turns").replaceChildren(...views.map(({ node }) => node));
+  views.forEach(({ node, draw }, index) => {
+    node.classList.toggle("left-out", index < chat.start);
+    draw(index === views.length - 1 ? { actions: lastActions() } : {});
+  });
+  scroller.scrollTop = scroller.scrollHeight;
+  if (!isTouch()) input.focus();
+}
+
+function lastActions() {
+  const { question } = chat.turns.at(-1);
+  const earlier = chat.turns.length - 1 - chat.start;
+  const again = (start) => () => {
+    if (!canAsk()) return;
+    chat.start = start;
+    chat.turns.pop();
+    ask(question);
+  };
+  const edit = () => {
+    chat.turns.pop();
+    setDraft([question, input.value].filter(Boolean).join("\n\n"));
+    saveChat(chat);
+    show(chat);
+  };
+  return { retry: again(chat.start), edit, shorten: earlier > 0 && again(chat.start + Math.ceil(earlier / 2)) };
+}
+
+const canAsk = () => !live && canChat(currentModel());
+
+/** Returns whether the question was taken. */
+function ask(question) {
+  if (!canAsk() || question.trim() === "") return false;
+  const turn = { question, answer: "", reasoning: "", model: currentModel().id };
+  chat.start = Math.min(chat.start, chat.turns.length);
+  chat.turns.push(turn);
+  saveChat(chat);
+  show(chat);
+  const controller = new AbortController();
+  live = { controller, ended: answer(turn, views.at(-1), controller.signal) };
+  return true;
+}
+
+function stop() {
+  live?.controller.abort();
+  return live?.ended;
+}
+
+async function answer(turn, view, signal) {
+  let frame;
+  const drawLive = () => {
+    frame = undefined;
+    following(() => view.draw({ isLive: true }));
+  };
+  showBusy(true);
+  drawLive();
+  try {
+    await stream(turn, signal, () => {
+      frame ??= requestAnimationFrame(drawLive);
+    });
+  } catch ({ code, status, message }) {
+    Object.assign(turn, signal.aborted ? { end: "stopped" } : { end: "failed", problem: { code, status, message } });
+  }
+  cancelAnimationFrame(frame);
+  live = undefined;
+  saveChat(chat);
+  showBusy(false);
+  following(() => view.draw({ actions: lastActions() }));
+  byId("announcer").textContent = view.node.querySelector(turn.problem ? ".problem" : ".answer").textContent;
+}
+
+/** Fills `turn` as its chunks arrive. */
+async function stream(turn, signal, onChunk) {
+  const [model, sent] = [currentModel(), performance.now()];
+  let first;
+  for await (const { choices, usage } of complete(
+    { model: model.id, messages: messages(), ...sampling(model) },
+    signal,
+  )) {
+    const [now, [choice]] = [performance.now(), choices];
+    if (!choice) continue;
+    turn.answer += choice.delta.content ?? "";
+    turn.reasoning += choice.delta.reasoning ?? "";
+    const isFull = choice.finish_reason === "length" && usage.total_tokens >= model.max_model_len;
+    turn.end = isFull ? "context" : choice.finish_reason;
+
+    // The speed is that of decoding, so it leaves out the wait for the first chunk.
+    turn.tokens = usage.completion_tokens;
+    first ??= { at: now, tokens: turn.tokens };
+    turn.firstTokenSeconds = (first.at - sent) / 1000;
+    if (now > first.at) turn.tokensPerSecond = ((turn.tokens - first.tokens) * 1000) / (now - first.at);
+    onChunk();
+  }
+}
+
+/** Many templates insist that roles alternate, so a question that got no answer is joined to the next. */
+function messages() {
+  const list = settings.system?.trim() ? [{ role: "system", content: settings.system }] : [];
+  for (const { question, answer } of chat.turns.slice(chat.start)) {
+    if (list.at(-1)?.role === "user") list.at(-1).content += `\n\n${question}`;
+    else list.push({ role: "user", content: question });
+    if (answer) list.push({ role: "assistant", content: answer });
+  }
+  return list;
+}
+
+function showBusy(isBusy) {
+  if (document.activeElement === byId("stop") && !isTouch()) input.focus();
+  byId("send").hidden = isBusy;
+  byId("stop").hidden = !isBusy;
+}
+
+function following(change) {
+  const isFollowing = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOWING_PX;
+  change();
+  if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
+}
+
+function setDraft(text) {
+  input.value = text;
+  draft.set(text);
+}
+
+const isTouch = () => matchMedia("(pointer: coarse)").matches;
