@@ -3,10 +3,12 @@
 PLIMSOLL=target/release/plimsoll python tests/browser/picture.py
 """
 
+import io
 import re
 from pathlib import Path
 
 from harness import ask, chromium, send, serving
+from PIL import Image
 from playwright.sync_api import expect
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -16,12 +18,13 @@ PICTURE = Path(__file__).parents[2] / "docs/images/page.png"
 
 def main() -> None:
     with serving(MODEL, *FLAGS) as server, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 750}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1180, "height": 680}, device_scale_factor=1.5)
         page.goto(server.url())
         ask(page, "Why does a ship float? Answer in two sentences.")
-        turn = send(page, "Write a short Python function that tells whether a hull floats.")
-        expect(turn.locator("pre")).to_contain_text(re.compile(r"return .*\n|return .{25}"))
-        page.screenshot(path=PICTURE)
+        turn = send(page, "List three things that change how deep it sits, with a short line on each.")
+        expect(turn.locator("li").nth(2)).to_contain_text(re.compile(r".{50}"), timeout=300_000)
+        picture = Image.open(io.BytesIO(page.screenshot()))
+    picture.quantize(method=Image.Quantize.FASTOCTREE).save(PICTURE, optimize=True)
 
 
 if __name__ == "__main__":

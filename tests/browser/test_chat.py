@@ -185,6 +185,8 @@ def test_only_a_model_with_no_sampling_defaults_gets_a_low_temperature(page: Pag
     page.reload()
     ask(page, "Q")
     assert [(it["model"], it.get("temperature")) for it in proxy.requests] == [(plain["id"], 0.2), ("<b>tuned", None)]
+    page.get_by_label("Model").select_option("embedder")
+    expect(page.get_by_text("does not chat")).to_be_visible()
 
 
 def test_it_fits_a_phone(page: Page, proxy: Proxy) -> None:

@@ -65,7 +65,9 @@ def test_the_ledger_shows_the_ranks_and_the_process_against_the_limit(page: Page
     expect(page.get_by_text("2 swaps")).to_be_visible()
     expect(tile(page, "waiting")).to_have_text("1,500")
     ledger["measured"]["sleeping"] = True
+    ledger["memory_limit"] *= 100
     expect(page.get_by_text("asleep")).to_be_visible()
+    expect(page.locator(".bar.broken")).to_have_count(2)
 
 
 def test_a_hidden_tab_does_not_poll(page: Page, proxy: Proxy) -> None:

@@ -10,6 +10,11 @@ import { turnView } from "./turn.js";
 
 /** A reader this close to the end is following the answer. */
 const FOLLOWING_PX = 48;
+/** The browser often shares its cores with the model, so a stream is drawn this seldom, and a long one still less. */
+const DRAW_MS = 50;
+const DRAW_SHARE = 0.1;
+/** Chunks closer together than this may only have been held up on their way, and tell nothing of the speed. */
+const BURST_MS = 100;
 
 const [input, scroller] = [byId("question"), byId("scroller")];
 const [draft, openId] = [tabValue("draft"), tabValue("chat")];
@@ -111,21 +116,24 @@ function stop() {
 }
 
 async function answer(turn, view, signal) {
-  let frame;
+  let timer;
+  let pause;
   const drawLive = () => {
-    frame = undefined;
+    const began = performance.now();
     following(() => view.draw({ isLive: true }));
+    timer = undefined;
+    pause = Math.max(DRAW_MS, (performance.now() - began) / DRAW_SHARE);
   };
   showBusy(true);
   drawLive();
   try {
     await stream(turn, signal, () => {
-      frame ??= requestAnimationFrame(drawLive);
+      timer ??= setTimeout(drawLive, pause);
     });
   } catch ({ code, status, message }) {
     Object.assign(turn, signal.aborted ? { end: "stopped" } : { end: "failed", problem: { code, status, message } });
   }
-  cancelAnimationFrame(frame);
+  clearTimeout(timer);
   live = undefined;
   saveChat(chat);
   showBusy(false);
@@ -136,11 +144,9 @@ async function answer(turn, view, signal) {
 /** Fills `turn` as its chunks arrive. */
 async function stream(turn, signal, onChunk) {
   const [model, sent] = [currentModel(), performance.now()];
+  const request = { model: model.id, messages: messages(), ...sampling(model) };
   let first;
-  for await (const { choices, usage } of complete(
-    { model: model.id, messages: messages(), ...sampling(model) },
-    signal,
-  )) {
+  for await (const { choices, usage } of complete(request, signal)) {
     const [now, [choice]] = [performance.now(), choices];
     if (!choice) continue;
     turn.answer += choice.delta.content ?? "";
@@ -152,7 +158,8 @@ async function stream(turn, signal, onChunk) {
     turn.tokens = usage.completion_tokens;
     first ??= { at: now, tokens: turn.tokens };
     turn.firstTokenSeconds = (first.at - sent) / 1000;
-    if (now > first.at) turn.tokensPerSecond = ((turn.tokens - first.tokens) * 1000) / (now - first.at);
+    const since = now - first.at > BURST_MS ? first : { at: sent, tokens: 0 };
+    turn.tokensPerSecond = ((turn.tokens - since.tokens) * 1000) / (now - since.at);
     onChunk();
   }
 }

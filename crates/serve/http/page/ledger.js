@@ -9,48 +9,51 @@ const label = (name) => LABELS[name] ?? name[0].toUpperCase() + name.slice(1).re
 
 export function showLedger(ledger) {
   const isOnCards = "device_bytes" in ledger.measured;
-  update(byId("plan"), [el("h2", "Memory"), ...(isOnCards ? cardsPlan(ledger) : processPlan(ledger))]);
+  update(byId("plan"), isOnCards ? cardsPlan(ledger) : processPlan(ledger));
   update(byId("lines"), [...rankTables(ledger.ranks), table(isOnCards ? "Host" : "Process", ledger.host)]);
 }
 
 /** On the CPU, one budget covers the process and its ranks. Under MPI, it has only some of them. */
-function processPlan({ total, memory_limit, ranks, host, measured }) {
+function processPlan(ledger) {
+  const { total, ranks, host, measured } = ledger;
   const own = ranks.slice(0, Math.round((total - host.total) / ranks[0].total));
   const lines = [...own, host].flatMap((part) => part.lines);
   return [
-    headline(total, memory_limit, own.length < ranks.length ? "in each process" : ""),
-    bar(lines, memory_limit),
-    ...inUse("In use now", measured.resident_bytes, memory_limit),
+    ...headline(ledger, own.length < ranks.length ? "of each process" : ""),
+    bar(ledger, lines),
+    ...inUse(ledger, "In use now", measured.resident_bytes),
     measured.peak_bytes && fact("Peak", bytes(measured.peak_bytes)),
   ];
 }
 
-function cardsPlan({ total, memory_limit, ranks, measured }) {
-  const card = (rank, index) => [
-    ranks.length > 1 && fact(`GPU ${index}`, bytes(rank.total)),
-    bar(rank.lines, memory_limit),
-  ];
+function cardsPlan(ledger) {
+  const { ranks, measured } = ledger;
+  const isOne = ranks.length === 1;
   return [
-    headline(total, memory_limit, ranks.length > 1 ? "on each GPU" : "on the GPU"),
-    ...ranks.flatMap(card),
-    ...inUse(ranks.length > 1 ? "In use on the fullest" : "In use now", measured.device_bytes, memory_limit),
+    ...headline(ledger, isOne ? "of the GPU" : "of each GPU"),
+    ...ranks.flatMap((rank, index) => [!isOne && fact(`GPU ${index}`, bytes(rank.total)), bar(ledger, rank.lines)]),
+    ...inUse(ledger, isOne ? "In use now" : "In use on the fullest", measured.device_bytes),
     measured.resident_bytes && fact("In use on the host", bytes(measured.resident_bytes)),
   ];
 }
 
-function headline(total, budget, where) {
-  return el("p.headline", el("b", bytes(total)), ` planned of ${bytes(budget)} ${where}`);
+function headline({ total, memory_limit }, whose) {
+  const sizes = el("p.headline", el("b", bytes(total)), ` planned of ${bytes(memory_limit)}`);
+  return [el("h2", "Memory", el("span", whose)), sizes];
+}
+
+/** The bytes that a bar's width stands for. A plan far under its budget would be a sliver, so its bar has a break. */
+const scale = ({ total, memory_limit }) => (total < memory_limit / 4 ? total / 0.7 : memory_limit);
+
+function bar(ledger, lines) {
+  const segment = ({ name, bytes: size }) =>
+    Object.assign(sized(swatch(name), size / scale(ledger)), { title: `${label(name)}: ${bytes(size)}` });
+  return el(scale(ledger) < ledger.memory_limit ? "div.bar.broken" : "div.bar", el("div", lines.map(segment)));
 }
 
 /** Only Linux says what a process holds. */
-function inUse(name, size, budget) {
-  return size == null ? [] : [meter(size / budget), fact(name, bytes(size))];
-}
-
-function bar(lines, budget) {
-  const segment = ({ name, bytes: size }) =>
-    Object.assign(sized(swatch(name), size / budget), { title: `${label(name)}: ${bytes(size)}` });
-  return el("div.bar", el("div", lines.filter((line) => line.bytes > 0).map(segment)));
+function inUse(ledger, name, size) {
+  return size == null ? [] : [meter(size / scale(ledger)), fact(name, bytes(size))];
 }
 
 /** Neighbours with the same lines share a table. */

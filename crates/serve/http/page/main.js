@@ -57,9 +57,13 @@ async function askForKey() {
   byId("question").focus();
 }
 
+/** On a narrow screen, it takes the chat's place. */
+function toggleLedger(isShown) {
+  byId("toggle-ledger").ariaExpanded = String(document.body.classList.toggle("shows-ledger", isShown));
+}
+
 byId("open-settings").addEventListener("click", () => openSettings(currentModel()));
-byId("toggle-ledger").addEventListener("click", ({ currentTarget: toggle }) => {
-  toggle.ariaExpanded = String(document.body.classList.toggle("shows-ledger"));
-});
+byId("toggle-ledger").addEventListener("click", () => toggleLedger());
+for (const id of ["new-chat", "open-chats"]) byId(id).addEventListener("click", () => toggleLedger(false));
 startChat();
 watch();

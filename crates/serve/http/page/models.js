@@ -46,7 +46,7 @@ function introduce(model) {
   update(byId("usage-code"), [codeBlock(curl(route, { model: model.id, ...body }), "sh")]);
   byId("usage").open = !canChat(model);
   byId("welcome").hidden = false;
-  byId("suggestions").hidden = byId("composer").hidden = !canChat(model);
+  for (const id of ["suggestions", "turns", "composer"]) byId(id).hidden = !canChat(model);
   byId("send").disabled = !canChat(model);
 }
 

@@ -31,7 +31,7 @@ export function save(name, record) {
 }
 
 export function remove(name) {
-  localStorage.removeItem(PREFIX + name);
+  attempt(() => localStorage.removeItem(PREFIX + name));
 }
 
 export function names() {

@@ -29,7 +29,7 @@ export function turnView(turn) {
     drawThoughts();
     update(answer, markdown(turn.answer));
     outcome.replaceChildren(isLive ? "" : ending(turn, actions));
-    footer.replaceChildren(isLive ? "" : controls(turn, actions), el("span.figures", figures(turn)));
+    footer.replaceChildren(isLive ? el("span") : controls(turn, actions), el("span.figures", figures(turn)));
   }
   return { node, draw };
 }

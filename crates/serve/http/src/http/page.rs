@@ -28,7 +28,8 @@ const FILES: [&[(&str, PageFile)]; 4] = [
     embed!("text/plain; charset=utf-8": "vendor/LICENSES.txt"),
     embed!("image/svg+xml": "icon.svg"),
 ];
-const INDEX: PageFile = PageFile { media_type: "text/html; charset=utf-8", text: include_str!("../../page/index.html") };
+const INDEX: PageFile =
+    PageFile { media_type: "text/html; charset=utf-8", text: include_str!("../../page/index.html") };
 /// The links are relative, as the page's are, so that they hold behind a proxy.
 const SIGNPOST: PageFile = PageFile {
     media_type: "application/json",

@@ -17,7 +17,9 @@ impl Text {
         let (does, routes): (_, &[_]) = match self.recipe.as_ref().map(|recipe| &recipe.output) {
             None if self.template.is_err() => ("generates text", &["/v1/completions"]),
             None => ("generates text", &["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]),
-            Some(PooledOutput::Embedding { .. }) => ("gives embeddings", &["/v1/embeddings", "/v1/rerank", "/v1/score"]),
+            Some(PooledOutput::Embedding { .. }) => {
+                ("gives embeddings", &["/v1/embeddings", "/v1/rerank", "/v1/score"])
+            }
             Some(PooledOutput::Classes { labels, .. }) if labels.len() > 1 => ("classifies texts", &["/classify"]),
             Some(PooledOutput::Classes { .. }) => ("scores texts", &["/v1/rerank", "/v1/score", "/classify"]),
             Some(PooledOutput::Verdict { .. }) => ("scores documents for a query", &["/v1/rerank", "/v1/score"]),
