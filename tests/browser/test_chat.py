@@ -73,6 +73,14 @@ def test_markup_from_a_model_or_a_user_stays_text(page: Page, proxy: Proxy) -> N
         page.evaluate("document.body.innerHTML = '<b>'")
 
 
+def test_endless_nesting_is_flattened_and_loses_no_word(page: Page, proxy: Proxy) -> None:
+    proxy.replies = [says("*a **b " * 200 + "c" + " d** e*" * 200)]
+    page.goto(proxy.url)
+    answer = ask(page, "Q").locator(".answer")
+    expect(answer).to_have_text("a b " * 200 + "c" + " d e" * 200)
+    expect(answer.locator("em, strong")).to_have_count(32)
+
+
 def test_stop_keeps_what_was_said_and_retry_and_edit_replace_it(page: Page, proxy: Proxy) -> None:
     proxy.replies = [[chunk("Once upon"), Event()], says("A tale."), says("A poem.")]
     page.goto(proxy.url)

@@ -3,6 +3,9 @@
 import { copyButton, el } from "./dom.js";
 import MarkdownIt from "./vendor/markdown-it.js";
 
+/** A model in a loop can nest emphasis thousands deep, which takes a browser seconds to lay out. */
+const DEPTH_MAX = 32;
+
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 // What fails this test stays in the text, as the model wrote it.
 parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
@@ -23,7 +26,7 @@ function build(tokens, root) {
   for (const token of tokens.filter(({ hidden }) => !hidden)) {
     const parent = open.at(-1);
     if (token.type === "inline") build(token.children, parent);
-    else if (token.nesting > 0) open.push(parent.appendChild(container(token)));
+    else if (token.nesting > 0) open.push(open.length > DEPTH_MAX ? parent : parent.appendChild(container(token)));
     else if (token.nesting < 0) open.pop();
     else parent.append(leaf(token));
   }
