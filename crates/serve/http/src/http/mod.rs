@@ -9,6 +9,7 @@ mod intake;
 mod ollama;
 mod openapi;
 mod origin;
+mod page;
 mod places;
 mod port;
 mod receipt;
@@ -69,7 +70,8 @@ fn open(state: &Arc<State>, Ports { api, metrics }: Ports) -> std::io::Result<im
     let limit = state.config.limits.connections().min(files.try_into().unwrap_or(usize::MAX));
     let share = if metrics.is_some() { (limit / 2).clamp(1, METRICS_CONNECTIONS) } else { 0 };
     let (api, metrics) = (api.into_listener()?, metrics.map(Port::into_listener).transpose()?);
-    tracing::info!("serving at http://{}/v1", api.local_addr()?);
+    let address = api.local_addr()?;
+    tracing::info!("serving at http://{address}/v1, with a page for browsers at http://{address}/");
     if let Some(metrics) = &metrics {
         tracing::info!("metrics, with no key, at http://{}/metrics", metrics.local_addr()?);
     }
