@@ -11,6 +11,7 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use super::access_line::REQUEST_ID;
 use super::intake::Intake;
 use super::origin::foreign_page;
+use super::page::PageFile;
 use super::root_path;
 use super::routes::{self, RefusalShape, Response, early_refusal, with};
 use crate::state::State;
@@ -49,8 +50,14 @@ async fn respond_for_api(state: &Arc<State>, request: Request<Incoming>, intake:
     let page = foreign_page(&request, tenant.is_some());
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
     let is_guarded = !PROBES.contains(&request.uri().path().trim_end_matches('/'));
+    let file = PageFile::at(request.uri().path(), request.headers());
+    let file = file.filter(|_| matches!(*request.method(), Method::GET | Method::HEAD));
+    if file.is_some() && request.uri().path() != "/" {
+        intake.line.note_routine();
+    }
     let mut response = match page.filter(|_| origin.is_none()) {
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
+        _ if let Some(file) = file => file.respond(request.headers()),
         _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
         Some(page) if is_guarded => forbidden(&page, "add that origin to --allowed-origins"),
         _ => routes::respond(state, request, intake, tenant.unwrap_or(0)).await,

@@ -77,7 +77,7 @@ impl AccessLine {
         self.notes.borrow().id.clone()
     }
 
-    /// Probes and scrapes would drown the rest, so one that succeeds has its line only at the level `debug`.
+    /// Probes, polls and scrapes would drown the rest, so one that succeeds has its line only at the level `debug`.
     pub fn note_routine(&self) {
         self.notes.borrow_mut().is_routine = true;
     }
@@ -142,7 +142,7 @@ impl AccessLine {
         }
         match (finish_reason, status) {
             (Some(FinishReason::Error), _) | (_, 500..) => write_at!(Level::WARN),
-            (_, 200) if notes.is_routine => write_at!(Level::DEBUG),
+            (_, 200 | 304) if notes.is_routine => write_at!(Level::DEBUG),
             _ => write_at!(Level::INFO),
         }
     }

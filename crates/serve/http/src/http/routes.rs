@@ -61,7 +61,7 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
         let advice = ollama::advice(&path, &state.config.root_path);
         return early_refusal(&advice.unwrap_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message)));
     };
-    if matches!(target, Resource::Health | Resource::Ping | Resource::Load | Resource::Metrics) {
+    if matches!(target, Resource::Health | Resource::Ping | Resource::Load | Resource::Memory | Resource::Metrics) {
         intake.line.note_routine();
     }
     // As SageMaker may send it. Its body is not read, so the connection cannot carry another request.

@@ -7,6 +7,7 @@ mod defaults;
 mod frame;
 mod jinja;
 mod pipeline;
+mod service;
 mod spelling;
 mod template;
 mod tojson;
@@ -160,9 +161,21 @@ impl Text {
         Ok(())
     }
 
+    pub(crate) fn default_sampling(&self) -> Object {
+        let given = self.defaults.iter().filter(|(name, value)| defaults::is_sampling(name) && !value.is_null());
+        given.map(|(name, value)| (name.clone(), value.clone())).collect()
+    }
+
     /// Forgets the model's defaults for sampling, and keeps its stop tokens.
     pub fn clear_defaults(&mut self) {
         self.defaults.clear();
+    }
+
+    /// For requests that have none, unless the model or the operator has given one.
+    pub fn fall_back_on_temperature(&mut self, temperature: f64) {
+        if !self.defaults.get("temperature").is_some_and(Value::is_number) {
+            self.defaults.insert("temperature".into(), temperature.into());
+        }
     }
 
     pub fn override_defaults(&mut self, GenerationConfig(keys): &GenerationConfig) {

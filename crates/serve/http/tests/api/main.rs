@@ -5,6 +5,7 @@ mod families;
 mod fixture;
 mod guided;
 mod operations;
+mod page;
 mod pooling;
 mod probes;
 mod quoting;
@@ -128,7 +129,7 @@ fn bad_requests_name_their_cause() {
     check("GET /v1/completions", String::new(), 405, "takes POST");
     check("GET /nowhere", String::new(), 404, "no route");
     assert_eq!(server.json("GET /v1/models", "").1["data"][0]["max_model_len"], 512);
-    assert_eq!(server.json("GET /memory", ""), (200, json!({"fits": true})));
+    assert_eq!(server.json("GET /memory", "").1["fits"], true);
 }
 
 #[test]
@@ -167,12 +168,13 @@ fn chat_works_without_http() {
     let front_end = front_end(Default::default(), text(false), LIMITS);
     let mut said = String::new();
     let mut ask = |content: String| {
-        front_end.chat(&[Message { role: "user".into(), content }], &mut |piece| {
-            said.push_str(piece);
+        front_end.chat(&[&Message { role: "user".into(), content }], false, &mut |piece| {
+            let plimsoll_http::ChatPiece::Answer(text) = piece else { panic!("it has no reasoning") };
+            said.push_str(text);
             ControlFlow::Continue(())
         })
     };
-    assert!(!ask("안".into()).unwrap(), "it was not cut short");
+    assert_eq!(ask("안".into()).unwrap(), plimsoll_http::ChatEnd::Done);
     assert!(ask("a".repeat(600)).unwrap_err().is_context_too_long());
     assert_eq!(said, "안");
 }
