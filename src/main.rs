@@ -2,6 +2,8 @@
 
 mod cli;
 mod commands;
+mod default_model;
+mod dry_run;
 mod explained;
 mod failure;
 mod flags;
@@ -23,10 +25,13 @@ fn main() -> ExitCode {
     plimsoll_http::run_if_helper();
     process::survive_file_size_limit();
     log::start();
-    let result = match cli::parse(std::env::args_os()).unwrap_or_else(|error| error.exit()) {
+    let command = cli::parse(std::env::args_os()).unwrap_or_else(|error| failure::exit_for(error));
+    log::catch_other_writers();
+    let result = match command {
         Command::Serve(flags) => commands::serve(&flags),
         Command::Chat(flags) => commands::chat(&flags),
         Command::Plan(flags) => commands::plan(&flags),
+        Command::Models(flags) => commands::models(&flags),
         Command::Doctor(flags) => commands::doctor(&flags),
         Command::Selftest(flags) => commands::selftest(&flags),
         Command::Bench(flags) => commands::bench(&flags),

@@ -93,9 +93,13 @@ fn copy_tree(from: &Path, to: &Path) {
     }
 }
 
-/// With the machine's GPUs hidden, so that `--device auto` does the same everywhere.
 pub fn run(command: &mut Command) -> Ran {
-    let output = command.env("CUDA_VISIBLE_DEVICES", "").stdin(Stdio::null()).output().unwrap();
+    run_with_input(command, Stdio::null())
+}
+
+/// With the machine's GPUs hidden, so that `--device auto` does the same everywhere.
+pub fn run_with_input(command: &mut Command, input: Stdio) -> Ran {
+    let output = command.env("CUDA_VISIBLE_DEVICES", "").stdin(input).output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     Ran { status: output.status.code().unwrap_or(-1), out, err }
 }
@@ -117,9 +121,22 @@ impl Server {
         server
     }
 
+    pub fn address(&self) -> &str {
+        self.url.trim_start_matches("http://")
+    }
+
+    pub fn terminate(&self) {
+        // SAFETY: `kill` takes two integers.
+        #[allow(unsafe_code)]
+        let _ = unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) };
+    }
+
+    pub fn get(&self, path: &str) -> String {
+        self.agent.get(format!("{}{path}", self.url)).call().unwrap().body_mut().read_to_string().unwrap()
+    }
+
     pub fn memory(&self) -> Value {
-        let mut reply = self.agent.get(format!("{}/memory", self.url)).call().unwrap();
-        serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap()
+        serde_json::from_str(&self.get("/memory")).unwrap()
     }
 
     /// The status and the text of a POST, or with no body of a GET.

@@ -2,7 +2,10 @@
 
 mod adapters;
 mod bad_input;
+mod chat;
 mod checkpoints;
+mod downloads;
+mod draining;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;
@@ -13,6 +16,7 @@ mod gpu;
 mod gpu_weights;
 mod harness;
 mod invariance;
+mod log_lines;
 mod logs;
 mod memory;
 mod mpi;

@@ -2,16 +2,17 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
 
 use plimsoll_request::Adapter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 
+use super::families::Families;
 use crate::AdapterRegistry;
 
 /// As in vLLM, its value is the time, so that a reader can tell the newest of its series.
-pub fn register(registry: &mut Registry, adapters: &AdapterRegistry, unix_seconds: u64) {
+pub fn register(families: &mut Families, adapters: &AdapterRegistry) {
     if adapters.slots == 0 {
         return;
     }
@@ -24,6 +25,6 @@ pub fn register(registry: &mut Registry, adapters: &AdapterRegistry, unix_second
         ("waiting_lora_adapters", names(|adapter| &adapter.waiting)),
     ];
     let info = Family::<[(&str, String); 3], Gauge>::default();
-    info.get_or_create(&labels).set(unix_seconds as i64);
-    registry.register("vllm:lora_requests_info", "The adapters of open requests, with a slot and without", info);
+    info.get_or_create(&labels).set(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64));
+    families.register("vllm:lora_requests_info", "The adapters of open requests, with a slot and without", info);
 }

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Pieces;
+use crate::Object;
 use crate::state::State;
 
 #[derive(Serialize, JsonSchema)]
@@ -25,11 +26,21 @@ pub struct ModelCard {
     /// Of an adapter: the model that it changes.
     parent: Option<String>,
     max_model_len: usize,
+    /// The routes that run this model.
+    routes: &'static [&'static str],
+    /// What the model's files or the operator give for sampling fields that a request leaves out.
+    default_sampling: Object,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub struct Health {
     pub status: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ServerLoad {
+    /// Requests that are waiting or running.
+    pub server_load: usize,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -65,6 +76,8 @@ impl ModelCard {
             root: state.config.root.clone(),
             parent: None,
             max_model_len: state.config.limits.max_model_len,
+            routes: state.text.service().routes,
+            default_sampling: state.text.default_sampling(),
         }
     }
 }
