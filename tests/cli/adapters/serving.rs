@@ -158,7 +158,7 @@ fn slots_are_a_line_of_the_plan_on_any_device_and_serve_takes_that() {
     assert!(bytes("") < bytes("--max-lora-rank 17"));
     let served = model.serve("--max-model-len 160 --memory-limit 300MiB --enable-lora").memory();
     assert_eq!([&served["ranks"], &served["host"]], [&one["ranks"], &one["host"]]);
-    let crowded = "--enable-lora --max-loras 1024 --max-lora-rank 64";
+    let crowded = "--enable-lora --max-loras 1024 --max-lora-rank 256";
     let fixes = plan(crowded)["fixes"].take();
     let fewer = fixes.as_array().unwrap().iter().find(|fix| fix["flags"][0] == "--max-loras").unwrap();
     assert_eq!(plan(&format!("{crowded} --max-loras {}", fewer["flags"][1].as_str().unwrap()))["fits"], true);

@@ -205,7 +205,7 @@ impl Repo {
     }
 }
 
-/// The commit, and its files if it `lists` them or has no config. Otherwise it fetches the config too, so that a cache
+/// The commit, and its files if it `lists` them or has only GGUF. Otherwise it fetches the config too, so that a cache
 /// that cannot take a new commit keeps to its old one.
 fn resolve(
     remote: &Remote,
@@ -228,6 +228,7 @@ fn resolve(
     }
     match remote.listing(revision, Effort::Hurried) {
         Ok((commit, files)) if files.iter().any(|name| is_gguf(name)) => Ok((commit, Some(files))),
+        Ok((commit, files)) if files.iter().any(|name| name == ADAPTER_CONFIG) => Ok((commit, None)),
         Ok((_, files)) => Err(remote.lacks(CONFIG, &files)),
         Err(_) => Err(remote.unknown(revision, CONFIG)),
     }

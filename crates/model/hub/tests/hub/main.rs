@@ -316,6 +316,7 @@ fn an_adapter_is_downloaded_and_then_found_offline() {
     let folder = |variables| fixture.open("org/model", None, variables).unwrap().adapter_folder().unwrap();
     let (online, offline) = (folder(&[]), folder(OFFLINE));
     assert_eq!(online, offline);
+    assert!(fixture.load().is_err_and(|error| error.to_string().contains("--lora-modules")));
     assert_eq!(SavedAdapter::open(&online, 100, 1000).unwrap().0.weights.shape("w"), Some(&[5000][..]));
     assert!(SavedAdapter::open(&online, 100, 10).is_err_and(|error| error.to_string().contains("far more tensors")));
 }
