@@ -3,6 +3,7 @@
 mod config_file;
 mod foreign;
 mod habits;
+mod model_list;
 #[cfg(test)]
 mod reference;
 mod spelling;
@@ -15,8 +16,9 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use plimsoll_advice::ServeLine;
 
+use self::config_file::MODELS;
 use self::foreign::Foreign;
-use self::spelling::{Words, is_list};
+use self::spelling::{SavedFlags, Words, is_list};
 use crate::commands::{Bench, Doctor, Models, Plan};
 use crate::flags::{Chat, KEY_FLAG, KEY_VARIABLE, LogFlags, Selftest, Serve};
 
@@ -102,47 +104,108 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     let lacking = foreign::lacking(command);
     *command = std::mem::take(command).args(lacking.iter().map(Foreign::arg)).infer_long_args(true);
     LogFlags::foresee_format(&arguments);
-    let Words { words, model, is_model_typed, lists, .. } =
-        Words::read(command, arguments.split_off(2)).map_err(bad_usage)?;
-    LogFlags::foresee_format(&words);
-    *command =
-        std::mem::take(command).mut_args(|arg| match (&model, lists.iter().rfind(|list| list.0 == *arg.get_id())) {
-            (Some(model), _) if arg.get_id() == "model" => arg.required(false).default_value(model),
-            (_, Some((_, values))) => arg.default_values(values).hide_default_value(true),
-            _ => arg,
-        });
-    let matches = cli.try_get_matches_from_mut(arguments.into_iter().chain(words))?;
-    let given = matches.subcommand_matches(name).expect("it was the first word");
-    if let Some(flag) = [("model-flag", "--model"), ("config", "--config")].iter().find(|it| given.contains_id(it.0)) {
-        return Err(bad_usage(format!("write {} in full", flag.1)));
-    }
-    if !is_model_typed && given.value_source("model") != Some(ValueSource::CommandLine) {
-        let command = cli.find_subcommand(name).expect("it is one of ours");
-        refuse_swallowed_model(command, given, model.is_some()).map_err(bad_usage)?;
-    }
-    let warning = foreign::judge(&lacking, given).map_err(bad_usage)?;
-    let mut command = Cli::from_arg_matches(&matches)?.command;
-    let (engine, key) = match &mut command {
-        Command::Serve(flags) => {
-            let names = &flags.engine.served_model_name;
-            let names = if names.is_empty() { flags.model.as_slice() } else { names };
-            flags.engine.adapters.check(names).map_err(bad_usage)?;
-            (&mut flags.engine, key)
+    let given = arguments.split_off(2);
+    let mut saved = Words::saved(command, &given).map_err(bad_usage)?;
+    let list = saved.iter_mut().filter_map(|(path, flags)| Some((path.clone(), flags.shift_remove(MODELS)?))).last();
+    let entries = match list {
+        Some((path, _)) if saved.iter().any(|(_, flags)| flags.contains_key("model")) => {
+            return Err(bad_usage(format!("--config {path:?}: give `model` or `{MODELS}`, not both")));
         }
-        Command::Chat(flags) if flags.engine.adapters.is_asked_for() => {
-            return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
+        Some((path, list)) => {
+            let entries = model_list::entries(command, list).map_err(|fault| format!("--config {path:?}: {fault}"));
+            entries.map_err(bad_usage)?.into_iter().map(|flags| (path.clone(), flags)).collect()
         }
-        Command::Chat(flags) => (&mut flags.engine, None),
-        Command::Plan(flags) => {
-            flags.serve_line = serve_line(cli.find_subcommand("serve").expect("it is one of ours"), given);
-            (&mut flags.engine, None)
-        }
+        None => Vec::new(),
+    };
+    let line = SharedLine { cli, name, lacking, start: arguments, given, has_list: !entries.is_empty() };
+    let (mut command, mut warnings) = line.read(&saved)?;
+    let (models, listed, engine, key) = match &mut command {
+        Command::Serve(Serve { model, listed, engine }) => (model.len(), Some(listed), engine, key),
+        Command::Chat(Chat { model, engine, .. }) => (model.iter().count(), None, engine, None),
+        Command::Plan(Plan { model, listed, engine, .. }) => (model.len(), Some(listed), engine, None),
         _ => unreachable!("no other subcommand shares these flags"),
     };
-    let unused = engine.server.logs.settle(|name| std::env::var(name).ok()).map_err(bad_usage)?;
+    warnings.extend(engine.server.logs.settle(|name| std::env::var(name).ok()).map_err(bad_usage)?);
+    if name == "chat" && engine.adapters.is_asked_for() {
+        return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
+    }
     engine.access.settle_keys(key).map_err(bad_usage)?;
-    let warnings = warning.into_iter().chain(unused).chain(engine.speculation.settle().map_err(bad_usage)?);
-    Ok((command, warnings.reduce(|first, second| format!("{first}. {second}"))))
+    let entries = if models > 0 { &[][..] } else { &entries };
+    if name == "serve" && models > 1 {
+        model_list::require_first(models, &line.given).map_err(bad_usage)?;
+    }
+    if (name == "serve" && models > 1) || entries.len() > 1 {
+        model_list::refuse_shared(engine).map_err(bad_usage)?;
+    }
+    if let Some(listed) = listed {
+        for entry in entries {
+            let (command, more) = line.read(&[&saved[..], std::slice::from_ref(entry)].concat())?;
+            let (Command::Serve(Serve { mut model, engine, .. }) | Command::Plan(Plan { mut model, engine, .. })) =
+                command
+            else {
+                unreachable!("it is the same subcommand")
+            };
+            listed.push((model.remove(0), engine));
+            warnings.extend(Vec::from_iter(more.into_iter().filter(|warning| !warnings.contains(warning))));
+        }
+    } else if !entries.is_empty() {
+        return Err(bad_usage(format!(
+            "`chat` takes one model, and the config has `{MODELS}`; name the one to talk to"
+        )));
+    }
+    Ok((command, warnings.into_iter().reduce(|first, second| format!("{first}. {second}"))))
+}
+
+/// The command line of a subcommand that shares vLLM's flags. It is read once more for each model that a config lists.
+struct SharedLine {
+    cli: clap::Command,
+    name: &'static str,
+    lacking: Vec<Foreign>,
+    /// The program and the subcommand.
+    start: Vec<OsString>,
+    given: Vec<OsString>,
+    has_list: bool,
+}
+
+impl SharedLine {
+    /// The command, and its warnings.
+    fn read(&self, saved: &[SavedFlags]) -> Result<(Command, Vec<String>), clap::Error> {
+        let (mut cli, name) = (self.cli.clone(), self.name);
+        let command = cli.find_subcommand_mut(name).expect("it is one of ours");
+        let Words { words, model, is_model_typed, lists, .. } =
+            Words::read(command, saved, self.given.clone()).map_err(bad_usage)?;
+        LogFlags::foresee_format(&words);
+        *command = std::mem::take(command).mut_args(|arg| {
+            match (&model, lists.iter().rfind(|list| list.0 == *arg.get_id())) {
+                (Some(model), _) if arg.get_id() == "model" => arg.required(false).default_value(model),
+                (_, Some((_, values))) => arg.default_values(values).hide_default_value(true),
+                _ => arg,
+            }
+        });
+        let matches = cli.try_get_matches_from_mut(self.start.iter().cloned().chain(words))?;
+        let given = matches.subcommand_matches(name).expect("it was the first word");
+        if let Some(flag) =
+            [("model-flag", "--model"), ("config", "--config")].iter().find(|it| given.contains_id(it.0))
+        {
+            return Err(bad_usage(format!("write {} in full", flag.1)));
+        }
+        if !is_model_typed && given.value_source("model") != Some(ValueSource::CommandLine) {
+            let command = cli.find_subcommand(name).expect("it is one of ours");
+            refuse_swallowed_model(command, given, model.is_some() || self.has_list).map_err(bad_usage)?;
+        }
+        let warning = foreign::judge(&self.lacking, given).map_err(bad_usage)?;
+        let mut command = Cli::from_arg_matches(&matches)?.command;
+        let engine = match &mut command {
+            Command::Serve(Serve { engine, .. }) | Command::Chat(Chat { engine, .. }) => engine,
+            Command::Plan(flags) => {
+                flags.serve_line = serve_line(cli.find_subcommand("serve").expect("it is one of ours"), given);
+                &mut flags.engine
+            }
+            _ => unreachable!("no other subcommand shares these flags"),
+        };
+        let warnings = warning.into_iter().chain(engine.speculation.settle().map_err(bad_usage)?).collect();
+        Ok((command, warnings))
+    }
 }
 
 /// Those of `plan`'s flags that bear on what `serve` takes. Keys and addresses are not among them, since a plan's
@@ -227,8 +290,8 @@ mod tests {
         let line = "--model a_b --max_num_seqs=3 --tensor-parallel 2 --served-model-name x y --dtype half -pp 1 -O3 \
                     --enforce-eager --no-enforce_eager --no-enable-lora --block-size 8 --block-size 16 -cc.mode 0 \
                     --use-v2-block-manager --no-enable-flashinfer-autotune --mamba-ssm-cache-dtype float32";
-        let (Serve { model, engine }, warning) = serve(line).unwrap();
-        assert_eq!((&*model.unwrap(), engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
+        let (Serve { model, engine, .. }, warning) = serve(line).unwrap();
+        assert_eq!((&*model[0], engine.max_num_seqs, engine.tensor_parallel_size), ("a_b", Some(3), Some(2)));
         assert_eq!(engine.served_model_name, ["x", "y"]);
         let names = [
             "block-size",
@@ -258,12 +321,12 @@ mod tests {
         for line in
             ["m --api-key k a/b", "--api-key k a/b --model m", "--api-key k a/b --port 1 m", "--api-key k a/b -- m"]
         {
-            assert_eq!(serve(line).unwrap().0.model.unwrap(), "m");
+            assert_eq!(serve(line).unwrap().0.model[0], "m");
             assert_eq!(keys(serve(line)), ["k", "a/b"]);
         }
         let listed = || with_config("api-key: [k, -l]", "org/m");
         assert_eq!(
-            (listed().unwrap().0.model.unwrap(), keys(listed())),
+            (listed().unwrap().0.model.remove(0), keys(listed())),
             ("org/m".into(), vec!["k".into(), "-l".into()])
         );
         assert_eq!(keys(serve("--api-key k --served-model-name org/m")), ["k"]);
@@ -308,10 +371,7 @@ mod tests {
             ("-pp 2", "--pipeline-parallel-size other than 1"),
             ("-dp 2", "start a server for each replica"),
             ("--default_mm_loras x", "--default-mm-loras"),
-            ("--lora-modules a=b", "--enable-lora"),
             ("--enable-lora --lora-modules b", "NAME=PATH"),
-            ("--enable-lora --lora-modules a=b a=c", "\"a\", which is taken"),
-            ("a --enable-lora --lora-modules a=b", "\"a\", which is taken"),
             ("--ssl-keyfile k", "reverse proxy"),
             ("--max-logprobs -1", "from 0 to 20"),
             ("--api-key=", "must not be empty"),
@@ -335,9 +395,9 @@ mod tests {
         let yaml = "model: a\r\nport: 1\nmax_num_seqs: 2\nrevision: 1.10\nenable-prefix-caching: no\nhost:\n\
                     enforce-eager: true\nno-enable-lora: true\nallowed-origins: ['HTTPS://A.test:443/']\napi-key: k\nserved-model-name:\n  - x\n  - y\n";
         let wide: Vec<u8> = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(with_config(wide, "").unwrap().0.model.unwrap(), "a");
-        let (Serve { model, engine }, warning) = with_config(yaml, "b --port 3 --no-enforce-eager").unwrap();
-        assert_eq!((&*model.unwrap(), engine.port, engine.max_num_seqs, warning.len()), ("b", 3, Some(2), 0));
+        assert_eq!(with_config(wide, "").unwrap().0.model[0], "a");
+        let (Serve { model, engine, .. }, warning) = with_config(yaml, "b --port 3 --no-enforce-eager").unwrap();
+        assert_eq!((&*model[0], engine.port, engine.max_num_seqs, warning.len()), ("b", 3, Some(2), 0));
         assert_eq!((engine.revision.as_deref(), engine.no_enable_prefix_caching), (Some("1.10"), true));
         let access = engine.access.access();
         assert_eq!([access.api_keys, access.allowed_origins].concat(), ["k", "https://a.test"]);
@@ -424,7 +484,7 @@ mod tests {
     #[test]
     fn with_no_flags_it_serves_the_default_model_on_loopback() {
         let flags = parsed("").unwrap();
-        assert_eq!((flags.model, &*flags.engine.host, flags.engine.port), (None, "127.0.0.1", 8000));
+        assert_eq!((flags.model.len(), &*flags.engine.host, flags.engine.port), (0, "127.0.0.1", 8000));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod overrides;
 mod pooling;
 mod precision;
 mod server;
+mod sleep;
 mod speculation;
 
 use std::convert::Infallible;
@@ -27,9 +28,12 @@ pub use self::numbers::count;
 #[derive(Debug, Args)]
 pub struct Serve {
     /// A Hugging Face id or page, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
-    /// [default: a small model that suits this machine]
+    /// [default: a small model that suits this machine]. Several share one memory limit
     #[arg(value_parser = model_name)]
-    pub model: Option<String>,
+    pub model: Vec<String>,
+    /// Those under `models:` in a config file, each with all of its flags.
+    #[arg(skip)]
+    pub listed: Vec<(String, EngineFlags)>,
     #[command(flatten)]
     pub engine: EngineFlags,
 }
@@ -156,6 +160,8 @@ pub struct EngineFlags {
     pub access: access::AccessFlags,
     #[command(flatten)]
     pub server: server::ServerFlags,
+    #[command(flatten)]
+    pub sleep: sleep::SleepFlags,
     #[command(flatten)]
     pub chat: chat::ChatFlags,
     #[command(flatten)]

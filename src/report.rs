@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use plimsoll_launch::{Bound, Overview};
+use plimsoll_launch::{Bound, Overview, SETS_SHOWN};
 use plimsoll_planner::{Bytes, Cause, Headcount, Ledger, Line, LineName};
 use plimsoll_vllm_forecast::shell_words;
 
@@ -28,7 +28,9 @@ impl Display for Report<'_> {
         if self.0.bound == Bound::Card {
             writeln!(f, "{}", beside_cards(ledger))?;
         }
+        self.models(f)?;
         match self.0.fitted.cause {
+            None if !self.0.names.is_empty() => self.sets(f)?,
             None => writeln!(f, "It fits.{}", users(self.0.fitted.headcount))?,
             Some(cause) => self.refusal(f, cause)?,
         }
@@ -37,6 +39,30 @@ impl Display for Report<'_> {
 }
 
 impl Report<'_> {
+    fn models(&self, f: &mut Formatter) -> fmt::Result {
+        let names = Vec::from_iter(self.0.names.iter().map(|name| name.escape_debug().to_string()));
+        let Some(width) = names.iter().map(|name| name.chars().count()).max() else { return Ok(()) };
+        writeln!(f, "  {:<width$}{:>12}{:>10}{:>15}", "model", "weights", "context", "cache tokens")?;
+        for (name, model) in names.iter().zip(self.0.fitted.residency.models.iter().map(|model| model.ledger())) {
+            let tokens = if model.generates { model.kv_tokens.to_string() } else { "-".into() };
+            writeln!(f, "  {name:<width$}{:>12}{:>10}{tokens:>15}", Bytes(model.weights_bytes), model.max_model_len)?;
+        }
+        writeln!(f)
+    }
+
+    fn sets(&self, f: &mut Formatter) -> fmt::Result {
+        let sets = self.0.fitted.residency.sets();
+        if sets.len() == 1 {
+            return writeln!(f, "It fits, with all the models in memory at once.");
+        }
+        writeln!(f, "It fits, with swapping. These sets can be in memory at once:")?;
+        for set in sets.iter().take(SETS_SHOWN) {
+            let names = Vec::from_iter(set.iter().map(|&model| self.0.names[model].escape_debug().to_string()));
+            writeln!(f, "  {}", names.join(" + "))?;
+        }
+        if sets.len() > SETS_SHOWN { writeln!(f, "  and {} lighter ones", sets.len() - SETS_SHOWN) } else { Ok(()) }
+    }
+
     fn line(&self, f: &mut Formatter, line: &Line) -> fmt::Result {
         let indent = if self.0.fitted.ledger.ranks.len() > 1 { 2 } else { 0 };
         let name = format!("{:indent$}{}", "", line.name);
@@ -47,7 +73,13 @@ impl Report<'_> {
     fn remark(&self, line: &Line) -> String {
         let (ledger, rank) = (&self.0.fitted.ledger, &self.0.fitted.ledger.ranks[0]);
         let padding = |bytes: u64| (bytes > line.bytes / 200).then(|| format!("{} is padding or copies", Bytes(bytes)));
+        let is_shared = !self.0.names.is_empty();
         let remarks = match line.name {
+            LineName::Weights if self.0.fitted.residency.swaps() => {
+                [Some("those of the heaviest set".into()), padding(rank.weights_padding_bytes)]
+            }
+            LineName::KvCache if is_shared => [Some("any model can use all of it".into()), None],
+            LineName::Activations if is_shared => [Some("the models take turns in them".into()), None],
             LineName::Weights => [None, padding(rank.weights_padding_bytes)],
             LineName::KvCache => {
                 let (tokens, length, times) = (ledger.kv_tokens, ledger.max_model_len, ledger.max_concurrency);
@@ -70,7 +102,15 @@ impl Report<'_> {
 
     fn refusal(&self, f: &mut Formatter, cause: Cause) -> fmt::Result {
         let ledger = &self.0.fitted.ledger;
-        let reason = reason(cause, ledger);
+        let reason = match cause {
+            Cause::WeightsDoNotFit if !self.0.names.is_empty() => {
+                "one model's weights are larger than the memory".into()
+            }
+            Cause::MaxLenExceedsKv if !self.0.names.is_empty() => {
+                "the KV cache cannot hold each model's context".into()
+            }
+            _ => reason(cause, ledger),
+        };
         writeln!(f, "It does not fit: {reason}.{}{}", shortfall(ledger), users(self.0.fitted.headcount))?;
         if ledger.fixes.is_empty() && self.0.bound == Bound::Card {
             return writeln!(

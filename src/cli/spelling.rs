@@ -5,7 +5,7 @@ use std::path::Path;
 use std::vec::IntoIter;
 
 use clap::{Arg, Command, Id};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::config_file;
 use crate::flags::KEY_FLAG;
@@ -63,15 +63,25 @@ pub struct Words {
     configs: Vec<String>,
 }
 
+/// The lines of a config file or of one of its models, with the file's path.
+pub type SavedFlags = (String, Map<String, Value>);
+
 impl Words {
-    /// A config file's flags come first, so that a later file and the command line override them.
-    pub fn read(command: &Command, given: Vec<OsString>) -> Result<Self, String> {
+    /// Reads the files that `--config` names.
+    pub fn saved(command: &Command, given: &[OsString]) -> Result<Vec<SavedFlags>, String> {
+        let mut typed = Self::default();
+        typed.take(command, given.into())?;
+        typed.configs.into_iter().map(|path| config_file::read(Path::new(&path)).map(|flags| (path, flags))).collect()
+    }
+
+    /// Saved flags come first, so that later ones and the command line override them.
+    pub fn read(command: &Command, saved: &[SavedFlags], given: Vec<OsString>) -> Result<Self, String> {
         let mut typed = Self::default();
         typed.take(command, given.clone())?;
         let mut all = Self { is_model_typed: typed.model.is_some(), ..Self::default() };
-        for path in &typed.configs {
-            for (name, value) in config_file::read(Path::new(path))? {
-                let taken = all.take_entry(command, &name, &value);
+        for (path, flags) in saved {
+            for (name, value) in flags {
+                let taken = all.take_entry(command, name, value);
                 taken.map_err(|fault| format!("--config {path:?}: {name:?} {fault}"))?;
             }
         }

@@ -1,21 +1,21 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use plimsoll_http::{Limits, Port, Ports};
+use plimsoll_http::{Limits, Port, Ports, ServerLimits};
 use plimsoll_launch::{Launched, Target, launch, process};
 
 use crate::default_model::named_or_default;
 use crate::failure::{Failure, report};
 use crate::flags::{EngineFlags, Executor, Serve};
-use crate::start;
+use crate::start::{self, ModelChoice};
 
 /// After a fault, the other ranks leave rank 0 this long to answer its clients before they end the job.
 const FAREWELL: Duration = Duration::from_secs(3);
-/// Open files that are not connections: a checkpoint's shards, and MPI's.
+/// Open files that are not connections, for each model: its checkpoint's shards, and MPI's.
 const OTHER_FILES: u64 = 512;
 
-pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
-    match run(model.as_deref(), flags) {
+pub fn serve(serve @ Serve { engine: flags, .. }: &Serve) -> Result<(), Failure> {
+    match run(serve) {
         Err(failure) if flags.distributed_executor_backend == Executor::Mpi => {
             plimsoll_collective::abort_job(report(&failure).into())
         }
@@ -23,15 +23,18 @@ pub fn serve(Serve { model, engine: flags }: &Serve) -> Result<(), Failure> {
     }
 }
 
-fn run(model: Option<&str>, flags: &EngineFlags) -> Result<(), Failure> {
+fn run(Serve { model, listed, engine: flags }: &Serve) -> Result<(), Failure> {
     let (mut options, mut ports) = (start::options(flags), None);
-    let model = &named_or_default(model, flags, &mut options)?;
+    let mut models = ModelChoice::list(model, listed, flags);
+    if models.is_empty() {
+        models.push(ModelChoice::alone(named_or_default(None, flags, &mut options)?, flags, options));
+    }
     // A port that is taken should not wait for the weights.
-    let reserve_and_load_text = |target: &Target, limits: &Limits| {
+    let reserve_and_load_text = |targets: &[Target], limits: &[Limits]| {
         prepare(&ports.insert(reserve_ports(flags)?).api, flags, limits)?;
-        start::text(flags, target, limits)
+        start::texts(&models, targets, limits)
     };
-    let open = || start::open(model, flags, options);
+    let open = || start::open_all(&models);
     let leader = match launch(options, open, |overview| start::announce(overview, true), reserve_and_load_text)? {
         Launched::Leader(leader) => leader,
         Launched::Follower(follower) => {
@@ -42,17 +45,17 @@ fn run(model: Option<&str>, flags: &EngineFlags) -> Result<(), Failure> {
             });
         }
     };
-    let (engine, front_end) = start::front_end(model, flags, *leader);
+    let (engine, front_end) = start::front_end(&models, flags, *leader)?;
     front_end.serve(ports.expect("a leader has its ports")).map_err(Failure::failed)?;
     engine.shutdown();
     Ok(())
 }
 
-fn prepare(port: &Port, flags: &EngineFlags, limits: &Limits) -> Result<(), Failure> {
+fn prepare(port: &Port, flags: &EngineFlags, limits: &[Limits]) -> Result<(), Failure> {
     if let Some(warning) = flags.access.exposure(port.address().map_err(Failure::failed)?) {
         tracing::warn!("{warning}");
     }
-    let wanted = limits.connections() as u64 + OTHER_FILES;
+    let wanted = ServerLimits::of(limits).connections as u64 + limits.len() as u64 * OTHER_FILES;
     let allowed = process::allow_files(wanted);
     if allowed < wanted {
         tracing::warn!("only {allowed} files may be open, so some clients may wait; raise `ulimit -Hn` to {wanted}");

@@ -8,6 +8,7 @@ use plimsoll_http::Access;
 
 pub const KEY_FLAG: &str = "api-key";
 pub const KEY_VARIABLE: &str = "VLLM_API_KEY";
+const OPERATOR_VARIABLE: &str = "PLIMSOLL_OPERATOR_KEY";
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Server")]
@@ -15,6 +16,9 @@ pub struct AccessFlags {
     /// Keys, one of which every request but /health and /ping must carry; each has its own prefix cache [default: $VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
     api_key: Vec<String>,
+    /// The only key that may put the server to sleep, wake it, or load adapters [default: $PLIMSOLL_OPERATOR_KEY]
+    #[arg(long, value_name = "KEY")]
+    operator_key: Option<String>,
     /// The sites whose pages may call the server, or *; as words, or as one JSON list [default: none]
     #[arg(long, value_name = "ORIGIN", num_args = 1.., action = ArgAction::Set, value_parser = origins)]
     allowed_origins: Vec<Origins>,
@@ -34,7 +38,11 @@ impl AccessFlags {
             source = KEY_VARIABLE;
             self.api_key.push(key.to_string_lossy().into_owned());
         }
-        for key in &mut self.api_key {
+        let from_variable = || Some(std::env::var_os(OPERATOR_VARIABLE)?.to_string_lossy().into_owned());
+        let operators = if self.operator_key.is_some() { "--operator-key" } else { OPERATOR_VARIABLE };
+        self.operator_key = self.operator_key.take().or_else(from_variable);
+        let keys = self.api_key.iter_mut().map(|key| (key, source));
+        for (key, source) in keys.chain(self.operator_key.as_mut().map(|key| (key, operators))) {
             *key = key.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned();
             // An empty key usually comes from a variable or a secret that was never set.
             if key.is_empty() {
@@ -50,6 +58,7 @@ impl AccessFlags {
     pub fn access(&self) -> Access {
         Access {
             api_keys: self.api_key.clone(),
+            operator_key: self.operator_key.clone(),
             allowed_origins: self.allowed_origins.iter().flat_map(|origins| origins.0.clone()).collect(),
             quiet: self.disable_access_log,
         }

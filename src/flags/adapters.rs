@@ -33,20 +33,13 @@ impl AdapterFlags {
         self.enable_lora || !self.lora_modules.is_empty()
     }
 
-    /// `model_names` are those that the model itself is served under.
-    pub fn check(&self, model_names: &[String]) -> Result<(), String> {
-        if !self.enable_lora && !self.lora_modules.is_empty() {
-            return Err("--lora-modules needs --enable-lora; add that".into());
-        }
-        let is_taken = |index: usize, name: &String| {
-            model_names.contains(name) || self.lora_modules[..index].iter().any(|(earlier, _)| earlier == name)
-        };
-        match self.lora_modules.iter().enumerate().find(|&(index, (name, _))| is_taken(index, name)) {
-            Some((_, (name, _))) => {
-                Err(format!("--lora-modules has the name {name:?}, which is taken; choose another"))
-            }
-            None => Ok(()),
-        }
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.lora_modules.iter().map(|(name, _)| name)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let is_amiss = !self.enable_lora && !self.lora_modules.is_empty();
+        if is_amiss { Err("--lora-modules needs --enable-lora; add that".into()) } else { Ok(()) }
     }
 
     pub fn options(&self, download_dir: Option<PathBuf>) -> Option<AdapterOptions> {

@@ -41,7 +41,7 @@ pub struct ModelFlags {
     override_generation_config: Vec<GenerationConfig>,
     /// A Hugging Face id, a folder or a GGUF file to take the tokenizer and the chat template from [default: MODEL]
     #[arg(long, value_name = "SOURCE")]
-    tokenizer: Option<String>,
+    pub tokenizer: Option<String>,
     /// A branch, tag or commit of --tokenizer
     #[arg(long, value_name = "REVISION", requires = "tokenizer")]
     tokenizer_revision: Option<String>,
@@ -107,18 +107,24 @@ impl ModelFlags {
         Ok(())
     }
 
-    pub fn text(&self, model: &Source, config: &Value, limits: &plimsoll_http::Limits) -> Result<Text, Failure> {
+    pub fn text(
+        &self,
+        model: &Source,
+        config: &Value,
+        vocab: usize,
+        helper: &plimsoll_http::TextHelper,
+    ) -> Result<Text, Failure> {
         let other = self.other_tokenizer()?;
-        let (own, other) = (model.text_files(limits.vocab), other.as_ref().map(|it| it.text_files(limits.vocab)));
+        let (own, other) = (model.text_files(vocab), other.as_ref().map(|it| it.text_files(vocab)));
         let file = |name: &str| {
             let files = other.as_ref().filter(|_| name != GENERATION_CONFIG);
             files.unwrap_or(&own).get(name).map_err(|error| error.to_string())
         };
-        let mut text = Text::load(&file, config, limits).map_err(Failure::bad_input)?;
+        let mut text = Text::load(&file, config, helper).map_err(Failure::bad_input)?;
         if !matches!(self.generation_config, DefaultsSource::Model) {
             text.clear_defaults();
         }
-        text.override_defaults(&self.generation(limits.vocab)?);
+        text.override_defaults(&self.generation(vocab)?);
         Ok(text)
     }
 

@@ -136,7 +136,12 @@ impl Server {
     }
 
     pub fn memory(&self) -> Value {
-        serde_json::from_str(&self.get("/memory")).unwrap()
+        self.get_json("/memory").1
+    }
+
+    pub fn get_json(&self, route: &str) -> (u16, Value) {
+        let mut reply = self.agent.get(format!("{}{route}", self.url)).call().unwrap();
+        (reply.status().as_u16(), serde_json::from_str(&reply.body_mut().read_to_string().unwrap()).unwrap())
     }
 
     /// The status and the text of a POST, or with no body of a GET.

@@ -24,4 +24,5 @@ mod mutations;
 mod operations;
 mod pooling;
 mod quantised;
+mod several;
 mod speculation;

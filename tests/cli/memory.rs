@@ -13,7 +13,7 @@ fn serve_takes_what_plan_prints() {
 
 pub fn assert_serve_takes_what_plan_prints(folder: &Folder, flags: &str) {
     let (mut planned, mut served) = (folder.plan(flags), folder.serve(flags).memory());
-    served.as_object_mut().unwrap().shift_remove("measured");
+    served.as_object_mut().unwrap().retain(|key, _| !["measured", "models"].contains(&key.as_str()));
     planned
         .as_object_mut()
         .unwrap()

@@ -15,7 +15,7 @@ use self::session::ChatSession;
 use crate::default_model::named_or_default;
 use crate::failure::Failure;
 use crate::flags::{Chat, Executor};
-use crate::start;
+use crate::start::{self, ModelChoice};
 
 /// For a model whose files give none. At OpenAI's default of 1, a small model talks nonsense.
 const TEMPERATURE: f64 = 0.2;
@@ -29,18 +29,18 @@ pub fn chat(chat: &Chat) -> Result<(), Failure> {
     let (mut options, interactive) = (start::options(flags), prompt.is_none() && is_typed);
     // One conversation has no use for a cache of several.
     options.settings.max_num_seqs.get_or_insert(1);
-    let model = &named_or_default(model.as_deref(), flags, &mut options)?;
-    let load_text = |target: &Target, limits: &Limits| {
-        let mut text = start::text(flags, target, limits)?;
-        text.override_defaults(&sampling);
-        text.fall_back_on_temperature(TEMPERATURE);
-        Ok(text)
+    let models = [ModelChoice::alone(named_or_default(model.as_deref(), flags, &mut options)?, flags, options)];
+    let load_text = |targets: &[Target], limits: &[Limits]| {
+        let mut texts = start::texts(&models, targets, limits)?;
+        texts[0].override_defaults(&sampling);
+        texts[0].fall_back_on_temperature(TEMPERATURE);
+        Ok(texts)
     };
-    let open = || start::open(model, flags, options).and_then(require_generation);
+    let open = || start::open_all(&models)?.into_iter().map(require_generation).collect();
     let role = launch(options, open, |overview| start::announce(overview, interactive), load_text);
     let Launched::Leader(leader) = role? else { unreachable!("only an MPI job has followers") };
-    let bytes_max = leader.limits.body_bytes();
-    let (engine, front_end) = start::front_end(model, flags, *leader);
+    let bytes_max = leader.models[0].limits.body_bytes();
+    let (engine, front_end) = start::front_end(&models, flags, *leader)?;
     let mut session = ChatSession::new(front_end, system.as_deref(), interactive);
     let result = match prompt {
         Some(prompt) if is_typed => session.answer(prompt),

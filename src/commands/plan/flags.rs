@@ -15,7 +15,13 @@ use crate::flags::{DeviceFlag, EngineFlags, count};
 #[derive(Debug, Args)]
 pub struct Plan {
     /// Hugging Face model ids, folders, or config.json files; or a whole `vllm serve` line, after the flags below
-    model: Vec<String>,
+    pub model: Vec<String>,
+    /// Those under `models:` in a config file, each with all of its flags.
+    #[arg(skip)]
+    pub listed: Vec<(String, EngineFlags)>,
+    /// Plan one server with all the models, and list the sets that fit together; without it, they are compared
+    #[arg(long)]
+    pub together: bool,
     /// List the buffers that are alive at the peak, each reuse, and why the largest others were refused
     #[arg(long)]
     pub explain: bool,

@@ -11,6 +11,7 @@ mod options_text;
 mod own;
 mod page;
 mod table;
+mod together;
 mod unserved;
 mod vllm;
 mod vllm_text;
@@ -51,6 +52,9 @@ pub fn plan(flags: &Plan) -> Result<(), Failure> {
     let (shared, models) = (&flags.shared, flags.models());
     if shared.list_gpus {
         return gpu_list::list(shared.json);
+    }
+    if flags.together || !flags.listed.is_empty() {
+        return together::plan(flags);
     }
     shared.html.as_deref().map(page::require_replaceable).transpose()?;
     let question = flags.question()?;

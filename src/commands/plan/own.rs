@@ -47,7 +47,7 @@ fn planned(name: &str, mut answer: OwnAnswer, explain: bool) -> Planned {
         bound @ Bound::Process { local_ranks, .. } => {
             let bars = vec![Bar::of_process(&answer.fitted.ledger, local_ranks as u64)];
             let (report, advice) = (
-                Overview { heading, bound, fitted: &answer.fitted },
+                Overview { heading, bound, fitted: &answer.fitted, names: Vec::new() },
                 AdviceText(&answer.advice, &answer.fitted.ledger),
             );
             (format!("{}\n{}{advice}{}", Report(&report), Bars(&bars), advice.command()), bars)

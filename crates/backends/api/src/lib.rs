@@ -7,6 +7,41 @@ use plimsoll_sampler::{Admission, Answer, Task, Traffic};
 use plimsoll_scheduler::Step;
 use serde::{Deserialize, Serialize};
 
+/// One rank's memory, and the models that are loaded in it. They share its cache and its activations, so only one runs
+/// at a time. Every rank is given the same calls in the same order.
+pub trait Residents: Send {
+    /// Whether the model's files are still those that the server started with.
+    fn check(&mut self, model: usize) -> Result<(), LoadFault>;
+
+    /// Loads the next piece of a model, and says whether that was the last. Other models may run between two pieces.
+    fn load(&mut self, model: usize) -> Result<bool, LoadFault>;
+
+    /// Gives back what a model has to itself, however much of it was loaded.
+    fn unload(&mut self, model: usize);
+
+    /// Unloads every model, and gives back what they share.
+    fn release(&mut self);
+
+    /// The model is loaded.
+    fn backend(&mut self, model: usize) -> &mut dyn Backend;
+}
+
+/// A model could not be loaded, and the others can go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct LoadFault {
+    pub cause: LoadCause,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoadCause {
+    Files,
+    /// Another program has taken it.
+    Memory,
+    Other,
+}
+
 /// One rank's share of a model, loaded and inside its arenas.
 pub trait Backend: Send {
     /// Runs one step. Every rank is given the same batches in the same order, and gives the same answers.

@@ -30,6 +30,12 @@ pub struct RankPlacement {
     pub cores: Vec<usize>,
 }
 
+/// What the models of one rank share: its threads, its cache and its activations. The model that runs holds them.
+pub struct Workspace {
+    arenas: Arenas,
+    pool: ThreadPool,
+}
+
 pub struct Cpu {
     plan: RankPlan,
     arenas: Arenas,
@@ -43,18 +49,41 @@ pub struct Cpu {
     /// Each row's slot. It is empty in a step with no adapter.
     adapters: Vec<Option<u16>>,
     adapted: Vec<AdaptedRow>,
+    /// Of the lossless weights that are loaded so far.
+    escapes: usize,
+}
+
+impl Workspace {
+    pub fn new(cache_bytes: u64, activations_bytes: u64, placement: &RankPlacement) -> Result<Self, Fault> {
+        let no_threads = |error| format!("cannot start {} threads ({error}); lower --threads", placement.threads);
+        Ok(Self {
+            arenas: Arenas::take_shared(cache_bytes, activations_bytes).map_err(device_fault)?,
+            pool: ThreadPool::new(placement.threads, &placement.cores).map_err(no_threads).map_err(device_fault)?,
+        })
+    }
+
+    pub fn pages(&self) -> plimsoll_planner::Pages {
+        self.arenas.pages()
+    }
 }
 
 impl Cpu {
-    /// Takes the rank's memory and starts its threads.
+    /// Takes the memory of a rank that has one model, and starts its threads.
     pub fn new(plan: RankPlan, sizing: &CpuSizing, placement: RankPlacement) -> Result<Self, Fault> {
+        let mut workspace = Workspace::new(plan.cache_bytes(), plan.activations.bytes, &placement)?;
+        let mut cpu = Self::without_workspace(plan, sizing, placement)?;
+        cpu.exchange(&mut workspace);
+        Ok(cpu)
+    }
+
+    /// Takes only what the model has to itself. It can neither load nor run until it has exchanged for a workspace.
+    pub fn without_workspace(plan: RankPlan, sizing: &CpuSizing, placement: RankPlacement) -> Result<Self, Fault> {
         assert!(placement.threads <= sizing.threads);
-        let no_threads = |error| format!("cannot start {} threads ({error}); lower --threads", placement.threads);
         let adapted_rows = plan.graph.adapters.as_ref().map_or(0, |_| plan.limits.tokens);
         Ok(Self {
-            arenas: Arenas::take(&plan).map_err(|error| Fault::Device(error.to_string()))?,
-            pool: ThreadPool::new(placement.threads, &placement.cores)
-                .map_err(|error| Fault::Device(no_threads(error)))?,
+            arenas: Arenas::take_own(&plan).map_err(device_fault)?,
+            pool: ThreadPool::new(1, &[]).map_err(device_fault)?,
+            escapes: 0,
             sampler: sizing.sampler_shape(&plan.graph, plan.limits).map(|shape| Sampler::new(shape, placement.rank)),
             tokens: Vec::with_capacity(plan.limits.tokens),
             positions: Vec::with_capacity(plan.limits.tokens),
@@ -66,17 +95,34 @@ impl Cpu {
         })
     }
 
+    /// A second exchange gives the workspace back.
+    pub fn exchange(&mut self, workspace: &mut Workspace) {
+        self.arenas.exchange_shared(&mut workspace.arenas);
+        std::mem::swap(&mut self.pool, &mut workspace.pool);
+    }
+
     /// Reads and packs the rank's weights.
     pub fn load<E: Send + Sync, F: From<E> + From<Fault>>(&mut self, read: &ReadWeights<E>) -> Result<(), F> {
+        self.load_piece(0..self.plan.weights.len(), read)
+    }
+
+    /// The same for some of them. Pieces come in order.
+    pub fn load_piece<E: Send + Sync, F: From<E> + From<Fault>>(
+        &mut self,
+        piece: Range<usize>,
+        read: &ReadWeights<E>,
+    ) -> Result<(), F> {
         self.confine_caller();
         let (places, escapes) = self.arenas.weights.split_at_mut(self.plan.escapes.offset as usize);
-        let escapes = load::EscapePool::new(&mut escapes[..self.plan.escapes.bytes as usize]);
-        for (weight, at) in self.plan.graph.weights.iter().zip(&self.plan.weights) {
+        let taken = if piece.start == 0 { 0 } else { self.escapes };
+        let escapes = load::EscapePool::new(&mut escapes[..self.plan.escapes.bytes as usize], taken);
+        for (weight, at) in self.plan.graph.weights[piece.clone()].iter().zip(&self.plan.weights[piece]) {
             with_isa!(self.placement.path, I => load::load::<I, E>(&self.pool, weight, &mut places[at.range()], &escapes, read))?;
             if escapes.has_overflowed() {
                 return Err(Fault::TooManyEscapes.into());
             }
         }
+        self.escapes = escapes.taken();
         Ok(())
     }
 
@@ -123,7 +169,7 @@ impl Cpu {
         if step.chunks.iter().any(|chunk| chunk.adapter.is_some()) {
             self.adapters.extend(step.adapters());
         }
-        let mut cache = KvPool::new(&mut self.arenas.cache, &self.plan.cache);
+        let mut cache = KvPool::new(&mut self.arenas.cache, &self.plan);
         step.copies.iter().for_each(|&copy| cache.copy(copy));
     }
 
@@ -148,7 +194,7 @@ impl Cpu {
             pool: &self.pool,
             weights,
             activations: Grid::new(activations, self.plan.activations.bytes as usize),
-            cache: KvPool::new(cache, &self.plan.cache),
+            cache: KvPool::new(cache, &self.plan),
             step,
             tokens: &self.tokens,
             positions: &self.positions,
@@ -237,13 +283,17 @@ impl AdapterStore for Cpu {
         let (slot, table) = (&mut self.arenas.weights[self.plan.adapter_slot(slot).range()], &layout.table[..]);
         slot[..size_of_val(table)].copy_from_slice(bytemuck::cast_slice(table));
         let (no_room, slot) = slot.split_at_mut(0);
-        let escapes = load::EscapePool::new(no_room);
+        let escapes = load::EscapePool::new(no_room, 0);
         layout.weights().try_for_each(|(weight, offset)| {
             let place = &mut slot[offset..][..bytes_of(&weight)];
             place.fill(0);
             with_isa!(self.placement.path, I => load::load::<I, _>(&self.pool, &weight, place, &escapes, read))
         })
     }
+}
+
+fn device_fault(cause: impl ToString) -> Fault {
+    Fault::Device(cause.to_string())
 }
 
 fn tile_of_logits<'a>(plan: &RankPlan, role: ProgramRole, activations: &'a [u8], rows: usize) -> &'a [f32] {

@@ -16,7 +16,7 @@ mod pool;
 pub mod selftest;
 mod sizing;
 
-pub use backend::{Cpu, RankPlacement};
+pub use backend::{Cpu, RankPlacement, Workspace};
 pub use cores::deal_cores;
 pub use isa::Path;
 pub use plimsoll_graph::ReadWeights;

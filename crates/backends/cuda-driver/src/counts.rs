@@ -1,5 +1,7 @@
 //! What the host asks of a device, counted. It is how a step's overhead is judged with no card.
 
+use std::collections::HashMap;
+
 /// Since the last reading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CallCounts {
@@ -23,7 +25,7 @@ pub(crate) struct CallCounter {
     queued: u64,
     awaited: u64,
     /// Of each graph, and of the one that is being captured.
-    nodes: Vec<usize>,
+    nodes: HashMap<usize, usize>,
     captured: usize,
 }
 
@@ -37,14 +39,22 @@ impl CallCounter {
         }
     }
 
-    pub fn end_capture(&mut self, succeeded: bool) {
+    pub fn end_capture(&mut self, graph: Option<usize>) {
         let nodes = std::mem::take(&mut self.captured);
-        self.nodes.extend(succeeded.then_some(nodes));
+        self.nodes.extend(graph.map(|graph| (graph, nodes)));
+    }
+
+    pub fn knows(&self, graph: usize) -> bool {
+        self.nodes.contains_key(&graph)
+    }
+
+    pub fn forget(&mut self, graph: usize) {
+        self.nodes.remove(&graph);
     }
 
     pub fn replay(&mut self, graph: usize) {
         self.counts.replays += 1;
-        self.counts.graph_nodes += self.nodes[graph];
+        self.counts.graph_nodes += self.nodes[&graph];
         self.queued += 1;
     }
 

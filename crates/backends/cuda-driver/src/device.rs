@@ -31,7 +31,11 @@ pub trait Device: Send + Sync {
     /// Any thread may ask at any time, and does not wait for the queue.
     fn memory(&self) -> Result<CardMemory>;
 
-    /// Aligned to 256 bytes, not cleared, and kept as long as the device.
+    /// The same card, queue, kernels and group, with arenas, graphs and a seal of its own. Dropping it waits for the
+    /// queue, and gives those back.
+    fn scope(&self) -> Arc<dyn Device>;
+
+    /// Aligned to 256 bytes, not cleared, and kept as long as the device or the scope.
     fn arena(&self, bytes: usize) -> Result<DeviceSpan>;
 
     fn pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>>;
@@ -43,7 +47,7 @@ pub trait Device: Send + Sync {
     /// since a collective, or a graph that holds one, waits for the same call from the other ranks in this process.
     fn join(&self, group: RankGroup) -> Result<()>;
 
-    /// From now on, no arena, pinned buffer, new kernel or group can be had.
+    /// From now on, no arena, pinned buffer, new kernel or group can be had, except through another scope.
     fn seal(&self);
 
     fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()>;

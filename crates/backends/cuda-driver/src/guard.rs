@@ -20,12 +20,24 @@ use crate::{
 
 static ABANDONED: PerGroup<AbandonFlag> = PerGroup::new();
 
-pub(crate) struct Guard<Q> {
+pub(crate) struct Guard<Q: DeviceQueue> {
     properties: Properties,
     state: Arc<Mutex<GuardState<Q>>>,
     /// These two are outside the lock, which a waiting rank holds.
     gauge: MemoryReader,
-    abandoned: OnceLock<Arc<AbandonFlag>>,
+    abandoned: Arc<OnceLock<Arc<AbandonFlag>>>,
+    /// Taken after the other lock, if both are.
+    own: Mutex<Holdings>,
+}
+
+/// What was made through one device or scope.
+#[derive(Default)]
+struct Holdings {
+    arenas: Vec<DeviceSpan>,
+    graphs: Vec<CudaGraph>,
+    is_sealed: bool,
+    /// What a device itself holds goes with its queue.
+    is_scope: bool,
 }
 
 struct GuardState<Q> {
@@ -33,7 +45,6 @@ struct GuardState<Q> {
     rules: DeviceRules,
     kernels: HashMap<(&'static str, String), Kernel>,
     graphs: usize,
-    sealed: bool,
     shapes: HashSet<MatmulShape>,
     warm: bool,
     capturing: Option<ThreadId>,
@@ -59,18 +70,18 @@ impl<Q: DeviceQueue> Guard<Q> {
             rules,
             kernels,
             graphs: 0,
-            sealed: false,
             shapes: HashSet::new(),
             warm: false,
             capturing: None,
             counter,
         };
-        Arc::new(Self { properties, state: Arc::new(Mutex::new(state)), gauge, abandoned: OnceLock::new() })
+        let state = Arc::new(Mutex::new(state));
+        Arc::new(Self { properties, state, gauge, abandoned: Arc::default(), own: Mutex::default() })
     }
 
     fn growing(&self, what: &str) -> Result<MutexGuard<'_, GuardState<Q>>> {
         let state = outside_capture(&self.state, what)?;
-        require!(!state.sealed, "{what} after the device was sealed");
+        require!(!self.own.lock().is_sealed, "{what} after the device was sealed");
         Ok(state)
     }
 
@@ -122,10 +133,21 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
         (self.gauge)()
     }
 
+    fn scope(&self) -> Arc<dyn Device> {
+        Arc::new(Self {
+            properties: self.properties.clone(),
+            state: self.state.clone(),
+            gauge: self.gauge.clone(),
+            abandoned: self.abandoned.clone(),
+            own: Mutex::new(Holdings { is_scope: true, ..Holdings::default() }),
+        })
+    }
+
     fn arena(&self, bytes: usize) -> Result<DeviceSpan> {
         let mut state = self.growing("an arena")?;
         let arena = state.queue.arena(bytes.max(1))?.first(bytes);
         state.rules.arenas.push(arena);
+        self.own.lock().arenas.push(arena);
         Ok(arena)
     }
 
@@ -155,7 +177,7 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
     }
 
     fn seal(&self) {
-        self.state.lock().sealed = true;
+        self.own.lock().is_sealed = true;
     }
 
     fn fill(&self, span: DeviceSpan, byte: u8) -> Result<()> {
@@ -182,6 +204,7 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
     fn warm_up(&self, spare: DeviceSpan, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         self.state.lock().rules.own(spare)?;
         outside_capture(&self.state, "a warm-up")?.queue.tune(Some(spare))?;
+        self.state.lock().warm = false;
         let worked = work().and_then(|()| self.finish());
         let mut state = self.state.lock();
         state.warm = true;
@@ -218,14 +241,16 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
         require!(state.capturing == Some(thread::current().id()), "a thread ends a capture that it did not begin");
         state.capturing = None;
         state.queue.enter()?;
-        let graph = state.queue.end_capture().inspect(|_| state.graphs += 1);
-        state.counter.end_capture(graph.is_ok());
-        graph
+        let graph = CudaGraph(state.graphs);
+        state.graphs += 1;
+        let ended = state.queue.end_capture(graph);
+        state.counter.end_capture(ended.is_ok().then_some(graph.0));
+        ended.inspect(|()| self.own.lock().graphs.push(graph)).map(|()| graph)
     }
 
     fn replay(&self, graph: CudaGraph) -> Result<()> {
         let mut state = outside_capture(&self.state, "a replay")?;
-        require!(graph.0 < state.graphs, "a graph is of another device");
+        require!(state.counter.knows(graph.0), "a graph is of another device, or of a scope that has ended");
         state.counter.replay(graph.0);
         state.queue.replay(graph)
     }
@@ -244,6 +269,23 @@ impl<Q: DeviceQueue> Device for Guard<Q> {
 
     fn take_counts(&self) -> CallCounts {
         std::mem::take(&mut self.state.lock().counter.counts)
+    }
+}
+
+/// A card that has failed keeps what it has, since giving that back would wait for it.
+impl<Q: DeviceQueue> Drop for Guard<Q> {
+    fn drop(&mut self) {
+        let Holdings { arenas, graphs, is_scope, .. } = std::mem::take(self.own.get_mut());
+        if !is_scope || self.finish().is_err() {
+            return;
+        }
+        let mut state = self.state.lock();
+        for graph in graphs {
+            state.counter.forget(graph.0);
+            state.queue.forget(graph);
+        }
+        state.rules.arenas.retain(|arena| !arenas.contains(arena));
+        arenas.into_iter().for_each(|arena| state.queue.free(arena));
     }
 }
 

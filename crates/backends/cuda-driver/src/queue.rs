@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Reads the memory's figures without waiting for the queue.
-pub(crate) type MemoryReader = Box<dyn Fn() -> Result<CardMemory> + Send + Sync>;
+pub(crate) type MemoryReader = Arc<dyn Fn() -> Result<CardMemory> + Send + Sync>;
 
 pub(crate) trait DeviceQueue: Send + 'static {
     type PinnedBuffer: Send;
@@ -22,6 +22,8 @@ pub(crate) trait DeviceQueue: Send + 'static {
     fn enter(&mut self) -> Result<()>;
     fn gauge(&self) -> MemoryReader;
     fn arena(&mut self, bytes: usize) -> Result<DeviceSpan>;
+    /// No work that is queued, and no graph, names the arena.
+    fn free(&mut self, arena: DeviceSpan);
     fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel>;
     fn join(&mut self, group: RankGroup, abandoned: Arc<AbandonFlag>) -> Result<()>;
     fn run(&mut self, work: QueuedWork) -> Result<()>;
@@ -36,7 +38,8 @@ pub(crate) trait DeviceQueue: Send + 'static {
     fn settle<'a>(&mut self, buffer: &'a mut Self::PinnedBuffer) -> Result<&'a mut [u8]>;
 
     fn begin_capture(&mut self) -> Result<()>;
-    fn end_capture(&mut self) -> Result<CudaGraph>;
+    fn end_capture(&mut self, name: CudaGraph) -> Result<()>;
+    fn forget(&mut self, graph: CudaGraph);
     fn replay(&mut self, graph: CudaGraph) -> Result<()>;
 
     fn finish(&mut self) -> Result<()>;

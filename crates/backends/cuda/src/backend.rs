@@ -28,6 +28,25 @@ pub struct CudaOptions {
     pub context: usize,
 }
 
+/// What the models of one rank share. It must outlive them.
+#[derive(Clone, Copy)]
+pub struct SharedArenas {
+    cache: DeviceSpan,
+    activations: DeviceSpan,
+}
+
+impl SharedArenas {
+    pub fn take(device: &dyn Device, cache_bytes: u64, activations_bytes: u64) -> Result<Self, Fault> {
+        let arena =
+            |bytes: u64| if bytes > 0 { device.arena(bytes as usize).map_err(fault) } else { Ok(DeviceSpan::NULL) };
+        Ok(Self { cache: arena(cache_bytes)?, activations: arena(activations_bytes)? })
+    }
+
+    pub(crate) fn of_one(device: &dyn Device, plan: &RankPlan) -> Result<Self, Fault> {
+        Self::take(device, plan.cache_bytes(), plan.activations.bytes)
+    }
+}
+
 /// How work is cut up. Tests shrink it, so that small models take the paths of large ones.
 #[derive(Clone, Copy)]
 pub(crate) struct Grain {
@@ -49,6 +68,8 @@ pub struct Cuda {
     sampler: Option<CudaSampler>,
     /// From the smallest batch up.
     graphs: Vec<StepGraph>,
+    /// Of the lossless weights that are loaded so far.
+    escapes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -59,19 +80,27 @@ struct StepGraph {
 }
 
 impl Cuda {
-    /// Takes the rank's memory.
+    /// Takes the memory of a rank that has one model.
     pub fn new(device: Arc<dyn Device>, plan: RankPlan, options: CudaOptions) -> Result<Self, Fault> {
+        let shared = SharedArenas::of_one(&*device, &plan)?;
+        Self::beside(device, shared, plan, options)
+    }
+
+    /// Takes only what the model has to itself.
+    pub fn beside(
+        device: Arc<dyn Device>,
+        shared: SharedArenas,
+        plan: RankPlan,
+        options: CudaOptions,
+    ) -> Result<Self, Fault> {
         let multiprocessors = device.properties().multiprocessors;
-        Self::with_grain(
-            device,
-            plan,
-            options,
-            Grain { staging_bytes: STAGING_BYTES as usize, multiprocessors, slab_weights: None },
-        )
+        let grain = Grain { staging_bytes: STAGING_BYTES as usize, multiprocessors, slab_weights: None };
+        Self::with_grain(device, shared, plan, options, grain)
     }
 
     pub(crate) fn with_grain(
         device: Arc<dyn Device>,
+        shared: SharedArenas,
         plan: RankPlan,
         options: CudaOptions,
         grain: Grain,
@@ -82,8 +111,8 @@ impl Cuda {
         let arena = |bytes: u64| device.arena(bytes as usize).map_err(fault);
         let arenas = DeviceArenas {
             weights: arena(plan.weight_bytes())?,
-            cache: if plan.graph.pools { DeviceSpan::NULL } else { arena(plan.cache_bytes())? },
-            activations: arena(plan.activations.bytes)?,
+            cache: if plan.graph.pools { DeviceSpan::NULL } else { shared.cache },
+            activations: shared.activations.first(plan.activations.bytes as usize),
         };
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
@@ -91,7 +120,7 @@ impl Cuda {
         let sampler = sampler.transpose().map_err(fault)?;
         let drawn = sampler.as_ref().map_or(DeviceSpan::NULL, CudaSampler::drawn);
         let inputs = Inputs::new(&plan.graph, room, drawn, grain.multiprocessors, &mut staging).map_err(fault)?;
-        Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new() })
+        Ok(Self { device, plan, kernels, arenas, inputs, staging, sampler, graphs: Vec::new(), escapes: 0 })
     }
 
     pub fn device(&self) -> &dyn Device {
@@ -104,7 +133,17 @@ impl Cuda {
 
     /// Reads the rank's weights on this many threads, and returns once they are on the card.
     pub fn load<E: Send, F: From<E> + From<Fault>>(&mut self, threads: usize, read: &ReadWeights<E>) -> Result<(), F> {
-        self.loader(threads).each_weight(|loader, id| loader.stream(id, read))
+        self.load_piece(0..self.plan.weights.len(), threads, read)
+    }
+
+    /// The same for some of them. Pieces come in order.
+    pub fn load_piece<E: Send, F: From<E> + From<Fault>>(
+        &mut self,
+        piece: Range<usize>,
+        threads: usize,
+        read: &ReadWeights<E>,
+    ) -> Result<(), F> {
+        self.loader(threads).each_weight(piece, |loader, id| loader.stream(id, read))
     }
 
     /// Makes random weights on the card instead.
@@ -120,9 +159,9 @@ impl Cuda {
     }
 
     fn loader(&mut self, threads: usize) -> Loader<'_> {
-        let Self { device, plan, kernels, arenas, inputs, staging, .. } = self;
+        let Self { device, plan, kernels, arenas, inputs, staging, escapes, .. } = self;
         let runner = Runner { device: &**device, kernels, plan, arenas: *arenas, inputs, tile: 0..0 };
-        Loader { runner, staging, threads, escapes: 0 }
+        Loader { runner, staging, threads, escapes }
     }
 
     /// Shows cuBLASLt and NCCL all that steps will ask of them.

@@ -29,7 +29,7 @@ const PIECE_WORDS: usize = 4;
 pub(crate) fn make(loader: Loader) -> Result<(), Fault> {
     let graph = &loader.runner.plan.graph;
     let constants = constants(graph);
-    loader.each_weight(|loader, id| match graph[id].form {
+    loader.each_weight(0..graph.weights.len(), |loader, id| match graph[id].form {
         Form::Matrix | Form::GatedMatrix => make_matrix(loader, id),
         Form::Vector | Form::Table | Form::Taps => loader.stream::<Fault, _>(id, &|_, _, _, out| {
             fill(out, || constants[id.0]);

@@ -27,7 +27,7 @@ mod kernels {
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
-pub use backend::{Cuda, CudaOptions};
+pub use backend::{Cuda, CudaOptions, SharedArenas};
 pub use ops::widen::least_widened_rows;
 pub use ops::{all_sources, check, load_kernels, product_shared_bytes, sources};
 pub use overheads::{host_bytes, host_library_bytes};

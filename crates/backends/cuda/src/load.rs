@@ -17,25 +17,29 @@ use crate::staging::Staging;
 /// A smaller share of a full buffer is not worth starting a thread.
 const MOST_SHARES: usize = 128;
 
-/// Its rows wait for a kernel in the activations' arena, which no step uses yet.
+/// Its rows wait for a kernel in the activations' arena, which no step uses meanwhile.
 pub(crate) struct Loader<'a> {
     pub runner: Runner<'a>,
     pub staging: &'a mut Staging,
     pub threads: usize,
     /// The entries of the pool that are taken.
-    pub escapes: usize,
+    pub escapes: &'a mut usize,
 }
 
 impl Loader<'_> {
     /// Calls `place` for each weight that this rank has any of. What it leaves out is zeros.
     pub fn each_weight<F: From<Fault>>(
         mut self,
+        piece: Range<usize>,
         mut place: impl FnMut(&mut Self, WeightId) -> Result<(), F>,
     ) -> Result<(), F> {
         let Runner { device, plan, arenas, .. } = self.runner;
-        device.fill(arenas.weights, 0).map_err(fault)?;
-        for (id, weight) in plan.graph.weights.iter().enumerate() {
-            if weight.parameters() > 0 {
+        if piece.start == 0 {
+            *self.escapes = 0;
+            device.fill(arenas.weights, 0).map_err(fault)?;
+        }
+        for id in piece {
+            if plan.graph.weights[id].parameters() > 0 {
                 place(&mut self, WeightId(id))?;
             }
         }
@@ -83,10 +87,10 @@ impl Loader<'_> {
             return Ok(None);
         }
         let room = RowRoom::new(weight, rows, self.staging.buffer().map_err(fault)?);
-        let count = lossless::gather(room.headers, room.escapes, self.escapes);
-        let free = self.runner.pool().skip(self.escapes * ENTRY_BYTES);
-        self.escapes += count;
-        if count * ENTRY_BYTES > free.bytes() || u32::try_from(self.escapes).is_err() {
+        let count = lossless::gather(room.headers, room.escapes, *self.escapes);
+        let free = self.runner.pool().skip(*self.escapes * ENTRY_BYTES);
+        *self.escapes += count;
+        if count * ENTRY_BYTES > free.bytes() || u32::try_from(*self.escapes).is_err() {
             return Err(Fault::TooManyEscapes);
         }
         Ok((count > 0).then(|| free.first(count * ENTRY_BYTES)))

@@ -15,7 +15,7 @@ use plimsoll_planner::{EvenStep, MIB, NodeWork, RankPlan, StepLimits};
 
 use crate::backend::Grain;
 use crate::layout::{BF16, Scratch};
-use crate::{Cuda, CudaOptions, CudaSizing, fault};
+use crate::{Cuda, CudaOptions, CudaSizing, SharedArenas, fault};
 
 /// The format of the 16-bit cache, for [`plimsoll_conformance::expected`].
 pub const HALF: Half = Half::Bf16;
@@ -194,7 +194,7 @@ impl<'a> CudaHarness<'a> {
         let options = CudaOptions { rank, context: sequences.iter().map(Vec::len).max().unwrap_or(0) };
         let (plan, weights) = (RankPlan { blocks: skipped + blocks, ..plan }, RandomWeights::new(graph));
         let mut cuda = match self.miniature {
-            true => Cuda::with_grain(device, plan, options, MINIATURE)?,
+            true => Cuda::with_grain(device.clone(), SharedArenas::of_one(&*device, &plan)?, plan, options, MINIATURE)?,
             false => Cuda::new(device, plan, options)?,
         };
         if self.dummy {

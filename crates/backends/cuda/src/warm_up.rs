@@ -1,6 +1,6 @@
 //! cuBLASLt and NCCL take memory when they first meet a size, so they meet every size before the last reading.
 
-use plimsoll_cuda_driver::{Device, Result};
+use plimsoll_cuda_driver::{Device, DeviceSpan, Result};
 use plimsoll_graph::{Element, Op, TensorId};
 use plimsoll_planner::{RankPlan, Region};
 use plimsoll_scheduler::Step;
@@ -21,7 +21,9 @@ pub(crate) fn run(
 ) -> Result<()> {
     let (limits, nodes) = (plan.limits, distinct_nodes(plan));
     device.fill(arenas.activations, 0)?;
-    device.warm_up(arenas.cache, &mut || {
+    // Other models may have blocks in a shared cache.
+    let spare = if plan.shared_cache.is_some() { DeviceSpan::NULL } else { arenas.cache };
+    device.warm_up(spare, &mut || {
         for rows in warmed_heights(limits) {
             let picked = vec![0; rows.min(limits.tile_rows())];
             inputs.send(staging, plan, StepRows::of_model(&Step::default(), &picked), None)?;

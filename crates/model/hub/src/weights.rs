@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
@@ -39,6 +40,8 @@ struct Shard {
     file: File,
     path: PathBuf,
     data_start: u64,
+    /// When it was opened.
+    version: (u64, SystemTime),
 }
 
 #[derive(Debug)]
@@ -52,6 +55,19 @@ impl Weights {
     /// In alphabetical order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// For reading the weights again later. A file that another has replaced is still open, and reads as it was.
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        for Shard { file, path, version, .. } in &self.shards {
+            if !path.exists() {
+                return Err(Error::BadInput(format!("{} is gone; put it back", path.display())));
+            } else if Shard::version(file).map_err(Error::reading(path))? != *version {
+                let cure = "restart the server to serve the new weights";
+                return Err(Error::BadInput(format!("{} has changed since it was opened; {cure}", path.display())));
+            }
+        }
+        Ok(())
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -216,7 +232,7 @@ impl Weights {
 
     fn add_opened(&mut self, file: File, path: PathBuf, header: SafetensorsHeader, prefix: &str) -> Result<(), Error> {
         let shard = self.shards.len();
-        self.shards.push(Shard { file, path, data_start: header.data_start });
+        self.shards.push(Shard::new(file, path, header.data_start)?);
         for (mut name, entry) in header.entries {
             name.insert_str(0, prefix);
             if let Some(earlier) = self.tensors.get(&name) {
@@ -234,7 +250,7 @@ impl Weights {
     pub(crate) fn of_gguf(paths: Vec<PathBuf>, headers: &Gguf) -> Result<Weights, Error> {
         let mut weights = Weights { shards: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
-            weights.shards.push(Shard { file: File::open(&path).map_err(Error::reading(&path))?, path, data_start: 0 });
+            weights.shards.push(Shard::new(File::open(&path).map_err(Error::reading(&path))?, path, 0)?);
         }
         for record in headers.tensors() {
             let entry = HeaderEntry {
@@ -298,6 +314,15 @@ impl Weights {
 }
 
 impl Shard {
+    fn new(file: File, path: PathBuf, data_start: u64) -> Result<Self, Error> {
+        Ok(Self { version: Self::version(&file).map_err(Error::reading(&path))?, file, path, data_start })
+    }
+
+    fn version(file: &File) -> io::Result<(u64, SystemTime)> {
+        let metadata = file.metadata()?;
+        Ok((metadata.len(), metadata.modified()?))
+    }
+
     fn fault(&self, cause: io::Error) -> Error {
         match cause.kind() {
             ErrorKind::UnexpectedEof => Error::damaged(&self.path, "was cut short while it was being read"),

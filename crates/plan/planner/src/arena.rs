@@ -1,7 +1,7 @@
 //! A rank's memory on the host, taken once.
 //!
-//! The allocator is sealed by construction: the only way to an [`Arena`] is [`Arenas::take`], which takes a plan's
-//! four sizes at once, and an arena cannot grow.
+//! The allocator is sealed by construction: the only way to an [`Arena`] is through [`Arenas`], which takes a plan's
+//! sizes, and an arena cannot grow.
 
 #![allow(unsafe_code)]
 
@@ -42,13 +42,25 @@ pub struct AllocationError {
 }
 
 impl Arenas {
-    pub fn take(plan: &RankPlan) -> Result<Self, AllocationError> {
+    /// Those that a model has to itself. The cache and the activations are empty.
+    pub fn take_own(plan: &RankPlan) -> Result<Self, AllocationError> {
+        let (weights, sampler) = (Arena::map(plan.weight_bytes())?, Arena::map(plan.sampler_bytes)?);
+        Ok(Self { weights, sampler, ..Self::take_shared(0, 0)? })
+    }
+
+    /// Those that a rank's models share. The others are empty.
+    pub fn take_shared(cache_bytes: u64, activations_bytes: u64) -> Result<Self, AllocationError> {
         Ok(Self {
-            weights: Arena::map(plan.weight_bytes())?,
-            cache: Arena::map(plan.cache_bytes())?,
-            activations: Arena::map(plan.activations.bytes)?,
-            sampler: Arena::map(plan.sampler_bytes)?,
+            weights: Arena::map(0)?,
+            cache: Arena::map(cache_bytes)?,
+            activations: Arena::map(activations_bytes)?,
+            sampler: Arena::map(0)?,
         })
+    }
+
+    pub fn exchange_shared(&mut self, other: &mut Self) {
+        std::mem::swap(&mut self.cache, &mut other.cache);
+        std::mem::swap(&mut self.activations, &mut other.activations);
     }
 
     /// In the order in which steps need them.

@@ -1,6 +1,6 @@
 //! The memory that a plan must fit in: a process's, or a card's for each rank.
 
-use crate::{CardOverheads, GIB, Line, RankPlan};
+use crate::{CardOverheads, GIB, Line, RankLedger, RankPlan};
 
 /// What must stay free where a card's memory is the host's: running out hangs such a machine.
 pub const UNIFIED_RESERVE_BYTES: u64 = 4 * GIB;
@@ -77,6 +77,23 @@ impl Memory<'_> {
     /// Whether the cache may take all that is left.
     pub(crate) fn is_ours(self) -> bool {
         !matches!(self, Self::Process { budget: Budget { limit: None, .. }, .. })
+    }
+
+    pub(crate) fn charged_host_bytes(self, lines: impl FnOnce() -> Vec<Line>) -> u64 {
+        match self {
+            Self::Cards(card, _) if !card.unified => 0,
+            _ => Line::sum(&lines()),
+        }
+    }
+
+    /// What a card or the process takes, and what it may.
+    pub(crate) fn totals(self, rank: &RankLedger, charged_host_bytes: u64) -> (u64, u64) {
+        match self {
+            Self::Cards(..) => (rank.total, rank.budget),
+            Self::Process { .. } => {
+                (rank.total.saturating_mul(self.sharers()).saturating_add(charged_host_bytes), self.bytes())
+            }
+        }
     }
 
     pub(crate) fn rank_lines(self, plan: &RankPlan, context: usize) -> Vec<Line> {

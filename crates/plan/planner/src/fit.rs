@@ -9,7 +9,7 @@ use crate::{Cause, Line, Memory, RankPlan, Setup, Sizing, StepLimits, Users};
 /// A defaulted step shrinks until the plan holds a context of this length, or the model's own.
 const USEFUL_CONTEXT: usize = 2048;
 /// No context is picked that is shorter than a block.
-const LEAST_CONTEXT: usize = plimsoll_scheduler::BLOCK_TOKENS;
+pub(crate) const LEAST_CONTEXT: usize = plimsoll_scheduler::BLOCK_TOKENS;
 pub(crate) const LEAST_STEP: StepLimits = StepLimits::new(32, 1);
 /// With no limit, the cache holds this many full contexts, or a short exchange in every slot if that is more.
 const DEFAULT_CONTEXTS: u64 = 3;
@@ -292,10 +292,7 @@ impl Problem<'_> {
     }
 
     pub(crate) fn charged_host_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
-        match self.memory {
-            Memory::Cards(card, _) if !card.unified => 0,
-            _ => Line::sum(&(self.host)(plan, context)),
-        }
+        self.memory.charged_host_bytes(|| (self.host)(plan, context))
     }
 }
 
@@ -305,7 +302,7 @@ pub(crate) fn halve(step: StepLimits) -> StepLimits {
 }
 
 /// The largest number from 1 to `most` that holds, or 0. Whatever is below one that holds must hold too.
-fn largest(most: u64, mut holds: impl FnMut(u64) -> bool) -> u64 {
+pub(crate) fn largest(most: u64, mut holds: impl FnMut(u64) -> bool) -> u64 {
     let (mut low, mut high) = (0, most);
     while low < high {
         let middle = high - (high - low) / 2;

@@ -1,8 +1,9 @@
 //! The memory plan: liveness, in-place reuse, packing, the ledger and the arenas. It knows no device and does no I/O.
 //!
 //! [`RankPlan`] is the one size formula: the ledger adds it up, [`Arenas`] takes just that, and the executor reads its
-//! offsets. [`Problem::fit`] searches for the plan that suits a budget, and [`SetupSearch`] for the cards that suit
-//! the users. [`NodeWork`] is the one formula of work, from which [`Roofline`] makes ceilings on speed.
+//! offsets. [`Problem::fit`] searches for the plan that suits a budget, [`Together`] does so for several models,
+//! and [`SetupSearch`] looks for the cards that suit the users.
+//! [`NodeWork`] is the one formula of work, from which [`Roofline`] makes ceilings on speed.
 
 mod activations;
 mod arena;
@@ -19,12 +20,14 @@ mod pack;
 mod plan;
 mod replica;
 mod report;
+mod residency;
 mod search;
 mod size;
 mod sizing;
 mod slots;
 mod speed;
 mod strips;
+mod together;
 mod users;
 mod work;
 
@@ -42,11 +45,13 @@ pub use pack::LiveBuffer;
 pub use plan::RankPlan;
 pub use replica::{OwnReplicas, ShardSizes};
 pub use report::Fitted;
+pub use residency::{HostLoad, MODELS_MAX, ModelLedger, ModelPlan, Residency};
 pub use search::{CARDS_MAX, HOST_CARDS, Parallelism, ReplicaSizer, SHORT_STEP_TOKENS, Setup, SetupSearch};
 pub use size::{Bytes, GIB, KIB, MIB};
 pub use sizing::{ALIGNMENT, Region, Sizing, StepLimits};
 pub use slots::{SectionEntry, SlotLayout};
 pub use speed::{Bottleneck, Ceilings, Rates, Roofline};
 pub use strips::{Journal, Strips};
+pub use together::Together;
 pub use users::{Headcount, Users};
 pub use work::{EvenStep, NodeWork};

@@ -4,10 +4,13 @@ use std::iter::from_fn;
 use std::ops::Range;
 
 use plimsoll_graph::{Graph, Op, SequenceState, Weight};
-use plimsoll_scheduler::{DraftLimits, DrafterKind, GroupKind, PoolingLimits};
+use plimsoll_scheduler::{BLOCK_TOKENS, DraftLimits, DrafterKind, GroupKind, PoolingLimits, Slabs};
 
 use crate::slots::slots_bytes;
 use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
+
+/// Loading this much takes about as long as a step, and other models run between two pieces.
+const PIECE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct RankPlan {
@@ -26,6 +29,8 @@ pub struct RankPlan {
     pub cache: CacheLayout,
     /// In the cache's pool.
     pub blocks: u32,
+    /// Where other models use the same cache.
+    pub shared_cache: Option<Slabs>,
     pub sampler_bytes: u64,
     pub collective_bytes: u64,
 }
@@ -55,6 +60,7 @@ impl RankPlan {
             activations: Activations::plan(&graph, sizing, limits, in_place),
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
+            shared_cache: None,
             sampler_bytes: if graph.pools { 0 } else { sizing.sampler_bytes(&graph, limits) },
             collective_bytes: sizing.collective_bytes(graph.ranks),
             graph,
@@ -99,7 +105,30 @@ impl RankPlan {
     }
 
     pub fn cache_bytes(&self) -> u64 {
-        self.cache.block_bytes().saturating_mul(self.blocks.into())
+        self.shared_cache.map_or(self.cache.block_bytes().saturating_mul(self.blocks.into()), Slabs::cache_bytes)
+    }
+
+    pub fn slabs(&self) -> Slabs {
+        self.shared_cache.unwrap_or(Slabs::one(self.blocks))
+    }
+
+    /// The weights to load next, from `first` on. It is empty only after the last.
+    pub fn piece(&self, first: usize) -> Range<usize> {
+        let rest = &self.weights[first..];
+        first..first + rest.iter().take_while(|region| region.offset - rest[0].offset < PIECE_BYTES).count()
+    }
+
+    /// The tokens that the cache holds, and the sequences of this length.
+    pub(crate) fn capacity(&self, context: usize) -> (u64, f64) {
+        let sequences = match self.pooling() {
+            Some(pooling) => (self.limits.tokens / context).min(pooling.inputs) as f64,
+            None => f64::from(self.blocks) / self.cache.blocks_per_sequence(context, self.limits.tokens) as f64,
+        };
+        let tokens = match self.cache.groups[..] {
+            [] | [GroupKind::Full] => u64::from(self.blocks) * BLOCK_TOKENS as u64,
+            _ => (sequences * context as f64) as u64,
+        };
+        (tokens, (sequences * 100.0).floor() / 100.0)
     }
 
     pub fn speculation(&self) -> DraftLimits {

@@ -1,13 +1,12 @@
 //! From a plan to its ledger.
 
 use plimsoll_graph::{Graph, Op};
-use plimsoll_scheduler::{BLOCK_TOKENS, GroupKind};
 use serde::Serialize;
 
 use crate::fit::Trial;
 use crate::users::blocks_for;
 use crate::{CardBudget, Case, Cause, Headcount, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
-use crate::{RankPlan, Settings};
+use crate::{ModelPlan, RankPlan, Residency, Settings};
 
 /// Padding under this share of the weights and of the cache is not worth a note.
 const TOLERATED_PADDING: f64 = 0.02;
@@ -33,18 +32,37 @@ pub struct Fitted {
     /// The user's, with what was chosen for the users. `serve` needs these to come to the same plan.
     #[serde(skip)]
     pub settings: Settings,
+    /// Every model's plan.
+    #[serde(skip)]
+    pub residency: Residency,
 }
 
 impl Problem<'_> {
     pub fn fit(&self) -> Fitted {
+        let mut problem = *self;
+        let attempt = problem.settle();
+        let ranges = problem.ranges(&attempt);
+        let ledger = problem.ledger(&attempt, &ranges);
+        let headcount = problem.settings.users.headcount(problem.held(&attempt), attempt.context);
+        let Trial { plan, context, settings, cause } = attempt;
+        let model = ModelPlan { lines: ledger.ranks[0].lines.clone(), plan: plan.clone(), context };
+        let residency = Residency { room_bytes: model.own_bytes(), models: vec![model] };
+        Fitted { ledger, cause, plan, ranges, headcount, settings, residency }
+    }
+
+    /// Drops the drafts that nobody asked for, if they would cost much.
+    pub(crate) fn settle(&mut self) -> Trial {
         let attempt = self.solve();
         if self.settings.drafts_are_optional && !self.affords_drafts(&attempt) {
-            return self.with(self.settings.without_drafts()).fit();
+            self.settings = self.settings.without_drafts();
+            return self.solve();
         }
-        let ranges = self.ranges(&attempt);
-        let (ledger, headcount) =
-            (self.ledger(&attempt, &ranges), self.settings.users.headcount(self.held(&attempt), attempt.context));
-        Fitted { ledger, cause: attempt.cause, plan: attempt.plan, ranges, headcount, settings: attempt.settings }
+        attempt
+    }
+
+    /// Of the plan's weights, and of its cache.
+    pub(crate) fn padding_bytes(&self, plan: &RankPlan) -> (u64, u64) {
+        self.padding(&self.shard(1), self.ranks).of(plan)
     }
 
     fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
@@ -64,21 +82,11 @@ impl Problem<'_> {
             activations_lower_bound: plan.activations.lower_bound,
             reused_bytes: plan.activations.reused_bytes,
             logits_bytes: plan.activations.logits_bytes,
-            weights_padding_bytes: (plan.escapes.end() as f64 * padding.weights).round() as u64,
-            kv_cache_padding_bytes: (plan.cache_bytes() as f64 * padding.cache).round() as u64,
+            weights_padding_bytes: padding.of(plan).0,
+            kv_cache_padding_bytes: padding.of(plan).1,
         };
-        let sequences = match plan.pooling() {
-            Some(pooling) => (plan.limits.tokens / context).min(pooling.inputs) as f64,
-            None => f64::from(plan.blocks) / plan.cache.blocks_per_sequence(*context, plan.limits.tokens) as f64,
-        };
-        let kv_tokens = match plan.cache.groups[..] {
-            [] | [GroupKind::Full] => u64::from(plan.blocks) * BLOCK_TOKENS as u64,
-            _ => (sequences * *context as f64) as u64,
-        };
-        let (total, memory_limit) = match self.memory {
-            Memory::Cards(..) => (rank.total, rank.budget),
-            process => (rank.total.saturating_mul(process.sharers()).saturating_add(charged), process.bytes()),
-        };
+        let ((total, memory_limit), (kv_tokens, max_concurrency)) =
+            (self.memory.totals(&rank, charged), plan.capacity(*context));
         Ledger {
             engine: "plimsoll",
             fits: cause.is_none(),
@@ -90,7 +98,7 @@ impl Problem<'_> {
             max_num_seqs: plan.limits.sequences,
             max_num_batched_tokens: plan.limits.tokens,
             kv_tokens,
-            max_concurrency: (sequences * 100.0).floor() / 100.0,
+            max_concurrency,
             ranks: vec![rank; self.ranks],
             host,
             fixes: if cause.is_some() { self.fixes(attempt) } else { Vec::new() },
@@ -122,7 +130,7 @@ impl Problem<'_> {
     }
 
     /// The problem at each end of its estimates. A process has none: the host's lines are bounds that it keeps to.
-    fn extremes(&self) -> impl Iterator<Item = Self> {
+    pub(crate) fn extremes(&self) -> impl Iterator<Item = Self> {
         [Case::Low, Case::High].into_iter().filter_map(|case| match self.memory {
             Memory::Process { .. } => None,
             Memory::Cards(card, sizes) => {
@@ -203,6 +211,11 @@ struct Padding {
 }
 
 impl Padding {
+    fn of(self, plan: &RankPlan) -> (u64, u64) {
+        let part = |bytes: u64, share: f64| (bytes as f64 * share).round() as u64;
+        (part(plan.escapes.end(), self.weights), part(plan.cache_bytes(), self.cache))
+    }
+
     fn worst(self) -> f64 {
         self.weights.max(self.cache)
     }

@@ -25,6 +25,8 @@ pub(crate) struct AdapterQueue {
 struct AdapterSlot {
     digest: Option<[u8; 32]>,
     is_filling: bool,
+    /// The model was unloaded while requests held it.
+    is_lost: bool,
     holders: u32,
     /// When a request last took it, or its last holder left.
     used_at: u64,
@@ -35,7 +37,7 @@ struct AdapterSlot {
 pub(crate) struct SlotTurn {
     /// These have their slots.
     pub ready: Vec<u64>,
-    /// Its slot has no holder.
+    /// Its slot has no holder, or is lost.
     pub fill: Option<SlotFill>,
 }
 
@@ -83,9 +85,22 @@ impl AdapterQueue {
         }
     }
 
+    /// The slots went with the model's weights. Those that are held stay so, and are filled again before all else.
+    pub fn empty_slots(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.is_lost = true);
+    }
+
     /// A fill that it gives is owed to [`Self::end_fill`].
     pub fn take_turn(&mut self) -> SlotTurn {
         let mut turn = SlotTurn::default();
+        for (index, slot) in (0..).zip(&mut self.slots).filter(|(_, slot)| slot.is_lost) {
+            let Some((adapter, _)) = self.holding.values().find(|held| held.1 == index) else {
+                *slot = AdapterSlot::default();
+                continue;
+            };
+            turn.fill = Some(SlotFill { slot: index, files: adapter.files.clone() });
+            return turn;
+        }
         // Each slot that an earlier request waits for, with the adapter that it is to get.
         let (mut claims, mut ready) = (Vec::<(usize, [u8; 32])>::new(), Vec::new());
         for (&number, adapter) in &self.waiting {
@@ -121,15 +136,21 @@ impl AdapterQueue {
 
     /// Gives the requests that waited for it. Either they all have the slot now, or they must all be failed.
     pub fn end_fill(&mut self, SlotFill { slot, files }: &SlotFill, has_worked: bool) -> Vec<u64> {
+        let state = &mut self.slots[usize::from(*slot)];
+        if std::mem::take(&mut state.is_lost) {
+            state.digest = state.digest.filter(|_| has_worked);
+            let failed = self.holding.iter().filter(|(_, held)| held.1 == *slot && !has_worked);
+            return failed.map(|(&number, _)| number).collect();
+        }
         // The same values may lie unharmed in another folder.
         let is_served = |it: &Adapter| if has_worked { it.files.digest == files.digest } else { it.files == *files };
         let numbers = Vec::from_iter(self.waiting.iter().filter(|(_, it)| is_served(it)).map(|(&number, _)| number));
         self.clock += 1;
         self.slots[usize::from(*slot)] = AdapterSlot {
             digest: has_worked.then_some(files.digest),
-            is_filling: false,
             holders: if has_worked { numbers.len() as u32 } else { 0 },
             used_at: self.clock,
+            ..AdapterSlot::default()
         };
         for &number in numbers.iter().filter(|_| has_worked) {
             self.hold(number, *slot);
@@ -202,6 +223,26 @@ mod tests {
         assert_eq!(queue.end_fill(&fill, false), [0, 2]);
         [0, 2].into_iter().for_each(|number| queue.leave(number));
         assert_eq!((settle(&mut queue, &mut contents), contents), (vec![1], [1]));
+    }
+
+    #[test]
+    fn after_an_unload_held_slots_are_filled_first_and_the_others_are_empty() {
+        let (mut queue, mut contents) = (AdapterQueue::new(3), [0; 3]);
+        (1..=3).for_each(|digest| queue.join(digest.into(), adapter(digest, "")));
+        assert_eq!(settle(&mut queue, &mut contents), [1, 2, 3]);
+        queue.leave(1);
+        queue.empty_slots();
+        queue.join(4, adapter(1, ""));
+        let refills = [true, false].map(|has_worked| {
+            let SlotTurn { ready, fill } = queue.take_turn();
+            let fill = fill.unwrap();
+            (ready, fill.slot, fill.files.digest[0], queue.end_fill(&fill, has_worked))
+        });
+        assert_eq!(refills, [(vec![], 1, 2, vec![]), (vec![], 2, 3, vec![3])]);
+        queue.leave(3);
+        queue.join(5, adapter(3, ""));
+        contents = [0, 2, 0];
+        assert_eq!((settle(&mut queue, &mut contents), contents), (vec![4, 5], [1, 2, 3]));
     }
 
     /// Two adapters alone keep both slots busy for ever, and their requests overlap.

@@ -17,21 +17,17 @@ const LOOP_STACK_BYTES: u64 = 64 << 10;
 /// A thread's channel and name, and the first nodes of the trees.
 const THREAD_HEAP_BYTES: u64 = 16 << 10;
 
+/// A model's loop, its status, and the first node of its parked requests.
+const MODEL_BYTES: u64 = 4 << 10;
+
 /// An upper bound on the memory that the engine takes in a process with `ranks` local ranks, beyond each open
 /// request's [`plimsoll_request::Request::engine_bytes`]. It is linear in the count of blocks.
-pub fn bookkeeping_bytes(service: &Service, ranks: usize) -> u64 {
+pub fn bookkeeping_bytes(services: &[Service], ranks: usize) -> u64 {
     let ranks = ranks as u64;
-    let (books, batch, outcome) = match service {
-        Service::Generation(config) => {
-            (config.books_bytes() + crate::speculation::heap_bytes(config), batch_bytes(config), outcome_bytes(config))
-        }
-        &Service::Pooling(PoolingLimits { input_tokens, inputs, width, .. }) => {
-            // The lists that have an entry for each input may have doubled.
-            let each = 2 * (size_of::<Chunk>() + size_of::<u32>()) + size_of::<(u64, usize)>();
-            let batch = input_tokens * (size_of::<Input>() + size_of::<u8>()) + inputs * each;
-            (0, batch as u64 + 8 * ALLOCATION_BYTES, ((inputs + 1) * width * size_of::<f32>()) as u64)
-        }
-    };
+    // Only one model has steps in flight.
+    let (books, batch, outcome) = services.iter().map(service_bytes).fold((0, 0, 0), |all, (books, batch, outcome)| {
+        (all.0 + books + MODEL_BYTES, batch.max(all.1), outcome.max(all.2))
+    });
     // Two are in flight. A third is one that a slower rank is still leaving, or else the message to remote ranks,
     // whose integers take up to five bytes in place of four.
     let batches = 2 * batch + batch * 5 / 4;
@@ -39,6 +35,22 @@ pub fn bookkeeping_bytes(service: &Service, ranks: usize) -> u64 {
     let outcomes = (ranks + 1) * outcome;
     let threads = LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 1) * THREAD_HEAP_BYTES;
     books + batches + outcomes + threads
+}
+
+/// A model's books, one of its batches, and one outcome.
+fn service_bytes(service: &Service) -> (u64, u64, u64) {
+    match service {
+        Service::Generation(config, slabs) => {
+            let books = config.books_bytes() + slabs.books_bytes() + crate::speculation::heap_bytes(config);
+            (books, batch_bytes(config), outcome_bytes(config))
+        }
+        &Service::Pooling(PoolingLimits { input_tokens, inputs, width, .. }) => {
+            // The lists that have an entry for each input may have doubled.
+            let each = 2 * (size_of::<Chunk>() + size_of::<u32>()) + size_of::<(u64, usize)>();
+            let batch = input_tokens * (size_of::<Input>() + size_of::<u8>()) + inputs * each;
+            (0, batch as u64 + 8 * ALLOCATION_BYTES, ((inputs + 1) * width * size_of::<f32>()) as u64)
+        }
+    }
 }
 
 /// What an [`Admission`] keeps alive, with `history_tokens` of prompt and output.

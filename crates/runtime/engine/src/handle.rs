@@ -7,45 +7,28 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use plimsoll_backend::{LoadCause, LoadFault};
 use plimsoll_request::{Engine, PoolRequest, Request, Sink, Stats, Stopped, Ticket};
+use plimsoll_request::{Sleep, SleepMode, SleepReply, Wakefulness};
 
-use crate::jobs::Jobs;
-use crate::message::LoopMessage;
-use crate::pool_loop::PoolLoop;
+use crate::dispatcher::Dispatcher;
+use crate::message::{LoopMessage, ModelMessage, Shift, ShiftReply, Submission};
 use crate::rank::LocalRank;
-use crate::status::EngineStatus;
-use crate::step_loop::StepLoop;
-use crate::supervisor::{RankThread, Surroundings};
-use crate::{DraftOptions, Rank, Service};
+use crate::status::{EngineStatus, Residence};
+use crate::supervisor::supervise;
+use crate::{EngineOptions, ModelOptions, Rank};
 
-const STACK_BYTES: usize = 1 << 20;
+const STACK_BYTES: usize = 2 << 20;
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug)]
-pub struct EngineOptions {
-    /// The other ranks are processes that [`crate::follow`], and this one holds rank 0 alone.
-    pub remote_ranks: bool,
-    /// How long a rank waits for another. Remote ranks hear from an idle engine well within it. A step that takes
-    /// twice as long counts as stalled: by then a rank that waits for another has failed, and named it.
-    pub timeout: Duration,
-    pub drafts: DraftOptions,
-    /// How many the ranks have.
-    pub adapter_slots: usize,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self {
-            remote_ranks: false,
-            timeout: Duration::from_secs(300),
-            drafts: DraftOptions::default(),
-            adapter_slots: 0,
-        }
-    }
-}
-
-/// A running engine. Dropping it stops the engine without waiting.
+/// A running engine, and one of its models. Dropping the last handle stops the engine without waiting.
+#[derive(Clone)]
 pub struct Handle {
+    threads: Arc<EngineThreads>,
+    model: usize,
+}
+
+struct EngineThreads {
     inbox: Sender<LoopMessage>,
     status: Arc<EngineStatus>,
     stall_time: Duration,
@@ -53,107 +36,156 @@ pub struct Handle {
 }
 
 /// Starts the step loop, and a thread for each of `ranks`, among which is rank 0. If a thread cannot start, the
-/// engine's health says so.
-pub fn start(service: Service, ranks: Vec<Rank>, options: EngineOptions) -> Arc<Handle> {
+/// engine's health says so. The handle is the first model's, and no model is loaded yet.
+pub fn start(models: Vec<ModelOptions>, ranks: Vec<Rank>, options: EngineOptions) -> Handle {
     assert!(ranks.iter().any(|rank| rank.collective.rank() == 0), "the step loop runs beside rank 0");
     let (inbox, messages) = channel();
-    let status = Arc::new(EngineStatus::default());
+    let status = Arc::new(EngineStatus::new(models.len()));
     let start_rank = |rank: Rank| {
         let (sender, orders) = channel();
         let name = format!("rank-{}", rank.collective.rank());
         let heartbeat = options.remote_ranks.then(|| HEARTBEAT_PERIOD_MAX.min(options.timeout / 4));
         let rank = LocalRank { rank, orders, reports: inbox.clone(), heartbeat };
-        Ok(RankThread { orders: sender, thread: spawn(name, || rank.serve())? })
+        Ok((sender, spawn(name, || rank.serve())?))
     };
-    let step_loop = ranks.into_iter().map(start_rank).collect::<io::Result<Vec<_>>>().and_then(|ranks| {
-        let (status, reports) = (Arc::clone(&status), inbox.clone());
-        let mask_inbox = Arc::new(move |mask| drop(reports.send(LoopMessage::Mask(mask))));
+    let ranks = ranks.into_iter().map(start_rank).collect::<io::Result<(Vec<_>, Vec<_>)>>();
+    let step_loop = ranks.and_then(|(ranks, threads)| {
+        let (status, inbox) = (Arc::clone(&status), inbox.clone());
         spawn("step-loop".into(), move || {
-            let around = Surroundings { ranks: &ranks, messages: &messages, status: &status };
-            let has_stopped_ranks = match service {
-                Service::Generation(config) => around.supervise(|| {
-                    StepLoop::new(Jobs::new(config, options.drafts, options.adapter_slots, mask_inbox, &status), &ranks)
-                }),
-                Service::Pooling(limits) => around.supervise(|| PoolLoop::new(limits, &ranks)),
-            };
-            for rank in ranks.into_iter().filter(|_| has_stopped_ranks) {
-                rank.thread.join().ok();
+            if supervise(&ranks, &messages, &status, || Dispatcher::new(models, options, &ranks, &status, &inbox)) {
+                threads.into_iter().for_each(|thread| drop(thread.join()));
             }
         })
     });
     let step_loop = step_loop.inspect_err(|error| {
         status.close(&format!("a thread could not start ({error}); raise the limit on processes"))
     });
-    Arc::new(Handle { inbox, status, stall_time: 2 * options.timeout, step_loop: Mutex::new(step_loop.ok()) })
+    let (stall_time, step_loop) = (2 * options.timeout, Mutex::new(step_loop.ok()));
+    Handle { threads: Arc::new(EngineThreads { inbox, status, stall_time, step_loop }), model: 0 }
 }
 
 impl Handle {
+    pub fn of_model(&self, model: usize) -> Self {
+        Self { threads: self.threads.clone(), model }
+    }
+
+    /// Loads the first models that fit together, and returns when they are whole or any has failed.
+    pub fn load(&self) -> Result<(), LoadFault> {
+        let (sender, reply) = channel();
+        self.shift(Shift::Wake, Box::new(move |outcome| drop(sender.send(outcome))));
+        reply.recv().unwrap_or_else(|_| {
+            let message = self.health().err().map(|stopped| stopped.reason).unwrap_or_default();
+            Err(LoadFault { cause: LoadCause::Other, message })
+        })
+    }
+
     /// Fails the open requests, lets the steps in flight end, and joins the threads. After a fault it leaves the
     /// ranks alone, since one may be stuck.
     pub fn shutdown(&self) {
-        self.inbox.send(LoopMessage::Shutdown).ok();
-        let mut step_loop = self.step_loop.lock();
+        self.threads.inbox.send(LoopMessage::Shutdown).ok();
+        let mut step_loop = self.threads.step_loop.lock();
         if let Some(thread) = step_loop.take() {
             // The loop reports its own panics.
             thread.join().ok();
         }
     }
 
-    fn open(&self, message: impl FnOnce(u64) -> LoopMessage) -> Result<Box<dyn Ticket>, Stopped> {
+    fn open(&self, submission: Submission, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
         // Sending under the lock means that whoever closes the gate finds every request that passed it.
-        let mut gate = self.status.gate.lock();
+        let mut gate = self.threads.status.gate.lock();
         gate.check()?;
-        let number = gate.submitted;
+        let claim = Claim { model: self.model, number: gate.submitted, inbox: self.threads.inbox.clone() };
         gate.submitted += 1;
-        self.inbox.send(message(number)).ok();
-        Ok(Box::new(Claim { number, inbox: self.inbox.clone() }))
+        claim.send(ModelMessage::Submit { number: claim.number, submission, sink });
+        Ok(Box::new(claim))
+    }
+
+    fn shift(&self, shift: Shift, reply: ShiftReply) {
+        let gate = self.threads.status.gate.lock();
+        if gate.check().is_ok() {
+            self.threads.inbox.send(LoopMessage::Shift(shift, reply)).ok();
+        }
     }
 }
 
 impl Engine for Handle {
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
-        self.open(|number| LoopMessage::Submit { number, request, sink })
+        self.open(Submission::Generate(request), sink)
     }
 
     fn pool(&self, request: PoolRequest, sink: Box<dyn Sink>) -> Result<Box<dyn Ticket>, Stopped> {
-        self.open(|number| LoopMessage::Pool { number, request, sink })
+        self.open(Submission::Pool(request), sink)
     }
 
     fn stats(&self) -> Stats {
-        *self.status.stats.lock()
+        let status = &self.threads.status.models[self.model];
+        let (stats, Residence { is_resident, swaps, parked }) = (*status.stats.lock(), *status.residence.lock());
+        Stats { waiting: stats.waiting + parked, resident: is_resident, swaps, ..stats }
     }
 
     fn health(&self) -> Result<(), Stopped> {
-        if self.status.busy_since.lock().is_some_and(|since| since.elapsed() > self.stall_time) {
-            let seconds = self.stall_time.as_secs();
+        let EngineThreads { status, stall_time, .. } = &*self.threads;
+        if status.busy_since.lock().is_some_and(|since| since.elapsed() > *stall_time) {
             let cure = "if steps are only slow, raise --distributed-timeout-seconds";
-            return Err(Stopped { reason: format!("no step has ended for {seconds} s; {cure}") });
+            return Err(Stopped { reason: format!("no step has ended for {} s; {cure}", stall_time.as_secs()) });
         }
-        self.status.gate.lock().check()
+        status.gate.lock().check()
     }
 }
 
-impl Drop for Handle {
+impl Sleep for Handle {
+    fn sleep(&self, frees_memory: bool, mode: SleepMode, reply: SleepReply) {
+        let reply = |outcome: Result<(), LoadFault>| reply(outcome.map_err(|fault| fault.message));
+        self.shift(Shift::Sleep { frees_memory, mode }, Box::new(reply));
+    }
+
+    /// It is no error that one model's files are gone, as long as the engine wakes.
+    fn wake(&self, reply: SleepReply) {
+        let status = self.threads.status.clone();
+        let reply = move |outcome: Result<(), LoadFault>| match outcome {
+            Err(fault) if *status.wakefulness.lock() != Wakefulness::Awake => reply(Err(fault.message)),
+            Err(fault) => {
+                tracing::error!("the server woke without one of its models: {fault}");
+                reply(Ok(()));
+            }
+            Ok(()) => reply(Ok(())),
+        };
+        self.shift(Shift::Wake, Box::new(reply));
+    }
+
+    fn wakefulness(&self) -> Wakefulness {
+        *self.threads.status.wakefulness.lock()
+    }
+}
+
+impl Drop for EngineThreads {
     fn drop(&mut self) {
         self.inbox.send(LoopMessage::Shutdown).ok();
     }
 }
 
-/// Once the loop has gone there is nothing left to stop, so a failed send is no error.
 struct Claim {
+    model: usize,
     number: u64,
     inbox: Sender<LoopMessage>,
 }
 
+impl Claim {
+    /// Once the loop has gone there is nothing left to stop, so a failed send is no error.
+    fn send(&self, message: ModelMessage) {
+        self.inbox.send(LoopMessage::For(self.model, message)).ok();
+    }
+}
+
 impl Ticket for Claim {
     fn stop(&self, choice: u32) {
-        self.inbox.send(LoopMessage::Stop { number: self.number, choice }).ok();
+        self.send(ModelMessage::Stop { number: self.number, choice });
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.inbox.send(LoopMessage::Cancel { number: self.number }).ok();
+        self.send(ModelMessage::Cancel { number: self.number });
     }
 }
 

@@ -4,33 +4,33 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use plimsoll_backend::{Batch, Outcome, SlotFill};
 use plimsoll_request::{EngineError, Event, Request, Sink, Stats};
 use plimsoll_sampler::{Answer, Task};
-use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Work};
+use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Work};
 
 use crate::adapter_queue::{AdapterQueue, SlotTurn};
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
 use crate::guided::{Guided, MaskInbox, NextMasks, SpareMasks};
 use crate::speculation::{Draft, DraftOptions, Drawn, Speculator};
-use crate::status::EngineStatus;
 
 // A front end reports the size of a block, and does not know the scheduler.
 const _: () = assert!(plimsoll_request::limits::BLOCK_TOKENS == plimsoll_scheduler::BLOCK_TOKENS);
 
 /// The open requests. A choice is the sequence whose branch is its index, and the first one scores the prompt.
 pub(crate) struct Jobs<'a> {
-    scheduler: Scheduler,
+    pub scheduler: Scheduler,
     open: BTreeMap<u64, Box<ActiveJob>>,
-    adapters: AdapterQueue,
+    pub adapters: AdapterQueue,
     speculator: Speculator,
     spare_masks: SpareMasks,
     mask_inbox: MaskInbox,
     /// Sequences that rest until [`Self::take_masks`].
     masks_owed: usize,
     counters: Stats,
-    status: &'a EngineStatus,
+    stats: &'a Mutex<Stats>,
 }
 
 pub(crate) struct ActiveJob {
@@ -59,21 +59,22 @@ pub(crate) struct Sent {
 impl<'a> Jobs<'a> {
     pub fn new(
         config: Config,
+        slabs: Slabs,
         drafts: DraftOptions,
         adapter_slots: usize,
         mask_inbox: MaskInbox,
-        status: &'a EngineStatus,
+        stats: &'a Mutex<Stats>,
     ) -> Self {
         Self {
             speculator: Speculator::new(&config, drafts),
             spare_masks: SpareMasks::new((config.speculation.draws as usize).into()),
-            scheduler: Scheduler::new(config),
+            scheduler: Scheduler::new(config, slabs),
             open: BTreeMap::new(),
             adapters: AdapterQueue::new(adapter_slots),
             mask_inbox,
             masks_owed: 0,
             counters: Stats::default(),
-            status,
+            stats,
         }
     }
 
@@ -260,7 +261,7 @@ impl<'a> Jobs<'a> {
     }
 
     pub fn post_stats(&self) {
-        *self.status.stats.lock() = Stats {
+        *self.stats.lock() = Stats {
             running: self.scheduler.running() as u64,
             waiting: (self.scheduler.waiting() + self.adapters.waiting()) as u64,
             kv_blocks_used: self.scheduler.census().held.into(),
@@ -270,10 +271,21 @@ impl<'a> Jobs<'a> {
         };
     }
 
-    pub fn into_sinks(self) -> impl Iterator<Item = Box<dyn Sink>> {
-        *self.status.stats.lock() =
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Fails every open request. The answers of steps in flight are then ignored.
+    pub fn fail_all(&mut self, failure: &EngineError) {
+        while let Some(&number) = self.open.keys().next() {
+            self.fail(number, failure.clone());
+        }
+    }
+
+    pub fn into_sinks(self) -> Vec<Box<dyn Sink>> {
+        *self.stats.lock() =
             Stats { preemptions: self.scheduler.preemptions(), drafts: self.speculator.stats, ..self.counters };
-        self.open.into_values().map(|job| job.sink)
+        self.open.into_values().map(|job| job.sink).collect()
     }
 
     fn count_traffic(&mut self, outcome: &Outcome) {

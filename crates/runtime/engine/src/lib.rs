@@ -3,12 +3,15 @@
 mod adapter_queue;
 mod batch;
 mod beam;
+mod dispatcher;
+mod eviction;
 mod fill;
 mod footprint;
 mod guided;
 mod handle;
 mod jobs;
 mod message;
+mod model_loop;
 mod pool_loop;
 mod rank;
 mod service;
@@ -18,7 +21,7 @@ mod step_loop;
 mod supervisor;
 
 pub use footprint::bookkeeping_bytes;
-pub use handle::{EngineOptions, Handle, start};
+pub use handle::{Handle, start};
 pub use rank::{Rank, follow};
-pub use service::Service;
+pub use service::{EngineOptions, ModelOptions, Service};
 pub use speculation::DraftOptions;

@@ -1,31 +1,63 @@
-//! All that the step loop hears, from front ends, ranks and guides.
+//! All that the step loop hears, from front ends, ranks and guides, and all that it tells the ranks.
 
-use plimsoll_backend::Outcome;
-use plimsoll_request::{PoolRequest, Request, Sink};
+use std::sync::Arc;
+
+use plimsoll_backend::{Batch, LoadFault, Outcome};
+use plimsoll_request::{PoolRequest, Request, Sink, SleepMode};
+use serde::{Deserialize, Serialize};
 
 use crate::guided::NextMasks;
 
 pub(crate) enum LoopMessage {
-    Submit {
-        number: u64,
-        request: Request,
-        sink: Box<dyn Sink>,
-    },
-    Pool {
-        number: u64,
-        request: PoolRequest,
-        sink: Box<dyn Sink>,
-    },
-    Stop {
-        number: u64,
-        choice: u32,
-    },
-    Cancel {
-        number: u64,
-    },
+    /// For the model of this index.
+    For(usize, ModelMessage),
+    Shift(Shift, ShiftReply),
     /// Rank 0 has run the oldest step in flight.
     Ran(Outcome),
-    Mask(NextMasks),
+    /// Every rank has run an errand. For a load, it says whether the model is whole.
+    Done(Result<bool, LoadFault>),
     Failed(String),
     Shutdown,
+}
+
+pub(crate) enum ModelMessage {
+    Submit { number: u64, submission: Submission, sink: Box<dyn Sink> },
+    Stop { number: u64, choice: u32 },
+    Cancel { number: u64 },
+    Mask(NextMasks),
+}
+
+pub(crate) enum Submission {
+    Generate(Request),
+    Pool(PoolRequest),
+}
+
+/// An order to go to sleep, or to wake.
+#[derive(Clone, Copy)]
+pub(crate) enum Shift {
+    Sleep { frees_memory: bool, mode: SleepMode },
+    Wake,
+}
+
+pub(crate) type ShiftReply = Box<dyn FnOnce(Result<(), LoadFault>) + Send>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// A step of the model of this index.
+    Run(usize, Arc<Batch>),
+    Errand(Errand),
+    Stop,
+}
+
+/// Work for the ranks that is not a step. Nothing else is in flight with it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Errand {
+    /// Makes room for a model, unless its files are gone.
+    Prepare {
+        model: usize,
+        evicted: Vec<usize>,
+    },
+    /// Loads one more piece of a model.
+    Load(usize),
+    Release,
 }

@@ -1,4 +1,4 @@
-//! A rank runs the batches that it is given, from the step loop or from another process's rank 0.
+//! A rank runs the batches and loads the models that it is told to, from the step loop or from another process's rank 0.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,34 +7,35 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use plimsoll_backend::{Backend, Batch, Fault, Outcome};
-use plimsoll_collective::Collective;
+use plimsoll_backend::{Batch, Fault, LoadCause, LoadFault, Outcome, Residents, StepQueue};
+use plimsoll_collective::{Collective, exchange_text};
 
-use crate::message::LoopMessage;
+use crate::message::{Errand, LoopMessage, Order};
 
 /// How long a rank watches for its next order while its device runs a step. Then it leaves the waiting to the back end,
 /// which notices a stall.
 const WATCH: Duration = Duration::from_millis(100);
 
-/// A share of the model, and its end of the group.
+/// A share of each model, and its end of the group.
 pub struct Rank {
-    pub backend: Box<dyn Backend>,
-    pub collective: Box<dyn Collective>,
+    residents: Box<dyn Residents>,
+    pub(crate) collective: Box<dyn Collective>,
+    /// The model of the last order, if that was a step.
+    running: Option<usize>,
 }
 
 /// Runs a rank in a process that has no step loop, until rank 0 shuts down or something fails.
 pub fn follow(mut rank: Rank) -> Result<(), Fault> {
     let result = guarded(|| {
-        while let Some(batch) = rank.receive()? {
-            rank.start(Arc::new(batch), drop)?;
+        loop {
+            let order = rank.receive()?;
+            if !rank.obey(order, drop)? {
+                return Ok(());
+            }
         }
-        rank.collect().map(drop)
     });
     result.inspect_err(|_| rank.collective.abandon())
 }
-
-/// A batch to run, or none for a clean stop.
-pub(crate) type Order = Option<Arc<Batch>>;
 
 /// A rank in the step loop's process.
 pub(crate) struct LocalRank {
@@ -65,9 +66,10 @@ impl LocalRank {
             if self.heartbeat.is_some() {
                 self.rank.relay(&order)?;
             }
-            let Some(batch) = order else { return self.rank.collect().map(|_| true) };
             let is_first = self.rank.collective.rank() == 0;
-            self.rank.start(batch, |outcome| report_step(&self.reports, is_first, outcome))?;
+            if !self.rank.obey(order, |message| report(&self.reports, is_first, message))? {
+                return Ok(true);
+            }
         }
         Ok(false)
     }
@@ -77,7 +79,7 @@ impl LocalRank {
             return Ok(Some(order));
         }
         if let Some(outcome) = self.rank.collect()? {
-            report_step(&self.reports, self.rank.collective.rank() == 0, outcome);
+            report(&self.reports, self.rank.collective.rank() == 0, LoopMessage::Ran(outcome));
         }
         let Some(period) = self.heartbeat else { return Ok(self.orders.recv().ok()) };
         loop {
@@ -91,7 +93,7 @@ impl LocalRank {
     /// The next order, if it comes while a step is running. The loop only builds it on hearing of the step before, so
     /// one look would be too early.
     fn watch(&mut self) -> Result<Option<Order>, Fault> {
-        let Some(queue) = self.rank.backend.queue().filter(|queue| queue.pending() > 0) else { return Ok(None) };
+        let Some(queue) = self.rank.pending() else { return Ok(None) };
         let start = Instant::now();
         loop {
             let order = self.orders.try_recv().ok();
@@ -103,24 +105,82 @@ impl LocalRank {
     }
 }
 
-fn report_step(reports: &Sender<LoopMessage>, is_first_rank: bool, outcome: Outcome) {
+fn report(reports: &Sender<LoopMessage>, is_first_rank: bool, message: LoopMessage) {
     if is_first_rank {
         // A loop that has gone has closed `orders` too.
-        reports.send(LoopMessage::Ran(outcome)).ok();
+        reports.send(message).ok();
     }
 }
 
 impl Rank {
+    pub fn new(residents: Box<dyn Residents>, collective: Box<dyn Collective>) -> Self {
+        Self { residents, collective, running: None }
+    }
+
+    /// Returns whether more orders follow.
+    fn obey(&mut self, order: Order, report: impl Fn(LoopMessage)) -> Result<bool, Fault> {
+        let model = if let Order::Run(model, _) = order { Some(model) } else { None };
+        if self.running != model {
+            // Rank 0 has reported its last step, or this order would not have come. Another rank may be behind.
+            self.collect()?;
+            self.running = model;
+        }
+        match order {
+            Order::Run(model, batch) => self.start(model, batch, |outcome| report(LoopMessage::Ran(outcome)))?,
+            Order::Errand(errand) => report(LoopMessage::Done(self.run_errand(errand)?)),
+            Order::Stop => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn run_errand(&mut self, errand: Errand) -> Result<Result<bool, LoadFault>, Fault> {
+        match errand {
+            Errand::Prepare { model, evicted } => {
+                let checked = self.residents.check(model);
+                if let Err(fault) = self.agree(checked.map(|()| false))? {
+                    return Ok(Err(fault));
+                }
+                evicted.into_iter().for_each(|model| self.residents.unload(model));
+                // The ranks of a process share one limit, so none may load until all have unloaded.
+                self.agree(Ok(false))
+            }
+            Errand::Load(model) => {
+                let loaded = self.residents.load(model);
+                let agreed = self.agree(loaded)?;
+                Ok(agreed.inspect_err(|_| self.residents.unload(model)))
+            }
+            Errand::Release => {
+                self.residents.release();
+                self.agree(Ok(true))
+            }
+        }
+    }
+
+    /// If any rank has failed, all have.
+    fn agree(&mut self, mine: Result<bool, LoadFault>) -> Result<Result<bool, LoadFault>, Fault> {
+        let causes = [LoadCause::Files, LoadCause::Memory, LoadCause::Other];
+        let mut counts = causes.map(|cause| u64::from(mine.as_ref().is_err_and(|fault| fault.cause == cause)));
+        self.collective.all_reduce_counts(&mut counts)?;
+        let Some(cause) = counts.iter().position(|&count| count > 0).map(|index| causes[index]) else {
+            return Ok(mine);
+        };
+        let mine = mine.err().filter(|fault| fault.cause == cause).map(|fault| fault.message).unwrap_or_default();
+        let messages = exchange_text(&mut *self.collective, &mine)?.into_iter().enumerate();
+        let (rank, message) = messages.into_iter().find(|(_, message)| !message.is_empty()).unwrap_or_default();
+        Ok(Err(LoadFault { cause, message: if rank == 0 { message } else { format!("rank {rank}: {message}") } }))
+    }
+
     /// Runs a batch, or leaves it pending on a device. Every earlier step has been reported when this returns.
-    fn start(&mut self, batch: Arc<Batch>, report: impl Fn(Outcome)) -> Result<(), Fault> {
+    fn start(&mut self, model: usize, batch: Arc<Batch>, report: impl Fn(Outcome)) -> Result<(), Fault> {
         if let Some(fill) = &batch.fill {
             if let Some(outcome) = self.collect()? {
                 report(outcome);
             }
-            return crate::fill::run(fill, &mut *self.backend, &mut *self.collective).map(report);
+            return crate::fill::run(fill, self.residents.backend(model), &mut *self.collective).map(report);
         }
-        let outcome = match self.backend.queue() {
-            None => Some(self.backend.run(&batch, &mut *self.collective)?),
+        let backend = self.residents.backend(model);
+        let outcome = match backend.queue() {
+            None => Some(backend.run(&batch, &mut *self.collective)?),
             Some(queue) => {
                 if queue.pending() > 0 && !queue.submits_at_once(&batch) {
                     report(queue.collect()?);
@@ -139,7 +199,11 @@ impl Rank {
 
     /// Waits for the pending step, if there is one.
     fn collect(&mut self) -> Result<Option<Outcome>, Fault> {
-        self.backend.queue().filter(|queue| queue.pending() > 0).map(|queue| queue.collect()).transpose()
+        self.pending().map(|queue| queue.collect()).transpose()
+    }
+
+    fn pending(&mut self) -> Option<&mut dyn StepQueue> {
+        self.residents.backend(self.running?).queue().filter(|queue| queue.pending() > 0)
     }
 
     fn relay(&mut self, order: &Order) -> Result<(), Fault> {
@@ -151,7 +215,7 @@ impl Rank {
         Ok(self.collective.broadcast(&mut message)?)
     }
 
-    fn receive(&mut self) -> Result<Option<Batch>, Fault> {
+    fn receive(&mut self) -> Result<Order, Fault> {
         let mut message = Vec::new();
         while message.is_empty() {
             self.collective.broadcast(&mut message)?;

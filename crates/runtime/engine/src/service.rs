@@ -1,10 +1,44 @@
-//! The two kinds of work that an engine does.
+//! What an engine is given of each model, and of the whole.
 
-use plimsoll_scheduler::{Config, PoolingLimits};
+use std::time::Duration;
 
-/// What the model serves, with the limits of its steps.
+use plimsoll_scheduler::{Config, PoolingLimits, Slabs};
+
+use crate::DraftOptions;
+
+/// What a model serves, with the limits of its steps.
 #[derive(Clone, Debug)]
 pub enum Service {
-    Generation(Config),
+    Generation(Config, Slabs),
     Pooling(PoolingLimits),
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelOptions {
+    /// For the log, and for errors.
+    pub name: String,
+    pub service: Service,
+    pub drafts: DraftOptions,
+    pub adapter_slots: usize,
+    /// What it takes of [`EngineOptions::room_bytes`] while it is resident.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct EngineOptions {
+    /// The other ranks are processes that [`crate::follow`], and this one holds rank 0 alone.
+    pub remote_ranks: bool,
+    /// How long a rank waits for another. Remote ranks hear from an idle engine well within it. A step that takes
+    /// twice as long counts as stalled: by then a rank that waits for another has failed, and named it.
+    pub timeout: Duration,
+    /// For the resident models together. Any one of them fits in it.
+    pub room_bytes: u64,
+    /// After this long with no request, the engine gives its memory back.
+    pub idle_time: Option<Duration>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self { remote_ranks: false, timeout: Duration::from_secs(300), room_bytes: u64::MAX, idle_time: None }
+    }
 }

@@ -3,14 +3,28 @@
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use plimsoll_request::{Stats, Stopped};
+use plimsoll_request::{Stats, Stopped, Wakefulness};
 
-#[derive(Default)]
 pub(crate) struct EngineStatus {
     pub gate: Mutex<Gate>,
-    pub stats: Mutex<Stats>,
+    pub models: Vec<ModelStatus>,
+    pub wakefulness: Mutex<Wakefulness>,
     /// When the loop last had a step end, or else woke up. `None` while it has nothing to do.
     pub busy_since: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+pub(crate) struct ModelStatus {
+    pub stats: Mutex<Stats>,
+    pub residence: Mutex<Residence>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Residence {
+    pub is_resident: bool,
+    pub swaps: u64,
+    /// Requests that wait for the model to be loaded, or to be woken.
+    pub parked: u64,
 }
 
 #[derive(Default)]
@@ -20,6 +34,11 @@ pub(crate) struct Gate {
 }
 
 impl EngineStatus {
+    pub fn new(models: usize) -> Self {
+        let (gate, busy_since, wakefulness) = (Mutex::default(), Mutex::default(), Mutex::new(Wakefulness::Dozing));
+        Self { gate, busy_since, wakefulness, models: (0..models).map(|_| ModelStatus::default()).collect() }
+    }
+
     pub fn set_busy(&self, busy: bool) {
         *self.busy_since.lock() = busy.then(Instant::now);
     }

@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
+use fake::engine::{FakeRank, generation, start};
 use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
-use plimsoll_engine::{EngineOptions, Rank, Service, bookkeeping_bytes, start};
+use plimsoll_engine::{EngineOptions, bookkeeping_bytes};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
 use plimsoll_scheduler::{Config, DraftLimits, GroupKind};
 
@@ -78,19 +79,16 @@ impl Drop for Account {
 
 /// Serves `count` requests at once, and returns how near the heap came to its bound.
 fn least_slack(config: &Config, count: u32, cancel: bool, make: impl Fn(u32) -> Request) -> i64 {
-    let rank = Rank { backend: Box::new(Fake::new(config)), collective: Box::new(Solo) };
+    let rank = FakeRank { backend: Box::new(Fake::new(config)), collective: Box::new(Solo) };
     let (closed, closures) = sync_channel(count as usize);
     let tickets: Vec<SharedTicket> = (0..count).map(|_| Arc::default()).collect();
     let allowances: Vec<i64> = (0..count).map(|index| make(index).engine_bytes() as i64).collect();
-    let bound = bookkeeping_bytes(&Service::Generation(config.clone()), 1) as i64 - STACKS_BYTES;
+    let bound = bookkeeping_bytes(&[generation(config.clone())], 1) as i64 - STACKS_BYTES;
     SLACK.store(bound, SeqCst);
     LEAST_SLACK.store(bound, SeqCst);
 
-    let engine = start(
-        Service::Generation(config.clone()),
-        vec![rank],
-        EngineOptions { remote_ranks: true, ..EngineOptions::default() },
-    );
+    let engine =
+        start(generation(config.clone()), vec![rank], EngineOptions { remote_ranks: true, ..EngineOptions::default() });
     for ((index, ticket), allowance) in (0..).zip(&tickets).zip(allowances) {
         SLACK.fetch_add(allowance, SeqCst);
         let account = Account { allowance, closed: closed.clone(), cancel: cancel.then(|| Arc::clone(ticket)) };
@@ -126,7 +124,7 @@ fn the_heap_stays_within_the_bounds() {
         prefix_caching: true,
         speculation: Default::default(),
     };
-    let bytes = |blocks| bookkeeping_bytes(&Service::Generation(Config { blocks, ..usual.clone() }), 1);
+    let bytes = |blocks| bookkeeping_bytes(&[generation(Config { blocks, ..usual.clone() })], 1);
     assert!(bytes(800) <= 3 << 20);
     assert_eq!(bytes(100_800) - bytes(800), 100_000 * (bytes(801) - bytes(800)));
     let groups = vec![GroupKind::Full, GroupKind::Sliding { window: 64 }, GroupKind::State];
@@ -152,7 +150,7 @@ fn the_heap_stays_within_the_bounds() {
     println!(
         "bounds of {} and {} bytes; least slack: {scenes:?}",
         bytes(800),
-        bookkeeping_bytes(&Service::Generation(mixed), 1)
+        bookkeeping_bytes(&[generation(mixed)], 1)
     );
     assert!(scenes.iter().all(|&(_, slack)| slack >= 0), "{scenes:?}");
 }

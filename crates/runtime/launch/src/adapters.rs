@@ -49,7 +49,8 @@ impl Target {
             let folder = folder.map_err(|error| error.to_string())?;
             Ok(AdapterFiles { digest: base.check(&folder)?, folder })
         };
-        let registry = AdapterRegistry::new(self.host.adapters, slot_count, Box::new(check));
+        let limits = AdapterRegistry::limits(options.named.len(), options.may_load);
+        let registry = AdapterRegistry::new(limits, slot_count, Box::new(check));
         for (name, root) in &options.named {
             registry.load(name, root, false).map_err(Failure::bad_input)?;
         }

@@ -83,6 +83,11 @@ impl Checkpoint {
         Self { store: Store::Random(RandomWeights::new(&whole)), is_dummy: false, token_map: None, whole }
     }
 
+    pub fn check_unchanged(&self) -> Result<(), Failure> {
+        let Store::Files(files) = &self.store else { return Ok(()) };
+        Ok([&files.model].into_iter().chain(&files.drafter).try_for_each(|it| it.weights().check_unchanged())?)
+    }
+
     pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Failure> {
         match &self.store {
             Store::Files(files) => {

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use plimsoll_backend::Backend;
+use plimsoll_backend::Residents;
 use plimsoll_collective::{Collective, Mpi, exchange_text};
 use plimsoll_engine::Rank;
 use plimsoll_graph::Values;
@@ -82,10 +82,15 @@ impl Cluster {
         self.mpi.as_ref().map_or(1, |mpi| mpi.local_rank.1)
     }
 
-    /// Makes the target the same on every rank: the smallest budget, and room for the most threads.
-    pub fn agree(&mut self, target: &mut Target) -> Result<(), Failure> {
-        let Some(mpi) = &self.mpi else { return Ok(()) };
-        let (ranks, on_this_host, options) = (mpi.ranks(), self.processes_on_this_host(), target.options);
+    /// Makes the targets the same on every rank: the smallest budget, and room for the most threads.
+    pub fn agree(&mut self, targets: &mut [Target]) -> Result<(), Failure> {
+        let Some(ranks) = self.mpi.as_ref().map(|mpi| mpi.ranks()) else { return Ok(()) };
+        self.require_same(Identity::from([("the number of models".into(), targets.len().to_string())]))?;
+        targets.iter_mut().try_for_each(|target| self.agree_on(target, ranks))
+    }
+
+    fn agree_on(&mut self, target: &mut Target, ranks: usize) -> Result<(), Failure> {
+        let (on_this_host, options) = (self.processes_on_this_host(), target.options);
         self.require_same(identity(target))?;
         if let Some(size) = options.ranks.filter(|&size| size != ranks) {
             return Err(self.once(Failure::BadInput(format!(
@@ -117,17 +122,17 @@ impl Cluster {
         self.require_same(Identity::from([("the model's weights".into(), fingerprint(checkpoint)?)]))
     }
 
-    /// Gives each back end its end of the group, once every process has loaded its own.
-    pub fn connect(mut self, backends: Vec<Box<dyn Backend>>, timeout: Duration) -> Result<Vec<Rank>, Failure> {
+    /// Gives each rank its end of the group, once every process has its checkpoints.
+    pub fn connect(mut self, ranks: Vec<Box<dyn Residents>>, timeout: Duration) -> Result<Vec<Rank>, Failure> {
         self.exchange(())?;
         let ends: Vec<Box<dyn Collective>> = match self.mpi {
             Some(mut mpi) => {
                 mpi.timeout = timeout;
                 vec![Box::new(ManuallyDrop::into_inner(mpi))]
             }
-            None => plimsoll_collective::threads(backends.len(), timeout),
+            None => plimsoll_collective::threads(ranks.len(), timeout),
         };
-        Ok(backends.into_iter().zip(ends).map(|(backend, collective)| Rank { backend, collective }).collect())
+        Ok(ranks.into_iter().zip(ends).map(|(residents, collective)| Rank::new(residents, collective)).collect())
     }
 
     /// Every process's value, or on all of them the first failure.
@@ -177,6 +182,7 @@ fn identity(target: &Target) -> Identity {
         ("--device", format!("{:?}", options.device)),
         ("--gpu-memory-utilization", options.cards.utilization.to_string()),
         ("--enforce-eager", (!options.cards.graphs).to_string()),
+        ("sleep mode", target.host.sleeps.to_string()),
         ("--no-in-place", settings.no_in_place.to_string()),
         ("--enable-prefix-caching", target.host.prefix_caching.to_string()),
         ("--enable-lora", format!("{:?}", target.adapters.as_ref().map(|it| (it.slots, it.rank, &it.modules)))),

@@ -2,6 +2,7 @@
 //! badly, so no other test could tell.
 
 use std::fs;
+use std::sync::Arc;
 
 use plimsoll_backend::Batch;
 use plimsoll_conformance::StepScript;
@@ -16,8 +17,9 @@ use serde::Deserialize;
 
 use crate::checkpoint::Checkpoint;
 use crate::cluster::Cluster;
-use crate::driver::{Loading, side_by_side};
+use crate::driver::side_by_side;
 use crate::launch::start_driver;
+use crate::loading::Loading;
 use crate::{DeviceKind, DraftCheckpoint, DraftSource, Speculation, Target, fixtures};
 
 const DEVICES: &[DeviceKind] = &[
@@ -82,16 +84,16 @@ fn batches(plan: &RankPlan, Expected { tokens, logprobs, .. }: &Expected) -> Vec
 /// At each depth, the worst of the likeliest tokens' errors on any rank, as a share of what is allowed.
 fn errors(folder: &str, device: DeviceKind, ranks: usize) -> Vec<f32> {
     let expected: Expected = serde_json::from_slice(&fs::read(format!("{folder}/expected.json")).unwrap()).unwrap();
-    let (mut target, mut cluster) = (target(folder, expected.model.as_deref(), device, ranks), Cluster::alone());
-    let driver = start_driver(&mut target, &mut cluster).unwrap();
-    let fitted = &driver.fit(&target);
-    let checkpoint = &Checkpoint::open(&target, fitted.ledger.max_model_len, false).unwrap();
-    let backends = driver.load(Loading { target: &target, fitted, checkpoint }, &mut cluster).unwrap();
-    let batches = batches(&fitted.plan, &expected);
-    let answers = side_by_side(cluster.connect(backends, target.options.timeout).unwrap(), |mut rank| {
-        Ok(Vec::from_iter(
-            batches.iter().flat_map(|batch| rank.backend.run(batch, &mut *rank.collective).unwrap().answers),
-        ))
+    let (mut targets, mut cluster) = ([target(folder, expected.model.as_deref(), device, ranks)], Cluster::alone());
+    let driver = start_driver(&mut targets, &mut cluster).unwrap();
+    let (fitted, [target]) = (Arc::new(driver.fit(&targets)), &targets);
+    let checkpoint = Checkpoint::open(target, fitted.ledger.max_model_len, false).unwrap();
+    let residents = driver.residents(target, Loading::new(fitted.clone(), vec![checkpoint], false), &cluster);
+    let (batches, ends) =
+        (batches(&fitted.plan, &expected), plimsoll_collective::threads(ranks, target.options.timeout));
+    let answers = side_by_side(residents.into_iter().zip(ends), |(mut rank, mut end)| {
+        while !rank.load(0)? {}
+        Ok(Vec::from_iter(batches.iter().flat_map(|batch| rank.backend(0).run(batch, &mut *end).unwrap().answers)))
     });
     let answers = answers.unwrap();
     let worst = |(depth, expected): (usize, &Vec<f32>)| {

@@ -2,20 +2,20 @@
 
 use std::thread;
 
-use plimsoll_backend::Backend;
+use plimsoll_backend::Residents;
 use plimsoll_planner::Fitted;
 
-use crate::checkpoint::Checkpoint;
 use crate::cluster::Cluster;
 use crate::failure::Failure;
+use crate::loading::Loading;
 use crate::target::Target;
 
-/// A back end whose devices have been started and measured.
+/// A back end whose devices have been started and measured. Where it takes one target, any of the server's will do.
 pub trait Driver {
     /// Where the model would run, as in "the CPU" or "2 x H100", and what the plan's total is held to there.
     fn describe(&self, target: &Target) -> (String, Bound);
 
-    fn fit(&self, target: &Target) -> Fitted;
+    fn fit(&self, targets: &[Target]) -> Fitted;
 
     /// Refuses a plan that fits its budget, but not what this host has free.
     fn check_host(&self, target: &Target, fitted: &Fitted) -> Result<(), Failure>;
@@ -25,8 +25,8 @@ pub trait Driver {
         Ok(())
     }
 
-    /// This process's ranks, in order and ready for their first step.
-    fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure>;
+    /// This process's ranks, in order. They have taken no memory yet.
+    fn residents(&self, target: &Target, loading: Loading, cluster: &Cluster) -> Vec<Box<dyn Residents>>;
 
     /// Reads what the fullest device holds, where that is not the process's own memory.
     fn gauge(&self) -> Gauge {
@@ -35,13 +35,6 @@ pub trait Driver {
 }
 
 pub type Gauge = Box<dyn Fn() -> Option<u64> + Send + Sync>;
-
-#[derive(Clone, Copy)]
-pub struct Loading<'a> {
-    pub target: &'a Target,
-    pub fitted: &'a Fitted,
-    pub checkpoint: &'a Checkpoint,
-}
 
 /// What a ledger's total is the total of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,12 +52,17 @@ pub struct Overview<'a> {
     pub heading: String,
     pub bound: Bound,
     pub fitted: &'a Fitted,
+    /// Of the models, if there are several.
+    pub names: Vec<&'a str>,
 }
 
 impl<'a> Overview<'a> {
-    pub fn new(target: &Target, driver: &dyn Driver, fitted: &'a Fitted) -> Self {
-        let (place, bound) = driver.describe(target);
-        Self { heading: format!("{} on {place}", target.name.escape_debug()), bound, fitted }
+    pub fn new(targets: &'a [Target], (place, bound): (String, Bound), fitted: &'a Fitted) -> Self {
+        let (what, names) = match targets {
+            [only] => (only.name.escape_debug().to_string(), Vec::new()),
+            _ => (format!("{} models", targets.len()), targets.iter().map(|it| it.served_name.as_str()).collect()),
+        };
+        Self { heading: format!("{what} on {place}"), bound, fitted, names }
     }
 }
 

@@ -7,14 +7,17 @@ use plimsoll_cards::{Card, PublishedRates};
 use plimsoll_cpu::selftest::{Arithmetic, Ballast};
 use plimsoll_cuda::{CudaSizing, LEAST_CAPABILITY};
 use plimsoll_graph::{Graph, Precision};
-use plimsoll_planner::{Bytes, Case, Ceilings, Ledger, Line, MIB, Memory, Parallelism, Problem, RankPlan, Rates};
+use plimsoll_planner::{
+    Bytes, Case, Ceilings, Fitted, Ledger, Line, MIB, Memory, Parallelism, Problem, RankPlan, Rates,
+};
 use plimsoll_planner::{Roofline, Sizing};
 
 use crate::cpu::{CpuDriver, kernels};
 use crate::cuda;
 use crate::driver::{Bound, Driver};
 use crate::failure::Failure;
-use crate::host::Host;
+use crate::fitting;
+use crate::host::{Host, alone};
 use crate::machine::Machine;
 use crate::options::{CardOptions, DeviceKind, LaunchOptions};
 use crate::target::Target;
@@ -34,6 +37,15 @@ pub trait DryDriver {
 
     /// Asks a question of the plan.
     fn with_problem(&self, target: &Target, ask: &mut dyn FnMut(Problem));
+
+    /// What `serve` would make of these models.
+    fn fit(&self, targets: &[Target]) -> Fitted {
+        let (host, on_cards) = (targets[0].host, self.card().is_some());
+        let with_problem = &|target: &Target, ask: &mut dyn FnMut(Problem)| self.with_problem(target, ask);
+        fitting::fit(targets, with_problem, &|load| {
+            if on_cards { host.lines_beside_cards(load, None) } else { host.lines(load) }
+        })
+    }
 
     /// Why `serve` would not run this model here, whatever the memory.
     fn refusal(&self, graph: &Graph) -> Option<String>;
@@ -128,7 +140,7 @@ impl DryDriver for DryCard {
         let budget = cuda::budget(&self.card, target.options.cards, self.used_bytes, target.options.memory_limit);
         let host = |plan: &RankPlan, context| {
             let local_ranks = if target.options.mpi { 1 } else { plan.graph.ranks };
-            Host { local_ranks, ..target.host }.lines_beside_cards(plan, context, None)
+            alone(plan, context, |load| Host { local_ranks, ..target.host }.lines_beside_cards(load, None))
         };
         ask(Problem {
             graph: &target.model.graph,

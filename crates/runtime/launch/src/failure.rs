@@ -43,11 +43,21 @@ impl Failure {
         }
     }
 
-    pub(crate) fn of_rank(mut self, rank: usize) -> Self {
+    pub(crate) fn of_rank(self, rank: usize) -> Self {
+        self.about(format_args!("rank {rank}"))
+    }
+
+    /// Names the model, if it is one of several.
+    #[must_use]
+    pub fn of_model(self, name: &str, models: usize) -> Self {
+        if models > 1 { self.about(name.escape_debug()) } else { self }
+    }
+
+    fn about(mut self, subject: impl Display) -> Self {
         if let Self::BadInput(message) | Self::Failed(message) | Self::NoGpu(message) | Self::NoLibrary(message) =
             &mut self
         {
-            message.insert_str(0, &format!("rank {rank}: "));
+            message.insert_str(0, &format!("{subject}: "));
         }
         self
     }

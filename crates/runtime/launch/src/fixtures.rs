@@ -32,6 +32,8 @@ pub fn target(folder: &str, device: DeviceKind, ranks: usize, speculation: Specu
         prefix_caching: true,
         preallocate: false,
         random_weights: false,
+        sleep_mode: false,
+        idle_time: None,
     };
     let source = Source::open(folder, None).unwrap();
     let config = source.model_config().unwrap();

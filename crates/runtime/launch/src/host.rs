@@ -2,9 +2,9 @@
 
 use plimsoll_cpu::CpuSizing;
 use plimsoll_engine::Service;
-use plimsoll_graph::WeightType;
+use plimsoll_graph::{Weight, WeightType};
 use plimsoll_http::{Caps, Limits, RegistryLimits};
-use plimsoll_planner::{HostSizes, KIB, Known, Line, MIB, RankPlan};
+use plimsoll_planner::{HostLoad, HostSizes, KIB, Known, Line, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
 const CODE_BYTES: u64 = 18 * MIB;
@@ -16,6 +16,8 @@ pub const LOG_BYTES: u64 = 256 * KIB;
 const THREAD_BYTES: u64 = 128 * KIB;
 /// A node or a weight of the graph, with its names, its plan and its entry in the checkpoint's index.
 const GRAPH_ENTRY_BYTES: u64 = 2 * KIB;
+/// A tensor's entry in the index of a checkpoint that stays open.
+const TENSOR_BYTES: u64 = 384;
 /// A section of an adapter, in each copy of the graph and while a slot is filled.
 const SECTION_BYTES: u64 = KIB;
 /// The kernel keeps 8 bytes for each page of 4 KiB, and a cgroup is charged for them.
@@ -35,35 +37,38 @@ pub struct Host {
     pub prefix_caching: bool,
     pub mpi: Option<(u64, Known)>,
     pub caps: Caps,
+    pub sleeps: bool,
+    /// Of all the models together.
     pub adapters: RegistryLimits,
 }
 
 impl Host {
-    pub fn lines(&self, plan: &RankPlan, context: usize) -> Vec<Line> {
-        // The tokenizer is parsed before any weight is loaded, so its peak may use their room.
-        let loading = plimsoll_http::tokenizer_load_bytes(plan.graph.vocab).saturating_sub(plan.weight_bytes());
-        let front_end = self.front_end_bytes(plan, context).max(loading);
-        let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
-        let runtime = self.runtime_bytes(plan, context);
+    pub fn lines(&self, load: HostLoad) -> Vec<Line> {
+        // The tokenizers are parsed before any weight is loaded, so their peak may use that room.
+        let weights = load.models.iter().map(|(plan, _)| plan.weight_bytes()).max().unwrap_or(0);
+        let front_end = self.front_end_bytes(load).max(parsing_bytes(load).saturating_sub(weights));
+        let fence = plimsoll_http::fence_bytes(&self.all_limits(load));
+        let page_tables = load.arena_bytes / BYTES_FOR_A_PAGE_TABLE_BYTE * self.local_ranks as u64;
+        let runtime = self.runtime_bytes(load).saturating_add(page_tables);
         HostSizes { runtime, front_end, fence, staging: None, libraries: None, mpi: self.mpi }.lines()
     }
 
     /// The same where the arenas are on cards. `libraries` is what NVIDIA's were found to take, once they have started.
-    pub fn lines_beside_cards(&self, plan: &RankPlan, context: usize, libraries: Option<u64>) -> Vec<Line> {
-        let (ranks, (pinned, heap)) = (self.local_ranks as u64, plimsoll_cuda::host_bytes(plan, self.sizing.threads));
-        let runtime = self.runtime_bytes(plan, context).saturating_sub(ranks.saturating_mul(page_table_bytes(plan)));
-        let runtime = runtime.saturating_add(ranks * heap);
-        let front_end = self.front_end_bytes(plan, context).max(plimsoll_http::tokenizer_load_bytes(plan.graph.vocab));
-        let fence = plimsoll_http::fence_bytes(&self.limits(plan, context));
-        let estimate = plimsoll_cuda::host_library_bytes(ranks, plan.graph.ranks);
+    pub fn lines_beside_cards(&self, load: HostLoad, libraries: Option<u64>) -> Vec<Line> {
+        let each = load.models.iter().map(|(plan, _)| plimsoll_cuda::host_bytes(plan, self.sizing.threads));
+        let (ranks, (pinned, heap)) =
+            (self.local_ranks as u64, each.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1)));
+        let runtime = self.runtime_bytes(load).saturating_add(ranks * heap);
+        let front_end = self.front_end_bytes(load).max(parsing_bytes(load));
+        let fence = plimsoll_http::fence_bytes(&self.all_limits(load));
+        let estimate = plimsoll_cuda::host_library_bytes(ranks, load.models[0].0.graph.ranks);
         let libraries = Some(libraries.map_or((estimate, Known::Estimated), |bytes| (bytes, Known::Measured)));
         HostSizes { runtime, front_end, fence, staging: Some(ranks * pinned), libraries, mpi: self.mpi }.lines()
     }
 
-    /// The most heap that the process should hold once the tokenizer is loaded, and before it takes its arenas.
-    pub fn startup_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
-        let mpi = self.mpi.map_or(0, |(bytes, _)| bytes);
-        self.runtime_bytes(plan, context) - CODE_BYTES + plimsoll_http::tokenizer_bytes(plan.graph.vocab) + mpi
+    /// The most heap that the process should hold once the tokenizers are loaded, and before it takes its arenas.
+    pub fn startup_bytes(&self, load: HostLoad) -> u64 {
+        self.runtime_bytes(load) - CODE_BYTES + tokenizers_bytes(load) + self.mpi.map_or(0, |(bytes, _)| bytes)
     }
 
     /// What `ulimit -v` and `-d` count beyond the ledger, whose lines have only the pages that get touched.
@@ -89,7 +94,12 @@ impl Host {
     }
 
     pub fn service(&self, plan: &RankPlan, context: usize) -> Service {
-        plan.pooling().map_or_else(|| Service::Generation(self.scheduler(plan, context)), Service::Pooling)
+        plan.pooling()
+            .map_or_else(|| Service::Generation(self.scheduler(plan, context), plan.slabs()), Service::Pooling)
+    }
+
+    fn all_limits(&self, load: HostLoad) -> Vec<Limits> {
+        load.models.iter().map(|&(plan, context)| self.limits(plan, context)).collect()
     }
 
     fn scheduler(&self, plan: &RankPlan, context: usize) -> plimsoll_scheduler::Config {
@@ -104,17 +114,38 @@ impl Host {
         }
     }
 
-    /// No request is served yet while a quantised checkpoint is read, so its buffers have their room.
-    fn front_end_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
-        let is_packed = plan
-            .graph
-            .weights
-            .iter()
-            .any(|weight| matches!(weight.stored, WeightType::Packed(_) | WeightType::Lossless));
+    /// At the start no request is served while a quantised checkpoint is read, so its buffers have their room.
+    fn front_end_bytes(&self, load: HostLoad) -> u64 {
+        let mut weights = load.models.iter().flat_map(|(plan, _)| &plan.graph.weights);
+        let is_packed = weights.any(|weight| matches!(weight.stored, WeightType::Packed(_) | WeightType::Lossless));
         let threads = self.sizing.threads.saturating_mul(self.local_ranks);
         let reading = if is_packed { plimsoll_weights::reading_bytes(threads) } else { 0 };
-        let serving = plimsoll_http::front_end_bytes(&self.limits(plan, context));
-        serving.max(plimsoll_http::tokenizer_bytes(plan.graph.vocab) + reading)
+        let serving = plimsoll_http::front_end_bytes(&self.all_limits(load));
+        if self.reloads(load) { serving.saturating_add(reading) } else { serving.max(tokenizers_bytes(load) + reading) }
+    }
+
+    /// Without the page tables.
+    fn runtime_bytes(&self, load: HostLoad) -> u64 {
+        let services: Vec<_> = load.models.iter().map(|&(plan, context)| self.service(plan, context)).collect();
+        let engine = plimsoll_engine::bookkeeping_bytes(&services, load.models[0].0.graph.ranks);
+        let threads = (self.local_ranks * self.sizing.threads) as u64 * THREAD_BYTES;
+        let models = load.models.iter().map(|(plan, _)| self.model_bytes(plan, self.reloads(load)));
+        models.fold(
+            CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + threads + self.adapters.bytes(),
+            u64::saturating_add,
+        )
+    }
+
+    fn model_bytes(&self, plan: &RankPlan, reloads: bool) -> u64 {
+        let graph = &plan.graph;
+        let entries = (graph.nodes.len() + graph.weights.len()) as u64 * GRAPH_ENTRY_BYTES;
+        let rank = entries
+            + 2 * (plan.limits.tokens * size_of::<u32>()) as u64
+            + self.sizing.sampler_shape(graph, plan.limits).map_or(0, |it| plimsoll_sampler::heap_bytes(&it) as u64);
+        let drafter = graph.drafter.filter(|drafter| graph.features().is_some() && drafter.vocab < graph.vocab);
+        let token_map = drafter.map_or(0, |drafter| (drafter.vocab * size_of::<u32>()) as u64);
+        let kept = if reloads { entries + graph.weights.iter().map(index_bytes).sum::<u64>() } else { 0 };
+        rank.saturating_mul(self.local_ranks as u64).saturating_add(token_map + kept + self.adapter_bytes(plan))
     }
 
     /// Each rank reads an adapter for itself, and so does the front end if it may load one while it serves.
@@ -122,24 +153,31 @@ impl Host {
         let Some(slots) = &plan.graph.adapters else { return 0 };
         let reader = plimsoll_adapters::reading_bytes(slots) + slots.sections.len() as u64 * SECTION_BYTES;
         let rows = (3 * plan.limits.tokens * size_of::<u32>()) as u64;
-        self.local_ranks as u64 * (reader + rows) + u64::from(self.adapters.may_load) * reader + self.adapters.bytes()
+        self.local_ranks as u64 * (reader + rows) + u64::from(self.adapters.may_load) * reader
     }
 
-    fn runtime_bytes(&self, plan: &RankPlan, context: usize) -> u64 {
-        let graph = &plan.graph;
-        let rank = self.sizing.threads as u64 * THREAD_BYTES
-            + (graph.nodes.len() + graph.weights.len()) as u64 * GRAPH_ENTRY_BYTES
-            + 2 * (plan.limits.tokens * size_of::<u32>()) as u64
-            + self.sizing.sampler_shape(graph, plan.limits).map_or(0, |it| plimsoll_sampler::heap_bytes(&it) as u64)
-            + page_table_bytes(plan);
-        let engine = plimsoll_engine::bookkeeping_bytes(&self.service(plan, context), graph.ranks);
-        let drafter = graph.drafter.filter(|drafter| graph.features().is_some() && drafter.vocab < graph.vocab);
-        let token_map = drafter.map_or(0, |drafter| (drafter.vocab * size_of::<u32>()) as u64);
-        let process = CODE_BYTES + PROGRAM_BYTES + LOG_BYTES + engine + token_map + self.adapter_bytes(plan);
-        rank.saturating_mul(self.local_ranks as u64).saturating_add(process)
+    fn reloads(&self, load: HostLoad) -> bool {
+        self.sleeps || load.swaps
     }
 }
 
-fn page_table_bytes(plan: &RankPlan) -> u64 {
-    Line::sum(&plan.lines()) / BYTES_FOR_A_PAGE_TABLE_BYTE
+/// Asks about a server that has this one model.
+pub(crate) fn alone<T>(plan: &RankPlan, context: usize, ask: impl FnOnce(HostLoad) -> T) -> T {
+    ask(HostLoad { models: &[(plan, context)], arena_bytes: Line::sum(&plan.lines()), swaps: false })
+}
+
+/// A fused weight has up to three parts, and a quantised part has up to four tensors and a record of its own.
+fn index_bytes(weight: &Weight) -> u64 {
+    let each = if matches!(weight.stored, WeightType::Packed(_)) { 3 * 5 } else { 3 };
+    each * weight.experts as u64 * TENSOR_BYTES
+}
+
+fn tokenizers_bytes(load: HostLoad) -> u64 {
+    load.models.iter().map(|(plan, _)| plimsoll_http::tokenizer_bytes(plan.graph.vocab)).sum()
+}
+
+/// The peak while the tokenizers are read, one after another.
+fn parsing_bytes(load: HostLoad) -> u64 {
+    let vocab = load.models.iter().map(|(plan, _)| plan.graph.vocab).max().unwrap_or(0);
+    tokenizers_bytes(load) - plimsoll_http::tokenizer_bytes(vocab) + plimsoll_http::tokenizer_load_bytes(vocab)
 }

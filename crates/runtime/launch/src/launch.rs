@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use plimsoll_engine::{EngineOptions, Handle, Rank};
+use plimsoll_engine::{EngineOptions, Handle, ModelOptions, Rank};
 use plimsoll_http::{AdapterRegistry, Limits, MemoryReport, Text};
-use plimsoll_planner::Fitted;
-use plimsoll_request::Engine;
-use serde_json::json;
+use plimsoll_planner::{Fitted, ModelPlan};
 
 use crate::checkpoint::Checkpoint;
 use crate::cluster::Cluster;
 use crate::cpu::CpuDriver;
 use crate::cuda::CudaDriver;
-use crate::driver::{Driver, Loading, Overview};
+use crate::driver::{Driver, Overview};
 use crate::failure::Failure;
+use crate::loading::Loading;
 use crate::options::LaunchOptions;
-use crate::process;
 use crate::target::Target;
+use crate::{process, report};
 
 pub enum Launched {
     Leader(Box<Leader>),
@@ -25,58 +24,72 @@ pub enum Launched {
 
 /// The process that holds rank 0: a running engine, and what its front end needs.
 pub struct Leader {
-    pub engine: Arc<Handle>,
+    pub engine: Handle,
+    pub models: Vec<LaunchedModel>,
+    pub memory: MemoryReport,
+}
+
+pub struct LaunchedModel {
     pub text: Text,
     pub adapters: AdapterRegistry,
     pub limits: Limits,
     pub kv_blocks: u32,
-    pub memory: MemoryReport,
 }
 
 /// Any other process of an MPI job.
 pub struct RemoteRank(Rank);
 
-/// Only the leader calls `announce` and `load_text`. `announce` gets each plan, and must tell the user of one that does
-/// not fit, since that ends the launch.
+/// `options` are the server's, and each target has its own. Only the leader calls `announce` and `load_texts`.
+/// `announce` gets each plan, and must tell the user of one that does not fit, since that ends the launch.
 pub fn launch(
     options: LaunchOptions,
-    open: impl FnOnce() -> Result<Target, Failure>,
+    open: impl FnOnce() -> Result<Vec<Target>, Failure>,
     announce: impl Fn(&Overview),
-    load_text: impl FnOnce(&Target, &Limits) -> Result<Text, Failure>,
+    load_texts: impl FnOnce(&[Target], &[Limits]) -> Result<Vec<Text>, Failure>,
 ) -> Result<Launched, Failure> {
     let mut cluster = if options.mpi { Cluster::join(options.timeout)? } else { Cluster::alone() };
-    let mut target = open()?;
-    cluster.agree(&mut target)?;
-    let driver = start_driver(&mut target, &mut cluster)?;
-    let mut fitted = plan(&target, &*driver, &mut cluster, &announce)?;
+    let mut targets = open()?;
+    cluster.agree(&mut targets)?;
+    let driver = start_driver(&mut targets, &mut cluster)?;
+    let mut fitted = plan(&targets, &*driver, &mut cluster, &announce)?;
 
-    let mut text = None;
+    let mut texts = None;
     if cluster.leads() {
-        text = Some(load_text(&target, &target.host.limits(&fitted.plan, fitted.ledger.max_model_len))?);
+        texts = Some(load_texts(&targets, &limits(&targets, &fitted))?);
         process::trim_heap();
-        driver.check_heap(&target, &fitted)?;
+        driver.check_heap(&targets[0], &fitted)?;
     }
 
-    let adapters = target.open_adapters()?;
-    if !options.random_weights && target.inspect_weights()? {
-        fitted = plan(&target, &*driver, &mut cluster, &announce)?;
+    let (count, mut is_overruled) = (targets.len(), false);
+    let registry = |target: &Target| target.open_adapters().map_err(|failure| failure.of_model(&target.name, count));
+    let adapters = targets.iter().map(registry).collect::<Result<Vec<_>, _>>()?;
+    for target in targets.iter_mut().filter(|target| !target.options.random_weights) {
+        is_overruled |= target.inspect_weights().map_err(|failure| failure.of_model(&target.name, count))?;
     }
-    let checkpoint = Checkpoint::open(&target, fitted.ledger.max_model_len, options.random_weights)?;
-    cluster.require_same_weights(&checkpoint)?;
-    let backends = driver.load(Loading { target: &target, fitted: &fitted, checkpoint: &checkpoint }, &mut cluster)?;
-    target.speculation.options.token_map = checkpoint.token_map.clone();
-    drop(checkpoint);
-    process::trim_heap();
+    if is_overruled {
+        fitted = plan(&targets, &*driver, &mut cluster, &announce)?;
+    }
+    let mut checkpoints = Vec::new();
+    for (target, ModelPlan { context, .. }) in targets.iter_mut().zip(&fitted.residency.models) {
+        let checkpoint = Checkpoint::open(target, *context, target.options.random_weights);
+        let checkpoint = checkpoint.map_err(|failure| failure.of_model(&target.name, count))?;
+        cluster.require_same_weights(&checkpoint)?;
+        target.speculation.options.token_map = checkpoint.token_map.clone();
+        checkpoints.push(checkpoint);
+    }
 
-    let mut ranks = cluster.connect(backends, options.timeout)?;
-    Ok(match text {
-        Some(text) => Launched::Leader(Box::new(lead(&target, &*driver, fitted, ranks, text, adapters))),
-        None => Launched::Follower(RemoteRank(ranks.remove(0))),
-    })
+    let (reloads, fitted) = (targets[0].host.sleeps || fitted.residency.swaps(), Arc::new(fitted));
+    let residents = driver.residents(&targets[0], Loading::new(fitted.clone(), checkpoints, reloads), &cluster);
+    let mut ranks = cluster.connect(residents, options.timeout)?;
+    let Some(texts) = texts else { return Ok(Launched::Follower(RemoteRank(ranks.remove(0)))) };
+    let leader = lead(&targets, &*driver, &fitted, ranks, texts.into_iter().zip(adapters));
+    drop((targets, fitted));
+    leader.engine.load()?;
+    Ok(Launched::Leader(Box::new(leader)))
 }
 
 impl RemoteRank {
-    /// Runs the leader's steps, until it shuts down or something fails.
+    /// Runs the leader's orders, until it shuts down or something fails.
     pub fn follow(self) -> Result<(), Failure> {
         // A launcher passes SIGTERM to every rank. Rank 0 needs the others while it drains, and then stops them.
         process::ignore_sigterm();
@@ -84,72 +97,64 @@ impl RemoteRank {
     }
 }
 
-pub(crate) fn start_driver(target: &mut Target, cluster: &mut Cluster) -> Result<Box<dyn Driver>, Failure> {
-    let Some(cuda) = CudaDriver::start(target, cluster)? else {
-        return Ok(Box::new(CpuDriver::start(target, cluster)?));
+pub(crate) fn start_driver(targets: &mut [Target], cluster: &mut Cluster) -> Result<Box<dyn Driver>, Failure> {
+    let Some(cuda) = CudaDriver::start(targets, cluster)? else {
+        return Ok(Box::new(CpuDriver::start(&targets[0], cluster)?));
     };
-    target.settle_on_cards()?;
+    targets.iter_mut().try_for_each(Target::settle_on_cards)?;
     Ok(Box::new(cuda))
 }
 
 /// Every rank comes to the same verdict, and rank 0 gives it.
 fn plan(
-    target: &Target,
+    targets: &[Target],
     driver: &dyn Driver,
     cluster: &mut Cluster,
     announce: &dyn Fn(&Overview),
 ) -> Result<Fitted, Failure> {
-    let fitted = driver.fit(target);
+    let fitted = driver.fit(targets);
     if fitted.ledger.fits {
-        driver.check_host(target, &fitted).map_err(|failure| cluster.once(failure))?;
+        driver.check_host(&targets[0], &fitted).map_err(|failure| cluster.once(failure))?;
     }
     if cluster.leads() {
-        announce(&Overview::new(target, driver, &fitted));
+        announce(&Overview::new(targets, driver.describe(&targets[0]), &fitted));
     }
     if fitted.ledger.fits { Ok(fitted) } else { Err(cluster.once(Failure::Reported)) }
 }
 
+fn limits(targets: &[Target], fitted: &Fitted) -> Vec<Limits> {
+    let models = targets.iter().zip(&fitted.residency.models);
+    models.map(|(target, model)| target.host.limits(&model.plan, model.context)).collect()
+}
+
 fn lead(
-    target: &Target,
+    targets: &[Target],
     driver: &dyn Driver,
-    fitted: Fitted,
+    fitted: &Fitted,
     ranks: Vec<Rank>,
-    text: Text,
-    adapters: AdapterRegistry,
+    parts: impl Iterator<Item = (Text, AdapterRegistry)>,
 ) -> Leader {
-    let (ledger, Fitted { plan, .. }, context) = (json!(fitted), &fitted, fitted.ledger.max_model_len);
-    let options = EngineOptions {
-        remote_ranks: ranks.len() < target.ranks,
-        timeout: target.options.timeout,
+    let (first, residency) = (&targets[0], &fitted.residency);
+    let model = |(target, model): (&Target, &ModelPlan)| ModelOptions {
+        name: target.served_name.clone(),
+        service: target.host.service(&model.plan, model.context),
         drafts: target.speculation.options.clone(),
-        adapter_slots: plan.graph.adapters.as_ref().map_or(0, |slots| slots.count),
+        adapter_slots: model.plan.graph.adapters.as_ref().map_or(0, |slots| slots.count),
+        bytes: model.own_bytes(),
     };
-    let engine = plimsoll_engine::start(target.host.service(plan, context), ranks, options);
-    let (watched, gauge) = (Arc::clone(&engine), driver.gauge());
-    let memory = move |helpers: &[u32]| {
-        let (mut body, stats) = (ledger.clone(), watched.stats());
-        body["measured"] = json!({
-            "resident_bytes": process::resident_bytes(helpers),
-            "peak_bytes": process::peak_bytes(helpers),
-            "kv_blocks_used": stats.kv_blocks_used,
-            "preemptions": stats.preemptions,
-            "prefix_hit_tokens": stats.prefix_hit_tokens,
-            "sampling_rounds": stats.sampling_rounds,
-            "sampling_bytes": stats.sampling_bytes,
-            "draft_tokens": stats.drafts.drafted.iter().sum::<u64>(),
-            "accepted_draft_tokens": stats.drafts.accepted.iter().sum::<u64>(),
-        });
-        if let Some(bytes) = gauge() {
-            body["measured"]["device_bytes"] = json!(bytes);
-        }
-        body
+    let options = EngineOptions {
+        remote_ranks: ranks.len() < first.ranks,
+        timeout: first.options.timeout,
+        room_bytes: residency.room_bytes,
+        idle_time: first.options.idle_time,
     };
-    Leader {
-        engine,
+    let engine = plimsoll_engine::start(targets.iter().zip(&residency.models).map(model).collect(), ranks, options);
+    let launched = |(((text, adapters), limits), model): (_, &ModelPlan)| LaunchedModel {
         text,
         adapters,
-        limits: target.host.limits(plan, context),
-        kv_blocks: plan.blocks,
-        memory: Box::new(memory),
-    }
+        limits,
+        kv_blocks: model.plan.blocks,
+    };
+    let models = parts.zip(limits(targets, fitted)).zip(&residency.models).map(launched).collect();
+    Leader { memory: report::memory(targets, fitted, engine.clone(), driver.gauge()), engine, models }
 }

@@ -23,6 +23,9 @@ pub struct LaunchOptions {
     pub prefix_caching: bool,
     pub preallocate: bool,
     pub random_weights: bool,
+    /// Whether an operator may put the server to sleep, and after how long without a request it dozes by itself.
+    pub sleep_mode: bool,
+    pub idle_time: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -24,6 +24,8 @@ const LONG_CONTEXT_VARIABLE: &str = "VLLM_ALLOW_LONG_MAX_MODEL_LEN";
 
 pub struct Target {
     pub name: String,
+    /// What clients call it.
+    pub served_name: String,
     pub source: Arc<Source>,
     pub config: Value,
     /// With its drafter, if it has one.
@@ -69,13 +71,15 @@ impl Target {
             prefix_caching: options.prefix_caching,
             mpi: options.mpi.then_some((MPI_BYTES, Known::Estimated)),
             caps: options.caps,
+            sleeps: options.sleep_mode || options.idle_time.is_some(),
             adapters: Default::default(),
         };
         let machine = Machine::read();
         let budget = machine.budget(options.memory_limit, 1, host.untouched_bytes(model.graph.vocab));
-        let (name, source, findings) = (name.to_owned(), Arc::new(source), None);
+        let (name, served_name, source, findings) = (name.to_owned(), name.to_owned(), Arc::new(source), None);
         let mut target = Self {
             name,
+            served_name,
             source,
             config,
             model,

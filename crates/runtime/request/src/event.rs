@@ -23,6 +23,8 @@ pub enum EngineError {
     /// The same request would fail again.
     Request(String),
     Server(String),
+    /// The model is asleep, or could not be loaded.
+    Unavailable(String),
 }
 
 /// The model's own distribution at one position, before masks, penalties and temperature.

@@ -5,14 +5,16 @@ mod event;
 mod guide;
 mod pooling;
 mod request;
+mod sleep;
 
 pub use adapter::{Adapter, AdapterFiles};
 pub use event::{Candidate, EngineError, Event, Logprobs};
 pub use guide::{Grammar, Guide, Mask, MaskReply};
 pub use pooling::{PoolInput, PoolRequest};
 pub use request::{Beams, OwnerId, Request, Sampling, limits};
+pub use sleep::{Sleep, SleepMode, SleepReply, Wakefulness};
 
-/// The engine, as a front end sees it.
+/// One model of the engine, as a front end sees it.
 pub trait Engine: Send + Sync {
     /// Queues a request without blocking. The caller has checked it against the ranges that [`Request`] documents,
     /// and holds [`Request::engine_bytes`] of its own memory budget until the engine drops `sink`.
@@ -62,6 +64,9 @@ pub struct Stats {
     pub sampling_rounds: u64,
     pub sampling_bytes: u64,
     pub drafts: DraftStats,
+    /// Whether its weights are in memory, and how often they were loaded in another model's place.
+    pub resident: bool,
+    pub swaps: u64,
     pub steps: StepSizes,
 }
 

@@ -3,7 +3,7 @@
 use crate::pool::{BlockPool, PrefixHash};
 use crate::scheduler::Running;
 use crate::shares::Share;
-use crate::{BlockCopy, Chunk, Config, GroupKind, Input, Work};
+use crate::{BlockCopy, Chunk, Config, GroupKind, Input, Slabs, Work};
 
 /// What an allocator adds to each allocation, for its header and alignment.
 pub const ALLOCATION_BYTES: u64 = 24;
@@ -27,5 +27,12 @@ impl Config {
 
     fn tables_bytes(&self) -> u64 {
         self.groups.iter().map(|kind| 4 * u64::from(kind.table_len(self.max_model_len))).sum()
+    }
+}
+
+impl Slabs {
+    /// The lists of slabs, and the costs by which they are sorted when some are given up.
+    pub fn books_bytes(self) -> u64 {
+        48 * u64::from(self.count)
     }
 }

@@ -1,11 +1,13 @@
 //! Who holds each block, and which prefix it can be found by.
 
+use std::ops::Range;
+
 use crate::NO_BLOCK;
 
-/// Each block is in exactly one of these states.
+/// Each block of the slabs that a scheduler holds is in exactly one of these states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Census {
-    /// Holding nothing of use, or never touched.
+    /// Holding nothing of use.
     pub free: u32,
     /// In the table of a running sequence.
     pub held: u32,
@@ -16,7 +18,7 @@ pub struct Census {
 /// The lists and the hash table are threaded through the blocks' own records, so that the pool's size is exactly
 /// linear in its blocks and nothing is allocated after the start.
 pub(crate) struct BlockPool {
-    /// Those that have ever been handed out.
+    /// Also those of slabs that it does not hold.
     blocks: Vec<Block>,
     /// One for each block of the pool: the first published block whose key falls here.
     buckets: Vec<u32>,
@@ -56,14 +58,41 @@ impl PrefixHash {
 impl BlockPool {
     pub const BLOCK_BYTES: u64 = (size_of::<Block>() + size_of::<u32>()) as u64;
 
+    /// It has none of these blocks until they are added.
     pub fn new(blocks: u32) -> Self {
+        let (older, newer, next_in_bucket) = (NO_BLOCK, NO_BLOCK, NO_BLOCK);
+        let block = Block { key: None, holders: 0, older, newer, next_in_bucket, drafter_tokens: 0 };
         Self {
-            blocks: Vec::with_capacity(blocks as usize),
+            blocks: vec![block; blocks as usize],
             buckets: vec![NO_BLOCK; blocks as usize],
             last_freed: NO_BLOCK,
             oldest_cached: NO_BLOCK,
             newest_cached: NO_BLOCK,
-            census: Census { free: blocks, held: 0, cached: 0 },
+            census: Census { free: 0, held: 0, cached: 0 },
+        }
+    }
+
+    pub fn add(&mut self, blocks: Range<u32>) {
+        blocks.rev().for_each(|block| self.free(block));
+    }
+
+    /// No sequence holds any of `blocks`, which are those that `is_leaving`.
+    pub fn remove(&mut self, blocks: impl Iterator<Item = u32>, is_leaving: impl Fn(u32) -> bool) {
+        for block in blocks {
+            if self.is_published(block) {
+                self.hold(block);
+                self.unpublish(block);
+                self.release(block);
+            }
+        }
+        let mut next = std::mem::replace(&mut self.last_freed, NO_BLOCK);
+        self.census.free = 0;
+        while next != NO_BLOCK {
+            let block = next;
+            next = self.block(block).older;
+            if !is_leaving(block) {
+                self.free(block);
+            }
         }
     }
 
@@ -75,7 +104,7 @@ impl BlockPool {
         self.census.free + self.census.cached
     }
 
-    /// A freed block, else the first fresh one, else the cached one that has gone unused the longest.
+    /// A free block, or else the cached one that has gone unused the longest.
     pub fn allocate(&mut self) -> u32 {
         let block = self.take();
         *self.drafter_tokens(block) = 0;
@@ -93,20 +122,7 @@ impl BlockPool {
             self.unpublish(block);
             return block;
         }
-        let block = match self.last_freed {
-            NO_BLOCK => {
-                self.blocks.push(Block {
-                    key: None,
-                    holders: 0,
-                    older: NO_BLOCK,
-                    newer: NO_BLOCK,
-                    next_in_bucket: NO_BLOCK,
-                    drafter_tokens: 0,
-                });
-                self.blocks.len() as u32 - 1
-            }
-            freed => freed,
-        };
+        let block = self.last_freed;
         self.last_freed = self.block(block).older;
         self.block(block).holders = 1;
         self.census.free -= 1;
@@ -136,9 +152,13 @@ impl BlockPool {
             self.link_cached(block, NO_BLOCK);
             self.census.cached += 1;
         } else {
-            self.block(block).older = std::mem::replace(&mut self.last_freed, block);
-            self.census.free += 1;
+            self.free(block);
         }
+    }
+
+    fn free(&mut self, block: u32) {
+        self.block(block).older = std::mem::replace(&mut self.last_freed, block);
+        self.census.free += 1;
     }
 
     /// How many blocks would become available if each of `blocks` were released, as often as it is listed.

@@ -3,9 +3,8 @@
 import { byId } from "./dom.js";
 import * as storage from "./storage.js";
 
-/** OpenAI's default of 1 makes a small model ramble, where its makers have chosen nothing else. */
+/** OpenAI's default of 1 makes a small model ramble, where its makers have chosen no other. */
 const LOW_TEMPERATURE = 0.2;
-const CHOICES = ["temperature", "top_p", "top_k", "min_p"];
 
 const dialog = byId("settings");
 const form = dialog.querySelector("form");
@@ -31,7 +30,7 @@ export function openSettings(model) {
 }
 
 function ownTemperature(model) {
-  return CHOICES.some((name) => name in (model?.default_sampling ?? {})) ? undefined : LOW_TEMPERATURE;
+  return "temperature" in (model?.default_sampling ?? {}) ? undefined : LOW_TEMPERATURE;
 }
 
 form.addEventListener("input", ({ target: field }) => {

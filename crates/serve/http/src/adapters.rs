@@ -29,8 +29,6 @@ pub struct RegistryLimits {
 pub struct AdapterRegistry {
     pub(crate) limits: RegistryLimits,
     pub(crate) slots: usize,
-    /// Held through a load, since the ledger has room for one at a time.
-    pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
     check: Option<AdapterCheck>,
     named: RwLock<BTreeMap<String, Arc<Adapter>>>,
 }
@@ -39,6 +37,15 @@ impl RegistryLimits {
     /// A name is also a key, and may stand twice in a page of metrics.
     pub fn bytes(self) -> u64 {
         (self.names * (Adapter::BYTES_MAX + 4 * Adapter::NAME_BYTES_MAX)) as u64
+    }
+}
+
+impl std::iter::Sum for RegistryLimits {
+    fn sum<I: Iterator<Item = Self>>(each: I) -> Self {
+        each.fold(Self::default(), |sum, it| Self {
+            names: sum.names + it.names,
+            may_load: sum.may_load || it.may_load,
+        })
     }
 }
 

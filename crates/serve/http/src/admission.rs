@@ -9,6 +9,7 @@ use crate::ApiError;
 use crate::budget::INLINE_BODY_BYTES;
 use crate::generation::{Generation, reserved_bytes};
 use crate::http::{Receipt, Upload};
+use crate::model::ServedModel;
 use crate::parse::{Api, Found, Job, Lookup, PoolRoute, PoolWork, look_up, parse};
 use crate::pool::Lease;
 use crate::state::State;
@@ -30,13 +31,15 @@ impl State {
     /// A parsed request can be several times its body's size, so one that must wait is dropped and parsed again.
     pub async fn admit(
         self: &Arc<Self>,
+        model: &Arc<ServedModel>,
         route: Api,
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<Generation, ApiError> {
         let (caller, mut held, upload) = (upload.caller, upload.room.reply.take(), Arc::new(upload));
         let (mut job, lease) = loop {
-            match self.work_on(&upload, move |state, body| state.try_admit(route, body, &mut held)).await? {
+            let model = model.clone();
+            match self.work_on(&upload, move |state, body| state.try_admit(&model, route, body, &mut held)).await? {
                 Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => {
                     receipt.put_back(bytes).await;
@@ -46,29 +49,31 @@ impl State {
         };
         receipt.take();
         drop(upload);
-        if let Some((source, grammars)) = job.grammar.take().zip(self.text.grammars.as_ref()) {
+        if let Some((source, grammars)) = job.grammar.take().zip(model.grammars.as_ref()) {
             let salt = job.prompts[0].request.cache_salt ^ caller.tenant;
             let grammar = grammars.compile(source, salt).await?;
             for prompt in &mut job.prompts {
                 prompt.request.grammar = Some(grammar.clone());
             }
         }
-        Generation::start(self.clone(), job, lease, caller)
+        Generation::start(self.clone(), model.clone(), job, lease, caller)
     }
 
     /// The same for a model that pools. The lease comes before the tokens, and pays for them between two turns.
     pub async fn admit_inputs(
         self: &Arc<Self>,
+        model: &Arc<ServedModel>,
         route: PoolRoute,
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<(PoolWork, Lease), ApiError> {
         let (mut held, upload) = (upload.room.reply.take(), Arc::new(upload));
         // Only a lane may wait for a template.
-        let has_template = [false, true].into_iter().any(|has_tools| self.text.template_for(has_tools).is_ok());
+        let has_template = [false, true].into_iter().any(|has_tools| model.text.template_for(has_tools).is_ok());
         let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && !has_template;
         let admitted = loop {
-            let mut attempt = move |state: &Self, body: &[u8]| state.try_admit_inputs(route, body, &mut held);
+            let model = model.clone();
+            let mut attempt = move |state: &Self, body: &[u8]| state.try_admit_inputs(&model, route, body, &mut held);
             match if is_inline { attempt(self, &upload.bytes) } else { self.work_on(&upload, attempt).await }? {
                 Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => {
@@ -80,23 +85,24 @@ impl State {
         receipt.take();
         let admitted = Arc::new(Mutex::new(admitted));
         while !admitted.lock().0.is_tokenised() {
-            let (state, upload, admitted) = (self.clone(), upload.clone(), admitted.clone());
-            let turn = move || admitted.lock().0.tokenise(&upload.bytes, &state.text, &state.config.limits, TURN_TIME);
-            on_lane(&self.text.fence, TURN_TIME, turn).await??;
+            let (model, upload, admitted) = (model.clone(), upload.clone(), admitted.clone());
+            let turn = move || admitted.lock().0.tokenise(&upload.bytes, &model.text, &model.config.limits, TURN_TIME);
+            on_lane(self.text_fence(), TURN_TIME, turn).await??;
         }
         let (job, mut lease) = Arc::into_inner(admitted).expect("a turn lets go before it answers").into_inner();
-        lease.shrink(job.reserved_bytes(&self.config.limits));
+        lease.shrink(job.reserved_bytes(&model.config.limits));
         Ok((job, lease))
     }
 
     /// Finds tokens on a worker. The lease pays for them.
     pub async fn look_up(
         self: &Arc<Self>,
+        model: &Arc<ServedModel>,
         lookup: Lookup,
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<(Found, Lease), ApiError> {
-        let bytes = self.replies.total_bytes().min(size_of::<u32>() * self.config.limits.max_model_len);
+        let bytes = self.replies.total_bytes().min(size_of::<u32>() * model.config.limits.max_model_len);
         let lease = match upload.room.reply.take().or_else(|| self.replies.try_lease(bytes)) {
             Some(lease) => lease,
             None => {
@@ -105,41 +111,50 @@ impl State {
             }
         };
         receipt.take();
-        let find = move |state: &Self, body: &[u8]| look_up(lookup, body, &state.text, &state.config);
+        let model = model.clone();
+        let find = move |_: &Self, body: &[u8]| look_up(lookup, body, &model.text, &model.config);
         Ok((self.work_on(&Arc::new(upload), find).await?, lease))
     }
 
     /// The workers are the text helper's lanes, so large bodies and slow templates wait only for their own kind.
-    async fn work_on<T: Send + 'static>(
+    pub async fn work_on<T: Send + 'static>(
         self: &Arc<Self>,
         upload: &Arc<Upload>,
         mut work: impl FnMut(&Self, &[u8]) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let (state, upload) = (self.clone(), upload.clone());
-        on_lane(&self.text.fence, TIME_PER_BYTE * upload.bytes.len() as u32, move || work(&state, &upload.bytes))
+        on_lane(self.text_fence(), TIME_PER_BYTE * upload.bytes.len() as u32, move || work(&state, &upload.bytes))
             .await?
     }
 
-    fn try_admit(&self, route: Api, body: &[u8], held: &mut Option<Lease>) -> Result<Attempt<Job>, ApiError> {
-        let job = parse(route, body, &self.text, &self.config)?;
+    fn try_admit(
+        &self,
+        model: &ServedModel,
+        route: Api,
+        body: &[u8],
+        held: &mut Option<Lease>,
+    ) -> Result<Attempt<Job>, ApiError> {
+        let job = parse(route, body, &model.text, &model.config)?;
         let requests = job.prompts.iter().map(|prompt| &prompt.request);
-        let guides = job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, self.config.limits.vocab));
-        let bytes = reserved_bytes(&job, &self.text.spellings) + guides;
+        let guides =
+            job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, model.config.limits.vocab));
+        let bytes = reserved_bytes(&job, &model.text.spellings) + guides;
         self.reserve(job, bytes, held, "lower `max_tokens`, `n`, the number of logprobs or the number of prompts")
     }
 
     fn try_admit_inputs(
         &self,
+        model: &ServedModel,
         route: PoolRoute,
         body: &[u8],
         held: &mut Option<Lease>,
     ) -> Result<Attempt<PoolWork>, ApiError> {
-        let (job, limits) = (PoolWork::read(route, body, &self.text, &self.config)?, &self.config.limits);
+        let (job, limits) = (PoolWork::read(route, body, &model.text, &model.config)?, &model.config.limits);
         let bytes = job.reserved_bytes(limits);
         let mut attempt = self.reserve(job, bytes, held, "send fewer inputs")?;
         if let Attempt::Granted(job, _) = &mut attempt {
             // Most requests need no second turn.
-            job.tokenise(body, &self.text, limits, TURN_TIME / 8)?;
+            job.tokenise(body, &model.text, limits, TURN_TIME / 8)?;
         }
         Ok(attempt)
     }

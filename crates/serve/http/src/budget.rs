@@ -1,4 +1,4 @@
-//! The `front_end` line of the ledger, and the limits that hold each stage of a request to its share of it.
+//! The limits that hold each stage of a request to its share of the ledger's `front_end` line. `shares` adds them up.
 //!
 //! A request takes a place and room for its body, then a worker, then room for its reply. It waits only for something
 //! later in that order than all it holds, and never waits on a worker's thread, so no cycle can form. One that has to
@@ -39,18 +39,16 @@ pub(crate) const INLINE_BODY_BYTES: usize = 1 << 10;
 /// What it holds for each input, besides tokens, values and text: its places in the body, the request and the reply.
 pub(crate) const POOLED_INPUT_BYTES: usize = 128;
 
-/// The stacks of the network thread and the lanes, the runtime, the template, and the series of a page of metrics.
-const FIXED_BYTES: u64 = 4 * MIB;
+/// A model's patterns for splitting text, its template, and its series in a page of metrics.
+const MODEL_BYTES: u64 = 512 * KIB;
+/// The stacks of the network thread and the lanes, and the runtime.
+pub(crate) const FIXED_BYTES: u64 = 4 * MIB;
 /// A connection at rest: its task, and its entries in the reactor and the set of tasks.
 pub(crate) const CONNECTION_BYTES: u64 = 1536;
 /// Places that are reserved for `/health` and error replies.
 pub(crate) const SPARE_PLACES: usize = 16;
-/// Places beyond `max_num_seqs`, for requests that are being prepared or are next in line.
-const EXTRA_PLACES: usize = 64;
 /// A step that pools may have thousands of inputs, but it takes far fewer requests to keep the model busy.
 const POOLING_PLACES: usize = 128;
-/// Connections beyond those of open requests. When there are more, idle ones are closed.
-const IDLE_CONNECTIONS: usize = 384;
 /// The port for metrics takes this many of the connections.
 pub(crate) const METRICS_CONNECTIONS: usize = 16;
 /// Replies get a byte for this many of the model's, so that a large model's server has room to match.
@@ -75,26 +73,18 @@ pub struct Limits {
     pub caps: Caps,
 }
 
-/// The most memory that the front end takes, whatever its clients do.
-pub fn front_end_bytes(limits: &Limits) -> u64 {
-    let connections = limits.connections() as u64 * CONNECTION_BYTES;
-    let places = ((limits.places() + SPARE_PLACES) as u64).saturating_mul(limits.place_bytes());
-    let bodies = WHOLE_BODIES_BYTES + limits.uploads_bytes();
-    let workers = TEXT_LANES as u64 * limits.worker_bytes() + limits.inline_bytes();
-    let replies = limits.replies_bytes().saturating_add(limits.small_replies_bytes());
-    let stages = [connections, places, bodies, workers, replies, limits.grammars_bytes()];
-    stages.into_iter().fold(FIXED_BYTES + tokenizer_bytes(limits.vocab), u64::saturating_add)
-}
-
-/// The part of [`front_end_bytes`] that the loaded tokenizer takes.
+/// The part of [`crate::front_end_bytes`] that the loaded tokenizer takes.
 pub fn tokenizer_bytes(vocab: usize) -> u64 {
-    // Two tables of tokens and one of merges, each just after it has doubled, with up to three merges a token.
-    3 * MIB + 352 * vocab as u64
+    // The standard library's tables have a power of two of buckets, at most 7/8 full, each with a byte of its own.
+    let table = |entries: u64, entry_bytes: u64| (entries * 8 / 7 + 1).next_power_of_two() * (entry_bytes + 1);
+    // From tokens to ids and back, and up to three merges a token. Each token's text is held three times.
+    let (tokens, text_bytes) = (vocab as u64, 112);
+    MODEL_BYTES + 2 * table(tokens, 32) + table(3 * tokens, 16) + text_bytes * tokens
 }
 
 /// The peak while the tokenizer is read, when the file and two forms of its merges are held as well.
 pub fn tokenizer_load_bytes(vocab: usize) -> u64 {
-    tokenizer_bytes(vocab) + 1024 * vocab as u64
+    tokenizer_bytes(vocab) + 3 * MIB + 1152 * vocab as u64
 }
 
 impl Limits {
@@ -110,15 +100,9 @@ impl Limits {
         caps: Caps::DEFAULT,
     };
 
-    pub fn connections(&self) -> usize {
-        let queued = self.caps.queued_requests.unwrap_or(EXTRA_PLACES + QUEUE_BYTES as usize / QUEUED_BYTES.start());
-        self.caps.connections.unwrap_or(self.max_num_seqs + queued + IDLE_CONNECTIONS)
-    }
-
-    /// Requests that have been read, and so have buffers.
-    pub(crate) fn places(&self) -> usize {
-        let running = if self.pools() { self.max_num_seqs.min(POOLING_PLACES) } else { self.max_num_seqs };
-        running + self.caps.queued_requests.unwrap_or(usize::MAX).min(EXTRA_PLACES)
+    /// For requests that are in the steps.
+    pub(crate) fn running_places(&self) -> usize {
+        if self.pools() { self.max_num_seqs.min(POOLING_PLACES) } else { self.max_num_seqs }
     }
 
     /// One body. JSON spells a character outside ASCII in up to six bytes.
@@ -176,12 +160,16 @@ impl Limits {
         (self.body_bytes() as u64).next_multiple_of(KIB)
     }
 
-    pub(crate) fn uploads_bytes(&self) -> u64 {
-        4 * self.upload_bytes()
+    /// What the server holds for this model's grammars, apart from what requests reserve.
+    pub(crate) fn own_grammar_bytes(&self) -> u64 {
+        // Requests reserve each choice's first mask. Those along a draft are lent.
+        let lent = (self.draft_masks as u64).saturating_mul(self.mask_bytes());
+        // The vocabulary, which each new helper is sent.
+        if self.pools() { 0 } else { lent.saturating_add(12 * self.vocab as u64) }
     }
 
-    /// What the server holds for the grammar helper, apart from what requests reserve.
-    fn grammars_bytes(&self) -> u64 {
+    /// What is on its way from the grammar helper to a step.
+    pub(crate) fn grammar_traffic_bytes(&self) -> u64 {
         if self.pools() {
             return 0;
         }
@@ -189,12 +177,9 @@ impl Limits {
         // A cancelled request's masks live on in the step that runs, in one that a slower rank is leaving, and in the
         // message to remote ranks, whose words take up to five bytes.
         let masks = (self.max_num_seqs.max(self.draft_masks) as u64).saturating_mul(vocab.div_ceil(32) * (4 + 4 + 5));
-        // Requests reserve each choice's first mask. Those along a draft are lent.
-        let lent = (self.draft_masks as u64).saturating_mul(self.mask_bytes());
         // On each lane: a cancelled request's source, and a message with that and a whole output.
         let lanes = GRAMMAR_LANES as u64 * (2 * self.body_bytes() as u64 + 16 * self.max_model_len as u64 + vocab / 4);
-        // The vocabulary, which each new helper is sent.
-        masks.saturating_add(lent).saturating_add(lanes + self.draft_replies_bytes() + 12 * vocab)
+        masks.saturating_add(lanes + self.draft_replies_bytes())
     }
 
     /// What drafts add to the grammar helper's replies, on either side: each lane has one as masks and as a message.
@@ -241,13 +226,13 @@ impl Limits {
     }
 
     /// The network thread's, for a small body: a token for each byte.
-    fn inline_bytes(&self) -> u64 {
+    pub(crate) fn inline_bytes(&self) -> u64 {
         if self.pools() { (INLINE_BODY_BYTES * TOKENISING_BYTES.iter().sum::<usize>()) as u64 } else { 0 }
     }
 
     /// The handler and a reply's head; a read buffer, which may double; and either a small body, or a write buffer and
     /// one more piece of a reply.
-    fn place_bytes(&self) -> u64 {
+    pub(crate) fn place_bytes(&self) -> u64 {
         24 * KIB + 3 * self.caps.header_bytes as u64
     }
 }
@@ -255,6 +240,10 @@ impl Limits {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn front_end_bytes(limits: &Limits) -> u64 {
+        crate::front_end_bytes(&[*limits])
+    }
 
     #[test]
     fn the_line_is_small_and_grows_with_every_limit() {
@@ -287,7 +276,7 @@ mod tests {
         let pooling = Limits { pooled_width: Some(384), ..base };
         assert_eq!(front_end_bytes(&Limits { draft_masks: 64, ..pooling }), front_end_bytes(&pooling));
         assert!(front_end_bytes(&Limits { pooled_width: Some(385), ..base }) > front_end_bytes(&pooling));
-        assert!(crate::fence_bytes(&pooling) < crate::fence_bytes(&base) / 2);
+        assert!(crate::fence_bytes(&[pooling]) < crate::fence_bytes(&[base]) / 2);
         for limits in larger {
             assert!(front_end_bytes(&limits) > front_end_bytes(&base), "{limits:?}");
         }

@@ -4,21 +4,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
+use plimsoll_request::Sleep;
 
 use crate::{AdapterRegistry, Limits};
 
 /// Gives the body of `GET /memory`, from the ids of the helper processes.
 pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
 
-pub struct ServerConfig {
+pub struct ModelConfig {
     /// The names that a request's `model` may have. Replies carry the first.
     pub served_names: Vec<String>,
     /// The Hub id or folder of the model, for `/v1/models`.
     pub root: String,
     /// Their names are models too.
-    pub adapters: Arc<AdapterRegistry>,
+    pub adapters: AdapterRegistry,
     pub limits: Limits,
     pub parsers: Parsers,
+    /// Fixes the seeds that requests without one get, in their order of arrival.
+    pub seed: Option<u64>,
+    /// What it has when it holds the whole KV cache.
+    pub kv_blocks: u32,
+}
+
+pub struct ServerConfig {
     pub access: Access,
     /// How long open requests may go on after SIGTERM.
     pub drain_time: Duration,
@@ -26,10 +34,8 @@ pub struct ServerConfig {
     pub root_path: String,
     /// Between two status lines. With none, there are no such lines.
     pub status_period: Option<Duration>,
-    /// Fixes the seeds that requests without one get, in their order of arrival.
-    pub seed: Option<u64>,
-    /// The size of the engine's KV cache.
-    pub kv_blocks: u32,
+    /// Without it, the routes for sleep are off.
+    pub sleep: Option<Arc<dyn Sleep>>,
     pub memory: MemoryReport,
 }
 
@@ -45,6 +51,8 @@ pub struct Parsers {
 pub struct Access {
     /// With none, everybody may.
     pub api_keys: Vec<String>,
+    /// The only key for the routes that change the server, where there is one.
+    pub operator_key: Option<String>,
     /// The sites whose pages may call the server, or `*`.
     pub allowed_origins: Vec<String>,
     /// Requests get no line in the log.

@@ -30,6 +30,8 @@ pub(crate) enum Interruption {
     Shutdown,
     Engine,
     Grammar,
+    /// The server was asleep, or the model could not be loaded.
+    Unavailable,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -83,10 +85,11 @@ pub enum ServeError {
 }
 
 impl Interruption {
-    pub const ALL: [Self; 5] = [Self::ClientLeft, Self::SlowClient, Self::Shutdown, Self::Engine, Self::Grammar];
+    pub const ALL: [Self; 6] =
+        [Self::ClientLeft, Self::SlowClient, Self::Shutdown, Self::Engine, Self::Grammar, Self::Unavailable];
 
     pub fn name(self) -> &'static str {
-        ["client_left", "slow_client", "shutdown", "engine", "grammar"][self as usize]
+        ["client_left", "slow_client", "shutdown", "engine", "grammar", "unavailable"][self as usize]
     }
 }
 
@@ -136,6 +139,10 @@ impl ApiError {
 
     pub(crate) fn engine_failed(message: impl Display) -> Self {
         Self::internal(message).caused_by(Interruption::Engine)
+    }
+
+    pub(crate) fn unavailable(reason: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, reason).caused_by(Interruption::Unavailable)
     }
 
     pub(crate) fn caused_by(self, interruption: Interruption) -> Self {

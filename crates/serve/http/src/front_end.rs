@@ -4,16 +4,16 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_request::Engine;
 use serde::Serialize;
 use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::generation::{Edit, End, Generation, SectionKind, warn_of_unread_calls};
 use crate::http::{BodyRoom, Caller, Receipt, Upload};
+use crate::model::ServedModel;
 use crate::parse::Api;
 use crate::state::State;
-use crate::{ApiError, Ports, ServeError, ServerConfig, Text, http};
+use crate::{ApiError, LoadError, ModelParts, Ports, ServeError, ServerConfig, http};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Message {
@@ -38,9 +38,9 @@ pub enum ChatEnd {
 pub struct FrontEnd(Arc<State>);
 
 impl FrontEnd {
-    pub fn new(engine: Arc<dyn Engine>, text: Text, config: ServerConfig) -> Self {
-        warn_of_unread_calls(&text, &config);
-        Self(Arc::new(State::new(engine, text, config)))
+    pub fn new(models: Vec<ModelParts>, config: ServerConfig) -> Result<Self, LoadError> {
+        models.iter().for_each(|model| warn_of_unread_calls(&model.text, &model.config));
+        Ok(Self(Arc::new(State::new(ServedModel::all(models)?, config))))
     }
 
     /// Serves until SIGINT or SIGTERM, or until the engine stops, which is an error.
@@ -51,7 +51,7 @@ impl FrontEnd {
         outcome
     }
 
-    /// Answers a conversation as `/v1/chat/completions` would. `on_piece` may end the answer. With `catches_sigint`, so
+    /// Answers a conversation as the first model would at `/v1/chat/completions`. `on_piece` may end the answer. With `catches_sigint`, so
     /// does that signal, which from then on no longer ends the process.
     pub fn chat(
         &self,
@@ -60,14 +60,15 @@ impl FrontEnd {
         on_piece: &mut dyn FnMut(ChatPiece) -> ControlFlow<()>,
     ) -> Result<ChatEnd, ApiError> {
         let bytes = json!({"messages": messages}).to_string().into_bytes();
-        self.0.config.limits.check_body_size(bytes.len())?;
+        let model = &self.0.models[0];
+        model.config.limits.check_body_size(bytes.len())?;
         let upload = Upload { bytes, room: BodyRoom::default(), caller: Caller { arrived: Instant::now(), tenant: 0 } };
         runtime().map_err(ApiError::internal)?.block_on(async {
             // The runtime passes on a signal from before this answer while nobody listens.
             tokio::task::yield_now().await;
             tokio::select! {
                 Ok(()) = tokio::signal::ctrl_c(), if catches_sigint => Ok(ChatEnd::Interrupted),
-                end = async { relay(self.0.admit(Api::Chat, upload, &Receipt::default()).await?, on_piece).await } => end,
+                end = async { relay(self.0.admit(model, Api::Chat, upload, &Receipt::default()).await?, on_piece).await } => end,
                 stopped = self.0.engine_stopped() => Err(stopped.into()),
             }
         })

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use plimsoll_fence::{Allowance, Fence};
 
-use crate::Limits;
 use crate::budget::{GRAMMAR_LANES, KIB, MIB, TEXT_LANES};
+use crate::shares::most;
+use crate::{Limits, LoadError};
 
 pub(crate) const TEXT: &str = "plimsoll-text";
 pub(crate) const GRAMMAR: &str = "plimsoll-grammar";
@@ -19,41 +20,57 @@ const TRIE_BUILD_BYTES: u64 = 224;
 /// What a parser typically keeps for each token that it has read.
 const CHART_BYTES: u64 = 128;
 
-/// The most memory that the helpers take together.
-pub fn fence_bytes(limits: &Limits) -> u64 {
-    let grammars = if limits.pools() { 0 } else { grammar_allowance(limits).resident_bytes() };
-    text_allowance(limits).resident_bytes().saturating_add(grammars)
+/// The most memory that the helpers take together. All of a server's models share them.
+pub fn fence_bytes(models: &[Limits]) -> u64 {
+    let grammars = grammar_allowance(models).map_or(0, |allowance| allowance.resident_bytes());
+    text_allowance(models).resident_bytes().saturating_add(grammars)
 }
 
-pub(crate) fn start_text(limits: &Limits) -> io::Result<Arc<Fence>> {
-    Fence::new(TEXT, text_allowance(limits), Vec::new()).map(Arc::new)
+/// Renders every model's templates.
+pub struct TextHelper(pub(crate) Arc<Fence>);
+
+impl TextHelper {
+    pub fn start(models: &[Limits]) -> Result<Self, LoadError> {
+        Ok(Self(Arc::new(Fence::new(TEXT, text_allowance(models), Vec::new())?)))
+    }
 }
 
-pub(crate) fn start_grammar(limits: &Limits, setup: Vec<u8>) -> io::Result<Arc<Fence>> {
-    Fence::new(GRAMMAR, grammar_allowance(limits), setup).map(Arc::new)
+/// Models that pool need none.
+pub(crate) fn start_grammar(models: &[Limits], setup: Vec<u8>) -> io::Result<Option<Arc<Fence>>> {
+    grammar_allowance(models).map(|allowance| Fence::new(GRAMMAR, allowance, setup).map(Arc::new)).transpose()
 }
 
 /// For compiled grammars and their parsers. What does not fit is made again when it is needed.
-pub(crate) fn grammar_cache_bytes(limits: &Limits) -> u64 {
-    let running = (limits.max_num_seqs as u64).saturating_mul(16 * KIB).saturating_add(limits.kv_tokens * CHART_BYTES);
-    (grammar_call_bytes(limits) / 2).saturating_add(running)
+pub(crate) fn grammar_cache_bytes(models: &[Limits]) -> u64 {
+    let models = generating(models);
+    let sequences: u64 = models.iter().map(|model| model.max_num_seqs as u64).sum();
+    let running = sequences.saturating_mul(16 * KIB).saturating_add(most(&models, |it| it.kv_tokens) * CHART_BYTES);
+    (most(&models, grammar_call_bytes) / 2).saturating_add(running)
 }
 
-fn text_allowance(limits: &Limits) -> Allowance {
-    let call_bytes = limits.caps.fence_bytes.unwrap_or(2 * MIB + 6 * limits.portion_bytes() as u64);
-    let (heap_bytes, call_time) = (with_slack(call_bytes), limits.caps.fence_time);
+fn generating(models: &[Limits]) -> Vec<Limits> {
+    models.iter().filter(|model| !model.pools()).copied().collect()
+}
+
+fn text_allowance(models: &[Limits]) -> Allowance {
+    let (caps, portion_bytes) = (models[0].caps, most(models, |model| model.portion_bytes() as u64));
+    let call_bytes = caps.fence_bytes.unwrap_or(2 * MIB + 6 * portion_bytes);
+    let (heap_bytes, call_time) = (with_slack(call_bytes), caps.fence_time);
     Allowance { heap_bytes, call_bytes, call_time, lanes: TEXT_LANES, stack_bytes: STACK_BYTES }
 }
 
-fn grammar_allowance(limits: &Limits) -> Allowance {
-    let (call_bytes, vocab) = (grammar_call_bytes(limits), limits.vocab as u64);
+fn grammar_allowance(models: &[Limits]) -> Option<Allowance> {
+    let models = generating(models);
+    let (call_time, call_bytes) = (models.first()?.caps.fence_time, most(&models, grammar_call_bytes));
+    let (all, largest) = (models.iter().map(|it| it.vocab as u64).sum::<u64>(), most(&models, |it| it.vocab as u64));
     let serving = with_slack(call_bytes)
-        .saturating_add(grammar_cache_bytes(limits))
-        .saturating_add(TRIE_BYTES * vocab + limits.draft_replies_bytes());
-    let (heap_bytes, call_time) = (serving.max(with_slack(TRIE_BUILD_BYTES * vocab)), limits.caps.fence_time);
+        .saturating_add(grammar_cache_bytes(&models))
+        .saturating_add(TRIE_BYTES * all + most(&models, Limits::draft_replies_bytes));
+    // The tries are built one after another.
+    let heap_bytes = serving.max(with_slack(TRIE_BUILD_BYTES * largest + TRIE_BYTES * (all - largest)));
     // llguidance recurses as deep as a grammar's rules refer to each other.
     let stack_bytes = (call_bytes / 16).max(STACK_BYTES);
-    Allowance { heap_bytes, call_bytes, call_time, lanes: GRAMMAR_LANES, stack_bytes }
+    Some(Allowance { heap_bytes, call_bytes, call_time, lanes: GRAMMAR_LANES, stack_bytes })
 }
 
 /// Reading a whole output again is one call. A large model's server has room to match.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Limits;
+use crate::ServerLimits;
 use crate::budget::KIB;
 
 /// A semaphore of bytes that serves its waiters in order.
@@ -47,8 +47,8 @@ pub(crate) struct Replies {
 }
 
 impl Replies {
-    pub fn new(limits: &Limits) -> Self {
-        let [main, small] = [limits.replies_bytes(), limits.small_replies_bytes()].map(Pool::new);
+    pub fn new(limits: &ServerLimits) -> Self {
+        let [main, small] = [limits.replies_bytes, limits.small_replies_bytes].map(Pool::new);
         Self { main, small, waiting: AtomicUsize::new(0) }
     }
 

@@ -9,9 +9,9 @@ use tokio::sync::oneshot;
 use crate::ApiError;
 use crate::http::{AccessLine, TokenTally};
 use crate::metrics::FinishReason;
+use crate::model::ServedModel;
 use crate::parse::{PoolShape, PoolWork};
 use crate::pool::Lease;
-use crate::state::State;
 
 /// All that a reply is made of.
 pub struct PooledRows {
@@ -35,14 +35,14 @@ struct RowCollector {
 
 /// Dropping the future cancels the work.
 pub async fn run(
-    state: &State,
+    model: &ServedModel,
     job: PoolWork,
     lease: Lease,
     arrived: Instant,
     line: &AccessLine,
 ) -> Result<PooledRows, ApiError> {
     let PoolWork { request, shape, documents, .. } = job;
-    let width = state.config.limits.pooled_width.expect("only a model that pools admits inputs");
+    let width = model.config.limits.pooled_width.expect("only a model that pools admits inputs");
     let (inputs, prompt_tokens, lease) = (request.inputs.len(), request.tokens.len(), Arc::new(lease));
     let (values, (done, outcome)) = (Vec::with_capacity(inputs * width), oneshot::channel());
     let collector = RowCollector { values, width, inputs, done: Some(done), _lease: lease.clone() };
@@ -55,10 +55,10 @@ pub async fn run(
         finish_reason: None,
     };
     line.note_tally(tally);
-    let sink = state.model_metrics.requests.watch_prompt(prompt_tokens, arrived, Box::new(collector));
-    let _ticket = state.engine.pool(request, sink)?;
+    let sink = model.metrics.requests.watch_prompt(prompt_tokens, arrived, Box::new(collector));
+    let _ticket = model.engine.pool(request, sink)?;
     let values = outcome.await.map_err(|_| ApiError::engine_failed("the engine dropped the request"))??;
-    state.model_metrics.finished(FinishReason::Stop, 1);
+    model.metrics.finished(FinishReason::Stop, 1);
     line.note_tally(TokenTally { open_choices: 0, finish_reason: Some(FinishReason::Stop), ..tally });
     Ok(PooledRows { values, width, shape, documents, prompt_tokens, _lease: lease })
 }

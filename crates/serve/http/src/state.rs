@@ -5,44 +5,46 @@ use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
 use hyper::body::Bytes;
-use parking_lot::Mutex;
 use plimsoll_fence::Fence;
-use plimsoll_request::{Engine, Stats};
-use tokio::sync::watch;
+use plimsoll_request::Wakefulness;
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::error::Interruption;
-use crate::http::Places;
-use crate::metrics::{ModelMetrics, ModelReading, ServerMetrics};
+use crate::http::{Places, SLEEP_ORDERS_MAX};
+use crate::metrics::{ModelReading, ServerMetrics};
+use crate::model::ServedModel;
 use crate::pool::{Lease, Replies};
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, ServerConfig, ServerLimits};
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct State {
-    pub engine: Arc<dyn Engine>,
-    pub text: Text,
-    pub model_metrics: Arc<ModelMetrics>,
+    /// At least one. They have one engine and one pair of helpers between them.
+    pub models: Vec<Arc<ServedModel>>,
     pub config: ServerConfig,
+    pub limits: ServerLimits,
     pub started_unix_s: u64,
     pub metrics: ServerMetrics,
     pub places: Places,
     /// The OpenAPI document, once it has been asked for.
     pub openapi: OnceLock<Bytes>,
-    seeds: Mutex<fastrand::Rng>,
+    pub sleep_orders: Semaphore,
+    /// Held through the load of an adapter: the ledger has room for one at a time, and names must not clash.
+    pub adapter_turn: Arc<Mutex<()>>,
     draining: watch::Sender<bool>,
     pub replies: Replies,
     closing: watch::Sender<Option<ApiError>>,
 }
 
 impl State {
-    pub fn new(engine: Arc<dyn Engine>, text: Text, config: ServerConfig) -> Self {
-        let (limits, name) = (config.limits, config.served_names.first().unwrap_or(&config.root));
+    pub fn new(models: Vec<Arc<ServedModel>>, config: ServerConfig) -> Self {
+        let limits = ServerLimits::of(&Vec::from_iter(models.iter().map(|model| model.config.limits)));
         Self {
-            engine,
-            text,
-            model_metrics: Arc::new(ModelMetrics::new(name, limits.max_model_len)),
-            seeds: Mutex::new(config.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)),
+            models,
             config,
+            limits,
+            sleep_orders: Semaphore::new(SLEEP_ORDERS_MAX),
+            adapter_turn: Arc::default(),
             metrics: ServerMetrics::default(),
             places: Places::new(limits),
             openapi: OnceLock::new(),
@@ -53,52 +55,56 @@ impl State {
         }
     }
 
-    pub fn model_name(&self) -> &str {
-        &self.model_metrics.name
+    /// For the metrics and the status line. Requests that have not been read count as the first model's.
+    pub fn model_readings(&self) -> Vec<ModelReading<'_>> {
+        let reading = |(index, model): (usize, _)| {
+            let ServedModel { metrics, engine, config, .. } = Arc::as_ref(model);
+            let [unread, deferred] =
+                [self.places.waiting(), self.replies.waiting()].map(|all| if index == 0 { all } else { 0 });
+            let (adapters, kv_blocks) = (&config.adapters, config.kv_blocks);
+            ModelReading { metrics, adapters, stats: engine.stats(), kv_blocks, unread, deferred }
+        };
+        self.models.iter().enumerate().map(reading).collect()
     }
 
-    /// For the metrics and the status line.
-    pub fn model_readings(&self) -> Vec<ModelReading<'_>> {
-        vec![ModelReading {
-            adapters: &self.config.adapters,
-            metrics: &self.model_metrics,
-            stats: self.engine.stats(),
-            kv_blocks: self.config.kv_blocks,
-            unread: self.places.waiting(),
-            deferred: self.replies.waiting(),
-            helper_exits: self.fences().map(Fence::endings).sum(),
-        }]
+    /// Before a stream begins, so that the refusal has its status.
+    pub fn refuse_if_asleep(&self) -> Result<(), ApiError> {
+        let is_asleep = self.config.sleep.as_ref().is_some_and(|engine| engine.wakefulness() == Wakefulness::Asleep);
+        if is_asleep { Err(ApiError::unavailable(Wakefulness::REFUSAL)) } else { Ok(()) }
     }
 
     /// An error while any part that requests need is gone or stuck.
     pub fn health(&self) -> Result<(), ApiError> {
-        self.engine.health()?;
+        self.models[0].engine.health()?;
         let failure = self.fences().try_for_each(Fence::health);
         failure.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
     }
 
     pub fn memory(&self) -> serde_json::Value {
         let mut body = (self.config.memory)(&Vec::from_iter(self.fences().filter_map(Fence::process_id)));
-        let (stats, measured) = (self.engine.stats(), &mut body["measured"]);
-        measured["kv_blocks"] = self.config.kv_blocks.into();
-        measured["requests_running"] = stats.running.into();
-        measured["requests_waiting"] = self.waiting(&stats).into();
-        measured["prompt_tokens"] = stats.prompt_tokens.into();
-        measured["generated_tokens"] = stats.generated_tokens.into();
+        let (models, measured) = (self.model_readings(), &mut body["measured"]);
+        let sum = |count: fn(&ModelReading) -> u64| models.iter().map(count).sum::<u64>();
+        // Models have blocks of different sizes, so these two are in those of the first that has any.
+        let blocks = models.iter().map(|model| model.kv_blocks).find(|&blocks| blocks > 0).unwrap_or(0);
+        let used =
+            models.iter().map(|it| (it.stats.kv_blocks_used * u64::from(blocks)).div_ceil(it.kv_blocks.max(1).into()));
+        measured["kv_blocks"] = blocks.into();
+        measured["kv_blocks_used"] = used.sum::<u64>().min(blocks.into()).into();
+        measured["requests_running"] = sum(|model| model.stats.running).into();
+        measured["requests_waiting"] = sum(|model| model.waiting()).into();
+        measured["prompt_tokens"] = sum(|model| model.stats.prompt_tokens).into();
+        measured["generated_tokens"] = sum(|model| model.stats.generated_tokens).into();
         body
     }
 
-    /// In the engine, for reply memory, or in their sockets.
-    pub fn waiting(&self, stats: &Stats) -> u64 {
-        stats.waiting + (self.replies.waiting() + self.places.waiting()) as u64
+    /// Its lanes are also the workers that parse and tokenise.
+    pub fn text_fence(&self) -> &Fence {
+        &self.models[0].text.fence
     }
 
     pub fn fences(&self) -> impl Iterator<Item = &Fence> {
-        [&*self.text.fence].into_iter().chain(self.text.grammars.as_ref().map(|grammars| &*grammars.fence))
-    }
-
-    pub fn next_seed(&self) -> u64 {
-        self.seeds.lock().u64(..)
+        let grammars = self.models.iter().find_map(|model| model.grammars.as_ref());
+        [self.text_fence()].into_iter().chain(grammars.map(|grammars| &*grammars.fence))
     }
 
     pub fn start_draining(&self) {
@@ -131,7 +137,7 @@ impl State {
 
     pub async fn engine_stopped(&self) -> plimsoll_request::Stopped {
         loop {
-            match self.engine.health() {
+            match self.models[0].engine.health() {
                 Ok(()) => tokio::time::sleep(HEALTH_PERIOD).await,
                 Err(stopped) => return stopped,
             }

@@ -39,6 +39,7 @@ impl From<&EngineError> for ApiError {
         match failure {
             EngineError::Request(reason) => Self::bad_request(reason).caused_by(Interruption::Grammar),
             EngineError::Server(reason) => Self::engine_failed(reason),
+            EngineError::Unavailable(reason) => Self::unavailable(reason),
         }
     }
 }

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use plimsoll_graph::{Attention, CacheType};
-use plimsoll_planner::{CacheLayout, Plane};
+use plimsoll_planner::{CacheLayout, Plane, RankPlan};
 use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Step};
 
 use super::dot::CacheDot;
@@ -32,14 +32,15 @@ pub(crate) fn head_block_values(head_dim: usize) -> usize {
 #[derive(Clone, Copy)]
 pub(crate) struct KvPool<'a> {
     planes: Grid<'a, u16>,
+    /// In a slab, and so the rows from one plane of a block to the next.
     blocks: usize,
     pub layout: &'a CacheLayout,
 }
 
 impl<'a> KvPool<'a> {
-    pub fn new(bytes: &'a mut [u8], layout: &'a CacheLayout) -> Self {
-        let planes = Grid::new(bytemuck::cast_slice_mut(bytes), layout.plane_bytes as usize / 2);
-        Self { planes, blocks: planes.rows / layout.planes_per_block, layout }
+    pub fn new(bytes: &'a mut [u8], plan: &'a RankPlan) -> Self {
+        let planes = Grid::new(bytemuck::cast_slice_mut(bytes), plan.cache.plane_bytes as usize / 2);
+        Self { planes, blocks: plan.slabs().blocks as usize, layout: &plan.cache }
     }
 
     /// # Safety
@@ -70,7 +71,6 @@ impl<'a> KvPool<'a> {
 
     #[inline(always)]
     fn row(self, plane: usize, block: u32) -> usize {
-        assert!((block as usize) < self.blocks);
         plane * self.blocks + block as usize
     }
 }
@@ -111,7 +111,7 @@ impl<'a> KvStore<'a> {
             Self::Cache { cache: KvPool { planes, blocks, layout }, node } => {
                 let (together, len) = (layout.heads_per_plane(node), head_block_bytes(shape) / size_of::<u16>());
                 let Plane { group, index } = layout.plane(node, head / together);
-                let rows = planes.slice(index * blocks..(index + 1) * blocks).columns(head % together * len, len);
+                let rows = planes.slice(index * blocks..planes.rows).columns(head % together * len, len);
                 HeadBlocks { rows, table: Some(step.table(piece.chunk, group)) }
             }
         }

@@ -13,14 +13,18 @@ pub(crate) struct EscapePool<'a> {
 }
 
 impl<'a> EscapePool<'a> {
-    pub fn new(bytes: &'a mut [u8]) -> Self {
+    pub fn new(bytes: &'a mut [u8], taken: usize) -> Self {
         let escapes: &mut [Escape] = bytemuck::cast_slice_mut(bytes);
         let len = escapes.len();
-        Self { room: Grid::new(escapes, len), wanted: AtomicUsize::new(0) }
+        Self { room: Grid::new(escapes, len), wanted: AtomicUsize::new(taken) }
+    }
+
+    pub fn taken(&self) -> usize {
+        self.wanted.load(Relaxed)
     }
 
     pub fn has_overflowed(&self) -> bool {
-        self.wanted.load(Relaxed) > self.room.width
+        self.taken() > self.room.width
     }
 
     pub(super) fn keep(&self, escapes: &[Escape]) -> usize {

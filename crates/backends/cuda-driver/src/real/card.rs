@@ -32,7 +32,7 @@ pub(super) struct RealCard {
     member: Option<NcclMember>,
     functions: Vec<Opaque>,
     /// Each with whether it holds a collective.
-    graphs: Vec<(Owned, bool)>,
+    graphs: HashMap<usize, (Owned, bool)>,
     /// The same of the one that is being captured.
     capture: Option<bool>,
     calls: usize,
@@ -60,7 +60,7 @@ impl RealCard {
             shared_bytes: properties.shared_bytes,
             member: None,
             functions: Vec::new(),
-            graphs: Vec::new(),
+            graphs: HashMap::new(),
             capture: None,
             calls: 0,
             stride: context.event(CU_EVENT_DISABLE_TIMING)?,
@@ -124,13 +124,17 @@ impl DeviceQueue for RealCard {
 
     fn gauge(&self) -> MemoryReader {
         let context = self.context.clone();
-        Box::new(move || context.memory())
+        Arc::new(move || context.memory())
     }
 
     fn arena(&mut self, bytes: usize) -> Result<DeviceSpan> {
         let (arena, span) = self.context.allocate(bytes)?;
         self.arenas.push(arena);
         Ok(span)
+    }
+
+    fn free(&mut self, arena: DeviceSpan) {
+        self.arenas.retain(|owned| owned.handle != arena.address);
     }
 
     fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel> {
@@ -242,7 +246,7 @@ impl DeviceQueue for RealCard {
         Ok(())
     }
 
-    fn end_capture(&mut self) -> Result<CudaGraph> {
+    fn end_capture(&mut self, name: CudaGraph) -> Result<()> {
         let (context, collective) = (&self.context, self.capture.take() == Some(true));
         let CudaContext { driver, stream, .. } = **context;
         // SAFETY: each thing is made and ended by a pair of calls. What can be launched needs no more of its plan.
@@ -253,14 +257,18 @@ impl DeviceQueue for RealCard {
             // Or it would take its memory at the first launch.
             call!(driver, cuGraphUpload(graph.handle, stream)).map(|()| graph)?
         };
-        self.graphs.push((graph, collective));
-        Ok(CudaGraph(self.graphs.len() - 1))
+        self.graphs.insert(name.0, (graph, collective));
+        Ok(())
+    }
+
+    fn forget(&mut self, graph: CudaGraph) {
+        self.graphs.remove(&graph.0);
     }
 
     fn replay(&mut self, graph: CudaGraph) -> Result<()> {
         self.keep_pace()?;
         let CudaContext { driver, stream, .. } = *self.context;
-        let (Owned { handle: graph, .. }, collective) = self.graphs[graph.0];
+        let (Owned { handle: graph, .. }, collective) = self.graphs[&graph.0];
         // SAFETY: the graph is alive, and so are the arenas and the modules that it names.
         let launch = || unsafe { call!(driver, cuGraphLaunch(graph, stream)) };
         if collective { self.together(|_| launch()) } else { launch() }
@@ -287,7 +295,7 @@ impl Drop for RealCard {
     fn drop(&mut self) {
         let _ = self.enter();
         if self.capture.is_some() {
-            let _ = self.end_capture();
+            let _ = self.end_capture(CudaGraph(usize::MAX));
         }
         let _ = self.finish();
         self.graphs.clear();

@@ -28,7 +28,7 @@ impl SimArenas {
 
     pub fn gauge(&self) -> MemoryReader {
         let (total_bytes, used_bytes) = (self.total_bytes, self.used_bytes.clone());
-        Box::new(move || Ok(CardMemory { free_bytes: total_bytes - used_bytes.load(Relaxed), total_bytes }))
+        Arc::new(move || Ok(CardMemory { free_bytes: total_bytes - used_bytes.load(Relaxed), total_bytes }))
     }
 
     pub fn take(&mut self, bytes: usize) -> Result<DeviceSpan> {
@@ -43,6 +43,13 @@ impl SimArenas {
         let address = block.as_mut_ptr().expose_provenance() as u64;
         self.blocks.push((address, block));
         Ok(DeviceSpan { address: address.next_multiple_of(ALIGNMENT as u64), bytes })
+    }
+
+    pub fn free(&mut self, arena: DeviceSpan) {
+        let (_, block) = self.blocks.swap_remove(self.find(arena).expect("it was taken here").0);
+        let pages = ((block.len() - ALIGNMENT) as u64).next_multiple_of(PAGE_BYTES);
+        self.own_bytes -= pages;
+        self.used_bytes.fetch_sub(pages, Relaxed);
     }
 
     pub fn read(&self, span: DeviceSpan) -> &[u8] {

@@ -5,6 +5,7 @@ mod group;
 mod machine;
 mod numbers;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -70,7 +71,7 @@ struct Simulated {
     kernels: Vec<&'static Export>,
     member: Option<SimMember>,
     recording: Option<Vec<QueuedWork>>,
-    graphs: Vec<Arc<[QueuedWork]>>,
+    graphs: HashMap<usize, Arc<[QueuedWork]>>,
     started: Instant,
     refuses: fn(&Matmul) -> bool,
     tuning: bool,
@@ -93,7 +94,7 @@ impl Platform for Simulator {
             kernels: Vec::new(),
             member: None,
             recording: None,
-            graphs: Vec::new(),
+            graphs: HashMap::new(),
             started: Instant::now(),
             refuses: self.refuses,
             tuning: false,
@@ -145,6 +146,10 @@ impl DeviceQueue for Simulated {
 
     fn arena(&mut self, bytes: usize) -> Result<DeviceSpan> {
         self.arenas.take(bytes)
+    }
+
+    fn free(&mut self, arena: DeviceSpan) {
+        self.arenas.free(arena);
     }
 
     fn load(&mut self, source: &KernelSource, name: &str) -> Result<Kernel> {
@@ -204,13 +209,17 @@ impl DeviceQueue for Simulated {
         Ok(())
     }
 
-    fn end_capture(&mut self) -> Result<CudaGraph> {
-        self.graphs.push(self.recording.take().unwrap_or_default().into());
-        Ok(CudaGraph(self.graphs.len() - 1))
+    fn end_capture(&mut self, name: CudaGraph) -> Result<()> {
+        self.graphs.insert(name.0, self.recording.take().unwrap_or_default().into());
+        Ok(())
+    }
+
+    fn forget(&mut self, graph: CudaGraph) {
+        self.graphs.remove(&graph.0);
     }
 
     fn replay(&mut self, graph: CudaGraph) -> Result<()> {
-        self.graphs[graph.0].clone().iter().try_for_each(|work| self.perform(work, true))
+        self.graphs[&graph.0].clone().iter().try_for_each(|work| self.perform(work, true))
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -211,7 +211,7 @@ impl Runner<'_> {
         let (cache, first) = (&self.plan.cache, self.plan.cache.plane(node, 0));
         CachePlanes {
             bytes: cache.plane_bytes as u32,
-            blocks: self.plan.blocks,
+            blocks: self.plan.slabs().blocks,
             per_block: cache.planes_per_block as u32,
             groups: cache.groups.len() as u32,
             first: (first.group * cache.planes_per_block + first.index) as u32,

@@ -1,6 +1,7 @@
 //! A back end whose answers are a hash of what its blocks hold, so that any slip in the books changes the output.
 
 mod cache;
+pub mod engine;
 
 use std::sync::Arc;
 
@@ -181,6 +182,15 @@ fn places(step: &Step) -> impl Iterator<Item = (usize, usize)> {
     let chunks = step.chunks.iter().enumerate();
     chunks
         .flat_map(|(index, it)| (it.position..it.position + it.tokens).map(move |position| (index, position as usize)))
+}
+
+impl Fake {
+    /// Exchanges its blocks for those of a shared cache.
+    #[allow(dead_code, reason = "not every target that shares this file has several models")]
+    pub fn exchange(&mut self, blocks: &mut Vec<[u64; plimsoll_scheduler::BLOCK_TOKENS]>) {
+        std::mem::swap(&mut self.caches[0].blocks, blocks);
+        self.caches[1].blocks.resize(self.caches[0].blocks.len(), [0; _]);
+    }
 }
 
 impl Backend for Fake {

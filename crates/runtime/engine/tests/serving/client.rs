@@ -3,11 +3,12 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use plimsoll_engine::{Handle, Rank};
+use plimsoll_engine::Handle;
 use plimsoll_request::{Engine, Event, Request, Sink, Ticket};
 use plimsoll_scheduler::Config;
 
 use crate::fake::Fake;
+use crate::fake::engine::FakeRank;
 
 /// Only a hang ever waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -36,11 +37,11 @@ pub fn rest(events: &Receiver<Event>) -> Vec<Event> {
     std::iter::from_fn(next).collect()
 }
 
-pub fn ranks(config: &Config, count: usize, mut adjust: impl FnMut(usize, &mut Fake)) -> Vec<Rank> {
+pub fn ranks(config: &Config, count: usize, mut adjust: impl FnMut(usize, &mut Fake)) -> Vec<FakeRank> {
     let rank = |(index, collective)| {
         let mut fake = Fake::new(config);
         adjust(index, &mut fake);
-        Rank { backend: Box::new(fake), collective }
+        FakeRank { backend: Box::new(fake), collective }
     };
     plimsoll_collective::threads(count, 10 * PATIENCE).into_iter().enumerate().map(rank).collect()
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use fastrand::Rng;
-use plimsoll_engine::{EngineOptions, Handle, Service, start};
+use plimsoll_engine::{EngineOptions, Handle};
 use plimsoll_request::{Engine, EngineError, Event, Grammar, Guide, Mask, MaskReply, Request};
 use plimsoll_scheduler::{Config, DraftLimits};
 
 use crate::client::{PATIENCE, call, ranks, rest};
+use crate::fake::engine::{generation, start};
 use crate::fake::{Drafting, VOCAB, mix, request};
 use crate::outputs::config;
 use crate::speculation::{self, drafting_config};
@@ -20,7 +21,7 @@ fn every_choice_obeys_its_guide_whatever_its_company() {
         let rng = &mut Rng::with_seed(seed);
         let config = config(rng);
         let engine = start(
-            Service::Generation(config.clone()),
+            generation(config.clone()),
             ranks(&config, 1 + seed as usize % 2, |_, _| {}),
             EngineOptions::default(),
         );
@@ -156,10 +157,10 @@ impl Guide for Chain {
     }
 }
 
-fn engine() -> Arc<Handle> {
+fn engine() -> Handle {
     let mut config = config(&mut Rng::with_seed(1));
     (config.max_num_seqs, config.blocks) = (4, 4 * config.blocks_per_sequence());
-    start(Service::Generation(config.clone()), ranks(&config, 1, |_, _| {}), EngineOptions::default())
+    start(generation(config.clone()), ranks(&config, 1, |_, _| {}), EngineOptions::default())
 }
 
 fn tokens(events: &[Event], of: u32) -> Vec<u32> {

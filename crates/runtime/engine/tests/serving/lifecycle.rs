@@ -1,15 +1,15 @@
 //! Cancellation, stats, faults and shutdown.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use plimsoll_backend::{Batch, Fault};
-use plimsoll_engine::{EngineOptions, Handle, Service, follow, start};
+use plimsoll_engine::{EngineOptions, Handle};
 use plimsoll_request::{Beams, Engine, Event, Request, Sink, Stats};
 use plimsoll_scheduler::{Config, GroupKind};
 
 use crate::client::{Call, PATIENCE, call, ranks, rest};
+use crate::fake::engine::{follow, generation, start};
 use crate::fake::{Fake, Hook, request};
 
 fn config() -> Config {
@@ -25,8 +25,8 @@ fn config() -> Config {
     }
 }
 
-fn engine(count: usize, adjust: impl FnMut(usize, &mut Fake)) -> Arc<Handle> {
-    start(Service::Generation(config()), ranks(&config(), count, adjust), EngineOptions::default())
+fn engine(count: usize, adjust: impl FnMut(usize, &mut Fake)) -> Handle {
+    start(generation(config()), ranks(&config(), count, adjust), EngineOptions::default())
 }
 
 /// Holds a rank before each step until the test lets it through, or drops the turnstile.
@@ -45,7 +45,7 @@ impl Turnstile {
         (Self { arrivals, passes }, Some(Box::new(hook)))
     }
 
-    fn engine() -> (Self, Arc<Handle>) {
+    fn engine() -> (Self, Handle) {
         let (turnstile, mut hook) = Self::new();
         (turnstile, engine(1, |_, fake| fake.hook = hook.take().unwrap()))
     }
@@ -122,7 +122,7 @@ fn a_short_request_ends_within_a_few_steps_of_a_large_one_that_has_every_slot() 
 
 #[test]
 fn stats_are_current_at_the_last_event() {
-    struct Probe(Arc<Handle>, Sender<Stats>);
+    struct Probe(Handle, Sender<Stats>);
     impl Sink for Probe {
         fn send(&mut self, event: Event) {
             if let Event::Finished { .. } = event {
@@ -132,14 +132,17 @@ fn stats_are_current_at_the_last_event() {
     }
     let (engine, (sender, seen)) = (engine(1, |_, _| {}), channel());
     rest(&call(&engine, &request(0..20, 3)).events);
-    let _ticket = engine.submit(request(0..20, 4), Box::new(Probe(Arc::clone(&engine), sender))).unwrap();
+    let _ticket = engine.submit(request(0..20, 4), Box::new(Probe(engine.clone(), sender))).unwrap();
     let mut steps = plimsoll_request::StepSizes::default();
     for tokens in [20, 1, 1, 4, 1, 1, 1] {
         steps.count(tokens);
     }
     assert_eq!(steps.steps[..4], [5, 1, 0, 1]);
     let counted = Stats { prompt_tokens: 40, prefix_hit_tokens: 16, generated_tokens: 7, steps, ..Stats::default() };
-    assert_eq!(seen.recv_timeout(PATIENCE), Ok(Stats { sampling_rounds: 7, sampling_bytes: 56, ..counted }));
+    assert_eq!(
+        seen.recv_timeout(PATIENCE),
+        Ok(Stats { sampling_rounds: 7, sampling_bytes: 56, resident: true, ..counted })
+    );
 }
 
 #[test]
@@ -179,8 +182,7 @@ fn a_panic_in_the_loop_fails_the_requests_and_the_followers() {
     let (turnstile, mut hook) = Turnstile::new();
     let mut ranks = ranks(&config(), 2, |_, fake| hook.take().into_iter().for_each(|hook| fake.hook = hook));
     let follower = ranks.pop().map(|rank| std::thread::spawn(|| follow(rank))).unwrap();
-    let engine =
-        start(Service::Generation(config()), ranks, EngineOptions { remote_ranks: true, ..EngineOptions::default() });
+    let engine = start(generation(config()), ranks, EngineOptions { remote_ranks: true, ..EngineOptions::default() });
     let bystander = call(&engine, &request(0..5, 200));
     let _ticket = engine.submit(request(0..5, 1), Box::new(Hostile)).unwrap();
     drop(turnstile);
@@ -194,7 +196,7 @@ fn an_idle_engine_keeps_its_followers_posted() {
     let mut ranks = ranks(&config(), 2, |_, _| {});
     let mut follower = ranks.pop().unwrap();
     let engine = start(
-        Service::Generation(config()),
+        generation(config()),
         ranks,
         EngineOptions { remote_ranks: true, timeout: Duration::from_millis(4), ..EngineOptions::default() },
     );
@@ -213,7 +215,7 @@ fn an_idle_engine_keeps_its_followers_posted() {
 fn a_step_that_does_not_end_fails_the_health_check() {
     let ((turnstile, mut hook), timeout) = (Turnstile::new(), Duration::from_millis(1));
     let ranks = ranks(&config(), 1, |_, fake| fake.hook = hook.take().unwrap());
-    let engine = start(Service::Generation(config()), ranks, EngineOptions { timeout, ..EngineOptions::default() });
+    let engine = start(generation(config()), ranks, EngineOptions { timeout, ..EngineOptions::default() });
     let _call = call(&engine, &request(0..5, 2));
     turnstile.arrival();
     std::thread::sleep(3 * timeout);

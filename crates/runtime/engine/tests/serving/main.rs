@@ -5,6 +5,7 @@ mod client;
 mod fake;
 mod guided;
 mod lifecycle;
+mod models;
 mod outputs;
 mod pooling;
 mod queued;

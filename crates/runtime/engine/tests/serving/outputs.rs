@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use plimsoll_engine::{EngineOptions, Handle, Service, follow, start};
+use plimsoll_engine::{EngineOptions, Handle};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling};
 use plimsoll_scheduler::GroupKind::{Full, Sliding, State};
 use plimsoll_scheduler::{Config, GroupKind};
 
 use crate::client::{call, ranks, rest};
+use crate::fake::engine::{follow, generation, start};
 use crate::fake::{VOCAB, request};
 use crate::reference::expected;
 
@@ -24,7 +25,7 @@ fn alone_and_in_a_crowd_outputs_match_the_reference() {
         let rng = &mut Rng::with_seed(seed);
         let config = config(rng);
         let engine = start(
-            Service::Generation(config.clone()),
+            generation(config.clone()),
             ranks(&config, 1 + seed as usize % 3 / 2, |_, _| {}),
             EngineOptions::default(),
         );
@@ -46,7 +47,7 @@ fn wide_searches_share_a_pool_that_holds_one_sequence() {
         config.blocks = config.blocks_per_sequence();
         let beams = Some(Beams { length_penalty: 1.0 });
         let search = |first| Request { choices: 32, beams, ..request(first..first + MAX_MODEL_LEN - 4, 4) };
-        let engine = start(Service::Generation(config.clone()), ranks(&config, 1, |_, _| {}), EngineOptions::default());
+        let engine = start(generation(config.clone()), ranks(&config, 1, |_, _| {}), EngineOptions::default());
         serve(&engine, &config, &[search(0), request(0..50, 70), search(1)]);
         engine.shutdown();
     }
@@ -58,11 +59,8 @@ fn remote_ranks_get_every_step_and_then_a_clean_stop() {
     let config = config(rng);
     let mut ranks = ranks(&config, 3, |_, _| {});
     let followers: Vec<_> = ranks.drain(1..).map(|rank| std::thread::spawn(|| follow(rank))).collect();
-    let engine = start(
-        Service::Generation(config.clone()),
-        ranks,
-        EngineOptions { remote_ranks: true, ..EngineOptions::default() },
-    );
+    let engine =
+        start(generation(config.clone()), ranks, EngineOptions { remote_ranks: true, ..EngineOptions::default() });
     serve(&engine, &config, &traffic(rng, &config));
     engine.shutdown();
     followers.into_iter().for_each(|follower| follower.join().unwrap().unwrap());

@@ -1,15 +1,15 @@
 //! The loop of a model that pools.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use plimsoll_backend::{Backend, Batch, Fault, Outcome};
 use plimsoll_collective::{Collective, Solo};
-use plimsoll_engine::{EngineOptions, Handle, Rank, Service, start};
+use plimsoll_engine::{EngineOptions, Handle, Service};
 use plimsoll_request::{Engine, Event, PoolInput, PoolRequest};
 use plimsoll_scheduler::{Input, PoolingLimits};
 
 use crate::client::{Call, Forward, PATIENCE, rest};
+use crate::fake::engine::{FakeRank, start};
 
 const LIMITS: PoolingLimits = PoolingLimits { tokens: 16, input_tokens: 40, inputs: 4, width: 2 };
 
@@ -31,9 +31,9 @@ impl Backend for Adder {
     }
 }
 
-fn engine() -> (Arc<Handle>, Sender<()>) {
+fn engine() -> (Handle, Sender<()>) {
     let (leave, gate) = channel();
-    let rank = Rank { backend: Box::new(Adder(gate)), collective: Box::new(Solo) };
+    let rank = FakeRank { backend: Box::new(Adder(gate)), collective: Box::new(Solo) };
     (start(Service::Pooling(LIMITS), vec![rank], EngineOptions::default()), leave)
 }
 

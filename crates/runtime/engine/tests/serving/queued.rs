@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use fastrand::Rng;
 use plimsoll_backend::{Backend, Batch, Fault, Outcome, StepQueue};
 use plimsoll_collective::{Collective, Solo};
-use plimsoll_engine::{EngineOptions, Rank, Service, follow, start};
+use plimsoll_engine::EngineOptions;
 use plimsoll_scheduler::Config;
 
 use crate::client::ranks;
+use crate::fake::engine::{FakeRank, follow, generation, start};
 use crate::fake::{Fake, request};
 use crate::outputs::{config, serve, traffic};
 
@@ -30,11 +31,8 @@ fn queued_steps_give_the_same_outputs_and_all_end_before_a_clean_stop() {
         let config = config(rng);
         let mut ranks = queued(&config, 2, true, &Arc::default());
         let follower = ranks.pop_if(|_| remote_ranks).map(|rank| std::thread::spawn(|| follow(rank)));
-        let engine = start(
-            Service::Generation(config.clone()),
-            ranks,
-            EngineOptions { remote_ranks, ..EngineOptions::default() },
-        );
+        let engine =
+            start(generation(config.clone()), ranks, EngineOptions { remote_ranks, ..EngineOptions::default() });
         serve(&engine, &config, &traffic(rng, &config));
         engine.shutdown();
         if let Some(follower) = follower {
@@ -47,17 +45,16 @@ fn queued_steps_give_the_same_outputs_and_all_end_before_a_clean_stop() {
 #[test]
 fn a_step_of_decoding_is_submitted_before_the_last_is_read() {
     let (config, ahead) = (Config { max_num_batched_tokens: 37, ..config(&mut Rng::with_seed(0)) }, Arc::default());
-    let engine =
-        start(Service::Generation(config.clone()), queued(&config, 1, false, &ahead), EngineOptions::default());
+    let engine = start(generation(config.clone()), queued(&config, 1, false, &ahead), EngineOptions::default());
     serve(&engine, &config, &[request(0..5, 40)]);
     engine.shutdown();
     // All but the first two, unless the machine stalls the step loop.
     assert!((20..=38).contains(&ahead.load(Relaxed)), "{ahead:?}");
 }
 
-fn queued(config: &Config, count: usize, gets_ready: bool, ahead: &Arc<AtomicUsize>) -> Vec<Rank> {
+fn queued(config: &Config, count: usize, gets_ready: bool, ahead: &Arc<AtomicUsize>) -> Vec<FakeRank> {
     let backend = || Queued { fake: Fake::new(config), pending: VecDeque::new(), gets_ready, ahead: ahead.clone() };
-    ranks(config, count, |_, _| {}).into_iter().map(|rank| Rank { backend: Box::new(backend()), ..rank }).collect()
+    ranks(config, count, |_, _| {}).into_iter().map(|rank| FakeRank { backend: Box::new(backend()), ..rank }).collect()
 }
 
 impl Backend for Queued {

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use plimsoll_engine::{DraftOptions, EngineOptions, Handle, Service, start};
+use plimsoll_engine::{DraftOptions, EngineOptions, Handle};
 use plimsoll_request::{Engine, Request, Sampling};
 use plimsoll_scheduler::DrafterKind::{Assistant, Features, Lagging, Tokens};
 use plimsoll_scheduler::{Config, DraftLimits, DrafterKind, GroupKind};
 
 use crate::client::{call, ranks};
+use crate::fake::engine::{generation, start_drafting};
 use crate::fake::{Drafting, VOCAB, request};
 use crate::outputs::{config, serve, traffic};
 
@@ -26,10 +27,10 @@ pub fn drafting_config(seed: u64, rng: &mut Rng) -> Config {
     Config { speculation: DraftLimits { draft_tokens: rng.u32(1..8), draws: rng.u32(4..33), drafter }, ..config }
 }
 
-pub fn engine(config: &Config, drafting: Drafting, adapts: bool) -> Arc<Handle> {
+pub fn engine(config: &Config, drafting: Drafting, adapts: bool) -> Handle {
     let drafts = DraftOptions { adapts, ..DraftOptions::default() };
     let ranks = ranks(config, 2, |_, fake| fake.drafting = drafting);
-    start(Service::Generation(config.clone()), ranks, EngineOptions { drafts, ..EngineOptions::default() })
+    start_drafting(generation(config.clone()), ranks, drafts, EngineOptions::default())
 }
 
 /// The tokens that were drafted, and those of them that were accepted.
@@ -91,8 +92,7 @@ fn a_drafter_with_its_own_ids_is_translated() {
     let token_map = Some((0..VOCAB as u32).rev().collect());
     let drafts = DraftOptions { adapts: false, token_map, ..DraftOptions::default() };
     let ranks = ranks(&config, 1, |_, fake| fake.drafting = Drafting::Reversed);
-    let engine =
-        start(Service::Generation(config.clone()), ranks, EngineOptions { drafts, ..EngineOptions::default() });
+    let engine = start_drafting(generation(config.clone()), ranks, drafts, EngineOptions::default());
     serve(&engine, &config, &[request(0..5, 41)]);
     assert_eq!(counts(&engine), [30, 30]);
 }

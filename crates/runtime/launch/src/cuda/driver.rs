@@ -1,21 +1,25 @@
 //! The plan for cards that have been started: what was measured takes the place of the estimates.
 
-use plimsoll_backend::Backend;
+use plimsoll_backend::Residents;
 use plimsoll_cards::Card;
 use plimsoll_cuda::CudaSizing;
 use plimsoll_cuda_driver::GroupId;
 use plimsoll_families::Model;
 use plimsoll_planner::{
-    Bytes, CardOverheads, Case, Cause, Fitted, Known, Line, MIB, Memory, Problem, RankPlan, Settings,
+    Bytes, CardOverheads, Case, Cause, Fitted, HostLoad, Known, Line, MIB, Memory, Problem, RankPlan, Settings,
 };
 
 use super::fallback::settle_together;
-use super::load::{Loaded, gauge};
+use super::residents::{CudaRankOptions, CudaResidents};
 use super::start::{CardReading, RankCard, Started};
+use super::usage::gauge;
 use super::{budget, platform};
 use crate::cluster::Cluster;
-use crate::driver::{Bound, Driver, Gauge, Loading};
+use crate::driver::{Bound, Driver, Gauge};
 use crate::failure::Failure;
+use crate::fitting;
+use crate::host::alone;
+use crate::loading::Loading;
 use crate::options::{CardOptions, DeviceKind};
 use crate::process;
 use crate::target::Target;
@@ -36,13 +40,16 @@ pub struct CudaDriver {
 
 impl CudaDriver {
     /// Every rank gets a card, or none does and the CPU is taken.
-    pub fn start(target: &Target, cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
-        let (options, local) = (target.options, cluster.local_ranks(target.ranks));
+    pub fn start(targets: &[Target], cluster: &mut Cluster) -> Result<Option<Self>, Failure> {
+        let (options, local) = (targets[0].options, cluster.local_ranks(targets[0].ranks));
         let before = process::resident_bytes(&[]).unwrap_or(0);
         let started = platform(options.device).and_then(|platform| {
-            let refused = target.drafts_refused_by_cards();
-            let graph = if refused.is_some() { target.plain(options.settings.precision) } else { target.whole() };
-            Started::new(&*platform, local, &graph, options.cards.checks)
+            let graph = |target: &Target| match target.drafts_refused_by_cards() {
+                Some(_) => target.plain(target.options.settings.precision),
+                None => target.whole(),
+            };
+            let graphs: Vec<_> = targets.iter().map(graph).collect();
+            Started::new(&*platform, local, &Vec::from_iter(&graphs), options.cards.checks)
         });
         let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
         let ids = settle_together(options.device, cluster, id)?;
@@ -77,21 +84,38 @@ impl CudaDriver {
         CudaSizing { card: &self.card, graphs: self.options.graphs }
     }
 
-    pub fn fit_graph(
+    pub fn fit_graph(&self, model: (&Model, usize), settings: Settings) -> Fitted {
+        self.beside_others(|used| self.with_problem(model, settings, used, &|_, _| Vec::new(), |problem| problem.fit()))
+    }
+
+    pub fn ranks(&self, loading: Loading, threads: usize) -> Vec<Box<dyn Residents>> {
+        let rank = |rank: &RankCard| {
+            let (rank, card, graphs) = (rank.clone(), self.card.clone(), self.options.graphs);
+            Box::new(CudaResidents::new(loading.clone(), CudaRankOptions { rank, card, graphs, threads })) as _
+        };
+        self.cards.iter().map(rank).collect()
+    }
+
+    /// `used` is what other programs hold.
+    fn with_problem<T>(
         &self,
         (model, max_context): (&Model, usize),
         settings: Settings,
+        used: u64,
         host: &dyn Fn(&RankPlan, usize) -> Vec<Line>,
-    ) -> Fitted {
-        let (sizing, ranks, others) = (self.sizing(), self.ranks, self.worst.others_bytes);
+        ask: impl FnOnce(Problem) -> T,
+    ) -> T {
+        let (sizing, ranks) = (self.sizing(), self.ranks);
         let overheads = |plan: &RankPlan, context, _| self.overheads(plan, context);
-        let fit = |used| {
-            let memory = Memory::Cards(budget(&self.card, self.options, used, self.limit), &overheads);
-            let (graph, default_step) = (&model.graph, sizing.default_step());
-            let can_split = &|ranks| model.check_ranks(ranks).is_ok();
-            Problem { graph, max_context, sizing: &sizing, default_step, ranks, can_split, host, memory, settings }
-                .fit()
-        };
+        let memory = Memory::Cards(budget(&self.card, self.options, used, self.limit), &overheads);
+        let (graph, default_step) = (&model.graph, sizing.default_step());
+        let can_split = &|ranks| model.check_ranks(ranks).is_ok();
+        ask(Problem { graph, max_context, sizing: &sizing, default_step, ranks, can_split, host, memory, settings })
+    }
+
+    /// Says so if only other programs keep the plan from fitting.
+    fn beside_others(&self, fit: impl Fn(u64) -> Fitted) -> Fitted {
+        let others = self.worst.others_bytes;
         let mut fitted = fit(others);
         if !fitted.ledger.fits && others > 0 && fit(0).ledger.fits {
             fitted.cause = Some(Cause::GpuOccupied);
@@ -128,12 +152,15 @@ impl Driver for CudaDriver {
         (super::cards(&self.card, self.ranks), Bound::Card)
     }
 
-    fn fit(&self, target: &Target) -> Fitted {
-        let host =
-            |plan: &RankPlan, context| target.host.lines_beside_cards(plan, context, Some(self.worst.libraries_bytes));
-        let mut fitted = self.fit_graph((&target.model, target.max_context()), target.options.settings, &host);
-        fitted.ledger.notes.extend(target.notes(&fitted.plan));
-        fitted
+    fn fit(&self, targets: &[Target]) -> Fitted {
+        let lines = |load: HostLoad| targets[0].host.lines_beside_cards(load, Some(self.worst.libraries_bytes));
+        let host = |plan: &RankPlan, context| alone(plan, context, lines);
+        self.beside_others(|used| {
+            let with_problem = &|target: &Target, ask: &mut dyn FnMut(Problem)| {
+                self.with_problem((&target.model, target.max_context()), target.options.settings, used, &host, ask);
+            };
+            fitting::fit(targets, with_problem, &lines)
+        })
     }
 
     fn check_host(&self, target: &Target, Fitted { ledger, .. }: &Fitted) -> Result<(), Failure> {
@@ -148,11 +175,8 @@ impl Driver for CudaDriver {
         Ok(())
     }
 
-    fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure> {
-        let loaded = Loaded::new(&self.cards, &self.sizing(), job.fitted, job.checkpoint, job.target.threads)?;
-        // NCCL would not wait for a slow disk.
-        cluster.exchange(())?;
-        Ok(loaded.warm_up()?.into_iter().map(|cuda| Box::new(cuda) as Box<dyn Backend>).collect())
+    fn residents(&self, target: &Target, loading: Loading, _: &Cluster) -> Vec<Box<dyn Residents>> {
+        self.ranks(loading, target.threads)
     }
 
     fn gauge(&self) -> Gauge {

@@ -3,11 +3,12 @@
 pub(crate) mod checks;
 mod driver;
 mod fallback;
-mod load;
 pub(crate) mod model;
+mod residents;
 mod start;
 #[cfg(all(test, feature = "cuda-sim"))]
 mod tests;
+mod usage;
 mod widening;
 
 use std::sync::Arc;

@@ -1,8 +1,9 @@
 //! A small model with random weights, taken through all that `serve` does between the flags and the tokens.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_backend::{Backend, Batch};
+use plimsoll_backend::Batch;
 use plimsoll_conformance::{ScriptedStep, StepScript};
 use plimsoll_cuda_driver::Platform;
 use plimsoll_families::Model;
@@ -12,12 +13,12 @@ use serde_json::json;
 
 use super::checks::Check;
 use super::driver::CudaDriver;
-use super::load::Loaded;
 use super::start::Started;
 use crate::checkpoint::Checkpoint;
 use crate::cluster::LocalRanks;
 use crate::driver::{Driver, side_by_side};
 use crate::failure::Failure;
+use crate::loading::Loading;
 use crate::options::CardOptions;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -29,11 +30,11 @@ const LOGPROB_TOLERANCE: f32 = 0.1;
 /// The logprobs against the reference's, and the driver's count of bytes against the ledger's.
 pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failure> {
     let model = model()?;
-    let started = Started::new(platform, LocalRanks { ranks, alone: None }, &model.graph, false)?;
+    let started = Started::new(platform, LocalRanks { ranks, alone: None }, &[&model.graph], false)?;
     let readings = started.join(started.group, TIMEOUT)?;
     let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
     let settings = Settings { max_num_seqs: Some(4), kv_cache_bytes: Some(64 * MIB), ..Settings::default() };
-    let fitted = gpus.fit_graph((&model, model.max_context), settings, &|_, _| Vec::new());
+    let fitted = Arc::new(gpus.fit_graph((&model, model.max_context), settings));
     if !fitted.ledger.fits {
         let shortfall = Bytes(fitted.ledger.shortfall);
         return Err(Failure::Failed(format!(
@@ -42,12 +43,13 @@ pub fn check(platform: &dyn Platform, ranks: usize) -> Result<[Check; 2], Failur
     }
     let sequences = StepScript::sequences(&LENGTHS, model.graph.vocab);
     let (batches, expected) = script(&model, &fitted, &sequences);
-    let cards = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(model.graph), 1)?.warm_up()?;
+    let cards = gpus.ranks(Loading::new(fitted.clone(), vec![Checkpoint::random(model.graph)], false), 1);
     let errors =
         side_by_side(cards.into_iter().zip(plimsoll_collective::threads(ranks, TIMEOUT)), |(mut cuda, mut end)| {
+            while !cuda.load(0)? {}
             let mut answers = Vec::new();
             for batch in &batches {
-                answers.extend(cuda.run(batch, &mut *end)?.answers);
+                answers.extend(cuda.backend(0).run(batch, &mut *end)?.answers);
             }
             let logprobs = answers.into_iter().map(|answer| answer.logprobs.unwrap_or_default().logprob);
             let errors = logprobs.zip(&expected).map(|(got, expected)| (got - expected).abs());

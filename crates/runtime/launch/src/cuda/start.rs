@@ -16,6 +16,7 @@ use crate::driver::side_by_side;
 use crate::failure::Failure;
 
 /// One rank's card.
+#[derive(Clone)]
 pub struct RankCard {
     pub rank: usize,
     pub device: Arc<dyn Device>,
@@ -94,14 +95,14 @@ impl LocalRanks {
 }
 
 impl Started {
-    /// `graph` is the whole model, in its precision.
-    pub fn new(platform: &dyn Platform, local: LocalRanks, graph: &Graph, checks: bool) -> Result<Self, Failure> {
-        plimsoll_cuda::check(graph).map_err(Failure::bad_input)?;
+    /// Each graph is a whole model, in its precision.
+    pub fn new(platform: &dyn Platform, local: LocalRanks, graphs: &[&Graph], checks: bool) -> Result<Self, Failure> {
+        graphs.iter().try_for_each(|graph| plimsoll_cuda::check(graph)).map_err(Failure::bad_input)?;
         let places = local.deal(platform.cards().len())?;
         // Where ranks cut a format's groups, it may take other kernels.
-        let graph = &graph.shard(0, local.ranks);
-        let quick = Suite::quick(graph);
-        let sources = plimsoll_cuda::sources(quick.graphs().filter(|_| checks).chain([graph]));
+        let graphs: Vec<Graph> = graphs.iter().map(|graph| graph.shard(0, local.ranks)).collect();
+        let quick: Vec<Suite> = graphs.iter().filter(|_| checks).map(Suite::quick).collect();
+        let sources = plimsoll_cuda::sources(quick.iter().flat_map(Suite::graphs).chain(&graphs));
         let leads = local.ranks > 1 && places.iter().any(|&(rank, _)| rank == 0);
         let group = leads.then(|| platform.group_id()).transpose()?;
         let cards = side_by_side(places, |(rank, place)| {
@@ -110,11 +111,11 @@ impl Started {
             tracing::info!("loading the kernels of GPU {place}; a first start compiles them");
             platform.compile(place, &sources);
             // The simulator has passed them in its own tests.
-            if checks && !device.properties().simulated {
-                quick.require(platform, place)?;
+            if !device.properties().simulated {
+                quick.iter().try_for_each(|suite| suite.require(platform, place))?;
             }
             touch_products(&*platform.open(place)?)?;
-            plimsoll_cuda::load_kernels(&*device, graph)?;
+            graphs.iter().try_for_each(|graph| plimsoll_cuda::load_kernels(&*device, graph))?;
             Ok(RankCard { rank, device, others_bytes })
         })?;
         Ok(Self { cards, ranks: local.ranks, group })

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_backend::{Backend, Batch};
+use plimsoll_backend::{Batch, LoadCause};
 use plimsoll_conformance::{Half, ScriptedInput, encoder, error, pooled_reference, pooling_steps};
 use plimsoll_cuda_driver::{Device, Platform};
 use plimsoll_graph::{Attention, Heads};
 use plimsoll_planner::{Cause, Fitted, GIB, Known, LineName, MIB, Settings};
 
-use super::load::{Loaded, Use, judge_unified};
 use super::start::{CardReading, Started};
+use super::usage::{Use, judge_unified};
 use super::{CudaDriver, model};
 use crate::checkpoint::Checkpoint;
 use crate::cluster::LocalRanks;
 use crate::driver::Driver;
+use crate::loading::Loading;
 use crate::options::CardOptions;
 
 const TOTAL: u64 = GIB;
@@ -33,11 +34,10 @@ fn neighbour(platform: &dyn Platform, card: usize, free: u64) -> Arc<dyn Device>
 /// On two cards, for more cache than they have.
 fn fit(platform: &dyn Platform, options: CardOptions, limit: Option<u64>, change: fn(&mut CardReading)) -> Fitted {
     let model = model::model().unwrap();
-    let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &model.graph, true).unwrap();
+    let started = Started::new(platform, LocalRanks { ranks: 2, alone: None }, &[&model.graph], true).unwrap();
     let mut readings = started.join(started.group, Duration::from_secs(600)).unwrap();
     change(&mut readings[1]);
-    CudaDriver::new(started, readings, options, limit)
-        .fit_graph((&model, 1 << 16), Settings::default(), &|_, _| Vec::new())
+    CudaDriver::new(started, readings, options, limit).fit_graph((&model, 1 << 16), Settings::default())
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn a_model_is_served_right_by_cards_whose_cublaslt_refuses_every_product() {
 #[test]
 fn a_card_that_shares_the_hosts_memory_counts_the_libraries_once() {
     let (graph, platform) = (model::model().unwrap().graph, platform());
-    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph, true).unwrap();
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &[&graph], true).unwrap();
     let reading = started.join(None, Duration::ZERO).unwrap().remove(0);
     let runtime =
         |unified| CardReading { unified, runtime_bytes: 700, ..reading.clone() }.with_libraries(200).runtime_bytes;
@@ -123,14 +123,16 @@ fn a_model_that_pools_runs_inside_a_ledger_with_no_cache_sampler_or_graphs() {
     let graph = encoder(53, 1, Attention::new(Heads { queries: 1, kv: 1 }, 32), 16);
     let (mut model, platform) = (model::model().unwrap(), platform());
     model.graph = graph.clone();
-    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &graph, true).unwrap();
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &[&graph], true).unwrap();
     let readings = started.join(None, Duration::ZERO).unwrap();
     let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
-    let fitted = gpus.fit_graph((&model, 64), Settings::default(), &|_, _| Vec::new());
+    let fitted = Arc::new(gpus.fit_graph((&model, 64), Settings::default()));
     assert!(fitted.ledger.fits, "{:?}", fitted.ledger);
     assert_eq!([fitted.plan.cache_bytes(), fitted.ledger.ranks[0].line_bytes(LineName::Graphs)], [0; 2]);
-    let loaded = Loaded::new(&gpus.cards, &gpus.sizing(), &fitted, &Checkpoint::random(graph.clone()), 1).unwrap();
-    let mut cuda = loaded.warm_up().unwrap().remove(0);
+    let mut rank =
+        gpus.ranks(Loading::new(fitted.clone(), vec![Checkpoint::random(graph.clone())], false), 1).remove(0);
+    while !rank.load(0).unwrap() {}
+    let cuda = rank.backend(0);
     let inputs = ScriptedInput::some(&[5, 20], graph.vocab);
     let (step, rows) = pooling_steps(&inputs, 64).remove(0);
     assert!(cuda.queue().is_none());
@@ -138,4 +140,30 @@ fn a_model_that_pools_runs_inside_a_ledger_with_no_cache_sampler_or_graphs() {
     assert!(error(&vec![outcome.pooled], &pooled_reference(&graph, &inputs, Half::Bf16)) < 0.05);
     let ledger = model::memory(String::new(), &fitted, gpus.gauge()().unwrap());
     assert!(ledger.passed, "{}", ledger.remark);
+}
+
+#[test]
+fn a_card_gets_all_back_in_a_sleep_and_a_wake_takes_nothing_that_it_cannot_finish() {
+    let (model, platform) = (model::model().unwrap(), platform());
+    let started = Started::new(&*platform, LocalRanks { ranks: 1, alone: None }, &[&model.graph], false).unwrap();
+    let readings = started.join(None, Duration::ZERO).unwrap();
+    let gpus = CudaDriver::new(started, readings, CardOptions::default(), None);
+    let settings = Settings { max_num_seqs: Some(2), kv_cache_bytes: Some(64 * MIB), ..Settings::default() };
+    let fitted = Arc::new(gpus.fit_graph((&model, 64), settings));
+    let mut rank = gpus.ranks(Loading::new(fitted, vec![Checkpoint::random(model.graph)], true), 1).remove(0);
+    let used = gpus.gauge();
+    while !rank.load(0).unwrap() {}
+    let awake = used().unwrap();
+    rank.unload(0);
+    assert!((64 * MIB..awake).contains(&used().unwrap()));
+    rank.release();
+    assert_eq!(used(), Some(0));
+
+    let crowd = neighbour(&*platform, 0, 64 * MIB);
+    let fault = rank.load(0).unwrap_err();
+    assert!(fault.cause == LoadCause::Memory && fault.message.contains("64.0 MiB is free"), "{fault}");
+    drop(crowd);
+    assert_eq!(used(), Some(0));
+    while !rank.load(0).unwrap() {}
+    assert_eq!(used(), Some(awake));
 }

@@ -1,16 +1,18 @@
 //! Who runs in each step. Owners take turns: see [`Priority`].
 
 mod admission;
+mod borrowing;
 mod drafts;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub(crate) use self::borrowing::SlabDemand;
 pub use self::drafts::{DrafterRow, StepLoad};
 use crate::cache::{Allocation, KvCacheManager};
 use crate::owner::{Owner, Priority};
 use crate::shares::{self, Share};
-use crate::{Census, Chunk, Config, Input, Sequence, SequenceId, Step};
+use crate::{BlockCopy, Census, Chunk, Config, Input, Sequence, SequenceId, Slabs, Step};
 
 /// A step, and whose it is.
 #[derive(Debug)]
@@ -41,6 +43,8 @@ pub struct Work {
 
 pub struct Scheduler {
     cache: KvCacheManager,
+    slabs: Slabs,
+    held_slabs: Vec<u32>,
     /// Trees, because they shrink again: a waiting sequence is paid for by its request, and only while that lasts.
     sequences: BTreeMap<SequenceId, Box<Sequence>>,
     owners: BTreeMap<u64, Owner>,
@@ -69,12 +73,17 @@ pub(crate) struct Running {
 }
 
 impl Scheduler {
+    /// It has no blocks until a [`crate::Lender`] gives it slabs. `config` counts the blocks of all of them.
+    ///
     /// # Panics
     /// If `config` is outside the bounds that it documents.
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: Config, slabs: Slabs) -> Self {
+        assert_eq!(config.blocks, slabs.count * slabs.blocks);
         assert!(config.max_chunks() > 0, "a step has room for no token: {config:?}");
         assert!(config.blocks >= config.blocks_per_sequence().max(1), "the pool cannot hold one sequence: {config:?}");
         Self {
+            slabs,
+            held_slabs: Vec::with_capacity(slabs.count as usize),
             sequences: BTreeMap::new(),
             owners: BTreeMap::new(),
             running: Vec::with_capacity(config.max_num_seqs as usize),
@@ -309,7 +318,7 @@ impl Scheduler {
         }
     }
 
-    /// `ids` has each chunk's sequence.
+    /// `ids` has each chunk's sequence. From here on, the step names blocks by their addresses.
     fn write_tables(&self, step: &mut Step, ids: impl Iterator<Item = SequenceId> + Clone) {
         let tables = ids.zip(&step.chunks).flat_map(|(id, chunk)| {
             let tables = &self.running[self.index_of(id).expect("a chunk has a slot")].allocation.tables;
@@ -319,8 +328,11 @@ impl Scheduler {
         step.blocks.reserve_exact(tables.clone().map(<[u32]>::len).sum());
         step.table_ends.reserve_exact(step.chunks.len() * self.config().groups.len());
         for table in tables {
-            step.blocks.extend(table);
+            step.blocks.extend(table.iter().map(|&block| self.slabs.address(block)));
             step.table_ends.push(step.blocks.len() as u32);
+        }
+        for BlockCopy { from, to } in &mut step.copies {
+            (*from, *to) = (self.slabs.address(*from), self.slabs.address(*to));
         }
     }
 

@@ -4,7 +4,7 @@ use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, Config, GroupKind, Input, NO_BLOCK
 
 pub struct Device {
     groups: Vec<GroupKind>,
-    blocks: Vec<[u64; BLOCK_TOKENS]>,
+    pub blocks: Vec<[u64; BLOCK_TOKENS]>,
     pub last_drawn: Vec<u32>,
     /// Blocks below this have been touched.
     pub frontier: u32,
@@ -34,7 +34,6 @@ impl Device {
 
     /// Runs a step as the contract says, and checks every input and every read against each chunk's truth.
     pub fn run(&mut self, step: &Step, truths: &[&Truth]) {
-        self.check_fresh_blocks(step);
         for copy in &step.copies {
             self.blocks[copy.to as usize] = self.blocks[copy.from as usize];
         }
@@ -84,7 +83,7 @@ impl Device {
         }
     }
 
-    fn check_fresh_blocks(&mut self, step: &Step) {
+    pub fn check_fresh_blocks(&mut self, step: &Step) {
         let mut fresh: Vec<u32> =
             step.blocks.iter().copied().filter(|block| (self.frontier..NO_BLOCK).contains(block)).collect();
         fresh.sort_unstable();

@@ -5,7 +5,7 @@ use plimsoll_scheduler::{Config, DraftLimits, GroupKind, SequenceId};
 
 use crate::world::{Wish, World};
 
-const REQUESTS: u64 = 24;
+pub const REQUESTS: u64 = 24;
 
 #[test]
 fn every_read_is_right_and_everyone_finishes() {
@@ -50,7 +50,7 @@ fn simulate(seed: u64) -> World {
     panic!("somebody starves");
 }
 
-fn config(rng: &mut Rng) -> Config {
+pub fn config(rng: &mut Rng) -> Config {
     let group = |rng: &mut Rng| match rng.u32(..3) {
         0 => GroupKind::Full,
         1 => GroupKind::Sliding { window: rng.choice([1, 5, 16, 17, 40, 1000]).unwrap() },
@@ -74,7 +74,7 @@ fn config(rng: &mut Rng) -> Config {
     config
 }
 
-fn arrive(world: &mut World, request: u64, stem: &[u32], rng: &mut Rng) {
+pub fn arrive(world: &mut World, request: u64, stem: &[u32], rng: &mut Rng) {
     let mut prompt = stem[..rng.usize(1..=stem.len())].to_vec();
     let shared = rng.usize(..2 * prompt.len());
     prompt.iter_mut().skip(shared).for_each(|token| *token = rng.u32(..3));
@@ -93,7 +93,7 @@ fn arrive(world: &mut World, request: u64, stem: &[u32], rng: &mut Rng) {
 }
 
 /// As in a beam search, no sequence of a request moves on until all have been answered.
-fn steer_searches(world: &mut World, branches: &mut u32, rng: &mut Rng) {
+pub fn steer_searches(world: &mut World, branches: &mut u32, rng: &mut Rng) {
     let of_request = |world: &World, request| world.live.keys().filter(|id| id.request == request).copied().collect();
     let mut searches: Vec<u64> = world.live.iter().filter(|(_, live)| live.steered).map(|(id, _)| id.request).collect();
     searches.dedup();

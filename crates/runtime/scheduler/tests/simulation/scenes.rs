@@ -1,7 +1,7 @@
 //! Policies, each in a small scene of its own.
 
 use plimsoll_scheduler::GroupKind::{Full, Sliding, State};
-use plimsoll_scheduler::{Chunk, Config, DraftLimits, GroupKind, Input, Scheduler, Sequence, SequenceId};
+use plimsoll_scheduler::{Chunk, Config, DraftLimits, GroupKind, Input, Lender, Sequence, SequenceId};
 
 use crate::world::{Wish, World};
 
@@ -92,8 +92,9 @@ fn a_long_sequence_costs_only_its_window() {
 fn a_draft_may_carry_a_block_out_of_the_window_before_a_late_commit() {
     let speculation = DraftLimits { draft_tokens: 8, draws: 32, drafter: None };
     let config = Config { speculation, ..world(&[Sliding { window: 4 }], 16, 64).scheduler.config().clone() };
-    let (mut scheduler, id) = (Scheduler::new(config), SequenceId { request: 1, branch: 0 });
+    let (mut scheduler, id) = (World::new(config).scheduler, SequenceId { request: 1, branch: 0 });
     scheduler.add(1, id, Sequence::new(prompt(0, 13).into(), 30).steered());
+    Lender::new(1, 1).provide(0, &mut [Some(&mut scheduler)]);
     scheduler.schedule(|_, _| true).unwrap();
     scheduler.commit(id, 7);
     scheduler.propose(id, &[7; 8]);

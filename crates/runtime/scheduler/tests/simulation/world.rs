@@ -2,12 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use plimsoll_scheduler::{Config, Input, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Step, Work};
+use plimsoll_scheduler::{
+    Config, Input, Lender, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Step, Work,
+};
 
 use crate::device::{Device, Truth};
 
 pub struct World {
     pub scheduler: Scheduler,
+    slabs: Slabs,
+    /// Where the cache is its own.
+    lender: Option<Lender>,
     pub device: Device,
     pub live: BTreeMap<SequenceId, Live>,
     pub in_flight: VecDeque<Vec<Work>>,
@@ -43,10 +48,17 @@ pub struct Wish {
 
 impl World {
     pub fn new(config: Config) -> Self {
-        let (device, scheduler) = (Device::new(&config), Scheduler::new(config));
+        let slabs = Slabs::one(config.blocks);
+        Self { lender: Some(Lender::new(1, 1)), ..Self::borrowing(config, slabs) }
+    }
+
+    pub fn borrowing(config: Config, slabs: Slabs) -> Self {
+        let (device, scheduler) = (Device::new(&config), Scheduler::new(config, slabs));
         let (live, in_flight) = Default::default();
         Self {
             scheduler,
+            slabs,
+            lender: None,
             device,
             live,
             in_flight,
@@ -101,6 +113,9 @@ impl World {
 
     /// Steps run in order, so the device may as well run this one at once. Only its commit comes late.
     pub fn launch(&mut self) -> Option<Step> {
+        if let Some(lender) = &mut self.lender {
+            lender.provide(0, &mut [Some(&mut self.scheduler)]);
+        }
         let mut unblocked = 0;
         let Scheduled { step, work } = loop {
             assert!(unblocked < 100, "livelock");
@@ -122,6 +137,9 @@ impl World {
             truth
         });
         let supposed = Vec::from_iter(supposed);
+        if self.lender.is_some() {
+            self.device.check_fresh_blocks(&step);
+        }
         self.device.run(&step, &Vec::from_iter(&supposed));
         for ((chunk, work), supposed) in step.chunks.iter().zip(&work).zip(&supposed) {
             assert_eq!((chunk.tokens, chunk.tentative), (work.tokens, work.drafts));
@@ -217,7 +235,7 @@ impl World {
             work.iter().map(|work| work.slot).filter(|&slot| slot < config.max_num_seqs).collect();
         assert_eq!(slots.len(), work.len(), "a slot is shared, or out of range");
 
-        assert_eq!(census.free + census.held + census.cached, config.blocks);
+        assert_eq!(census.free + census.held + census.cached, self.scheduler.slabs_held() * self.slabs.blocks);
         let in_tables = step.blocks.iter().filter(|&&block| block != NO_BLOCK).collect::<BTreeSet<_>>().len() as u32;
         assert!(in_tables <= census.held);
         assert!(in_tables == census.held || work.len() < self.scheduler.running(), "a block is held by nobody");

@@ -18,11 +18,12 @@ pub use self::replay::Section;
 use self::stops::StopSet;
 use crate::http::{AccessLine, Caller, TokenTally};
 use crate::metrics::FinishReason;
+use crate::model::ServedModel;
 use crate::parse::{Api, Job, Prompt};
 use crate::pool::Lease;
 use crate::state::State;
 use crate::text::Spellings;
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, ModelConfig, Text};
 
 /// The structures and small allocations that come with a job, with each prompt, and with each choice.
 const JOB_BYTES: usize = 1024;
@@ -34,7 +35,8 @@ const INPUT_BYTES: usize = 1024;
 /// Dropping it cancels the work.
 pub struct Generation {
     pub job: Job,
-    pub state: Arc<State>,
+    pub model: Arc<ServedModel>,
+    state: Arc<State>,
     /// Where the request came over HTTP.
     pub line: Option<Rc<AccessLine>>,
     first_token: Option<Instant>,
@@ -78,7 +80,7 @@ pub fn reserved_bytes(job: &Job, spellings: &Spellings) -> usize {
 }
 
 /// A template that teaches calls in a format which no parser reads would have them come back as content.
-pub fn warn_of_unread_calls(text: &Text, config: &ServerConfig) {
+pub fn warn_of_unread_calls(text: &Text, config: &ModelConfig) {
     if let Ok(template) = text.template_for(true)
         && (template.capabilities.shows_tools || template.capabilities.shows_calls)
         && config.parsers.tool_calls.or(template.capabilities.tool_format).is_none()
@@ -93,24 +95,42 @@ pub fn warn_of_unread_calls(text: &Text, config: &ServerConfig) {
 impl Generation {
     /// What replies call the model.
     pub fn model_name(&self) -> &str {
-        self.job.prompts[0].request.adapter.as_ref().map_or(self.state.model_name(), |adapter| &adapter.name)
+        self.job.prompts[0].request.adapter.as_ref().map_or(self.model.name(), |adapter| &adapter.name)
     }
 
-    pub fn start(state: Arc<State>, mut job: Job, lease: Lease, caller: Caller) -> Result<Self, ApiError> {
+    pub fn start(
+        state: Arc<State>,
+        model: Arc<ServedModel>,
+        mut job: Job,
+        lease: Lease,
+        caller: Caller,
+    ) -> Result<Self, ApiError> {
         let log = EventLog::new(job.prompts.iter().map(|prompt| &prompt.request), lease);
         let mut tickets = Vec::with_capacity(job.prompts.len());
         for (index, Prompt { request, .. }) in job.prompts.iter_mut().enumerate() {
             if !job.seeded {
-                Arc::make_mut(&mut request.sampling).seed = state.next_seed();
+                Arc::make_mut(&mut request.sampling).seed = model.next_seed();
             }
             // The client's own salt is a secret hash, so no choice of it lands on another tenant's.
             request.cache_salt ^= caller.tenant;
-            let sink = state.model_metrics.requests.watch(request, caller.arrived, log.sink(index));
-            tickets.push(state.engine.submit(request.clone(), sink)?);
+            let sink = model.metrics.requests.watch(request, caller.arrived, log.sink(index));
+            tickets.push(model.engine.submit(request.clone(), sink)?);
         }
         let cursors = (0..job.prompts.len() * job.n).map(|choice| ChoiceCursor::new(choice, &job)).collect();
         let [raw_stops, content_stops] = StopSet::split(&job.stops, &job.syntax);
-        Ok(Self { job, state, line: None, first_token: None, tickets, cursors, raw_stops, content_stops, turn: 0, log })
+        Ok(Self {
+            job,
+            model,
+            state,
+            line: None,
+            first_token: None,
+            tickets,
+            cursors,
+            raw_stops,
+            content_stops,
+            turn: 0,
+            log,
+        })
     }
 
     /// The next step of any choice, or `None` once all have ended.
@@ -193,7 +213,7 @@ impl Generation {
             if end != End::Length && token.is_some_and(|token| !stop_tokens.contains(&token)) {
                 self.tickets[choice / self.job.n].stop((choice % self.job.n) as u32);
             }
-            self.state.model_metrics.finished(finish_reason(end), 1);
+            self.model.metrics.finished(finish_reason(end), 1);
         }
         self.cursors = cursors;
         Ok(Some(step))
@@ -216,7 +236,7 @@ impl Generation {
             request: &self.prompt(choice).request,
             raw_stops: &self.raw_stops,
             content_stops: &self.content_stops,
-            spellings: &self.state.text.spellings,
+            spellings: &self.model.text.spellings,
         }
     }
 }
@@ -225,7 +245,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         for choices in self.cursors.chunks(self.job.n) {
             let longest = choices.iter().map(|cursor| cursor.tally.tokens).max();
-            self.state.model_metrics.requests.longest_choice(longest.unwrap_or(0));
+            self.model.metrics.requests.longest_choice(longest.unwrap_or(0));
         }
         if let Some(line) = &self.line {
             let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage();

@@ -14,7 +14,7 @@ use super::vocabulary::Vocabulary;
 const COMPLAINT_BYTES: usize = 1024;
 
 struct GrammarCache {
-    vocabulary: Vocabulary,
+    vocabularies: Vec<Vocabulary>,
     capacity_bytes: isize,
     /// The most recently used is last. One that a lane is working on is not here.
     entries: Mutex<VecDeque<CachedGrammar>>,
@@ -37,9 +37,11 @@ struct Slot {
 
 /// The function that answers each [`GrammarQuery`].
 pub fn service(setup: Vec<u8>) -> impl Fn(Vec<u8>) -> Vec<u8> {
-    let GrammarSetup { cache_bytes, tokens } = postcard::from_bytes(&setup).expect("the server sends a setup");
-    let (vocabulary, capacity_bytes) = (Vocabulary::new(tokens), cache_bytes.try_into().unwrap_or(isize::MAX));
-    let cache = GrammarCache { vocabulary, capacity_bytes, entries: Mutex::default() };
+    let GrammarSetup { cache_bytes, vocabularies } = postcard::from_bytes(&setup).expect("the server sends a setup");
+    let build = |tokens| Vocabulary::new(postcard::from_bytes(tokens).expect("the server sends vocabularies"));
+    let (vocabularies, capacity_bytes) = (vocabularies.into_iter().map(build).collect(), cache_bytes.try_into());
+    let cache =
+        GrammarCache { vocabularies, capacity_bytes: capacity_bytes.unwrap_or(isize::MAX), entries: Mutex::default() };
     move |question| match cache.masks(&question) {
         Ok(Some(masks)) => encode_masks(&masks),
         Ok(None) => encode(&Ruling::Unknown),
@@ -59,23 +61,20 @@ impl GrammarCache {
     /// After a complaint the entry is dropped, since its lexer may be in a state of error.
     fn masks(&self, question: &[u8]) -> Result<Option<Vec<SimpleVob>>, String> {
         let before = growth_bytes();
-        let GrammarQuery { key, recipe, output } = postcard::from_bytes(question).expect("the server sends questions");
+        let GrammarQuery { vocabulary, key, recipe, output } =
+            postcard::from_bytes(question).expect("the server sends questions");
+        let vocabulary = &self.vocabularies[vocabulary];
         let mut entry = match (self.take(key), recipe) {
             (Some(entry), _) => entry,
             (None, None) => return Ok(None),
             (None, Some(recipe)) => {
                 let recipe = postcard::from_bytes(recipe).expect("the server sends recipes");
-                CachedGrammar {
-                    key,
-                    start: Follower::compile(recipe, &self.vocabulary)?,
-                    slots: HashMap::new(),
-                    bytes: 0,
-                }
+                CachedGrammar { key, start: Follower::compile(recipe, vocabulary)?, slots: HashMap::new(), bytes: 0 }
             }
         };
         let masks = match output {
-            Some(output) => entry.follow(output, &self.vocabulary)?,
-            None => Some(vec![entry.start.mask(&self.vocabulary)?]),
+            Some(output) => entry.follow(output, vocabulary)?,
+            None => Some(vec![entry.start.mask(vocabulary)?]),
         };
         let leaving: usize = masks.iter().flatten().map(|mask| size_of_val(mask) + size_of_val(mask.as_slice())).sum();
         entry.bytes += growth_bytes() - before - leaving as isize;

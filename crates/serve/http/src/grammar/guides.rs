@@ -13,7 +13,7 @@ use plimsoll_request::{EngineError, Grammar, Guide, Mask, MaskReply, Request, li
 use tokio::sync::OnceCell;
 
 use super::pacing::{self, Beat, Pacing};
-use super::protocol::{GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, TimedDraft, encode};
+use super::protocol::{GrammarQuery, GrammarSetup, OutputTail, Recipe, Ruling, SpelledTokens, TimedDraft, encode};
 use crate::budget::GUIDED_DRAFT_TOKENS;
 use crate::text::Spellings;
 use crate::worker::on_lane;
@@ -33,6 +33,7 @@ pub struct GrammarSource {
 /// The grammars of the open requests. Those with the same source are one.
 pub struct Grammars {
     pub fence: Arc<Fence>,
+    vocabulary: usize,
     /// What a step's drafts get of the helper's time, however short the step.
     pub(super) least_draft_time: Duration,
     /// The keys are secret, so that nobody can compose a source that lands on another's.
@@ -42,6 +43,7 @@ pub struct Grammars {
 
 struct SharedGrammar {
     fence: Arc<Fence>,
+    vocabulary: usize,
     key: u128,
     source: GrammarSource,
     first_mask: OnceCell<Result<Mask, ApiError>>,
@@ -108,14 +110,23 @@ impl GrammarSource {
 }
 
 impl Grammars {
-    /// `ends` are the tokens that end a text, which count as special.
-    pub fn start(spellings: &Spellings, ends: &[u32], limits: &Limits) -> io::Result<Self> {
-        let token = |token| (spellings.bytes(token), spellings.is_special(token) || ends.contains(&token));
-        let tokens = (0..limits.vocab as u32).map(token).collect();
-        let mut setup = encode(&GrammarSetup { cache_bytes: helpers::grammar_cache_bytes(limits), tokens });
+    /// Starts one helper for all the models, and gives the grammars of each that generates. With each model's spellings
+    /// come the tokens that end a text, which count as special.
+    pub fn start(models: &[(&Spellings, &[u32])], limits: &[Limits]) -> io::Result<Vec<Self>> {
+        let spelled = |(&(spellings, ends), limits): (&(&Spellings, &[u32]), &Limits)| {
+            let token = |token| (spellings.bytes(token), spellings.is_special(token) || ends.contains(&token));
+            encode(&SpelledTokens::from_iter((0..limits.vocab as u32).map(token)))
+        };
+        let encoded: Vec<_> = models.iter().zip(limits).filter(|(_, limits)| !limits.pools()).map(spelled).collect();
+        let vocabularies = encoded.iter().map(Vec::as_slice).collect();
+        let mut setup = encode(&GrammarSetup { cache_bytes: helpers::grammar_cache_bytes(limits), vocabularies });
         setup.shrink_to_fit();
-        let fence = helpers::start_grammar(limits, setup)?;
-        Ok(Self { fence, least_draft_time: pacing::LEAST_TIME, hashers: Default::default(), open: Mutex::default() })
+        let Some(fence) = helpers::start_grammar(limits, setup)? else { return Ok(Vec::new()) };
+        let grammars = |vocabulary| {
+            let (hashers, open) = Default::default();
+            Self { fence: fence.clone(), vocabulary, least_draft_time: pacing::LEAST_TIME, hashers, open }
+        };
+        Ok((0..encoded.len()).map(grammars).collect())
     }
 
     /// Only requests with the same `salt` share a compiled grammar, since its speed would show who has sent what.
@@ -137,7 +148,8 @@ impl Grammars {
         open.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (fence, first_mask, books) = (self.fence.clone(), OnceCell::new(), Mutex::default());
             let pacing = Mutex::new(Pacing::new(self.least_draft_time));
-            let shared = Arc::new(SharedGrammar { fence, key, source, first_mask, books, pacing });
+            let vocabulary = self.vocabulary;
+            let shared = Arc::new(SharedGrammar { fence, vocabulary, key, source, first_mask, books, pacing });
             open.insert(key, Arc::downgrade(&shared));
             shared
         })
@@ -212,8 +224,10 @@ impl SharedGrammar {
     }
 
     fn ask(&self, recipe: Option<&[u8]>, output: Option<OutputTail>) -> Result<Option<Vec<Mask>>, GuideError> {
-        let answer =
-            self.fence.call(&encode(&GrammarQuery { key: self.key, recipe, output })).map_err(GuideError::Breach)?;
+        let answer = self
+            .fence
+            .call(&encode(&GrammarQuery { vocabulary: self.vocabulary, key: self.key, recipe, output }))
+            .map_err(GuideError::Breach)?;
         match postcard::from_bytes(&answer).expect("the helper sends answers") {
             Ruling::Masks(masks) => {
                 let mask = |bytes: &&[u8]| Mask(bytes.as_chunks().0.iter().map(|&it| u32::from_ne_bytes(it)).collect());

@@ -10,10 +10,13 @@ use super::{CallRules, FunctionRule, ThinkingBudget};
 #[derive(Serialize, Deserialize)]
 pub struct GrammarSetup<'a> {
     pub cache_bytes: u64,
-    /// For each token, its bytes and whether it is special.
+    /// For each model that generates, its encoded [`SpelledTokens`]. Only one at a time need be decoded.
     #[serde(borrow)]
-    pub tokens: Vec<(&'a [u8], bool)>,
+    pub vocabularies: Vec<&'a [u8]>,
 }
+
+/// For each token, its bytes and whether it is special.
+pub type SpelledTokens<'a> = Vec<(&'a [u8], bool)>;
 
 /// All that a grammar's masks depend on.
 #[derive(Serialize, Deserialize)]
@@ -46,6 +49,8 @@ pub enum Shape {
 /// Asks for a mask. The server first sends only what is new, and everything if the answer is [`Ruling::Unknown`].
 #[derive(Serialize, Deserialize)]
 pub struct GrammarQuery<'a> {
+    /// Its place in the setup.
+    pub vocabulary: usize,
     /// Names the recipe.
     pub key: u128,
     #[serde(borrow)]

@@ -13,7 +13,7 @@ use super::intake::Intake;
 use super::origin::foreign_page;
 use super::page::PageFile;
 use super::root_path;
-use super::routes::{self, RefusalShape, Response, early_refusal, with};
+use super::routes::{self, Audience, RefusalShape, Response, early_refusal, with};
 use crate::state::State;
 use crate::{Access, ApiError};
 
@@ -46,8 +46,11 @@ pub async fn respond(
 
 async fn respond_for_api(state: &Arc<State>, request: Request<Incoming>, intake: Intake) -> Response {
     let access = &state.config.access;
-    let tenant = access.tenant(request.headers());
-    let page = foreign_page(&request, tenant.is_some());
+    let tenant = place_among(&access.api_keys, request.headers());
+    let audience = access.operator_key.as_ref().map_or(Audience::Clients, |_| routes::audience(request.uri().path()));
+    let is_operator =
+        audience != Audience::Clients && place_among(access.operator_key.as_slice(), request.headers()).is_some();
+    let page = foreign_page(&request, tenant.is_some() || is_operator);
     let origin = page.as_deref().and_then(|page| access.allowed_origin(page));
     let is_guarded = !PROBES.contains(&request.uri().path().trim_end_matches('/'));
     let file = PageFile::at(request.uri().path(), request.headers());
@@ -58,7 +61,10 @@ async fn respond_for_api(state: &Arc<State>, request: Request<Incoming>, intake:
     let mut response = match page.filter(|_| origin.is_none()) {
         _ if origin.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
         _ if let Some(file) = file => file.respond(request.headers()),
-        _ if is_guarded && tenant.is_none() && !access.api_keys.is_empty() => unauthorised(),
+        _ if audience == Audience::Operator && !is_operator => {
+            early_refusal(&ApiError::new(StatusCode::FORBIDDEN, "this route needs the key of --operator-key"))
+        }
+        _ if is_guarded && tenant.is_none() && !is_operator && !access.api_keys.is_empty() => unauthorised(),
         Some(page) if is_guarded => forbidden(&page, "add that origin to --allowed-origins"),
         _ => routes::respond(state, request, intake, tenant.unwrap_or(0)).await,
     };
@@ -85,27 +91,27 @@ async fn respond_for_metrics(state: &Arc<State>, request: Request<Incoming>, int
 }
 
 impl Access {
-    /// The place of the request's key among ours, from 1. The time taken shows at most whether a guess has a key's length.
-    fn tenant(&self, headers: &HeaderMap) -> Option<u64> {
-        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-            let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
-            scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
-        });
-        let offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        let mut tenant = 0;
-        for offered in offered.filter(|offered| !offered.is_empty()) {
-            for (place, key) in (1..).zip(&self.api_keys) {
-                tenant.conditional_assign(&place, key.as_bytes().ct_eq(offered));
-            }
-        }
-        (tenant != 0).then_some(tenant)
-    }
-
     /// The value of `Access-Control-Allow-Origin` for a page that may call the server.
     fn allowed_origin(&self, page: &str) -> Option<HeaderValue> {
         let allowed = self.allowed_origins.iter().find(|&allowed| allowed == "*" || allowed == page)?;
         HeaderValue::from_str(allowed).ok()
     }
+}
+
+/// The place of the request's key among these, from 1. The time taken shows at most whether a guess has a key's length.
+fn place_among(keys: &[String], headers: &HeaderMap) -> Option<u64> {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+    });
+    let offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+    let mut tenant = 0;
+    for offered in offered.filter(|offered| !offered.is_empty()) {
+        for (place, key) in (1..).zip(keys) {
+            tenant.conditional_assign(&place, key.as_bytes().ct_eq(offered));
+        }
+    }
+    (tenant != 0).then_some(tenant)
 }
 
 /// A browser sends no key with this question.

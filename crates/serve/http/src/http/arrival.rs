@@ -8,6 +8,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
+use super::sleep;
 use crate::Limits;
 
 /// Any system's socket holds this much unread. A longer request is read as it comes.
@@ -80,7 +81,7 @@ fn read(start: &[u8], limits: &Limits) -> SoFar {
         Ok(Status::Partial) => return SoFar::InHead,
         Err(_) => return arrived(None, BodyKind::Unwanted),
     };
-    if request.method != Some("POST") {
+    if request.method != Some("POST") || request.path.is_some_and(sleep::is_order) {
         return arrived(Some(head), BodyKind::Unwanted);
     }
     let header = |name: &str| request.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value);

@@ -83,7 +83,7 @@ pub async fn converse(door: Rc<Door>, mut stream: TcpStream, client: IpAddr) {
 /// A request that has begun may take its time, even while the server drains.
 async fn next_request(state: &State, stream: &TcpStream) -> Option<Arrival> {
     patiently(state, pin!(stream.peek(&mut [0]))).await?.ok().filter(|&bytes| bytes > 0)?;
-    arrival::wait(stream, &state.config.limits).await
+    arrival::wait(stream, &state.limits.roomiest).await
 }
 
 /// For a client that owes the server nothing. `None` if it takes too long.
@@ -95,7 +95,7 @@ async fn patiently<T>(state: &State, wait: Pin<&mut impl Future<Output = T>>) ->
     tokio::select! {
         biased;
         outcome = wait => Some(outcome),
-        _ = timeout(state.config.limits.caps.client_time, drained) => None,
+        _ = timeout(state.limits.caps.client_time, drained) => None,
     }
 }
 
@@ -155,7 +155,7 @@ async fn exchange(
     arrival: Arrival,
     intake: Intake,
 ) -> hyper::Result<Next> {
-    let (caps, progress) = (&door.state.config.limits.caps, Progress::default());
+    let (caps, progress) = (&door.state.limits.caps, Progress::default());
     let (receipt, line) = (intake.receipt.clone(), intake.line.clone());
     let intake = std::cell::Cell::new(Some(intake));
     let service = service_fn(|request| {

@@ -16,6 +16,7 @@ mod port;
 mod receipt;
 mod root_path;
 mod routes;
+mod sleep;
 mod upload;
 mod wire;
 
@@ -33,6 +34,7 @@ pub(crate) use self::intake::{Caller, Upload};
 pub(crate) use self::places::{BodyRoom, Places};
 pub use self::port::{Port, Ports};
 pub(crate) use self::receipt::Receipt;
+pub(crate) use self::sleep::ORDERS_MAX as SLEEP_ORDERS_MAX;
 use crate::budget::METRICS_CONNECTIONS;
 use crate::state::State;
 use crate::{ApiError, ServeError, metrics};
@@ -68,7 +70,7 @@ pub(crate) async fn serve(state: Arc<State>, ports: Ports) -> Result<(), ServeEr
 /// The port for metrics has its own share of the connections, so that a full server is still probed and scraped.
 fn open(state: &Arc<State>, Ports { api, metrics }: Ports) -> std::io::Result<impl Future<Output = ()>> {
     let files = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |files| files - OTHER_FILES.min(files / 2));
-    let limit = state.config.limits.connections().min(files.try_into().unwrap_or(usize::MAX));
+    let limit = state.limits.connections.min(files.try_into().unwrap_or(usize::MAX));
     let share = if metrics.is_some() { (limit / 2).clamp(1, METRICS_CONNECTIONS) } else { 0 };
     let (api, metrics) = (api.into_listener()?, metrics.map(Port::into_listener).transpose()?);
     let address = api.local_addr()?;

@@ -4,6 +4,7 @@ use schemars::generate::{Contract, SchemaSettings};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
+use super::sleep::{SleepState, Slept, Woken};
 use crate::error::{AnthropicErrorReply, ErrorReply};
 use crate::metrics::Exposition;
 use crate::parse::{AdapterRoute, Api, Lookup, PoolRoute};
@@ -90,6 +91,9 @@ impl Generators {
             "/ping": self.get::<Health>("The same as /health, also as a POST"),
             "/load": self.get::<ServerLoad>("How many requests are open"),
             "/tokenizer_info": self.get::<TokenizerInfo>("The tokenizer's settings, and the chat template"),
+            "/sleep": self.order::<Slept>("Give the memory back, with --enable-sleep-mode", &["level", "mode"]),
+            "/wake_up": self.order::<Woken>("Take it again, or stay asleep", &["tags"]),
+            "/is_sleeping": self.get::<SleepState>("Whether the server sleeps"),
             "/memory": self.get::<AnyObject>("The ledger, and what the server uses now"),
             "/metrics": metrics,
             "/version": self.get::<ServerVersion>("The server's version"),
@@ -113,6 +117,13 @@ impl Generators {
     fn look_up<Reply: JsonSchema>(&mut self, summary: &str, lookup: Lookup) -> Value {
         let body = lookup.body_schema(&mut self.requests);
         self.post::<Reply>(summary, body)
+    }
+
+    fn order<Reply: JsonSchema>(&mut self, summary: &str, query: &[&str]) -> Value {
+        let mut operation = self.get::<Reply>(summary)["get"].take();
+        let parameter = |name| json!({"name": name, "in": "query", "schema": {"type": "string"}});
+        operation["parameters"] = query.iter().map(parameter).collect();
+        json!({"post": operation})
     }
 
     fn change(&mut self, summary: &str, route: AdapterRoute) -> Value {

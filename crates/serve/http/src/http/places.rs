@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::arrival::BodyKind;
 use crate::budget::{QUEUE_BYTES, QUEUED_BYTES, SMALL_BODY_BYTES, SPARE_PLACES, WHOLE_BODIES_BYTES};
 use crate::pool::{Counted, Lease, Pool};
-use crate::{ApiError, Limits};
+use crate::{ApiError, ServerLimits};
 
 /// An upload that pauses for longer gives way to one that waits for its room.
 pub const PAUSE: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ pub const PAUSE: Duration = Duration::from_secs(1);
 const SPARE_TIME: Duration = Duration::from_millis(250);
 
 pub struct Places {
-    limits: Limits,
+    limits: ServerLimits,
     places: Semaphore,
     /// For requests that are answered at once, so that a full server still answers `/health`, and says 429.
     spare: Semaphore,
@@ -59,16 +59,16 @@ pub struct BodyRoom {
 }
 
 impl Places {
-    pub fn new(limits: Limits) -> Self {
-        let body_bytes = limits.upload_bytes();
+    pub fn new(limits: ServerLimits) -> Self {
+        let body_bytes = limits.roomiest.upload_bytes();
         Self {
             limits,
-            places: Semaphore::new(limits.places()),
+            places: Semaphore::new(limits.places),
             spare: Semaphore::new(SPARE_PLACES),
             queue: Pool::new(QUEUE_BYTES),
             upload_queue: Pool::new(QUEUE_BYTES),
             whole_bodies: Pool::new(WHOLE_BODIES_BYTES),
-            uploads: Pool::new(limits.uploads_bytes() - body_bytes),
+            uploads: Pool::new(limits.uploads_bytes - body_bytes),
             express: Pool::new(body_bytes),
             express_freed: Arc::default(),
             open: AtomicUsize::new(0),
@@ -136,11 +136,11 @@ impl Places {
         reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
-            BodyKind::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
+            BodyKind::Streamed(Some(bytes)) => self.limits.roomiest.check_body_size(bytes).map(|()| bytes)?,
             BodyKind::Whole(bytes) => bytes,
-            _ => self.limits.body_bytes(),
+            _ => self.limits.roomiest.body_bytes(),
         };
-        if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.max_num_seqs + queued) {
+        if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.sequences + queued) {
             return Err(self.busy());
         }
         let (open, mut room) = (Counted::new(&self.open), BodyRoom { bytes, reply: None, lease: None, freed: None });
@@ -189,7 +189,7 @@ impl Places {
             }
         };
         // However small they are, uploads hold only a few of the places.
-        let bytes = room.bytes.max(self.limits.body_bytes() / 4);
+        let bytes = room.bytes.max(self.limits.roomiest.body_bytes() / 4);
         (room.lease, room.freed) = tokio::select! {
             biased;
             lease = self.uploads.lease(bytes) => (Some(lease), None),

@@ -5,11 +5,12 @@ use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use hyper::{Method, Request, StatusCode};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::intake::{Caller, Intake, Upload};
-use super::{AccessLine, Receipt, adapters, ollama, openapi, upload};
-use crate::parse::{AdapterRoute, Api, Lookup, PoolRoute, check_model};
+use super::{AccessLine, Receipt, adapters, ollama, openapi, sleep, upload};
+use crate::parse::{AdapterRoute, Api, Lookup, PoolRoute};
 use crate::reply::{self, Health, ModelCard, Pieces, ServerLoad, ServerVersion};
 use crate::state::State;
 use crate::{ApiError, metrics, pooling};
@@ -20,6 +21,7 @@ pub type Response = hyper::Response<Either<Full<Bytes>, Pieces>>;
 
 enum Resource<'a> {
     Post(Post),
+    Adapter(AdapterRoute),
     Models,
     Model(&'a str),
     Health,
@@ -30,6 +32,22 @@ enum Resource<'a> {
     Metrics,
     Version,
     OpenApi,
+    Sleep,
+    WakeUp,
+    IsSleeping,
+}
+
+/// Whose key opens a route, where the operator has one of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    Clients,
+    Both,
+    Operator,
+}
+
+#[derive(Deserialize)]
+struct ModelQuery {
+    model: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +55,6 @@ enum Post {
     Generate(Api),
     Pool(PoolRoute),
     LookUp(Lookup),
-    Adapter(AdapterRoute),
 }
 
 /// Each API's clients show a refusal only in that API's shape.
@@ -52,9 +69,18 @@ pub fn exists(path: &str) -> bool {
     Resource::at(path).is_some()
 }
 
+pub fn audience(path: &str) -> Audience {
+    match Resource::at(path) {
+        Some(Resource::Sleep | Resource::WakeUp | Resource::Adapter(_)) => Audience::Operator,
+        Some(Resource::IsSleeping) => Audience::Both,
+        _ => Audience::Clients,
+    }
+}
+
 pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Intake, tenant: u64) -> Response {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), head.uri.path().to_owned());
+    let query = head.uri.query().unwrap_or_default().to_owned();
     let exposition = metrics::Exposition::accepted(&head.headers);
     drop(head);
     let Some(target) = Resource::at(&path) else {
@@ -69,7 +95,8 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
     if matches!(target, Resource::Ping) && method == Method::POST {
         return with(health(state), CONNECTION, "close");
     }
-    let allowed = if matches!(target, Resource::Post(_)) { "POST" } else { "GET" };
+    let is_post = matches!(target, Resource::Post(_) | Resource::Adapter(_) | Resource::Sleep | Resource::WakeUp);
+    let allowed = if is_post { "POST" } else { "GET" };
     if method != allowed && !(method == Method::HEAD && allowed == "GET") {
         let error = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{path} takes {allowed}, not {method}"));
         return with(early_refusal(&error), ALLOW, allowed);
@@ -82,21 +109,27 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
                 error = state.closed() => refusal(&error),
             };
         }
+        Resource::Adapter(route) => {
+            return tokio::select! {
+                biased;
+                response = change_adapter(state, route, body, intake, tenant) => response,
+                error = state.closed() => refusal(&error),
+            };
+        }
         Resource::Models => {
             return with(Response::new(Either::Right(reply::models(state.clone()))), CONTENT_TYPE, JSON);
         }
         Resource::Model(name) => {
             let name = name.replace("%2F", "/");
-            check_model(&name, &state.config).map(|adapter| match adapter {
-                Some(adapter) => json!(ModelCard::of_adapter(state, &adapter)),
-                None => json!(ModelCard::new(state, &name)),
-            })
+            ModelCard::called(state, &name).map(|card| json!(card))
         }
+        // Their bodies are not read, so the connection cannot carry another request.
+        Resource::Sleep => return with(reply_or_refusal(sleep::sleep(state, &query).await), CONNECTION, "close"),
+        Resource::WakeUp => return with(reply_or_refusal(sleep::wake(state, &query).await), CONNECTION, "close"),
+        Resource::IsSleeping => return reply_or_refusal(sleep::state(state)),
         Resource::Health | Resource::Ping => return health(state),
         Resource::Load => Ok(json!(ServerLoad { server_load: state.places.open() })),
-        Resource::TokenizerInfo => {
-            return with(Response::new(Either::Right(reply::tokenizer_info(state.clone()))), CONTENT_TYPE, JSON);
-        }
+        Resource::TokenizerInfo => return tokenizer_info(state, &query).unwrap_or_else(|error| refusal(&error)),
         Resource::Memory => Ok(state.memory()),
         Resource::Version => Ok(json!(ServerVersion { version: openapi::VERSION })),
         Resource::OpenApi => {
@@ -111,7 +144,31 @@ pub async fn respond(state: &Arc<State>, request: Request<Incoming>, intake: Int
             );
         }
     };
-    document.map_or_else(|error| refusal(&error), |document| json_response(&document))
+    reply_or_refusal(document)
+}
+
+fn reply_or_refusal(outcome: Result<impl Serialize, ApiError>) -> Response {
+    outcome.map_or_else(|error| refusal(&error), |document| json_response(&json!(document)))
+}
+
+fn tokenizer_info(state: &State, query: &str) -> Result<Response, ApiError> {
+    let ModelQuery { model } = serde_urlencoded::from_str(query).map_err(ApiError::bad_request)?;
+    let model = model.map_or(Ok(&state.models[0]), |name| state.model_called(&name))?;
+    Ok(with(Response::new(Either::Right(reply::tokenizer_info(model.clone()))), CONTENT_TYPE, JSON))
+}
+
+impl Post {
+    /// A request that names no model goes to one that has this among its routes.
+    fn route(self) -> &'static str {
+        match self {
+            Self::Generate(Api::Completion) => "/v1/completions",
+            Self::Generate(_) | Self::LookUp(Lookup::CountTokens) => "/v1/chat/completions",
+            Self::Pool(PoolRoute::Embed) => "/v1/embeddings",
+            Self::Pool(PoolRoute::Rerank | PoolRoute::Score) => "/v1/score",
+            Self::Pool(PoolRoute::Classify) => "/classify",
+            Self::LookUp(_) => "",
+        }
+    }
 }
 
 impl<'a> Resource<'a> {
@@ -128,8 +185,8 @@ impl<'a> Resource<'a> {
             "/classify" => Self::Post(Post::Pool(PoolRoute::Classify)),
             "/tokenize" => Self::Post(Post::LookUp(Lookup::Tokenize)),
             "/detokenize" => Self::Post(Post::LookUp(Lookup::Detokenize)),
-            "/v1/load_lora_adapter" => Self::Post(Post::Adapter(AdapterRoute::Load)),
-            "/v1/unload_lora_adapter" => Self::Post(Post::Adapter(AdapterRoute::Unload)),
+            "/v1/load_lora_adapter" => Self::Adapter(AdapterRoute::Load),
+            "/v1/unload_lora_adapter" => Self::Adapter(AdapterRoute::Unload),
             "/version" => Self::Version,
             "/openapi.json" => Self::OpenApi,
             "/v1/models" => Self::Models,
@@ -139,6 +196,9 @@ impl<'a> Resource<'a> {
             "/tokenizer_info" => Self::TokenizerInfo,
             "/memory" => Self::Memory,
             "/metrics" => Self::Metrics,
+            "/sleep" => Self::Sleep,
+            "/wake_up" => Self::WakeUp,
+            "/is_sleeping" => Self::IsSleeping,
             other => Self::Model(other.strip_prefix("/v1/models/")?),
         })
     }
@@ -150,12 +210,26 @@ fn health(state: &State) -> Response {
 
 async fn post(state: &Arc<State>, work: Post, body: Incoming, intake: Intake, tenant: u64) -> Response {
     let Intake { arrived, room, receipt, line } = intake;
+    // One that ends before it is read counts as the first model's.
     if !matches!(work, Post::LookUp(_)) {
-        line.note_model(&state.model_metrics);
+        line.note_model(&state.models[0].metrics);
     }
     match async { upload::receive(state, body, room?, Caller { arrived, tenant }).await }.await {
         Ok(upload) => answer(state, work, upload, &receipt, line).await.unwrap_or_else(|error| refusal(&error)),
         Err(error) => early_refusal(&error),
+    }
+}
+
+async fn change_adapter(state: &State, route: AdapterRoute, body: Incoming, intake: Intake, tenant: u64) -> Response {
+    let Intake { arrived, room, receipt, .. } = intake;
+    let upload = match async { upload::receive(state, body, room?, Caller { arrived, tenant }).await }.await {
+        Ok(upload) => upload,
+        Err(error) => return early_refusal(&error),
+    };
+    receipt.take();
+    match adapters::change(state, route, upload).await {
+        Ok(text) => with(Response::new(Either::Left(text.into())), CONTENT_TYPE, "text/plain; charset=utf-8"),
+        Err(error) => refusal(&error),
     }
 }
 
@@ -167,22 +241,24 @@ async fn answer(
     line: Rc<AccessLine>,
 ) -> Result<Response, ApiError> {
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
+    let upload = Arc::new(upload);
+    let model = state.route(work.route(), &upload).await?;
+    let upload = Arc::into_inner(upload).expect("a worker lets go before it answers");
+    if !matches!(work, Post::LookUp(_)) {
+        line.note_model(&model.metrics);
+        state.refuse_if_asleep()?;
+    }
     let mut generation = match work {
-        Post::Generate(route) => state.admit(route, upload, receipt).await?,
+        Post::Generate(route) => state.admit(&model, route, upload, receipt).await?,
         Post::Pool(route) => {
             let arrived = upload.caller.arrived;
-            let (job, lease) = state.admit_inputs(route, upload, receipt).await?;
-            let rows = pooling::run(state, job, lease, arrived, &line).await?;
-            return Ok(response(reply::pooled(state.clone(), rows), JSON));
-        }
-        Post::Adapter(route) => {
-            receipt.take();
-            let text = adapters::change(&state.config, route, upload).await?;
-            return Ok(with(Response::new(Either::Left(text.into())), CONTENT_TYPE, "text/plain; charset=utf-8"));
+            let (job, lease) = state.admit_inputs(&model, route, upload, receipt).await?;
+            let rows = pooling::run(&model, job, lease, arrived, &line).await?;
+            return Ok(response(reply::pooled(model, rows), JSON));
         }
         Post::LookUp(lookup) => {
-            let (found, claims) = state.look_up(lookup, upload, receipt).await?;
-            return Ok(response(reply::found(state.clone(), lookup, found, claims), JSON));
+            let (found, claims) = state.look_up(&model, lookup, upload, receipt).await?;
+            return Ok(response(reply::found(model, lookup, found, claims), JSON));
         }
     };
     generation.line = Some(line);

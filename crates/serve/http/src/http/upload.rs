@@ -17,7 +17,7 @@ const BYTES_PER_SECOND: f64 = 32e3;
 const RECHECK_TIME: Duration = Duration::from_millis(100);
 
 pub async fn receive(state: &State, mut body: Incoming, room: BodyRoom, caller: Caller) -> Result<Upload, ApiError> {
-    let limits = &state.config.limits;
+    let limits = &state.limits.roomiest;
     let (deadline, mut due) = (Instant::now() + limits.caps.client_time, Instant::now() + PAUSE);
     let mut bytes = Vec::with_capacity(room.bytes);
     loop {

@@ -47,7 +47,6 @@ pub struct ModelReading<'a> {
     /// Requests that have not reached the engine: those that wait for a place, and those that wait for reply memory.
     pub unread: usize,
     pub deferred: usize,
-    pub helper_exits: u64,
 }
 
 #[derive(Debug)]
@@ -91,7 +90,7 @@ impl ModelMetrics {
 }
 
 impl ModelReading<'_> {
-    pub(super) fn waiting(&self) -> u64 {
+    pub fn waiting(&self) -> u64 {
         self.stats.waiting + (self.unread + self.deferred) as u64
     }
 
@@ -110,7 +109,7 @@ impl ModelReading<'_> {
             ("vllm:num_preemptions", "Times that a sequence gave up its blocks", stats.preemptions),
             ("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Tokens found there", stats.prefix_hit_tokens),
-            ("plimsoll:helper_exits", "Helper processes that have ended", self.helper_exits),
+            ("plimsoll:model_swaps", "Times that it was loaded in another model's place", stats.swaps),
         ];
         for (name, help, value) in totals {
             families.register(name, help, ConstCounter::new(value));
@@ -141,6 +140,11 @@ impl ModelReading<'_> {
         reasons.get_or_create(&[("reason", "capacity")]).set(self.waiting() as i64 - deferred);
         reasons.get_or_create(&[("reason", "deferred")]).set(deferred);
         families.register("vllm:num_requests_waiting_by_reason", "Those deferred wait for reply memory", reasons);
+        let (sleep, is_awake) = (Family::<[(&str, &str); 1], Gauge>::default(), self.stats.resident);
+        for (name, holds) in [("awake", is_awake), ("weights_offloaded", false), ("discard_all", !is_awake)] {
+            sleep.get_or_create(&[("sleep_state", name)]).set(holds.into());
+        }
+        families.register("vllm:engine_sleep_state", "A model is awake while its weights are in memory", sleep);
         let cache = Family::<[(&str, u64); 2], Gauge>::default();
         cache.get_or_create(&[("block_size", BLOCK_TOKENS as u64), ("num_gpu_blocks", self.kv_blocks.into())]).set(1);
         families.register("vllm:cache_config_info", "The size of the KV cache, on any device", cache);

@@ -27,6 +27,7 @@ fn gather(state: &State) -> Families {
     }
     // The server's own series are a model's too, where there is only one.
     families.label(if let [only] = &models[..] { Some(&only.metrics.name) } else { None });
-    state.metrics.register(&mut families, state.places.open(), &state.memory());
+    let helper_exits = state.fences().map(|fence| fence.endings()).sum();
+    state.metrics.register(&mut families, state.places.open(), helper_exits, &state.memory());
     families
 }

@@ -21,7 +21,8 @@ impl ServerMetrics {
     }
 
     /// `memory` is the body of `GET /memory`, so that the two agree.
-    pub(super) fn register(&self, families: &mut Families, open_requests: usize, memory: &Value) {
+    pub(super) fn register(&self, families: &mut Families, open_requests: usize, helper_exits: u64, memory: &Value) {
+        families.register("plimsoll:helper_exits", "Helper processes that have ended", ConstCounter::new(helper_exits));
         let open = ConstGauge::new(open_requests as f64);
         families.register("plimsoll:open_requests", "Requests in any stage, from upload to reply", open);
         families.register("plimsoll:http_responses", "Replies that were started", self.answered.clone());

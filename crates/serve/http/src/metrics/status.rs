@@ -20,7 +20,7 @@ pub async fn log_status(state: &State) -> Infallible {
 /// Rates and shares are over `time`.
 fn log_model(model: &ModelReading, time: Duration) {
     let (now, before) = (&model.stats, std::mem::replace(&mut *model.metrics.reported.lock(), model.stats));
-    if *now == before && now.running + model.waiting() == 0 {
+    if now.steps == before.steps && now.running + model.waiting() == 0 {
         return;
     }
     let tenths = |value: f64| (value * 10.0).round() / 10.0;

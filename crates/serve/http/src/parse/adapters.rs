@@ -19,6 +19,7 @@ pub struct AdapterChange {
     pub name: String,
     /// `None` unloads it.
     pub path: Option<String>,
+    pub base: Option<String>,
     pub may_replace: bool,
 }
 
@@ -27,6 +28,8 @@ struct LoadFields {
     lora_name: String,
     /// A folder on the server, or an id on the Hub.
     lora_path: String,
+    /// The model that it is for, where several have slots.
+    base_model_name: Option<String>,
     /// Whether it may replace an adapter of the same name.
     load_inplace: Option<bool>,
 }
@@ -45,12 +48,15 @@ impl AdapterRoute {
         let body = Body::new(body, limits)?;
         Ok(match self {
             Self::Load => {
-                let LoadFields { lora_name, lora_path, load_inplace } = body.read()?;
-                AdapterChange { name: lora_name, path: Some(lora_path), may_replace: load_inplace == Some(true) }
+                let LoadFields { lora_name, lora_path, base_model_name: base, load_inplace } = body.read()?;
+                AdapterChange { name: lora_name, path: Some(lora_path), base, may_replace: load_inplace == Some(true) }
             }
-            Self::Unload => {
-                AdapterChange { name: body.read::<UnloadFields>()?.lora_name, path: None, may_replace: false }
-            }
+            Self::Unload => AdapterChange {
+                name: body.read::<UnloadFields>()?.lora_name,
+                path: None,
+                base: None,
+                may_replace: false,
+            },
         })
     }
 

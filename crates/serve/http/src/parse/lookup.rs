@@ -10,7 +10,7 @@ use super::chat::ChatFields;
 use super::sampling::check_ids;
 use super::{ReplyTerms, open, prompt, render};
 use crate::text::Reading;
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, ModelConfig, Text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lookup {
@@ -40,7 +40,7 @@ pub struct DetokenizeFields {
     tokens: Option<Vec<u32>>,
 }
 
-pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &ServerConfig) -> Result<Found, ApiError> {
+pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &ModelConfig) -> Result<Found, ApiError> {
     let (body, limits) = (open(body, config)?, &config.limits);
     let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, _)| tokens);
     let mut with_names = false;

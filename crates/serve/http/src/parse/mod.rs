@@ -48,7 +48,7 @@ use self::options::{Options, UNSUPPORTED};
 pub use self::pooled::{PairScoring, PoolRoute, PoolShape, PoolWork, Ranking, VectorPacking};
 use self::request::{ApiRequest, PromptInput};
 use crate::text::Reading;
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, ModelConfig, Text};
 
 /// Fields that we cannot honour yet. Dropping one would give an answer to another question.
 const UNSUPPORTED_FIELDS: &[&str] = &[
@@ -74,7 +74,7 @@ struct ModelField {
     model: Option<String>,
 }
 
-pub fn parse(route: Api, body: &[u8], text: &Text, config: &ServerConfig) -> Result<Job, ApiError> {
+pub fn parse(route: Api, body: &[u8], text: &Text, config: &ModelConfig) -> Result<Job, ApiError> {
     if text.recipe.is_some() {
         return Err(pooled::other_service(text, "generates no text"));
     }
@@ -93,32 +93,37 @@ pub fn parse(route: Api, body: &[u8], text: &Text, config: &ServerConfig) -> Res
 }
 
 /// Gives the adapter, if that is what it names.
-pub fn check_model(model: &str, config: &ServerConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
+pub fn check_model(model: &str, config: &ModelConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
     let adapter = config.adapters.get(model);
     if adapter.is_some() || config.served_names.iter().any(|name| name == model) {
         return Ok(adapter);
     }
-    let mut adapters = config.adapters.all().map(|adapter| adapter.name.clone());
-    let names = Vec::from_iter(config.served_names.iter().cloned().chain(adapters.by_ref().take(LISTED_ADAPTERS)));
+    Err(unknown_model(model, [config].into_iter()))
+}
+
+pub fn unknown_model<'a>(model: &str, configs: impl Iterator<Item = &'a ModelConfig> + Clone) -> ApiError {
+    let mut adapters = configs.clone().flat_map(|config| config.adapters.all()).map(|adapter| adapter.name.clone());
+    let own = configs.flat_map(|config| config.served_names.iter().cloned());
+    let names = Vec::from_iter(own.chain(adapters.by_ref().take(LISTED_ADAPTERS)));
     let more = if adapters.next().is_some() { " or another in /v1/models" } else { "" };
     let error = ApiError::field("model", format_args!("must be one of {names:?}{more}, not {model:?}"));
-    Err(error.with_status(StatusCode::NOT_FOUND).with_code("model_not_found"))
+    error.with_status(StatusCode::NOT_FOUND).with_code("model_not_found")
 }
 
 /// The checks that every route starts with.
-fn open_for_model<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
+fn open_for_model<'a>(body: &'a [u8], config: &'a ModelConfig) -> Result<Body<'a>, ApiError> {
     let body = Body::new(body, &config.limits)?;
     adapter_of(&body, config)?;
     Ok(body)
 }
 
-fn adapter_of(body: &Body, config: &ServerConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
+fn adapter_of(body: &Body, config: &ModelConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
     let model = body.read::<ModelField>()?.model.filter(|model| !model.is_empty());
     model.map_or(Ok(None), |model| check_model(&model, config))
 }
 
 /// For a body that is read whole.
-fn open<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiError> {
+fn open<'a>(body: &'a [u8], config: &'a ModelConfig) -> Result<Body<'a>, ApiError> {
     config.limits.check_portion("the request", body.len())?;
     let body = open_for_model(body, config)?;
     body.refuse(UNSUPPORTED_FIELDS, UNSUPPORTED)?;
@@ -130,7 +135,7 @@ fn open<'a>(body: &'a [u8], config: &'a ServerConfig) -> Result<Body<'a>, ApiErr
     Ok(body)
 }
 
-fn job(request: ApiRequest, body: &Body, text: &Text, config: &ServerConfig) -> Result<Job, ApiError> {
+fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> Result<Job, ApiError> {
     let (ApiRequest { input, mut options }, limits) = (request, &config.limits);
     let (count, choices_max) = (input.prompts(), limits.caps.choices);
     if count * options.n as usize > choices_max {

@@ -14,7 +14,7 @@ use super::variables::Variables;
 use super::{guidance, history, prompt, quirks};
 use crate::grammar::Constraint;
 use crate::text::{ControlTokens, Reading, RenderError};
-use crate::{ApiError, Limits, ServerConfig, Text};
+use crate::{ApiError, Limits, ModelConfig, Text};
 
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
 const UNFINISHED: &str = "plimsoll_unfinished_message";
@@ -24,7 +24,7 @@ pub fn chat(
     conversation: Conversation,
     body: &Body,
     text: &Text,
-    config: &ServerConfig,
+    config: &ModelConfig,
     constraint: &mut Option<Constraint>,
 ) -> Result<(Arc<[u32]>, Syntax), ApiError> {
     let (name, limits) = (conversation.messages.name, &config.limits);
@@ -39,7 +39,7 @@ pub fn written(
     conversation: Conversation,
     body: &Body,
     text: &Text,
-    config: &ServerConfig,
+    config: &ModelConfig,
     constraint: &mut Option<Constraint>,
 ) -> Result<(String, Reading, Syntax), ApiError> {
     let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::{Access, Caps, Limits, Parsers};
+use crate::{Caps, Limits, Parsers};
 
 const LIMITS: Limits = Limits {
     vocab: 300,
@@ -38,23 +38,23 @@ fn text(template: &str) -> Text {
     {
         std::fs::write(folder.path().join(format!("{name}.json")), json.to_string()).unwrap();
     }
-    Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({}), &LIMITS).unwrap()
+    Text::load(
+        &|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())),
+        &json!({}),
+        &crate::TextHelper::start(&[LIMITS]).unwrap(),
+    )
+    .unwrap()
 }
 
-fn config(limits: Limits) -> ServerConfig {
-    ServerConfig {
+fn config(limits: Limits) -> ModelConfig {
+    ModelConfig {
         served_names: Vec::new(),
         root: String::new(),
         adapters: Default::default(),
         limits,
         parsers: Parsers::default(),
-        access: Access::default(),
-        drain_time: Default::default(),
-        root_path: String::new(),
-        status_period: None,
         seed: None,
         kv_blocks: 0,
-        memory: Box::new(|_| Value::Null),
     }
 }
 

@@ -187,7 +187,7 @@ impl Choice for TextChoice {
             Some(text) => (text.as_str(), &[][..]),
             None => ("", &prompt.request.prompt[..]),
         };
-        let echo = parts(text).map(String::from).chain(decoded(tokens, &generation.state.text.spellings));
+        let echo = parts(text).map(String::from).chain(decoded(tokens, &generation.model.text.spellings));
         let positions = || part.prompt().take(if echoes { usize::MAX } else { 0 }).chain(part.output());
         Self {
             progress: part.progress(holes),
@@ -204,12 +204,12 @@ impl<'a> Excerpt<'a> {
     }
 
     pub fn progress(&self, holes: &Holes<'a>) -> ChoiceStatus {
-        let Generation { job, state, .. } = self.generation;
+        let Generation { job, model, .. } = self.generation;
         let (finish_reason, stop_reason) = match self.end {
             None => (None, None),
             Some(End::Length) => (Some("length"), None),
             Some(End::Calls) => (Some("tool_calls"), None),
-            Some(End::Token(token)) if state.text.eos_tokens.contains(&token) => (Some("stop"), None),
+            Some(End::Token(token)) if model.text.eos_tokens.contains(&token) => (Some("stop"), None),
             Some(End::Token(token)) => (Some("stop"), Some(StopReason::Token(token))),
             Some(End::String(index)) => (Some("stop"), Some(StopReason::String(job.stops.strings[index].clone()))),
         };

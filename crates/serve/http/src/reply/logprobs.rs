@@ -95,7 +95,7 @@ impl TextLogprobs {
 
 impl<'a> Speller<'a> {
     pub fn new(generation: &'a Generation, width: u32) -> Self {
-        let spellings = &generation.state.text.spellings;
+        let spellings = &generation.model.text.spellings;
         Self { spellings, as_ids: generation.job.format.tokens_as_ids, width: width as usize }
     }
 

@@ -11,9 +11,10 @@ use serde::Serialize;
 
 use super::body::{Out, Pieces, new_id};
 use super::deferred::{Deferred, Holes, parts};
+use crate::model::ServedModel;
 use crate::parse::{PairScoring, PoolShape, Ranking, VectorPacking};
 use crate::pooling::PooledRows;
-use crate::state::{State, unix_seconds};
+use crate::state::unix_seconds;
 
 /// The values in one fragment. With a multiple of 3, only the last part of base64 is padded.
 const PART_VALUES: usize = 192;
@@ -87,9 +88,9 @@ struct RankedDocument {
     text: Deferred<String>,
 }
 
-pub fn pooled(state: Arc<State>, pooled: PooledRows) -> Pieces {
+pub fn pooled(model: Arc<ServedModel>, pooled: PooledRows) -> Pieces {
     Pieces::new(|out| async move {
-        let (rows, writer) = (pooled.rows().enumerate(), PooledWriter { out, state: &state, pooled: &pooled });
+        let (rows, writer) = (pooled.rows().enumerate(), PooledWriter { out, model: &model, pooled: &pooled });
         match pooled.shape {
             PoolShape::Vectors { dimensions, normalised, packing } => {
                 writer
@@ -100,7 +101,7 @@ pub fn pooled(state: Arc<State>, pooled: PooledRows) -> Pieces {
                     .await;
             }
             PoolShape::Classes(activation) => {
-                let labels = match state.text.recipe.as_ref().map(|recipe| &recipe.output) {
+                let labels = match model.text.recipe.as_ref().map(|recipe| &recipe.output) {
                     Some(PooledOutput::Classes { labels, .. }) => &labels[..],
                     _ => &[],
                 };
@@ -124,7 +125,7 @@ pub fn pooled(state: Arc<State>, pooled: PooledRows) -> Pieces {
 
 struct PooledWriter<'a> {
     out: Out,
-    state: &'a State,
+    model: &'a ServedModel,
     pooled: &'a PooledRows,
 }
 
@@ -139,7 +140,7 @@ impl<'a> PooledWriter<'a> {
             id: new_id(prefix),
             object: "list",
             created: unix_seconds(),
-            model: self.state.model_name().to_owned(),
+            model: self.model.name().to_owned(),
             data: holes.nested(sources, move |source, holes| Some(entry(source, holes))),
             usage: self.usage(),
         };
@@ -156,7 +157,7 @@ impl<'a> PooledWriter<'a> {
         };
         let build = |holes: &Holes<'a>| RerankReply {
             id: new_id("rerank-"),
-            model: self.state.model_name().to_owned(),
+            model: self.model.name().to_owned(),
             usage: self.usage(),
             results: holes.nested(scores.into_iter().take(ranking.top), entry),
         };

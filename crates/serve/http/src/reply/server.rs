@@ -7,8 +7,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Pieces;
-use crate::Object;
+use crate::model::ServedModel;
 use crate::state::State;
+use crate::{ApiError, Object};
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
@@ -51,10 +52,13 @@ pub struct ServerVersion {
 /// A [`ModelList`], a card at a time, since there may be hundreds of adapters.
 pub fn models(state: Arc<State>) -> Pieces {
     Pieces::new(move |out| async move {
-        let own = state.config.served_names.iter().map(|name| ModelCard::new(&state, name));
-        let adapters = state.config.adapters.all().map(|adapter| ModelCard::of_adapter(&state, &adapter));
+        let state = &*state;
+        let cards = state.models.iter().flat_map(|model| {
+            let own = model.config.served_names.iter().map(|name| ModelCard::new(state, model, name));
+            own.chain(model.config.adapters.all().map(|adapter| ModelCard::of_adapter(state, model, &adapter)))
+        });
         out.raw(r#"{"object":"list","data":["#);
-        for (index, card) in own.chain(adapters).enumerate() {
+        for (index, card) in cards.enumerate() {
             out.raw(if index > 0 { "," } else { "" });
             out.json(|_| card).await;
         }
@@ -63,21 +67,27 @@ pub fn models(state: Arc<State>) -> Pieces {
 }
 
 impl ModelCard {
-    pub fn of_adapter(state: &State, adapter: &Adapter) -> Self {
-        Self { root: adapter.root.clone(), parent: Some(state.model_name().into()), ..Self::new(state, &adapter.name) }
+    pub fn called(state: &State, name: &str) -> Result<Self, ApiError> {
+        let model = state.model_called(name)?;
+        let of_adapter = model.config.adapters.get(name).map(|adapter| Self::of_adapter(state, model, &adapter));
+        Ok(of_adapter.unwrap_or_else(|| Self::new(state, model, name)))
     }
 
-    pub fn new(state: &State, name: &str) -> Self {
+    fn of_adapter(state: &State, model: &ServedModel, adapter: &Adapter) -> Self {
+        Self { root: adapter.root.clone(), parent: Some(model.name().into()), ..Self::new(state, model, &adapter.name) }
+    }
+
+    fn new(state: &State, model: &ServedModel, name: &str) -> Self {
         Self {
             id: name.into(),
             object: "model",
             created: state.started_unix_s,
             owned_by: "plimsoll",
-            root: state.config.root.clone(),
+            root: model.config.root.clone(),
             parent: None,
-            max_model_len: state.config.limits.max_model_len,
-            routes: state.text.service().routes,
-            default_sampling: state.text.default_sampling(),
+            max_model_len: model.config.limits.max_model_len,
+            routes: model.text.service().routes,
+            default_sampling: model.text.default_sampling(),
         }
     }
 }

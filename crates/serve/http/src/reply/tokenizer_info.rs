@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::body::Pieces;
 use super::deferred::{Deferred, parts};
 use crate::Object;
-use crate::state::State;
+use crate::model::ServedModel;
 
 /// The tokenizer's settings, with its named special tokens as texts.
 #[derive(Serialize, JsonSchema)]
@@ -20,9 +20,9 @@ pub struct TokenizerInfo {
     chat_template: Option<Deferred<String>>,
 }
 
-pub fn tokenizer_info(state: Arc<State>) -> Pieces {
+pub fn tokenizer_info(model: Arc<ServedModel>) -> Pieces {
     Pieces::new(|out| async move {
-        let text = &state.text;
+        let text = &model.text;
         let (mut settings, template) = (text.described.clone(), text.template_for(false).ok());
         let class = settings.shift_remove("tokenizer_class");
         let class = class.as_ref().and_then(|class| class.as_str()).unwrap_or("PreTrainedTokenizerFast");

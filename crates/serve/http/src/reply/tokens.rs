@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::body::Pieces;
 use super::deferred::Deferred;
+use crate::model::ServedModel;
 use crate::parse::{Found, Lookup};
 use crate::pool::Lease;
-use crate::state::State;
 use crate::text::{Spellings, Utf8Stream};
 
 #[derive(Serialize, JsonSchema)]
@@ -31,9 +31,9 @@ pub struct TokenCount {
 }
 
 /// `claims` pay for `found`, and are held until it has been sent.
-pub fn found(state: Arc<State>, lookup: Lookup, found: Found, claims: Lease) -> Pieces {
+pub fn found(model: Arc<ServedModel>, lookup: Lookup, found: Found, claims: Lease) -> Pieces {
     Pieces::new(|out| async move {
-        let (Found { tokens, with_names }, text) = (&found, &state.text);
+        let (Found { tokens, with_names }, text) = (&found, &model.text);
         match lookup {
             Lookup::CountTokens => out.json(|_| TokenCount { input_tokens: tokens.len() }).await,
             Lookup::Detokenize => {
@@ -43,7 +43,7 @@ pub fn found(state: Arc<State>, lookup: Lookup, found: Found, claims: Lease) -> 
                 let names = tokens.iter().map(|&token| text.tokenizer.name(token));
                 out.json(|holes| Tokenized {
                     count: tokens.len(),
-                    max_model_len: state.config.limits.max_model_len,
+                    max_model_len: model.config.limits.max_model_len,
                     tokens: holes.list(tokens.iter().copied()),
                     token_strs: with_names.then(|| holes.list(names)),
                 })

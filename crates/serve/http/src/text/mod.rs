@@ -33,8 +33,7 @@ pub(crate) use self::spelling::{Spellings, Utf8Stream};
 pub(crate) use self::template::{RenderError, Template};
 pub(crate) use self::tojson::dumps;
 pub(crate) use self::tokenizer::{EncodeError, Reading, Tokenizer};
-use crate::grammar::Grammars;
-use crate::{Limits, LoadError, Object, helpers};
+use crate::{LoadError, Object, TextHelper};
 
 type Fetch<'a> = &'a dyn Fn(&str) -> Result<Option<TextFile>, String>;
 
@@ -49,8 +48,6 @@ pub struct Text {
     pub(crate) spellings: Spellings,
     /// The text helper.
     pub(crate) fence: Arc<Fence>,
-    /// A model that pools has none.
-    pub(crate) grammars: Option<Grammars>,
     pub(crate) control: ControlTokens,
     /// Or why there is none. Completions need no template, so that is no reason not to start.
     template: Result<Template, String>,
@@ -61,6 +58,8 @@ pub struct Text {
     /// What `/tokenizer_info` shows of the tokenizer's settings.
     pub(crate) described: Object,
     pub(crate) eos_tokens: Vec<u32>,
+    /// Those that the model's own files name.
+    pub(crate) own_eos_tokens: Vec<u32>,
     /// `generation_config.json`.
     pub(crate) defaults: Object,
     /// For the template's variables that a request does not set.
@@ -77,10 +76,10 @@ impl Text {
     pub fn load<F: Into<TextFile>>(
         file: &dyn Fn(&str) -> Result<Option<F>, String>,
         config: &Value,
-        limits: &Limits,
+        helper: &TextHelper,
     ) -> Result<Self, LoadError> {
         let file: Fetch = &|name| Ok(file(name)?.map(F::into));
-        let fence = helpers::start_text(limits)?;
+        let fence = helper.0.clone();
         let mut settings = read_object(file, "tokenizer_config.json")?;
         // transformers reads the older file unless the settings list the tokens, and lets it win.
         if !settings.contains_key("added_tokens_decoder") {
@@ -111,7 +110,7 @@ impl Text {
         let spellings = Spellings::of(&tokenizer.inner);
         tokenizer.find_cuts(&spellings);
         let mut text = Self {
-            grammars: (!limits.pools()).then(|| Grammars::start(&spellings, &eos_tokens, limits)).transpose()?,
+            own_eos_tokens: eos_tokens.clone(),
             fence,
             spellings,
             control,

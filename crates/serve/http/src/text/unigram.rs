@@ -1,5 +1,5 @@
 //! SentencePiece's Unigram model. The library's own keeps a hash table for every prefix of every piece, which for
-//! XLM-RoBERTa's vocabulary takes 283 MiB. The ledger has 87 MiB for a tokenizer of that size.
+//! XLM-RoBERTa's vocabulary takes 283 MiB. The ledger has 77 MiB for a tokenizer of that size.
 
 use serde::Deserialize;
 use tokenizers::models::wordlevel::WordLevel;

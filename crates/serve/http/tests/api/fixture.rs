@@ -5,7 +5,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use plimsoll_http::{Access, Caps, FrontEnd, Limits, Port, Ports, ServeError, ServerConfig, Text};
+use plimsoll_http::{
+    Access, Caps, FrontEnd, Limits, ModelConfig, ModelParts, Port, Ports, ServeError, ServerConfig, Text, TextHelper,
+};
 use plimsoll_request::{Candidate, Engine, Event, Logprobs, Mask, PoolRequest, Request, Sink, Stats, Stopped, Ticket};
 use serde_json::{Map, Value, json};
 
@@ -147,26 +149,42 @@ fn load(sentencepiece: bool, special_tokens: &[&str], own_settings: Value) -> Te
     for (name, json) in [("tokenizer", tokenizer), ("tokenizer_config", settings), ("generation_config", defaults)] {
         std::fs::write(folder.path().join(format!("{name}.json")), format!("\u{feff}{json}\r\n")).unwrap();
     }
-    Text::load(&|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())), &json!({}), &LIMITS).unwrap()
+    Text::load(
+        &|name| Ok(Some(folder.path().join(name)).filter(|path| path.exists())),
+        &json!({}),
+        &TextHelper::start(&[LIMITS]).unwrap(),
+    )
+    .unwrap()
 }
 
 pub fn front_end(engine: Arc<Parrot>, text: Text, limits: Limits) -> FrontEnd {
-    FrontEnd::new(engine, text, config(limits))
+    FrontEnd::new(vec![ModelParts { engine, text, config: model_config(limits) }], server_config()).unwrap()
 }
 
-pub fn config(limits: Limits) -> ServerConfig {
-    ServerConfig {
-        served_names: vec!["m".into()],
-        root: "org/m".into(),
+pub fn config(limits: Limits) -> (ModelConfig, ServerConfig) {
+    (model_config(limits), server_config())
+}
+
+pub fn model_config(limits: Limits) -> ModelConfig {
+    let (served_names, root) = (vec!["m".into()], "org/m".into());
+    ModelConfig {
+        served_names,
+        root,
         adapters: Default::default(),
         limits,
+        seed: None,
+        parsers: Default::default(),
+        kv_blocks: 32,
+    }
+}
+
+pub fn server_config() -> ServerConfig {
+    ServerConfig {
         access: Access::default(),
         drain_time: std::time::Duration::ZERO,
         root_path: String::new(),
         status_period: None,
-        seed: None,
-        parsers: Default::default(),
-        kv_blocks: 32,
+        sleep: None,
         memory: Box::new(|_| json!({"fits": true})),
     }
 }
@@ -182,18 +200,19 @@ impl Server {
         Self::with(text, config(LIMITS))
     }
 
-    pub fn with(text: Text, config: ServerConfig) -> Self {
+    pub fn with(text: Text, config: (ModelConfig, ServerConfig)) -> Self {
         Self::listening(text, config, None)
     }
 
-    pub fn with_metrics_port(text: Text, config: ServerConfig) -> (Self, SocketAddr) {
+    pub fn with_metrics_port(text: Text, config: (ModelConfig, ServerConfig)) -> (Self, SocketAddr) {
         let (port, address) = open_port();
         (Self::listening(text, config, Some(port)), address)
     }
 
-    fn listening(text: Text, config: ServerConfig, metrics: Option<Port>) -> Self {
+    fn listening(text: Text, (config, server): (ModelConfig, ServerConfig), metrics: Option<Port>) -> Self {
         let engine = Arc::new(Parrot { width: config.limits.pooled_width.unwrap_or(0), ..Parrot::default() });
-        let ((api, address), front_end) = (open_port(), FrontEnd::new(engine.clone(), text, config));
+        let front_end = FrontEnd::new(vec![ModelParts { engine: engine.clone(), text, config }], server).unwrap();
+        let (api, address) = open_port();
         Self { engine, address, thread: std::thread::spawn(|| front_end.serve(Ports { api, metrics })) }
     }
 

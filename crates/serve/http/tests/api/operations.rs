@@ -4,10 +4,10 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use plimsoll_http::{Access, Caps, GenerationConfig, Limits, ServerConfig};
+use plimsoll_http::{Access, Caps, GenerationConfig, Limits, ModelConfig, ServerConfig};
 use serde_json::json;
 
-use crate::fixture::{LIMITS, Server, config, receive, text, wait_until};
+use crate::fixture::{LIMITS, Server, config, model_config, receive, server_config, text, wait_until};
 
 const COMPLETE: &str = "POST /v1/completions";
 const HEALTH: &str = "GET /health HTTP/1.1\r\n\r\n";
@@ -97,8 +97,8 @@ fn each_cap_is_named_when_it_is_passed() {
 #[test]
 fn a_key_guards_all_but_health_and_only_listed_origins_are_answered() {
     let (api_keys, allowed_origins) = (vec!["old".into(), "new".into()], vec!["https://a.test".into()]);
-    let access = Access { api_keys, allowed_origins, quiet: false };
-    let server = Server::with(text(false), ServerConfig { access, ..config(LIMITS) });
+    let access = Access { api_keys, allowed_origins, quiet: false, operator_key: None };
+    let server = Server::with(text(false), (model_config(LIMITS), ServerConfig { access, ..server_config() }));
     let ask = |target: &str, header: &str| transcript(&server, &format!("{target} HTTP/1.0\r\n{header}\r\n\r\n"));
     for target in ["GET /v1/models", "GET /metrics", "GET /memory", COMPLETE, "GET /nowhere", "OPTIONS /v1/models"] {
         for header in ["A: b", "Authorization: Bearer ne", "Authorization: new", "x-api-key: newer", "x-api-key:"] {
@@ -117,7 +117,7 @@ fn a_key_guards_all_but_health_and_only_listed_origins_are_answered() {
 #[test]
 fn each_key_has_a_prefix_cache_of_its_own() {
     let access = Access { api_keys: vec!["a".into(), "b".into()], ..Access::default() };
-    let server = Server::with(text(false), ServerConfig { access, ..config(LIMITS) });
+    let server = Server::with(text(false), (model_config(LIMITS), ServerConfig { access, ..server_config() }));
     let salt = |header: &str, salt: Option<&str>| {
         let body = json!({"prompt": "a", "cache_salt": salt}).to_string();
         transcript(
@@ -136,7 +136,7 @@ fn web_pages_are_refused_and_other_clients_are_not() {
     const BROWSER: &str = "User-Agent: Mozilla/5.0 (KHTML, like Gecko)";
     const EMBEDDED: &str = "Sec-Fetch-Site: cross-site\r\nSec-Fetch-Mode: no-cors";
     let access = Access { allowed_origins: vec!["http://listed.test".into()], ..Access::default() };
-    let server = Server::with(text(false), ServerConfig { access, ..config(LIMITS) });
+    let server = Server::with(text(false), (model_config(LIMITS), ServerConfig { access, ..server_config() }));
     let cases: [(&str, &str, &[&str], u16); 22] = [
         (COMPLETE, "127.0.0.1:1", &[], 200),
         (COMPLETE, "container:1", &["User-Agent: curl/8"], 200),
@@ -173,8 +173,13 @@ fn web_pages_are_refused_and_other_clients_are_not() {
 fn metrics_count_requests_and_show_the_ledger() {
     let memory =
         Box::new(|_: &[u32]| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
-    let server =
-        Server::with(text(false), ServerConfig { served_names: vec!["a\"\\\n".into()], memory, ..config(LIMITS) });
+    let server = Server::with(
+        text(false),
+        (
+            ModelConfig { served_names: vec!["a\"\\\n".into()], ..model_config(LIMITS) },
+            ServerConfig { memory, ..server_config() },
+        ),
+    );
     server.json(COMPLETE, json!({"prompt": "abc", "n": 2, "max_tokens": 5}));
     let page = receive(server.send("GET /metrics", "")).1.replace(r#"model_name="a\"\\\n",engine="0""#, "*");
     let lines = [
@@ -243,7 +248,8 @@ fn each_of_the_operators_generation_keys_is_applied_or_refused() {
 #[test]
 fn salts_and_the_servers_seed_reach_the_engine() {
     let run = || {
-        let server = Server::with(text(false), ServerConfig { seed: Some(5), ..config(LIMITS) });
+        let server =
+            Server::with(text(false), (ModelConfig { seed: Some(5), ..model_config(LIMITS) }, server_config()));
         [None, Some("a"), Some("b"), Some("a")].map(|salt| {
             server.json(COMPLETE, json!({"prompt": "a", "cache_salt": salt}));
             let request = server.engine.last.lock().unwrap().take().unwrap();

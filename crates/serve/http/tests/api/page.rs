@@ -5,12 +5,12 @@ use std::path::Path;
 use plimsoll_http::{Access, ServerConfig};
 use serde_json::json;
 
-use crate::fixture::{LIMITS, Server, config, text};
+use crate::fixture::{LIMITS, Server, model_config, server_config, text};
 use crate::operations::transcript;
 
 fn locked() -> Server {
     let access = Access { api_keys: vec!["secret".into()], ..Access::default() };
-    Server::with(text(false), ServerConfig { access, ..config(LIMITS) })
+    Server::with(text(false), (model_config(LIMITS), ServerConfig { access, ..server_config() }))
 }
 
 fn ask(server: &Server, target: &str, header: &str) -> String {

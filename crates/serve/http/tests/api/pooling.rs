@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use base64::Engine as _;
-use plimsoll_http::{Access, Caps, Limits, ServerConfig, Text};
+use plimsoll_http::{Access, Caps, Limits, ModelConfig, ServerConfig, Text, TextHelper};
 use plimsoll_hub::TextFile;
 use plimsoll_recipe::{PooledOutput, Recipe, ScoreActivation};
 use serde_json::{Map, Value, json};
 
-use crate::fixture::{LIMITS, Server, config, receive, text, text_with, wait_until};
+use crate::fixture::{LIMITS, Server, config, model_config, receive, server_config, text, text_with, wait_until};
 use crate::tools::merged;
 
 const EMBED: &str = "POST /v1/embeddings";
@@ -56,10 +56,10 @@ fn word_pieces_with(settings: Value) -> Text {
     let settings = merged(json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}), settings);
     let files = BTreeMap::from([("tokenizer.json", file), ("tokenizer_config.json", settings)]);
     let derived = |json: &Value| TextFile::Derived { origin: "m".into(), text: json.to_string() };
-    Text::load(&|name| Ok(files.get(name).map(derived)), &json!({}), &limits(1)).unwrap()
+    Text::load(&|name| Ok(files.get(name).map(derived)), &json!({}), &TextHelper::start(&[limits(1)]).unwrap()).unwrap()
 }
 
-fn start_with(mut text: Text, recipe: Recipe, config: ServerConfig) -> Server {
+fn start_with(mut text: Text, recipe: Recipe, config: (ModelConfig, ServerConfig)) -> Server {
     text.set_recipe(Some(recipe)).unwrap();
     Server::with(text, config)
 }
@@ -432,7 +432,8 @@ fn vectors_wait_for_their_memory_and_hanging_up_cancels() {
 #[test]
 fn the_key_guards_every_path() {
     let access = Access { api_keys: vec!["secret".into()], ..Access::default() };
-    let server = start_with(word_pieces(), recipe(UNIT), ServerConfig { access, ..config(limits(1)) });
+    let server =
+        start_with(word_pieces(), recipe(UNIT), (model_config(limits(1)), ServerConfig { access, ..server_config() }));
     for path in ["/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/classify"] {
         refused(&server, &format!("POST {path}"), json!({}), 401, "API key");
     }

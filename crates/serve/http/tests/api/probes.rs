@@ -3,16 +3,19 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use plimsoll_http::{Access, Caps, Limits, ServerConfig};
+use plimsoll_http::{Access, Caps, Limits, ModelConfig, ServerConfig};
 use serde_json::{Value, json};
 
-use crate::fixture::{LIMITS, Server, config, receive, text, text_with_settings, wait_until};
+use crate::fixture::{
+    LIMITS, Server, config, model_config, receive, server_config, text, text_with_settings, wait_until,
+};
 
 const KEY: &str = "x-api-key: k";
 
-fn guarded(root_path: &str) -> ServerConfig {
-    let access = Access { api_keys: vec!["k".into()], allowed_origins: vec!["*".into()], quiet: false };
-    ServerConfig { access, root_path: root_path.into(), ..config(LIMITS) }
+fn guarded(root_path: &str) -> (ModelConfig, ServerConfig) {
+    let access =
+        Access { api_keys: vec!["k".into()], allowed_origins: vec!["*".into()], quiet: false, operator_key: None };
+    (model_config(LIMITS), ServerConfig { access, root_path: root_path.into(), ..server_config() })
 }
 
 /// The status, and all of the reply.

@@ -140,7 +140,7 @@ fn remote(shape: Shape, fence_time: Duration) -> (Grammars, Arc<dyn Grammar>) {
     let tokenizer = json!({"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
     let spellings = Spellings::of(&tokenizer.to_string().parse().unwrap());
     let limits = Limits { caps: Caps { fence_time, ..Caps::DEFAULT }, ..Limits::SMALL };
-    let mut grammars = Grammars::start(&spellings, &[], &limits).unwrap();
+    let mut grammars = Grammars::start(&[(&spellings, &[])], &[limits]).unwrap().remove(0);
     grammars.least_draft_time = Duration::from_secs(600);
     let compiling = grammars.compile(GrammarSource::new("grammar", &recipe(shape, None)), 0);
     let grammar = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(compiling).unwrap();

@@ -25,7 +25,7 @@ use super::options::UNSUPPORTED;
 use super::{ReplyTerms, open_for_model, render};
 use crate::budget::POOLED_INPUTS;
 use crate::text::TokenFrame;
-use crate::{ApiError, ServerConfig, Text};
+use crate::{ApiError, ModelConfig, Text};
 
 /// The names under which sentence-transformers looks for the prompt of a query, and for that of a document.
 const ROLE_PROMPTS: [&[&str]; 2] = [&["query"], &["document", "passage", "corpus"]];
@@ -45,7 +45,7 @@ struct PoolReader<'a> {
     fields: CutFields,
     cutter: Cutter<'a>,
     recipe: &'a Recipe,
-    config: &'a ServerConfig,
+    config: &'a ModelConfig,
     width: usize,
 }
 
@@ -55,7 +55,7 @@ pub fn other_service(text: &Text, lack: &str) -> ApiError {
 }
 
 impl PoolWork {
-    pub fn read(route: PoolRoute, bytes: &[u8], text: &Text, config: &ServerConfig) -> Result<Self, ApiError> {
+    pub fn read(route: PoolRoute, bytes: &[u8], text: &Text, config: &ModelConfig) -> Result<Self, ApiError> {
         let lack = match route {
             PoolRoute::Embed => "gives no embeddings",
             PoolRoute::Rerank | PoolRoute::Score => "scores no pairs",

@@ -1,76 +1,13 @@
-//! From a plan to ranks that are ready, and the check that the driver counts what the ledger does.
+//! The check that the driver counts what the ledger does.
 
 use std::sync::Arc;
 
-use plimsoll_cuda::{Cuda, CudaOptions, CudaSizing};
 use plimsoll_cuda_driver::Device;
 use plimsoll_planner::{Bytes, Fitted, LineName, MIB, UNIFIED_RESERVE_BYTES};
 
 use super::start::{RankCard, memory};
-use crate::checkpoint::Checkpoint;
-use crate::driver::{Gauge, side_by_side};
+use crate::driver::Gauge;
 use crate::failure::Failure;
-
-/// This process's ranks, with their arenas and weights. None has run yet.
-pub struct Loaded<'a> {
-    ranks: Vec<(&'a RankCard, Cuda)>,
-    fitted: &'a Fitted,
-    graphs: bool,
-}
-
-impl<'a> Loaded<'a> {
-    pub fn new(
-        cards: &'a [RankCard],
-        sizing: &CudaSizing,
-        fitted: &'a Fitted,
-        checkpoint: &Checkpoint,
-        threads: usize,
-    ) -> Result<Self, Failure> {
-        let ranks = side_by_side(cards, |card| {
-            let plan = fitted.plan.for_rank(&checkpoint.whole, card.rank, sizing);
-            let options = CudaOptions { rank: card.rank, context: fitted.ledger.max_model_len };
-            let mut cuda = Cuda::new(card.device.clone(), plan, options)?;
-            if checkpoint.is_dummy {
-                cuda.load_dummy()?;
-            } else {
-                cuda.load::<_, Failure>(threads, &|name, rows, columns, out| {
-                    checkpoint.read(name, rows, columns, out)
-                })?;
-            }
-            card.device.seal();
-            Ok((card, cuda))
-        })?;
-        Ok(Self { ranks, fitted, graphs: sizing.graphs })
-    }
-
-    /// Runs the first steps and captures the graphs. Every rank of the job must have loaded, since they work together.
-    pub fn warm_up(self) -> Result<Vec<Cuda>, Failure> {
-        let Self { ranks, fitted, graphs } = self;
-        let warmed = side_by_side(ranks, |(card, mut cuda)| {
-            let used = || used_bytes(&*card.device, card.others_bytes);
-            let mut attempt = || -> Result<Use, Failure> {
-                cuda.warm_up()?;
-                let before = used()?;
-                if graphs {
-                    let cure = "so try --enforce-eager, or a smaller --kv-cache-memory-bytes";
-                    cuda.capture()
-                        .map_err(|fault| Failure::Failed(format!("{fault}; while capturing graphs, {cure}")))?;
-                }
-                used().map(|total| Use { total, graphs: total.saturating_sub(before) })
-            };
-            let found = attempt().inspect_err(|_| card.device.abandon())?;
-            Ok((cuda, found))
-        })?;
-        let fullest = warmed.iter().map(|&(_, found)| found).max().unwrap_or_default();
-        let unified = warmed.iter().map(|(cuda, _)| cuda.device()).find(|device| device.properties().integrated);
-        if let Some(device) = unified {
-            judge_unified(memory(device)?.free_bytes, fitted)?;
-        } else if let Some(warning) = fullest.judge(fitted)? {
-            tracing::warn!("{warning}");
-        }
-        Ok(warmed.into_iter().map(|(cuda, _)| cuda).collect())
-    }
-}
 
 /// Reads what the process holds on the fullest of its cards, as the driver counts it.
 pub fn gauge(cards: &[RankCard]) -> Gauge {
@@ -79,7 +16,7 @@ pub fn gauge(cards: &[RankCard]) -> Gauge {
 }
 
 /// What a card holds for us once it is ready.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(super) struct Use {
     pub total: u64,
     pub graphs: u64,
@@ -135,7 +72,7 @@ pub(super) fn judge_unified(free_bytes: u64, Fitted { ledger, plan, .. }: &Fitte
     )))
 }
 
-fn used_bytes(device: &dyn Device, others_bytes: u64) -> Result<u64, Failure> {
+pub(super) fn used_bytes(device: &dyn Device, others_bytes: u64) -> Result<u64, Failure> {
     let memory = memory(device)?;
     Ok(memory.total_bytes.saturating_sub(memory.free_bytes + others_bytes))
 }

@@ -1,14 +1,18 @@
 //! Serving on the CPU.
 
-use std::thread;
+mod residents;
 
-use plimsoll_backend::Backend;
-use plimsoll_cpu::{Cpu, Path, RankPlacement};
+use plimsoll_backend::Residents;
+use plimsoll_cpu::{Path, RankPlacement};
 use plimsoll_planner::{Bytes, Fitted, MIB, Memory, Problem, RankPlan, Settings, StepLimits};
 
+use self::residents::{CpuRankOptions, CpuResidents};
 use crate::cluster::Cluster;
-use crate::driver::{Bound, Driver, Loading, side_by_side};
+use crate::driver::{Bound, Driver};
 use crate::failure::Failure;
+use crate::fitting;
+use crate::host::alone;
+use crate::loading::Loading;
 use crate::options::CardOptions;
 use crate::process;
 use crate::speculation::{DraftSource, NGRAM_TOKENS};
@@ -45,28 +49,26 @@ impl CpuDriver {
             default_step: DEFAULT_STEP,
             ranks: target.ranks,
             can_split: &|ranks| target.model.check_ranks(ranks).is_ok(),
-            host: &|plan: &RankPlan, context| target.host.lines(plan, context),
+            host: &|plan: &RankPlan, context| alone(plan, context, |load| target.host.lines(load)),
             memory: Memory::Process { budget: target.budget, local_ranks: target.host.local_ranks },
             settings,
         })
     }
 
-    /// On the calling thread and the rank's own.
-    fn load_rank(&self, job: Loading, rank: usize, cores: Vec<usize>) -> Result<Cpu, Failure> {
-        let (Loading { target, fitted, checkpoint }, sizing) = (job, &job.target.host.sizing);
-        let plan = fitted.plan.for_rank(&checkpoint.whole, rank, sizing);
-        let mut cpu = Cpu::new(plan, sizing, RankPlacement { rank, path: self.path, threads: target.threads, cores })?;
-        cpu.load::<_, Failure>(&|tensor, rows, columns, out| checkpoint.read(tensor, rows, columns, out))?;
-        if target.options.preallocate {
-            // It inherits the rank's cores, so the pages land beside them.
-            let pages = cpu.pages();
-            let commit = thread::Builder::new().name("preallocate".into()).spawn(|| {
-                process::lower_thread_priority();
-                pages.commit();
-            });
-            commit.map_err(|error| Failure::Failed(format!("cannot start a thread: {error}; try --no-preallocate")))?;
-        }
-        Ok(cpu)
+    fn rank(
+        &self,
+        target: &Target,
+        loading: Loading,
+        (rank, cores): (usize, Vec<usize>),
+        processes: usize,
+    ) -> CpuResidents {
+        let options = CpuRankOptions {
+            sizing: target.host.sizing,
+            placement: RankPlacement { rank, path: self.path, threads: target.threads, cores },
+            ranks_on_this_host: (target.host.local_ranks * processes) as u64,
+            preallocate: target.options.preallocate,
+        };
+        CpuResidents::new(loading, options)
     }
 }
 
@@ -78,9 +80,10 @@ impl Driver for CpuDriver {
         (format!("the CPU ({} kernels, {spread})", self.path.name()), bound)
     }
 
-    fn fit(&self, target: &Target) -> Fitted {
-        let mut fitted = Self::with_problem(target, |problem| problem.fit());
-        fitted.ledger.notes.extend(target.notes(&fitted.plan).chain(target.machine.notes()));
+    fn fit(&self, targets: &[Target]) -> Fitted {
+        let with_problem = &|target: &Target, ask: &mut dyn FnMut(Problem)| Self::with_problem(target, ask);
+        let mut fitted = fitting::fit(targets, with_problem, &|load| targets[0].host.lines(load));
+        fitted.ledger.notes.extend(targets[0].machine.notes());
         fitted
     }
 
@@ -98,8 +101,8 @@ impl Driver for CpuDriver {
         Ok(())
     }
 
-    fn check_heap(&self, target: &Target, Fitted { ledger, plan, .. }: &Fitted) -> Result<(), Failure> {
-        let allowed = target.host.startup_bytes(plan, ledger.max_model_len);
+    fn check_heap(&self, target: &Target, Fitted { ledger, plan, residency, .. }: &Fitted) -> Result<(), Failure> {
+        let allowed = residency.with_host_load(|load| target.host.startup_bytes(load));
         let excess = process::anonymous_bytes().unwrap_or(0).saturating_sub(allowed);
         let cause = format!("the program and its tokenizer take {} more than the ledger allows them", Bytes(excess));
         if excess > ledger.memory_limit - ledger.total {
@@ -111,13 +114,14 @@ impl Driver for CpuDriver {
         Ok(())
     }
 
-    fn load(&self, job: Loading, cluster: &mut Cluster) -> Result<Vec<Box<dyn Backend>>, Failure> {
-        let places = match cluster.local_ranks(job.target.ranks).alone {
+    fn residents(&self, target: &Target, loading: Loading, cluster: &Cluster) -> Vec<Box<dyn Residents>> {
+        let places = match cluster.local_ranks(target.ranks).alone {
             // The launcher has chosen its cores.
             Some((rank, _)) => vec![(rank, Vec::new())],
-            None => plimsoll_cpu::deal_cores(job.target.ranks).into_iter().enumerate().collect(),
+            None => plimsoll_cpu::deal_cores(target.ranks).into_iter().enumerate().collect(),
         };
-        side_by_side(places, |(rank, cores)| Ok(Box::new(self.load_rank(job, rank, cores)?) as Box<dyn Backend>))
+        let rank = |place| self.rank(target, loading.clone(), place, cluster.processes_on_this_host());
+        places.into_iter().map(|place| Box::new(rank(place)) as Box<dyn Residents>).collect()
     }
 }
 
@@ -174,7 +178,8 @@ mod tests {
         let fixtures = ["llama", "mixtral", "gemma4_text", "deepseek_v3", "qwen3_next", "inkling_text"];
         for (fixture, ranks) in fixtures.into_iter().flat_map(|fixture| [(fixture, 2), (fixture, 3)]) {
             let (target, driver) = (&target(fixture, ranks), CpuDriver { path: Path::best() });
-            let (fitted, checkpoint) = (&driver.fit(target), &Checkpoint::random(target.whole()));
+            let fitted = std::sync::Arc::new(driver.fit(std::slice::from_ref(target)));
+            let loading = Loading::new(fitted.clone(), vec![Checkpoint::random(target.whole())], false);
             assert!(fitted.ledger.fits && fitted.ledger.ranks.len() == ranks);
             for (rank, ledger) in fitted.ledger.ranks.iter().enumerate() {
                 let own = target.whole().with_drafts(NGRAM_TOKENS).shard(rank, ranks);
@@ -182,10 +187,11 @@ mod tests {
                 let own = RankPlan { blocks: (4 * MIB / own.cache.block_bytes()) as u32, ..own };
                 assert_eq!(own.lines(), ledger.lines, "rank {rank} of {ranks} in {fixture}");
 
-                let cpu = driver.load_rank(Loading { target, fitted, checkpoint }, rank, Vec::new()).unwrap();
+                let mut residents = driver.rank(target, loading.clone(), (rank, Vec::new()), 1);
+                while !residents.load(0).unwrap() {}
                 let arenas = [LineName::Weights, LineName::KvCache, LineName::Activations, LineName::Sampler];
                 let planned: u64 = arenas.into_iter().map(|name| ledger.line_bytes(name)).sum();
-                assert_eq!(cpu.pages().bytes(), planned, "rank {rank} of {ranks} in {fixture}");
+                assert_eq!(residents.cpu(0).pages().bytes(), planned, "rank {rank} of {ranks} in {fixture}");
             }
         }
     }

@@ -1,0 +1,149 @@
+//! Several models under one limit: which of them are resident together, and what they share.
+
+use plimsoll_scheduler::Slabs;
+use serde::Serialize;
+
+use crate::{Line, LineName, RankPlan};
+
+/// Every subset of them is tried.
+pub const MODELS_MAX: usize = 16;
+
+/// What a rank has once, in the size that its neediest model asks for. Each resident model has the other lines to itself.
+const SHARED_LINES: [LineName; 5] =
+    [LineName::KvCache, LineName::Activations, LineName::Collectives, LineName::Runtime, LineName::Margin];
+
+#[derive(Clone, Debug)]
+pub struct Residency {
+    pub models: Vec<ModelPlan>,
+    /// For the resident models' own lines together, on each rank.
+    pub room_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelPlan {
+    /// Its blocks are those that it has when it holds the whole cache.
+    pub plan: RankPlan,
+    pub context: usize,
+    /// The lines that a rank would have with this model alone.
+    pub(crate) lines: Vec<Line>,
+}
+
+/// What the host's lines depend on.
+#[derive(Clone, Copy)]
+pub struct HostLoad<'a> {
+    /// Each with its context length.
+    pub models: &'a [(&'a RankPlan, usize)],
+    /// The most that a rank has mapped at one time.
+    pub arena_bytes: u64,
+    /// Whether models are loaded while others serve.
+    pub swaps: bool,
+}
+
+/// One model's part of a ledger.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ModelLedger {
+    pub generates: bool,
+    /// On each rank, like the next.
+    pub weights_bytes: u64,
+    /// All that it takes while it is resident, and gives back when it is evicted.
+    pub own_bytes: u64,
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    /// When it holds the whole cache.
+    pub kv_tokens: u64,
+}
+
+/// Some of the models, a bit for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ModelSet(u32);
+
+impl ModelSet {
+    pub fn all(models: usize) -> impl DoubleEndedIterator<Item = Self> {
+        (1..1 << models).map(Self)
+    }
+
+    pub fn of(model: usize) -> Self {
+        Self(1 << model)
+    }
+
+    pub fn members(self) -> impl Iterator<Item = usize> {
+        (0..MODELS_MAX).filter(move |model| self.0 >> model & 1 == 1)
+    }
+}
+
+impl Residency {
+    pub fn swaps(&self) -> bool {
+        self.models.iter().map(ModelPlan::own_bytes).fold(0, u64::saturating_add) > self.room_bytes
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        self.models.iter().map(|model| model.plan.cache_bytes()).max().unwrap_or(0)
+    }
+
+    pub fn activations_bytes(&self) -> u64 {
+        self.models.iter().map(|model| model.plan.activations.bytes).max().unwrap_or(0)
+    }
+
+    /// The sets that fit and have room for no other model, the heaviest first.
+    pub fn sets(&self) -> Vec<Vec<usize>> {
+        let own: Vec<u64> = self.models.iter().map(ModelPlan::own_bytes).collect();
+        let left = |set: ModelSet| self.room_bytes.checked_sub(set.members().map(|model| own[model]).sum());
+        let is_full = |&(set, left): &(ModelSet, u64)| {
+            (0..own.len()).all(|model| own[model] > left || set.members().any(|member| member == model))
+        };
+        let mut sets: Vec<_> =
+            ModelSet::all(own.len()).filter_map(|set| Some((set, left(set)?))).filter(is_full).collect();
+        sets.sort_by_key(|&(_, left)| left);
+        sets.into_iter().map(|(set, _)| set.members().collect()).collect()
+    }
+
+    pub fn with_host_load<T>(&self, ask: impl FnOnce(HostLoad) -> T) -> T {
+        let models: Vec<_> = self.models.iter().map(|model| (&model.plan, model.context)).collect();
+        let arena_bytes = self.room_bytes.saturating_add(self.cache_bytes()).saturating_add(self.activations_bytes());
+        ask(HostLoad { models: &models, arena_bytes, swaps: self.swaps() })
+    }
+
+    pub(crate) fn bytes_of(&self, set: ModelSet) -> u64 {
+        set.members().map(|model| self.models[model].own_bytes()).fold(0, u64::saturating_add)
+    }
+
+    /// Those of a rank while `set` is resident.
+    pub(crate) fn lines(&self, set: ModelSet) -> Vec<Line> {
+        let mut lines: Vec<Line> = Vec::new();
+        for (index, model) in self.models.iter().enumerate() {
+            let is_resident = set.members().any(|member| member == index);
+            for &line in model.lines.iter().filter(|line| is_resident || SHARED_LINES.contains(&line.name)) {
+                match lines.iter_mut().find(|other| other.name == line.name) {
+                    Some(other) if SHARED_LINES.contains(&line.name) => other.bytes = other.bytes.max(line.bytes),
+                    Some(other) => other.bytes = other.bytes.saturating_add(line.bytes),
+                    None => lines.push(line),
+                }
+            }
+        }
+        lines.sort_by_key(|line| line.name as u8);
+        lines
+    }
+}
+
+impl ModelPlan {
+    pub fn own_bytes(&self) -> u64 {
+        let own = self.lines.iter().filter(|line| !SHARED_LINES.contains(&line.name));
+        own.fold(0, |sum, line| sum.saturating_add(line.bytes))
+    }
+
+    pub fn ledger(&self) -> ModelLedger {
+        let Self { plan, context, .. } = self;
+        ModelLedger {
+            generates: !plan.graph.pools,
+            weights_bytes: plan.weight_bytes(),
+            own_bytes: self.own_bytes(),
+            max_model_len: *context,
+            max_num_seqs: plan.limits.sequences,
+            kv_tokens: if plan.graph.pools { 0 } else { plan.capacity(*context).0 },
+        }
+    }
+
+    pub(crate) fn cut(&self, count: u32, slab_bytes: u64) -> Slabs {
+        Slabs::cut(count, slab_bytes, self.plan.cache.plane_bytes, self.plan.cache.planes_per_block)
+    }
+}

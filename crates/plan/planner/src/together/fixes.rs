@@ -1,0 +1,94 @@
+//! Flags that would make several models fit. Each applies to all of them, and is planned again before it is offered.
+
+use plimsoll_graph::{CacheType, Precision};
+
+use super::Together;
+use crate::fit::LEAST_CONTEXT;
+use crate::search::{precision_flags, precision_words};
+use crate::{
+    Budget, Bytes, CardBudget, Cause, Fitted, Fix, MIB, Memory, Problem, Settings, USABLE_CONTEXT, WEIGHT_CHOICES,
+};
+
+/// A higher limit allows larger steps, which take some of it, so it may have to be raised again.
+const RAISES_MAX: usize = 6;
+
+impl Together<'_> {
+    /// Least harmful first.
+    pub(super) fn fixes(self, failed: &Fitted) -> Vec<Fix> {
+        let [limit, cache, context] =
+            [Self::higher_limit, Self::other_cache, Self::shorter_context].map(|fix| fix(self, failed));
+        [limit, cache, context].into_iter().flatten().chain(self.fewer_bits()).collect()
+    }
+
+    fn fitting(self, change: impl Fn(&Problem) -> Settings) -> Option<Fitted> {
+        let problems: Vec<_> = self.problems.iter().map(|problem| problem.with(change(problem))).collect();
+        Some(self.with(&problems).solve()).filter(|fitted| fitted.ledger.fits)
+    }
+
+    /// Not offered beyond what the machine or the card has, unless the user is already planning for a larger machine.
+    fn higher_limit(self, _: &Fitted) -> Option<Fix> {
+        let under = |limit: u64, is_pinned: bool| {
+            let problems = self.problems.iter().map(|problem| {
+                let memory = match problem.memory {
+                    Memory::Process { budget, local_ranks } => {
+                        Memory::Process { budget: Budget { limit: Some(limit), ..budget }, local_ranks }
+                    }
+                    Memory::Cards(card, sizes) => Memory::Cards(CardBudget { limit: Some(limit), ..card }, sizes),
+                };
+                let usable = is_pinned.then(|| problem.max_context.min(USABLE_CONTEXT));
+                let max_model_len = problem.settings.max_model_len.or(usable);
+                Problem { memory, ..problem.with(Settings { max_model_len, ..problem.settings }) }
+            });
+            self.with(&Vec::from_iter(problems)).solve().ledger
+        };
+        let mut limit = self.memory().bytes();
+        for _ in 0..RAISES_MAX {
+            limit = limit.checked_add(under(limit, true).shortfall)?.checked_next_multiple_of(MIB)?;
+        }
+        let is_beyond = matches!(self.memory(), Memory::Process { budget, .. } if (budget.bytes()..limit).contains(&budget.available));
+        let why =
+            "That much holds any one of the models, and the others are swapped in when they are asked for.".into();
+        let flags = vec!["--memory-limit".into(), format!("{}MiB", limit / MIB)];
+        (!is_beyond && under(limit, false).fits).then_some(Fix { flags, why })
+    }
+
+    fn other_cache(self, failed: &Fitted) -> Option<Fix> {
+        self.problems[0].settings.kv_cache_bytes?;
+        let open = self.fitting(|problem| Settings { kv_cache_bytes: None, ..problem.settings })?;
+        let bytes = if failed.cause == Some(Cause::KvAllocationOom) { failed } else { &open }.residency.cache_bytes();
+        self.fitting(|problem| Settings { kv_cache_bytes: Some(bytes), ..problem.settings })?;
+        let flags = vec!["--kv-cache-memory-bytes".into(), bytes.to_string()];
+        Some(Fix { flags, why: format!("A cache of {} fits.", Bytes(bytes)) })
+    }
+
+    fn shorter_context(self, _: &Fitted) -> Option<Fix> {
+        let longest = self.problems.iter().filter_map(|problem| problem.settings.max_model_len).max()?;
+        let shorter = (LEAST_CONTEXT.ilog2()..longest.next_power_of_two().ilog2()).rev().map(|bits| 1 << bits);
+        let fits = |&context: &usize| {
+            self.fitting(|it| Settings { max_model_len: Some(context.min(it.max_context)), ..it.settings }).is_some()
+        };
+        let context = shorter.into_iter().find(fits)?;
+        let why = format!("Each model then has a context of at most {context} tokens.");
+        Some(Fix { flags: vec!["--max-model-len".into(), context.to_string()], why })
+    }
+
+    /// A cache in 8 bits, and each type of weights that every model can be given.
+    fn fewer_bits(self) -> Vec<Fix> {
+        let (own, on_cards) = (self.problems[0].settings.precision, matches!(self.memory(), Memory::Cards(..)));
+        let offered: Vec<_> = self.problems.iter().map(Problem::precisions).collect();
+        let suits_all =
+            |weights| offered.iter().all(|offered| offered[1..].iter().any(|(it, _)| it.weights == weights));
+        let weights = WEIGHT_CHOICES.iter().filter(|choice| choice.stored != own.weights && suits_all(choice.stored));
+        let weights = weights.map(|choice| (Precision { weights: choice.stored, ..own }, choice.name));
+        let fix = |(to, name): (Precision, &str)| {
+            let (words, cost) = precision_words(own, to, on_cards)?;
+            let change = |it: Precision| match to.weights == own.weights {
+                true => Precision { cache: to.cache, ..it },
+                false => Precision { weights: to.weights, ..it },
+            };
+            self.fitting(|it| Settings { precision: change(it.settings.precision), ..it.settings })?;
+            Some(Fix { flags: precision_flags(own, to, name), why: format!("With {words}, every model fits{cost}.") })
+        };
+        [(Precision { cache: CacheType::Fp8, ..own }, "")].into_iter().chain(weights).filter_map(fix).collect()
+    }
+}

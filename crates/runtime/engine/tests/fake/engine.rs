@@ -1,0 +1,57 @@
+//! An engine with one model, whose back ends the test has made.
+
+#![allow(dead_code, reason = "not every target that shares this file has remote ranks")]
+
+use plimsoll_backend::{Backend, Fault, LoadFault, Residents};
+use plimsoll_collective::Collective;
+use plimsoll_engine::{DraftOptions, EngineOptions, Handle, ModelOptions, Rank, Service};
+use plimsoll_scheduler::{Config, Slabs};
+
+pub struct FakeRank {
+    pub backend: Box<dyn Backend>,
+    pub collective: Box<dyn Collective>,
+}
+
+struct Loaded(Box<dyn Backend>);
+
+pub fn generation(config: Config) -> Service {
+    let slabs = Slabs::one(config.blocks);
+    Service::Generation(config, slabs)
+}
+
+pub fn start(service: Service, ranks: Vec<FakeRank>, options: EngineOptions) -> Handle {
+    start_drafting(service, ranks, DraftOptions::default(), options)
+}
+
+pub fn start_drafting(service: Service, ranks: Vec<FakeRank>, drafts: DraftOptions, options: EngineOptions) -> Handle {
+    let model = ModelOptions { name: "fake".into(), service, drafts, adapter_slots: 0, bytes: 0 };
+    plimsoll_engine::start(vec![model], ranks.into_iter().map(Rank::from).collect(), options)
+}
+
+pub fn follow(rank: FakeRank) -> Result<(), Fault> {
+    plimsoll_engine::follow(rank.into())
+}
+
+impl From<FakeRank> for Rank {
+    fn from(FakeRank { backend, collective }: FakeRank) -> Self {
+        Self::new(Box::new(Loaded(backend)), collective)
+    }
+}
+
+impl Residents for Loaded {
+    fn check(&mut self, _: usize) -> Result<(), LoadFault> {
+        Ok(())
+    }
+
+    fn load(&mut self, _: usize) -> Result<bool, LoadFault> {
+        Ok(true)
+    }
+
+    fn unload(&mut self, _: usize) {}
+
+    fn release(&mut self) {}
+
+    fn backend(&mut self, _: usize) -> &mut dyn Backend {
+        &mut *self.0
+    }
+}

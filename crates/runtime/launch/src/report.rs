@@ -1,0 +1,61 @@
+//! A plan as JSON, and the body of `GET /memory`.
+
+use plimsoll_engine::Handle;
+use plimsoll_http::MemoryReport;
+use plimsoll_planner::Fitted;
+use plimsoll_request::{Engine, Sleep, Stats, Wakefulness};
+use serde_json::{Value, json};
+
+use crate::driver::Gauge;
+use crate::process;
+use crate::target::Target;
+
+/// Sixteen models can have thousands of sets, and the reply has a fixed budget.
+pub const SETS_SHOWN: usize = 8;
+
+/// The ledger, with each model's part in it and the heaviest sets that fit.
+pub fn ledger_json(targets: &[Target], fitted: &Fitted) -> Value {
+    let (mut body, residency) = (json!(fitted), &fitted.residency);
+    let named = |(target, model): (&Target, &plimsoll_planner::ModelPlan)| {
+        let mut entry = json!(model.ledger());
+        entry["name"] = json!(target.served_name);
+        entry
+    };
+    body["models"] = targets.iter().zip(&residency.models).map(named).collect();
+    let names = |set: Vec<usize>| Value::from_iter(set.into_iter().map(|model| targets[model].served_name.as_str()));
+    if targets.len() > 1 {
+        body["sets"] =
+            residency.sets().into_iter().filter(|_| fitted.ledger.fits).take(SETS_SHOWN).map(names).collect();
+    }
+    body
+}
+
+pub(crate) fn memory(targets: &[Target], fitted: &Fitted, engine: Handle, gauge: Gauge) -> MemoryReport {
+    let ledger = ledger_json(targets, fitted);
+    let block_bytes: Vec<u64> = fitted.residency.models.iter().map(|model| model.plan.cache.block_bytes()).collect();
+    Box::new(move |helpers| {
+        let mut body = ledger.clone();
+        let all: Vec<Stats> = (0..block_bytes.len()).map(|model| engine.of_model(model).stats()).collect();
+        for (model, (stats, block_bytes)) in all.iter().zip(&block_bytes).enumerate() {
+            body["models"][model]["resident"] = json!(stats.resident);
+            body["models"][model]["kv_bytes_used"] = json!(stats.kv_blocks_used * block_bytes);
+        }
+        let sum = |count: fn(&Stats) -> u64| all.iter().map(count).sum::<u64>();
+        body["measured"] = json!({
+            "resident_bytes": process::resident_bytes(helpers),
+            "peak_bytes": process::peak_bytes(helpers),
+            "preemptions": sum(|stats| stats.preemptions),
+            "prefix_hit_tokens": sum(|stats| stats.prefix_hit_tokens),
+            "sampling_rounds": sum(|stats| stats.sampling_rounds),
+            "sampling_bytes": sum(|stats| stats.sampling_bytes),
+            "draft_tokens": sum(|stats| stats.drafts.drafted.iter().sum()),
+            "accepted_draft_tokens": sum(|stats| stats.drafts.accepted.iter().sum()),
+            "model_swaps": sum(|stats| stats.swaps),
+            "sleeping": engine.wakefulness() != Wakefulness::Awake,
+        });
+        if let Some(bytes) = gauge() {
+            body["measured"]["device_bytes"] = json!(bytes);
+        }
+        body
+    })
+}
