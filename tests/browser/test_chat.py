@@ -181,9 +181,9 @@ def test_what_this_version_cannot_read_is_left_as_it_is(page: Page, proxy: Proxy
     assert records.items() < page.evaluate("({...localStorage})").items()
 
 
-def test_only_a_model_with_no_sampling_defaults_gets_a_low_temperature(page: Page, proxy: Proxy) -> None:
+def test_only_a_model_with_no_temperature_of_its_own_gets_a_low_one(page: Page, proxy: Proxy) -> None:
     plain = proxy.real("/v1/models")["data"][0]
-    tuned = plain | {"id": "<b>tuned", "parent": "base", "default_sampling": {"top_k": 64}}
+    tuned = plain | {"id": "<b>tuned", "parent": "base", "default_sampling": {"temperature": 0.6}}
     embedder = plain | {"id": "embedder", "routes": ["/v1/embeddings"]}
     proxy.documents["/v1/models"] = {"data": [embedder, plain, tuned]}
     proxy.replies = [says("A"), says("B")]

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::adapters::saved;
 use crate::harness::{BINARY, Folder, Ran, Server, line, random_prompt, run, together, wait_until};
 
 const FLAGS: &str = "--max-model-len 400 --max-num-seqs 4 --max-num-batched-tokens 64";
@@ -18,7 +19,15 @@ struct Fleet {
 
 impl Fleet {
     fn new(folders: Vec<Folder>) -> Self {
-        let entry = |(index, folder): (usize, &Folder)| json!({ "model": folder.path(), "served-model-name": index });
+        Self::with_flags(folders, |_| json!({}))
+    }
+
+    fn with_flags(folders: Vec<Folder>, flags: impl Fn(usize) -> Value) -> Self {
+        let entry = |(index, folder): (usize, &Folder)| {
+            let mut entry = flags(index);
+            (entry["model"], entry["served-model-name"]) = (json!(folder.path()), json!(index));
+            entry
+        };
         let (models, config) =
             (Value::from_iter(folders.iter().enumerate().map(entry)), tempfile::NamedTempFile::new());
         fs::write(config.as_ref().unwrap(), json!({ "models": models }).to_string()).unwrap();
@@ -231,6 +240,9 @@ fn a_list_of_models_that_makes_no_sense_is_refused_with_its_cause() {
     for (yaml, line, cause) in [
         (String::new(), format!("serve {llama} {llama}"), "two models are called"),
         (String::new(), format!("serve {llama} {qwen} --served-model-name a"), "under `models:`"),
+        (String::new(), format!("serve {llama} --lora-modules a=b"), "needs --enable-lora"),
+        (String::new(), format!("serve {llama} --enable-lora --lora-modules a=b a=c"), "\"a\", which is taken"),
+        (format!("models: [{llama}, {{model: {qwen}, lora-modules: [{llama}=b]}}]"), "serve --enable-lora".into(), "is taken"),
         (String::new(), format!("serve {llama} /no/such/folder"), "/no/such/folder: "),
         (format!("models: [{llama}, {{model: {qwen}, port: 1}}]"), "serve".into(), "for the whole server"),
         (format!("models: [{llama}, {{model: {qwen}, max-model-len: 999999}}]"), "serve".into(), "is longer than"),
@@ -279,4 +291,71 @@ fn an_idle_server_dozes_and_only_a_flag_gives_it_the_routes() {
     assert!(status == 404 && reply["error"]["message"].as_str().unwrap().contains("--enable-sleep-mode"), "{reply}");
     wait_until(|| server.memory()["models"][0]["resident"] == false);
     assert_eq!(ask(&server, "m", false, 0), before);
+}
+
+#[test]
+fn each_model_has_its_own_adapters_which_come_back_after_a_swap() {
+    let adapters = ["llama-all", "llama-patterns"].map(saved);
+    let modules = |index: usize| format!("a{index}={}", adapters[index].path().display());
+    let alone = [0, 1].map(|index| {
+        let server = Folder::new("llama").serve(&format!("{FLAGS} --enable-lora --lora-modules {}", modules(index)));
+        ask(&server, &format!("a{index}"), false, 0)
+    });
+    let folders = vec![Folder::new("llama"), Folder::new("llama"), Folder::pooling("bert")];
+    let fleet = Fleet::with_flags(folders, |it| if it < 2 { json!({ "lora-modules": [modules(it)] }) } else { json!({}) });
+    let server = fleet.serve(&fleet.tightest("--enable-lora"));
+    for index in [0, 1, 0, 1] {
+        assert!(ask(&server, &format!("a{index}"), false, 0) == alone[index]);
+    }
+    assert_eq!(server.memory()["measured"]["model_swaps"], 3);
+
+    let mut command = fleet.command("serve", "--port 0 --enable-lora");
+    let server = Server::start(command.env("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1"));
+    let load = |name: &str, base: Option<&str>| {
+        let body = json!({ "lora_name": name, "lora_path": adapters[0].path(), "base_model_name": base });
+        server.exchange("/v1/load_lora_adapter", Some(body))
+    };
+    for (name, base, cause) in
+        [("b", None, "base_model_name"), ("a0", Some("1"), "taken"), ("2", Some("1"), "itself"), ("b", Some("2"), "no slots")]
+    {
+        let (status, refusal) = load(name, base);
+        assert!(status == 400 && refusal.contains(cause), "{refusal}");
+    }
+    assert_eq!((load("b", Some("1")).0, server.get_json("/v1/models/b").1["parent"].take()), (200, json!("1")));
+    assert!(ask(&server, "b", false, 0) == alone[0]);
+    assert_eq!(server.exchange("/v1/unload_lora_adapter", Some(json!({ "lora_name": "b" }))).0, 200);
+}
+
+#[test]
+fn a_request_that_is_kept_through_a_sleep_gets_its_adapter_back() {
+    let (folder, adapter) = (Folder::new("llama").with_config(json!({ "max_position_embeddings": 4096 })), saved("llama-all"));
+    let server = folder.serve(&format!("--enable-sleep-mode --enable-lora --lora-modules a={}", adapter.path().display()));
+    let request = json!({ "model": "a", "prompt": random_prompt(1, 20), "max_tokens": 1000, "seed": 1, "logprobs": 1 });
+    let (whole, measured) = (server.choices(&request), |key: &str| server.memory()["measured"][key].as_u64().unwrap());
+    // On a busy machine an answer may end before the sleep.
+    wait_until(|| {
+        std::thread::scope(|scope| {
+            let (before, answer) = (measured("generated_tokens"), scope.spawn(|| server.choices(&request)));
+            wait_until(|| measured("generated_tokens") > before);
+            assert_eq!(server.ask("/sleep?mode=keep", &json!({})).0, 200);
+            let was_kept = measured("generated_tokens") < before + 900;
+            assert_eq!(server.ask("/wake_up", &json!({})).0, 200);
+            assert!(answer.join().unwrap() == whole);
+            was_kept
+        })
+    });
+}
+
+#[test]
+fn a_wake_passes_the_requests_that_wait_for_it() {
+    let folder = Folder::new("llama");
+    let server = folder.serve("--enable-sleep-mode --max-num-seqs 1 --max-queued-requests 200");
+    assert_eq!(server.ask("/sleep?level=0", &json!({})).0, 200);
+    together(151, |index| match index {
+        0 => {
+            wait_until(|| server.get_json("/load").1["server_load"].as_u64().unwrap() >= 150);
+            assert_eq!(server.ask("/wake_up", &json!({})).0, 200);
+        }
+        _ => drop(server.choices(&json!({ "prompt": "a", "max_tokens": 1 }))),
+    });
 }

@@ -43,7 +43,7 @@ pub(crate) const POOLED_INPUT_BYTES: usize = 128;
 const MODEL_BYTES: u64 = 512 * KIB;
 /// The stacks of the network thread and the lanes, and the runtime.
 pub(crate) const FIXED_BYTES: u64 = 4 * MIB;
-/// A connection at rest: its task, and its entries in the reactor and the set of tasks.
+/// A connection that rests, or whose request waits in its socket: its task, and its entries in the reactor and the set of tasks.
 pub(crate) const CONNECTION_BYTES: u64 = 1536;
 /// Places that are reserved for `/health` and error replies.
 pub(crate) const SPARE_PLACES: usize = 16;

@@ -59,7 +59,7 @@ pub async fn converse(door: Rc<Door>, mut stream: TcpStream, client: IpAddr) {
         }
         let (arrived, mut reply_bytes) = (Instant::now(), None);
         loop {
-            let (place, room) = Box::pin(turn(state, &stream, arrival.body, reply_bytes)).await;
+            let (place, room) = turn(state, &stream, arrival.body, reply_bytes).await;
             let is_whole = arrival.bytes.is_some() && matches!(arrival.body, BodyKind::Whole(_));
             let receipt = if is_whole { Receipt::peeked() } else { Receipt::default() };
             let line = AccessLine::new(state, client, arrived, receipt.clone());
@@ -223,11 +223,12 @@ async fn linger(stream: &mut TcpStream) -> io::Result<()> {
 }
 
 #[test]
-fn a_connection_at_rest_fits_its_share_of_the_ledger() {
+fn a_connection_that_rests_or_waits_fits_its_share_of_the_ledger() {
     /// The task's header, and its entries in the reactor and the set of tasks.
     const RUNTIME_BYTES: usize = 384;
     fn future_bytes<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
         size_of::<F>()
     }
-    assert!((future_bytes(converse) + RUNTIME_BYTES) as u64 <= crate::budget::CONNECTION_BYTES);
+    let bytes = (future_bytes(converse) + RUNTIME_BYTES) as u64;
+    assert!(bytes <= crate::budget::CONNECTION_BYTES, "{bytes}");
 }

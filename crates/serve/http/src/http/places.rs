@@ -3,6 +3,7 @@
 //! A large upload takes room for its body first, and then a place. Any other request takes a place, and then room. One that
 //! has been put back takes room for its reply before either.
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -82,7 +83,7 @@ impl Places {
     pub async fn take(
         &self,
         body: BodyKind,
-        reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
+        reply: Option<Pin<&mut impl Future<Output = Result<Lease, ApiError>>>>,
     ) -> (Place<'_>, Result<BodyRoom, ApiError>) {
         let room = match body {
             BodyKind::Unwanted => Ok(BodyRoom::default()),
@@ -133,7 +134,7 @@ impl Places {
     async fn take_with_room(
         &self,
         body: BodyKind,
-        reply: Option<impl Future<Output = Result<Lease, ApiError>>>,
+        reply: Option<Pin<&mut impl Future<Output = Result<Lease, ApiError>>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
             BodyKind::Streamed(Some(bytes)) => self.limits.roomiest.check_body_size(bytes).map(|()| bytes)?,
@@ -150,9 +151,9 @@ impl Places {
         let _waiting = Counted::new(&self.waiting);
         if let BodyKind::Streamed(_) = body {
             // The queue may be full of stalled uploads, and then the express room is free again after a pause.
-            self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, self.make_room(&mut room)).await?;
+            self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, pin!(self.make_room(&mut room))).await?;
         }
-        let permit = self.in_queue(&self.queue, bytes, Duration::ZERO, self.places.acquire()).await?;
+        let permit = self.in_queue(&self.queue, bytes, Duration::ZERO, pin!(self.places.acquire())).await?;
         let permit = permit.expect("it is never closed");
         if room.lease.is_none() && bytes > SMALL_BODY_BYTES {
             room.lease = Some(self.whole_bodies.lease(bytes).await);
@@ -167,7 +168,7 @@ impl Places {
         queue: &Pool,
         bytes: usize,
         grace: Duration,
-        turn: impl Future<Output = T>,
+        turn: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, ApiError> {
         let lease = queue.try_lease(bytes.clamp(*QUEUED_BYTES.start(), *QUEUED_BYTES.end()));
         let may_wait = lease.is_some() || self.limits.caps.queued_requests.is_some();

@@ -128,3 +128,22 @@ fn histograms_have_vllms_buckets() {
     assert_eq!(bounds("e2e_request_latency_seconds")[2], "0.8");
     assert_eq!(bounds("iteration_tokens_total")[13], "+Inf");
 }
+
+#[test]
+fn only_the_operators_key_opens_the_routes_that_change_the_server_and_it_opens_no_prompt() {
+    const OPERATOR: &str = "Authorization: Bearer o";
+    for api_keys in [vec![], vec!["k".to_owned()]] {
+        let without_a_key = if api_keys.is_empty() { 200 } else { 401 };
+        let access = Access { api_keys, operator_key: Some("o".into()), ..Access::default() };
+        let config = ServerConfig { access, root_path: "/llm".into(), ..server_config() };
+        let server = Server::with(text(false), (model_config(LIMITS), config));
+        let status = |target: &str, header| ask(server.address, target, header).0;
+        for route in ["/sleep?level=2", "/llm/sleep/", "/wake_up", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"] {
+            let [nobody, client, operator] = ["A: b", KEY, OPERATOR].map(|key| status(&format!("POST {route}"), key));
+            assert!([nobody, client] == [403; 2] && ![401, 403].contains(&operator), "{route}");
+        }
+        // It is off, which only those who may call it are told.
+        assert_eq!([KEY, OPERATOR].map(|key| status("GET /is_sleeping", key)), [404; 2]);
+        assert_eq!([KEY, OPERATOR].map(|key| status("GET /v1/models", key)), [200, without_a_key]);
+    }
+}
