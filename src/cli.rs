@@ -129,6 +129,10 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
     if name == "chat" && engine.adapters.is_asked_for() {
         return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
     }
+    if name == "chat" {
+        // Its standard error is part of the conversation.
+        crate::log::set_json(false);
+    }
     engine.access.settle_keys(key).map_err(bad_usage)?;
     let entries = if models > 0 { &[][..] } else { &entries };
     if name == "serve" && models > 1 {

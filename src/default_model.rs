@@ -2,7 +2,7 @@
 
 use plimsoll_graph::WeightType;
 use plimsoll_hub::{DownloadState, Source};
-use plimsoll_launch::{DryDriver, Failure, LaunchOptions, local_driver};
+use plimsoll_launch::{DryDriver, Failure, LaunchOptions, Machine, local_driver};
 use plimsoll_planner::{Bytes, GIB, MIB, Parallelism};
 
 use crate::dry_run::{DryRun, dry_run, without_logs};
@@ -24,6 +24,14 @@ const TYPICAL_TOKENS: usize = 512;
 /// A smaller model loses more by rounding, and is fast enough without it.
 const ROUNDED_BYTES_MIN: u64 = GIB;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum DefaultTrial {
+    Download,
+    Cached,
+    /// As if no other program held memory.
+    CachedOnIdleMachine,
+}
+
 /// The model that was named, or else the default one, for which it settles what `options` leave open.
 pub fn named_or_default(
     named: Option<&str>,
@@ -38,11 +46,7 @@ pub fn named_or_default(
     // Where the device or every model is refused, the launch says why.
     let chosen = without_logs(|| {
         let Ok(driver) = local_driver(options, 0) else { return Ok(None) };
-        choose(
-            state,
-            |rank, is_here| fit(RANKED[rank], is_here, flags, *options, &*driver),
-            |run| is_fast(run, &*driver),
-        )
+        choose(state, |rank, trial| fit(RANKED[rank], trial, flags, *options, &*driver), |run| is_fast(run, &*driver))
     });
     let chosen = match chosen {
         // With a shorter context it may fit, and it needs no network.
@@ -66,26 +70,27 @@ pub fn named_or_default(
     Ok(name.into())
 }
 
-/// A rank, the reason for it, and what `fit` gave. Speed is measured and so varies, and must not start a second download.
+/// A rank, the reason for it, and what `fit` gave. Speed and free memory vary, and must not start a second download.
 fn choose<'a, T>(
     state: impl Fn(usize) -> Option<&'a DownloadState>,
-    fit: impl Fn(usize, bool) -> Result<Option<T>, Failure>,
+    fit: impl Fn(usize, DefaultTrial) -> Result<Option<T>, Failure>,
     is_fast: impl Fn(&T) -> bool,
 ) -> Result<Option<(usize, &'static str, T)>, Failure> {
     let begun = [
-        (DownloadState::Whole, "the best default that is downloaded and fits"),
-        (DownloadState::Partial, "whose download has begun"),
+        (DownloadState::Whole, DefaultTrial::Cached, "the best default that is downloaded and fits"),
+        (DownloadState::Partial, DefaultTrial::Cached, "whose download has begun"),
+        (DownloadState::Whole, DefaultTrial::CachedOnIdleMachine, "which is downloaded, though memory is short now"),
     ];
-    for (wanted, why) in begun {
+    for (wanted, trial, why) in begun {
         for rank in (0..RANKED.len()).filter(|&rank| state(rank) == Some(&wanted)) {
-            if let Some(run) = fit(rank, true)? {
+            if let Some(run) = fit(rank, trial)? {
                 return Ok(Some((rank, why, run)));
             }
         }
     }
     let mut slow = None;
     for rank in 0..RANKED.len() {
-        let Some(run) = fit(rank, false)? else { continue };
+        let Some(run) = fit(rank, DefaultTrial::Download)? else { continue };
         // To measure the speed takes more memory than the last one's limit may allow.
         if rank == SMALLEST {
             return Ok(Some((rank, "since the better defaults are too large or too slow here, or out of reach", run)));
@@ -100,7 +105,7 @@ fn choose<'a, T>(
 /// The precision does not depend on a measurement, so answers stay the same from run to run.
 fn fit(
     (name, bytes): (&str, u64),
-    is_here: bool,
+    trial: DefaultTrial,
     flags: &EngineFlags,
     mut options: LaunchOptions,
     driver: &dyn DryDriver,
@@ -111,13 +116,19 @@ fn fit(
         _ if driver.card().is_none() && bytes >= ROUNDED_BYTES_MIN => vec![WeightType::Int8],
         _ => vec![WeightType::Bf16, WeightType::Int8],
     };
-    options.settings.max_model_len.get_or_insert(CONTEXT);
-    let hub = if is_here { flags.files.hub().offline() } else { flags.files.hub() };
+    if flags.max_model_len.is_none() {
+        options.settings.max_model_len = Some(CONTEXT);
+    }
+    let is_idle = trial == DefaultTrial::CachedOnIdleMachine && driver.card().is_none();
+    if is_idle {
+        options.memory_limit.get_or_insert(Machine::read().idle_bytes());
+    }
+    let hub = if trial == DefaultTrial::Download { flags.files.hub() } else { flags.files.hub().offline() };
     for weights in types {
         options.settings.precision.weights = weights;
         let source = Source::open_with(name, flags.revision.as_deref(), &hub).map_err(Failure::from);
         match source.and_then(|source| dry_run(name, source, flags, options, driver)) {
-            Ok(run) if run.refusal.is_none() => return Ok(Some(run)),
+            Ok(run) if run.refusal.is_none() || (is_idle && run.ledger.fits) => return Ok(Some(run)),
             Ok(_) => {}
             Err(Failure::BadInput(_)) => break,
             // A network that is down would fail for each of the others too, and as slowly.
@@ -150,6 +161,13 @@ mod tests {
         assert_eq!(first(&[0, 1, 2], &[0, 1, 2]), Some(0));
         assert_eq!([first(&[1, 2], &[0, 1, 2]), first(&[0, 1, 2], &[1, 2])], [Some(1); 2]);
         assert_eq!([first(&[0, 1, 2], &[]), first(&[0, 1], &[]), first(&[], &[0])], [Some(2), Some(1), None]);
+    }
+
+    #[test]
+    fn a_busy_machine_starts_no_second_download() {
+        let states = [Some(Whole), None, None];
+        let fit = |rank, trial| Ok((rank == SMALLEST || trial == DefaultTrial::CachedOnIdleMachine).then_some(()));
+        assert_eq!(choose(|rank| states[rank].as_ref(), fit, |()| true).unwrap().unwrap().0, 0);
     }
 
     #[test]

@@ -5,6 +5,8 @@ use std::path::Path;
 use plimsoll_vllm_forecast::shell_words;
 
 use self::Equivalent::{Chat, Context, Dropped, File, Flag, Layers, Model, Sampling, Switch};
+use super::foreign::{self, Foreign};
+use super::spelling::is_known;
 
 #[derive(Clone, Copy)]
 enum Equivalent {
@@ -51,6 +53,7 @@ const FLAGS: &[(&[&str], Equivalent)] = &[
     (&["-hft", "--hf-token"], Dropped("the token is read from HF_TOKEN")),
     (&["-fa", "--flash-attn", "--jinja", "--no-mmap", "--mlock", "-cb", "--cont-batching", "--metrics"], Switch),
     (&["-i", "-cnv", "--embedding", "--embeddings", "--rerank", "--reranking"], Switch),
+    (&["--verbose", "--nowordwrap", "--no-warmup"], Switch),
 ];
 /// vLLM has these too, so alone they show no other tool.
 const ALSO_VLLMS: [&str; 2] = ["-n", "--hf-token"];
@@ -68,7 +71,7 @@ pub fn advice(words: &[String]) -> Option<String> {
         "start" | "server" => ("serve", rest, Some("Its server is `serve`.")),
         "list" | "ls" => return fixed("To list what is downloaded, run:\n\n  plimsoll models"),
         "ps" => return fixed("To see what a server holds, run:\n\n  curl http://127.0.0.1:8000/v1/models"),
-        "stop" => return fixed("Ctrl-C or SIGTERM stops `plimsoll serve`, once its open requests have finished."),
+        "stop" => return fixed("Ctrl-C stops `plimsoll serve` at once, and SIGTERM lets open requests finish first."),
         "rm" => {
             return fixed("Models are in Hugging Face's cache, from which `hf cache rm model/OWNER/NAME` removes one.");
         }
@@ -80,7 +83,10 @@ pub fn advice(words: &[String]) -> Option<String> {
         }
         _ => return None,
     };
-    let line = OurLine::new(command, rest, lead.is_some());
+    let mut line = OurLine::new(command, rest, lead.is_some());
+    if matches!(first.as_str(), "pull" | "download") && line.model.take_if(|it| it.starts_with("ollama:")).is_some() {
+        line.notes = vec!["They download by a Hugging Face id, such as owner/name:Q4_K_M, or choose a model".into()];
+    }
     if lead.is_none() && !line.has_habit {
         return None;
     }
@@ -105,6 +111,11 @@ impl OurLine {
     fn new(command: &str, words: &[String], is_ollama: bool) -> Self {
         let (mut line, mut file, mut words) = (Self::default(), None, words.iter().peekable());
         let is_value = |word: &&String| !word.starts_with('-');
+        let is_switch =
+            |word: &&String| FLAGS.iter().any(|(names, it)| matches!(it, Switch) && names.contains(&&***word));
+        while is_ollama && words.next_if(is_switch).is_some() {}
+        let ours = super::definition().find_subcommand(command).expect("it is one of ours").clone();
+        let ours = ours.clone().args(foreign::lacking(&ours).iter().map(Foreign::arg));
         line.model = words.next_if(is_value).cloned();
         if is_ollama {
             line.name_ollamas_model();
@@ -129,11 +140,17 @@ impl OurLine {
                 }
                 // An error ends up in logs, and in reports of bugs.
                 None if name.len() > 4 && SECRETS.iter().any(|flag| flag.starts_with(&name.replace('_', "-"))) => {
+                    words.next_if(|_| attached.is_none());
                     while words.next_if(is_value).is_some() {}
                     line.flags.extend([name.into(), "YOUR_KEY".into()]);
                 }
-                None if ["-p", "--prompt"].contains(&word.as_str()) => {
+                None if ["-p", "--prompt", "--system"].contains(&word.as_str()) => {
                     line.flags.extend([word].into_iter().chain(words.next()).cloned());
+                }
+                // Its value may be a key too.
+                None if name.starts_with('-') && name.parse::<f64>().is_err() && !is_known(&ours, name) => {
+                    while words.next_if(is_value).is_some() {}
+                    line.notes.push(format!("{} is unknown, and is left out", name.escape_debug()));
                 }
                 None => line.flags.push(word.clone()),
             }
@@ -201,6 +218,13 @@ mod tests {
             ("run llama3.2:3b hello", "chat ollama:llama3.2:3b -p hello"),
             ("run hf.co/o/r:Q8_0 --temp 0.5", "chat hf.co/o/r:Q8_0 --temperature 0.5"),
             ("pull o/r", "chat o/r"),
+            ("pull llama3.2", "chat"),
+            ("run --verbose llama3.2 --keepalive 5m", "chat ollama:llama3.2"),
+            (
+                "serve m --api-keys a --HF_TOKEN=b -c 9 -tp 2 --max_num_seqs 3",
+                "serve m --max-model-len 9 -tp 2 --max_num_seqs 3",
+            ),
+            ("serve m -c 9 --api-key -a", "serve m --max-model-len 9 --api-key YOUR_KEY"),
             ("list", "models"),
             ("serve -hf o/r:Q4_K_M", "serve o/r:Q4_K_M"),
             ("serve --port 1 -hff f.gguf --hf-repo=o/r", "serve o/r/f.gguf --port 1"),

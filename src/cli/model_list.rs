@@ -38,7 +38,7 @@ pub fn entries(command: &Command, list: Value) -> Result<Vec<Map<String, Value>>
 /// A word that stands apart may be a flag's value, even a key, which must not be sent to the Hub as a model's name.
 pub fn require_first(models: usize, given: &[OsString]) -> Result<(), String> {
     let leading = given.iter().take_while(|word| !word.as_encoded_bytes().starts_with(b"-")).count();
-    if models > 1 && leading != models {
+    if leading != models {
         return Err("the line has a word that belongs to no flag; name all the models first, and then the flags".into());
     }
     Ok(())

@@ -168,6 +168,17 @@ impl Words {
     }
 }
 
+/// Whether `word` is one of the command's flags, in any spelling, and with any value attached.
+pub fn is_known(command: &Command, word: &str) -> bool {
+    let head = word.split(['=', '.']).next().unwrap_or_default();
+    let Some(name) = head.strip_prefix("--").map(|name| name.replace('_', "-")) else {
+        return SHORT_FORMS.iter().any(|(short, _)| *short == head);
+    };
+    let is_start = |flag: &Arg| flag.get_long().is_some_and(|long| long.starts_with(&name));
+    let is_whole = find(command, &name).or_else(|| negated(command, &name)).is_some();
+    is_whole || speculation_key(&name).is_some() || command.get_arguments().any(is_start)
+}
+
 fn speculation_key(flag: &str) -> Option<&'static str> {
     SPECULATION_KEYS.iter().find(|(name, _)| *name == flag).map(|&(_, key)| key)
 }

@@ -13,7 +13,7 @@ const OPERATOR_VARIABLE: &str = "PLIMSOLL_OPERATOR_KEY";
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Server")]
 pub struct AccessFlags {
-    /// Keys, one of which every request but /health and /ping must carry; each has its own prefix cache [default: $VLLM_API_KEY]
+    /// Keys, one of which every request must carry, but for /health, /ping and the page's files; each has its own prefix cache [default: $VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
     api_key: Vec<String>,
     /// The only key that may put the server to sleep, wake it, or load adapters [default: $PLIMSOLL_OPERATOR_KEY]

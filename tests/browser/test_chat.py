@@ -98,6 +98,17 @@ def test_stop_keeps_what_was_said_and_retry_and_edit_replace_it(page: Page, prox
     assert proxy.contents() == ["Tell a tale\nin verse"]
 
 
+def test_a_retry_that_fails_keeps_the_answer(page: Page, proxy: Proxy) -> None:
+    proxy.replies = [says("A tale."), 503, 429]
+    page.goto(proxy.url)
+    turn = ask(page, "Tell a tale")
+    for words in ["(503)", "The server is busy."]:
+        button(turn, "Retry").click()
+        expect(turn.locator(".problem")).to_contain_text(words)
+    page.reload()
+    expect(page.locator(".answer")).to_have_text(["A tale."])
+
+
 def test_each_failure_is_explained_and_can_be_retried(page: Page, proxy: Proxy) -> None:
     failure = f"data: {json.dumps({'error': {'message': 'the engine has stopped'}})}\n\n"
     cases: list[tuple[Reply, str]] = [

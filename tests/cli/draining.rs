@@ -64,3 +64,18 @@ fn no_connection_is_reset_in_a_stream_of_new_ones() {
         assert!(server.process.wait().unwrap().success());
     }
 }
+
+#[test]
+fn the_port_for_metrics_shows_the_drain_to_its_end() {
+    let metrics = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let flags = format!("--shutdown-timeout 600 --client-timeout-seconds 600 --metrics-port {}", metrics.port());
+    let mut server = Folder::new("llama").serve(&flags);
+    let mut begun = TcpStream::connect(server.address()).unwrap();
+    begun.write_all(&REQUEST.as_bytes()[..9]).unwrap();
+    server.terminate();
+    let get = |route: &str| finish(TcpStream::connect(metrics).unwrap(), &format!("GET {route} HTTP/1.0\r\n\r\n"));
+    wait_until(|| get("/health").contains(" 503 "));
+    assert!(get("/metrics").contains("plimsoll:open_requests"));
+    assert!(finish(begun, &REQUEST[9..]).starts_with("HTTP/1.1 200"));
+    assert!(server.process.wait().unwrap().success());
+}

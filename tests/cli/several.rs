@@ -65,6 +65,8 @@ impl Fleet {
 
     /// Flags whose limit is the least under which the models fit, one at a time.
     fn tightest(&self, flags: &str) -> String {
+        // Large samplers make each model outweigh what swapping costs the host.
+        let flags = &format!("--max-num-seqs 64 {flags}");
         let (mut low, mut high) = (0, self.plan(flags)["total"].as_u64().unwrap());
         while high - low > 16 << 10 {
             let middle = low.midpoint(high);
@@ -89,6 +91,7 @@ fn ask(server: &Server, model: &str, pools: bool, seed: usize) -> Value {
         json!({ "model": model, "prompt": random_prompt(seed, 20 + 70 * seed), "seed": seed, "logprobs": 1 });
     if seed == 1 {
         request["structured_outputs"] = json!({ "regex": "[ab]{40}" });
+        request["ignore_eos"] = json!(false);
     }
     request["max_tokens"] = json!(30);
     request["n"] = json!(1 + seed % 2);
@@ -181,6 +184,9 @@ fn a_model_whose_files_have_gone_or_changed_fails_only_its_own_requests() {
     ask(&server, "0", false, 0);
     fs::File::options().write(true).open(&file).unwrap().set_len(100).unwrap();
     assert!(failure().contains("has changed"));
+    fs::write(&aside, "another file").unwrap();
+    fs::rename(&aside, &file).unwrap();
+    assert!(failure().contains("has changed"));
 }
 
 #[test]
@@ -233,7 +239,7 @@ fn a_list_of_models_that_makes_no_sense_is_refused_with_its_cause() {
         fs::write(&config, format!("port: 0\n{yaml}")).unwrap();
         let mut words = line.split_whitespace();
         let mut command = Command::new(BINARY);
-        let Ran { status, err, .. } = run(command.args(words.next()).arg("--config").arg(config.path()).args(words));
+        let Ran { status, err, .. } = run(command.args(words.next()).args(words).arg("--config").arg(config.path()));
         assert_eq!(status, 2, "{err}");
         err
     };
@@ -242,7 +248,11 @@ fn a_list_of_models_that_makes_no_sense_is_refused_with_its_cause() {
         (String::new(), format!("serve {llama} {qwen} --served-model-name a"), "under `models:`"),
         (String::new(), format!("serve {llama} --lora-modules a=b"), "needs --enable-lora"),
         (String::new(), format!("serve {llama} --enable-lora --lora-modules a=b a=c"), "\"a\", which is taken"),
-        (format!("models: [{llama}, {{model: {qwen}, lora-modules: [{llama}=b]}}]"), "serve --enable-lora".into(), "is taken"),
+        (
+            format!("models: [{llama}, {{model: {qwen}, lora-modules: [{llama}=b]}}]"),
+            "serve --enable-lora".into(),
+            "is taken",
+        ),
         (String::new(), format!("serve {llama} /no/such/folder"), "/no/such/folder: "),
         (format!("models: [{llama}, {{model: {qwen}, port: 1}}]"), "serve".into(), "for the whole server"),
         (format!("models: [{llama}, {{model: {qwen}, max-model-len: 999999}}]"), "serve".into(), "is longer than"),
@@ -272,6 +282,7 @@ fn a_sleeping_server_gives_its_memory_back_and_wakes_with_the_same_answers() {
         let (status, reply) = server.post(&json!({ "prompt": "a", "stream": true }));
         assert!(status == 503 && reply["error"]["message"].as_str().unwrap().contains("/wake_up"), "{reply}");
         assert_eq!(server.ask("/wake_up?tags=weights&tags=kv_cache", &json!({})).0, 200);
+        assert!(resident().is_none_or(|bytes| bytes > 128 * MIB), "{:?}", resident());
         assert_eq!(
             (ask(&server, "m", false, 0), &server.get_json("/is_sleeping").1["is_sleeping"]),
             (before.clone(), &json!(false))
@@ -295,14 +306,15 @@ fn an_idle_server_dozes_and_only_a_flag_gives_it_the_routes() {
 
 #[test]
 fn each_model_has_its_own_adapters_which_come_back_after_a_swap() {
-    let adapters = ["llama-all", "llama-patterns"].map(saved);
+    let adapters = ["llama-all", "llama-first-layer"].map(saved);
     let modules = |index: usize| format!("a{index}={}", adapters[index].path().display());
     let alone = [0, 1].map(|index| {
         let server = Folder::new("llama").serve(&format!("{FLAGS} --enable-lora --lora-modules {}", modules(index)));
         ask(&server, &format!("a{index}"), false, 0)
     });
     let folders = vec![Folder::new("llama"), Folder::new("llama"), Folder::pooling("bert")];
-    let fleet = Fleet::with_flags(folders, |it| if it < 2 { json!({ "lora-modules": [modules(it)] }) } else { json!({}) });
+    let fleet =
+        Fleet::with_flags(folders, |it| if it < 2 { json!({ "lora-modules": [modules(it)] }) } else { json!({}) });
     let server = fleet.serve(&fleet.tightest("--enable-lora"));
     for index in [0, 1, 0, 1] {
         assert!(ask(&server, &format!("a{index}"), false, 0) == alone[index]);
@@ -315,9 +327,12 @@ fn each_model_has_its_own_adapters_which_come_back_after_a_swap() {
         let body = json!({ "lora_name": name, "lora_path": adapters[0].path(), "base_model_name": base });
         server.exchange("/v1/load_lora_adapter", Some(body))
     };
-    for (name, base, cause) in
-        [("b", None, "base_model_name"), ("a0", Some("1"), "taken"), ("2", Some("1"), "itself"), ("b", Some("2"), "no slots")]
-    {
+    for (name, base, cause) in [
+        ("b", None, "base_model_name"),
+        ("a0", Some("1"), "taken"),
+        ("2", Some("1"), "itself"),
+        ("b", Some("2"), "no slots"),
+    ] {
         let (status, refusal) = load(name, base);
         assert!(status == 400 && refusal.contains(cause), "{refusal}");
     }
@@ -328,8 +343,10 @@ fn each_model_has_its_own_adapters_which_come_back_after_a_swap() {
 
 #[test]
 fn a_request_that_is_kept_through_a_sleep_gets_its_adapter_back() {
-    let (folder, adapter) = (Folder::new("llama").with_config(json!({ "max_position_embeddings": 4096 })), saved("llama-all"));
-    let server = folder.serve(&format!("--enable-sleep-mode --enable-lora --lora-modules a={}", adapter.path().display()));
+    let (folder, adapter) =
+        (Folder::new("llama").with_config(json!({ "max_position_embeddings": 4096 })), saved("llama-all"));
+    let server =
+        folder.serve(&format!("--enable-sleep-mode --enable-lora --lora-modules a={}", adapter.path().display()));
     let request = json!({ "model": "a", "prompt": random_prompt(1, 20), "max_tokens": 1000, "seed": 1, "logprobs": 1 });
     let (whole, measured) = (server.choices(&request), |key: &str| server.memory()["measured"][key].as_u64().unwrap());
     // On a busy machine an answer may end before the sleep.
@@ -358,4 +375,34 @@ fn a_wake_passes_the_requests_that_wait_for_it() {
         }
         _ => drop(server.choices(&json!({ "prompt": "a", "max_tokens": 1 }))),
     });
+}
+
+#[test]
+fn a_backlog_for_one_model_keeps_no_other_out() {
+    const WAITING: u64 = 150;
+    let fleet = Fleet::new(vec![Folder::new("llama"), Folder::pooling("bert")]);
+    let server = fleet.serve("--enable-sleep-mode");
+    // Nothing ends in the pause, and even `/tokenize` needs a place.
+    assert_eq!(server.ask("/sleep?level=0", &json!({})).0, 200);
+    let waiting = || server.memory()["measured"]["requests_waiting"].as_u64().unwrap();
+    together(WAITING as usize + 1, |index| match index {
+        0 => {
+            wait_until(|| waiting() == WAITING);
+            let (status, _) = server.ask("/tokenize", &json!({ "model": "1", "prompt": "a" }));
+            assert_eq!((status, server.ask("/wake_up", &json!({})).0), (200, 200));
+        }
+        _ => drop(server.choices(&json!({ "model": "0", "prompt": "a", "max_tokens": 1 }))),
+    });
+}
+
+#[test]
+fn a_small_model_stays_beside_a_large_one_whose_context_is_open() {
+    let large =
+        json!({ "hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 30, "max_position_embeddings": 8192 });
+    let fleet =
+        Fleet::new(vec![Folder::new("llama").with_config(large), Folder::pooling("bert"), Folder::new("qwen3")]);
+    fs::remove_file(fleet.folders[0].path().join("model.safetensors")).unwrap();
+    let total = fleet.plan("--max-model-len 2048 --kv-cache-memory-bytes 150MiB")["total"].as_u64().unwrap();
+    let ledger = fleet.plan(&format!("--max-model-len auto --memory-limit {total}"));
+    assert!(ledger["sets"] == json!([["0", "1", "2"]]) && ledger["max_model_len"].as_u64() < Some(4096), "{ledger}");
 }

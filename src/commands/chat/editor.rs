@@ -1,5 +1,7 @@
 //! Turns that are typed.
 
+use std::io::ErrorKind;
+
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -24,6 +26,10 @@ pub fn converse(session: &mut ChatSession) -> Result<(), Failure> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(ReadlineError::Interrupted) => {
                 say("(/bye or Ctrl-D leaves.)");
+                continue;
+            }
+            Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                say("(That was not UTF-8, so it is dropped. Set the terminal to UTF-8.)");
                 continue;
             }
             Err(error) => return Err(unusable(error)),

@@ -15,6 +15,9 @@ Ctrl-C      Stop an answer, or drop what you have typed
 Up, Ctrl-R  Recall or search earlier messages, which are never saved
 \"\"\"         Start and end a message of several lines; a paste needs none";
 
+/// Ours and Ollama's. Any other word with a slash, such as `/think` or `/etc`, may start a message.
+const COMMANDS: [&str; 8] = ["/bye", "/exit", "/help", "/clear", "/set", "/show", "/load", "/save"];
+
 pub struct ChatSession {
     front_end: FrontEnd,
     system: Option<Message>,
@@ -31,7 +34,10 @@ impl ChatSession {
 
     /// A command, or a turn. It breaks when the user leaves.
     pub fn take(&mut self, line: &str) -> Result<ControlFlow<()>, Failure> {
-        let is_command = |line: &str| line.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic));
+        let is_command = |line: &str| {
+            let (first, _) = line.split_once(' ').filter(|(first, _)| COMMANDS.contains(first)).unwrap_or((line, ""));
+            first.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic))
+        };
         match line.trim() {
             "" => {}
             "/bye" | "/exit" => return Ok(ControlFlow::Break(())),

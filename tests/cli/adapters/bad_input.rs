@@ -48,6 +48,8 @@ fn every_variant_of_lora_is_refused_by_name() {
         assert_refused(&server, &with_config("llama-all", &json!({key: value})), &format!("`{key}`"));
     }
     assert_refused(&server, &with_config("llama-all", &json!({"r": 8})), "have rank 4");
+    assert_refused(&server, &with_config("llama-all", &json!({"r": 4.9})), "whole number");
+    assert_refused(&server, &with_config("llama-all", &json!({"target_modules": ["q_proj"]})), "`target_modules`");
     assert_refused(&server, &with_config("llama-all", &json!({"lora_alpha": 1e300})), "scale inf");
     assert_refused(&server, &with_config("llama-tables", &json!({"ensure_weight_tying": true})), "ensure_weight_tying");
 }

@@ -37,8 +37,9 @@ pub struct LoadFault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadCause {
     Files,
-    /// Another program has taken it.
-    Memory,
+    /// The ranks can run no other model either.
+    Fatal,
+    /// Such as that another program has taken the memory.
     Other,
 }
 

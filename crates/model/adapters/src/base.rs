@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::LazyLock;
 
 use plimsoll_graph::{AdapterSlots, HEAD_MODULE};
-use plimsoll_hub::{Source, Weights};
+use plimsoll_hub::Weights;
 
 use crate::config::{MERGE, PeftConfig};
-use crate::names::{EMBEDDING_PAIR, LINEAR_PAIR, ends_with, inner, is_in_tower, layer_of};
+use crate::names::{EMBEDDING_PAIR, LINEAR_PAIR, ends_with, inner, is_in_tower, layer_of, trained};
 use crate::tensors::{self, AdapterTensors, OTHER_BASE};
 
 /// Values that are read at a time.
@@ -26,7 +26,17 @@ pub struct AdapterBase {
     pub slots: AdapterSlots,
     /// How the names start of its modules that no answer depends on.
     pub skipped_modules: Vec<String>,
-    pub source: Arc<Source>,
+    /// Its id on the Hub, or its path.
+    pub name: String,
+    pub tables: LazyLock<BaseTables, Box<dyn FnOnce() -> BaseTables + Send>>,
+}
+
+/// The model's embedding and head, or why they cannot be read.
+type BaseTables = Result<Weights, String>;
+
+/// Opening a checkpoint takes more memory than the ledger has for it while requests are served.
+pub fn base_tables(checkpoint: Weights) -> Weights {
+    checkpoint.keeping(|name| TABLES.as_flattened().contains(&inner(name)))
 }
 
 impl AdapterBase {
@@ -43,6 +53,13 @@ impl AdapterBase {
         let Some(rank) = pairs().map(|pair| pair.rank).max() else {
             return Err(format!("it changes none of this model's layers; {OTHER_BASE}"));
         };
+        let is_target = |name: &&&str| config.may_target(trained(name.rsplit_once(".lora_").unwrap_or_default().0));
+        if let Some(name) = read.iter().find(|name| !is_target(name)) {
+            return Err(format!(
+                "PEFT would ignore its tensor {name:?}, which `target_modules` leaves out; use the config that was saved \
+                 with the tensors"
+            ));
+        }
         self.check_depth(&config, &adapter)?;
         if rank > self.slots.rank_max() {
             let most = self.slots.rank_max();
@@ -65,6 +82,9 @@ impl AdapterBase {
                     ));
                 }
             }
+        }
+        if let Some(other) = config.other_base(&self.name) {
+            tracing::warn!("the adapter in {folder:?} says that it is for {other:?}, and the model is {:?}", self.name);
         }
         let digest = adapter.saved.digest;
         adapter.close().map(|()| digest)
@@ -94,7 +114,7 @@ impl AdapterBase {
 
     /// PEFT saves the model's embedding and head beside any adapter of theirs, and loads them over the model's.
     fn check_copy(&self, weights: &Weights, name: &str, table: usize) -> Result<(), String> {
-        let base = self.source.weights().map_err(|error| error.to_string())?;
+        let base = self.tables.as_ref()?;
         let find = |table: usize| base.names().find(|name| TABLES[table].contains(&inner(name)));
         let Some(own) = find(table).or_else(|| find(1 - table)).filter(|own| base.dtype(own).is_some()) else {
             return Err(format!(
@@ -107,7 +127,7 @@ impl AdapterBase {
             return differs();
         }
         for piece in pieces(weights, name) {
-            if read_piece(weights, name, piece.clone())? != read_piece(&base, own, piece)? {
+            if read_piece(weights, name, piece.clone())? != read_piece(base, own, piece)? {
                 return differs();
             }
         }

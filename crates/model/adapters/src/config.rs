@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::names::ends_with;
 use crate::pattern;
 
 /// Each of these changes the answer where it is set.
@@ -76,6 +77,9 @@ impl PeftConfig {
             pattern::values(name, &self.0[name], modules, default)
         };
         let (ranks, alphas) = (each("r", "rank_pattern")?, each("lora_alpha", "alpha_pattern")?);
+        if ranks.iter().any(|rank| rank.fract() != 0.0) {
+            return Err("`r` or `rank_pattern` in adapter_config.json is not a whole number; correct it".into());
+        }
         let divisor = |rank: f64| if self.is_set("use_rslora") { rank.sqrt() } else { rank };
         Ok(ranks.into_iter().zip(alphas).map(|(rank, alpha)| (rank, (alpha / divisor(rank)) as f32)).collect())
     }
@@ -85,6 +89,19 @@ impl PeftConfig {
         let is_partial = self.is_set("exclude_modules") || !self.0["layers_to_transform"].is_null();
         let targets = self.0["target_modules"].as_array().filter(|_| !is_partial).into_iter().flatten();
         targets.filter_map(Value::as_str).filter(|name| !name.contains(|it: char| it.is_ascii_digit())).collect()
+    }
+
+    /// Only a list of targets rules a module out.
+    pub fn may_target(&self, module: &str) -> bool {
+        let names_it = |target: &Value| target.as_str().is_some_and(|target| ends_with(module, target));
+        self.0["target_modules"].as_array().is_none_or(|targets| targets.iter().any(names_it))
+    }
+
+    /// The model that it was trained on, unless that could be `model`. A copy or a quantised form has a like name.
+    pub fn other_base(&self, model: &str) -> Option<&str> {
+        let base = self.0["base_model_name_or_path"].as_str()?;
+        let last = base.trim_end_matches('/').rsplit('/').next()?.to_lowercase();
+        (!model.to_lowercase().contains(&last)).then_some(base)
     }
 
     /// Whether Python would find it true.

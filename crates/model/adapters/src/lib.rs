@@ -9,6 +9,6 @@ mod names;
 mod pattern;
 mod tensors;
 
-pub use base::AdapterBase;
+pub use base::{AdapterBase, base_tables};
 pub use names::ends_with;
 pub use tensors::{AdapterTensors, reading_bytes};

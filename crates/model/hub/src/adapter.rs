@@ -1,14 +1,17 @@
 //! The two files of an adapter, as PEFT saves it.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufRead, BufReader, Seek};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 
-use crate::{ADAPTER_CONFIG, Error, Source, Weights, header, json};
+use crate::address::Address;
+use crate::header::SafetensorsHeader;
+use crate::hub::{Repo, RepoKind};
+use crate::{ADAPTER_CONFIG, Error, HubSettings, Weights, header, json};
 
 const TENSORS: &str = "adapter_model.safetensors";
 const HASHED_BYTES: usize = 64 << 10;
@@ -16,24 +19,33 @@ const HASHED_BYTES: usize = 64 << 10;
 /// An adapter's files, open and hashed.
 pub struct SavedAdapter {
     pub weights: Weights,
-    /// The SHA-256 of the config's values and the tensors' file.
+    /// The SHA-256 of the config's values, and of each A and B with its name, type and shape.
     pub digest: [u8; 32],
     file: File,
     opened: Metadata,
 }
 
-impl Source {
-    /// Downloads an adapter, unless it is here, and gives its folder.
-    pub fn adapter_folder(&self) -> Result<PathBuf, Error> {
-        let find = |name: &str, cure: &str| {
-            let absent = || Error::BadInput(format!("it has no {name}; {cure}"));
-            self.hint_file(name, true)?.filter(|path| path.is_file()).ok_or_else(absent)
-        };
-        find(ADAPTER_CONFIG, "give a folder that PEFT's save_pretrained wrote")?;
-        let tensors = find(TENSORS, "if its weights are a pickle (.bin), save it again with PEFT")?;
-        self.remember_revision();
-        std::path::absolute(tensors.with_file_name("")).map_err(Error::reading(&tensors))
-    }
+/// Downloads an adapter, unless it is here, and gives its folder. Nothing is listed, since a listing has no bound.
+pub fn adapter_folder(name: &str, settings: &HubSettings) -> Result<PathBuf, Error> {
+    let local = Path::new(name);
+    let repo = match Address::parse(name, &settings.endpoint) {
+        _ if local.is_dir() => None,
+        Some(Address { repo, revision, wanted: None }) if !local.exists() => {
+            Some(Repo::open(repo, revision.as_deref().unwrap_or("main"), RepoKind::Adapter, settings)?)
+        }
+        _ => {
+            let cure = format!("give the one that holds {ADAPTER_CONFIG}, or an id on the Hub");
+            return Err(Error::BadInput(format!("{name:?} is no folder here; {cure}")));
+        }
+    };
+    let find = |name: &str, cure: &str| {
+        let path = repo.as_ref().map_or(Ok(Some(local.join(name))), |repo| repo.likely_file(name))?;
+        path.filter(|path| path.is_file()).ok_or_else(|| Error::BadInput(format!("it has no {name}; {cure}")))
+    };
+    find(ADAPTER_CONFIG, "give a folder that PEFT's save_pretrained wrote")?;
+    let tensors = find(TENSORS, "if its weights are a pickle (.bin), save it again with PEFT")?;
+    repo.iter().for_each(Repo::remember_revision);
+    std::path::absolute(tensors.with_file_name("")).map_err(Error::reading(&tensors))
 }
 
 impl SavedAdapter {
@@ -61,7 +73,7 @@ impl SavedAdapter {
             )));
         }
         let header = header::read_from(&file, opened.len(), &path)?;
-        let digest = digest(&config, &file).map_err(Error::reading(&path))?;
+        let digest = digest(&config, &header, &file).map_err(Error::reading(&path))?;
         let weights = Weights::of_file(file.try_clone().map_err(Error::reading(&path))?, path, header)?;
         Ok((Self { weights, digest, file, opened }, config))
     }
@@ -73,15 +85,18 @@ impl SavedAdapter {
     }
 }
 
-fn digest(config: &Map<String, Value>, mut file: &File) -> io::Result<[u8; 32]> {
-    let mut hash = Context::new(&SHA256);
+/// PEFT's copies of the model's own tensors may take gigabytes, and no slot holds them.
+fn digest(config: &Map<String, Value>, header: &SafetensorsHeader, file: &File) -> io::Result<[u8; 32]> {
+    let (mut hash, mut buffer) = (Context::new(&SHA256), vec![0; HASHED_BYTES]);
     hash.update(&serde_json::to_vec(config)?);
-    file.rewind()?;
-    let mut reader = BufReader::with_capacity(HASHED_BYTES, file);
-    while let bytes @ [_, ..] = reader.fill_buf()? {
-        hash.update(bytes);
-        let count = bytes.len();
-        reader.consume(count);
+    for (name, entry) in header.entries.iter().filter(|(name, _)| name.contains(".lora_")) {
+        hash.update(&serde_json::to_vec(&(name, &entry.dtype, &entry.shape))?);
+        let [start, end] = entry.data_offsets;
+        for offset in (start..end).step_by(HASHED_BYTES) {
+            let piece = &mut buffer[..(end - offset).min(HASHED_BYTES as u64) as usize];
+            file.read_exact_at(piece, header.data_start + offset)?;
+            hash.update(piece);
+        }
     }
     Ok(hash.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
 }

@@ -17,7 +17,7 @@ mod text;
 mod tokens;
 mod weights;
 
-pub use adapter::SavedAdapter;
+pub use adapter::{SavedAdapter, adapter_folder};
 pub use address::plain_name;
 pub use downloads::{Download, DownloadState, downloads};
 pub use error::Error;

@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::address::{Address, page};
 use crate::gguf::names::{is_gguf, models, pick};
 use crate::gguf::ollama;
-use crate::hub::Repo;
+use crate::hub::{Repo, RepoKind};
 use crate::location::Location;
 use crate::{CONFIG, Error, HubSettings, names};
 
@@ -33,7 +33,8 @@ pub(crate) fn open(model: &str, revision: Option<&str>, settings: &HubSettings) 
         };
         return Err(Error::BadInput(format!("{model:?} is no folder or file here; {cure}")));
     };
-    let repo = Repo::open(id, revision.or(shown.as_deref()).unwrap_or("main"), wanted.is_some(), settings)?;
+    let kind = if wanted.is_some() { RepoKind::Gguf } else { RepoKind::Model };
+    let repo = Repo::open(id, revision.or(shown.as_deref()).unwrap_or("main"), kind, settings)?;
     let files = repo.listing().to_vec();
     let label = if repo.is_offline() { format!("the cache's copy of {id}") } else { id.to_owned() };
     let name_of = |file: &str| match &shown {

@@ -150,14 +150,10 @@ impl Source {
         for folder in folders {
             weights.add(self.file(&format!("{folder}/{SINGLE}"))?, &format!("{folder}/"))?;
         }
-        self.remember_revision();
-        Ok(weights)
-    }
-
-    pub(crate) fn remember_revision(&self) {
         if let Location::Hub(repo) = &self.place {
             repo.remember_revision();
         }
+        Ok(weights)
     }
 
     /// Each tensor's name and bytes. From the Hub it fetches only the files' headers.

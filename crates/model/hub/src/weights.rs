@@ -1,7 +1,7 @@
 //! Slices of tensors, read straight from their files. Nothing is mapped, since mapped pages count as resident.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -57,12 +57,22 @@ impl Weights {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// For reading the weights again later. A file that another has replaced is still open, and reads as it was.
+    /// Closes the files that have no wanted tensor.
+    pub fn keeping(mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        self.tensors.retain(|name, _| is_wanted(name));
+        let used = BTreeSet::from_iter(self.tensors.values().map(|tensor| tensor.shard));
+        self.tensors.values_mut().for_each(|tensor| tensor.shard = used.range(..tensor.shard).count());
+        let shards = self.shards.into_iter().enumerate().filter(|(index, _)| used.contains(index));
+        Self { shards: shards.map(|(_, shard)| shard).collect(), ..self }
+    }
+
+    /// For reading the weights again later. A file that another has replaced would still read as it was, to the surprise
+    /// of whoever replaced it.
     pub fn check_unchanged(&self) -> Result<(), Error> {
-        for Shard { file, path, version, .. } in &self.shards {
+        for Shard { path, version, .. } in &self.shards {
             if !path.exists() {
                 return Err(Error::BadInput(format!("{} is gone; put it back", path.display())));
-            } else if Shard::version(file).map_err(Error::reading(path))? != *version {
+            } else if path.metadata().and_then(Shard::version).map_err(Error::reading(path))? != *version {
                 let cure = "restart the server to serve the new weights";
                 return Err(Error::BadInput(format!("{} has changed since it was opened; {cure}", path.display())));
             }
@@ -315,11 +325,15 @@ impl Weights {
 
 impl Shard {
     fn new(file: File, path: PathBuf, data_start: u64) -> Result<Self, Error> {
-        Ok(Self { version: Self::version(&file).map_err(Error::reading(&path))?, file, path, data_start })
+        Ok(Self {
+            version: file.metadata().and_then(Self::version).map_err(Error::reading(&path))?,
+            file,
+            path,
+            data_start,
+        })
     }
 
-    fn version(file: &File) -> io::Result<(u64, SystemTime)> {
-        let metadata = file.metadata()?;
+    fn version(metadata: Metadata) -> io::Result<(u64, SystemTime)> {
         Ok((metadata.len(), metadata.modified()?))
     }
 

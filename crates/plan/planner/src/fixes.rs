@@ -18,6 +18,9 @@ const LEAST_SHARED_CONTEXT: usize = 512;
 
 type Ranked = (Harm, Fix);
 
+/// Few adapters have a lower one.
+const LEAST_ADAPTER_RANK: usize = 16;
+
 impl Problem<'_> {
     /// Least harmful first.
     pub(crate) fn fixes(&self, failed: &Trial) -> Vec<Fix> {
@@ -75,6 +78,16 @@ impl Problem<'_> {
                 let why =
                     format!("With fewer slots for adapters, it holds {}, and swaps them more.", self.load(context));
                 return Some((self.harm(context), Fix { flags: flags(&[("--max-loras", count)]), why }));
+            }
+        }
+        let ranks = std::iter::successors(Some(graph.adapters.as_ref()?.rank_max() / 2), |rank| Some(rank / 2));
+        for rank in ranks.take_while(|&rank| rank >= LEAST_ADAPTER_RANK) {
+            graph.adapters.as_mut()?.sections.iter_mut().for_each(|it| it.rank_max = it.rank_max.min(rank));
+            if let Some(Trial { context, .. }) = (Problem { graph: &graph, ..*self }).fitting() {
+                let why =
+                    format!("With one slot, for adapters of ranks up to {rank}, it holds {}.", self.load(context));
+                let flags = flags(&[("--max-loras", 1), ("--max-lora-rank", rank)]);
+                return Some((self.harm(context), Fix { flags, why }));
             }
         }
         None

@@ -135,7 +135,7 @@ impl ModelPlan {
         let Self { plan, context, .. } = self;
         ModelLedger {
             generates: !plan.graph.pools,
-            weights_bytes: plan.weight_bytes(),
+            weights_bytes: plan.escapes.end(),
             own_bytes: self.own_bytes(),
             max_model_len: *context,
             max_num_seqs: plan.limits.sequences,

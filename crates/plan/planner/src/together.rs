@@ -90,11 +90,12 @@ impl<'a> Arrangement<'a> {
     fn settle(mut self) -> Fitted {
         let (memory, asked) = (self.together.problems[0].memory, self.together.problems[0].settings.kv_cache_bytes);
         let asked = asked.and_then(|bytes| bytes.checked_div(self.slab_bytes));
-        let set = self.heaviest_set(asked.unwrap_or(self.slabs_for(USABLE_CONTEXT)));
+        let kept = asked.unwrap_or_else(|| self.slabs_kept());
+        let set = self.heaviest_set(kept);
         let wanted = asked.unwrap_or_else(|| self.useful_slabs()).min(self.most_slabs());
         let slabs = largest(wanted, |slabs| self.arrange(set, slabs) <= memory.bytes());
         let least = self.slabs_for(LEAST_CONTEXT);
-        let weights = self.residency.models.iter().map(|model| model.plan.weight_bytes()).max().unwrap_or(0);
+        let weights = self.residency.models.iter().map(|model| model.plan.escapes.end()).max().unwrap_or(0);
         let cause = if weights.saturating_mul(memory.sharers()) > memory.bytes() {
             Some(Cause::WeightsDoNotFit)
         } else if self.arrange(set, least.min(1)) > memory.bytes() {
@@ -107,6 +108,14 @@ impl<'a> Arrangement<'a> {
         let needed = self.arrange(set, least.max(asked.unwrap_or(0)).min(self.most_slabs()));
         self.arrange(set, slabs);
         self.report(cause, if cause.is_some() { needed.saturating_sub(memory.bytes()) } else { 0 })
+    }
+
+    /// What the cache does not give up to let more models stay. A context that is open gives an eighth, since a small model
+    /// would otherwise evict a large one to spare it a few tokens.
+    fn slabs_kept(&mut self) -> u64 {
+        let (usable, budget) = (self.slabs_for(USABLE_CONTEXT).min(self.most_slabs()), self.together.memory().bytes());
+        let most = largest(usable, |slabs| self.arrange(ModelSet::of(0), slabs) <= budget);
+        (most - most / 8).max(self.slabs_for(LEAST_CONTEXT))
     }
 
     /// The one that fits beside this many slabs. It is never lighter than any one model.

@@ -137,9 +137,10 @@ impl AdapterQueue {
     /// Gives the requests that waited for it. Either they all have the slot now, or they must all be failed.
     pub fn end_fill(&mut self, SlotFill { slot, files }: &SlotFill, has_worked: bool) -> Vec<u64> {
         let state = &mut self.slots[usize::from(*slot)];
-        if std::mem::take(&mut state.is_lost) {
-            state.digest = state.digest.filter(|_| has_worked);
-            let failed = self.holding.iter().filter(|(_, held)| held.1 == *slot && !has_worked);
+        if state.is_lost {
+            // After a failure, the folder of another holder is tried.
+            state.is_lost = !has_worked;
+            let failed = self.holding.iter().filter(|(_, held)| held.0.files == *files && !has_worked);
             return failed.map(|(&number, _)| number).collect();
         }
         // The same values may lie unharmed in another folder.

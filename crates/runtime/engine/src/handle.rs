@@ -139,16 +139,13 @@ impl Sleep for Handle {
         self.shift(Shift::Sleep { frees_memory, mode }, Box::new(reply));
     }
 
-    /// It is no error that one model's files are gone, as long as the engine wakes.
     fn wake(&self, reply: SleepReply) {
         let status = self.threads.status.clone();
-        let reply = move |outcome: Result<(), LoadFault>| match outcome {
-            Err(fault) if *status.wakefulness.lock() != Wakefulness::Awake => reply(Err(fault.message)),
-            Err(fault) => {
-                tracing::error!("the server woke without one of its models: {fault}");
-                reply(Ok(()));
-            }
-            Ok(()) => reply(Ok(())),
+        let reply = move |outcome: Result<(), LoadFault>| {
+            let is_awake = *status.wakefulness.lock() == Wakefulness::Awake;
+            reply(
+                outcome.map_err(|it| if is_awake { format!("{it}; the other models are awake") } else { it.message }),
+            );
         };
         self.shift(Shift::Wake, Box::new(reply));
     }

@@ -146,8 +146,10 @@ impl Rank {
             }
             Errand::Load(model) => {
                 let loaded = self.residents.load(model);
-                let agreed = self.agree(loaded)?;
-                Ok(agreed.inspect_err(|_| self.residents.unload(model)))
+                match self.agree(loaded)? {
+                    Err(LoadFault { cause: LoadCause::Fatal, message }) => Err(Fault::Device(message)),
+                    agreed => Ok(agreed.inspect_err(|_| self.residents.unload(model))),
+                }
             }
             Errand::Release => {
                 self.residents.release();
@@ -158,7 +160,7 @@ impl Rank {
 
     /// If any rank has failed, all have.
     fn agree(&mut self, mine: Result<bool, LoadFault>) -> Result<Result<bool, LoadFault>, Fault> {
-        let causes = [LoadCause::Files, LoadCause::Memory, LoadCause::Other];
+        let causes = [LoadCause::Fatal, LoadCause::Files, LoadCause::Other];
         let mut counts = causes.map(|cause| u64::from(mine.as_ref().is_err_and(|fault| fault.cause == cause)));
         self.collective.all_reduce_counts(&mut counts)?;
         let Some(cause) = counts.iter().position(|&count| count > 0).map(|index| causes[index]) else {

@@ -1,11 +1,11 @@
 //! A model's slots for adapters, and the registry of those that it may serve.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use plimsoll_adapters::{AdapterBase, ends_with};
+use plimsoll_adapters::{AdapterBase, base_tables, ends_with};
 use plimsoll_families::Model;
-use plimsoll_http::AdapterRegistry;
-use plimsoll_hub::{HubSettings, Source};
+use plimsoll_http::{AdapterRegistry, RegistryLimits};
+use plimsoll_hub::{HubSettings, adapter_folder};
 use plimsoll_request::AdapterFiles;
 
 use crate::failure::Failure;
@@ -21,7 +21,7 @@ impl Target {
                 "--enable-lora is only for models that generate; merge the adapter into this one, and serve that",
             ));
         }
-        self.host.adapters = AdapterRegistry::limits(options.named.len(), options.may_load);
+        self.host.adapters = options.limits();
         let modules = options.modules.clone();
         self.adapters = Some(options);
         self.rebuild()?;
@@ -41,19 +41,31 @@ impl Target {
             return Ok(AdapterRegistry::default());
         };
         let skipped_modules = Model::as_in_transformers(&self.config)?.skipped_modules().to_vec();
-        let (base, slot_count) =
-            (AdapterBase { source: Arc::clone(&self.source), skipped_modules, slots }, options.slots);
-        let hub = HubSettings::from_env().with_cache(options.download_dir.clone());
-        let check = move |root: &str| {
-            let folder = Source::open_with(root, None, &hub).and_then(|source| source.adapter_folder());
-            let folder = folder.map_err(|error| error.to_string())?;
-            Ok(AdapterFiles { digest: base.check(&folder)?, folder })
+        let (source, is_random) = (Arc::clone(&self.source), self.options.random_weights);
+        let open = move || match is_random {
+            true => Err("the model's weights are random, so its tables cannot be compared".to_owned()),
+            false => source.weights().map(base_tables).map_err(|error| error.to_string()),
         };
-        let limits = AdapterRegistry::limits(options.named.len(), options.may_load);
-        let registry = AdapterRegistry::new(limits, slot_count, Box::new(check));
+        let tables = LazyLock::new(Box::new(open) as _);
+        let base = Arc::new(AdapterBase { name: self.name.clone(), tables, skipped_modules, slots });
+        let (hub, checker) = (HubSettings::from_env().with_cache(options.download_dir.clone()), Arc::clone(&base));
+        let check = move |root: &str| {
+            let folder = adapter_folder(root, &hub).map_err(|error| error.to_string())?;
+            Ok(AdapterFiles { digest: checker.check(&folder)?, folder })
+        };
+        let registry = AdapterRegistry::new(options.limits(), options.slots, Box::new(check));
         for (name, root) in &options.named {
             registry.load(name, root, false).map_err(Failure::bad_input)?;
         }
+        if options.may_load {
+            LazyLock::force(&base.tables);
+        }
         Ok(registry)
+    }
+}
+
+impl AdapterOptions {
+    fn limits(&self) -> RegistryLimits {
+        AdapterRegistry::limits(self.named.len(), self.may_load)
     }
 }

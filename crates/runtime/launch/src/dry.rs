@@ -85,7 +85,9 @@ pub fn local_driver(options: &LaunchOptions, used_bytes: u64) -> Result<Box<dyn 
             }
             Ok(Box::new(DryCpu(CpuDriver { path: kernels()? })))
         }
-        (Err(why), _) => Err(Failure::BadInput(format!("{}. To plan for any card, name it with --gpu", why.message()))),
+        (Err(why), _) => {
+            Err(Failure::BadInput(format!("{}. `plimsoll plan --gpu NAME` plans for any card", why.message())))
+        }
     }
 }
 

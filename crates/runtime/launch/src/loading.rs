@@ -84,7 +84,7 @@ impl Loadable {
 }
 
 pub(crate) fn out_of_memory(cause: impl ToString) -> LoadFault {
-    LoadFault { cause: LoadCause::Memory, message: cause.to_string() }
+    LoadFault { cause: LoadCause::Other, message: cause.to_string() }
 }
 
 impl From<Failure> for LoadFault {

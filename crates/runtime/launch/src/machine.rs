@@ -59,6 +59,11 @@ impl Machine {
         self.cgroup.unwrap_or(self.system)
     }
 
+    /// What would be free if other programs ended. The system keeps an eighth.
+    pub fn idle_bytes(self) -> u64 {
+        self.cgroup.unwrap_or(physical_bytes() / 8 * 7)
+    }
+
     /// For each of `processes` that share the machine. Each maps `untouched_bytes` that its ledger leaves out.
     pub fn budget(self, limit: Option<u64>, processes: usize, untouched_bytes: u64) -> Budget {
         let addresses = self.addresses.map_or(u64::MAX, |bytes| bytes.saturating_sub(untouched_bytes) / MIB * MIB);

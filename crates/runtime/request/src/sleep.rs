@@ -8,7 +8,8 @@ pub trait Sleep: Send + Sync {
     /// Unless it `frees_memory`, the engine only pauses.
     fn sleep(&self, frees_memory: bool, mode: SleepMode, reply: SleepReply);
 
-    /// Loads the models that were resident. After an error, the engine is still asleep and holds none of that memory.
+    /// Loads the models that were resident. After an error, the engine is still asleep and holds none of that memory,
+    /// unless only some models' files were at fault.
     fn wake(&self, reply: SleepReply);
 
     fn wakefulness(&self) -> Wakefulness;

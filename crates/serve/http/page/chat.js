@@ -83,8 +83,7 @@ function lastActions() {
   const again = (start) => () => {
     if (!canAsk()) return;
     chat.start = start;
-    chat.turns.pop();
-    ask(question);
+    ask(question, chat.turns.pop());
   };
   const edit = () => {
     chat.turns.pop();
@@ -97,8 +96,8 @@ function lastActions() {
 
 const canAsk = () => !live && canChat(currentModel());
 
-/** Returns whether the question was taken. */
-function ask(question) {
+/** Returns whether the question was taken. A retry that gets no text leaves the `earlier` answer in place. */
+function ask(question, earlier) {
   if (!canAsk() || question.trim() === "") return false;
   const turn = { question, answer: "", reasoning: "", model: currentModel().id };
   chat.start = Math.min(chat.start, chat.turns.length);
@@ -106,7 +105,7 @@ function ask(question) {
   saveChat(chat);
   show(chat);
   const controller = new AbortController();
-  live = { controller, ended: answer(turn, views.at(-1), controller.signal) };
+  live = { controller, ended: answer(turn, views.at(-1), controller.signal, earlier) };
   return true;
 }
 
@@ -115,7 +114,7 @@ function stop() {
   return live?.ended;
 }
 
-async function answer(turn, view, signal) {
+async function answer(turn, view, signal, earlier) {
   let timer;
   let pause;
   const drawLive = () => {
@@ -132,6 +131,9 @@ async function answer(turn, view, signal) {
     });
   } catch ({ code, status, message }) {
     Object.assign(turn, signal.aborted ? { end: "stopped" } : { end: "failed", problem: { code, status, message } });
+  }
+  if (!turn.answer && earlier?.answer && earlier.end !== "failed") {
+    Object.assign(turn, earlier, { problem: turn.problem });
   }
   clearTimeout(timer);
   live = undefined;

@@ -19,7 +19,8 @@ export function changeSettings(changes) {
 /** The fields of a request to `model`. The server fills in those that are undefined. */
 export function sampling(model) {
   const { temperature = ownTemperature(model), top_p, max_tokens, reasoning_effort } = settings;
-  return { temperature, top_p, max_tokens, reasoning_effort };
+  // The setting may have been made for a model with a longer context.
+  return { temperature, top_p, max_tokens: max_tokens < model.max_model_len ? max_tokens : undefined, reasoning_effort };
 }
 
 export function openSettings(model) {
@@ -34,9 +35,8 @@ function ownTemperature(model) {
 }
 
 form.addEventListener("input", ({ target: field }) => {
-  if (!field.validity.valid) return;
   const value = field.type === "number" ? field.valueAsNumber : field.value;
-  changeSettings({ [field.name]: field.value === "" ? undefined : value });
+  changeSettings({ [field.name]: field.value === "" || !field.validity.valid ? undefined : value });
 });
 
 storage.onChange((name) => {

@@ -70,8 +70,10 @@ impl AdapterRegistry {
         }
         let refusal = |cause: &str| ApiError::bad_request(format!("cannot load the adapter {name:?}: {cause}"));
         let long_path = || refusal(&format!("its path must have 1 to {path_bytes} bytes"));
-        let check =
-            self.check.as_ref().ok_or_else(|| refusal("the model has no slots; serve it with --enable-lora"))?;
+        let check = self
+            .check
+            .as_ref()
+            .ok_or_else(|| refusal("the model has no slots; only one that generates gets them, with --enable-lora"))?;
         match self.get(name) {
             Some(_) if !may_replace => return Err(refusal("it is loaded already; unload it, or set `load_inplace`")),
             None if self.named.read().len() >= self.limits.names => {

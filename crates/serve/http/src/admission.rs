@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::ApiError;
 use crate::budget::INLINE_BODY_BYTES;
 use crate::generation::{Generation, reserved_bytes};
-use crate::http::{Receipt, Upload};
+use crate::http::{Receipt, Upload, Wanted};
 use crate::model::ServedModel;
 use crate::parse::{Api, Found, Job, Lookup, PoolRoute, PoolWork, look_up, parse};
 use crate::pool::Lease;
@@ -36,14 +36,13 @@ impl State {
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<Generation, ApiError> {
-        let (caller, mut held, upload) = (upload.caller, upload.room.reply.take(), Arc::new(upload));
+        let (caller, mut held, upload) = (upload.caller, upload.room.awaited.take(), Arc::new(upload));
         let (mut job, lease) = loop {
             let model = model.clone();
             match self.work_on(&upload, move |state, body| state.try_admit(&model, route, body, &mut held)).await? {
                 Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => {
-                    receipt.put_back(bytes).await;
-                    held = Some(self.reply_room(bytes).await?);
+                    held = Some(self.wait_for(Wanted::ReplyBytes(bytes), receipt).await?);
                 }
             }
         };
@@ -67,7 +66,7 @@ impl State {
         mut upload: Upload,
         receipt: &Receipt,
     ) -> Result<(PoolWork, Lease), ApiError> {
-        let (mut held, upload) = (upload.room.reply.take(), Arc::new(upload));
+        let (mut held, upload) = (upload.room.awaited.take(), Arc::new(upload));
         // Only a lane may wait for a template.
         let has_template = [false, true].into_iter().any(|has_tools| model.text.template_for(has_tools).is_ok());
         let is_inline = upload.bytes.len() <= INLINE_BODY_BYTES && !has_template;
@@ -77,8 +76,7 @@ impl State {
             match if is_inline { attempt(self, &upload.bytes) } else { self.work_on(&upload, attempt).await }? {
                 Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => {
-                    receipt.put_back(bytes).await;
-                    held = Some(self.reply_room(bytes).await?);
+                    held = Some(self.wait_for(Wanted::ReplyBytes(bytes), receipt).await?);
                 }
             }
         };
@@ -103,17 +101,36 @@ impl State {
         receipt: &Receipt,
     ) -> Result<(Found, Lease), ApiError> {
         let bytes = self.replies.total_bytes().min(size_of::<u32>() * model.config.limits.max_model_len);
-        let lease = match upload.room.reply.take().or_else(|| self.replies.try_lease(bytes)) {
+        let lease = match upload.room.awaited.take().or_else(|| self.replies.try_lease(bytes)) {
             Some(lease) => lease,
-            None => {
-                receipt.put_back(bytes).await;
-                self.reply_room(bytes).await?
-            }
+            None => self.wait_for(Wanted::ReplyBytes(bytes), receipt).await?,
         };
         receipt.take();
         let model = model.clone();
         let find = move |_: &Self, body: &[u8]| look_up(lookup, body, &model.text, &model.config);
         Ok((self.work_on(&Arc::new(upload), find).await?, lease))
+    }
+
+    /// Among several models, each has its own share of the places, so that its backlog keeps no other model's requests out.
+    pub async fn take_seat(&self, model: &Arc<ServedModel>, receipt: &Receipt) -> Result<(), ApiError> {
+        if self.models.len() > 1 && receipt.seat().borrow().is_none() {
+            let index = self.models.iter().position(|it| Arc::ptr_eq(it, model)).expect("it is one of them");
+            let seat = match self.seats[index].try_take() {
+                Some(seat) => seat,
+                None => self.wait_for(Wanted::Seat(index), receipt).await?,
+            };
+            receipt.seat().replace(Some(seat));
+        }
+        Ok(())
+    }
+
+    /// In the request's socket, if it can go back there.
+    async fn wait_for(&self, wanted: Wanted, receipt: &Receipt) -> Result<Lease, ApiError> {
+        receipt.put_back(wanted).await;
+        tokio::select! {
+            lease = self.lease(wanted) => Ok(lease),
+            error = self.closed() => Err(error),
+        }
     }
 
     /// The workers are the text helper's lanes, so large bodies and slow templates wait only for their own kind.

@@ -79,6 +79,32 @@ impl Replies {
     }
 }
 
+/// Bounds how many of the places one model's requests hold.
+pub(crate) struct Seats {
+    /// A seat counts as one KiB.
+    pool: Pool,
+    waiting: AtomicUsize,
+}
+
+impl Seats {
+    pub fn new(count: usize) -> Self {
+        Self { pool: Pool::new(count as u64 * KIB), waiting: AtomicUsize::new(0) }
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
+    }
+
+    pub fn try_take(&self) -> Option<Lease> {
+        self.pool.try_lease(1)
+    }
+
+    pub async fn take(&self) -> Lease {
+        let _waiting = Counted::new(&self.waiting);
+        self.pool.lease(1).await
+    }
+}
+
 impl Lease {
     /// Gives back what it has beyond `bytes`.
     pub fn shrink(&mut self, bytes: usize) {

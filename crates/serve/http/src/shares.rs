@@ -21,6 +21,8 @@ pub struct ServerLimits {
     pub(crate) sequences: usize,
     /// Requests that have been read, and so have buffers.
     pub(crate) places: usize,
+    /// How many of them a model's requests may hold beyond those in its steps.
+    pub(crate) extra_seats: usize,
     /// Those of the model that takes the largest bodies. They hold until a request's model is known.
     pub(crate) roomiest: Limits,
     pub(crate) uploads_bytes: u64,
@@ -40,6 +42,7 @@ impl ServerLimits {
         Self {
             connections: caps.connections.unwrap_or(sequences + queued + IDLE_CONNECTIONS),
             places: models.iter().map(Limits::running_places).sum::<usize>() + queued.min(EXTRA_PLACES),
+            extra_seats: queued.min(EXTRA_PLACES) / models.len(),
             uploads_bytes: most(models, |model| uploads(model) * model.upload_bytes()),
             replies_bytes: most(models, Limits::replies_bytes),
             small_replies_bytes: most(models, Limits::small_replies_bytes),

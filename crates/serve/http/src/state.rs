@@ -10,10 +10,10 @@ use plimsoll_request::Wakefulness;
 use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::error::Interruption;
-use crate::http::{Places, SLEEP_ORDERS_MAX};
+use crate::http::{Places, SLEEP_ORDERS_MAX, Wanted};
 use crate::metrics::{ModelReading, ServerMetrics};
 use crate::model::ServedModel;
-use crate::pool::{Lease, Replies};
+use crate::pool::{Lease, Replies, Seats};
 use crate::{ApiError, ServerConfig, ServerLimits};
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
@@ -26,6 +26,8 @@ pub(crate) struct State {
     pub started_unix_s: u64,
     pub metrics: ServerMetrics,
     pub places: Places,
+    /// Each model's share of those.
+    pub seats: Vec<Seats>,
     /// The OpenAPI document, once it has been asked for.
     pub openapi: OnceLock<Bytes>,
     pub sleep_orders: Semaphore,
@@ -39,7 +41,9 @@ pub(crate) struct State {
 impl State {
     pub fn new(models: Vec<Arc<ServedModel>>, config: ServerConfig) -> Self {
         let limits = ServerLimits::of(&Vec::from_iter(models.iter().map(|model| model.config.limits)));
+        let seats = |model: &Arc<ServedModel>| Seats::new(model.config.limits.running_places() + limits.extra_seats);
         Self {
+            seats: models.iter().map(seats).collect(),
             models,
             config,
             limits,
@@ -61,6 +65,7 @@ impl State {
             let ServedModel { metrics, engine, config, .. } = Arc::as_ref(model);
             let [unread, deferred] =
                 [self.places.waiting(), self.replies.waiting()].map(|all| if index == 0 { all } else { 0 });
+            let unread = unread + self.seats[index].waiting();
             let (adapters, kv_blocks) = (&config.adapters, config.kv_blocks);
             ModelReading { metrics, adapters, stats: engine.stats(), kv_blocks, unread, deferred }
         };
@@ -144,10 +149,10 @@ impl State {
         }
     }
 
-    pub async fn reply_room(&self, bytes: usize) -> Result<Lease, ApiError> {
-        tokio::select! {
-            lease = self.replies.lease(bytes) => Ok(lease),
-            error = self.closed() => Err(error),
+    pub async fn lease(&self, wanted: Wanted) -> Lease {
+        match wanted {
+            Wanted::Seat(model) => self.seats[model].take().await,
+            Wanted::ReplyBytes(bytes) => self.replies.lease(bytes).await,
         }
     }
 }

@@ -46,32 +46,42 @@ enum Offline {
     ByFailure,
 }
 
+/// What is wanted of a repository.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RepoKind {
+    Model,
+    Gguf,
+    Adapter,
+}
+
 impl Repo {
-    /// Settles the commit, with one request at most where the cache is current. Then either `config.json` is in the
-    /// cache, or the files are listed. They always are with `wants_gguf`.
-    pub fn open(model: &str, revision: &str, wants_gguf: bool, settings: &HubSettings) -> Result<Repo, Error> {
+    /// Settles the commit, with one request at most where the cache is current. Then either its config is in the
+    /// cache, or the files are listed. They always are for GGUF, and never for an adapter.
+    pub fn open(model: &str, revision: &str, kind: RepoKind, settings: &HubSettings) -> Result<Repo, Error> {
         if !names::is_contained(revision) {
             return Err(Error::BadInput(format!("{revision:?} is no revision; give a branch, a tag or a commit")));
         }
         let (cache, remote) = (RepoCache::new(&settings.cache, model), Remote::new(model, settings)?);
-        let has_gguf = |commit: &str| cache.files(commit).iter().any(|name| is_gguf(name));
-        let has_config = |commit: &str| [CONFIG, ADAPTER_CONFIG].iter().any(|name| cache.file(commit, name).is_some());
-        let cached = cache.commit(revision).filter(|commit| has_config(commit) || has_gguf(commit));
+        let (wants_gguf, is_adapter) = (kind == RepoKind::Gguf, kind == RepoKind::Adapter);
+        let config = if is_adapter { ADAPTER_CONFIG } else { CONFIG };
+        let has_gguf = |commit: &str| !is_adapter && cache.files(commit).iter().any(|name| is_gguf(name));
+        let cached = cache.commit(revision).filter(|commit| cache.file(commit, config).is_some() || has_gguf(commit));
         let from_cache = |commit: String| {
             let listing = (wants_gguf || has_gguf(&commit)).then(|| cache.files(&commit));
             (commit, listing)
         };
         // A repository of GGUF files may have a config too, but then it says GGUF in its name.
-        let lists = wants_gguf || model.to_lowercase().contains("gguf") || cached.as_deref().is_some_and(has_gguf);
+        let says_gguf = !is_adapter && model.to_lowercase().contains("gguf");
+        let lists = wants_gguf || says_gguf || cached.as_deref().is_some_and(has_gguf);
         let ((commit, listing), reached, offline) = match cached {
             Some(commit) if settings.offline => (from_cache(commit), false, Offline::ByChoice.into()),
             None if settings.offline => return Err(not_cached(&format!("{model} at {revision:?}"), &cache)),
             Some(commit) if commit == revision && !lists => (from_cache(commit), false, OnceLock::new()),
-            Some(commit) => match resolve(&remote, &cache, revision, lists, Effort::Hurried) {
+            Some(commit) => match resolve(&remote, &cache, revision, config, lists, Effort::Hurried) {
                 Ok(newest) => (newest, true, OnceLock::new()),
                 Err(error) => (from_cache(commit), false, fall_back(model, &error).into()),
             },
-            None => (resolve(&remote, &cache, revision, lists, Effort::Persistent)?, true, OnceLock::new()),
+            None => (resolve(&remote, &cache, revision, config, lists, Effort::Persistent)?, true, OnceLock::new()),
         };
         let (model, revision) = (model.into(), revision.into());
         let repo = Repo { model, revision, commit, cache, remote, reached, offline, listing };
@@ -211,6 +221,7 @@ fn resolve(
     remote: &Remote,
     cache: &RepoCache,
     revision: &str,
+    config: &str,
     lists: bool,
     effort: Effort,
 ) -> Result<(String, Option<Vec<String>>), Error> {
@@ -219,16 +230,18 @@ fn resolve(
     }
     let commit = if names::is_commit(revision) { Some(revision.into()) } else { remote.resolve(revision, effort)? };
     if let Some(commit) = commit {
-        if cache.file(&commit, CONFIG).is_some() {
+        if cache.file(&commit, config).is_some() {
             return Ok((commit, None));
         }
-        if let Some(config) = remote.find(&commit, CONFIG, Effort::Persistent)?.file() {
+        if let Some(config) = remote.find(&commit, config, Effort::Persistent)?.file() {
             return download(remote, cache, &[config]).map(|_| (commit, None));
         }
     }
+    if config == ADAPTER_CONFIG {
+        return Err(remote.unknown(revision, config));
+    }
     match remote.listing(revision, Effort::Hurried) {
         Ok((commit, files)) if files.iter().any(|name| is_gguf(name)) => Ok((commit, Some(files))),
-        Ok((commit, files)) if files.iter().any(|name| name == ADAPTER_CONFIG) => Ok((commit, None)),
         Ok((_, files)) => Err(remote.lacks(CONFIG, &files)),
         Err(_) => Err(remote.unknown(revision, CONFIG)),
     }

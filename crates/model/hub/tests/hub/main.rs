@@ -8,7 +8,7 @@ use std::{fs, mem, thread};
 
 use common::{fails, safetensors};
 use mock::{Fault, Hub, State, etag};
-use plimsoll_hub::{Error, HubSettings, SavedAdapter, Source};
+use plimsoll_hub::{Error, HubSettings, SavedAdapter, Source, adapter_folder};
 use tempfile::TempDir;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -27,9 +27,13 @@ impl Fixture {
     }
 
     fn open(&self, model: &str, revision: Option<&str>, variables: &[(&str, &str)]) -> Result<Source, Error> {
+        Source::open_with(model, revision, &self.settings(variables))
+    }
+
+    fn settings(&self, variables: &[(&str, &str)]) -> HubSettings {
         let fixed = [("HF_HOME", self.home.path().to_str().unwrap()), ("HF_ENDPOINT", &self.hub.url)];
         let lookup = |name: &str| variables.iter().chain(&fixed).find(|pair| pair.0 == name).map(|pair| pair.1.into());
-        Source::open_with(model, revision, &HubSettings::from_variables(lookup))
+        HubSettings::from_variables(lookup)
     }
 
     /// Starts as a server does, and returns the last weight.
@@ -313,7 +317,7 @@ fn an_adapter_is_downloaded_and_then_found_offline() {
     let fixture = Fixture::new();
     let files = [("adapter_config.json", b"{}".to_vec()), ("adapter_model.safetensors", checkpoint(1))];
     fixture.hub.state().files = files.map(|(name, bytes)| (name.into(), bytes)).into();
-    let folder = |variables| fixture.open("org/model", None, variables).unwrap().adapter_folder().unwrap();
+    let folder = |variables| adapter_folder("org/model", &fixture.settings(variables)).unwrap();
     let (online, offline) = (folder(&[]), folder(OFFLINE));
     assert_eq!(online, offline);
     assert!(fixture.load().is_err_and(|error| error.to_string().contains("--lora-modules")));

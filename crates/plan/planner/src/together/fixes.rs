@@ -15,9 +15,22 @@ const RAISES_MAX: usize = 6;
 impl Together<'_> {
     /// Least harmful first.
     pub(super) fn fixes(self, failed: &Fitted) -> Vec<Fix> {
-        let [limit, cache, context] =
-            [Self::higher_limit, Self::other_cache, Self::shorter_context].map(|fix| fix(self, failed));
-        [limit, cache, context].into_iter().flatten().chain(self.fewer_bits()).collect()
+        let single =
+            [self.fewer_adapter_slots(), self.higher_limit(), self.other_cache(failed), self.shorter_context()];
+        single.into_iter().flatten().chain(self.fewer_bits()).collect()
+    }
+
+    fn fewer_adapter_slots(self) -> Option<Fix> {
+        let most = self.problems.iter().filter_map(|it| Some(it.graph.adapters.as_ref()?.count)).max()?;
+        let fits = |&count: &usize| {
+            let mut graphs = Vec::from_iter(self.problems.iter().map(|problem| problem.graph.clone()));
+            graphs.iter_mut().flat_map(|graph| &mut graph.adapters).for_each(|slots| slots.count = count);
+            let problems = self.problems.iter().zip(&graphs).map(|(problem, graph)| Problem { graph, ..*problem });
+            self.with(&Vec::from_iter(problems)).solve().ledger.fits
+        };
+        let count = (1..=most.ilog2()).map(|halvings| most >> halvings).find(fits)?;
+        let why = "With fewer slots for adapters, every model fits, and swaps them more.".into();
+        Some(Fix { flags: vec!["--max-loras".into(), count.to_string()], why })
     }
 
     fn fitting(self, change: impl Fn(&Problem) -> Settings) -> Option<Fitted> {
@@ -26,7 +39,7 @@ impl Together<'_> {
     }
 
     /// Not offered beyond what the machine or the card has, unless the user is already planning for a larger machine.
-    fn higher_limit(self, _: &Fitted) -> Option<Fix> {
+    fn higher_limit(self) -> Option<Fix> {
         let under = |limit: u64, is_pinned: bool| {
             let problems = self.problems.iter().map(|problem| {
                 let memory = match problem.memory {
@@ -61,7 +74,7 @@ impl Together<'_> {
         Some(Fix { flags, why: format!("A cache of {} fits.", Bytes(bytes)) })
     }
 
-    fn shorter_context(self, _: &Fitted) -> Option<Fix> {
+    fn shorter_context(self) -> Option<Fix> {
         let longest = self.problems.iter().filter_map(|problem| problem.settings.max_model_len).max()?;
         let shorter = (LEAST_CONTEXT.ilog2()..longest.next_power_of_two().ilog2()).rev().map(|bits| 1 << bits);
         let fits = |&context: &usize| {

@@ -43,12 +43,14 @@ pub(crate) struct Dispatcher<'a> {
     alarm: Option<Instant>,
 }
 
+type Parked = (Submission, Box<dyn Sink>);
+
 /// A model, resident or not.
 struct Tenant<'a> {
     name: String,
     steps: Box<dyn ModelLoop + 'a>,
     /// Requests that its loop has not been given yet.
-    parked: BTreeMap<u64, Box<(Submission, Box<dyn Sink>)>>,
+    parked: BTreeMap<u64, Box<Parked>>,
     /// Of the ranks. It cannot be saved up while the model has nothing to run.
     time_used: Duration,
     swaps: u64,

@@ -96,6 +96,13 @@ impl Dispatcher<'_> {
     pub(super) fn shift(&mut self, now: Instant) {
         self.sleeper.holds_memory |= self.load.is_some();
         while let Some(&(shift, _)) = self.sleeper.shifts.front() {
+            let aborts = |(shift, _): &(Shift, _)| matches!(shift, Shift::Sleep { mode: SleepMode::Abort, .. });
+            // An operator who has waited long enough need not wait for the earlier order.
+            if matches!(self.sleeper.stage, ShiftStage::Falling { serves: true })
+                && self.sleeper.shifts.iter().any(aborts)
+            {
+                self.models.iter_mut().for_each(|model| model.fail_all(Wakefulness::REFUSAL));
+            }
             let is_drained = self.orders_in_flight() == 0;
             self.sleeper.stage = match std::mem::replace(&mut self.sleeper.stage, ShiftStage::NotBegun) {
                 ShiftStage::NotBegun => self.begin(shift),
@@ -128,7 +135,7 @@ impl Dispatcher<'_> {
             let left = if is_released { self.sleeper.last_set.iter().copied().collect() } else { VecDeque::new() };
             return ShiftStage::Waking { left, fault: None };
         };
-        let serves = mode == SleepMode::Wait && self.sleeper.allows_steps();
+        let serves = mode == SleepMode::Wait && self.sleeper.wakefulness != Wakefulness::Asleep;
         if frees_memory || self.sleeper.wakefulness != Wakefulness::Asleep {
             self.sleeper.wakefulness = if frees_memory { Wakefulness::Asleep } else { Wakefulness::Paused };
         }

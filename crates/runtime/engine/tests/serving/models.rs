@@ -72,7 +72,11 @@ impl Residents for FakeResidents {
         let is_whole = *pieces == PIECES;
         assert!(self.models.iter().flatten().count() <= self.room, "a load has passed the limit");
         self.outside.lock().loads += usize::from(is_whole && self.is_first);
-        if is_whole { self.fail(model, LoadCause::Memory).map(|()| true) } else { Ok(false) }
+        if is_whole {
+            self.fail(model, LoadCause::Other).and(self.fail(model, LoadCause::Fatal)).map(|()| true)
+        } else {
+            Ok(false)
+        }
     }
 
     fn unload(&mut self, model: usize) {
@@ -236,8 +240,8 @@ fn a_model_that_cannot_be_loaded_fails_only_its_own_requests() {
     assert_eq!(fleet.refusal(1), "\"1\" could not be loaded: rank 1: Files");
     fleet.answers(0);
     assert_eq!(fleet.outside.lock().loads, 1, "a model was evicted for files that are gone");
-    fleet.outside.lock().fault = Some((1, LoadCause::Memory));
-    assert!(fleet.refusal(1).ends_with("Memory"));
+    fleet.outside.lock().fault = Some((1, LoadCause::Other));
+    assert!(fleet.refusal(1).ends_with("Other"));
     fleet.answers(0);
     fleet.outside.lock().fault = None;
     fleet.answers(1);
@@ -277,19 +281,49 @@ fn open_requests_are_aborted_finished_or_kept_through_a_sleep() {
 }
 
 #[test]
+fn a_sleep_that_waits_serves_what_was_paused_unless_one_that_aborts_follows() {
+    let fleet = Fleet::plain(1, 1, 1, EngineOptions::default());
+    for aborts in [false, true] {
+        fleet.shift(|reply| fleet.engine.sleep(false, SleepMode::Keep, reply)).1.unwrap();
+        let call = call(&fleet.engine, &request(0..20, 100));
+        // The ranks cannot end a step meanwhile.
+        let outside = fleet.outside.lock();
+        let ((), slept) = fleet.shift(|reply| {
+            fleet.engine.sleep(true, SleepMode::Wait, Box::new(drop));
+            fleet.engine.sleep(true, if aborts { SleepMode::Abort } else { SleepMode::Keep }, reply);
+            drop(outside);
+        });
+        assert_eq!((slept, matches!(rest(&call.events).last(), Some(Event::Failed(_)))), (Ok(()), aborts));
+        fleet.wake().unwrap();
+    }
+}
+
+#[test]
+fn a_load_that_breaks_the_ranks_stops_the_engine() {
+    let fleet = Fleet::plain(2, 1, 2, EngineOptions::default());
+    fleet.outside.lock().fault = Some((1, LoadCause::Fatal));
+    let events = rest(&call(&fleet.engine.of_model(1), &request(0..20, 1)).events);
+    assert!(matches!(events[..], [Event::Failed(_)]));
+    assert!(fleet.engine.health().is_err_and(|stopped| stopped.reason.contains("Fatal")));
+}
+
+#[test]
 fn a_wake_gets_all_of_its_memory_or_stays_asleep() {
     let fleet = Fleet::plain(2, 2, 2, EngineOptions::default());
     let sleep = || fleet.shift(|reply| fleet.engine.sleep(true, SleepMode::Abort, reply)).1.unwrap();
     sleep();
-    fleet.outside.lock().fault = Some((1, LoadCause::Memory));
-    assert_eq!(fleet.wake(), Err("rank 1: Memory".into()));
+    fleet.outside.lock().fault = Some((1, LoadCause::Other));
+    assert_eq!(fleet.wake(), Err("rank 1: Other".into()));
     assert_eq!((fleet.engine.wakefulness(), fleet.outside.lock().holds_memory), (Wakefulness::Asleep, false));
     assert_eq!(fleet.refusal(0), Wakefulness::REFUSAL);
     fleet.outside.lock().fault = None;
     assert_eq!((fleet.wake(), fleet.residents()), (Ok(()), vec![true, true]));
     sleep();
     fleet.outside.lock().fault = Some((0, LoadCause::Files));
-    assert_eq!((fleet.wake(), fleet.residents()), (Ok(()), vec![false, true]));
+    assert_eq!(
+        (fleet.wake(), fleet.residents()),
+        (Err("rank 1: Files; the other models are awake".into()), vec![false, true])
+    );
     fleet.answers(1);
 }
 

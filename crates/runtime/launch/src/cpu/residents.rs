@@ -18,8 +18,11 @@ pub(super) struct CpuResidents {
     /// It is empty while a model holds what was in it.
     workspace: Option<Workspace>,
     holder: Option<usize>,
-    /// Takes the workspace's pages.
+    /// Takes the workspace's pages at the start, while the first requests are served.
     committer: Option<JoinHandle<()>>,
+    /// Nothing has begun to take its pages.
+    is_workspace_new: bool,
+    has_slept: bool,
 }
 
 pub(super) struct CpuRankOptions {
@@ -32,7 +35,16 @@ pub(super) struct CpuRankOptions {
 impl CpuResidents {
     pub fn new(loading: Loading, options: CpuRankOptions) -> Self {
         let models = (0..loading.count()).map(|_| None).collect();
-        Self { loading, options, models, workspace: None, holder: None, committer: None }
+        Self {
+            loading,
+            options,
+            models,
+            workspace: None,
+            holder: None,
+            committer: None,
+            is_workspace_new: true,
+            has_slept: false,
+        }
     }
 
     /// No page is touched yet, so every rank finds the same memory free.
@@ -61,16 +73,26 @@ impl CpuResidents {
         }
     }
 
+    fn await_pages(&mut self) {
+        self.committer.take().map(JoinHandle::join);
+    }
+
     pub fn cpu(&mut self, model: usize) -> &mut Cpu {
         self.lend(Some(model));
         &mut self.models[model].as_mut().expect("it has just been lent to").0
     }
 
-    /// A thread that held a model's own pages could keep them mapped after a swap, so those are taken at once.
+    /// A thread that held a model's own pages could keep them mapped after a swap, so those are taken at once. So is
+    /// everything at a wake.
     fn preallocate(&mut self, model: usize) -> Result<(), Failure> {
         self.lend(None);
         self.models[model].iter().for_each(|(cpu, _)| cpu.pages().commit());
-        if let Some(pages) = self.workspace.as_ref().filter(|_| self.committer.is_none()).map(Workspace::pages) {
+        let pages = self.workspace.as_ref().expect("it is taken with the first model").pages();
+        if !std::mem::take(&mut self.is_workspace_new) {
+            return Ok(());
+        } else if self.has_slept {
+            pages.commit();
+        } else {
             // It inherits the rank's cores, so the pages land beside them.
             let committer = thread::Builder::new().name("preallocate".into()).spawn(|| {
                 process::lower_thread_priority();
@@ -85,6 +107,8 @@ impl CpuResidents {
 
 impl Residents for CpuResidents {
     fn check(&mut self, model: usize) -> Result<(), LoadFault> {
+        // Or else the cache's pages would count as free for this model.
+        self.await_pages();
         self.loading.check_files(model)
     }
 
@@ -116,10 +140,8 @@ impl Residents for CpuResidents {
 
     fn release(&mut self) {
         (0..self.models.len()).for_each(|model| self.unload(model));
-        self.workspace = None;
-        if let Some(committer) = self.committer.take() {
-            committer.join().ok();
-        }
+        (self.workspace, self.is_workspace_new, self.has_slept) = (None, true, true);
+        self.await_pages();
         process::trim_heap();
     }
 

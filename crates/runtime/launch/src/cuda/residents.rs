@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_backend::{Backend, LoadFault, Residents};
+use plimsoll_backend::{Backend, LoadCause, LoadFault, Residents};
 use plimsoll_cards::Card;
 use plimsoll_cuda::{Cuda, CudaOptions, CudaSizing, SharedArenas};
 use plimsoll_cuda_driver::Device;
@@ -126,7 +126,12 @@ impl Residents for CudaResidents {
                 self.loading.check_files(model)?;
             }
             Stage::WarmUp => {
-                let found = warm_up(cuda, &self.options).inspect_err(|_| cuda.device().abandon())?;
+                let found = warm_up(cuda, &self.options).map_err(|failure| {
+                    // That frees the other ranks from waiting for this one, and ends their collectives for good.
+                    cuda.device().abandon();
+                    let cause = if cuda.plan().graph.ranks > 1 { LoadCause::Fatal } else { LoadCause::Other };
+                    LoadFault { cause, message: failure.message().into() }
+                })?;
                 self.judge(found, &loadable.fitted).map_err(|failure| out_of_memory(failure.message()))?;
                 self.loading.has_loaded(model);
                 drop(loadable);

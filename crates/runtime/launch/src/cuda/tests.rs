@@ -161,7 +161,7 @@ fn a_card_gets_all_back_in_a_sleep_and_a_wake_takes_nothing_that_it_cannot_finis
 
     let crowd = neighbour(&*platform, 0, 64 * MIB);
     let fault = rank.load(0).unwrap_err();
-    assert!(fault.cause == LoadCause::Memory && fault.message.contains("64.0 MiB is free"), "{fault}");
+    assert!(fault.cause == LoadCause::Other && fault.message.contains("64.0 MiB is free"), "{fault}");
     drop(crowd);
     assert_eq!(used(), Some(0));
     while !rank.load(0).unwrap() {}

@@ -82,6 +82,8 @@ async fn respond_for_metrics(state: &Arc<State>, request: Request<Incoming>, int
     let path = request.uri().path().trim_end_matches('/');
     if let Some(page) = foreign_page(&request, false) {
         forbidden(&page, "the port for metrics is for programs")
+    } else if PROBES.contains(&path) && state.is_draining() {
+        early_refusal(&ApiError::shutting_down())
     } else if path == "/metrics" || PROBES.contains(&path) {
         routes::respond(state, request, intake, 0).await
     } else {

@@ -152,7 +152,7 @@ impl Drop for AccessLine {
     fn drop(&mut self) {
         let notes = self.notes.take();
         // One that was put back is read again later, and one that never came to be read is no request.
-        if self.receipt.wanted_bytes().is_some() || (notes.id.is_none() && notes.status.is_none()) {
+        if self.receipt.wanted().is_some() || (notes.id.is_none() && notes.status.is_none()) {
             return;
         }
         let is_refused = notes.status.is_some_and(|status| !status.is_success());

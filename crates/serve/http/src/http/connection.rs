@@ -27,7 +27,7 @@ use super::arrival::{self, Arrival, BodyKind};
 use super::intake::Intake;
 use super::places::{BodyRoom, Place};
 use super::wire::{Phase, Progress, Reply, Wire};
-use super::{AccessLine, Receipt, access};
+use super::{AccessLine, Receipt, Wanted, access};
 use crate::ApiError;
 use crate::state::State;
 
@@ -57,20 +57,23 @@ pub async fn converse(door: Rc<Door>, mut stream: TcpStream, client: IpAddr) {
         if door.is_for_metrics {
             arrival.body = BodyKind::Unwanted;
         }
-        let (arrived, mut reply_bytes) = (Instant::now(), None);
+        let (arrived, mut wanted, mut seat) = (Instant::now(), None, None);
         loop {
-            let (place, room) = turn(state, &stream, arrival.body, reply_bytes).await;
+            let (place, mut room) = turn(state, &stream, arrival.body, wanted).await;
+            if let (Some(Wanted::Seat(_)), Ok(room)) = (wanted, &mut room) {
+                seat = room.awaited.take();
+            }
             let is_whole = arrival.bytes.is_some() && matches!(arrival.body, BodyKind::Whole(_));
-            let receipt = if is_whole { Receipt::peeked() } else { Receipt::default() };
+            let receipt = Receipt::new(is_whole, seat.take());
             let line = AccessLine::new(state, client, arrived, receipt.clone());
-            let intake = Intake { arrived, room, receipt, line };
+            let intake = Intake { arrived, room, receipt: receipt.clone(), line };
             let outcome = tokio::select! {
                 biased;
                 outcome = Box::pin(exchange(&door, &mut stream, client, arrival, intake)) => outcome,
                 () = Box::pin(state.places.reclaim(&place)) => return,
             };
             match outcome {
-                Ok(Next::Wait(bytes)) => reply_bytes = Some(bytes),
+                Ok(Next::Wait(next)) => (wanted, seat) = (Some(next), receipt.seat().take()),
                 Ok(Next::Rest) => continue 'requests,
                 Err(error) if error.is_timeout() => return,
                 _ => break 'requests,
@@ -104,12 +107,12 @@ async fn turn<'a>(
     state: &'a State,
     stream: &TcpStream,
     body: BodyKind,
-    reply_bytes: Option<usize>,
+    wanted: Option<Wanted>,
 ) -> (Place<'a>, Result<BodyRoom, ApiError>) {
-    let reply = pin!(reply_bytes.map(|bytes| state.reply_room(bytes)));
+    let awaited = pin!(wanted.map(|wanted| state.lease(wanted)));
     let end = tokio::select! {
         biased;
-        turn = state.places.take(body, reply.as_pin_mut()) => return turn,
+        turn = state.places.take(body, awaited.as_pin_mut()) => return turn,
         () = hang_up(stream) => ApiError::client_left(),
         error = state.closed() => error,
     };
@@ -141,8 +144,8 @@ async fn while_idle<T>(door: &Door, wait: Pin<&mut impl Future<Output = T>>) -> 
 }
 
 enum Next {
-    /// For this much room for its reply. The request is still in the socket.
-    Wait(usize),
+    /// The request is still in the socket.
+    Wait(Wanted),
     Rest,
     Close,
 }
@@ -170,7 +173,7 @@ async fn exchange(
     let wire = Wire::new(stream, arrival.bytes, receipt.clone(), progress.clone(), &line, caps.client_time);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service);
     let rested = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
-        Poll::Pending if progress.get() == Phase::Sent || receipt.wanted_bytes().is_some() => Poll::Ready(None),
+        Poll::Pending if progress.get() == Phase::Sent || receipt.wanted().is_some() => Poll::Ready(None),
         poll => poll.map(Some),
     });
     match rested.await {
@@ -181,8 +184,8 @@ async fn exchange(
             Err(error)
         }
         Some(outcome) => outcome.map(|()| Next::Close),
-        None => Ok(match receipt.wanted_bytes() {
-            Some(bytes) => Next::Wait(bytes),
+        None => Ok(match receipt.wanted() {
+            Some(wanted) => Next::Wait(wanted),
             None if connection.into_parts().read_buf.is_empty() => Next::Rest,
             None => Next::Close,
         }),

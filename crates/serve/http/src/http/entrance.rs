@@ -31,12 +31,11 @@ impl Entrance {
         Self { door, limit, connections: JoinSet::new(), accepted: None }
     }
 
-    /// Returns when the server has drained: every connection that the kernel had completed has been served, and has closed.
-    pub async fn keep(mut self, listener: TcpListener) {
-        let state = self.door.state.clone();
+    /// Returns after `closing`, when every connection that the kernel had completed has been served, and has closed.
+    pub async fn keep(mut self, listener: TcpListener, closing: impl Future<Output = ()>) {
         tokio::select! {
             never = self.accept(&listener) => match never {},
-            () = state.draining() => {}
+            () = closing => {}
         }
         match stop_handshakes(&listener) {
             Ok(()) => sleep(HANDSHAKE_TIME).await,

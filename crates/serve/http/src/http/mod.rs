@@ -33,7 +33,7 @@ use self::entrance::Entrance;
 pub(crate) use self::intake::{Caller, Upload};
 pub(crate) use self::places::{BodyRoom, Places};
 pub use self::port::{Port, Ports};
-pub(crate) use self::receipt::Receipt;
+pub(crate) use self::receipt::{Receipt, Wanted};
 pub(crate) use self::sleep::ORDERS_MAX as SLEEP_ORDERS_MAX;
 use crate::budget::METRICS_CONNECTIONS;
 use crate::state::State;
@@ -78,14 +78,13 @@ fn open(state: &Arc<State>, Ports { api, metrics }: Ports) -> std::io::Result<im
     if let Some(metrics) = &metrics {
         tracing::info!("metrics, with no key, at http://{}/metrics", metrics.local_addr()?);
     }
-    let api = Entrance::new(state, false, (limit - share).max(1)).keep(api);
-    let metrics = metrics.map(|listener| Entrance::new(state, true, share).keep(listener));
-    let metrics = async {
-        if let Some(metrics) = metrics {
-            metrics.await;
+    let (entrance, state) = (Entrance::new(state, false, (limit - share).max(1)), state.clone());
+    Ok(async move {
+        let api = entrance.keep(api, state.draining());
+        match metrics {
+            // It is open until the other has drained, so that the drain can be watched.
+            Some(listener) => Entrance::new(&state, true, share).keep(listener, api).await,
+            None => api.await,
         }
-    };
-    Ok(async {
-        tokio::join!(api, metrics);
     })
 }

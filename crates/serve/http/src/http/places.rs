@@ -1,7 +1,7 @@
 //! The limited places for requests that have buffers, and the queue of those that wait in their sockets.
 //!
 //! A large upload takes room for its body first, and then a place. Any other request takes a place, and then room. One that
-//! has been put back takes room for its reply before either.
+//! has been put back takes its seat or room for its reply before either.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -54,7 +54,7 @@ pub struct Place<'a> {
 pub struct BodyRoom {
     pub bytes: usize,
     /// What the request has waited for since it was put back.
-    pub reply: Option<Lease>,
+    pub awaited: Option<Lease>,
     lease: Option<Lease>,
     freed: Option<Arc<Notify>>,
 }
@@ -83,12 +83,12 @@ impl Places {
     pub async fn take(
         &self,
         body: BodyKind,
-        reply: Option<Pin<&mut impl Future<Output = Result<Lease, ApiError>>>>,
+        awaited: Option<Pin<&mut impl Future<Output = Lease>>>,
     ) -> (Place<'_>, Result<BodyRoom, ApiError>) {
         let room = match body {
             BodyKind::Unwanted => Ok(BodyRoom::default()),
             BodyKind::Late => Err(self.late()),
-            BodyKind::Whole(_) | BodyKind::Streamed(_) => match self.take_with_room(body, reply).await {
+            BodyKind::Whole(_) | BodyKind::Streamed(_) => match self.take_with_room(body, awaited).await {
                 Ok((place, room)) => return (place, Ok(room)),
                 Err(refusal) => Err(refusal),
             },
@@ -134,7 +134,7 @@ impl Places {
     async fn take_with_room(
         &self,
         body: BodyKind,
-        reply: Option<Pin<&mut impl Future<Output = Result<Lease, ApiError>>>>,
+        awaited: Option<Pin<&mut impl Future<Output = Lease>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
             BodyKind::Streamed(Some(bytes)) => self.limits.roomiest.check_body_size(bytes).map(|()| bytes)?,
@@ -144,9 +144,9 @@ impl Places {
         if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.sequences + queued) {
             return Err(self.busy());
         }
-        let (open, mut room) = (Counted::new(&self.open), BodyRoom { bytes, reply: None, lease: None, freed: None });
-        if let Some(reply) = reply {
-            room.reply = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, reply).await??);
+        let (open, mut room) = (Counted::new(&self.open), BodyRoom { bytes, awaited: None, lease: None, freed: None });
+        if let Some(awaited) = awaited {
+            room.awaited = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, awaited).await?);
         }
         let _waiting = Counted::new(&self.waiting);
         if let BodyKind::Streamed(_) = body {

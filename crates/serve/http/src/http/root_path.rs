@@ -4,13 +4,15 @@ use http_body_util::{Either, Full};
 use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Request, StatusCode, Uri};
 
+use super::page::PageFile;
 use super::routes::{self, Response};
 
 /// Takes `prefix` off the request's path. A route keeps its own path, even if that starts with the prefix.
 pub fn strip<B>(request: &mut Request<B>, prefix: &str) {
     let uri = request.uri();
     let rest = uri.path_and_query().and_then(|whole| whole.as_str().strip_prefix(prefix));
-    let rest = rest.filter(|rest| !prefix.is_empty() && rest.starts_with('/') && !routes::exists(uri.path()));
+    let is_own = routes::exists(uri.path()) || PageFile::at(uri.path(), request.headers()).is_some();
+    let rest = rest.filter(|rest| !prefix.is_empty() && rest.starts_with('/') && !is_own);
     if let Some(rest) = rest.and_then(|rest| Uri::builder().path_and_query(rest).build().ok()) {
         *request.uri_mut() = rest;
     }

@@ -247,6 +247,7 @@ async fn answer(
     if !matches!(work, Post::LookUp(_)) {
         line.note_model(&model.metrics);
         state.refuse_if_asleep()?;
+        state.take_seat(&model, receipt).await?;
     }
     let mut generation = match work {
         Post::Generate(route) => state.admit(&model, route, upload, receipt).await?,

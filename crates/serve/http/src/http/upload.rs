@@ -1,5 +1,7 @@
 //! Reading a request's body.
 
+use std::error::Error as _;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -42,5 +44,8 @@ pub async fn receive(state: &State, mut body: Incoming, room: BodyRoom, caller: 
 }
 
 fn unreadable(error: hyper::Error) -> ApiError {
-    ApiError::bad_request(format_args!("cannot read the body: {error}"))
+    match error.source().and_then(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
+        Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => ApiError::client_left(),
+        _ => ApiError::bad_request(format_args!("cannot read the body: {error}")),
+    }
 }

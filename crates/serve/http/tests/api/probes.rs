@@ -50,13 +50,14 @@ fn the_tokenizer_is_described_without_its_paths_and_lists() {
 
 #[test]
 fn routes_answer_with_and_without_the_root_path() {
-    for prefix in ["/llm/a", "/api", "/v1"] {
+    for prefix in ["/llm/a", "/api", "/v1", "/page"] {
         let server = Server::with(text(false), guarded(prefix));
         let ask = |target: String, header| ask(server.address, &target, header);
         for start in ["", prefix] {
             assert_eq!(ask(format!("GET {start}/v1/models?a"), KEY).0, 200, "{prefix}");
             assert_eq!(ask(format!("GET {start}/v1/models"), "A: b").0, 401);
             assert_eq!(ask(format!("GET {start}/health"), "A: b").0, 200);
+            assert_eq!(ask(format!("GET {start}/page/main.js"), "A: b").0, 200);
             assert!(ask(format!("POST {start}/v1/messages"), "A: b").1.contains("authentication_error"));
         }
         assert_eq!(ask(format!("GET {prefix}health"), KEY).0, 404);
@@ -146,4 +147,17 @@ fn only_the_operators_key_opens_the_routes_that_change_the_server_and_it_opens_n
         assert_eq!([KEY, OPERATOR].map(|key| status("GET /is_sleeping", key)), [404; 2]);
         assert_eq!([KEY, OPERATOR].map(|key| status("GET /v1/models", key)), [200, without_a_key]);
     }
+}
+
+#[test]
+fn a_client_that_leaves_in_its_upload_is_counted() {
+    let server = Server::start(text(false));
+    for (length, sent) in [(100, 3), (100_000, 50_000)] {
+        let mut stream = TcpStream::connect(server.address).unwrap();
+        write!(stream, "POST /v1/completions HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{}", " ".repeat(sent))
+            .unwrap();
+    }
+    let is_counted =
+        |line: &str| line.contains(r#"cause="client_left""#) && line.trim_end_matches(".0").ends_with(" 2");
+    wait_until(|| receive(server.send("GET /metrics", "")).1.lines().any(is_counted));
 }

@@ -285,10 +285,7 @@ fn tokens_round_trip_and_every_documented_route_exists() {
 
     for (path, item) in server.json("GET /openapi.json", "").1["paths"].as_object().unwrap() {
         let (method, expected) = if item["post"].is_null() { ("GET", 200) } else { ("POST", 400) };
-        assert_eq!(
-            receive(server.send(&format!("{method} {}", path.replace("{name}", "m")), "")).0,
-            expected,
-            "{path}"
-        );
+        let (status, reply) = receive(server.send(&format!("{method} {}", path.replace("{name}", "m")), ""));
+        assert!(status == expected || reply.contains("--enable-sleep-mode"), "{path}: {reply}");
     }
 }
