@@ -44,7 +44,7 @@ const MODEL_BYTES: u64 = 512 * KIB;
 /// The stacks of the network thread and the lanes, and the runtime.
 pub(crate) const FIXED_BYTES: u64 = 4 * MIB;
 /// A connection that rests, or whose request waits in its socket: its task, and its entries in the reactor and the set of tasks.
-pub(crate) const CONNECTION_BYTES: u64 = 1536;
+pub(crate) const CONNECTION_BYTES: u64 = 2 * KIB;
 /// Places that are reserved for `/health` and error replies.
 pub(crate) const SPARE_PLACES: usize = 16;
 /// A step that pools may have thousands of inputs, but it takes far fewer requests to keep the model busy.

@@ -228,7 +228,8 @@ fn resolve(
     if lists {
         return remote.listing(revision, effort).map(|(commit, files)| (commit, Some(files)));
     }
-    let commit = if names::is_commit(revision) { Some(revision.into()) } else { remote.resolve(revision, effort)? };
+    let commit =
+        if names::is_commit(revision) { Some(revision.into()) } else { remote.resolve(revision, config, effort)? };
     if let Some(commit) = commit {
         if cache.file(&commit, config).is_some() {
             return Ok((commit, None));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::http::{Ask, Http, HubResponse, describe, encode, header};
-use crate::{CONFIG, Error, HubSettings, names};
+use crate::{Error, HubSettings, names};
 
 /// The waits before the second and later attempts at one thing.
 pub(super) const PAUSES: [Duration; 3] =
@@ -70,13 +70,13 @@ impl Remote {
     }
 
     /// The commit that `revision` stands for, which the answer about the config names. `None` without a config.
-    pub fn resolve(&self, revision: &str, effort: Effort) -> Result<Option<String>, Error> {
-        let response = self.head(revision, CONFIG, COMMIT, effort)?;
+    pub fn resolve(&self, revision: &str, config: &str, effort: Effort) -> Result<Option<String>, Error> {
+        let response = self.head(revision, config, COMMIT, effort)?;
         if response.status() == 404 {
             return Ok(None);
         }
         let commit = header(&response, COMMIT).filter(|commit| names::is_commit(commit));
-        commit.map(|commit| Some(commit.to_owned())).ok_or_else(|| self.failure(CONFIG, NO_COMMIT))
+        commit.map(|commit| Some(commit.to_owned())).ok_or_else(|| self.failure(config, NO_COMMIT))
     }
 
     /// The commit that `revision` stands for, and its files.

@@ -286,12 +286,9 @@ fn a_sleep_that_waits_serves_what_was_paused_unless_one_that_aborts_follows() {
     for aborts in [false, true] {
         fleet.shift(|reply| fleet.engine.sleep(false, SleepMode::Keep, reply)).1.unwrap();
         let call = call(&fleet.engine, &request(0..20, 100));
-        // The ranks cannot end a step meanwhile.
-        let outside = fleet.outside.lock();
         let ((), slept) = fleet.shift(|reply| {
             fleet.engine.sleep(true, SleepMode::Wait, Box::new(drop));
             fleet.engine.sleep(true, if aborts { SleepMode::Abort } else { SleepMode::Keep }, reply);
-            drop(outside);
         });
         assert_eq!((slept, matches!(rest(&call.events).last(), Some(Event::Failed(_)))), (Ok(()), aborts));
         fleet.wake().unwrap();
