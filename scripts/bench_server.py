@@ -34,7 +34,7 @@ def serving(model: str, flags: list[str]) -> Iterator[int]:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]
     binary = shlex.split(os.environ.get("PLIMSOLL", "")) or [str(ROOT / "target/release/plimsoll")]
-    command = [*binary, "serve", model, "--port", str(port), *flags]
+    command = [*binary, "serve", model, "--port", str(port), "--disable-log-stats", *flags]
     try:
         server = subprocess.Popen(command, stdout=sys.stderr)
     except OSError as error:
