@@ -80,6 +80,11 @@ fn choose<'a, T>(
         (DownloadState::Whole, DefaultTrial::Cached, "the best default that is downloaded and fits"),
         (DownloadState::Partial, DefaultTrial::Cached, "whose download has begun"),
         (DownloadState::Whole, DefaultTrial::CachedOnIdleMachine, "which is downloaded, though memory is short now"),
+        (
+            DownloadState::Partial,
+            DefaultTrial::CachedOnIdleMachine,
+            "whose download has begun, though memory is short now",
+        ),
     ];
     for (wanted, trial, why) in begun {
         for rank in (0..RANKED.len()).filter(|&rank| state(rank) == Some(&wanted)) {

@@ -27,8 +27,8 @@ pub use self::numbers::count;
 
 #[derive(Debug, Args)]
 pub struct Serve {
-    /// A Hugging Face id or page, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG
-    /// [default: a small model that suits this machine]. Several share one memory limit
+    /// A Hugging Face id or page, a folder, or a GGUF file: FILE.gguf, owner/name:Q4_K_M or ollama:NAME:TAG. Several
+    /// share one memory limit [default: a small model that suits this machine]
     #[arg(value_parser = model_name)]
     pub model: Vec<String>,
     /// Those under `models:` in a config file, each with all of its flags.

@@ -57,7 +57,7 @@ const FLAGS: &[(&[&str], Equivalent)] = &[
 ];
 /// vLLM has these too, so alone they show no other tool.
 const ALSO_VLLMS: [&str; 2] = ["-n", "--hf-token"];
-const SECRETS: [&str; 2] = ["--api-key", "--hf-token"];
+const SECRETS: [&str; 3] = ["--api-key", "--operator-key", "--hf-token"];
 
 /// For a command line that we refuse. `None` if it shows no other tool's habit.
 pub fn advice(words: &[String]) -> Option<String> {
@@ -85,7 +85,7 @@ pub fn advice(words: &[String]) -> Option<String> {
     };
     let mut line = OurLine::new(command, rest, lead.is_some());
     if matches!(first.as_str(), "pull" | "download") && line.model.take_if(|it| it.starts_with("ollama:")).is_some() {
-        line.notes = vec!["They download by a Hugging Face id, such as owner/name:Q4_K_M, or choose a model".into()];
+        line.notes = vec!["Ollama's names cannot be downloaded; add a Hugging Face id, such as owner/name:Q4_K_M, or take the default".into()];
     }
     if lead.is_none() && !line.has_habit {
         return None;
@@ -119,11 +119,13 @@ impl OurLine {
         line.model = words.next_if(is_value).cloned();
         if is_ollama {
             line.name_ollamas_model();
+            while words.next_if(is_switch).is_some() {}
             let prompt = Vec::from_iter(std::iter::from_fn(|| words.next_if(is_value).cloned())).join(" ");
             if command == "chat" && !prompt.is_empty() {
                 line.flags.extend(["-p".into(), prompt]);
             }
         }
+        let mut has_dropped = false;
         while let Some(word) = words.next() {
             let (name, attached) = word.split_once('=').map_or((&**word, None), |(name, value)| (name, Some(value)));
             match FLAGS.iter().find(|(names, _)| names.contains(&name)) {
@@ -149,11 +151,18 @@ impl OurLine {
                 }
                 // Its value may be a key too.
                 None if name.starts_with('-') && name.parse::<f64>().is_err() && !is_known(&ours, name) => {
-                    while words.next_if(is_value).is_some() {}
-                    line.notes.push(format!("{} is unknown, and is left out", name.escape_debug()));
+                    while attached.is_none() && words.next_if(is_value).is_some() {
+                        has_dropped = true;
+                    }
+                    line.notes
+                        .push(format!("{} is unknown, and is left out with the words after it", name.escape_debug()));
                 }
                 None => line.flags.push(word.clone()),
             }
+        }
+        if has_dropped {
+            // One of those words may have been the model, and without any the default would be downloaded.
+            line.model.get_or_insert_with(|| "MODEL".into());
         }
         if let (Some(model), Some(file)) = (&mut line.model, file) {
             *model = format!("{}/{file}", model.split(':').next().unwrap_or_default());
@@ -225,6 +234,8 @@ mod tests {
                 "serve m --max-model-len 9 -tp 2 --max_num_seqs 3",
             ),
             ("serve m -c 9 --api-key -a", "serve m --max-model-len 9 --api-key YOUR_KEY"),
+            ("run llama3.2 --verbose hello", "chat ollama:llama3.2 -p hello"),
+            ("serve --no-webui m -c 9 --operator_key=a", "serve MODEL --max-model-len 9 --operator_key YOUR_KEY"),
             ("list", "models"),
             ("serve -hf o/r:Q4_K_M", "serve o/r:Q4_K_M"),
             ("serve --port 1 -hff f.gguf --hf-repo=o/r", "serve o/r/f.gguf --port 1"),

@@ -1,7 +1,10 @@
 //! Several models under one limit, and sleep.
 
 use std::fs;
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -388,8 +391,15 @@ fn a_backlog_for_one_model_keeps_no_other_out() {
     together(WAITING as usize + 1, |index| match index {
         0 => {
             wait_until(|| waiting() == WAITING);
+            let (mut eager, body) = (TcpStream::connect(server.address()).unwrap(), r#"{"prompt":"a","max_tokens":1}"#);
+            let head =
+                "POST /v1/completions HTTP/1.1\r\nExpect: 100-continue\r\nConnection: close\r\nContent-Length: 29";
+            eager.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
+            wait_until(|| waiting() == WAITING + 1);
             let (status, _) = server.ask("/tokenize", &json!({ "model": "1", "prompt": "a" }));
             assert_eq!((status, server.ask("/wake_up", &json!({})).0), (200, 200));
+            eager.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            assert!(io::read_to_string(eager).unwrap().contains("200 OK"));
         }
         _ => drop(server.choices(&json!({ "model": "0", "prompt": "a", "max_tokens": 1 }))),
     });

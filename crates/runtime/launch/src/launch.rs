@@ -91,8 +91,8 @@ pub fn launch(
 impl RemoteRank {
     /// Runs the leader's orders, until it shuts down or something fails.
     pub fn follow(self) -> Result<(), Failure> {
-        // A launcher passes SIGTERM to every rank. Rank 0 needs the others while it drains, and then stops them.
-        process::ignore_sigterm();
+        // A launcher passes SIGTERM or SIGINT to every rank. Rank 0 needs the others while it drains, and then stops them.
+        process::ignore_stop_signals();
         Ok(plimsoll_engine::follow(self.0)?)
     }
 }

@@ -62,9 +62,11 @@ pub fn divert_stderr(pipe: BorrowedFd) -> io::Result<()> {
     Ok(())
 }
 
-pub fn ignore_sigterm() {
-    // SAFETY: no handler is installed, so nothing runs in a signal's context.
-    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+pub fn ignore_stop_signals() {
+    for signal in [libc::SIGTERM, libc::SIGINT] {
+        // SAFETY: no handler is installed, so nothing runs in a signal's context.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
 }
 
 /// A log file that reaches `ulimit -f` would otherwise end the process. This way, the write fails.

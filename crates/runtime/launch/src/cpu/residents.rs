@@ -18,7 +18,7 @@ pub(super) struct CpuResidents {
     /// It is empty while a model holds what was in it.
     workspace: Option<Workspace>,
     holder: Option<usize>,
-    /// Takes the workspace's pages at the start, while the first requests are served.
+    /// Takes the workspace's pages at the start of a lone model, while the first requests are served.
     committer: Option<JoinHandle<()>>,
     /// Nothing has begun to take its pages.
     is_workspace_new: bool,
@@ -73,10 +73,6 @@ impl CpuResidents {
         }
     }
 
-    fn await_pages(&mut self) {
-        self.committer.take().map(JoinHandle::join);
-    }
-
     pub fn cpu(&mut self, model: usize) -> &mut Cpu {
         self.lend(Some(model));
         &mut self.models[model].as_mut().expect("it has just been lent to").0
@@ -90,7 +86,8 @@ impl CpuResidents {
         let pages = self.workspace.as_ref().expect("it is taken with the first model").pages();
         if !std::mem::take(&mut self.is_workspace_new) {
             return Ok(());
-        } else if self.has_slept {
+        } else if self.has_slept || self.models.len() > 1 {
+            // Or else these pages would count as free when the next model is loaded.
             pages.commit();
         } else {
             // It inherits the rank's cores, so the pages land beside them.
@@ -107,8 +104,6 @@ impl CpuResidents {
 
 impl Residents for CpuResidents {
     fn check(&mut self, model: usize) -> Result<(), LoadFault> {
-        // Or else the cache's pages would count as free for this model.
-        self.await_pages();
         self.loading.check_files(model)
     }
 
@@ -141,7 +136,7 @@ impl Residents for CpuResidents {
     fn release(&mut self) {
         (0..self.models.len()).for_each(|model| self.unload(model));
         (self.workspace, self.is_workspace_new, self.has_slept) = (None, true, true);
-        self.await_pages();
+        self.committer.take().map(JoinHandle::join);
         process::trim_heap();
     }
 

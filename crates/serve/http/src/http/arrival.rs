@@ -95,11 +95,11 @@ fn read(start: &[u8], limits: &Limits) -> SoFar {
     };
     let bytes = length.map(|length: usize| length.saturating_add(head));
     match length {
+        // It is told to go on, even if it has not waited for that, and after that it cannot go back to its socket.
+        _ if header("expect").is_some() => arrived(bytes, BodyKind::Streamed(length)),
         Some(length) if length <= start.len() - head => arrived(bytes, BodyKind::Whole(length)),
-        // The client waits to be told to go on, or to be told that it is sending too much.
-        _ if is_full || header("expect").is_some() || length > Some(limits.body_bytes()) => {
-            arrived(bytes, BodyKind::Streamed(length))
-        }
+        // The client may wait to be told that it is sending too much.
+        _ if is_full || length > Some(limits.body_bytes()) => arrived(bytes, BodyKind::Streamed(length)),
         _ => SoFar::InBody,
     }
 }
