@@ -73,7 +73,12 @@ impl Scheduler {
         let is_leaving = |block: u32| leaving.binary_search(&(block / slabs.blocks)).is_ok();
         for index in (0..self.running.len()).rev() {
             if self.running[index].allocation.blocks().any(is_leaving) {
+                let request = self.running[index].id.request;
                 self.preempt(index);
+                // Choices that were waiting for its prompt must not start before it.
+                while self.running.get(index).is_some_and(|next| next.id.request == request && !next.started) {
+                    self.preempt(index);
+                }
             }
         }
         self.cache.pool.remove(leaving.iter().flat_map(|&slab| slabs.blocks_of(slab)), is_leaving);

@@ -115,3 +115,14 @@ fn a_crowd_on_one_model_leaves_another_its_half() {
     assert!(shared.step(1) && shared.step(0) && shared.step(1));
     assert_eq!(shared.held(), [8, 8]);
 }
+
+/// Or else it would draw before the first choice has scored their prompt.
+#[test]
+fn a_choice_that_waits_for_its_siblings_prompt_is_preempted_with_it() {
+    let config = two_models().worlds[0].scheduler.config().clone();
+    let mut shared = Shared::new(vec![Config { max_num_batched_tokens: 16, prefix_caching: false, ..config }; 2], 8);
+    shared.worlds[0].add(1, 2, &Vec::from_iter(0..100), Wish { max_tokens: 1, ..Wish::default() });
+    assert!(shared.step(0) && shared.step(0) && shared.worlds[0].scheduler.running() == 2);
+    shared.lender.recall(&mut Vec::from_iter(shared.worlds.iter_mut().map(|it| Some(&mut it.scheduler))));
+    assert_eq!(shared.worlds[0].scheduler.running(), 0);
+}
