@@ -20,7 +20,12 @@ export function changeSettings(changes) {
 export function sampling(model) {
   const { temperature = ownTemperature(model), top_p, max_tokens, reasoning_effort } = settings;
   // The setting may have been made for a model with a longer context.
-  return { temperature, top_p, max_tokens: max_tokens < model.max_model_len ? max_tokens : undefined, reasoning_effort };
+  return {
+    temperature,
+    top_p,
+    max_tokens: max_tokens < model.max_model_len ? max_tokens : undefined,
+    reasoning_effort,
+  };
 }
 
 export function openSettings(model) {
