@@ -39,7 +39,7 @@ class Scored:
 def families(stage: Stage) -> None:
     """The tests' tiny checkpoints, of every family that generates and every quantised format."""
     folders = sorted(path.parent for path in TESTS.glob("*/*/expected.json"))
-    sources = [folder for folder in folders if folder.parent.name not in ("drafters", "pooling")]
+    sources = [folder for folder in folders if folder.parent.name not in ("adapters", "drafters", "pooling")]
     if not sources:
         raise Skip(f"there are no checkpoints in {TESTS}")
     with ThreadPoolExecutor(4) as pool:
