@@ -272,7 +272,7 @@ class Soak:
         for _ in range(600):
             metrics = (await self.ask("/metrics")).body.decode()
             gauges = re.findall(
-                r"^(?:vllm:num_requests_\w+|plimsoll:open_requests)\{.*\} (\S+)$", metrics, re.MULTILINE
+                r"^(?:vllm:num_requests_(?:running|waiting)|plimsoll:open_requests)\{.*\} (\S+)$", metrics, re.MULTILINE
             )
             ledger: Json = json.loads((await self.ask("/memory")).body)
             if [float(gauge) for gauge in gauges] == [0, 0, 0] and ledger["measured"]["kv_blocks_used"] == 0:
