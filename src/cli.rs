@@ -126,10 +126,10 @@ fn read(mut arguments: Vec<OsString>, key: Option<OsString>) -> Result<(Command,
         _ => unreachable!("no other subcommand shares these flags"),
     };
     warnings.extend(engine.server.logs.settle(|name| std::env::var(name).ok()).map_err(bad_usage)?);
-    if name == "chat" && engine.adapters.is_asked_for() {
-        return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
-    }
     if name == "chat" {
+        if engine.adapters.is_asked_for() {
+            return Err(bad_usage("`chat` talks to the model alone; use `serve` for adapters".into()));
+        }
         // Its standard error is part of the conversation.
         crate::log::set_json(false);
     }

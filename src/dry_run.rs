@@ -34,9 +34,7 @@ pub fn dry_run(
     if let Some(why) = driver.refusal(&target.whole()) {
         return Err(Failure::BadInput(why));
     }
-    let mut fitted = None;
-    driver.with_problem(&target, &mut |problem| fitted = Some(problem.fit()));
-    let (fitted, free) = (fitted.expect("a driver asks once"), target.budget.available);
+    let (fitted, free) = (driver.fit(std::slice::from_ref(&target)), target.budget.available);
     let is_crowded = driver.card().is_none() && fitted.ledger.total > free;
     let refusal = fitted.cause.map(|cause| reason(cause, &fitted.ledger));
     let refusal = refusal.or_else(|| is_crowded.then(|| format!("this machine has only {} free", Bytes(free))));

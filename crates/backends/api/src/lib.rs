@@ -26,7 +26,7 @@ pub trait Residents: Send {
     fn backend(&mut self, model: usize) -> &mut dyn Backend;
 }
 
-/// A model could not be loaded, and the others can go on.
+/// A model could not be loaded. The cause says whether the others can go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct LoadFault {

@@ -1,14 +1,12 @@
 //! The models that are on this machine: in the Hub's cache, and in Ollama's store. It only reads.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::Path;
 
 use crate::gguf::names::{is_gguf, models, parts};
 use crate::gguf::ollama;
-use crate::hub::RepoCache;
+use crate::hub::{RepoCache, length};
 use crate::source::{INDEX, SINGLE, shards};
-use crate::{CONFIG, HubSettings, names};
+use crate::{ADAPTER_CONFIG, CONFIG, HubSettings, names};
 
 const MAIN: &str = "main";
 const TOKENIZER: &str = "tokenizer.json";
@@ -81,7 +79,7 @@ fn of_commit(cache: &RepoCache, commit: &str, name: &str, folder: &str) -> Vec<D
             true => DownloadState::Unusable(format!("it has no {TOKENIZER}")),
             false => whole_if(has_all_weights && has(CONFIG) && has(TOKENIZER)),
         }
-    } else if has("adapter_config.json") {
+    } else if has(ADAPTER_CONFIG) {
         DownloadState::Unusable("it is an adapter, and needs its base model".into())
     } else if files.iter().any(|file| OTHER_WEIGHTS.iter().any(|ending| file.ends_with(ending))) {
         DownloadState::Unusable(format!("its weights are neither {SINGLE}, its shards, nor GGUF"))
@@ -91,8 +89,4 @@ fn of_commit(cache: &RepoCache, commit: &str, name: &str, folder: &str) -> Vec<D
     let bytes = files.iter().filter(|file| !is_gguf(file)).map(bytes).sum::<u64>() + unfinished_bytes;
     all.push(Download { name: name.into(), bytes, state });
     all
-}
-
-fn length(path: &Path) -> u64 {
-    fs::metadata(path).map_or(0, |file| file.len())
 }

@@ -68,7 +68,6 @@ impl Problem<'_> {
     fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
         let Trial { plan, context, cause, .. } = attempt;
         let host_lines = (self.host)(plan, *context);
-        let host = HostLedger { total: Line::sum(&host_lines), lines: host_lines };
         let (mut lines, padding) = (self.memory.rank_lines(plan, *context), self.padding(&self.shard(1), self.ranks));
         // A cache that takes what the estimates leave is an estimate too.
         for (line, _) in lines.iter_mut().zip(ranges).filter(|(_, range)| range.low != range.high) {
@@ -85,24 +84,43 @@ impl Problem<'_> {
             weights_padding_bytes: padding.of(plan).0,
             kv_cache_padding_bytes: padding.of(plan).1,
         };
-        let ((total, memory_limit), (kv_tokens, max_concurrency)) =
-            (self.memory.totals(&rank, charged), plan.capacity(*context));
         Ledger {
-            engine: "plimsoll",
             fits: cause.is_none(),
             close: self.extremes().any(|other| other.solve().cause.is_none() != cause.is_none()),
             shortfall: self.shortfall(attempt),
+            fixes: if cause.is_some() { self.fixes(attempt) } else { Vec::new() },
+            notes: self.context_note(attempt).into_iter().chain(self.padding_note(attempt, padding)).collect(),
+            ..self.figures(plan, *context, rank, host_lines, charged)
+        }
+    }
+
+    /// A ledger with no verdict and no advice yet. `charged` is what the host takes from the ranks' memory.
+    pub(crate) fn figures(
+        &self,
+        plan: &RankPlan,
+        context: usize,
+        rank: RankLedger,
+        host_lines: Vec<Line>,
+        charged: u64,
+    ) -> Ledger {
+        let ((total, memory_limit), (kv_tokens, max_concurrency)) =
+            (self.memory.totals(&rank, charged), plan.capacity(context));
+        Ledger {
+            engine: "plimsoll",
+            fits: false,
+            close: false,
+            shortfall: 0,
             total,
             memory_limit,
-            max_model_len: *context,
+            max_model_len: context,
             max_num_seqs: plan.limits.sequences,
             max_num_batched_tokens: plan.limits.tokens,
             kv_tokens,
             max_concurrency,
             ranks: vec![rank; self.ranks],
-            host,
-            fixes: if cause.is_some() { self.fixes(attempt) } else { Vec::new() },
-            notes: self.context_note(attempt).into_iter().chain(self.padding_note(attempt, padding)).collect(),
+            host: HostLedger { total: Line::sum(&host_lines), lines: host_lines },
+            fixes: Vec::new(),
+            notes: Vec::new(),
         }
     }
 

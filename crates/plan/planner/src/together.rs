@@ -7,7 +7,7 @@ mod fixes;
 
 use crate::fit::{LEAST_CONTEXT, largest};
 use crate::residency::ModelSet;
-use crate::{Cause, Fitted, HostLedger, HostLoad, Ledger, Line, Memory, ModelPlan, Problem, Range, RankLedger};
+use crate::{Cause, Fitted, HostLoad, Ledger, Line, Memory, ModelPlan, Problem, Range, RankLedger};
 use crate::{Residency, Settings, USABLE_CONTEXT, Users};
 
 /// A slab holds this many of the largest blocks. With fewer, too much of it would be left over from smaller ones.
@@ -215,25 +215,8 @@ impl<'a> Arrangement<'a> {
             weights_padding_bytes: self.heaviest.members().map(|index| padding(index).0).sum(),
             kv_cache_padding_bytes: padding(first).1,
         };
-        let ((total, memory_limit), (kv_tokens, max_concurrency)) =
-            (memory.totals(&rank, charged), plan.capacity(*context));
-        let ledger = Ledger {
-            engine: "plimsoll",
-            fits: cause.is_none(),
-            close: false,
-            shortfall,
-            total,
-            memory_limit,
-            max_model_len: *context,
-            max_num_seqs: plan.limits.sequences,
-            max_num_batched_tokens: plan.limits.tokens,
-            kv_tokens,
-            max_concurrency,
-            ranks: vec![rank; problems[0].ranks],
-            host: HostLedger { total: Line::sum(&host_lines), lines: host_lines },
-            fixes: Vec::new(),
-            notes: Vec::new(),
-        };
+        let figures = problems[0].figures(plan, *context, rank, host_lines, charged);
+        let ledger = Ledger { fits: cause.is_none(), shortfall, ..figures };
         let (headcount, settings) = (Users::default().headcount(1, *context), problems[first].settings);
         Fitted { ledger, cause, plan: plan.clone(), ranges, headcount, settings, residency: self.residency }
     }

@@ -156,7 +156,7 @@ impl Host {
         self.local_ranks as u64 * (reader + rows) + u64::from(self.adapters.may_load) * reader
     }
 
-    fn reloads(&self, load: HostLoad) -> bool {
+    pub(crate) fn reloads(&self, load: HostLoad) -> bool {
         self.sleeps || load.swaps
     }
 }

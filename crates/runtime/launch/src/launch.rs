@@ -78,7 +78,7 @@ pub fn launch(
         checkpoints.push(checkpoint);
     }
 
-    let (reloads, fitted) = (targets[0].host.sleeps || fitted.residency.swaps(), Arc::new(fitted));
+    let (reloads, fitted) = (fitted.residency.with_host_load(|load| targets[0].host.reloads(load)), Arc::new(fitted));
     let residents = driver.residents(&targets[0], Loading::new(fitted.clone(), checkpoints, reloads), &cluster);
     let mut ranks = cluster.connect(residents, options.timeout)?;
     let Some(texts) = texts else { return Ok(Launched::Follower(RemoteRank(ranks.remove(0)))) };

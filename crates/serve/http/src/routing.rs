@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::ApiError;
 use crate::http::Upload;
 use crate::model::ServedModel;
-use crate::parse::{check_model, unknown_model};
+use crate::parse::unknown_model;
 use crate::state::State;
 
 /// Looking through a larger body would hold up the thread that serves the connections.
@@ -35,7 +35,7 @@ impl State {
     }
 
     pub fn model_called(&self, name: &str) -> Result<&Arc<ServedModel>, ApiError> {
-        let found = self.models.iter().find(|model| check_model(name, &model.config).is_ok());
+        let found = self.models.iter().find(|model| model.config.lookup(name).is_some());
         found.ok_or_else(|| unknown_model(name, self.models.iter().map(|model| &model.config)))
     }
 

@@ -118,6 +118,6 @@ fn progress(file: &RemoteFile, start: u64) -> ProgressBar {
     bar.with_finish(ProgressFinish::Abandon)
 }
 
-fn length(path: &Path) -> u64 {
+pub(crate) fn length(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |metadata| metadata.len())
 }

@@ -16,6 +16,7 @@ use std::sync::OnceLock;
 
 pub(crate) use cache::RepoCache;
 use download::download;
+pub(crate) use download::length;
 use ranges::RangeReader;
 use remote::{Effort, Presence, Remote, RemoteFile};
 pub use settings::HubSettings;

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
 
 use plimsoll_request::Adapter;
 use prometheus_client::metrics::family::Family;
@@ -10,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 
 use super::families::Families;
 use crate::AdapterRegistry;
+use crate::state::unix_seconds;
 
 /// As in vLLM, its value is the time, so that a reader can tell the newest of its series.
 pub fn register(families: &mut Families, adapters: &AdapterRegistry) {
@@ -25,6 +25,6 @@ pub fn register(families: &mut Families, adapters: &AdapterRegistry) {
         ("waiting_lora_adapters", names(|adapter| &adapter.waiting)),
     ];
     let info = Family::<[(&str, String); 3], Gauge>::default();
-    info.get_or_create(&labels).set(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64));
+    info.get_or_create(&labels).set(unix_seconds() as i64);
     families.register("vllm:lora_requests_info", "The adapters of open requests, with a slot and without", info);
 }

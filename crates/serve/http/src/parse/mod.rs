@@ -92,13 +92,12 @@ pub fn parse(route: Api, body: &[u8], text: &Text, config: &ModelConfig) -> Resu
     job(request?, &body, text, config)
 }
 
-/// Gives the adapter, if that is what it names.
-pub fn check_model(model: &str, config: &ModelConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
-    let adapter = config.adapters.get(model);
-    if adapter.is_some() || config.served_names.iter().any(|name| name == model) {
-        return Ok(adapter);
+impl ModelConfig {
+    /// `None` if the name is not this model's. Within it is the adapter, if that is what it names.
+    pub(crate) fn lookup(&self, name: &str) -> Option<Option<Arc<Adapter>>> {
+        let adapter = self.adapters.get(name);
+        (adapter.is_some() || self.served_names.iter().any(|served| served == name)).then_some(adapter)
     }
-    Err(unknown_model(model, [config].into_iter()))
 }
 
 pub fn unknown_model<'a>(model: &str, configs: impl Iterator<Item = &'a ModelConfig> + Clone) -> ApiError {
@@ -118,8 +117,8 @@ fn open_for_model<'a>(body: &'a [u8], config: &'a ModelConfig) -> Result<Body<'a
 }
 
 fn adapter_of(body: &Body, config: &ModelConfig) -> Result<Option<Arc<Adapter>>, ApiError> {
-    let model = body.read::<ModelField>()?.model.filter(|model| !model.is_empty());
-    model.map_or(Ok(None), |model| check_model(&model, config))
+    let Some(model) = body.read::<ModelField>()?.model.filter(|model| !model.is_empty()) else { return Ok(None) };
+    config.lookup(&model).ok_or_else(|| unknown_model(&model, [config].into_iter()))
 }
 
 /// For a body that is read whole.
