@@ -111,6 +111,8 @@ impl OurLine {
     fn new(command: &str, words: &[String], is_ollama: bool) -> Self {
         let (mut line, mut file, mut words) = (Self::default(), None, words.iter().peekable());
         let is_value = |word: &&String| !word.starts_with('-');
+        // An unset variable leaves a flag with no value, and a key that follows must not be taken for plain words.
+        let may_be_value = |word: &&String| !word.starts_with("--") && *word != "-hft";
         let is_switch =
             |word: &&String| FLAGS.iter().any(|(names, it)| matches!(it, Switch) && names.contains(&&***word));
         while is_ollama && words.next_if(is_switch).is_some() {}
@@ -135,23 +137,25 @@ impl OurLine {
                     line.notes.push(format!("{name} is not needed"));
                 }
                 Some(&(_, equivalent)) => {
-                    let value = attached.or_else(|| words.next().map(String::as_str)).unwrap_or("VALUE");
+                    let value = attached.or_else(|| words.next_if(may_be_value).map(String::as_str)).unwrap_or("VALUE");
                     line.has_habit |= !ALSO_VLLMS.contains(&name);
                     let ours = line.take(command == "chat", equivalent, value, &mut file);
                     line.notes.push(format!("{name}: {ours}"));
                 }
                 // An error ends up in logs, and in reports of bugs.
                 None if name.len() > 4 && SECRETS.iter().any(|flag| flag.starts_with(&name.replace('_', "-"))) => {
-                    words.next_if(|_| attached.is_none());
-                    while words.next_if(is_value).is_some() {}
+                    words.next_if(|word| attached.is_none() && may_be_value(word));
+                    while words.next_if(is_value).is_some() {
+                        has_dropped = true;
+                    }
                     line.flags.extend([name.into(), "YOUR_KEY".into()]);
                 }
                 None if ["-p", "--prompt", "--system"].contains(&word.as_str()) => {
-                    line.flags.extend([word].into_iter().chain(words.next()).cloned());
+                    line.flags.extend([word].into_iter().chain(words.next_if(may_be_value)).cloned());
                 }
                 // Its value may be a key too.
                 None if name.starts_with('-') && name.parse::<f64>().is_err() && !is_known(&ours, name) => {
-                    while attached.is_none() && words.next_if(is_value).is_some() {
+                    while words.next_if(is_value).is_some() {
                         has_dropped = true;
                     }
                     line.notes
@@ -160,7 +164,7 @@ impl OurLine {
                 None => line.flags.push(word.clone()),
             }
         }
-        if has_dropped {
+        if has_dropped && !line.has_model_among_flags(ours) {
             // One of those words may have been the model, and without any the default would be downloaded.
             line.model.get_or_insert_with(|| "MODEL".into());
         }
@@ -168,6 +172,13 @@ impl OurLine {
             *model = format!("{}/{file}", model.split(':').next().unwrap_or_default());
         }
         line
+    }
+
+    fn has_model_among_flags(&self, ours: clap::Command) -> bool {
+        let positionals = Vec::from_iter(ours.get_positionals().map(|arg| arg.get_id().clone()));
+        let read = ours.no_binary_name(true).ignore_errors(true).try_get_matches_from(&self.flags);
+        self.flags.iter().any(|word| word.split('=').next() == Some("--model"))
+            || read.is_ok_and(|read| positionals.iter().any(|id| read.contains_id(id.as_str())))
     }
 
     fn name_ollamas_model(&mut self) {
@@ -236,6 +247,10 @@ mod tests {
             ("serve m -c 9 --api-key -a", "serve m --max-model-len 9 --api-key YOUR_KEY"),
             ("run llama3.2 --verbose hello", "chat ollama:llama3.2 -p hello"),
             ("serve --no-webui m -c 9 --operator_key=a", "serve MODEL --max-model-len 9 --operator_key YOUR_KEY"),
+            ("serve --model f.gguf -c 9 --threads-batch 8", "serve --model f.gguf --max-model-len 9"),
+            ("serve --port 1 o/r -c 9 --foo 1", "serve --port 1 o/r --max-model-len 9"),
+            ("serve --operator-key a o/r -c 9", "serve MODEL --operator-key YOUR_KEY --max-model-len 9"),
+            ("serve m --api-keys=a b -c 9", "serve m --max-model-len 9"),
             ("list", "models"),
             ("serve -hf o/r:Q4_K_M", "serve o/r:Q4_K_M"),
             ("serve --port 1 -hff f.gguf --hf-repo=o/r", "serve o/r/f.gguf --port 1"),
@@ -252,6 +267,16 @@ mod tests {
             let (refusal, ours) = (refusal(theirs), format!("plimsoll {ours}"));
             assert_eq!(refusal.trim_end().lines().last().unwrap().trim(), ours, "{refusal}");
             parsed(&ours).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_key_after_a_flag_that_lacks_its_value_is_not_shown() {
+        for flag in ["-c", "-p", "--operator-key"] {
+            for key in ["--api-key hush", "--api-key=hush", "--api-keys hush", "-hft hush"] {
+                let refusal = refusal(&format!("serve m --jinja {flag} {key}"));
+                assert!(refusal.contains("Run:") && !refusal.contains("hush"), "{refusal}");
+            }
         }
     }
 
