@@ -1,11 +1,15 @@
 //! The seam between the step loop and a device.
 
+mod tower;
+
 use plimsoll_collective::Collective;
 use plimsoll_graph::{AdapterSlots, LowRankPair, ReadWeights};
 use plimsoll_request::{AdapterFiles, Mask};
 use plimsoll_sampler::{Admission, Answer, Task, Traffic};
 use plimsoll_scheduler::Step;
 use serde::{Deserialize, Serialize};
+
+pub use tower::{Pixels, TowerCrop};
 
 /// One rank's memory, and the models that are loaded in it. They share its cache and its activations, so only one runs
 /// at a time. Every rank is given the same calls in the same order.
@@ -125,6 +129,8 @@ pub struct Batch {
     pub drafter: Option<Vec<u32>>,
     /// Set where the ranks do this in place of a step. Such a batch never reaches [`Backend::run`].
     pub fill: Option<SlotFill>,
+    /// Where it has any, the step runs the tower on them, all else is empty, and so is its outcome.
+    pub crops: Vec<TowerCrop>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -162,6 +162,7 @@ impl Cpu {
         self.tokens.extend(step.inputs.iter().map(|input| match *input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => self.sampler.as_ref().expect("a sampler has drawn it").last_drawn(slot),
+            Input::Media { .. } => unreachable!("no graph has a tower"),
         }));
         self.positions.clear();
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));

@@ -220,6 +220,7 @@ fn rows(step: &Step) -> impl Iterator<Item = TokenRow> {
         token: match input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => LAST_DRAWN | slot,
+            Input::Media { .. } => unreachable!("a graph with a tower is refused"),
         },
         chunk: index,
         position: chunk.position + before,

@@ -21,13 +21,15 @@ pub struct Arenas {
     pub cache: Arena,
     pub activations: Arena,
     pub sampler: Arena,
+    /// The rows that the tower has made. They outlast other models' steps, so they are not shared.
+    pub media: Arena,
 }
 
 /// Zeroed, page-aligned bytes. A page costs no memory until it is written.
 pub struct Arena(Arc<Mapping>);
 
 /// The pages of a rank's arenas, for another thread to commit while the rank runs. It does not keep them mapped.
-pub struct Pages([Weak<Mapping>; 4]);
+pub struct Pages([Weak<Mapping>; 5]);
 
 struct Mapping {
     start: *mut u8,
@@ -45,7 +47,7 @@ impl Arenas {
     /// Those that a model has to itself. The cache and the activations are empty.
     pub fn take_own(plan: &RankPlan) -> Result<Self, AllocationError> {
         let (weights, sampler) = (Arena::map(plan.weight_bytes())?, Arena::map(plan.sampler_bytes)?);
-        Ok(Self { weights, sampler, ..Self::take_shared(0, 0)? })
+        Ok(Self { weights, sampler, media: Arena::map(plan.media_bytes)?, ..Self::take_shared(0, 0)? })
     }
 
     /// Those that a rank's models share. The others are empty.
@@ -55,6 +57,7 @@ impl Arenas {
             cache: Arena::map(cache_bytes)?,
             activations: Arena::map(activations_bytes)?,
             sampler: Arena::map(0)?,
+            media: Arena::map(0)?,
         })
     }
 
@@ -65,7 +68,8 @@ impl Arenas {
 
     /// In the order in which steps need them.
     pub fn pages(&self) -> Pages {
-        Pages([&self.activations, &self.sampler, &self.cache, &self.weights].map(|arena| Arc::downgrade(&arena.0)))
+        let arenas = [&self.activations, &self.sampler, &self.media, &self.cache, &self.weights];
+        Pages(arenas.map(|arena| Arc::downgrade(&arena.0)))
     }
 }
 

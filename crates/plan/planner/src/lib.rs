@@ -48,7 +48,7 @@ pub use report::Fitted;
 pub use residency::{HostLoad, MODELS_MAX, ModelLedger, ModelPlan, Residency};
 pub use search::{CARDS_MAX, HOST_CARDS, Parallelism, ReplicaSizer, SHORT_STEP_TOKENS, Setup, SetupSearch};
 pub use size::{Bytes, GIB, KIB, MIB};
-pub use sizing::{ALIGNMENT, Region, Sizing, StepLimits};
+pub use sizing::{ALIGNMENT, Region, Sizing, StepLimits, TowerLimits};
 pub use slots::{SectionEntry, SlotLayout};
 pub use speed::{Bottleneck, Ceilings, Rates, Roofline};
 pub use strips::{Journal, Strips};

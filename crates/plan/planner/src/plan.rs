@@ -31,6 +31,8 @@ pub struct RankPlan {
     pub blocks: u32,
     /// Where other models use the same cache.
     pub shared_cache: Option<Slabs>,
+    /// [`crate::TowerLimits::media_rows`] of the tower's output, in the type of the activations.
+    pub media_bytes: u64,
     pub sampler_bytes: u64,
     pub collective_bytes: u64,
 }
@@ -61,6 +63,7 @@ impl RankPlan {
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
             shared_cache: None,
+            media_bytes: 0,
             sampler_bytes: if graph.pools { 0 } else { sizing.sampler_bytes(&graph, limits) },
             collective_bytes: sizing.collective_bytes(graph.ranks),
             graph,

@@ -49,6 +49,22 @@ pub struct StepLimits {
     pub sequences: usize,
     /// The most tokens that a step with drafts draws, or zero with no speculation. [`crate::RankPlan::new`] sets it.
     pub draws: usize,
+    pub tower: TowerLimits,
+}
+
+/// The largest step of a vision tower, and the buffer that it fills. All are zero with no tower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TowerLimits {
+    /// Of all a step's crops together, or of a single one.
+    pub patches: usize,
+    pub tokens: usize,
+    pub crops: usize,
+    /// At least `tokens`.
+    pub media_rows: usize,
+}
+
+impl TowerLimits {
+    pub const NONE: Self = Self { patches: 0, tokens: 0, crops: 0, media_rows: 0 };
 }
 
 /// A stretch of an arena.
@@ -60,7 +76,7 @@ pub struct Region {
 
 impl StepLimits {
     pub const fn new(tokens: usize, sequences: usize) -> Self {
-        Self { tokens, sequences, draws: 0 }
+        Self { tokens, sequences, draws: 0, tower: TowerLimits::NONE }
     }
 
     /// Rows whose logits exist at one time.

@@ -66,7 +66,7 @@ pub(crate) fn build<'a>(
         }
         first_row += chunk.tokens;
     }
-    Batch { step, admissions, rows, tasks, masks, drafter: None, fill: None }
+    Batch { step, admissions, rows, tasks, masks, ..Batch::default() }
 }
 
 fn admission(work: &Work, request: &Request, sequence: &Sequence) -> Admission {

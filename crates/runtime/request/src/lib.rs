@@ -3,6 +3,7 @@
 mod adapter;
 mod event;
 mod guide;
+mod image;
 mod pooling;
 mod request;
 mod sleep;
@@ -10,6 +11,7 @@ mod sleep;
 pub use adapter::{Adapter, AdapterFiles};
 pub use event::{Candidate, EngineError, Event, Logprobs};
 pub use guide::{Grammar, Guide, Mask, MaskReply};
+pub use image::{Crop, Image, ImageSource, PixelsReply};
 pub use pooling::{PoolInput, PoolRequest};
 pub use request::{Beams, OwnerId, Request, Sampling, limits};
 pub use sleep::{Sleep, SleepMode, SleepReply, Wakefulness};
@@ -60,6 +62,9 @@ pub struct Stats {
     pub prefix_hit_tokens: u64,
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
+    /// Crops that the vision tower has run, and the tokens that it made of them.
+    pub tower_crops: u64,
+    pub tower_tokens: u64,
     /// Exchanges between ranks that sampling has taken, and the bytes that rank 0 received in them.
     pub sampling_rounds: u64,
     pub sampling_bytes: u64,

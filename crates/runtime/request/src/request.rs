@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Adapter, Grammar};
+use crate::{Adapter, Grammar, Image};
 
 /// Bounds that the memory plan counts on.
 pub mod limits {
@@ -28,6 +28,8 @@ pub mod limits {
 pub struct Request {
     /// Not empty.
     pub prompt: Arc<[u32]>,
+    /// In the prompt's order, each within the plan's cap. The prompt has a placeholder for each of their tokens.
+    pub images: Vec<Image>,
     /// With the prompt, at most `max_model_len`. Zero only scores the prompt.
     pub max_tokens: u32,
     /// Continuations, at least one. In a beam search, its width.
@@ -155,6 +157,7 @@ impl Request {
         let choice = CHOICE_BYTES + round_bytes + output * token_bytes;
         // It may be the last to hold an adapter that has been unloaded.
         let adapter = self.adapter.as_ref().map_or(0, |_| Adapter::BYTES_MAX);
-        REQUEST_BYTES + adapter + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice
+        let images: usize = self.images.iter().map(Image::engine_bytes).sum();
+        REQUEST_BYTES + adapter + images + self.sampling.heap_bytes() + 4 * prompt + self.choices as usize * choice
     }
 }

@@ -1,5 +1,7 @@
 //! One step's work, as a back end reads it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
@@ -35,6 +37,12 @@ pub struct Step {
     pub inputs: Vec<Input>,
     /// For a model that pools, one for each row: 1 in the second text of a pair, and otherwise 0.
     pub segments: Vec<u8>,
+    /// For a decoder with three-axis positions, one for each row: time, row and column. Where it is empty, a row's place
+    /// in its sequence stands for all three.
+    pub rotary: Vec<[u32; 3]>,
+    /// Rows that also see the later rows of their span, in the layers that let an image's tokens do so. They are in
+    /// order, and each lies in one chunk. A span may be the rest of a crop whose start came from the prefix cache.
+    pub spans: Vec<Range<u32>>,
     /// The block tables, end to end: see [`Step::table`].
     pub blocks: Vec<u32>,
     /// For each chunk and then each group, where its table ends in `blocks`.
@@ -74,6 +82,11 @@ pub enum Input {
     /// Whatever was last drawn for the sequence in this slot. The scheduler may not have seen it yet.
     LastDrawn {
         slot: u32,
+    },
+    /// A token of an image, which an earlier step of the tower has left in this row of the media buffer. No drafter
+    /// gets one.
+    Media {
+        row: u32,
     },
 }
 

@@ -67,6 +67,7 @@ impl Drawer {
 pub fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: u32) -> Request {
     let (prompt, sampling) = (prompt.into_iter().collect(), Arc::default());
     Request {
+        images: Vec::new(),
         prompt,
         max_tokens,
         choices: 1,
@@ -125,6 +126,7 @@ impl Fake {
             let token = match step.inputs[row] {
                 Input::Token(token) => token,
                 Input::LastDrawn { slot } => self.slots[slot as usize].last,
+                Input::Media { .. } => unreachable!("no request has an image"),
             };
             let mut tokens = match (kind, drafter) {
                 (Some(DrafterKind::Features | DrafterKind::Assistant), Some(rows)) => given[rows[row] as usize].clone(),

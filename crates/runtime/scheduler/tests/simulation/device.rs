@@ -40,6 +40,7 @@ impl Device {
         let tokens = step.inputs.iter().map(|&input| match input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => self.last_drawn[slot as usize],
+            Input::Media { .. } => unreachable!("no sequence has an image"),
         });
         let expected = step.chunks.iter().zip(truths).flat_map(|(chunk, truth)| &truth.0[span(chunk)]);
         assert!(tokens.eq(expected.map(|&(token, _)| token)), "wrong inputs");

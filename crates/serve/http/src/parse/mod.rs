@@ -168,6 +168,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> R
         let request = Request {
             max_tokens: options.answer_tokens(tokens.len(), text, limits)?,
             prompt: tokens,
+            images: Vec::new(),
             choices: options.n,
             sampling: sampling.clone(),
             logprobs: format.logprobs,
