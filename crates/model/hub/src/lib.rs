@@ -11,6 +11,7 @@ mod json;
 mod location;
 mod names;
 mod opening;
+mod processor;
 mod sentence;
 mod source;
 mod text;

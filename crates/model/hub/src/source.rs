@@ -113,7 +113,8 @@ impl Source {
         json::read_object(&self.file(CONFIG)?).map(Value::Object)
     }
 
-    /// The same, with the `quantization_config` that some of ModelOpt's checkpoints keep in a file of its own.
+    /// The same, with the `quantization_config` that some of ModelOpt's checkpoints keep in a file of its own, and
+    /// with the `image_processor` of a model that has a vision tower.
     pub fn model_config(&self) -> Result<Value, Error> {
         let mut config = self.config()?;
         if config["quantization_config"].is_null()
@@ -121,6 +122,7 @@ impl Source {
         {
             config["quantization_config"] = json::read_object(&path)?.into();
         }
+        self.add_image_processor(&mut config);
         Ok(config)
     }
 
