@@ -24,6 +24,9 @@ impl Interpreter<'_> {
             for (token, query) in queries.iter().enumerate() {
                 let end = if op.both_ways { input.len() } else { token + 1 };
                 let seen = window.map_or(0..end, |window| (token + 1).saturating_sub(window)..end.min(token + window));
+                let span =
+                    self.input.crops.iter().map(|crop| crop.tokens()).find(|it| op.sees_spans && it.contains(&token));
+                let seen = span.map_or(seen.clone(), |span| seen.start..span.end);
                 let sharpness = op.log_scaling.map_or(1.0, |log_scaling| f64::from(log_scaling.at(token)));
                 let score = |at: usize| {
                     let column: Vec<f64> =

@@ -86,7 +86,7 @@ pub fn encoder(vocab: usize, layers: usize, attention: Attention, width: usize) 
 }
 
 impl Sketch {
-    fn layer_norm(&mut self, x: TensorId, bias: bool) -> TensorId {
+    pub fn layer_norm(&mut self, x: TensorId, bias: bool) -> TensorId {
         let rows = [Span::replicated(self.graph[x].width)];
         let mut table = || self.graph.weight(Weight { form: Form::Table, ..Weight::vector(self.named(&rows)) });
         let norm = LayerNorm { weight: table(), bias: bias.then(table), eps: 1e-5 };
@@ -105,7 +105,7 @@ impl Sketch {
         self.project(up, &[hidden], Span::even(width), true)
     }
 
-    fn unrotated_attention(&mut self, x: TensorId, attention: Attention) -> TensorId {
+    pub fn unrotated_attention(&mut self, x: TensorId, attention: Attention) -> TensorId {
         let (hidden, heads) = (Span::replicated(self.graph[x].width), attention.heads);
         let keys = Span::new(heads.kv * attention.head_dim, Split::Keys(heads));
         let qkv = self.project(x, &[queries(attention), keys, keys], hidden, true);

@@ -1,6 +1,7 @@
 //! What each operator means, in the plainest code and in `f64`: one whole sequence at a time, with no cache.
 
 use std::iter::successors;
+use std::ops::Range;
 
 use half::bf16;
 use plimsoll_graph::{
@@ -10,7 +11,7 @@ use plimsoll_graph::{
 use plimsoll_quantiser::{int8_row, restored};
 
 use crate::adapters::slot_of;
-use crate::{LENGTHS, Logits, RandomWeights, ScriptedInput, StepScript, random_adapters};
+use crate::{ImageOutputs, LENGTHS, Logits, RandomWeights, ScriptedCrop, ScriptedInput, StepScript, random_adapters};
 
 pub(crate) type ExactRows = Vec<Vec<f64>>;
 
@@ -38,18 +39,27 @@ pub fn reference_in_bf16(graph: &Graph, tokens: &[u32]) -> Logits {
 }
 
 fn interpret(graph: &Graph, input: &ScriptedInput, half: Half, kept: fn(f64) -> f64) -> Logits {
-    let mut interpreter = Interpreter { graph, weights: RandomWeights::new(graph), input, half, cache: Vec::new() };
-    let mut tensors: Vec<ExactRows> = Vec::new();
-    for node in &graph.nodes {
-        let inputs: Vec<&ExactRows> = node.inputs.iter().map(|input| &tensors[input.0]).collect();
-        let mut out = interpreter.run(&node.op, &inputs);
-        if node.output.element == Element::Activation {
-            out.iter_mut().flatten().for_each(|value| *value = kept(*value));
-        }
-        tensors.push(out);
+    interpret_with_media(graph, input, half, kept).logits
+}
+
+/// The tower runs on one crop at a time.
+pub(crate) fn interpret_with_media(
+    graph: &Graph,
+    input: &ScriptedInput,
+    half: Half,
+    kept: fn(f64) -> f64,
+) -> ImageOutputs {
+    let weights = RandomWeights::new(graph);
+    let mut interpreter = Interpreter { graph, weights, input, half, cache: Vec::new(), crop: None, media: Vec::new() };
+    for crop in &input.crops {
+        interpreter.crop = Some(crop);
+        let rows = interpreter.run_nodes(graph.tower_nodes(), kept);
+        interpreter.media.extend(rows);
     }
-    let narrow = |row: Vec<f64>| row.into_iter().map(|value| value as f32).collect();
-    tensors.swap_remove(graph.head().result().0).into_iter().map(narrow).collect()
+    interpreter.crop = None;
+    let logits = interpreter.run_nodes(graph.body().nodes.start..graph.head().nodes.end, kept);
+    let narrow = |rows: ExactRows| rows.iter().map(|row| row.iter().map(|&value| value as f32).collect()).collect();
+    ImageOutputs { media: narrow(interpreter.media), logits: narrow(logits) }
 }
 
 /// What the reference gives for sequences of [`LENGTHS`]. It is slow, and back ends that keep the cache in one format
@@ -83,15 +93,33 @@ pub(crate) struct Cached {
 }
 
 pub(crate) struct Interpreter<'a> {
-    graph: &'a Graph,
+    pub graph: &'a Graph,
     weights: RandomWeights,
-    input: &'a ScriptedInput,
+    pub input: &'a ScriptedInput,
     pub half: Half,
     /// Each attention so far that has keys and values of its own.
     pub cache: Vec<Cached>,
+    /// Set while the tower runs.
+    pub crop: Option<&'a ScriptedCrop>,
+    /// The rows of the input's crops, in order.
+    pub media: ExactRows,
 }
 
 impl Interpreter<'_> {
+    /// Gives the last one's output. They read no earlier node.
+    fn run_nodes(&mut self, nodes: Range<usize>, kept: fn(f64) -> f64) -> ExactRows {
+        let mut tensors: Vec<ExactRows> = Vec::new();
+        for node in &self.graph.nodes[nodes.clone()] {
+            let inputs: Vec<&ExactRows> = node.inputs.iter().map(|input| &tensors[input.0 - nodes.start]).collect();
+            let mut out = self.run(&node.op, &inputs);
+            if node.output.element == Element::Activation {
+                out.iter_mut().flatten().for_each(|value| *value = kept(*value));
+            }
+            tensors.push(out);
+        }
+        tensors.pop().expect("a program has a node")
+    }
+
     fn run(&mut self, op: &Op, inputs: &[&ExactRows]) -> ExactRows {
         let joined = |row: usize| inputs.iter().flat_map(|input| input[row].clone()).collect::<Vec<_>>();
         match *op {
@@ -101,7 +129,13 @@ impl Interpreter<'_> {
                 let out = self.input.tokens.iter().map(|&token| table[token as usize].clone()).collect();
                 self.adapted(op, || self.input.tokens.iter().map(one_hot).collect(), out)
             }
-            Op::Angles(ref rope) => (0..self.input.tokens.len()).map(|position| angles(rope, position)).collect(),
+            Op::Angles(ref rope) => {
+                self.positions(!rope.axes.is_empty()).into_iter().map(|it| angles(rope, it)).collect()
+            }
+            Op::Patches(layout) => self.patches(layout),
+            Op::AddPlace(op) => self.add_place(op, inputs[0]),
+            Op::Merge(op) => self.merge(op, inputs[0]),
+            Op::Media(op) => self.put_media(op, inputs[0]),
             Op::AddRow(op) => self.add_row(op, inputs[0]),
             Op::Norm(norm) => self.norm(norm, inputs[0]),
             Op::LayerNorm(norm) => self.layer_norm(norm, inputs[0]),
@@ -123,6 +157,7 @@ impl Interpreter<'_> {
     }
 
     fn elementwise(&self, op: Elementwise, inputs: &[&ExactRows]) -> ExactRows {
+        let bounds = if let Elementwise::Clamp(ids) = op { ids.map(|id| self.rows(id)[0][0]) } else { [0.0; 2] };
         let value = |row: usize, column: usize| {
             // An input of one column serves for all.
             let input = |role: usize| inputs[role][row][column % inputs[role][row].len()];
@@ -131,6 +166,7 @@ impl Interpreter<'_> {
                 Elementwise::Scale(Factor::Constant(factor)) => input(0) * f64::from(factor),
                 Elementwise::Scale(Factor::Learned(table)) => input(0) * self.rows(table)[0][0],
                 Elementwise::Activate(activation) => gate(activation, &[input(0), 1.0])[0],
+                Elementwise::Clamp(_) => input(0).max(bounds[0]).min(bounds[1]),
                 Elementwise::SigmoidGate => input(0) * sigmoid(input(1)),
             }
         };
@@ -294,9 +330,9 @@ fn as_stored(row: &[f32], stored: WeightType) -> Vec<f64> {
     restored(&numbers, scale).take(row.len()).map(f64::from).collect()
 }
 
-fn angles(rope: &Rope, position: usize) -> Vec<f64> {
-    let angles =
-        rope.frequencies.iter().map(|&frequency| (position as f64 + f64::from(rope.ahead)) * f64::from(frequency));
+fn angles(rope: &Rope, positions: [u32; 3]) -> Vec<f64> {
+    let position = |pair: usize| f64::from(positions[rope.axes.get(pair).map_or(0, |&axis| axis.into())] + rope.ahead);
+    let angles = rope.frequencies.iter().enumerate().map(|(pair, &frequency)| position(pair) * f64::from(frequency));
     angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value * f64::from(rope.magnitude)).collect()
 }
 

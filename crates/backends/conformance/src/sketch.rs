@@ -196,10 +196,10 @@ impl Sketch {
 
     fn angles(&mut self, pairs: usize) -> TensorId {
         let frequencies = (0..pairs).map(|pair| 500f32.powf(-(pair as f32) / pairs as f32)).collect();
-        self.push(Op::Angles(Rope { frequencies, magnitude: 1.1, ahead: 3 }), &[])
+        self.push(Op::Angles(Rope { frequencies, magnitude: 1.1, ahead: 3, axes: Vec::new() }), &[])
     }
 
-    fn whole(&self, x: TensorId) -> Span {
+    pub fn whole(&self, x: TensorId) -> Span {
         Span::replicated(self.graph[x].width)
     }
 

@@ -2,6 +2,7 @@
 
 use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, GroupKind, Input, NO_BLOCK, Step};
 
+use crate::ScriptedCrop;
 use crate::adapters::slot_of;
 
 /// A row for each token.
@@ -36,6 +37,8 @@ pub struct ScriptedInput {
     pub tokens: Vec<u32>,
     pub second_tokens: u32,
     pub skipped_tokens: u32,
+    /// Only for a model with a tower. They are in order, and their tokens are its stand-in.
+    pub crops: Vec<ScriptedCrop>,
 }
 
 impl ScriptedInput {
@@ -43,7 +46,7 @@ impl ScriptedInput {
     pub fn some(lengths: &[usize], vocab: usize) -> Vec<Self> {
         let input = |(index, tokens): (u32, Vec<u32>)| {
             let length = index % 2 * tokens.len() as u32;
-            Self { tokens, second_tokens: length / 2, skipped_tokens: length / 5 }
+            Self { tokens, second_tokens: length / 2, skipped_tokens: length / 5, crops: Vec::new() }
         };
         (0..).zip(StepScript::sequences(lengths, vocab)).map(input).collect()
     }
@@ -52,7 +55,7 @@ impl ScriptedInput {
 /// Steps of the inputs in order, each with the rows for its head.
 pub fn pooling_steps(inputs: &[ScriptedInput], step_tokens: usize) -> Vec<(Step, Vec<u32>)> {
     let mut steps: Vec<(Step, Vec<u32>)> = Vec::new();
-    for ScriptedInput { tokens, second_tokens, skipped_tokens } in inputs {
+    for ScriptedInput { tokens, second_tokens, skipped_tokens, .. } in inputs {
         if steps.last().is_none_or(|(step, _)| step.inputs.len() + tokens.len() > step_tokens) {
             steps.push(Default::default());
         }

@@ -40,11 +40,17 @@ impl RandomWeights {
     /// As a checkpoint is read, with the last dimension as the columns. A 16-bit value is exact in its type.
     pub fn read(&self, tensor: &str, rows: Range<usize>, columns: Range<usize>, out: Values) -> Result<(), Infallible> {
         let (shape, stored) = &self.tensors[tensor];
-        let width = shape[shape.len() - 1];
+        // A tensor with no dimension is a clamp's bound.
+        let Some(&width) = shape.last() else {
+            let Values::F32(out) = out else { unreachable!("a bound is a table") };
+            out.fill(if tensor.ends_with("min") { -0.75 } else { 1.0 });
+            return Ok(());
+        };
         assert!(columns.end <= width && rows.end * width <= shape.iter().product(), "a read leaves {tensor}");
         let (middle, reach) = match shape.len() {
             _ if self.log_rates.iter().any(|name| name == tensor) => (-2.5, 4.5),
             1 => (1.0, 0.5),
+            4.. => (0.0, (3.0 / shape[1..].iter().product::<usize>() as f32).sqrt()),
             _ => (0.0, (3.0 / width as f32).sqrt()),
         };
         let mut hasher = DefaultHasher::new();

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::thread::{self, ThreadId};
 
-use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome};
+use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome, TowerCrop};
 use plimsoll_collective::Collective;
 use plimsoll_graph::{AdapterSlots, LowRankPair, ProgramRole, Rows, Weight};
 use plimsoll_planner::{Arenas, RankPlan, SlotLayout};
 use plimsoll_sampler::{LogitsTile, Sampler, SamplerShape};
-use plimsoll_scheduler::{Input, Step};
+use plimsoll_scheduler::{Chunk, Input, Step};
 
 use crate::grid::Grid;
 use crate::isa::with_isa;
@@ -49,6 +49,8 @@ pub struct Cpu {
     /// Each row's slot. It is empty in a step with no adapter.
     adapters: Vec<Option<u16>>,
     adapted: Vec<AdaptedRow>,
+    /// For the tower's attention: a chunk for each crop.
+    patches: Step,
     /// Of the lossless weights that are loaded so far.
     escapes: usize,
 }
@@ -89,6 +91,7 @@ impl Cpu {
             positions: Vec::with_capacity(plan.limits.tokens),
             adapters: Vec::with_capacity(adapted_rows),
             adapted: Vec::with_capacity(adapted_rows),
+            patches: Step { chunks: Vec::with_capacity(plan.limits.tower.crops), ..Step::default() },
             confined: None,
             placement,
             plan,
@@ -144,10 +147,11 @@ impl Cpu {
         &self.plan
     }
 
-    /// Fills the activations and the cache with NaNs, so that a test sees any read of what no step has written.
+    /// Fills the activations, the cache and the media rows with NaNs, so that a test sees any read of what no step has written.
     pub fn poison(&mut self) {
         self.arenas.activations.fill(0xff);
         self.arenas.cache.fill(0xff);
+        self.arenas.media.fill(0xff);
     }
 
     /// Runs the model's body for a step.
@@ -156,13 +160,41 @@ impl Cpu {
         self.run_nodes(self.plan.graph.body().nodes.clone(), step, &[], collective)
     }
 
+    /// Runs the tower, and leaves its output in the crops' media rows.
+    pub fn encode(&mut self, crops: &[TowerCrop], collective: &mut dyn Collective) -> Result<(), Fault> {
+        let graph = &self.plan.graph;
+        let (tower, program) = graph.tower.zip(graph.tower_program().cloned()).expect("the model has a tower");
+        assert!(crops.len() <= self.plan.limits.tower.crops, "a step is larger than its plan");
+        self.confine_caller();
+        let mut step = std::mem::take(&mut self.patches);
+        step.chunks.clear();
+        step.chunks.extend(crops.iter().map(|crop| Chunk::new(0, crop.tokens() * tower.token_patches() as u32)));
+        self.adapted.clear();
+        let ran = self.walk(program.nodes.clone(), &step, &[], crops, collective);
+        self.patches = step;
+        ran?;
+        let row_bytes = tower.width * size_of::<f32>();
+        let mut rows = &self.arenas.activations[self.plan.activations.outputs[program.result().0].range()];
+        for crop in crops {
+            let own =
+                rows.split_off(..crop.tokens() as usize * row_bytes).expect("the result has a row for each token");
+            self.arenas.media[crop.first_media_row as usize * row_bytes..][..own.len()].copy_from_slice(own);
+        }
+        Ok(())
+    }
+
+    /// All the media rows, end to end.
+    pub fn media(&self) -> &[f32] {
+        floats(&self.arenas.media)
+    }
+
     fn begin(&mut self, step: &Step) {
         self.confine_caller();
         self.tokens.clear();
         self.tokens.extend(step.inputs.iter().map(|input| match *input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => self.sampler.as_ref().expect("a sampler has drawn it").last_drawn(slot),
-            Input::Media { .. } => unreachable!("no graph has a tower"),
+            Input::Media { .. } => self.plan.graph.tower.expect("a tower has made the row").stand_in_token,
         }));
         self.positions.clear();
         self.positions.extend(step.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.tokens));
@@ -183,13 +215,24 @@ impl Cpu {
     /// Runs some nodes for the step that has just gone forward, with `tile` as the head's rows.
     pub fn run_nodes(
         &mut self,
-        mut nodes: Range<usize>,
+        nodes: Range<usize>,
         step: &Step,
         tile: &[u32],
         collective: &mut dyn Collective,
     ) -> Result<(), Fault> {
         self.group_by_adapter((self.plan.graph.nodes[nodes.start].output.rows == Rows::Tile).then_some(tile));
-        let Arenas { weights, cache, activations, .. } = &mut self.arenas;
+        self.walk(nodes, step, tile, &[], collective)
+    }
+
+    fn walk(
+        &mut self,
+        mut nodes: Range<usize>,
+        step: &Step,
+        tile: &[u32],
+        crops: &[TowerCrop],
+        collective: &mut dyn Collective,
+    ) -> Result<(), Fault> {
+        let Arenas { weights, cache, activations, media, .. } = &mut self.arenas;
         let mut operands = Operands {
             plan: &self.plan,
             pool: &self.pool,
@@ -201,6 +244,8 @@ impl Cpu {
             positions: &self.positions,
             tile,
             adapted: &self.adapted,
+            crops,
+            media: floats(media),
         };
         Ok(with_isa!(self.placement.path, I => nodes.try_for_each(|index| operands.run::<I>(index, collective)))?)
     }
@@ -227,6 +272,9 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
+        if !batch.crops.is_empty() {
+            return self.encode(&batch.crops, collective).map(|()| Outcome::default());
+        }
         let Some(sampler) = &mut self.sampler else {
             self.forward(&batch.step, collective)?;
             return Ok(Outcome {
@@ -291,6 +339,11 @@ impl AdapterStore for Cpu {
             with_isa!(self.placement.path, I => load::load::<I, _>(&self.pool, &weight, place, &escapes, read))
         })
     }
+}
+
+/// An empty arena need not be aligned.
+fn floats(arena: &[u8]) -> &[f32] {
+    if arena.is_empty() { &[] } else { bytemuck::cast_slice(arena) }
 }
 
 fn device_fault(cause: impl ToString) -> Fault {

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
+use plimsoll_backend::TowerCrop;
 use plimsoll_collective::{Collective, Error};
 use plimsoll_graph::{self as graph, Op, RowIndex, TensorId, WeightId};
 use plimsoll_planner::{Journal, RankPlan};
@@ -23,6 +24,7 @@ use crate::kernels::matrix::{Matrix, WeightVector};
 use crate::kernels::per_head::PerHeadKernel;
 use crate::kernels::route::{self, RouterScoring};
 use crate::kernels::rows::{self, RmsNorm};
+use crate::kernels::tower::{self, Crops};
 use crate::pool::ThreadPool;
 
 /// A rank's memory during one step.
@@ -40,6 +42,9 @@ pub(crate) struct Operands<'a> {
     pub tile: &'a [u32],
     /// Of the step's rows or, in a head, of the tile's.
     pub adapted: &'a [AdaptedRow],
+    /// Of a tower's step. Its `step` then has a chunk for the patches of each.
+    pub crops: &'a [TowerCrop],
+    pub media: &'a [f32],
 }
 
 impl<'a> Operands<'a> {
@@ -59,7 +64,26 @@ impl<'a> Operands<'a> {
                     adapters.embed::<I>(pool, own, self.tokens, out, scratch);
                 }
             }
-            Op::Angles(ref rope) => rows::angles::<I>(pool, rope, self.positions, out),
+            Op::Angles(ref rope) if node.output.rows == graph::Rows::Patches => {
+                let crops = self.crops();
+                rows::angles::<I>(pool, rope, |row| crops.positions(row), out)
+            }
+            Op::Angles(ref rope) => {
+                let (indices, rotary) = (self.positions, if rope.axes.is_empty() { &[][..] } else { &step.rotary });
+                rows::angles::<I>(pool, rope, |row| rotary.get(row).copied().unwrap_or([indices[row]; 3]), out)
+            }
+            Op::Patches(layout) => tower::patches::<I>(pool, self.crops(), layout, out),
+            Op::AddPlace(op) => tower::add_place::<I>(pool, self.crops(), (self.table(op.table), op.by), input(0), out),
+            Op::Merge(graph::Merge::Concatenate) => {
+                moved(input(0), out);
+            }
+            Op::Merge(graph::Merge::Mean(op)) => {
+                tower::mean::<I>(pool, op, op.standardise.map(|ids| ids.map(|id| self.table(id))), input(0), out)
+            }
+            Op::Media(op) => {
+                let width = self.crops().tower.width;
+                tower::media::<I>(pool, op, &step.inputs, (self.media, width), moved(input(0), out))
+            }
             Op::AddRow(graph::AddRow { table, by }) => {
                 let (positions, segments) = (self.positions, &step.segments[..]);
                 let row_of = |row: usize| if by == RowIndex::Position { positions[row] } else { segments[row].into() };
@@ -146,9 +170,18 @@ impl<'a> Operands<'a> {
         let rows = match tensor.rows {
             graph::Rows::Tokens => self.tokens.len(),
             graph::Rows::Tile => self.tile.len(),
+            graph::Rows::Patches => self.crops().tokens() * self.crops().tower.token_patches(),
+            graph::Rows::Merged => self.crops().tokens(),
         };
         assert!(rows <= self.plan.limits.rows(tensor.rows), "a step is larger than its plan");
         self.activations.view(region.offset as usize, rows, tensor.width)
+    }
+
+    fn crops(&self) -> Crops<'a> {
+        Crops {
+            tower: self.plan.graph.tower.as_ref().expect("only a graph with a tower has this node"),
+            crops: self.crops,
+        }
     }
 
     fn linear(&self, linear: graph::Linear, x: Grid<'a>, out: Grid<'a>) -> LinearKernel<'a> {

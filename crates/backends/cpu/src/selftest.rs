@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use plimsoll_backend::{AdapterStore, Fault};
 use plimsoll_collective::{Collective, Solo};
+use plimsoll_conformance::{ImageOutputs, ImageScript};
 use plimsoll_conformance::{KernelCase, Logits, RandomWeights, ScriptedInput, ScriptedStep, StepScript};
 pub use plimsoll_conformance::{LENGTHS, expected};
 use plimsoll_conformance::{join_shards, pooling_steps, random_adapters};
 use plimsoll_graph::{Fusions, Graph, Values, WeightType};
-use plimsoll_planner::{EvenStep, NodeWork, RankPlan, StepLimits};
+use plimsoll_planner::{EvenStep, NodeWork, RankPlan, StepLimits, TowerLimits};
+use plimsoll_scheduler::Step;
 
 pub use crate::ceilings::{Arithmetic, Ballast};
 use crate::ceilings::{least, seconds_of};
@@ -25,6 +27,7 @@ pub struct CpuHarness {
     pub fuse: bool,
     pub in_place: bool,
     pub step_tokens: usize,
+    pub tower: TowerLimits,
     /// For the chunks' sizes and the blocks' order.
     pub seed: u64,
 }
@@ -42,7 +45,25 @@ pub struct CpuTiming {
 impl CpuHarness {
     /// As the server runs.
     pub fn new(path: Path, threads: usize) -> Self {
-        Self { path, ranks: 1, threads, fuse: true, in_place: true, step_tokens: 256, seed: 0 }
+        Self {
+            path,
+            ranks: 1,
+            threads,
+            fuse: true,
+            in_place: true,
+            step_tokens: 256,
+            tower: TowerLimits::NONE,
+            seed: 0,
+        }
+    }
+
+    /// With room for all of a script's crops, and steps of the tower that have at most `crops` of them.
+    pub fn for_images(self, script: &ImageScript, crops: usize) -> Self {
+        let tokens = script.media_rows();
+        Self {
+            tower: TowerLimits { patches: tokens * script.tower.token_patches(), tokens, crops, media_rows: tokens },
+            ..self
+        }
     }
 
     pub fn tolerance(&self, case: &KernelCase) -> f32 {
@@ -79,6 +100,30 @@ impl CpuHarness {
             Ok(pooled)
         };
         Ok(self.on_ranks(shard)?.swap_remove(0))
+    }
+
+    /// The script's media rows and logits, on poisoned memory. The harness is [`Self::for_images`].
+    pub fn images(
+        &self,
+        graph: &Graph,
+        script: &ImageScript,
+        read: &ReadWeights<Infallible>,
+    ) -> Result<ImageOutputs, Fault> {
+        let shard = |end: &mut dyn Collective| {
+            let mut rng = fastrand::Rng::with_seed(self.seed);
+            let (mut cpu, mut traffic) =
+                self.start_with(graph, &script.sequences(), end.rank(), Some(&mut rng), read)?;
+            cpu.poison();
+            script.crops().chunks(self.tower.crops).try_for_each(|crops| cpu.encode(crops, end))?;
+            let media = Vec::from_iter(cpu.media().chunks(script.tower.width).map(<[f32]>::to_vec));
+            let run = |step: &Step, rows: &[u32]| all_logits(&mut cpu, step, rows, end);
+            Ok((media, vec![script.drive(&mut traffic, self.step_tokens, &mut rng, run)?]))
+        };
+        let (mut media, logits): (Vec<_>, Vec<_>) = self.on_ranks(shard)?.into_iter().unzip();
+        Ok(ImageOutputs {
+            media: media.swap_remove(self.ranks - 1),
+            logits: join_shards(&logits, graph.vocab).concat(),
+        })
     }
 
     fn on_ranks<T: Send>(&self, run: impl Fn(&mut dyn Collective) -> Result<T, Fault> + Sync) -> Result<Vec<T>, Fault> {
@@ -120,15 +165,7 @@ impl CpuHarness {
         let (mut cpu, mut traffic) = self.start(graph, sequences, end.rank(), Some(&mut rng))?;
         cpu.poison();
         traffic.draft_tokens = graph.draft_tokens;
-        let (tile, width) = (cpu.plan().limits.tile_rows(), cpu.plan().graph.logits().width);
-        traffic.drive(self.step_tokens, &mut rng, |step, rows| {
-            cpu.forward(step, end)?;
-            let mut logits = Logits::new();
-            for rows in rows.chunks(tile) {
-                logits.extend(cpu.logits(step, rows, end)?.chunks(width).map(<[f32]>::to_vec));
-            }
-            Ok(logits)
-        })
+        traffic.drive(self.step_tokens, &mut rng, |step, rows| all_logits(&mut cpu, step, rows, end))
     }
 
     /// One rank, loaded with random weights, and its steps.
@@ -155,7 +192,7 @@ impl CpuHarness {
     ) -> Result<(Cpu, StepScript), Fault> {
         let fused = CpuSizing::new(self.threads);
         let sizing = if self.fuse { fused } else { CpuSizing { fusions: Fusions::default(), ..fused } };
-        let limits = StepLimits::new(self.step_tokens, sequences.len());
+        let limits = StepLimits { tower: self.tower, ..StepLimits::new(self.step_tokens, sequences.len()) };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);
         let placement = RankPlacement { rank, path: self.path, threads: self.threads, cores: Vec::new() };
@@ -171,4 +208,14 @@ impl CpuHarness {
         }
         Ok((cpu, traffic))
     }
+}
+
+fn all_logits(cpu: &mut Cpu, step: &Step, rows: &[u32], end: &mut dyn Collective) -> Result<Logits, Fault> {
+    let (tile, width) = (cpu.plan().limits.tile_rows(), cpu.plan().graph.logits().width);
+    cpu.forward(step, end)?;
+    let mut logits = Logits::new();
+    for rows in rows.chunks(tile) {
+        logits.extend(cpu.logits(step, rows, end)?.chunks(width).map(<[f32]>::to_vec));
+    }
+    Ok(logits)
 }

@@ -1,9 +1,10 @@
 //! What the CPU back end needs, worked out without it.
 
 use plimsoll_backend::WEIGHTS_FOR_AN_ESCAPE;
-use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Weight, WeightType};
+use plimsoll_graph::{Attention, Element, Form, Fusions, Graph, Linear, Node, Op, PerHead, Rows, Weight, WeightType};
 use plimsoll_planner::{Sizing, StepLimits};
 use plimsoll_sampler::SamplerShape;
+use plimsoll_scheduler::BLOCK_TOKENS;
 
 use crate::exchange;
 use crate::grid::carved_bytes;
@@ -76,7 +77,12 @@ impl Sizing for CpuSizing {
                 self.threads * linear::scratch_bytes(Packing::of(&graph[weight]), rows)
             }
             Op::Attention(shape) => {
-                attention::scratch_bytes(shape, if graph.pools { limits.input_blocks() } else { 0 }, self.threads)
+                let blocks = match node.output.rows {
+                    Rows::Patches => (rows + (BLOCK_TOKENS - 1) * limits.tower.crops) / BLOCK_TOKENS,
+                    _ if graph.pools => limits.input_blocks(),
+                    _ => 0,
+                };
+                attention::scratch_bytes(shape, blocks, self.threads)
             }
             Op::Delta(op) => self.threads * delta::thread_bytes(op, graph.draft_tokens > 0),
             Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),

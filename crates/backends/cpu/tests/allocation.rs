@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use plimsoll_collective::Solo;
 use plimsoll_conformance::{
-    Scale, ScriptedInput, StepScript, cases, packed_cases, pooling_cases, pooling_steps, stored_cases,
+    ImageScript, Scale, ScriptedInput, ScriptedStep, StepScript, cases, packed_cases, pooling_cases, pooling_steps,
+    stored_cases, tower_cases,
 };
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::CpuHarness;
@@ -44,6 +45,17 @@ fn no_kernel_allocates() {
             cpu.forward(step, &mut Solo).unwrap();
             cpu.logits(step, &[0], &mut Solo).unwrap();
         }
+        assert_eq!(ALLOCATIONS.load(Relaxed), before, "{}", case.name);
+    }
+    for case in tower_cases(Scale::Awkward) {
+        let script = ImageScript::new(&case.graph);
+        let setup = CpuHarness::new(Path::best(), 1).for_images(&script, 3);
+        let (mut cpu, mut traffic) = setup.start(&case.graph, &script.sequences(), 0, None).unwrap();
+        let (crops, ScriptedStep { mut step, owners }) = (script.crops(), traffic.step(256, || 256));
+        script.add_images(&mut step, &owners);
+        let before = ALLOCATIONS.load(Relaxed);
+        cpu.encode(&crops, &mut Solo).unwrap();
+        cpu.forward(&step, &mut Solo).unwrap();
         assert_eq!(ALLOCATIONS.load(Relaxed), before, "{}", case.name);
     }
     for case in pooling_cases(Scale::Awkward) {

@@ -105,6 +105,9 @@ impl Cuda {
         options: CudaOptions,
         grain: Grain,
     ) -> Result<Self, Fault> {
+        if plan.graph.tower.is_some() {
+            return Err(Fault::Device("the CUDA back end has no vision tower; add --language-model-only".into()));
+        }
         check(&plan.graph)?;
         let mut kernels = Kernels::load(&*device, &plan.graph).map_err(fault)?;
         kernels.launch.slab_weights = grain.slab_weights.unwrap_or(kernels.launch.slab_weights);

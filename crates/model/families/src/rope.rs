@@ -182,7 +182,7 @@ impl<'a> RopeParameters<'a> {
         }
         let frequencies = table.values.iter().map(|&frequency| frequency as f32).collect();
         Ok(Positions {
-            rope: Rope { frequencies, magnitude: table.magnitude as f32, ahead: 0 },
+            rope: Rope { frequencies, magnitude: table.magnitude as f32, ahead: 0, axes: Vec::new() },
             context: ContextLimits { max: (table.context as usize).clamp(1, MAX_CONTEXT), short: table.short_context },
         })
     }

@@ -13,7 +13,7 @@ pub struct AdapterSlots {
     pub count: usize,
     /// The embedding's, and then one for each part of each linear layer, in the order of the nodes.
     pub sections: Vec<Section>,
-    embedding: WeightId,
+    pub(crate) embedding: WeightId,
 }
 
 /// Some outputs of one of transformers' modules. The embedding counts as a linear layer over one-hot tokens.
@@ -66,7 +66,7 @@ impl AdapterSlots {
 
 impl Graph {
     /// Gives a whole, unfused model `count` slots. `named` is the same model as transformers lays it out, which a
-    /// checkpoint may not, and `rank_max` is asked about each of its modules. A drafter is left as it is.
+    /// checkpoint may not, and `rank_max` is asked about each of its modules. A tower and a drafter stay as they are.
     #[must_use]
     pub fn with_adapters(mut self, count: usize, named: &Graph, rank_max: impl Fn(&str) -> usize) -> Graph {
         assert!(self.ranks == 1 && self.fused.is_empty() && !self.pools);
@@ -114,13 +114,13 @@ impl Graph {
         table.expect("a model embeds its tokens")
     }
 
-    /// Those that are not the drafter's, each with its node.
+    /// Those that are neither the tower's nor the drafter's, each with its node.
     fn own_linears(&self) -> Vec<(usize, Linear)> {
         let is_own = |linear: Linear| linear.weight.0 < self.first_drafter_weight();
         let linear = |node: usize| match self.nodes[node].op {
             Op::Linear(linear) | Op::Logits(linear) if is_own(linear) => Some((node, linear)),
             _ => None,
         };
-        (0..self.head().nodes.end).filter_map(linear).collect()
+        (self.body().nodes.start..self.head().nodes.end).filter_map(linear).collect()
     }
 }

@@ -10,8 +10,10 @@ pub struct Attention {
     pub heads: Heads,
     pub head_dim: usize,
     pub scale: f32,
-    /// Whether a token sees later ones too. Only a model that pools can do that.
+    /// Whether a token sees later ones too. Only a tower or a model that pools can do that.
     pub both_ways: bool,
+    /// Whether a token in one of the step's spans sees the rest of that span too, however far ahead.
+    pub sees_spans: bool,
     /// A token sees only those that are nearer than this.
     pub window: Option<usize>,
     pub source: KvSource,
@@ -87,6 +89,7 @@ impl Attention {
             head_dim,
             scale: (head_dim as f32).sqrt().recip(),
             both_ways: false,
+            sees_spans: false,
             window: None,
             source: KvSource::Apart,
             norms: None,
@@ -105,7 +108,7 @@ impl Attention {
         near + if key > query { Self::BUCKET_STARTS.len() } else { 0 }
     }
 
-    /// The positions that a token sees, in a sequence of this length.
+    /// The positions that a token sees, in a sequence of this length, where it is in no span.
     #[inline(always)]
     pub fn seen(&self, position: usize, length: usize) -> Range<usize> {
         let window = self.window.unwrap_or(length);
@@ -147,7 +150,8 @@ impl Attention {
         // The kernels look for relative values only after both keys and values.
         let relative = self.relative.map_or(0, |table| graph[table].rows());
         let width = (heads.queries + self.given() * heads.kv) * head_dim + heads.queries * relative;
-        let looks_ahead_well = !self.both_ways || (graph.pools && relative == 0);
+        let looks_ahead_well = !self.both_ways || ((graph.pools || graph.is_in_tower()) && relative == 0);
+        let looks_ahead_well = looks_ahead_well && !(self.sees_spans && relative > 0);
         (others_fit && looks_ahead_well && inputs[0] == width && (relative == 0 || self.given() == 2))
             .then_some(heads.queries * head_dim)
     }

@@ -25,7 +25,7 @@ impl Graph {
         let head = self.take_head();
         let end = head.iter().flat_map(|node| &node.inputs).map(|port| port.0 + 1).max().expect("a head has a port");
         self.nodes.truncate(end);
-        self.programs[0].nodes.end = end;
+        self.programs.last_mut().expect("the body is left").nodes.end = end;
         self.states.retain(|state| state.writer < end);
         self.weights.truncate(drafter.first_weight);
         self.put_head(head);
@@ -57,6 +57,7 @@ impl Graph {
 
     /// Makes another whole, unfused model this one's drafter. It reads tokens alone, and loses any that this one lacks.
     pub fn add_draft_model(&mut self, mut model: Graph) {
+        assert!(model.tower.is_none(), "a drafter has no tower");
         let (first_weight, first_node, vocab) = (self.weights.len(), self.nodes.len(), model.vocab.min(self.vocab));
         self.drafter = Some(Drafter { vocab, first_weight });
         for node in &model.nodes {
@@ -113,10 +114,10 @@ impl Graph {
         self.draft_tokens * if is_drafters { 2 } else { 1 }
     }
 
-    /// Leaves only the body, and returns the head's nodes.
+    /// Leaves only any tower and the body, and returns the head's nodes.
     fn take_head(&mut self) -> Vec<Node> {
         let Program { nodes, .. } = self.head().clone();
-        self.programs.truncate(1);
+        self.programs.retain(|program| matches!(program.kind, ProgramKind::Tower | ProgramKind::Body));
         self.nodes.drain(nodes.start..).take(nodes.len()).collect()
     }
 

@@ -11,6 +11,8 @@ pub enum Elementwise {
     Activate(Activation),
     /// Takes `x` and a gate, and gives `x * sigmoid(gate)`. The gate is as wide as `x`, or is one precise column.
     SigmoidGate,
+    /// Keeps each value from the least to the most, which are tables of one value. They may be infinite.
+    Clamp([WeightId; 2]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +37,7 @@ impl Elementwise {
             Self::Add => Signature { name: "add", inputs: 2, broadcasts: false, linear: true },
             Self::Scale(_) => Signature { name: "scale", inputs: 1, broadcasts: false, linear: true },
             Self::Activate(_) => Signature { name: "activate", inputs: 1, broadcasts: false, linear: false },
+            Self::Clamp(_) => Signature { name: "clamp", inputs: 1, broadcasts: false, linear: false },
             Self::SigmoidGate => Signature { name: "sigmoid-gate", inputs: 2, broadcasts: true, linear: false },
         }
     }

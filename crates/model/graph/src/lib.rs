@@ -19,6 +19,7 @@ mod read;
 mod shard;
 mod span;
 mod split;
+mod tower;
 mod weight;
 
 use std::ops::Index;
@@ -36,6 +37,7 @@ pub use pooling::{AddRow, PoolMode, Pooling, RowIndex};
 pub use precision::Precision;
 pub use program::{Program, ProgramKind, ProgramRole, SequenceState, StateId};
 pub use span::{Heads, Span, Split};
+pub use tower::{AddPlace, Media, Merge, PatchLayout, PatchMean, PixelScale, PlaceTable, Tower};
 pub use weight::{EXPERT, Form, Part, ReadWeights, Values, Weight, WeightId, WeightType, stacked};
 
 /// A model, or one rank's share of it: programs over shared weights and states.
@@ -60,6 +62,8 @@ pub struct Graph {
     /// Whether the head pools each input, in place of giving logits. A step then has whole inputs, so attention keeps no
     /// state. It is set before the first node is pushed.
     pub pools: bool,
+    /// It is set before the first node is pushed.
+    pub tower: Option<Tower>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,6 +93,10 @@ pub enum Rows {
     Tokens,
     /// One for each row of the head's tile.
     Tile,
+    /// One for each patch of a tower's step.
+    Patches,
+    /// One for each token that those patches merge into.
+    Merged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,13 +121,15 @@ impl Graph {
             drafter: None,
             adapters: None,
             pools: false,
+            tower: None,
         }
     }
 
     /// For a pass that builds the programs anew.
     fn emptied(&self, weights: Vec<Weight>, ranks: usize) -> Self {
-        let Self { draft_tokens, drafter, pools, .. } = *self;
-        Self { weights, ranks, draft_tokens, drafter, adapters: self.adapters.clone(), pools, ..Self::new(self.vocab) }
+        let Self { draft_tokens, drafter, pools, tower, .. } = *self;
+        let adapters = self.adapters.clone();
+        Self { weights, ranks, draft_tokens, drafter, adapters, pools, tower, ..Self::new(self.vocab) }
     }
 
     pub fn weight(&mut self, weight: Weight) -> WeightId {
@@ -137,10 +147,12 @@ impl Graph {
         let Some(width) = op.output_width(self, &widths) else {
             panic!("{name}: {} cannot take inputs of widths {widths:?}", op.kind());
         };
-        let rows = inputs.first().map_or(Rows::Tokens, |&input| self[input].rows);
+        let of_step = if self.is_in_tower() { Rows::Patches } else { Rows::Tokens };
+        let rows = inputs.first().map_or(of_step, |&input| self[input].rows);
         let (rows, element) = match op {
             Op::Logits(_) | Op::Pool(Pooling { precise: true, .. }) => (Rows::Tile, Element::F32),
             Op::Pool(_) => (Rows::Tile, Element::Activation),
+            Op::Merge(_) => (Rows::Merged, Element::Activation),
             Op::Angles(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => (rows, Element::F32),
             _ => (rows, Element::Activation),
         };

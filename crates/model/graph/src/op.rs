@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use crate::{AddPlace, Media, Merge, PatchLayout, PatchMean, Span, WeightId};
 use crate::{AddRow, Attention, Delta, Elementwise, Factor, Graph, KvSource, LayerNorm, Norm, PerHead, Pooling};
-use crate::{Span, WeightId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -50,6 +50,11 @@ pub enum Op {
     /// Picks a tile of its input's rows, and projects them to F32.
     Logits(Linear),
     Pool(Pooling),
+    /// The pixels of each patch of a tower's step, scaled as [`crate::Tower::pixels`] says.
+    Patches(PatchLayout),
+    AddPlace(AddPlace),
+    Merge(Merge),
+    Media(Media),
 }
 
 /// `x · weightᵀ + bias`. Only fusion sets `norm`, `gate` and `activation`.
@@ -92,6 +97,9 @@ pub struct Rope {
     pub magnitude: f32,
     /// Added to each token's position.
     pub ahead: u32,
+    /// For each frequency, which of a row's three positions it takes: time, row or column. A patch has its place in its
+    /// crop, at time 0. Where this is empty, they all take a token's index in its sequence.
+    pub axes: Vec<u8>,
 }
 
 /// Adds to some columns a causal convolution of each over its own sequence. The last tap is the token's own. The
@@ -203,6 +211,10 @@ impl Op {
             Self::AllGather { .. } => "all-gather",
             Self::Logits(_) => "logits",
             Self::Pool(_) => "pool",
+            Self::Patches(_) => "patches",
+            Self::AddPlace(_) => "add-place",
+            Self::Merge(_) => "merge",
+            Self::Media(_) => "media",
         }
     }
 
@@ -211,6 +223,7 @@ impl Op {
     pub fn may_overwrite(&self, input: usize) -> bool {
         match self {
             Self::AddRow(_) | Self::Norm(_) | Self::LayerNorm(_) | Self::Conv(_) | Self::AllReduce => true,
+            Self::AddPlace(_) | Self::Media(_) => true,
             Self::Linear(_) => input == 1,
             Self::Elementwise(op) => input == 0 || !op.signature().broadcasts,
             _ => false,
@@ -222,6 +235,7 @@ impl Op {
         match self {
             Self::Embed { table: weight }
             | Self::AddRow(AddRow { table: weight, .. })
+            | Self::AddPlace(AddPlace { table: weight, .. })
             | Self::Norm(Norm { weight, .. })
             | Self::Elementwise(Elementwise::Scale(Factor::Learned(weight)))
             | Self::PerHead(PerHead { weight, .. })
@@ -243,7 +257,12 @@ impl Op {
             Self::Experts(Experts { gate_up, down, biases, scales, .. }) => {
                 [gate_up, down].into_iter().chain(biases.iter_mut().flatten()).chain(scales).collect()
             }
+            Self::Elementwise(Elementwise::Clamp(both))
+            | Self::Merge(Merge::Mean(PatchMean { standardise: Some(both), .. })) => both.iter_mut().collect(),
             Self::Angles(_)
+            | Self::Patches(_)
+            | Self::Merge(_)
+            | Self::Media(_)
             | Self::Gate(_)
             | Self::Elementwise(_)
             | Self::Join
@@ -287,6 +306,15 @@ impl Op {
                 let chained = gate_up.columns.padded == x && gate_up.rows() == 2 * down.columns.padded;
                 (chained && experts.first_pick + experts.picks <= route / 2).then(|| down.rows())
             }
+            (Self::Patches(layout), []) => Some(layout.width(graph.tower?.patch_size)),
+            (Self::AddPlace(AddPlace { table, by }), &[x]) => {
+                (graph[*table].columns.padded == x && graph[*table].rows() == by.rows()).then_some(x)
+            }
+            (Self::Merge(Merge::Concatenate), &[x]) => Some(x * graph.tower?.token_patches()),
+            (Self::Merge(Merge::Mean(mean)), &[x]) => {
+                mean.standardise.iter().flatten().all(|&table| graph[table].rows() == x).then_some(x)
+            }
+            (Self::Media(media), &[x]) => (media.first_column + x <= graph.tower?.width).then_some(x),
             (Self::AllReduce | Self::Pick | Self::Pool(_), &[x]) => Some(x),
             (&Self::ReduceScatter { piece }, &[x]) => (x <= piece * graph.ranks).then_some(piece),
             (&Self::AllGather { width }, &[x]) => (width <= x * graph.ranks).then_some(width),

@@ -26,7 +26,7 @@ impl Graph {
     }
 
     /// Applies to every layer's keys and values, and to every matrix that is not packed already. Routers stay as they
-    /// are, since their choices are too sensitive, and so do the matrices of single heads, and those after pooling.
+    /// are, since their choices are too sensitive, and so do the matrices of single heads, those after pooling, and a tower.
     #[must_use]
     pub fn with_precision(mut self, mut precision: Precision) -> Graph {
         if self.declares_f16 && precision.weights == WeightType::Lossless {
@@ -35,11 +35,14 @@ impl Graph {
         // A drafter in F16, or one with too many escapes, must not keep the model from starting.
         let end =
             if precision.weights == WeightType::Lossless { self.first_drafter_weight() } else { self.weights.len() };
-        let matrices =
-            self.weights[..end].iter_mut().filter(|weight| matches!(weight.form, Form::Matrix | Form::GatedMatrix));
+        let first = self.tower_weights().len();
+        let matrices = self.weights[first..end]
+            .iter_mut()
+            .filter(|weight| matches!(weight.form, Form::Matrix | Form::GatedMatrix));
         let plain = matrices.filter(|weight| !matches!(weight.stored, WeightType::Packed(_)));
         plain.for_each(|weight| weight.stored = precision.weights);
-        for node in &mut self.nodes {
+        let first = self.tower_nodes().end;
+        for node in &mut self.nodes[first..] {
             match &mut node.op {
                 Op::Linear(Linear { weight, precise, .. })
                     if (*precise || node.output.rows == Rows::Tile)
@@ -64,7 +67,8 @@ impl Graph {
     ///
     /// A drafter has no say in the formats of the model's weights, since it must change no output.
     fn deal_bits(&mut self) {
-        let own = &self.weights[..self.first_drafter_weight()];
+        let end = self.first_drafter_weight();
+        let own = &self.weights[self.tower_weights().len()..end];
         let parameters = |are_experts: bool| -> u64 {
             own.iter().filter(|weight| (weight.experts > 1) == are_experts).map(|it| it.parameters()).sum()
         };
@@ -73,7 +77,7 @@ impl Graph {
         // A head that is also the embedding comes last.
         for (index, node) in self.nodes.iter().enumerate() {
             let mut give = |id: WeightId, format| {
-                if id.0 >= own.len() || !self.drafter_nodes().contains(&index) {
+                if id.0 >= end || !self.drafter_nodes().contains(&index) {
                     formats[id.0] = format;
                 }
             };

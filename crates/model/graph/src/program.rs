@@ -21,6 +21,8 @@ pub enum ProgramKind {
     /// The same two for a drafter, which runs in steps of its own.
     DrafterBody,
     DrafterHead,
+    /// Makes media rows from pixels, in steps of its own.
+    Tower,
 }
 
 /// Whose body and head a step runs.
@@ -90,6 +92,7 @@ impl Graph {
     /// The state that the next node uses: a new one, unless it attends to an earlier layer's keys and values.
     pub(crate) fn state_for(&mut self, op: &Op) -> Option<StateId> {
         match *op {
+            Op::Attention(_) if self.is_in_tower() => None,
             Op::Attention(attention) if self.pools && attention.stored() > 0 => None,
             Op::Attention(_) | Op::Conv(_) | Op::Delta(_) if self.pools => panic!("a model that pools keeps no state"),
             Op::Attention(Attention { source: KvSource::Earlier, window, .. }) => {

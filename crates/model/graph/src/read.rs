@@ -33,7 +33,10 @@ impl Part {
                 Ok(())
             }
             Values::Packed(_) => {
-                assert!(!self.transposed && (self.row_step == 1 || rows.len() == 1), "packed rows are neighbours");
+                assert!(
+                    !self.transposed && (self.has_rows_in_order() || rows.len() == 1),
+                    "packed rows are neighbours"
+                );
                 let first = self.row_of(expert, rows.start);
                 read(&name, first..first + rows.len(), columns, out)
             }
@@ -55,9 +58,11 @@ impl Part {
             return Ok(());
         } else if self.transposed {
             return self.transpose(expert, rows, columns, out, read);
+        } else if self.shape.len() > 3 {
+            return self.flatten(rows, columns, out, read);
         }
         // Rows that are not neighbours in the checkpoint are read one at a time.
-        let height = if self.row_step == 1 { rows.len() } else { 1 };
+        let height = if self.has_rows_in_order() { rows.len() } else { 1 };
         rows.step_by(height).zip(out.chunks_mut(height * columns.len())).try_for_each(|(row, out)| {
             let first = self.row_of(expert, row);
             match self.shape.len() {
@@ -65,6 +70,29 @@ impl Part {
                 _ => read(first..first + height, columns.clone(), out),
             }
         })
+    }
+
+    /// A checkpoint is read by lines of its last dimension, and a row of a kernel is several of those.
+    fn flatten<T, E>(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        mut out: &mut [T],
+        read: &Read<T, E>,
+    ) -> Result<(), E> {
+        let (line, width) = (self.shape[self.shape.len() - 1], self.shape[1..].iter().product::<usize>());
+        for start in rows.map(|row| self.row_of(0, row) * width) {
+            let (mut at, end) = (start + columns.start, start + columns.end);
+            while at < end {
+                let (first, skipped) = (at / line, at % line);
+                let len = (line - skipped).min(end - at);
+                let lines = if len == line { (end - at) / line } else { 1 };
+                let piece = out.split_off_mut(..lines * len).expect("there is room for the slice");
+                read(first..first + lines, skipped..skipped + len, piece)?;
+                at += lines * len;
+            }
+        }
+        Ok(())
     }
 
     fn transpose<T: Copy + Default, E>(
@@ -97,6 +125,24 @@ impl Part {
 mod tests {
     use super::*;
     use crate::Span;
+
+    #[test]
+    fn a_kernel_is_read_as_a_matrix_from_any_column() {
+        let part = Part::new("w".into(), vec![4, 3, 2, 5], Span::replicated(4));
+        let read = |_: &str, rows: Range<usize>, columns: Range<usize>, out: Values| {
+            let Values::F32(out) = out else { return Err(()) };
+            out.copy_from_slice(&Vec::from_iter(rows.flat_map(|r| columns.clone().map(move |c| (r * 5 + c) as f32))));
+            Ok(())
+        };
+        for columns in [0..30, 3..22, 6..8] {
+            let mut out = vec![0.0; 2 * columns.len()];
+            part.read(0, (1..3, columns.clone()), Values::F32(&mut out), &read).unwrap();
+            assert_eq!(
+                out,
+                Vec::from_iter((1..3).flat_map(|row| columns.clone().map(move |at| (row * 30 + at) as f32)))
+            );
+        }
+    }
 
     #[test]
     fn a_transposed_part_has_its_rows_in_the_columns_of_its_expert() {

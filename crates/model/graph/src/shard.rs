@@ -1,7 +1,7 @@
 //! Megatron's split, as a pass. Weights say how their axes divide; the pass follows that through the graph, and adds
 //! a collective wherever an operator needs what the ranks hold only together.
 
-use crate::{Attention, Conv, Delta, Graph, Node, Op, Span, TensorId, WeightType};
+use crate::{Attention, Conv, Delta, Graph, Node, Op, Program, Span, TensorId, WeightType};
 
 /// What the ranks' copies of a tensor are to one another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,12 @@ impl Graph {
             }
             // In the program that makes them, so that these collectives run once and not for each tile.
             let ports = self.programs.iter().flat_map(|later| self.ports(later));
-            for port in ports.chain(self.features().map(|(_, fed_back)| fed_back)) {
+            let results = self
+                .features()
+                .map(|(_, fed_back)| fed_back)
+                .into_iter()
+                .chain(self.tower_program().map(Program::result));
+            for port in ports.chain(results) {
                 if program.nodes.contains(&port.0) {
                     pass.convert(port, Distribution::Replicated);
                 }

@@ -57,7 +57,8 @@ pub enum Form {
     Taps,
 }
 
-/// Some rows of one tensor. The last dimension of its shape is the columns, unless that is its only one.
+/// Some rows of one tensor. The last dimension of its shape is the columns, unless that is its only one. With
+/// more than three it is a convolution's kernel, and all but the first are the columns.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Part {
     pub tensor: String,
@@ -75,6 +76,9 @@ pub struct Part {
     pub heads: Option<Span>,
     /// Whether its weight is packed by `--quantization`, from the tensor's plain values.
     pub is_quantised_on_load: bool,
+    /// The width of a head whose second and third quarters change places. A head whose halves rotate apart, each by
+    /// its own axis, then rotates as any other does.
+    pub swapped_quarters: Option<usize>,
 }
 
 /// Room for values of a checkpoint, in the type that they are wanted in.
@@ -102,12 +106,18 @@ impl Part {
             transposed: false,
             heads: None,
             is_quantised_on_load: false,
+            swapped_quarters: None,
         }
     }
 
     /// Whether several of its rows can be read as packed values at once. A checkpoint's own codes must be neighbours.
     pub fn reads_packed_rows_together(&self) -> bool {
-        self.row_step == 1 || self.is_quantised_on_load
+        self.has_rows_in_order() || self.is_quantised_on_load
+    }
+
+    /// Whether its rows are neighbours in the tensor too.
+    pub fn has_rows_in_order(&self) -> bool {
+        self.row_step == 1 && self.swapped_quarters.is_none()
     }
 
     pub fn tensor_of(&self, expert: usize) -> Cow<'_, str> {
@@ -132,7 +142,10 @@ impl Part {
 
     /// Where one of this rank's rows is in a tensor that is not transposed.
     pub fn row_of(&self, expert: usize, row: usize) -> usize {
-        let row = self.rows.start + row;
+        let mut row = self.rows.start + row;
+        if let Some(quarter) = self.swapped_quarters.map(|head| head / 4) {
+            row = row / (4 * quarter) * 4 * quarter + [0, 2, 1, 3][row / quarter % 4] * quarter + row % quarter;
+        }
         self.start_of(expert) + self.first_row + row / self.run * self.row_step + row % self.run
     }
 }

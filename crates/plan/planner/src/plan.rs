@@ -3,7 +3,7 @@
 use std::iter::from_fn;
 use std::ops::Range;
 
-use plimsoll_graph::{Graph, Op, SequenceState, Weight};
+use plimsoll_graph::{Element, Graph, Op, SequenceState, Weight};
 use plimsoll_scheduler::{BLOCK_TOKENS, DraftLimits, DrafterKind, GroupKind, PoolingLimits, Slabs};
 
 use crate::slots::slots_bytes;
@@ -63,7 +63,8 @@ impl RankPlan {
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
             shared_cache: None,
-            media_bytes: 0,
+            media_bytes: graph.tower.map_or(0, |tower| (limits.tower.media_rows * tower.width) as u64)
+                * sizing.element_bytes(Element::Activation),
             sampler_bytes: if graph.pools { 0 } else { sizing.sampler_bytes(&graph, limits) },
             collective_bytes: sizing.collective_bytes(graph.ranks),
             graph,

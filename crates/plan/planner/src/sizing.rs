@@ -93,6 +93,8 @@ impl StepLimits {
         match rows {
             Rows::Tokens => self.tokens,
             Rows::Tile => self.tile_rows(),
+            Rows::Patches => self.tower.patches,
+            Rows::Merged => self.tower.tokens,
         }
     }
 

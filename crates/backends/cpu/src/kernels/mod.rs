@@ -27,3 +27,4 @@ pub(crate) mod product;
 pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod stream;
+pub(crate) mod tower;

@@ -157,12 +157,15 @@ pub(crate) fn embed<I: Isa>(pool: &ThreadPool, table: Matrix, rows: Span, tokens
     );
 }
 
-pub(crate) fn angles<I: Isa>(pool: &ThreadPool, rope: &Rope, positions: &[u32], out: Grid) {
+/// `positions` gives a row's on each axis.
+pub(crate) fn angles<I: Isa>(pool: &ThreadPool, rope: &Rope, positions: impl Fn(usize) -> [u32; 3] + Sync, out: Grid) {
     each_row::<I>(pool, out, |row| {
+        let positions = positions(row);
         // SAFETY: the row is this task's alone.
         let (cosines, sines) = unsafe { out.row_mut(row) }.split_at_mut(rope.frequencies.len());
         for (pair, frequency) in rope.frequencies.iter().enumerate() {
-            let (sine, cosine) = ((positions[row] + rope.ahead) as f32 * frequency).sin_cos();
+            let axis = rope.axes.get(pair).map_or(0, |&axis| usize::from(axis));
+            let (sine, cosine) = ((positions[axis] + rope.ahead) as f32 * frequency).sin_cos();
             (cosines[pair], sines[pair]) = (cosine * rope.magnitude, sine * rope.magnitude);
         }
     });
@@ -243,6 +246,7 @@ pub(crate) fn elementwise<'a, I: Isa>(
         Elementwise::Scale(Factor::Constant(factor)) => scale::<I>(pool, factor, input(0), out),
         Elementwise::Scale(Factor::Learned(id)) => scale::<I>(pool, table(id)[0], input(0), out),
         Elementwise::Activate(activation) => activate::<I>(pool, activation, input(0), out),
+        Elementwise::Clamp(bounds) => clamp::<I>(pool, bounds.map(|id| table(id)[0]), input(0), out),
         Elementwise::SigmoidGate => sigmoid_gate::<I>(pool, input(0), input(1), out),
     }
 }
@@ -254,6 +258,16 @@ fn activate<I: Isa>(pool: &ThreadPool, activation: Activation, x: Grid, out: Gri
         // SAFETY: where the input is the output, only this task writes these values.
         #[inline(always)]
         |row, column| activated(activation, unsafe { x.load(row, column) }),
+    );
+}
+
+fn clamp<I: Isa>(pool: &ThreadPool, [least, most]: [f32; 2], x: Grid, out: Grid) {
+    each_vector::<I>(
+        pool,
+        out,
+        // SAFETY: where the input is the output, only this task writes these values.
+        #[inline(always)]
+        |row, column| unsafe { x.load::<I::V>(row, column) }.max(I::V::splat(least)).min(I::V::splat(most)),
     );
 }
 

@@ -172,6 +172,9 @@ impl Runner<'_> {
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),
             Op::Route(_) => self.route(TensorId(index), None),
             Op::Experts(_) => self.experts(ExpertsCall { node: index, with_route: false, then: None }),
+            Op::Patches(_) | Op::AddPlace(_) | Op::Merge(_) | Op::Media(_) => {
+                unreachable!("a graph with a tower is refused")
+            }
             Op::AllReduce => self.all_reduce(input(0), out),
             Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
             Op::AllGather { .. } => self.all_gather(input(0), out, scratch),

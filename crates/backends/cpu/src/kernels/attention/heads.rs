@@ -73,6 +73,18 @@ impl AttentionKernel<'_> {
         QueryRow { token: piece.first_row + token, head, position: piece.positions.start + token, length: piece.length }
     }
 
+    /// The positions that a row of the step sees, where it has this one in a sequence of this length.
+    #[inline(always)]
+    pub(super) fn seen(&self, row: usize, position: usize, length: usize) -> Range<usize> {
+        let (seen, spans) = (self.shape.seen(position, length), &self.step.spans);
+        if !self.shape.sees_spans {
+            return seen;
+        }
+        let span = spans.get(spans.partition_point(|span| span.end as usize <= row));
+        seen.start
+            ..span.filter(|span| span.start as usize <= row).map_or(seen.end, |span| position + span.end as usize - row)
+    }
+
     #[inline(always)]
     pub(super) fn sharpness(&self, query: QueryRow) -> f32 {
         self.shape.log_scaling.map_or(1.0, |log_scaling| log_scaling.at(query.position))
@@ -81,7 +93,7 @@ impl AttentionKernel<'_> {
     /// Hides the keys that a query may not see, and adds its bias. `scores` starts at position `start`.
     #[inline(always)]
     pub(super) fn adjust<V: Vector>(&self, query: QueryRow, scores: &mut [f32], start: usize) {
-        let Range { start: first, end } = self.shape.seen(query.position, query.length);
+        let Range { start: first, end } = self.seen(query.token, query.position, query.length);
         let seen = first.saturating_sub(start).min(scores.len())..end.saturating_sub(start).min(scores.len());
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);

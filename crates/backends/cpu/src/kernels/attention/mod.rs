@@ -205,8 +205,8 @@ impl AttentionKernel<'_> {
         let piece = BlockPiece::nth(self.step, piece);
         let (kv, rows) =
             (self.kv.head(self.shape, kv_head, self.step, &piece), piece.positions.len() * self.shape.heads.group());
-        let [first, last] =
-            [piece.positions.start, piece.positions.end - 1].map(|at| self.shape.seen(at, piece.length));
+        let seen = |nth: usize| self.seen(piece.first_row + nth, piece.positions.start + nth, piece.length);
+        let (first, last) = (seen(0), seen(piece.positions.len() - 1));
         AttentionTask { kv, piece, kv_head, rows, blocks: first.start / BLOCK_TOKENS..last.end.div_ceil(BLOCK_TOKENS) }
     }
 }

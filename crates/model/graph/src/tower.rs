@@ -1,0 +1,174 @@
+//! A vision tower: a program that makes a media row for each image token, and the operators that only images need.
+//!
+//! A tower's step has whole crops. A crop's tokens are in reading order, and so are the patches of each token. So the
+//! patches that merge into a token are neighbouring rows.
+
+use std::ops::Range;
+
+use crate::{Graph, Op, Program, ProgramKind, Weight, WeightId};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tower {
+    /// The pixels on a side of a patch.
+    pub patch_size: usize,
+    /// The patches on a side of a token.
+    pub merge_size: usize,
+    /// Of a media row: the embedding, and then any deep features.
+    pub width: usize,
+    /// Whether the decoder rotates by time, row and column, so that a token's positions are not its cache index.
+    pub has_three_axes: bool,
+    /// Whether an image's tokens see one another in the decoder, so that they must be in one chunk.
+    pub has_spans: bool,
+    /// What [`crate::Op::Embed`] looks up for a media row.
+    pub stand_in_token: u32,
+    pub pixels: PixelScale,
+    /// The graph's first weights are the tower's, and this is their count.
+    pub weights: usize,
+}
+
+/// A byte of a channel becomes `byte · factor + offset`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PixelScale {
+    pub factors: [f32; 3],
+    pub offsets: [f32; 3],
+}
+
+/// The order of a patch's values in its row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PatchLayout {
+    /// By channel, frame, row and column. Every frame is the same picture.
+    Planar { frames: usize },
+    /// By row, column and channel.
+    Interleaved,
+}
+
+/// Adds to each patch a learned vector for its place in its crop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AddPlace {
+    pub table: WeightId,
+    pub by: PlaceTable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlaceTable {
+    /// A square grid in reading order. It is stretched over the crop, corner on corner, and interpolated bilinearly.
+    Grid { side: usize },
+    /// `len` rows for the columns of patches, then as many for their rows. The last of each serves for any later one.
+    Axes { len: usize },
+}
+
+/// One row for each token, from the rows of its patches.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Merge {
+    /// They are side by side.
+    Concatenate,
+    Mean(PatchMean),
+}
+
+/// The steps after the mean come in the order of the fields, with nothing rounded between them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PatchMean {
+    pub factor: f32,
+    /// Two tables: the first is subtracted, and the second multiplies.
+    pub standardise: Option<[WeightId; 2]>,
+    /// The epsilon of an RMS norm that has no weights.
+    pub norm: Option<f32>,
+}
+
+/// Puts some columns of a token's media row into its row of the input. A token that has none stays as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Media {
+    pub first_column: usize,
+    /// Whether they are added to the row, in place of replacing it.
+    pub adds: bool,
+}
+
+impl Tower {
+    pub fn token_patches(&self) -> usize {
+        self.merge_size * self.merge_size
+    }
+
+    /// The row and the column of a crop's `nth` patch, where the crop is `columns` patches wide.
+    #[inline]
+    pub fn place(&self, nth: usize, columns: usize) -> [usize; 2] {
+        let (side, across) = (self.merge_size, columns / self.merge_size);
+        let (token, within) = (nth / self.token_patches(), nth % self.token_patches());
+        [token / across * side + within / side, token % across * side + within % side]
+    }
+}
+
+impl PixelScale {
+    /// From -1 to 1, which is what every family's published checkpoints take.
+    pub const SIGNED: Self = Self { factors: [2.0 / 255.0; 3], offsets: [-1.0; 3] };
+}
+
+impl PatchLayout {
+    pub fn width(self, patch_size: usize) -> usize {
+        3 * patch_size * patch_size * if let Self::Planar { frames } = self { frames } else { 1 }
+    }
+}
+
+impl PlaceTable {
+    pub fn rows(self) -> usize {
+        match self {
+            Self::Grid { side } => side * side,
+            Self::Axes { len } => 2 * len,
+        }
+    }
+}
+
+impl Graph {
+    /// It comes first. Its result is what a back end copies to the crops' media rows, and every rank has it whole.
+    pub fn tower_program(&self) -> Option<&Program> {
+        self.programs.first().filter(|program| program.kind == ProgramKind::Tower)
+    }
+
+    /// Empty with no tower.
+    pub fn tower_nodes(&self) -> Range<usize> {
+        self.tower_program().map_or(0..0, |program| program.nodes.clone())
+    }
+
+    pub fn tower_weights(&self) -> &[Weight] {
+        &self.weights[..self.tower.map_or(0, |tower| tower.weights)]
+    }
+
+    /// The text model alone, exactly as if it had been built so. The model must be whole and unfused.
+    #[must_use]
+    pub fn without_tower(self) -> Graph {
+        let Some(Tower { weights: gone, .. }) = self.tower else { return self };
+        assert!(self.ranks == 1 && self.fused.is_empty());
+        let mut graph = self.emptied(self.weights[gone..].to_vec(), 1);
+        (graph.tower, graph.declares_f16) = (None, self.declares_f16);
+        if let Some(drafter) = &mut graph.drafter {
+            drafter.first_weight -= gone;
+        }
+        if let Some(slots) = &mut graph.adapters {
+            slots.embedding.0 -= gone;
+        }
+        let (first, mut renumbered) = (self.tower_nodes().end, Vec::with_capacity(self.nodes.len()));
+        for program in &self.programs[1..] {
+            graph.begin(program.kind);
+            for node in &self.nodes[program.nodes.clone()] {
+                let inputs = Vec::from_iter(node.inputs.iter().map(|input| renumbered[input.0 - first]));
+                let mut op = node.op.clone();
+                op.weights_mut().into_iter().for_each(|WeightId(id)| *id -= gone);
+                match &mut op {
+                    Op::Angles(rope) => rope.axes.clear(),
+                    Op::Attention(attention) => attention.sees_spans = false,
+                    _ => {}
+                }
+                renumbered.push(if let Op::Media(_) = op {
+                    inputs[0]
+                } else {
+                    graph.push(&node.output.name, op, &inputs)
+                });
+            }
+        }
+        graph
+    }
+
+    /// Whether the nodes that are pushed now are the tower's.
+    pub(crate) fn is_in_tower(&self) -> bool {
+        self.programs.last().is_some_and(|program| program.kind == ProgramKind::Tower)
+    }
+}
