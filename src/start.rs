@@ -153,12 +153,14 @@ pub fn front_end(choices: &[ModelChoice], flags: &EngineFlags, leader: Leader) -
     let parts = |(index, (choice, LaunchedModel { text, adapters, limits, kv_blocks })): (usize, (&ModelChoice, _))| {
         let (served_names, root) = (choice.served_names().into(), choice.name.clone());
         let (seed, parsers) = (choice.flags.files.seed, choice.flags.chat.parsers());
-        let config = ModelConfig { served_names, root, adapters, limits, seed, kv_blocks, parsers };
+        let processor = Err("this model takes no images; send only text".into());
+        let config = ModelConfig { served_names, root, adapters, limits, processor, seed, kv_blocks, parsers };
         ModelParts { engine: Arc::new(engine.of_model(index)), text, config }
     };
     let models = choices.iter().zip(models).enumerate().map(parts).collect();
     let config = ServerConfig {
         access: flags.access.access(),
+        media: Default::default(),
         drain_time: Duration::from_secs(flags.server.shutdown_timeout.into()),
         root_path: flags.server.root_path.clone().unwrap_or_default(),
         status_period: flags.server.logs.status_period,

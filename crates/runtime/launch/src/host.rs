@@ -89,6 +89,7 @@ impl Host {
             kv_tokens: kv_tokens.min((plan.limits.sequences as u64).saturating_mul(context as u64)),
             draft_masks: plan.speculation().draws as usize,
             pooled_width: plan.pooling().map(|pooling| pooling.width),
+            images: None,
             caps: self.caps,
         }
     }

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use hyper::StatusCode;
 
-use crate::{ApiError, Caps};
+use crate::{ApiError, Caps, ImageLimits};
 
 pub(crate) const KIB: u64 = 1 << 10;
 pub(crate) const MIB: u64 = 1 << 20;
@@ -70,6 +70,8 @@ pub struct Limits {
     pub draft_masks: usize,
     /// For a model that pools, the values that come of each input.
     pub pooled_width: Option<usize>,
+    /// For a model that takes images.
+    pub images: Option<ImageLimits>,
     pub caps: Caps,
 }
 
@@ -97,6 +99,7 @@ impl Limits {
         kv_tokens: 0,
         draft_masks: 0,
         pooled_width: None,
+        images: None,
         caps: Caps::DEFAULT,
     };
 
@@ -255,6 +258,7 @@ mod tests {
             kv_tokens: 0,
             draft_masks: 0,
             pooled_width: None,
+            images: None,
             caps: Caps::DEFAULT,
         };
         assert!(front_end_bytes(&base) <= 66 * MIB, "{}", front_end_bytes(&base));

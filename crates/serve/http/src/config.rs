@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
+use plimsoll_processor::Processor;
 use plimsoll_request::Sleep;
 
-use crate::{AdapterRegistry, Limits};
+use crate::{AdapterRegistry, Limits, MediaAccess};
 
 /// Gives the body of `GET /memory`, from the ids of the helper processes.
 pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
@@ -19,6 +20,9 @@ pub struct ModelConfig {
     /// Their names are models too.
     pub adapters: AdapterRegistry,
     pub limits: Limits,
+    /// With the operator's options. It counts only if `limits` has images. The error is a sentence for a request that
+    /// has one, such as "this model takes no images; send only text".
+    pub processor: Result<Processor, String>,
     pub parsers: Parsers,
     /// Fixes the seeds that requests without one get, in their order of arrival.
     pub seed: Option<u64>,
@@ -28,6 +32,7 @@ pub struct ModelConfig {
 
 pub struct ServerConfig {
     pub access: Access,
+    pub media: MediaAccess,
     /// How long open requests may go on after SIGTERM.
     pub drain_time: Duration,
     /// The prefix under which a proxy offers the routes. It is empty, or starts with a slash and does not end with one.

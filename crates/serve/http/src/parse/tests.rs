@@ -50,6 +50,7 @@ fn config(limits: Limits) -> ModelConfig {
     ModelConfig {
         served_names: Vec::new(),
         root: String::new(),
+        processor: Err(String::new()),
         adapters: Default::default(),
         limits,
         parsers: Parsers::default(),

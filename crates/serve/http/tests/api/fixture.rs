@@ -19,6 +19,7 @@ pub const LIMITS: Limits = Limits {
     kv_tokens: 512,
     draft_masks: 0,
     pooled_width: None,
+    images: None,
     caps: Caps::DEFAULT,
 };
 
@@ -172,6 +173,7 @@ pub fn model_config(limits: Limits) -> ModelConfig {
         root,
         adapters: Default::default(),
         limits,
+        processor: Err("this model takes no images; send only text".into()),
         seed: None,
         parsers: Default::default(),
         kv_blocks: 32,
@@ -181,6 +183,7 @@ pub fn model_config(limits: Limits) -> ModelConfig {
 pub fn server_config() -> ServerConfig {
     ServerConfig {
         access: Access::default(),
+        media: Default::default(),
         drain_time: std::time::Duration::ZERO,
         root_path: String::new(),
         status_period: None,
