@@ -86,6 +86,12 @@ impl AdapterBase {
         if let Some(other) = config.other_base(&self.name) {
             tracing::warn!("the adapter in {folder:?} says that it is for {other:?}, and the model is {:?}", self.name);
         }
+        if let Some(name) = weights.names().find(|name| is_in_tower(name)) {
+            tracing::warn!(
+                "the adapter in {folder:?} has tensors for a tower, such as {name:?}, which are not applied; if it was \
+                 trained on images, {MERGE}"
+            );
+        }
         let digest = adapter.saved.digest;
         adapter.close().map(|()| digest)
     }

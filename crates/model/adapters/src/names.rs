@@ -1,10 +1,19 @@
 //! How PEFT names tensors, and how a module is recognised under any wrapper.
 
 /// What wrappers put before a text model's modules.
-const WRAPPERS: [&str; 3] = ["model.", "language_model.", "llm."];
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "llm."];
 /// The modules for images and sound, on which no answer to text depends.
-const TOWERS: [&str; 7] =
-    ["vision_tower", "visual", "embed_vision", "multi_modal_projector", "audio_tower", "audio", "embed_audio"];
+const TOWERS: [&str; 9] = [
+    "vision_tower",
+    "vision_model",
+    "connector",
+    "visual",
+    "embed_vision",
+    "multi_modal_projector",
+    "audio_tower",
+    "audio",
+    "embed_audio",
+];
 
 /// The endings of A and B: in a linear layer, and in an embedding.
 pub(crate) const LINEAR_PAIR: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];

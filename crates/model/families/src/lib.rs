@@ -13,6 +13,7 @@ mod pooled;
 mod quantization;
 mod rope;
 mod stack;
+mod towers;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -44,8 +45,10 @@ pub struct Model {
     /// With LongRoPE, the longest context that keeps the short factors. A longer one gives every request the long ones.
     pub short_context: Option<usize>,
     pub tied_head: Option<TiedHead>,
-    /// The towers for images and sound, which are not served.
+    /// The towers for images and sound that it has, and its graph does not.
     pub skipped_towers: Vec<&'static str>,
+    /// Why the graph has no vision tower, though it was asked for.
+    pub tower_fault: Option<Error>,
     pub quantization: Option<Quantization>,
     /// Of a drafter that borrows the model's embedding: the name under which its checkpoint may have one anyway.
     pub optional_embedding: Option<&'static str>,
@@ -60,6 +63,8 @@ pub struct Model {
     /// The folders of its recipe that have weights of their own.
     pub weight_folders: Vec<String>,
     stack: Stack,
+    /// Whether its family has checkpoints with [`Findings::transposed_experts`].
+    may_transpose_experts: bool,
     /// Tensors that a checkpoint may hold and the graph does not read, by a part of their names.
     skipped: Vec<&'static str>,
     /// The same, by how their names start.
@@ -83,10 +88,12 @@ pub struct CheckpointHints<'a> {
     pub context: usize,
     /// Whether the checkpoint's own drafting layers, if its config has any, become the graph's drafter.
     pub drafts: bool,
+    /// Whether the graph gets the model's vision tower, if it has one that can be served.
+    pub tower: bool,
     pub findings: Findings,
 }
 
-/// Where a checkpoint's tensors overrule its config. Each takes more memory than the config implies.
+/// Where a checkpoint's tensors overrule its config. Some take more memory than the config implies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Findings {
     /// The config ties the head to the embedding, but the stored one differs.
@@ -99,11 +106,17 @@ pub struct Findings {
     pub own_embedding: bool,
     /// A drafter lacks its [`Model::optional_head`].
     pub lacks_head: bool,
+    /// A tensor of the vision tower is missing, or has another shape.
+    pub lacks_tower: bool,
+    /// The tower's [`Model::packable_tower_tensors`] are all quantised. Most tools leave them alone, and do not say so.
+    pub packed_tower: bool,
+    /// Experts that share a tensor have their inputs before their outputs, as Qwen3-VL's are published.
+    pub transposed_experts: bool,
 }
 
 impl Default for CheckpointHints<'_> {
     fn default() -> Self {
-        Self { has: &|_| false, context: 0, drafts: false, findings: Findings::default() }
+        Self { has: &|_| false, context: 0, drafts: false, tower: false, findings: Findings::default() }
     }
 }
 
@@ -127,6 +140,10 @@ pub enum Error {
          --tensor-parallel-size {works}"
     )]
     Cut { tensor: String, ranks: usize, works: usize },
+    #[error(
+        "the checkpoint lacks the vision tower that its config.json describes; use the model's original checkpoint"
+    )]
+    NoTower,
     #[error("the GGUF file {0}")]
     Gguf(String),
     #[error("{0}; use a drafter that was made for this model")]
@@ -190,7 +207,11 @@ impl Model {
         let declares_f16 = places.iter().any(|it| it["dtype"] == "float16" || it["torch_dtype"] == "float16");
         let config = ModelConfig::new(config);
         let name = config.text("model_type").ok().flatten().ok_or(Error::NoFamily)?;
+        let takes_images = hints.tower && pooled.is_none();
         let mut model = Self::of_family(name, &config, hints, pooled)?;
+        if takes_images {
+            model = model.with_tower(name, &config, hints);
+        }
         let mut quantization = Quantization::from_config(&config)?;
         model.graph.declares_f16 = declares_f16;
         if !name.starts_with("gemma4") {
@@ -203,8 +224,11 @@ impl Model {
             let first = model.graph.first_drafter_weight();
             let projection = model.stack.mtp.as_ref().map(|mtp| mtp.projection(&model.graph));
             let after_pool = weights_after_pool(&model.graph);
+            let plain = |weight: &Weight| !(hints.findings.packed_tower && towers::may_pack(weight));
+            let plain_in_tower = Vec::from_iter(model.graph.tower_weights().iter().map(plain));
             let may_pack = |id: WeightId| {
                 !after_pool.contains(&id)
+                    && plain_in_tower.get(id.0) != Some(&true)
                     && (id.0 < first || !(hints.findings.plain_drafting_layers || Some(id) == projection))
             };
             quantization.mark(&mut model.graph, may_pack)?;
@@ -237,6 +261,12 @@ impl Model {
             None if both_ways => Err(config.unsupported(BOTH_WAYS, "such a model can pool, but not generate")),
             None => build(config, hints),
         }
+    }
+
+    /// Whether its checkpoint could have any [`Findings`], or lack its drafting layers.
+    pub fn needs_inspection(&self) -> bool {
+        let has_extras = self.graph.tower.is_some() || self.stack.mtp.is_some();
+        has_extras || self.tied_head.is_some() || self.quantization.is_some() || self.may_transpose_experts
     }
 
     /// How many drafting layers the checkpoint has, where the first of them is the graph's drafter.
@@ -287,6 +317,7 @@ impl Model {
             short_context: context.short,
             tied_head,
             skipped_towers: Vec::new(),
+            tower_fault: None,
             quantization: None,
             optional_embedding: None,
             optional_head: None,
@@ -295,6 +326,7 @@ impl Model {
             longest_input: None,
             weight_folders: Vec::new(),
             stack,
+            may_transpose_experts: false,
             // Old checkpoints store their frequencies.
             skipped: vec!["rotary_emb.inv_freq"],
             skipped_modules: Vec::new(),

@@ -14,7 +14,7 @@ const PARTIAL: &str = "partial_rotary_factor";
 /// Our own key, for GGUF, which has Llama 3's scaling only as its result.
 const DIVISORS: &str = "frequency_divisors";
 const ORIGINAL: &str = "original_max_position_embeddings";
-/// Known keys that change nothing: an image's patches rotate along three axes, but text has one position on all three.
+/// Known keys that change nothing here: a tower reads those for three axes, and text has one position on all three.
 /// The rest are other spellings of what was read, or say how the model was trained.
 const INERT: [&str; 5] = ["mrope_section", "mrope_interleaved", "type", "finetuned", ORIGINAL];
 
@@ -45,7 +45,7 @@ struct RopeParameters<'a> {
 }
 
 /// The object that counts. As in transformers, the older one wins unless it is empty.
-fn flat_object<'a>(config: &ModelConfig<'a>) -> Result<ModelConfig<'a>, Error> {
+pub(crate) fn flat_object<'a>(config: &ModelConfig<'a>) -> Result<ModelConfig<'a>, Error> {
     let older = config.section("rope_scaling")?;
     if older.is_empty() { config.section("rope_parameters") } else { Ok(older) }
 }

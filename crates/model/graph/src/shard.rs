@@ -30,9 +30,11 @@ impl Graph {
             return self.clone();
         }
         let mut weights = Vec::from_iter(self.weights.iter().map(|weight| weight.share(rank, ranks)));
-        // A drafter has no say in the count of ranks, so such a weight of its own is widened while it is loaded.
-        for weight in weights[self.first_drafter_weight()..].iter_mut().filter(|weight| weight.is_cut_too_finely()) {
-            weight.stored = WeightType::Bf16;
+        // A tower and a drafter have no say in the count of ranks, so such a weight of theirs is widened while it is loaded.
+        for index in (0..self.tower_weights().len()).chain(self.first_drafter_weight()..weights.len()) {
+            if weights[index].is_cut_too_finely() {
+                weights[index].stored = WeightType::Bf16;
+            }
         }
         let mut pass = Pass { graph: self.emptied(weights, ranks), locals: Vec::new() };
         pass.graph.adapters = self.adapters.as_ref().map(|slots| slots.share(rank, ranks));

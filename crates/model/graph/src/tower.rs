@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{Graph, Op, Program, ProgramKind, Weight, WeightId};
+use crate::{Drafter, Graph, Node, Op, Program, ProgramKind, TensorId, Weight, WeightId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tower {
@@ -130,6 +130,37 @@ impl Graph {
 
     pub fn tower_weights(&self) -> &[Weight] {
         &self.weights[..self.tower.map_or(0, |tower| tower.weights)]
+    }
+
+    /// Puts the one program of `tower` before a whole, unfused model with no adapters. Each of `media` takes a tensor of the
+    /// body, and all that read it then read the result.
+    #[must_use]
+    pub fn with_tower(self, tower: Graph, media: &[(TensorId, Media)]) -> Graph {
+        assert!(self.ranks == 1 && self.fused.is_empty() && self.adapters.is_none() && self.tower.is_none());
+        let added = tower.weights.len();
+        let mut graph = Graph {
+            vocab: self.vocab,
+            declares_f16: self.declares_f16,
+            draft_tokens: self.draft_tokens,
+            drafter: self.drafter.map(|it| Drafter { first_weight: it.first_weight + added, ..it }),
+            tower: tower.tower.map(|it| Tower { weights: added, ..it }),
+            ..tower
+        };
+        graph.weights.extend(self.weights);
+        let mut renumbered: Vec<TensorId> = Vec::with_capacity(self.nodes.len());
+        for program in &self.programs {
+            graph.begin(program.kind);
+            for Node { op, inputs, output, .. } in &self.nodes[program.nodes.clone()] {
+                let (mut op, inputs) = (op.clone(), Vec::from_iter(inputs.iter().map(|input| renumbered[input.0])));
+                op.weights_mut().into_iter().for_each(|WeightId(id)| *id += added);
+                let mut id = graph.push(&output.name, op, &inputs);
+                for &(_, op) in media.iter().filter(|(after, _)| after.0 == renumbered.len()) {
+                    id = graph.push(format!("{}.media", output.name), Op::Media(op), &[id]);
+                }
+                renumbered.push(id);
+            }
+        }
+        graph
     }
 
     /// The text model alone, exactly as if it had been built so. The model must be whole and unfused.

@@ -1,5 +1,7 @@
 //! Looks for what other engines take from a checkpoint's tensors, whatever its config says.
 
+use std::borrow::Cow;
+
 use plimsoll_families::{Findings, Model, Quantization, TiedHead};
 use plimsoll_graph::WeightType;
 use plimsoll_hub::{Error, Weights};
@@ -21,6 +23,14 @@ pub fn findings(weights: &Weights, model: &Model) -> Result<Findings, Error> {
         packed.flat_map(|weight| weight.tensors()).any(|(name, _)| !has_codes(weights, &name));
     findings.own_embedding = model.optional_embedding.is_some_and(|name| has(weights, name));
     findings.lacks_head = model.optional_head.is_some_and(|name| !has(weights, name));
+    let is_unfit =
+        |(name, shape): (Cow<str>, &[usize])| !has_codes(weights, &name) && weights.shape(&name) != Some(shape);
+    findings.lacks_tower = model.graph.tower_weights().iter().flat_map(|weight| weight.tensors()).any(is_unfit);
+    let mut packable = model.packable_tower_tensors().peekable();
+    findings.packed_tower = packable.peek().is_some() && packable.all(|name| has_codes(weights, name));
+    findings.transposed_experts = model.tensors().any(|(name, shape)| {
+        matches!(*shape, [experts, rows, columns] if rows != columns && weights.shape(&name) == Some(&[experts, columns, rows]))
+    });
     Ok(findings)
 }
 

@@ -39,8 +39,7 @@ impl Target {
             return Ok(false);
         }
         let (mut findings, mut lacks_layers) = (Findings::default(), false);
-        if self.model.tied_head.is_some() || self.model.quantization.is_some() || self.model.drafting_layers().is_some()
-        {
+        if self.model.needs_inspection() {
             let weights = self.source.weights()?;
             let has = &|name: &str| plimsoll_weights::has(&weights, name);
             let model = self.build(has, 0)?;

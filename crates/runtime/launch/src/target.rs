@@ -115,7 +115,7 @@ impl Target {
     pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Error> {
         let (drafts, findings) =
             (matches!(self.speculation.source, DraftSource::OwnLayers), self.findings.unwrap_or_default());
-        Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, findings })
+        Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, tower: false, findings })
     }
 
     /// The last pass over a model that has been built, after any drafter has joined it.

@@ -6,6 +6,7 @@ use crate::blocks::{Builder, Mlp, Projections};
 use crate::config::{ModelConfig, most};
 use crate::decoder::{read_attention, read_mlp, read_sliding};
 use crate::stack::{Defaults, Layer, LayerBlocks, Names, Stack};
+use crate::towers::VISION_TOWER;
 use crate::{CheckpointHints, Error, MAX_CONTEXT, Model, rope};
 
 const DEFAULTS: Defaults = Defaults {
@@ -48,7 +49,7 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result
     let text = config.section("text_config")?;
     text.require(BOTH_WAYS, false, "only the text model may attend both ways")?;
     let model = build(&text, hints, config.flag("tie_word_embeddings", true)?, names)?;
-    Ok(model.without("vision tower", &["vision_tower.", "multi_modal_projector."]))
+    Ok(model.without(VISION_TOWER, &["vision_tower.", "multi_modal_projector."]))
 }
 
 fn build(config: &ModelConfig, hints: CheckpointHints, tied: bool, names: Names) -> Result<Model, Error> {

@@ -6,6 +6,7 @@ pub(crate) mod gemma3;
 pub(crate) mod gemma4;
 mod gpt_oss;
 mod granite;
+mod idefics3;
 mod inkling;
 pub(crate) mod llama;
 mod mistral;
@@ -14,6 +15,7 @@ mod nomic;
 mod phi3;
 pub(crate) mod qwen;
 mod qwen3_5;
+mod qwen3_vl;
 
 use self::qwen3_5::Variant;
 use crate::config::ModelConfig;
@@ -43,6 +45,7 @@ pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("gpt_oss", gpt_oss::build),
     ("granite", granite::dense),
     ("granitemoe", granite::sparse),
+    ("idefics3", idefics3::build),
     ("inkling_mm_model", inkling::multimodal),
     ("inkling_text", inkling::text),
     ("llama", llama::build),
@@ -57,4 +60,7 @@ pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("qwen3_5_text", |config, hints| qwen3_5::text(config, hints, Variant::Dense)),
     ("qwen3_moe", qwen::qwen3_moe),
     ("qwen3_next", |config, hints| qwen3_5::text(config, hints, Variant::Next)),
+    ("qwen3_vl", qwen3_vl::dense),
+    ("qwen3_vl_moe", qwen3_vl::sparse),
+    ("smolvlm", idefics3::build),
 ];

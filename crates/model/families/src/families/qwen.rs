@@ -7,7 +7,7 @@ use crate::decoder::{Decoder, Moe, read_sliding};
 use crate::stack::Defaults;
 use crate::{CheckpointHints, Error, Model, rope};
 
-const DEFAULTS: Defaults =
+pub(super) const DEFAULTS: Defaults =
     Defaults { vocab: 151_936, width: 22016, kv_heads: Some(32), max_positions: 32768, ..llama::DEFAULTS };
 
 pub(super) fn qwen2(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
@@ -53,7 +53,7 @@ fn build_dense(config: &ModelConfig, mut decoder: Decoder, hints: CheckpointHint
     Ok(decoder.build(hints))
 }
 
-fn read_third(config: &ModelConfig, defaults: Defaults) -> Result<Decoder, Error> {
+pub(super) fn read_third(config: &ModelConfig, defaults: Defaults) -> Result<Decoder, Error> {
     let attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
     Ok(Decoder { head_norms: true, attention_stored, ..read(config, defaults)? })
 }

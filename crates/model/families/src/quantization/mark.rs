@@ -29,7 +29,7 @@ impl Quantization {
                         part.shape.swap(1, 2);
                     }
                     Some(_) => {
-                        let cure = "this family's experts work in MXFP4, as they are published, or in BF16".into();
+                        let cure = "experts that are stored transposed work in BF16, and gpt-oss's in MXFP4 too".into();
                         let found = format!("{:?}", self.method);
                         return Err(Error::Unsupported { key: "quant_method".into(), found, cure });
                     }

@@ -12,6 +12,7 @@ use crate::config::{ModelConfig, most};
 use crate::decoder::{Decoder, Moe};
 use crate::mtp::Mtp;
 use crate::stack::{Defaults, Layer, LayerBlocks};
+use crate::towers::VISION_TOWER;
 use crate::{CheckpointHints, Error, Model, rope};
 
 const DENSE: Defaults = Defaults {
@@ -46,7 +47,7 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints, variant: 
     let body = if (hints.has)("model.norm.weight") { "model" } else { "model.language_model" };
     let mut hybrid = Hybrid::read(&config.section("text_config")?, hints, variant, body)?;
     hybrid.decoder.stack.tied = config.flag("tie_word_embeddings", hybrid.decoder.stack.tied)?;
-    Ok(hybrid.build(hints).without("vision tower", &[]))
+    Ok(hybrid.build(hints).without(VISION_TOWER, &[]))
 }
 
 /// Qwen3-Next's config does not mention its one drafting layer.
