@@ -1,8 +1,9 @@
 //! The engine's own memory: all that does not belong to a request or a back end.
 
+use plimsoll_backend::{Pixels, TowerCrop};
 use plimsoll_request::{Candidate, Mask, Sampling, limits};
 use plimsoll_sampler::{Admission, Answer, MAX_TOP, Task};
-use plimsoll_scheduler::{ALLOCATION_BYTES, Chunk, Config, Input, PoolingLimits};
+use plimsoll_scheduler::{ALLOCATION_BYTES, Chunk, Config, Input, MediaLimits, PoolingLimits};
 
 use crate::Service;
 
@@ -35,6 +36,21 @@ pub fn bookkeeping_bytes(services: &[Service], ranks: usize) -> u64 {
     let outcomes = (ranks + 1) * outcome;
     let threads = LOOP_STACK_BYTES + ranks * RANK_STACK_BYTES + (ranks + 1) * THREAD_HEAP_BYTES;
     books + batches + outcomes + threads
+}
+
+/// The most that decoded images take in the engine's process, or in that of a remote rank.
+pub fn pixel_bytes(services: &[Service]) -> u64 {
+    let limits = services.iter().filter_map(|service| match service {
+        Service::Generation(config, _) => Some(config.media).filter(|limits| limits.has_tower()),
+        Service::Pooling(_) => None,
+    });
+    // At worst each token is a crop, with a list of its own.
+    let crop =
+        (size_of::<TowerCrop>() + 2 * size_of::<Pixels>() + 4 * size_of::<usize>()) as u64 + 2 * ALLOCATION_BYTES;
+    let bytes = |tokens: u32, limits: MediaLimits| u64::from(tokens) * (u64::from(limits.token_bytes) + crop);
+    // One step more is the one that a slower rank is still leaving, or else the message to remote ranks.
+    let step = limits.clone().map(|limits| bytes(limits.step_tokens, limits)).max().unwrap_or(0);
+    step + limits.map(|limits| bytes(limits.pixel_tokens(), limits)).sum::<u64>()
 }
 
 /// A model's books, one of its batches, and one outcome.

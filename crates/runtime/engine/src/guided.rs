@@ -2,13 +2,11 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use plimsoll_request::{EngineError, Grammar, Guide, Mask};
 use plimsoll_scheduler::SequenceId;
 
-/// Hands masks to the step loop, from any thread.
-pub(crate) type MaskInbox = Arc<dyn Fn(NextMasks) + Send + Sync>;
+use crate::message::{ModelInbox, ModelMessage};
 
 /// How many more masks the plan has room for, beyond each choice's first. Drafts borrow from it.
 pub(crate) type SpareMasks = Rc<Cell<usize>>;
@@ -55,10 +53,14 @@ impl Guided {
     }
 
     /// Asks for the masks that end the wait.
-    pub fn advance(&mut self, id: SequenceId, mut draft: Vec<u32>, inbox: MaskInbox) {
+    pub fn advance(&mut self, id: SequenceId, mut draft: Vec<u32>, inbox: ModelInbox) {
         draft.truncate(self.spare.get());
         self.spare.set(self.spare.get() - draft.len());
-        self.guide.advance(&self.drawn, &draft, Box::new(move |masks| inbox(NextMasks { id, masks })));
+        self.guide.advance(
+            &self.drawn,
+            &draft,
+            Box::new(move |masks| inbox(ModelMessage::Mask(NextMasks { id, masks }))),
+        );
         self.draft = draft;
     }
 

@@ -8,12 +8,14 @@ use parking_lot::Mutex;
 use plimsoll_backend::{Batch, Outcome, SlotFill};
 use plimsoll_request::{EngineError, Event, Request, Sink, Stats};
 use plimsoll_sampler::{Answer, Task};
-use plimsoll_scheduler::{Config, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Work};
+use plimsoll_scheduler::{Config, PromptCrops, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Work};
 
 use crate::adapter_queue::{AdapterQueue, SlotTurn};
 use crate::batch::{self, Admissions};
 use crate::beam::Search;
-use crate::guided::{Guided, MaskInbox, NextMasks, SpareMasks};
+use crate::guided::{Guided, NextMasks, SpareMasks};
+use crate::images::{self, Decoded, PixelStore};
+use crate::message::ModelInbox;
 use crate::speculation::{Draft, DraftOptions, Drawn, Speculator};
 
 // A front end reports the size of a block, and does not know the scheduler.
@@ -26,7 +28,8 @@ pub(crate) struct Jobs<'a> {
     pub adapters: AdapterQueue,
     speculator: Speculator,
     spare_masks: SpareMasks,
-    mask_inbox: MaskInbox,
+    inbox: ModelInbox,
+    pixels: PixelStore,
     /// Sequences that rest until [`Self::take_masks`].
     masks_owed: usize,
     counters: Stats,
@@ -35,6 +38,7 @@ pub(crate) struct Jobs<'a> {
 
 pub(crate) struct ActiveJob {
     request: Request,
+    crops: PromptCrops,
     search: Option<Search>,
     /// Empty without a grammar. Else each choice's, until it ends.
     guides: Vec<Option<Guided>>,
@@ -62,7 +66,7 @@ impl<'a> Jobs<'a> {
         slabs: Slabs,
         drafts: DraftOptions,
         adapter_slots: usize,
-        mask_inbox: MaskInbox,
+        inbox: ModelInbox,
         stats: &'a Mutex<Stats>,
     ) -> Self {
         Self {
@@ -71,7 +75,8 @@ impl<'a> Jobs<'a> {
             scheduler: Scheduler::new(config, slabs),
             open: BTreeMap::new(),
             adapters: AdapterQueue::new(adapter_slots),
-            mask_inbox,
+            pixels: PixelStore::new(inbox.clone()),
+            inbox,
             masks_owed: 0,
             counters: Stats::default(),
             stats,
@@ -91,6 +96,10 @@ impl<'a> Jobs<'a> {
         if request.adapter.is_some() && !self.adapters.has_slots() {
             return sink.send(Event::Failed(EngineError::Server("the model has no slots for adapters".into())));
         }
+        let crops = match images::crops_of(&request, self.config()) {
+            Ok(crops) => crops,
+            Err(failure) => return sink.send(Event::Failed(failure)),
+        };
         let guides = request.grammar.as_deref().map_or_else(Vec::new, |grammar| {
             (0..request.choices)
                 .map(|_| Some(Guided::new(grammar, request.max_tokens, self.spare_masks.clone())))
@@ -98,6 +107,7 @@ impl<'a> Jobs<'a> {
         });
         let job = Box::new(ActiveJob {
             guides,
+            crops,
             search: request.beams.map(|beams| Search::new(number, beams)),
             started: false,
             scores_owed: request.prompt_logprobs.map_or(0, |_| prompt as u32 - 1),
@@ -163,16 +173,27 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    /// `drained` says that no step is in flight, so that no answer can make room.
-    pub fn next_batch(&mut self, drained: bool) -> Option<(Arc<Batch>, Sent)> {
-        let Scheduled { mut step, work } = loop {
-            let mut admissions = Admissions::default();
-            match self.scheduler.schedule(|id, sequence| admissions.accept(&self.open[&id.request].request, sequence)) {
+    /// `drained` says that no step is in flight, so that no answer can make room. A step of the tower has no answers, and
+    /// so no [`Sent`].
+    pub fn next_batch(&mut self, drained: bool) -> Option<(Arc<Batch>, Option<Sent>)> {
+        let Scheduled { mut step, work, crops } = loop {
+            let (mut admissions, request) = (Admissions::default(), |number: u64| &self.open[&number].request);
+            let scheduled = self.scheduler.schedule(|id, sequence| admissions.accept(request(id.request), sequence));
+            self.pixels.ask(&mut self.scheduler, request);
+            match scheduled {
                 Some(scheduled) => break scheduled,
-                None if drained && self.masks_owed == 0 && self.scheduler.unblock() => {}
+                None if drained
+                    && self.masks_owed == 0
+                    && !self.scheduler.awaits_pixels()
+                    && self.scheduler.unblock() => {}
                 None => return None,
             }
         };
+        if !crops.is_empty() {
+            self.counters.tower_crops += crops.len() as u64;
+            self.counters.tower_tokens += crops.iter().map(|work| u64::from(work.crop.tokens())).sum::<u64>();
+            return Some((Arc::new(self.pixels.tower_batch(&crops)), None));
+        }
         for (chunk, work) in step.chunks.iter().zip(&work).filter(|(_, work)| work.admitted) {
             self.open
                 .get_mut(&work.id.request)
@@ -189,7 +210,7 @@ impl<'a> Jobs<'a> {
             (&job.request, sequence.expect("it has just been scheduled"), masks)
         }));
         let drafts = batch.tasks.iter().copied().filter_map(Task::after).collect();
-        Some((Arc::clone(&batch), Sent { work, drafts, batch: self.speculator.follows().then_some(batch) }))
+        Some((Arc::clone(&batch), Some(Sent { work, drafts, batch: self.speculator.follows().then_some(batch) })))
     }
 
     /// Whether the next step is better scheduled once this one's answers are in: a guide must see a token before its
@@ -228,7 +249,7 @@ impl<'a> Jobs<'a> {
         }
         for Draft { drawn: Drawn { id, .. }, tokens, .. } in self.speculator.finish() {
             match self.open.get_mut(&id.request).and_then(|job| job.guided_mut(id)) {
-                Some(guided) => guided.advance(id, tokens, self.mask_inbox.clone()),
+                Some(guided) => guided.advance(id, tokens, self.inbox.clone()),
                 None => self.scheduler.propose(id, &tokens),
             }
         }
@@ -252,6 +273,16 @@ impl<'a> Jobs<'a> {
                 guided.masks = masks;
             }
             Err(failure) => self.fail(id.request, failure),
+        }
+    }
+
+    /// An image that cannot be decoded fails the request that was asked for it, unless that has ended meanwhile.
+    pub fn take_pixels(&mut self, decoded: Decoded) {
+        let number = decoded.decode.request;
+        if let Err(failure) = self.pixels.take(decoded, &mut self.scheduler)
+            && self.open.contains_key(&number)
+        {
+            self.fail(number, failure);
         }
     }
 
@@ -395,6 +426,7 @@ impl<'a> Jobs<'a> {
             None => (0..job.request.choices)
                 .for_each(|branch| self.scheduler.remove(SequenceId { request: number, branch })),
         }
+        self.pixels.free_spare(&self.scheduler);
         self.post_stats();
         Some(job)
     }
@@ -418,7 +450,8 @@ impl ActiveJob {
     }
 
     fn sequence(&self, branch: u32) -> Sequence {
-        let sequence = Sequence::new(self.request.prompt.clone(), self.request.max_tokens);
+        let sequence =
+            Sequence::new(self.request.prompt.clone(), self.request.max_tokens).with_crops(self.crops.clone());
         let sequence = if self.search.is_some() || !self.guides.is_empty() { sequence.steered() } else { sequence };
         if branch == 0 && self.scores_owed > 0 { sequence.scored() } else { sequence }
     }

@@ -9,6 +9,7 @@ mod fill;
 mod footprint;
 mod guided;
 mod handle;
+mod images;
 mod jobs;
 mod message;
 mod model_loop;
@@ -20,7 +21,7 @@ mod status;
 mod step_loop;
 mod supervisor;
 
-pub use footprint::bookkeeping_bytes;
+pub use footprint::{bookkeeping_bytes, pixel_bytes};
 pub use handle::{Handle, start};
 pub use rank::{Rank, follow};
 pub use service::{EngineOptions, ModelOptions, Service};

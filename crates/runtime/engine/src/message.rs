@@ -1,4 +1,4 @@
-//! All that the step loop hears, from front ends, ranks and guides, and all that it tells the ranks.
+//! All that the step loop hears, from front ends, ranks, guides and images, and all that it tells the ranks.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use plimsoll_request::{PoolRequest, Request, Sink, SleepMode};
 use serde::{Deserialize, Serialize};
 
 use crate::guided::NextMasks;
+use crate::images::Decoded;
 
 pub(crate) enum LoopMessage {
     /// For the model of this index.
@@ -25,7 +26,11 @@ pub(crate) enum ModelMessage {
     Stop { number: u64, choice: u32 },
     Cancel { number: u64 },
     Mask(NextMasks),
+    Pixels(Decoded),
 }
+
+/// Leads to one model's loop, from any thread.
+pub(crate) type ModelInbox = Arc<dyn Fn(ModelMessage) + Send + Sync>;
 
 pub(crate) enum Submission {
     Generate(Request),

@@ -9,6 +9,7 @@ use plimsoll_request::{EngineError, Event, Sink};
 use plimsoll_scheduler::Scheduler;
 
 use crate::guided::NextMasks;
+use crate::images::Decoded;
 use crate::message::Submission;
 
 /// One runs while the next waits at the ranks' door.
@@ -23,6 +24,8 @@ pub(crate) trait ModelLoop {
     fn cancel(&mut self, number: u64);
 
     fn take_masks(&mut self, _: NextMasks) {}
+
+    fn take_pixels(&mut self, _: Decoded) {}
 
     fn may_launch(&mut self) -> bool;
 

@@ -9,6 +9,7 @@ use plimsoll_request::{EngineError, Sink};
 use plimsoll_scheduler::{Scheduler, SequenceId};
 
 use crate::guided::NextMasks;
+use crate::images::Decoded;
 use crate::jobs::{Jobs, Sent};
 use crate::message::Submission;
 use crate::model_loop::{ModelLoop, STEPS_IN_FLIGHT, fail};
@@ -39,6 +40,8 @@ enum InFlight {
     },
     /// No step is queued behind it, so that the requests which wait for it can be in the next.
     Fill(SlotFill),
+    /// No step is queued behind it, since it keeps pixels that the scheduler would count as freed.
+    Tower,
 }
 
 impl<'a> StepLoop<'a> {
@@ -72,6 +75,10 @@ impl ModelLoop for StepLoop<'_> {
         self.jobs.take_masks(masks);
     }
 
+    fn take_pixels(&mut self, decoded: Decoded) {
+        self.jobs.take_pixels(decoded);
+    }
+
     /// A guided sequence cannot run again until its token is known. Queueing a step without it would leave it every
     /// other step, and split the batch in two for good, so the next step waits briefly for its mask.
     fn may_launch(&mut self) -> bool {
@@ -79,7 +86,7 @@ impl ModelLoop for StepLoop<'_> {
         self.awaited.retain(|&id| is_early && self.jobs.awaits_masks(id));
         let may_queue = |last: &InFlight| match last {
             InFlight::Model(sent) => !self.gathering && !self.jobs.needs_answers(sent),
-            InFlight::Drafter { .. } | InFlight::Fill(_) => false,
+            InFlight::Drafter { .. } | InFlight::Fill(_) | InFlight::Tower => false,
         };
         self.awaited.is_empty() && self.in_flight.len() < STEPS_IN_FLIGHT && self.in_flight.back().is_none_or(may_queue)
     }
@@ -99,6 +106,10 @@ impl ModelLoop for StepLoop<'_> {
             self.gathering |= self.in_flight.is_empty();
             return None;
         };
+        let Some(sent) = sent else {
+            self.in_flight.push_back(InFlight::Tower);
+            return Some(batch);
+        };
         let has_room = batch.step.inputs.len() < self.jobs.config().max_num_batched_tokens as usize;
         self.gathering &= has_room && sent.work.iter().any(|work| work.admitted);
         self.in_flight.push_back(InFlight::Model(sent));
@@ -117,6 +128,7 @@ impl ModelLoop for StepLoop<'_> {
                 self.jobs.commit_fill(&fill, outcome);
                 return None;
             }
+            InFlight::Tower => return None,
         }
         let batch = self.jobs.next_drafter_batch();
         match &batch {
@@ -140,6 +152,7 @@ impl ModelLoop for StepLoop<'_> {
 
     fn forget_weights(&mut self) {
         self.jobs.adapters.empty_slots();
+        self.jobs.scheduler.forget_media();
     }
 
     fn post_stats(&self) {

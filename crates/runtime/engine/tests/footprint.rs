@@ -11,11 +11,12 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
 use fake::engine::{FakeRank, generation, start};
+use fake::picture::{self, CROP_TOKENS, Picture};
 use fake::{Fake, VOCAB, request};
 use plimsoll_collective::Solo;
-use plimsoll_engine::{EngineOptions, bookkeeping_bytes};
+use plimsoll_engine::{EngineOptions, bookkeeping_bytes, pixel_bytes};
 use plimsoll_request::{Beams, Engine, Event, Request, Sampling, Sink, Ticket, limits};
-use plimsoll_scheduler::{Config, DraftLimits, GroupKind};
+use plimsoll_scheduler::{Config, DraftLimits, GroupKind, MediaLimits};
 
 /// The part of the bound that is not heap.
 const STACKS_BYTES: i64 = 320 << 10;
@@ -83,7 +84,8 @@ fn least_slack(config: &Config, count: u32, cancel: bool, make: impl Fn(u32) -> 
     let (closed, closures) = sync_channel(count as usize);
     let tickets: Vec<SharedTicket> = (0..count).map(|_| Arc::default()).collect();
     let allowances: Vec<i64> = (0..count).map(|index| make(index).engine_bytes() as i64).collect();
-    let bound = bookkeeping_bytes(&[generation(config.clone())], 1) as i64 - STACKS_BYTES;
+    let services = [generation(config.clone())];
+    let bound = (bookkeeping_bytes(&services, 1) + pixel_bytes(&services)) as i64 - STACKS_BYTES;
     SLACK.store(bound, SeqCst);
     LEAST_SLACK.store(bound, SeqCst);
 
@@ -122,6 +124,7 @@ fn the_heap_stays_within_the_bounds() {
         max_num_batched_tokens: 512,
         max_model_len: 4096,
         prefix_caching: true,
+        media: Default::default(),
         speculation: Default::default(),
     };
     let bytes = |blocks| bookkeeping_bytes(&[generation(Config { blocks, ..usual.clone() })], 1);
@@ -136,7 +139,13 @@ fn the_heap_stays_within_the_bounds() {
     let heavy = |choices| Request { choices, sampling: heaviest_sampling(), ..request(prompt(4081), 3) };
     let beams = Some(Beams { length_penalty: 1.0 });
     let search = |choices, tokens| Request { choices, beams, logprobs: Some(20), ..request(prompt(9), tokens) };
+    // Its pixels are far more than the slack of the other bounds.
+    let (rows, step_tokens, image_tokens) = (100 * CROP_TOKENS, 50 * CROP_TOKENS, 100 * CROP_TOKENS);
+    let media = MediaLimits { rows, step_tokens, step_crops: 50, image_tokens, spans: true, ..picture::limits() };
+    let seeing = Config { media, ..usual.clone() };
+    let image = |id| Picture { id: id as u8, crops: 100 }.shown_in(request(prompt(9), 2), 3);
     let scenes = [
+        ("images", least_slack(&seeing, 12, false, image)),
         ("scores", least_slack(&usual, 2, false, scored)),
         ("heavy admissions", least_slack(&usual, 1, false, |_| heavy(64))),
         ("heavy and cancelled", least_slack(&usual, 64, true, |_| heavy(1))),

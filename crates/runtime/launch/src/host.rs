@@ -111,6 +111,7 @@ impl Host {
             max_num_batched_tokens: plan.limits.tokens as u32,
             max_model_len: context as u32,
             prefix_caching: self.prefix_caching,
+            media: Default::default(),
             speculation: plan.speculation(),
         }
     }

@@ -48,6 +48,6 @@ impl Image {
 
     /// Its part of [`crate::Request::engine_bytes`]. What its source holds is the front end's to count.
     pub fn engine_bytes(&self) -> usize {
-        256 + 96 * self.crops.len()
+        256 + 192 * self.crops.len()
     }
 }

@@ -28,7 +28,8 @@ pub mod limits {
 pub struct Request {
     /// Not empty.
     pub prompt: Arc<[u32]>,
-    /// In the prompt's order, each within the plan's cap. The prompt has a placeholder for each of their tokens.
+    /// In the prompt's order, each within the plan's cap. The prompt has a placeholder for each of their tokens, and
+    /// goes on after the last.
     pub images: Vec<Image>,
     /// With the prompt, at most `max_model_len`. Zero only scores the prompt.
     pub max_tokens: u32,

@@ -1,11 +1,14 @@
 //! Block tables over the pool: prefix hits, growth, copy-on-write, sliding windows and saved states.
+//!
+//! The cache is also saved where a prompt's last image ends, even inside a block. Otherwise another question about that
+//! image would need the tower for its last few tokens.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use crate::config::BLOCK;
 use crate::pool::{BlockPool, PrefixHash};
-use crate::{BLOCK_TOKENS, BlockCopy, Config, GroupKind, NO_BLOCK, Sequence};
+use crate::{BLOCK_TOKENS, BlockCopy, Config, GroupKind, NO_BLOCK, PromptCrop, Sequence};
 
 /// The least distance between a sequence's saved states, apart from the one at the end of its prompt.
 const STATE_INTERVAL_TOKENS: u32 = 256;
@@ -50,7 +53,7 @@ impl Allocation {
 
 impl KvCacheManager {
     pub fn new(config: Config) -> Self {
-        let keys = Vec::with_capacity((config.max_model_len / BLOCK) as usize);
+        let keys = Vec::with_capacity(config.max_model_len.div_ceil(BLOCK) as usize);
         let state_blocks = config.groups.iter().filter(|&&kind| kind == GroupKind::State).count() as u32;
         let state_interval = STATE_INTERVAL_TOKENS.max(state_blocks * BLOCK);
         Self { pool: BlockPool::new(config.blocks), config, state_interval, secret: RandomState::new(), keys }
@@ -58,8 +61,8 @@ impl KvCacheManager {
 
     /// Takes hold of the longest prefix that the sequence can start from.
     pub fn longest_prefix(&mut self, sequence: &Sequence) -> Allocation {
-        let blocks = if self.config.prefix_caching { self.longest_hit(sequence) } else { 0 };
-        let (keys, computed) = (&self.keys[..blocks as usize], blocks * BLOCK);
+        let computed = if self.config.prefix_caching { self.longest_hit(sequence) } else { 0 };
+        let (keys, blocks) = (&self.keys[..computed.div_ceil(BLOCK) as usize], computed / BLOCK);
         let mut tables = Vec::with_capacity(self.config.groups.len());
         for (group, &kind) in self.config.groups.iter().enumerate() {
             let mut table = Vec::with_capacity(kind.table_len(sequence.final_len()) as usize);
@@ -72,7 +75,7 @@ impl KvCacheManager {
             }
             tables.push(table);
         }
-        let key = keys.last().copied().unwrap_or_default();
+        let key = keys[..blocks as usize].last().copied().unwrap_or_default();
         Allocation { tables, computed, keyed_blocks: blocks, key, state_saved_at: computed, ..Allocation::default() }
     }
 
@@ -93,9 +96,24 @@ impl KvCacheManager {
         }
     }
 
-    /// Where the next chunk of at most `tokens` should end. A state can only be saved between chunks.
+    /// Where the next chunk of at most `tokens` should end. A state, or a part of a block, can only be saved between
+    /// chunks.
     pub fn chunk_end(&self, allocation: &Allocation, sequence: &Sequence, tokens: u32) -> u32 {
-        let end = sequence.runnable_len().min(allocation.computed.saturating_add(tokens));
+        let (start, most) =
+            (allocation.computed, sequence.runnable_len().min(allocation.computed.saturating_add(tokens)));
+        let is_saved_apart =
+            |end: &u32| self.saves_states() || (self.config.prefix_caching && !end.is_multiple_of(BLOCK));
+        let images_end = sequence.crops.end().filter(|end| (start + 1..most).contains(end) && is_saved_apart(end));
+        let most = images_end.unwrap_or(most);
+        let end = self.end_for_states(allocation, sequence, most);
+        match sequence.crops.at(end).filter(|crop| self.config.media.spans && crop.start < end) {
+            Some(span) if span.end() <= most => span.end(),
+            Some(span) => span.start.max(start),
+            None => end,
+        }
+    }
+
+    fn end_for_states(&self, allocation: &Allocation, sequence: &Sequence, end: u32) -> u32 {
         if !self.saves_states() {
             return end;
         }
@@ -187,7 +205,7 @@ impl KvCacheManager {
         while self.config.prefix_caching
             && allocation.keyed_blocks < allocation.computed.min(sequence.known_len()) / BLOCK
         {
-            allocation.key = self.next_key(allocation.key, sequence, allocation.keyed_blocks);
+            allocation.key = self.next_key(allocation.key, sequence, (allocation.keyed_blocks + 1) * BLOCK);
             for (group, table) in allocation.tables.iter().enumerate() {
                 if self.config.groups[group] != GroupKind::State {
                     self.pool.publish(table[allocation.keyed_blocks as usize], allocation.key.in_group(group));
@@ -201,7 +219,15 @@ impl KvCacheManager {
     /// published in the step that computes it, since copies are made first.
     pub fn settle(&mut self, allocation: &mut Allocation, sequence: &Sequence) {
         debug_assert!(allocation.computed <= sequence.known_len(), "at most one step is in flight");
-        let due = allocation.computed == sequence.shareable_prompt_len()
+        let ends_images = self.config.prefix_caching && sequence.crops.end() == Some(allocation.computed);
+        if ends_images && !allocation.computed.is_multiple_of(BLOCK) {
+            let key = self.next_key(allocation.key, sequence, allocation.computed);
+            for (group, table) in allocation.tables.iter().enumerate() {
+                self.pool.publish(*table.last().expect("the image has a block"), key.in_group(group));
+            }
+        }
+        let due = ends_images
+            || allocation.computed == sequence.shareable_prompt_len()
             || allocation.computed >= allocation.state_saved_at + self.state_interval;
         let saves = self.config.prefix_caching && due && allocation.computed.is_multiple_of(BLOCK);
         for (group, (&kind, table)) in self.config.groups.iter().zip(&mut allocation.tables).enumerate() {
@@ -222,21 +248,32 @@ impl KvCacheManager {
         }
     }
 
-    /// In blocks. It leaves their keys in `self.keys`.
+    /// In tokens. It leaves the keys of their blocks in `self.keys`.
     fn longest_hit(&mut self, sequence: &Sequence) -> u32 {
         self.keys.clear();
         let (mut longest, mut key) = (0, PrefixHash::default());
         // From this position on, no window reaches back to a missing block.
         let mut windows_whole_from = 0;
-        for block in 0..sequence.skippable_len() / BLOCK {
-            key = self.next_key(key, sequence, block);
+        'blocks: for start in (0..sequence.skippable_len()).step_by(BLOCK_TOKENS) {
+            let (end, mut has_states) = (start + BLOCK, true);
+            for image_end in sequence.crops.overlapping(start..end).iter().map(PromptCrop::end) {
+                if image_end < end && (windows_whole_from..=sequence.skippable_len()).contains(&image_end) {
+                    let key = self.next_key(key, sequence, image_end);
+                    let is_saved =
+                        (0..self.config.groups.len()).all(|group| self.pool.find(key.in_group(group)).is_some());
+                    longest = if is_saved { image_end } else { longest };
+                }
+            }
+            if end > sequence.skippable_len() {
+                break;
+            }
+            key = self.next_key(key, sequence, end);
             self.keys.push(key);
-            let (end, mut has_states) = ((block + 1) * BLOCK, true);
             for (group, &kind) in self.config.groups.iter().enumerate() {
                 match kind {
                     GroupKind::State if !has_states => {}
                     _ if self.pool.find(key.in_group(group)).is_some() => {}
-                    GroupKind::Full => return longest,
+                    GroupKind::Full => break 'blocks,
                     GroupKind::Sliding { window } => {
                         windows_whole_from = end.saturating_add(window - 1).max(windows_whole_from);
                     }
@@ -244,16 +281,26 @@ impl KvCacheManager {
                 }
             }
             if has_states && end >= windows_whole_from {
-                longest = block + 1;
+                longest = end;
             }
+        }
+        self.keys.truncate((longest / BLOCK) as usize);
+        if !longest.is_multiple_of(BLOCK) {
+            self.keys.push(self.next_key(self.keys.last().copied().unwrap_or_default(), sequence, longest));
         }
         longest
     }
 
-    fn next_key(&self, before: PrefixHash, sequence: &Sequence, block: u32) -> PrefixHash {
-        let tokens: [u32; BLOCK_TOKENS] =
-            std::array::from_fn(|index| sequence.token(block * BLOCK + index as u32).expect("the block is known"));
-        PrefixHash([0u8, 1].map(|half| self.secret.hash_one((half, before, tokens, sequence.salt))))
+    /// Of the prefix up to `end`, from that of the blocks before its last. Placeholders are all alike, so it also covers
+    /// the images that they stand for.
+    fn next_key(&self, before: PrefixHash, sequence: &Sequence, end: u32) -> PrefixHash {
+        let start = (end - 1) / BLOCK * BLOCK;
+        let tokens: [u32; BLOCK_TOKENS] = std::array::from_fn(|index| {
+            sequence.token((end - 1).min(start + index as u32)).expect("the block is known")
+        });
+        let contents =
+            (before, &tokens[..(end - start) as usize], sequence.crops.overlapping(start..end), sequence.salt);
+        PrefixHash([0u8, 1].map(|half| self.secret.hash_one((half, contents))))
     }
 
     fn saves_states(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The limits of a scheduler.
 
-use crate::{BLOCK_TOKENS, GroupKind};
+use crate::{BLOCK_TOKENS, GroupKind, MediaLimits};
 
 /// Every count is above zero, and `blocks` is at least [`Config::blocks_per_sequence`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +13,7 @@ pub struct Config {
     pub max_model_len: u32,
     pub prefix_caching: bool,
     pub speculation: DraftLimits,
+    pub media: MediaLimits,
 }
 
 /// The default is none.

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use crate::PromptCrops;
 use crate::config::BLOCK;
 
 /// Of one owner's sequences, the lower id goes first. Sequences of one request have the same prompt.
@@ -16,6 +17,7 @@ pub struct SequenceId {
 #[derive(Clone, Debug, Default)]
 pub struct Sequence {
     prompt: Arc<[u32]>,
+    pub(crate) crops: PromptCrops,
     output: Vec<u32>,
     max_tokens: u32,
     steered: bool,
@@ -48,6 +50,11 @@ impl Sequence {
     /// It shares cached prefixes only with sequences of the same salt.
     pub fn salted(self, salt: u64) -> Self {
         Self { salt, ..self }
+    }
+
+    /// Its prompt has these images, within the scheduler's limits.
+    pub fn with_crops(self, crops: PromptCrops) -> Self {
+        Self { crops, ..self }
     }
 
     /// Each prompt token after the first is put up for scoring, exactly once.

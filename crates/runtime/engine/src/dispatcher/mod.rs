@@ -69,11 +69,11 @@ impl<'a> Dispatcher<'a> {
         let mut slab_count = 0;
         let tenant = |(index, ModelOptions { name, service, drafts, adapter_slots, .. }): (usize, _)| {
             let (stats, inbox) = (&status.models[index].stats, inbox.clone());
-            let masks = Arc::new(move |masks| drop(inbox.send(LoopMessage::For(index, ModelMessage::Mask(masks)))));
+            let inbox = Arc::new(move |message| drop(inbox.send(LoopMessage::For(index, message))));
             let steps: Box<dyn ModelLoop> = match service {
                 Service::Generation(config, slabs) => {
                     slab_count = slabs.count;
-                    Box::new(StepLoop::new(Jobs::new(config, slabs, drafts, adapter_slots, masks, stats)))
+                    Box::new(StepLoop::new(Jobs::new(config, slabs, drafts, adapter_slots, inbox, stats)))
                 }
                 Service::Pooling(limits) => Box::new(PoolLoop::new(limits, stats)),
             };
@@ -158,6 +158,7 @@ impl<'a> Dispatcher<'a> {
                 model.steps.cancel(number);
             }
             ModelMessage::Mask(masks) => model.steps.take_masks(masks),
+            ModelMessage::Pixels(decoded) => model.steps.take_pixels(decoded),
         }
     }
 

@@ -329,6 +329,7 @@ mod tests {
             max_num_batched_tokens: 8,
             max_model_len: 8,
             prefix_caching: false,
+            media: Default::default(),
             speculation: DraftLimits { draft_tokens: 1, draws: 8, drafter: Some(DrafterKind::Lagging) },
         };
         Speculator::new(&config, DraftOptions::default())

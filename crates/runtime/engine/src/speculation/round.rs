@@ -17,8 +17,13 @@ pub(super) struct DrafterRound {
 }
 
 /// The model's step, for a drafter to run too. One that reads features pairs each row's with the token after it.
+///
+/// A drafter takes an image for a run of token 0, at plain positions. That can only change how often it is right.
 pub(super) fn follower(kind: DrafterKind, batch: &Batch, work: &[Work], answers: &[Answer]) -> Step {
-    let mut step = Step { copies: Vec::new(), ..batch.step.clone() };
+    let mut step = Step { copies: Vec::new(), rotary: Vec::new(), spans: Vec::new(), ..batch.step.clone() };
+    for input in step.inputs.iter_mut().filter(|input| matches!(input, Input::Media { .. })) {
+        *input = Input::Token(0);
+    }
     if kind == DrafterKind::Features {
         step.inputs.rotate_left(1);
         let mut end = 0;

@@ -2,6 +2,7 @@
 
 mod cache;
 pub mod engine;
+pub mod picture;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ pub struct Fake {
     drafter: Option<DrafterKind>,
     pub drafting: Drafting,
     slots: Vec<Drawer>,
+    media: Vec<u32>,
     /// For each row, all that it sees.
     contexts: Vec<u64>,
     /// For each row of the last step: the token at its position, and those that an assistant has been given since.
@@ -112,6 +114,7 @@ impl Fake {
             drafter: config.speculation.drafter,
             drafting: Drafting::Exact,
             slots: vec![Drawer::default(); config.max_num_seqs as usize],
+            media: vec![0; config.media.rows as usize],
             features: Vec::new(),
             contexts: vec![0; config.max_num_batched_tokens as usize],
             hook: Box::new(|_| Ok(())),
@@ -126,7 +129,7 @@ impl Fake {
             let token = match step.inputs[row] {
                 Input::Token(token) => token,
                 Input::LastDrawn { slot } => self.slots[slot as usize].last,
-                Input::Media { .. } => unreachable!("no request has an image"),
+                Input::Media { row } => self.media[row as usize],
             };
             let mut tokens = match (kind, drafter) {
                 (Some(DrafterKind::Features | DrafterKind::Assistant), Some(rows)) => given[rows[row] as usize].clone(),
@@ -198,6 +201,14 @@ impl Fake {
 impl Backend for Fake {
     fn run(&mut self, batch: &Batch, collective: &mut dyn Collective) -> Result<Outcome, Fault> {
         (self.hook)(batch)?;
+        let has_images = batch.step.inputs.iter().any(|input| matches!(input, Input::Media { .. }));
+        assert!(
+            batch.drafter.is_none() || (!has_images && batch.step.rotary.is_empty() && batch.step.spans.is_empty())
+        );
+        for crop in &batch.crops {
+            let rows = &mut self.media[crop.first_media_row as usize..][..crop.tokens() as usize];
+            rows.iter_mut().zip(picture::rows_of(&crop.pixels.0)).for_each(|(row, made)| *row = made);
+        }
         for admission in &batch.admissions {
             let history = admission.prompt.iter().chain(&admission.output);
             self.slots[admission.slot as usize] = Drawer::new(&admission.sampling, admission.choice, history);

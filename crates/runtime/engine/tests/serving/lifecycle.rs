@@ -21,6 +21,7 @@ fn config() -> Config {
         max_num_batched_tokens: 32,
         max_model_len: 256,
         prefix_caching: true,
+        media: Default::default(),
         speculation: Default::default(),
     }
 }

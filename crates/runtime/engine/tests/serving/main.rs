@@ -4,6 +4,7 @@ mod client;
 #[path = "../fake/mod.rs"]
 mod fake;
 mod guided;
+mod images;
 mod lifecycle;
 mod models;
 mod outputs;

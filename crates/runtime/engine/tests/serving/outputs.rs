@@ -89,6 +89,7 @@ pub fn config(rng: &mut Rng) -> Config {
         max_num_batched_tokens: rng.choice([3, 37, 256]).unwrap(),
         max_model_len: MAX_MODEL_LEN,
         prefix_caching: rng.u32(..4) > 0,
+        media: Default::default(),
         speculation: Default::default(),
     };
     config.blocks = config.blocks_per_sequence() * rng.choice([1, 2, 8]).unwrap();

@@ -3,13 +3,14 @@
 use plimsoll_request::{Event, Request};
 use plimsoll_scheduler::GroupKind;
 
+use crate::fake::picture::seen;
 use crate::fake::{Drawer, digest, horizon, logprobs};
 
 /// All events after `Started`: the prompt's, and then each choice's in turn.
 pub fn expected(groups: &[GroupKind], request: &Request) -> Vec<Event> {
-    let prompt = &request.prompt;
+    let (prompt, seen) = (&request.prompt, &seen(request));
     let scores = request.prompt_logprobs.into_iter().flat_map(|top| {
-        (1..prompt.len()).map(move |end| Event::Prompt(logprobs(context(groups, &prompt[..end]), prompt[end], top)))
+        (1..prompt.len()).map(move |end| Event::Prompt(logprobs(context(groups, &seen[..end]), prompt[end], top)))
     });
     let choices = match request.beams {
         Some(beams) if request.max_tokens > 0 => search(groups, request, beams.length_penalty),
@@ -32,8 +33,8 @@ fn context(groups: &[GroupKind], tokens: &[u32]) -> u64 {
 }
 
 fn sample(groups: &[GroupKind], request: &Request, choice: u32) -> Vec<u32> {
-    let mut tokens = request.prompt.to_vec();
-    let mut drawer = Drawer::new(&request.sampling, choice, &tokens);
+    let mut tokens = seen(request);
+    let mut drawer = Drawer::new(&request.sampling, choice, &*request.prompt);
     for drawn in 0..request.max_tokens {
         let token = drawer.draw(context(groups, &tokens), tokens.len() as u32);
         drawer.record(token);
@@ -46,7 +47,7 @@ fn sample(groups: &[GroupKind], request: &Request, choice: u32) -> Vec<u32> {
 }
 
 fn search(groups: &[GroupKind], request: &Request, length_penalty: f32) -> Vec<Vec<u32>> {
-    let (mut live, mut ended) = (vec![(0.0f64, request.prompt.to_vec(), false)], Vec::new());
+    let (mut live, mut ended) = (vec![(0.0f64, seen(request), false)], Vec::new());
     for _ in 0..request.max_tokens {
         for (logprob, tokens, _) in std::mem::take(&mut live) {
             for candidate in logprobs(context(groups, &tokens), 0, 2 * request.choices).top {

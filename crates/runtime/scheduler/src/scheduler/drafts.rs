@@ -94,7 +94,7 @@ impl Scheduler {
     }
 
     /// Lengthens the step's chunks by their sequences' drafts, in order of priority.
-    pub(super) fn add_drafts(&mut self, Scheduled { step, work }: &mut Scheduled) {
+    pub(super) fn add_drafts(&mut self, Scheduled { step, work, .. }: &mut Scheduled) {
         let config = self.config();
         let rows = step.chunks.iter().map(|chunk| chunk.tokens).sum::<u32>();
         let draws = work.iter().map(|work| work.scores.len() as u32 + u32::from(work.draws)).sum();

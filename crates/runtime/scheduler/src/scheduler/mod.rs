@@ -3,23 +3,29 @@
 mod admission;
 mod borrowing;
 mod drafts;
+mod images;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub(crate) use self::borrowing::SlabDemand;
 pub use self::drafts::{DrafterRow, StepLoad};
+pub(crate) use self::images::Claim;
+use self::images::Images;
 use crate::cache::{Allocation, KvCacheManager};
 use crate::owner::{Owner, Priority};
 use crate::shares::{self, Share};
-use crate::{BlockCopy, Census, Chunk, Config, Input, Sequence, SequenceId, Slabs, Step};
+use crate::{BlockCopy, Census, Chunk, Config, CropWork, Input, Sequence, SequenceId, Slabs, Step};
 
 /// A step, and whose it is.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scheduled {
     pub step: Step,
     /// One for each chunk.
     pub work: Vec<Work>,
+    /// Where it has any, it is a step of the tower and has no chunks. Their pixels count as freed by the next
+    /// [`Scheduler::schedule`], so that must wait until this step has run.
+    pub crops: Vec<CropWork>,
 }
 
 /// What a chunk means for its sequence.
@@ -43,6 +49,7 @@ pub struct Work {
 
 pub struct Scheduler {
     cache: KvCacheManager,
+    images: Images,
     slabs: Slabs,
     held_slabs: Vec<u32>,
     /// Trees, because they shrink again: a waiting sequence is paid for by its request, and only while that lasts.
@@ -91,6 +98,7 @@ impl Scheduler {
             turns: 0,
             steps: 0,
             preemptions: 0,
+            images: Images::new(&config),
             cache: KvCacheManager::new(config),
         }
     }
@@ -112,6 +120,7 @@ impl Scheduler {
             self.vacate(index);
         }
         let Some(sequence) = self.sequences.remove(&id) else { return };
+        self.forget_spare_pixels();
         // Beams end in every round, but a search's turn lasts until it is over.
         let ends_turn = !sequence.is_beam || self.sequences.range(id.siblings()).next().is_none();
         self.turns += 1;
@@ -127,18 +136,19 @@ impl Scheduler {
 
     /// The next step, if anything can run. Every step that is given out must be run, and all but the latest must
     /// have been committed. `may_start` can hold a sequence's first chunk in a slot over to a later step.
-    pub fn schedule(&mut self, may_start: impl FnMut(SequenceId, &Sequence) -> bool) -> Option<Scheduled> {
+    pub fn schedule(&mut self, mut may_start: impl FnMut(SequenceId, &Sequence) -> bool) -> Option<Scheduled> {
         self.settle();
         self.rotate_beams();
         self.admit();
-        let work = Vec::with_capacity(self.config().max_chunks() as usize);
-        let mut scheduled = Scheduled { step: Step::with_room(self.config()), work };
-        self.add_chunks(&mut scheduled, may_start);
-        self.add_drafts(&mut scheduled);
-        self.write_inputs(&mut scheduled);
-        self.write_tables(&mut scheduled.step, scheduled.work.iter().map(|work| work.id));
-        self.steps += u64::from(!scheduled.work.is_empty());
-        (!scheduled.work.is_empty()).then_some(scheduled)
+        self.advance_images();
+        let tower = if self.is_decoders_turn() { None } else { self.tower_step() };
+        let scheduled = tower.or_else(|| self.decoder_step(&mut may_start));
+        if scheduled.is_some() || !self.config().media.has_tower() {
+            return scheduled;
+        }
+        // It was the turn of a side that could not use it, or a new prefix hit has changed the crops that are needed.
+        self.advance_images();
+        self.tower_step().or_else(|| self.decoder_step(&mut may_start))
     }
 
     /// Settles a sequence's oldest open draw.
@@ -207,6 +217,18 @@ impl Scheduler {
         self.preemptions
     }
 
+    fn decoder_step(&mut self, may_start: impl FnMut(SequenceId, &Sequence) -> bool) -> Option<Scheduled> {
+        let work = Vec::with_capacity(self.config().max_chunks() as usize);
+        let mut scheduled = Scheduled { step: Step::with_room(self.config()), work, crops: Vec::new() };
+        self.add_chunks(&mut scheduled, may_start);
+        self.add_drafts(&mut scheduled);
+        self.write_inputs(&mut scheduled);
+        self.write_images(&mut scheduled);
+        self.write_tables(&mut scheduled.step, scheduled.work.iter().map(|work| work.id));
+        self.steps += u64::from(!scheduled.work.is_empty());
+        (!scheduled.work.is_empty()).then_some(scheduled)
+    }
+
     /// A sequence whose last chunk has been scheduled gives up its slot without waiting for the answer.
     fn settle(&mut self) {
         for index in (0..self.running.len()).rev() {
@@ -233,46 +255,64 @@ impl Scheduler {
 
     /// Goes by priority, so that a sequence that is preempted for its blocks is never part of the step.
     fn add_chunks(&mut self, scheduled: &mut Scheduled, mut may_start: impl FnMut(SequenceId, &Sequence) -> bool) {
-        let mut shares = Vec::with_capacity(self.running.len());
-        for (priority, &Running { id, wanted, started, .. }) in self.priorities() {
-            let follows = !started && self.sibling_is_prefilling(id);
-            shares.push(Share { id, priority, wanted, follows, tokens: 0 });
-        }
-        shares.sort_unstable_by_key(|share| share.priority);
         // What one sequence leaves of its share passes on to the next.
-        let mut tokens = shares::divide(&mut shares, self.config().max_num_batched_tokens, self.steps);
+        let (mut shares, mut tokens) = self.divide_step();
         let mut next = 0;
-        while let Some(&Share { id, tokens: share, .. }) = shares.get(next) {
+        while let Some(&Share { id, tokens: share, wanted, .. }) = shares.get(next) {
             next += 1;
             tokens += share;
             let index = self.index_of(id).expect("a share is a running sequence's");
-            if tokens == 0 || !(self.running[index].started || self.prepare(index, &mut may_start)) {
+            let started = self.running[index].started;
+            if tokens == 0 || wanted == 0 || (!started && self.sibling_is_prefilling(id)) {
                 continue;
             }
-            let allocation = &self.running[index].allocation;
-            let (start, end) = (allocation.computed, self.cache.chunk_end(allocation, &self.sequences[&id], tokens));
+            if !started {
+                self.find_prefix(index);
+            }
+            let (allocation, sequence) = (&self.running[index].allocation, &self.sequences[&id]);
+            let start = allocation.computed;
+            let end = self.cache.chunk_end(allocation, sequence, tokens.min(self.ready_tokens(index)));
+            if end == start || !(started || may_start(id, sequence)) {
+                continue;
+            }
             while !self.has_blocks(id, end) {
                 // The last keeps its blocks while it waits, because another may finish and free enough.
                 let Some(last) = shares.pop_if(|last| last.id != id) else { return };
                 self.preempt(self.index_of(last.id).expect("a share is a running sequence's"));
             }
-            if end > start {
-                self.add_chunk(scheduled, id, end);
-                tokens -= end - start;
-            }
+            self.add_chunk(scheduled, id, end);
+            tokens -= end - start;
         }
     }
 
-    /// Before a first chunk. The prefix cache may have gained since the sequence took its slot, even in this step.
-    fn prepare(&mut self, index: usize, may_start: &mut impl FnMut(SequenceId, &Sequence) -> bool) -> bool {
-        let id = self.running[index].id;
-        if self.sibling_is_prefilling(id) || !may_start(id, &self.sequences[&id]) {
-            return false;
+    /// Each running sequence's share, in order of priority, and the tokens that nobody wants.
+    fn divide_step(&mut self) -> (Vec<Share>, u32) {
+        let (mut shares, has_tower) = (Vec::with_capacity(self.running.len()), self.config().media.has_tower());
+        for (priority, &Running { id, wanted, started, .. }) in self.priorities() {
+            let follows = !started && self.sibling_is_prefilling(id);
+            let index = (has_tower && !follows).then(|| self.index_of(id)).flatten();
+            let wanted = index.map_or(wanted, |index| self.ready_tokens(index));
+            shares.push(Share { id, priority, wanted, follows, tokens: 0 });
         }
-        let allocation = &mut self.running[index].allocation;
+        shares.sort_unstable_by_key(|share| share.priority);
+        let step_tokens = self.config().max_num_batched_tokens;
+        let Some((place, span)) = self.span_turn(&shares) else {
+            let spare = shares::divide(&mut shares, step_tokens, self.steps);
+            return (shares, spare);
+        };
+        shares[place].wanted -= span;
+        let spare = shares::divide(&mut shares, step_tokens - span, self.steps);
+        shares[place].wanted += span;
+        shares[place].tokens += span;
+        (shares, spare)
+    }
+
+    /// Before a first chunk. The prefix cache may have gained since the sequence took its slot, even in this step.
+    fn find_prefix(&mut self, index: usize) {
+        let Running { id, allocation, .. } = &mut self.running[index];
         self.cache.release(std::mem::take(allocation));
-        *allocation = self.cache.longest_prefix(&self.sequences[&id]);
-        true
+        *allocation = self.cache.longest_prefix(&self.sequences[id]);
+        self.follow_prefix(index);
     }
 
     fn has_blocks(&self, id: SequenceId, end: u32) -> bool {
@@ -308,7 +348,7 @@ impl Scheduler {
         scheduled.work.push(Work { id, slot, admitted, scores, tokens, draws, drafts: 0, next_token });
     }
 
-    fn write_inputs(&mut self, Scheduled { step, work }: &mut Scheduled) {
+    fn write_inputs(&mut self, Scheduled { step, work, .. }: &mut Scheduled) {
         for (chunk, &Work { id, slot, drafts, .. }) in step.chunks.iter().zip(&*work) {
             let (index, sequence) = (self.index_of(id).expect("a chunk has a slot"), &self.sequences[&id]);
             let input = |position| sequence.token(position).map_or(Input::LastDrawn { slot }, Input::Token);
@@ -361,6 +401,7 @@ impl Scheduler {
     }
 
     fn vacate(&mut self, index: usize) {
+        self.drop_claim(index);
         let Running { owner, slot, allocation, .. } = self.running.remove(index);
         self.owner_mut(owner).slots -= 1;
         self.free_slots.push(slot);

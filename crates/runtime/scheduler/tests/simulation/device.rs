@@ -6,6 +6,7 @@ pub struct Device {
     groups: Vec<GroupKind>,
     pub blocks: Vec<[u64; BLOCK_TOKENS]>,
     pub last_drawn: Vec<u32>,
+    pub media: Vec<u32>,
     /// Blocks below this have been touched.
     pub frontier: u32,
 }
@@ -29,7 +30,13 @@ impl Device {
     pub fn new(config: &Config) -> Self {
         let (blocks, last_drawn) =
             (vec![[0; BLOCK_TOKENS]; config.blocks as usize], vec![0; config.max_num_seqs as usize]);
-        Self { groups: config.groups.clone(), blocks, last_drawn, frontier: 0 }
+        Self {
+            groups: config.groups.clone(),
+            blocks,
+            last_drawn,
+            media: vec![0; config.media.rows as usize],
+            frontier: 0,
+        }
     }
 
     /// Runs a step as the contract says, and checks every input and every read against each chunk's truth.
@@ -40,7 +47,7 @@ impl Device {
         let tokens = step.inputs.iter().map(|&input| match input {
             Input::Token(token) => token,
             Input::LastDrawn { slot } => self.last_drawn[slot as usize],
-            Input::Media { .. } => unreachable!("no sequence has an image"),
+            Input::Media { row } => self.media[row as usize],
         });
         let expected = step.chunks.iter().zip(truths).flat_map(|(chunk, truth)| &truth.0[span(chunk)]);
         assert!(tokens.eq(expected.map(|&(token, _)| token)), "wrong inputs");

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use plimsoll_scheduler::{BLOCK_TOKENS, Config, GroupKind, Lender, Slabs};
 
-use crate::random::{REQUESTS, arrive, config, steer_searches};
+use crate::random::{REQUESTS, arrive, config, steer_searches, text_prompt};
 use crate::world::{Wish, World};
 
 struct Shared {
@@ -54,7 +54,8 @@ fn no_model_reads_anothers_blocks_and_everyone_finishes() {
             if requests < REQUESTS && rng.u32(..pace) == 0 {
                 requests += 1;
                 let world = rng.choice(&mut shared.worlds).unwrap();
-                arrive(world, requests, &stem[..world.scheduler.config().max_model_len as usize], rng);
+                let prompt = text_prompt(&stem[..world.scheduler.config().max_model_len as usize], rng);
+                arrive(world, requests, prompt, rng);
             }
             shared.worlds.iter_mut().for_each(|world| steer_searches(world, &mut branches, rng));
             let mut order = Vec::from_iter(0..shared.worlds.len());
@@ -81,6 +82,7 @@ fn two_models() -> Shared {
         max_num_batched_tokens: 512,
         max_model_len: 1024,
         prefix_caching: true,
+        media: Default::default(),
         speculation: Default::default(),
     };
     Shared::new(vec![config; 2], 8)

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use plimsoll_scheduler::{Config, DraftLimits, GroupKind, SequenceId};
 
+use crate::images::Prompt;
 use crate::world::{Wish, World};
 
 pub const REQUESTS: u64 = 24;
@@ -11,7 +12,13 @@ pub const REQUESTS: u64 = 24;
 fn every_read_is_right_and_everyone_finishes() {
     let (mut preemptions, mut skipped_tokens, mut copies, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
     for seed in 0..250 {
-        let world = std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("with seed {seed}"));
+        let run = || {
+            let rng = &mut Rng::with_seed(seed);
+            let world = World::new(config(rng));
+            let stem: Vec<u32> = (0..world.scheduler.config().max_model_len).map(|_| rng.u32(..3)).collect();
+            simulate(world, rng, |rng| text_prompt(&stem, rng))
+        };
+        let world = std::panic::catch_unwind(run).unwrap_or_else(|_| panic!("with seed {seed}"));
         preemptions += world.scheduler.preemptions();
         skipped_tokens += world.skipped_tokens;
         copies += world.copies;
@@ -21,15 +28,12 @@ fn every_read_is_right_and_everyone_finishes() {
     assert!(accepted > 1000 && rejected > 1000, "{accepted} and {rejected} draft tokens");
 }
 
-fn simulate(seed: u64) -> World {
-    let rng = &mut Rng::with_seed(seed);
-    let mut world = World::new(config(rng));
-    let stem: Vec<u32> = (0..world.scheduler.config().max_model_len).map(|_| rng.u32(..3)).collect();
+pub fn simulate(mut world: World, rng: &mut Rng, prompt: impl Fn(&mut Rng) -> Prompt) -> World {
     let (depth, pace, mut requests, mut branches) = (rng.usize(1..=2), rng.u32(1..12), 0, 100);
     for _ in 0..100_000 {
         if requests < REQUESTS && rng.u32(..pace) == 0 {
             requests += 1;
-            arrive(&mut world, requests, &stem, rng);
+            arrive(&mut world, requests, prompt(rng), rng);
         }
         if let Some(&id) = rng.choice(world.live.keys()).filter(|_| rng.u32(..60) == 0) {
             world.remove(id);
@@ -38,11 +42,20 @@ fn simulate(seed: u64) -> World {
         for id in Vec::from_iter(world.live.keys().copied().filter(|_| rng.bool())) {
             world.propose(id, rng.usize(..12), rng.usize(..12));
         }
+        if !world.decoding.is_empty() && rng.u32(..3) == 0 {
+            world.end_decode(rng.usize(..world.decoding.len()), rng.u32(..30) > 0);
+        }
+        if world.scheduler.config().media.has_tower() && world.in_flight.is_empty() && rng.u32(..50) == 0 {
+            world.scheduler.forget_media();
+            world.device.media.fill(0);
+        }
         while world.in_flight.len() < depth && world.launch().is_some() {}
-        assert!(!world.in_flight.is_empty() || world.live.is_empty(), "deadlock");
-        if world.in_flight.is_empty() && requests == REQUESTS {
+        let is_idle = world.in_flight.is_empty() && world.decoding.is_empty();
+        assert!(!is_idle || world.live.is_empty(), "deadlock");
+        if is_idle && requests == REQUESTS {
             let scheduler = &world.scheduler;
             assert_eq!((scheduler.census().held, scheduler.running(), scheduler.waiting()), (0, 0, 0));
+            assert!(scheduler.media_rows_held() == 0 && !world.keeps_pixels());
             return world;
         }
         world.land();
@@ -64,6 +77,7 @@ pub fn config(rng: &mut Rng) -> Config {
         max_num_batched_tokens: rng.choice([1, 3, 16, 37, 200]).unwrap().max(max_model_len / 40),
         max_model_len,
         prefix_caching: rng.u32(..4) > 0,
+        media: Default::default(),
         speculation: DraftLimits {
             draft_tokens: rng.choice([0, 1, 4, 9]).unwrap(),
             draws: rng.u32(..40),
@@ -74,20 +88,24 @@ pub fn config(rng: &mut Rng) -> Config {
     config
 }
 
-pub fn arrive(world: &mut World, request: u64, stem: &[u32], rng: &mut Rng) {
+pub fn text_prompt(stem: &[u32], rng: &mut Rng) -> Prompt {
     let mut prompt = stem[..rng.usize(1..=stem.len())].to_vec();
     let shared = rng.usize(..2 * prompt.len());
     prompt.iter_mut().skip(shared).for_each(|token| *token = rng.u32(..3));
-    let room = (stem.len() - prompt.len()) as u32;
-    let max_tokens = if prompt.len() > 1 && rng.u32(..10) == 0 { 0 } else { rng.u32(1..50).min(room) };
+    Prompt::default().text(prompt)
+}
+
+pub fn arrive(world: &mut World, request: u64, prompt: Prompt, rng: &mut Rng) {
+    let room = world.scheduler.config().max_model_len - prompt.contents.len() as u32;
+    let max_tokens = if prompt.contents.len() > 1 && rng.u32(..10) == 0 { 0 } else { rng.u32(1..50).min(room) };
     let scored = max_tokens == 0 || rng.u32(..5) == 0;
     let steered = max_tokens > 0 && rng.u32(..4) == 0;
     let choices = if max_tokens == 0 || steered { 1 } else { rng.choice([1, 1, 2, 5]).unwrap() };
     let owner = rng.bool().then(|| REQUESTS + rng.u64(1..3));
-    world.add(
+    world.add_prompt(
         request,
         choices,
-        &prompt,
+        prompt,
         Wish { max_tokens: max_tokens.min(if steered { 8 } else { 50 }), scored, steered, owner },
     );
 }

@@ -14,6 +14,7 @@ fn world(groups: &[GroupKind], blocks: u32, max_model_len: u32) -> World {
         max_num_batched_tokens: 64,
         max_model_len,
         prefix_caching: true,
+        media: Default::default(),
         speculation: Default::default(),
     })
 }

@@ -90,6 +90,7 @@ fn roomy() -> Config {
         max_num_batched_tokens: 32,
         max_model_len: 1024,
         prefix_caching: true,
+        media: Default::default(),
         speculation: Default::default(),
     }
 }

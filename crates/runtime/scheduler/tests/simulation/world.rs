@@ -1,12 +1,14 @@
 //! A scheduler, the model of a device, and the sequences as they really are.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
 
 use plimsoll_scheduler::{
-    Config, Input, Lender, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Step, Work,
+    Config, CropWork, Decode, Input, Lender, NO_BLOCK, Scheduled, Scheduler, Sequence, SequenceId, Slabs, Step, Work,
 };
 
 use crate::device::{Device, Truth};
+use crate::images::{Prompt, content};
 
 pub struct World {
     pub scheduler: Scheduler,
@@ -21,6 +23,13 @@ pub struct World {
     pub copies: usize,
     pub accepted_tokens: usize,
     pub rejected_tokens: usize,
+    /// The images that have been asked for, and those whose pixels are kept, each with its tokens.
+    pub decoding: Vec<(Decode, u32)>,
+    decoded: Vec<(Decode, u32)>,
+    pub decodes: u64,
+    pub tower_crops: u64,
+    pub media_rows: u64,
+    pub hits_inside_blocks: u64,
 }
 
 #[derive(Clone)]
@@ -31,6 +40,7 @@ pub struct Live {
     /// How many tokens were right in the draft that is in flight.
     accepted: usize,
     truth: Truth,
+    prompt: Rc<Prompt>,
     prompt_len: u32,
     committed_len: u32,
     full_len: u32,
@@ -67,16 +77,27 @@ impl World {
             copies: 0,
             accepted_tokens: 0,
             rejected_tokens: 0,
+            decoding: Vec::new(),
+            decoded: Vec::new(),
+            decodes: 0,
+            tower_crops: 0,
+            media_rows: 0,
+            hits_inside_blocks: 0,
         }
     }
 
     pub fn add(&mut self, request: u64, choices: u32, prompt: &[u32], wish: Wish) {
+        self.add_prompt(request, choices, Prompt::default().text(prompt.iter().copied()), wish);
+    }
+
+    pub fn add_prompt(&mut self, request: u64, choices: u32, prompt: Prompt, wish: Wish) {
         let Wish { max_tokens, scored, steered, owner } = wish;
-        let (mut truth, prompt_len) = (Truth::default(), prompt.len() as u32);
-        prompt.iter().for_each(|&token| truth.push(token));
+        let (mut truth, prompt_len) = (Truth::default(), prompt.contents.len() as u32);
+        prompt.contents.iter().for_each(|&token| truth.push(token));
+        let prompt = Rc::new(prompt);
         for branch in 0..choices {
             let (id, scored) = (SequenceId { request, branch }, scored && branch == 0);
-            let sequence = Sequence::new(prompt.into(), max_tokens);
+            let sequence = Sequence::new(prompt.tokens().into(), max_tokens).with_crops(prompt.crops());
             let sequence = if scored { sequence.scored() } else { sequence };
             self.scheduler.add(owner.unwrap_or(request), id, if steered { sequence.steered() } else { sequence });
             let (full_len, next_score) = (prompt_len + max_tokens, if scored { 1 } else { prompt_len });
@@ -86,6 +107,7 @@ impl World {
                 answered: false,
                 accepted: 0,
                 truth,
+                prompt: prompt.clone(),
                 prompt_len,
                 committed_len: prompt_len,
                 full_len,
@@ -113,19 +135,32 @@ impl World {
 
     /// Steps run in order, so the device may as well run this one at once. Only its commit comes late.
     pub fn launch(&mut self) -> Option<Step> {
+        let is_tower_in_flight = self.in_flight.back().is_some_and(Vec::is_empty);
+        (!is_tower_in_flight).then_some(())?;
         if let Some(lender) = &mut self.lender {
             lender.provide(0, &mut [Some(&mut self.scheduler)]);
         }
         let mut unblocked = 0;
-        let Scheduled { step, work } = loop {
+        let Scheduled { step, work, crops } = loop {
             assert!(unblocked < 100, "livelock");
-            match self.scheduler.schedule(|_, _| true) {
+            let scheduled = self.scheduler.schedule(|_, _| true);
+            self.begin_decodes();
+            match scheduled {
                 Some(scheduled) => break scheduled,
-                None if self.in_flight.is_empty() && self.scheduler.unblock() => unblocked += 1,
+                None if self.in_flight.is_empty() && self.decoding.is_empty() && self.scheduler.unblock() => {
+                    unblocked += 1
+                }
                 None => return None,
             }
         };
+        if !crops.is_empty() {
+            assert!(step.chunks.is_empty() && work.is_empty());
+            self.run_tower(&crops);
+            self.in_flight.push_back(work);
+            return Some(step);
+        }
         self.check_limits(&step, &work);
+        self.check_images(&step, &work);
         let mut inputs = &step.inputs[..];
         let supposed = work.iter().map(|work| {
             let (own, mut truth) =
@@ -186,9 +221,76 @@ impl World {
 
     /// One step at a time, to the end.
     pub fn drain(&mut self) -> Vec<Step> {
-        let steps = std::iter::from_fn(|| self.launch().inspect(|_| self.land())).collect();
-        assert!(self.live.is_empty());
-        steps
+        let mut steps = Vec::new();
+        loop {
+            steps.extend(std::iter::from_fn(|| self.launch().inspect(|_| self.land())));
+            if !self.end_decode(0, true) {
+                assert!(self.live.is_empty());
+                return steps;
+            }
+        }
+    }
+
+    /// Says whether that many images were being decoded. A failure ends the request that was asked.
+    pub fn end_decode(&mut self, index: usize, has_pixels: bool) -> bool {
+        let Some(&(decode, _)) = self.decoding.get(index) else { return false };
+        self.scheduler.end_decode(decode.key, has_pixels);
+        self.decoded.push(self.decoding.remove(index));
+        self.decoded.retain(|(decode, _)| self.scheduler.keeps_pixels(decode.key));
+        for id in Vec::from_iter(self.live.keys().copied().filter(|id| id.request == decode.request && !has_pixels)) {
+            self.remove(id);
+        }
+        true
+    }
+
+    pub fn keeps_pixels(&self) -> bool {
+        self.decoded.iter().any(|(decode, _)| self.scheduler.keeps_pixels(decode.key))
+    }
+
+    fn begin_decodes(&mut self) {
+        self.decoded.retain(|(decode, _)| self.scheduler.keeps_pixels(decode.key));
+        while let Some(decode) = self.scheduler.next_decode() {
+            let (_, live) = self.live.iter().find(|(id, _)| id.request == decode.request).unwrap();
+            self.decoding.push((decode, live.prompt.image_tokens(decode.image)));
+            self.decodes += 1;
+        }
+        let tokens: u32 = self.decoding.iter().chain(&self.decoded).map(|&(_, tokens)| tokens).sum();
+        assert!(tokens <= self.scheduler.config().media.pixel_tokens());
+        assert_eq!(self.scheduler.awaits_pixels(), !self.decoding.is_empty());
+    }
+
+    fn run_tower(&mut self, crops: &[CropWork]) {
+        let limits = self.scheduler.config().media;
+        assert!(crops.len() as u32 <= limits.step_crops);
+        assert!(crops.iter().map(|work| work.crop.tokens()).sum::<u32>() <= limits.step_tokens);
+        for CropWork { key, crop, first_row } in crops {
+            assert!(self.decoded.iter().any(|(decode, _)| decode.key == *key), "the tower has no pixels");
+            for offset in 0..crop.tokens() {
+                self.device.media[(first_row + offset) as usize] = content(crop.digest[0], crop.index, offset);
+            }
+        }
+        self.tower_crops += crops.len() as u64;
+    }
+
+    fn check_images(&mut self, step: &Step, work: &[Work]) {
+        let limits = self.scheduler.config().media;
+        let (mut spans, mut rotary, mut plain) = (Vec::new(), Vec::<[u32; 3]>::new(), Vec::new());
+        for (chunk, work) in step.chunks.iter().zip(work).filter(|_| limits.has_tower()) {
+            let (prompt, end) = (&self.live[&work.id].prompt, chunk.position + chunk.tokens);
+            let row_of = |position: u32| plain.len() as u32 + position.max(chunk.position) - chunk.position;
+            for [start, rows, columns] in prompt.places().filter(|&[start, ..]| limits.spans && start < end) {
+                assert!(start + rows * columns <= end, "a span is cut");
+                spans.extend(Some(row_of(start)..row_of(start + rows * columns)).filter(|span| !span.is_empty()));
+            }
+            plain.extend((chunk.position..end).map(|position| [position; 3]));
+            if limits.three_axes {
+                rotary.extend(&prompt.rotary(end as usize)[chunk.position as usize..end as usize]);
+            }
+            self.hits_inside_blocks += u64::from(work.admitted && chunk.position % 16 > 0);
+        }
+        assert_eq!(step.spans, spans);
+        assert!(step.rotary == rotary || (step.rotary.is_empty() && plain == rotary), "wrong positions");
+        self.media_rows += step.inputs.iter().filter(|input| matches!(input, Input::Media { .. })).count() as u64;
     }
 
     fn commit(&mut self, id: SequenceId) {
