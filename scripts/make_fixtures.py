@@ -229,7 +229,7 @@ def randomise(model: Any) -> None:
         if name.endswith("A_log"):
             # From heads that remember the whole prompt to ones that forget in a few tokens.
             tensor.copy_(torch.linspace(-5, -1, len(tensor)))
-        elif tensor.ndim == 1:
+        elif tensor.ndim <= 1:
             tensor += torch.empty_like(tensor).uniform_(-0.4, 0.4)
         else:
             tensor.normal_(0, (0.5 if "conv" in name else 1.2) * tensor.shape[-1] ** -0.5)

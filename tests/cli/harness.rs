@@ -30,8 +30,17 @@ pub struct Server {
 
 impl Folder {
     pub fn new(fixture: &str) -> Self {
+        Self::beside_tokenizer(&fixtures(), fixture)
+    }
+
+    /// One that `scripts/make_towers.py` writes.
+    pub fn tower(fixture: &str) -> Self {
+        Self::beside_tokenizer(&fixtures().with_file_name("towers"), fixture)
+    }
+
+    fn beside_tokenizer(all: &Path, fixture: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let files = [fixtures().join(fixture), fixtures()].into_iter().flat_map(|from| fs::read_dir(from).unwrap());
+        let files = [all.join(fixture), all.into()].into_iter().flat_map(|from| fs::read_dir(from).unwrap());
         for file in files.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
             fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
         }

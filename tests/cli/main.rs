@@ -26,3 +26,4 @@ mod pooling;
 mod quantised;
 mod several;
 mod speculation;
+mod towers;

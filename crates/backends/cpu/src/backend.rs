@@ -164,15 +164,7 @@ impl Cpu {
     pub fn encode(&mut self, crops: &[TowerCrop], collective: &mut dyn Collective) -> Result<(), Fault> {
         let graph = &self.plan.graph;
         let (tower, program) = graph.tower.zip(graph.tower_program().cloned()).expect("the model has a tower");
-        assert!(crops.len() <= self.plan.limits.tower.crops, "a step is larger than its plan");
-        self.confine_caller();
-        let mut step = std::mem::take(&mut self.patches);
-        step.chunks.clear();
-        step.chunks.extend(crops.iter().map(|crop| Chunk::new(0, crop.tokens() * tower.token_patches() as u32)));
-        self.adapted.clear();
-        let ran = self.walk(program.nodes.clone(), &step, &[], crops, collective);
-        self.patches = step;
-        ran?;
+        self.run_tower_nodes(program.nodes.clone(), crops, collective)?;
         let row_bytes = tower.width * size_of::<f32>();
         let mut rows = &self.arenas.activations[self.plan.activations.outputs[program.result().0].range()];
         for crop in crops {
@@ -181,6 +173,24 @@ impl Cpu {
             self.arenas.media[crop.first_media_row as usize * row_bytes..][..own.len()].copy_from_slice(own);
         }
         Ok(())
+    }
+
+    pub fn run_tower_nodes(
+        &mut self,
+        nodes: Range<usize>,
+        crops: &[TowerCrop],
+        collective: &mut dyn Collective,
+    ) -> Result<(), Fault> {
+        assert!(crops.len() <= self.plan.limits.tower.crops, "a step is larger than its plan");
+        self.confine_caller();
+        let token_patches = self.plan.graph.tower.expect("the model has a tower").token_patches() as u32;
+        let mut step = std::mem::take(&mut self.patches);
+        step.chunks.clear();
+        step.chunks.extend(crops.iter().map(|crop| Chunk::new(0, crop.tokens() * token_patches)));
+        self.adapted.clear();
+        let ran = self.walk(nodes, &step, &[], crops, collective);
+        self.patches = step;
+        ran
     }
 
     /// All the media rows, end to end.

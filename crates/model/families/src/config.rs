@@ -39,6 +39,11 @@ impl<'a> ModelConfig<'a> {
         Self { value, path: String::new(), read_keys: Rc::default() }
     }
 
+    /// For a reader that does not keep track of its keys.
+    pub fn json(&self) -> &'a Value {
+        self.value
+    }
+
     pub fn into_read_keys(self) -> ReadKeys {
         self.read_keys.take()
     }

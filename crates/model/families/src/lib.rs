@@ -144,6 +144,8 @@ pub enum Error {
         "the checkpoint lacks the vision tower that its config.json describes; use the model's original checkpoint"
     )]
     NoTower,
+    #[error("{0}")]
+    Processor(String),
     #[error("the GGUF file {0}")]
     Gguf(String),
     #[error("{0}; use a drafter that was made for this model")]

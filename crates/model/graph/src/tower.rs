@@ -97,11 +97,6 @@ impl Tower {
     }
 }
 
-impl PixelScale {
-    /// From -1 to 1, which is what every family's published checkpoints take.
-    pub const SIGNED: Self = Self { factors: [2.0 / 255.0; 3], offsets: [-1.0; 3] };
-}
-
 impl PatchLayout {
     pub fn width(self, patch_size: usize) -> usize {
         3 * patch_size * patch_size * if let Self::Planar { frames } = self { frames } else { 1 }

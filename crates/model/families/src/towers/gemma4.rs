@@ -1,7 +1,8 @@
 //! Gemma 4's tower, whose layers are much like its decoder's. The small models clip what enters and leaves each projection.
 
 use plimsoll_graph::{
-    Attention, Elementwise, Form, Merge, Op, Part, PatchLayout, PatchMean, PlaceTable, Span, TensorId, Weight,
+    Attention, Elementwise, Form, Merge, Op, Part, PatchLayout, PatchMean, PixelScale, PlaceTable, Span, TensorId,
+    Tower, Weight,
 };
 
 use super::{BuiltTower, MERGE_SIZE_MAX, PATCH_SIZE_MAX, SpanLayers, TowerShape, add_place, read_axial_rope};
@@ -12,6 +13,8 @@ use crate::stack::Defaults;
 use crate::{CheckpointHints, Error};
 
 const ROOT: &str = "model.vision_tower";
+/// The processor gives 0 to 1, and the model maps that to -1 to 1.
+const SIGNED: PixelScale = PixelScale { factors: [2.0; 3], offsets: [-1.0; 3] };
 const DEFAULTS: Defaults = Defaults {
     vocab: 0,
     hidden: 768,
@@ -52,6 +55,7 @@ pub(super) fn build(config: &ModelConfig, _: CheckpointHints, text_hidden: usize
 
     let (module, layout) = (format!("{ROOT}.patch_embedder.input_proj"), PatchLayout::Interleaved);
     let (mut b, x) = shape.begin(&module, layout, vec![hidden, layout.width(patch_size)], false);
+    b.graph.tower = b.graph.tower.map(|tower| Tower { pixels: SIGNED, ..tower });
     let mut x = add_place(&mut b, format!("{ROOT}.patch_embedder.position_embedding_table"), places, x);
     let angles = b.graph.push(format!("{ROOT}.angles"), Op::Angles(rope), &[]);
     for layer in 0..vision.size("num_hidden_layers", DEFAULTS.layers, most::LAYERS)? {

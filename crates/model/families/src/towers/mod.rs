@@ -4,10 +4,13 @@ mod gemma4;
 mod qwen;
 mod siglip;
 
+use std::array::from_fn;
+
 use plimsoll_graph::{
     AddPlace, Attention, Form, Graph, Heads, Media, Op, Part, PatchLayout, PixelScale, PlaceTable, ProgramKind, Rope,
     Span, TensorId, Tower, Weight,
 };
+use plimsoll_processor::{PixelScaling, Processor};
 
 use crate::blocks::Builder;
 use crate::config::{ModelConfig, most};
@@ -74,7 +77,7 @@ impl Model {
         let Some((_, build)) = found else { return self };
         let built =
             if hints.findings.lacks_tower { Err(Error::NoTower) } else { build(config, hints, self.stack.hidden) };
-        match built {
+        match built.and_then(|built| built.after_processor(config)) {
             Ok(built) => {
                 self.skipped_towers.retain(|&tower| tower != VISION_TOWER);
                 self.join(built)
@@ -116,6 +119,17 @@ impl BuiltTower {
     fn new(b: Builder) -> Self {
         Self { graph: b.graph, axis_pairs: None, spans: SpanLayers::None, stand_in_token: 0 }
     }
+
+    /// The processor only resizes, so the tower does its scaling too, before any of its own.
+    fn after_processor(mut self, config: &ModelConfig) -> Result<Self, Error> {
+        let processor = Processor::of(config.json()).map_err(|error| Error::Processor(error.to_string()))?;
+        let PixelScaling { scale, offset } = processor.ok_or(Error::NoTower)?.scaling();
+        if let Some(Tower { pixels: PixelScale { factors, offsets }, .. }) = &mut self.graph.tower {
+            *offsets = from_fn(|channel| offset[channel] * factors[channel] + offsets[channel]);
+            *factors = from_fn(|channel| scale[channel] * factors[channel]);
+        }
+        Ok(self)
+    }
 }
 
 /// No tool quantises a convolution or a bare parameter.
@@ -148,7 +162,7 @@ impl TowerShape {
             has_three_axes: false,
             has_spans: false,
             stand_in_token: 0,
-            pixels: PixelScale::SIGNED,
+            pixels: PixelScale { factors: [1.0; 3], offsets: [0.0; 3] },
             weights: 0,
         };
         let mut b = Builder::new(Graph { tower: Some(tower), ..Graph::new(0) }, hidden, eps, 0.0);
