@@ -47,6 +47,9 @@ pub struct Chat {
     /// Answer this once, and exit; piped input goes before it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// An image's file, for the first message; repeat it for more
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<std::path::PathBuf>,
     /// The system prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,

@@ -1,5 +1,6 @@
 //! `plimsoll chat`: the engine in the terminal, or in a pipe.
 
+mod attachment;
 mod editor;
 mod piped;
 mod screen;
@@ -21,9 +22,12 @@ use crate::start::{self, ModelChoice};
 const TEMPERATURE: f64 = 0.2;
 
 pub fn chat(chat: &Chat) -> Result<(), Failure> {
-    let Chat { model, prompt, system, engine: flags, .. } = chat;
+    let Chat { model, prompt, image, system, engine: flags, .. } = chat;
     if flags.distributed_executor_backend == Executor::Mpi {
         return Err(Failure::bad_input("`chat` runs in one process; use `serve` for an MPI job"));
+    }
+    if let Some(path) = image.iter().find(|path| !path.exists()) {
+        return Err(Failure::BadInput(format!("--image is {path:?}, which does not exist; give an image's file")));
     }
     let (sampling, is_typed) = (sampling(chat)?, io::stdin().is_terminal());
     let (mut options, interactive) = (start::options(flags), prompt.is_none() && is_typed);
@@ -42,12 +46,12 @@ pub fn chat(chat: &Chat) -> Result<(), Failure> {
     let bytes_max = leader.models[0].limits.body_bytes();
     let (engine, front_end) = start::front_end(&models, flags, *leader)?;
     let mut session = ChatSession::new(front_end, system.as_deref(), interactive);
-    let result = match prompt {
+    let result = image.iter().try_for_each(|path| session.attach(path)).and_then(|()| match prompt {
         Some(prompt) if is_typed => session.answer(prompt),
         Some(prompt) => piped::with_prompt(io::stdin(), prompt, bytes_max).and_then(|turn| session.answer(&turn)),
         None if is_typed => editor::converse(&mut session),
         None => piped::converse(&mut session, io::stdin(), bytes_max),
-    };
+    });
     engine.shutdown();
     result
 }

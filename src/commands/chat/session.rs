@@ -1,13 +1,16 @@
 //! The conversation so far, and the commands that act on it.
 
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use plimsoll_http::{ChatEnd, FrontEnd, Message};
 
+use super::attachment;
 use super::screen::Screen;
 use crate::failure::{Failure, say};
 
 const HELP: &str = "\
+/image FILE Add an image to the next message; you can drop the file on the terminal
 /clear      Forget the conversation, and keep the system prompt
 /bye        Leave; so do /exit and Ctrl-D
 /help       Show this
@@ -23,13 +26,25 @@ pub struct ChatSession {
     system: Option<Message>,
     /// A user's and the model's, in turn.
     turns: Vec<Message>,
+    /// The files for the next message.
+    images: Vec<Vec<u8>>,
     /// Otherwise Ctrl-C ends the program, as a script expects.
     is_interactive: bool,
 }
 
 impl ChatSession {
     pub fn new(front_end: FrontEnd, system: Option<&str>, is_interactive: bool) -> Self {
-        Self { front_end, system: system.map(|text| message("system", text)), turns: Vec::new(), is_interactive }
+        let system = system.map(|text| message("system", text));
+        Self { front_end, system, turns: Vec::new(), images: Vec::new(), is_interactive }
+    }
+
+    /// Adds an image to the next message.
+    pub fn attach(&mut self, path: &Path) -> Result<(), Failure> {
+        let bytes_max = self.front_end.image_bytes();
+        let bytes_max = bytes_max.map_err(|reason| Failure::BadInput(format!("cannot use {path:?}: {reason}")))?;
+        let held = self.images.iter().map(Vec::len).sum();
+        self.images.push(attachment::read(path, bytes_max.saturating_sub(held))?);
+        Ok(())
     }
 
     /// A command, or a turn. It breaks when the user leaves.
@@ -44,8 +59,16 @@ impl ChatSession {
             "/help" | "/?" => say(HELP),
             "/clear" => {
                 self.turns.clear();
+                self.images.clear();
                 if self.is_interactive {
                     say("(The conversation is forgotten.)");
+                }
+            }
+            "/image" => return Err(Failure::bad_input("/image needs a file, as in /image photo.jpg")),
+            command if let Some(path) = command.strip_prefix("/image ").filter(|path| !path.contains('\n')) => {
+                self.attach(&attachment::typed_path(path.trim()))?;
+                if self.is_interactive {
+                    say("(It goes with your next message.)");
                 }
             }
             other if self.is_interactive && is_command(other) => say(format_args!("{other} is no command; try /help.")),
@@ -58,14 +81,17 @@ impl ChatSession {
 
     /// Streams the answer, and forgets the oldest turns where the context needs the room.
     pub fn answer(&mut self, turn: &str) -> Result<(), Failure> {
-        let (question, mut screen, mut forgotten) = (message("user", turn), Screen::default(), 0);
+        let question = Message { images: std::mem::take(&mut self.images), ..message("user", turn) };
+        let (mut screen, mut forgotten) = (Screen::default(), 0);
         let end = loop {
             let messages = Vec::from_iter(self.system.iter().chain(&self.turns[forgotten..]).chain([&question]));
             match self.front_end.chat(&messages, self.is_interactive, &mut |piece| screen.show(piece)) {
                 Ok(end) => break end,
-                Err(error) if !error.is_context_too_long() => return Err(Failure::failed(error)),
-                Err(_) if forgotten < self.turns.len() => forgotten += 2,
-                Err(error) => return Err(Failure::bad_input(error)),
+                Err(error) if error.is_too_much() && forgotten < self.turns.len() => forgotten += 2,
+                Err(error) if error.is_too_much() || (error.is_refusal() && !question.images.is_empty()) => {
+                    return Err(Failure::bad_input(error));
+                }
+                Err(error) => return Err(Failure::failed(error)),
             }
         };
         let answer = screen.finish()?;
@@ -88,5 +114,5 @@ impl ChatSession {
 }
 
 fn message(role: &str, content: &str) -> Message {
-    Message { role: role.into(), content: content.into() }
+    Message { role: role.into(), content: content.into(), images: Vec::new() }
 }

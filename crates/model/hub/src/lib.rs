@@ -22,7 +22,7 @@ pub use adapter::{SavedAdapter, adapter_folder};
 pub use address::plain_name;
 pub use downloads::{Download, DownloadState, downloads};
 pub use error::Error;
-pub use hub::HubSettings;
+pub use hub::{HubSettings, WebClient, WebError, WebFile};
 pub use json::read_object;
 pub use names::is_hub_id;
 pub use source::{Source, TextFile, TextFiles};

@@ -39,9 +39,8 @@ pub struct Crop {
     pub top: u32,
     /// In pixels.
     pub size: Size,
-    /// In patches.
+    /// In tokens.
     pub grid: Size,
-    pub tokens: usize,
 }
 
 /// A piece of what replaces the template's placeholder.
@@ -74,9 +73,15 @@ impl fmt::Display for Size {
     }
 }
 
+impl Crop {
+    pub fn tokens(&self) -> usize {
+        self.grid.area() as usize
+    }
+}
+
 impl Layout {
     /// Image tokens, without the markers around them.
     pub fn tokens(&self) -> usize {
-        self.crops.iter().map(|crop| crop.tokens).sum()
+        self.crops.iter().map(Crop::tokens).sum()
     }
 }

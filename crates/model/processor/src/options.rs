@@ -44,7 +44,7 @@ impl Processor {
             _ => Err(given.invalid("size", format!("an object with {}", keys.join(" or ")))),
         };
         match &mut self.rule {
-            Rule::Area { pixels_min, pixels_max } => {
+            Rule::Area { pixels_min, pixels_max, .. } => {
                 names(&["shortest_edge", "longest_edge", "min_pixels", "max_pixels"])?;
                 let least = given.number("min_pixels", 0..=PIXELS_MAX)?.map(u64::from);
                 *pixels_min =

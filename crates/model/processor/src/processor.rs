@@ -25,7 +25,7 @@ pub(crate) enum Rule {
     /// Idefics3: square tiles and a thumbnail.
     Tiles { tile: u32, longest_edge: u32, split: bool },
     /// Qwen: near its own size.
-    Area { pixels_min: u64, pixels_max: u64 },
+    Area { pixels_min: u64, pixels_max: u64, begin: u32, end: u32 },
     /// Gemma 4: scaled to fill a number of tokens.
     Budget { tokens: usize, begin: u32, end: u32 },
     /// Gemma 3: one square.
@@ -80,6 +80,14 @@ impl Processor {
         }
     }
 
+    /// What the family's own template writes for an image, for messages in which a template shows none.
+    pub fn default_placeholder(&self) -> Vec<Marker> {
+        match self.rule {
+            Rule::Area { begin, end, .. } => [begin, self.image_token, end].map(Marker::Token).into(),
+            _ => vec![Marker::Token(self.placeholder())],
+        }
+    }
+
     /// The cap above which nothing changes.
     pub fn cap_max(&self) -> usize {
         self.bounds(usize::MAX).image_tokens
@@ -131,7 +139,7 @@ impl Processor {
             Rule::Tiles { tile, longest_edge, .. } => {
                 return Ok(self.tiled(size, tile, longest_edge, bounds.image_crops));
             }
-            Rule::Area { pixels_min, pixels_max } => {
+            Rule::Area { pixels_min, pixels_max, .. } => {
                 if size.width.max(size.height).div_ceil(size.width.min(size.height)) > ASPECT_RATIO_MAX {
                     return Err(Error::Narrow { size, ratio_max: ASPECT_RATIO_MAX });
                 }
@@ -196,8 +204,8 @@ impl Processor {
     }
 
     fn crop(&self, stage: usize, left: u32, top: u32, size: Size) -> Crop {
-        let grid = Size { width: size.width / self.patch, height: size.height / self.patch };
-        Crop { stage, left, top, size, grid, tokens: self.tokens_in(size.area()) }
+        let grid = Size { width: size.width / self.unit(), height: size.height / self.unit() };
+        Crop { stage, left, top, size, grid }
     }
 
     /// The side of a token, in pixels.
@@ -205,7 +213,8 @@ impl Processor {
         self.patch * self.merge
     }
 
-    pub(crate) fn tokens_in(&self, pixels: u64) -> usize {
+    /// How many tokens this many pixels are, and at least one.
+    pub fn tokens_in(&self, pixels: u64) -> usize {
         (pixels / Size::square(self.unit()).area()).max(1) as usize
     }
 }

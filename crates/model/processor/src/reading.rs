@@ -107,9 +107,11 @@ fn qwen(model: Settings, saved: Settings) -> Result<Family, Error> {
     saved.require("patch_size", patch)?;
     saved.require("merge_size", merge)?;
     let token_pixels = u64::from(patch * merge).pow(2);
-    let rule = Rule::Area { pixels_min: 64 * token_pixels, pixels_max: 16_384 * token_pixels };
     let is_vl = model.get("model_type").as_str().is_some_and(|name| name.starts_with("qwen3_vl"));
-    let image_token = token(model, "image_token", if is_vl { 151_655 } else { 248_056 })?;
+    let [begin, end, image_token] = if is_vl { [151_652, 151_653, 151_655] } else { [248_053, 248_054, 248_056] };
+    let (begin, end) = (token(model, "vision_start_token", begin)?, token(model, "vision_end_token", end)?);
+    let image_token = token(model, "image_token", image_token)?;
+    let rule = Rule::Area { pixels_min: 64 * token_pixels, pixels_max: 16_384 * token_pixels, begin, end };
     Ok(Family { rule, filter: Filter::Bicubic, patch, merge, image_token, normalises: true })
 }
 

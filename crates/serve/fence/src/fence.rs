@@ -75,10 +75,15 @@ impl Fence {
 
     /// The helper's reply to a message. Outside a task, it waits for a lane, and is never interrupted.
     pub fn call(&self, message: &[u8]) -> Result<Vec<u8>, Breach> {
+        self.call_in_parts([message, &[]])
+    }
+
+    /// The same for a message in two parts, which a task need not copy into one.
+    pub fn call_in_parts(&self, message: [&[u8]; 2]) -> Result<Vec<u8>, Breach> {
         if let Some(lane) = self.own_lane() {
             return self.call_on(lane, message);
         }
-        let ((sender, reply), message) = (mpsc::channel(), message.to_vec());
+        let ((sender, reply), message) = (mpsc::channel(), message.concat());
         self.spawn(Stage::New, Duration::ZERO, move |fence| match fence.call(&message) {
             Err(Breach::Interrupted) => Flow::Again(Duration::ZERO),
             outcome => sender.send(outcome).map_or(Flow::Done, |()| Flow::Done),
@@ -152,7 +157,7 @@ impl Fence {
         None
     }
 
-    fn call_on(&self, lane: usize, message: &[u8]) -> Result<Vec<u8>, Breach> {
+    fn call_on(&self, lane: usize, message: [&[u8]; 2]) -> Result<Vec<u8>, Breach> {
         if self.with_record(lane, |record| record.is_refused) {
             return Err(Breach::Busy);
         }

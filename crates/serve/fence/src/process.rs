@@ -60,9 +60,14 @@ impl Process {
     }
 
     /// `goes_on` is asked at each tick, with the time waited so far.
-    pub fn call(&self, lane: usize, message: &[u8], mut goes_on: impl FnMut(Duration) -> bool) -> io::Result<Vec<u8>> {
+    pub fn call(
+        &self,
+        lane: usize,
+        message: [&[u8]; 2],
+        mut goes_on: impl FnMut(Duration) -> bool,
+    ) -> io::Result<Vec<u8>> {
         let mut socket = Waiting::new(&self.lanes[lane], |waited| !self.host.is_suspended() && goes_on(waited));
-        wire::send(&mut socket, message)?;
+        wire::send_parts(&mut socket, message)?;
         wire::receive(socket)
     }
 

@@ -17,9 +17,13 @@ pub const END: u8 = 1;
 const SOCKETS_BYTES: usize = rustix::cmsg_space!(ScmRights(LANES_MAX));
 
 /// In one write, so that the reader wakes once.
-pub fn send(mut stream: impl Write, message: &[u8]) -> io::Result<()> {
-    let length = (message.len() as u64).to_le_bytes();
-    let mut rest = &mut [IoSlice::new(&length), IoSlice::new(message)][..];
+pub fn send(stream: impl Write, message: &[u8]) -> io::Result<()> {
+    send_parts(stream, [message, &[]])
+}
+
+pub fn send_parts(mut stream: impl Write, [head, tail]: [&[u8]; 2]) -> io::Result<()> {
+    let length = ((head.len() + tail.len()) as u64).to_le_bytes();
+    let mut rest = &mut [&length, head, tail].map(IoSlice::new)[..];
     while !rest.is_empty() {
         let written = stream.write_vectored(rest)?;
         IoSlice::advance_slices(&mut rest, written);

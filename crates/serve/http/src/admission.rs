@@ -9,6 +9,7 @@ use crate::ApiError;
 use crate::budget::INLINE_BODY_BYTES;
 use crate::generation::{Generation, reserved_bytes};
 use crate::http::{Receipt, Upload, Wanted};
+use crate::images::Attachments;
 use crate::model::ServedModel;
 use crate::parse::{Api, Found, Job, Lookup, PoolRoute, PoolWork, look_up, parse};
 use crate::pool::Lease;
@@ -38,8 +39,10 @@ impl State {
     ) -> Result<Generation, ApiError> {
         let (caller, mut held, upload) = (upload.caller, upload.room.awaited.take(), Arc::new(upload));
         let (mut job, lease) = loop {
-            let model = model.clone();
-            match self.work_on(&upload, move |state, body| state.try_admit(&model, route, body, &mut held)).await? {
+            let (model, images) = (model.clone(), upload.images.clone());
+            let attempt =
+                move |state: &Self, body: &[u8]| state.try_admit(&model, route, body, images.as_ref(), &mut held);
+            match self.work_on(&upload, attempt).await? {
                 Attempt::Granted(job, lease) => break (*job, lease),
                 Attempt::Short { bytes } => {
                     held = Some(self.wait_for(Wanted::ReplyBytes(bytes), receipt).await?);
@@ -106,8 +109,8 @@ impl State {
             None => self.wait_for(Wanted::ReplyBytes(bytes), receipt).await?,
         };
         receipt.take();
-        let model = model.clone();
-        let find = move |_: &Self, body: &[u8]| look_up(lookup, body, &model.text, &model.config);
+        let (model, images) = (model.clone(), upload.images.take());
+        let find = move |_: &Self, body: &[u8]| look_up(lookup, body, images.as_ref(), &model.text, &model.config);
         Ok((self.work_on(&Arc::new(upload), find).await?, lease))
     }
 
@@ -149,9 +152,10 @@ impl State {
         model: &ServedModel,
         route: Api,
         body: &[u8],
+        images: Option<&Arc<Attachments>>,
         held: &mut Option<Lease>,
     ) -> Result<Attempt<Job>, ApiError> {
-        let job = parse(route, body, &model.text, &model.config)?;
+        let job = parse(route, body, images, &model.text, &model.config)?;
         let requests = job.prompts.iter().map(|prompt| &prompt.request);
         let guides =
             job.grammar.as_ref().map_or(0, |source| source.reserved_bytes(requests, model.config.limits.vocab));

@@ -1,6 +1,7 @@
 //! The limits that hold each stage of a request to its share of the ledger's `front_end` line. `shares` adds them up.
 //!
-//! A request takes a place and room for its body, then a seat with its model, then a worker, then room for its reply. It
+//! A request takes a place and room for its body, then a seat with its model, then room for its images, then a worker,
+//! then room for its reply. It
 //! waits only for something later in that order than all it holds, and never waits on a worker's thread, so no cycle can
 //! form. One that waits in its socket for a seat or for that room gives up its place, and takes one again afterwards.
 
@@ -16,6 +17,8 @@ pub(crate) const MIB: u64 = 1 << 20;
 
 /// A body up to this size is counted with its request's buffers, so large uploads cannot hold it up.
 pub(crate) const SMALL_BODY_BYTES: usize = 8 << 10;
+/// Looking through a larger body would hold up the thread that serves the connections.
+pub(crate) const INLINE_SCAN_BYTES: usize = 32 << 10;
 /// For larger bodies that had arrived whole before they were read.
 pub(crate) const WHOLE_BODIES_BYTES: u64 = 512 * KIB;
 /// Waiting requests stay unread in their sockets, up to this much in all. Each counts as its size, within this range:
@@ -148,8 +151,8 @@ impl Limits {
         if bytes <= self.body_bytes() {
             return Ok(());
         }
-        let fault =
-            format!("the request is over the {} bytes allowed (--max-body-bytes); send less", self.body_bytes());
+        let (most, images) = (self.body_bytes(), if self.images.is_some() { " text" } else { ", and no images" });
+        let fault = format!("the request is over the {most} bytes allowed (--max-body-bytes); send less{images}");
         Err(ApiError::too_long(self.max_model_len, fault).with_status(StatusCode::PAYLOAD_TOO_LARGE))
     }
 

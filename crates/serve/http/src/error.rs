@@ -100,9 +100,21 @@ impl ApiError {
         Err(_) => unreachable!(),
     };
 
+    pub(crate) const TOO_MANY_IMAGES: &str = "too_many_images";
+
+    /// Whether the request is at fault, and not the server.
+    pub fn is_refusal(&self) -> bool {
+        self.status.is_client_error()
+    }
+
     /// Whether a shorter prompt would have been served.
     pub fn is_context_too_long(&self) -> bool {
         self.code == Some(CONTEXT_TOO_LONG)
+    }
+
+    /// Whether a conversation with fewer turns might have been served.
+    pub fn is_too_much(&self) -> bool {
+        self.is_context_too_long() || self.code == Some(Self::TOO_MANY_IMAGES)
     }
 
     pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
@@ -123,6 +135,11 @@ impl ApiError {
     pub(crate) fn too_long(max_model_len: usize, fault: impl Display) -> Self {
         let message = format!("this model's maximum context length is {max_model_len} tokens, but {fault}");
         Self::bad_request(message).with_code(CONTEXT_TOO_LONG)
+    }
+
+    /// For a request's images.
+    pub(crate) fn too_large(message: impl Display) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code(Self::TOO_MANY_IMAGES)
     }
 
     pub(crate) fn internal(message: impl Display) -> Self {

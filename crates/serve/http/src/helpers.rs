@@ -11,6 +11,8 @@ use crate::{Limits, LoadError};
 
 pub(crate) const TEXT: &str = "plimsoll-text";
 pub(crate) const GRAMMAR: &str = "plimsoll-grammar";
+/// It is on the `media` line, and starts only for a model that takes images.
+pub(crate) const IMAGE: &str = "plimsoll-image";
 
 const STACK_BYTES: u64 = 512 * KIB;
 

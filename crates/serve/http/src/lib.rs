@@ -4,7 +4,8 @@
 //! and tokens), `generation` (the engine's events, kept compactly) and `reply` (JSON again, a piece at a time).
 //! For a model that pools, `pooling` takes the place of `generation`.
 //! `budget` gives each of these stages its share of the ledger's `front_end` line, and `helpers` does the same for
-//! the `fence` line: templates and grammars run in processes of their own.
+//! the `fence` line: templates and grammars run in processes of their own. `images` has the host's part of the `media`
+//! line, with a third helper, and takes a conversation's images out of its body before that is parsed.
 
 mod adapters;
 mod admission;
@@ -54,6 +55,9 @@ pub fn run_if_helper() {
     }
     if helper::is(helpers::GRAMMAR) {
         helper::serve(grammar::service);
+    }
+    if helper::is(helpers::IMAGE) {
+        helper::serve(|_| plimsoll_images::answer);
     }
 }
 

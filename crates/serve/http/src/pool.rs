@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::ServerLimits;
 use crate::budget::KIB;
 
 /// A semaphore of bytes that serves its waiters in order.
@@ -39,16 +38,16 @@ impl Pool {
     }
 }
 
-/// Room for replies. A small request may take it from either pool.
-pub(crate) struct Replies {
+/// Room for replies, or for images' files. A small request may take it from either pool.
+pub(crate) struct TieredPool {
     main: Pool,
     small: Pool,
     waiting: AtomicUsize,
 }
 
-impl Replies {
-    pub fn new(limits: &ServerLimits) -> Self {
-        let [main, small] = [limits.replies_bytes, limits.small_replies_bytes].map(Pool::new);
+impl TieredPool {
+    pub fn new(main_bytes: u64, small_bytes: u64) -> Self {
+        let [main, small] = [main_bytes, small_bytes].map(Pool::new);
         Self { main, small, waiting: AtomicUsize::new(0) }
     }
 

@@ -3,7 +3,8 @@
 use crate::budget::{
     CONNECTION_BYTES, FIXED_BYTES, QUEUE_BYTES, QUEUED_BYTES, SPARE_PLACES, TEXT_LANES, WHOLE_BODIES_BYTES,
 };
-use crate::{Caps, Limits, tokenizer_bytes};
+use crate::images::ImageShares;
+use crate::{ApiError, Caps, Limits, tokenizer_bytes};
 
 /// Places beyond `max_num_seqs`, for requests that are being prepared or are next in line.
 const EXTRA_PLACES: usize = 64;
@@ -28,6 +29,7 @@ pub struct ServerLimits {
     pub(crate) uploads_bytes: u64,
     pub(crate) replies_bytes: u64,
     pub(crate) small_replies_bytes: u64,
+    pub(crate) images: Option<ImageShares>,
     pub(crate) caps: Caps,
 }
 
@@ -46,9 +48,29 @@ impl ServerLimits {
             uploads_bytes: most(models, |model| uploads(model) * model.upload_bytes()),
             replies_bytes: most(models, Limits::replies_bytes),
             small_replies_bytes: most(models, Limits::small_replies_bytes),
+            images: ImageShares::of(models),
             sequences,
             roomiest,
             caps,
+        }
+    }
+
+    /// The largest body that is read at all.
+    pub(crate) fn body_bytes(&self) -> usize {
+        self.images.map_or(0, |images| images.body_bytes()).max(self.roomiest.body_bytes())
+    }
+
+    pub(crate) fn check_body_size(&self, bytes: usize) -> Result<(), ApiError> {
+        match self.images.map(|images| images.body_bytes()) {
+            Some(most) if most > self.roomiest.body_bytes() && bytes > most => {
+                let fault = format_args!(
+                    "the request is over the {most} bytes allowed with images (1/8 of --image-memory); send fewer \
+                     or smaller ones"
+                );
+                Err(ApiError::too_large(fault))
+            }
+            Some(most) if bytes <= most => Ok(()),
+            _ => self.roomiest.check_body_size(bytes),
         }
     }
 }

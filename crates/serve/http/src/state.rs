@@ -11,15 +11,16 @@ use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::error::Interruption;
 use crate::http::{Places, SLEEP_ORDERS_MAX, Wanted};
+use crate::images::ImageStore;
 use crate::metrics::{ModelReading, ServerMetrics};
 use crate::model::ServedModel;
-use crate::pool::{Lease, Replies, Seats};
+use crate::pool::{Lease, Seats, TieredPool};
 use crate::{ApiError, ServerConfig, ServerLimits};
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct State {
-    /// At least one. They have one engine and one pair of helpers between them.
+    /// At least one. They have one engine between them, and share the helpers.
     pub models: Vec<Arc<ServedModel>>,
     pub config: ServerConfig,
     pub limits: ServerLimits,
@@ -34,15 +35,18 @@ pub(crate) struct State {
     /// Held through the load of an adapter: the ledger has room for one at a time, and names must not clash.
     pub adapter_turn: Arc<Mutex<()>>,
     draining: watch::Sender<bool>,
-    pub replies: Replies,
+    pub replies: TieredPool,
+    /// Unless no model takes images.
+    pub images: Option<Arc<ImageStore>>,
     closing: watch::Sender<Option<ApiError>>,
 }
 
 impl State {
-    pub fn new(models: Vec<Arc<ServedModel>>, config: ServerConfig) -> Self {
-        let limits = ServerLimits::of(&Vec::from_iter(models.iter().map(|model| model.config.limits)));
+    pub fn new(models: Vec<Arc<ServedModel>>, config: ServerConfig) -> std::io::Result<Self> {
+        let each = Vec::from_iter(models.iter().map(|model| model.config.limits));
+        let (limits, images) = (ServerLimits::of(&each), ImageStore::start(&each, &config.media)?);
         let seats = |model: &Arc<ServedModel>| Seats::new(model.config.limits.running_places() + limits.extra_seats);
-        Self {
+        Ok(Self {
             seats: models.iter().map(seats).collect(),
             models,
             config,
@@ -54,17 +58,18 @@ impl State {
             openapi: OnceLock::new(),
             draining: watch::Sender::new(false),
             started_unix_s: unix_seconds(),
-            replies: Replies::new(&limits),
+            replies: TieredPool::new(limits.replies_bytes, limits.small_replies_bytes),
+            images,
             closing: watch::Sender::new(None),
-        }
+        })
     }
 
     /// For the metrics and the status line. Requests that have not been read count as the first model's.
     pub fn model_readings(&self) -> Vec<ModelReading<'_>> {
+        let deferred = self.replies.waiting() + self.images.as_ref().map_or(0, |images| images.files.waiting());
         let reading = |(index, model): (usize, _)| {
             let ServedModel { metrics, engine, config, .. } = Arc::as_ref(model);
-            let [unread, deferred] =
-                [self.places.waiting(), self.replies.waiting()].map(|all| if index == 0 { all } else { 0 });
+            let [unread, deferred] = [self.places.waiting(), deferred].map(|all| if index == 0 { all } else { 0 });
             let unread = unread + self.seats[index].waiting();
             let (adapters, kv_blocks) = (&config.adapters, config.kv_blocks);
             ModelReading { metrics, adapters, stats: engine.stats(), kv_blocks, unread, deferred }
@@ -109,7 +114,8 @@ impl State {
 
     pub fn fences(&self) -> impl Iterator<Item = &Fence> {
         let grammars = self.models.iter().find_map(|model| model.grammars.as_ref());
-        [self.text_fence()].into_iter().chain(grammars.map(|grammars| &*grammars.fence))
+        let images = self.images.as_ref().map(|images| &*images.fence);
+        [self.text_fence()].into_iter().chain(grammars.map(|grammars| &*grammars.fence)).chain(images)
     }
 
     pub fn start_draining(&self) {

@@ -44,19 +44,7 @@ impl Http {
             Error::BadInput("HF_ENDPOINT is not a URL; give one such as https://huggingface.co, or unset it".into())
         })?;
         let authorization = settings.token.as_deref().map(bearer).transpose()?;
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but spares the build a large C library")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
-            // A pooled connection would keep its buffers for as long as the model is served.
-            .max_idle_connections(0);
-        Ok(Http { agent: config.build().into(), endpoint, authorization, proxies: settings.proxies.clone() })
+        Ok(Http { agent: agent(), endpoint, authorization, proxies: settings.proxies.clone() })
     }
 
     /// The endpoint without any password, for messages.
@@ -112,6 +100,22 @@ impl Http {
     }
 }
 
+/// It follows no redirect.
+pub(super) fn agent() -> Agent {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but spares the build a large C library")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+    let config = Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
+        .accept_encoding("identity")
+        .http_status_as_error(false)
+        .max_redirects(0)
+        // A pooled connection would keep its buffers for as long as the model is served.
+        .max_idle_connections(0);
+    config.build().into()
+}
+
 pub(super) fn header<'a>(response: &'a HubResponse, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -149,7 +153,7 @@ fn origin(uri: &Uri) -> String {
     format!("{}://{authority}", uri.scheme_str().unwrap_or_default())
 }
 
-fn join(base: &Uri, location: &str) -> String {
+pub(super) fn join(base: &Uri, location: &str) -> String {
     if location.starts_with("https://") || location.starts_with("http://") {
         location.to_owned()
     } else if location.starts_with("//") {

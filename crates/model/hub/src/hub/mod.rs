@@ -10,10 +10,12 @@ mod proxy;
 mod ranges;
 mod remote;
 mod settings;
+mod web;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use self::web::{WebClient, WebError, WebFile};
 pub(crate) use cache::RepoCache;
 use download::download;
 pub(crate) use download::length;

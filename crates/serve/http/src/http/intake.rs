@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::places::BodyRoom;
 use super::{AccessLine, Receipt};
 use crate::ApiError;
+use crate::images::Attachments;
 use crate::state::State;
 
 pub struct Intake {
@@ -40,4 +41,6 @@ pub struct Upload {
     pub bytes: Vec<u8>,
     pub room: BodyRoom,
     pub caller: Caller,
+    /// Once they have been taken out of the bytes.
+    pub images: Option<Arc<Attachments>>,
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::arrival::BodyKind;
 use crate::budget::{QUEUE_BYTES, QUEUED_BYTES, SMALL_BODY_BYTES, SPARE_PLACES, WHOLE_BODIES_BYTES};
@@ -22,6 +22,8 @@ use crate::{ApiError, ServerLimits};
 pub const PAUSE: Duration = Duration::from_secs(1);
 /// A reply in a spare place is ready at once, so one that has not left after this long is not being read.
 const SPARE_TIME: Duration = Duration::from_millis(250);
+/// Each holds a place.
+const LARGE_UPLOADS_MAX: usize = 32;
 
 pub struct Places {
     limits: ServerLimits,
@@ -36,9 +38,12 @@ pub struct Places {
     /// Room for one more upload, which goes to the newest. So it does not wait for each stalled one to be found out.
     express: Pool,
     express_freed: Arc<Notify>,
+    /// For bodies that only images allow to be so large. Other uploads never wait for these.
+    large_uploads: Pool,
     open: AtomicUsize,
     waiting: AtomicUsize,
     waiting_uploads: AtomicUsize,
+    waiting_large_uploads: AtomicUsize,
     waiting_for_spare: AtomicUsize,
 }
 
@@ -53,6 +58,8 @@ pub struct Place<'a> {
 #[derive(Default)]
 pub struct BodyRoom {
     pub bytes: usize,
+    /// It is among those for bodies with images.
+    pub is_large: bool,
     /// What the request has waited for since it was put back.
     pub awaited: Option<Lease>,
     lease: Option<Lease>,
@@ -72,9 +79,11 @@ impl Places {
             uploads: Pool::new(limits.uploads_bytes - body_bytes),
             express: Pool::new(body_bytes),
             express_freed: Arc::default(),
+            large_uploads: Pool::new(limits.images.map_or(0, |images| images.bodies_bytes())),
             open: AtomicUsize::new(0),
             waiting: AtomicUsize::new(0),
             waiting_uploads: AtomicUsize::new(0),
+            waiting_large_uploads: AtomicUsize::new(0),
             waiting_for_spare: AtomicUsize::new(0),
         }
     }
@@ -122,8 +131,17 @@ impl Places {
     }
 
     /// Whether an upload that has fallen behind keeps another out.
-    pub fn is_upload_waiting(&self) -> bool {
-        self.waiting_uploads.load(Relaxed) > 0
+    pub fn is_upload_waiting(&self, room: &BodyRoom) -> bool {
+        if room.is_large { &self.waiting_large_uploads } else { &self.waiting_uploads }.load(Relaxed) > 0
+    }
+
+    /// For a body of unknown length that turns out to be large. It holds a place, which those that have the room may be
+    /// waiting for, so it soon gives up.
+    pub async fn enlarge(&self, room: &mut BodyRoom) -> Result<(), ApiError> {
+        let mut large = BodyRoom::new(self.limits.body_bytes(), true);
+        timeout(2 * PAUSE, self.make_room(&mut large)).await.map_err(|_| self.busy())?;
+        *room = large;
+        Ok(())
     }
 
     pub fn late(&self) -> ApiError {
@@ -137,14 +155,15 @@ impl Places {
         awaited: Option<Pin<&mut impl Future<Output = Lease>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
-            BodyKind::Streamed(Some(bytes)) => self.limits.roomiest.check_body_size(bytes).map(|()| bytes)?,
+            BodyKind::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
             BodyKind::Whole(bytes) => bytes,
             _ => self.limits.roomiest.body_bytes(),
         };
         if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.sequences + queued) {
             return Err(self.busy());
         }
-        let (open, mut room) = (Counted::new(&self.open), BodyRoom { bytes, awaited: None, lease: None, freed: None });
+        let is_large = matches!(body, BodyKind::Streamed(_)) && bytes > self.limits.roomiest.body_bytes();
+        let (open, mut room) = (Counted::new(&self.open), BodyRoom::new(bytes, is_large));
         if let Some(awaited) = awaited {
             room.awaited = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, awaited).await?);
         }
@@ -180,6 +199,12 @@ impl Places {
     }
 
     async fn make_room(&self, room: &mut BodyRoom) {
+        if room.is_large {
+            let _waiting = Counted::new(&self.waiting_large_uploads);
+            let bytes = room.bytes.max(self.large_uploads.total_bytes() / LARGE_UPLOADS_MAX);
+            room.lease = Some(self.large_uploads.lease(bytes).await);
+            return;
+        }
         let _waiting = Counted::new(&self.waiting_uploads);
         let express = async {
             loop {
@@ -201,6 +226,19 @@ impl Places {
     fn busy(&self) -> ApiError {
         let message = format!("{} requests are open already; try again soon", self.open());
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+}
+
+impl BodyRoom {
+    fn new(bytes: usize, is_large: bool) -> Self {
+        Self { bytes, is_large, awaited: None, lease: None, freed: None }
+    }
+
+    /// A large room gives back what its body does not fill.
+    pub fn shrink(&mut self, bytes: usize) {
+        if let Some(lease) = self.lease.as_mut().filter(|_| self.is_large) {
+            lease.shrink(bytes);
+        }
     }
 }
 

@@ -158,6 +158,10 @@ fn tokenizer_info(state: &State, query: &str) -> Result<Response, ApiError> {
 }
 
 impl Post {
+    fn has_conversation(self) -> bool {
+        !matches!(self, Self::Generate(Api::Completion) | Self::Pool(_) | Self::LookUp(Lookup::Detokenize))
+    }
+
     /// A request that names no model goes to one that has this among its routes.
     fn route(self) -> &'static str {
         match self {
@@ -227,6 +231,9 @@ async fn change_adapter(state: &State, route: AdapterRoute, body: Incoming, inta
         Err(error) => return early_refusal(&error),
     };
     receipt.take();
+    if let Err(error) = state.limits.roomiest.check_body_size(upload.bytes.len()) {
+        return refusal(&error);
+    }
     match adapters::change(state, route, upload).await {
         Ok(text) => with(Response::new(Either::Left(text.into())), CONTENT_TYPE, "text/plain; charset=utf-8"),
         Err(error) => refusal(&error),
@@ -243,11 +250,18 @@ async fn answer(
     let response = |pieces, kind| with(Response::new(Either::Right(pieces)), CONTENT_TYPE, kind);
     let upload = Arc::new(upload);
     let model = state.route(work.route(), &upload).await?;
-    let upload = Arc::into_inner(upload).expect("a worker lets go before it answers");
+    let mut upload = Arc::into_inner(upload).expect("a worker lets go before it answers");
+    let takes_images = work.has_conversation() && model.config.limits.images.is_some();
+    if !takes_images {
+        model.config.limits.check_body_size(upload.bytes.len())?;
+    }
     if !matches!(work, Post::LookUp(_)) {
         line.note_model(&model.metrics);
         state.refuse_if_asleep()?;
         state.take_seat(&model, receipt).await?;
+    }
+    if takes_images {
+        upload = state.take_images(model.config.limits, upload, receipt).await?;
     }
     let mut generation = match work {
         Post::Generate(route) => state.admit(&model, route, upload, receipt).await?,

@@ -44,7 +44,7 @@ pub struct ModelReading<'a> {
     pub adapters: &'a AdapterRegistry,
     pub stats: Stats,
     pub kv_blocks: u32,
-    /// Requests that have not reached the engine: those that wait for a place, and those that wait for reply memory.
+    /// Requests that have not reached the engine: those that wait for a place, and those that wait for memory.
     pub unread: usize,
     pub deferred: usize,
 }
@@ -110,6 +110,8 @@ impl ModelReading<'_> {
             ("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Tokens found there", stats.prefix_hit_tokens),
             ("plimsoll:model_swaps", "Times that it was loaded in another model's place", stats.swaps),
+            ("plimsoll:tower_crops", "Crops of images that the vision tower has run", stats.tower_crops),
+            ("plimsoll:tower_tokens", "Image tokens that it has made of them", stats.tower_tokens),
         ];
         for (name, help, value) in totals {
             families.register(name, help, ConstCounter::new(value));
@@ -139,7 +141,11 @@ impl ModelReading<'_> {
         let (reasons, deferred) = (Family::<[(&str, &str); 1], Gauge>::default(), self.deferred as i64);
         reasons.get_or_create(&[("reason", "capacity")]).set(self.waiting() as i64 - deferred);
         reasons.get_or_create(&[("reason", "deferred")]).set(deferred);
-        families.register("vllm:num_requests_waiting_by_reason", "Those deferred wait for reply memory", reasons);
+        families.register(
+            "vllm:num_requests_waiting_by_reason",
+            "Those deferred wait for reply or image memory",
+            reasons,
+        );
         let (sleep, is_awake) = (Family::<[(&str, &str); 1], Gauge>::default(), self.stats.resident);
         for (name, holds) in [("awake", is_awake), ("weights_offloaded", false), ("discard_all", !is_awake)] {
             sleep.get_or_create(&[("sleep_state", name)]).set(holds.into());

@@ -8,9 +8,10 @@ use super::body::Body;
 use super::client_tools;
 use super::constraint::{ResponseFormat, add_format};
 use super::field::{Integer, Lazy, Name, Named, TextOr};
+use super::images::{ImageParam, line_break};
 use super::options::{Options, UNSUPPORTED, stop_strings};
 use super::request::{
-    ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of, texts,
+    ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, content_of, texts,
 };
 use super::thinking::SWITCH;
 use super::tools::{Function, Tools};
@@ -40,11 +41,12 @@ struct AnthropicMessageParam<'a> {
     content: TextOr<Vec<Lazy<'a, TextOr<BlockParam<'a>>>>>,
 }
 
-/// Text, thinking, a call or a call's result.
+/// Text, an image, thinking, a call or a call's result.
 #[derive(Deserialize, JsonSchema)]
 struct BlockParam<'a> {
     r#type: Option<String>,
     text: Option<String>,
+    source: Option<TextOr<ImageParam>>,
     thinking: Option<String>,
     id: Option<String>,
     name: Option<String>,
@@ -160,14 +162,15 @@ fn add_message(body: &Body, messages: &mut Vec<ChatMessage>, param: AnthropicMes
         let block = match block.read(NAME)? {
             TextOr::Other(block) => block,
             TextOr::Text(text) => {
-                append(&mut message.content, "\n", &text);
+                add_part(&mut message.content, &text);
                 continue;
             }
         };
         let kind = block.r#type.as_deref().unwrap_or("text");
         let lacks = |key| ApiError::field(NAME, format_args!("has a part of type {kind:?} without `{key}`"));
         match kind {
-            "text" => append(&mut message.content, "\n", &block.text.ok_or_else(|| lacks("text"))?),
+            "text" => add_part(&mut message.content, &block.text.ok_or_else(|| lacks("text"))?),
+            "image" => add_part(&mut message.content, &body.images.tag(NAME, block.source, None)?),
             "thinking" => append(message.reasoning.get_or_insert_default(), "\n", &block.thinking.unwrap_or_default()),
             // It is encrypted, for Anthropic's servers alone.
             "redacted_thinking" => {}
@@ -176,10 +179,10 @@ fn add_message(body: &Body, messages: &mut Vec<ChatMessage>, param: AnthropicMes
             }
             "tool_result" => {
                 let verdict = if block.is_error == Some(true) { "Error: " } else { "" };
-                let text = text_of(NAME, block.content.map(|content| content.read(NAME)).transpose()?)?;
+                let text = content_of(body, NAME, block.content.map(|content| content.read(NAME)).transpose()?)?;
                 messages.push(ChatMessage::result(block.tool_use_id, [verdict, &text].concat()));
             }
-            _ => return Err(ApiError::field(NAME, format_args!("has a part of type {kind:?}; send only text"))),
+            _ => return Err(body.images.other_part(NAME, kind)),
         }
     }
     let has_more = !message.content.is_empty() || !message.calls.is_empty() || message.reasoning.is_some();
@@ -187,6 +190,10 @@ fn add_message(body: &Body, messages: &mut Vec<ChatMessage>, param: AnthropicMes
         messages.push(message);
     }
     Ok(())
+}
+
+fn add_part(content: &mut String, part: &str) {
+    append(content, line_break(content, part), part);
 }
 
 fn declare(body: &Body, tools: &mut Tools, tool: AnthropicToolParam) -> Result<(), ApiError> {

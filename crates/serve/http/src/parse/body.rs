@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::field::{Name, invalid};
+use super::images::BodyImages;
+use crate::images::NO_IMAGES;
 use crate::{ApiError, Limits};
 
 /// Of the body, or of a message.
@@ -29,6 +31,7 @@ pub struct Body<'a> {
     /// What is left of the allowance, as bytes of text.
     text_room: Cell<usize>,
     limits: &'a Limits,
+    pub images: BodyImages<'a>,
 }
 
 impl<'a> Body<'a> {
@@ -43,7 +46,7 @@ impl<'a> Body<'a> {
             let message = format!("the body is nested over {depth_max} levels deep (--max-json-depth); flatten it");
             return Err(ApiError::bad_request(message));
         }
-        Ok(Self { json, members: members(json)?, items, text_room, limits })
+        Ok(Self { json, members: members(json)?, items, text_room, limits, images: BodyImages::refused(NO_IMAGES) })
     }
 
     /// A group of the body's fields.

@@ -9,7 +9,7 @@ use super::client_tools::{self, CustomFormat};
 use super::field::{Integer, Lazy, Name, TextOr, count};
 use super::job::{ReplyTerms, ToolKind};
 use super::options::Options;
-use super::request::{ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of};
+use super::request::{ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, content_of};
 use super::tools::Function;
 use crate::{ApiError, Limits};
 
@@ -124,7 +124,7 @@ impl ChatFields<'_> {
 
 fn message<'a>(body: &Body, lazy: &Lazy<'a, MessageParam<'a>>) -> Result<ChatMessage, ApiError> {
     let param = lazy.read(NAME)?;
-    let mut message = ChatMessage::new(param.role, text_of(NAME, param.content)?);
+    let mut message = ChatMessage::new(param.role, content_of(body, NAME, param.content)?);
     append(&mut message.content, "\n", &param.refusal.unwrap_or_default());
     let reasoning = [param.reasoning, param.reasoning_content, param.thinking];
     message.reasoning =

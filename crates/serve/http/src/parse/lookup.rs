@@ -9,6 +9,7 @@ use super::anthropic::MessagesFields;
 use super::chat::ChatFields;
 use super::sampling::check_ids;
 use super::{ReplyTerms, open, prompt, render};
+use crate::images::Attachments;
 use crate::text::Reading;
 use crate::{ApiError, ModelConfig, Text};
 
@@ -40,9 +41,15 @@ pub struct DetokenizeFields {
     tokens: Option<Vec<u32>>,
 }
 
-pub fn look_up(lookup: Lookup, body: &[u8], text: &Text, config: &ModelConfig) -> Result<Found, ApiError> {
-    let (body, limits) = (open(body, config)?, &config.limits);
-    let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, _)| tokens);
+pub fn look_up(
+    lookup: Lookup,
+    body: &[u8],
+    images: Option<&Arc<Attachments>>,
+    text: &Text,
+    config: &ModelConfig,
+) -> Result<Found, ApiError> {
+    let (body, limits) = (open(body, images, config)?, &config.limits);
+    let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, ..)| tokens);
     let mut with_names = false;
     let tokens = match lookup {
         Lookup::Tokenize => {

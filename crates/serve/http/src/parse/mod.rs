@@ -1,7 +1,8 @@
 //! From a request's body to a [`Job`] in which everything has been checked.
 //!
 //! Each dialect (`chat`, `completions`, `responses`, `anthropic`) reads its `body` into the one type of `request`.
-//! `render` makes a conversation into a prompt, once `history` has fitted it to the model's template.
+//! `render` makes a conversation into a prompt, once `history` has fitted it to the model's template, and `images`
+//! gives its images their places.
 //! `pooled` reads the requests for a model that pools.
 
 mod adapters;
@@ -14,6 +15,7 @@ mod constraint;
 mod field;
 mod guidance;
 mod history;
+mod images;
 mod job;
 mod lookup;
 mod options;
@@ -42,11 +44,13 @@ use serde::Deserialize;
 
 pub use self::adapters::{AdapterChange, AdapterRoute};
 use self::body::Body;
+use self::images::BodyImages;
 pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops, ToolKind};
 pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
 pub use self::pooled::{PairScoring, PoolRoute, PoolShape, PoolWork, Ranking, VectorPacking};
 use self::request::{ApiRequest, PromptInput};
+use crate::images::Attachments;
 use crate::text::Reading;
 use crate::{ApiError, ModelConfig, Text};
 
@@ -74,11 +78,17 @@ struct ModelField {
     model: Option<String>,
 }
 
-pub fn parse(route: Api, body: &[u8], text: &Text, config: &ModelConfig) -> Result<Job, ApiError> {
+pub fn parse(
+    route: Api,
+    body: &[u8],
+    images: Option<&Arc<Attachments>>,
+    text: &Text,
+    config: &ModelConfig,
+) -> Result<Job, ApiError> {
     if text.recipe.is_some() {
         return Err(pooled::other_service(text, "generates no text"));
     }
-    let (body, limits) = (open(body, config)?, &config.limits);
+    let (body, limits) = (open(body, images, config)?, &config.limits);
     if route != Api::Completion {
         body.refuse(&["echo"], UNSUPPORTED)?;
     }
@@ -122,9 +132,14 @@ fn adapter_of(body: &Body, config: &ModelConfig) -> Result<Option<Arc<Adapter>>,
 }
 
 /// For a body that is read whole.
-fn open<'a>(body: &'a [u8], config: &'a ModelConfig) -> Result<Body<'a>, ApiError> {
+fn open<'a>(
+    body: &'a [u8],
+    images: Option<&'a Arc<Attachments>>,
+    config: &'a ModelConfig,
+) -> Result<Body<'a>, ApiError> {
     config.limits.check_portion("the request", body.len())?;
-    let body = open_for_model(body, config)?;
+    let mut body = open_for_model(body, config)?;
+    body.images = BodyImages::new(&body, config, images)?;
     body.refuse(UNSUPPORTED_FIELDS, UNSUPPORTED)?;
     for (name, neutral) in [("function_call", ["\"none\"", "\"auto\""]), ("modalities", ["[]", "[\"text\"]"])] {
         if body.raw(name).is_some_and(|json| !neutral.contains(&&*json.get().replace(char::is_whitespace, ""))) {
@@ -140,7 +155,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> R
     if count * options.n as usize > choices_max {
         return Err(ApiError::field("prompt", format_args!("times `n` is over {choices_max} choices; send fewer")));
     }
-    let (mut inputs, mut syntax) = (Vec::with_capacity(count), Syntax::default());
+    let (mut inputs, mut images, mut syntax) = (Vec::with_capacity(count), Vec::new(), Syntax::default());
     match input {
         PromptInput::Texts { texts, add_special_tokens } => {
             for written in texts {
@@ -157,7 +172,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> R
         PromptInput::Conversation(conversation) => {
             options.format.parallel_calls = conversation.tools.parallel;
             let tokens;
-            (tokens, syntax) = render::chat(*conversation, body, text, config, &mut options.constraint)?;
+            (tokens, images, syntax) = render::chat(*conversation, body, text, config, &mut options.constraint)?;
             inputs.push((tokens, None));
         }
     }
@@ -168,7 +183,7 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> R
         let request = Request {
             max_tokens: options.answer_tokens(tokens.len(), text, limits)?,
             prompt: tokens,
-            images: Vec::new(),
+            images: std::mem::take(&mut images),
             choices: options.n,
             sampling: sampling.clone(),
             logprobs: format.logprobs,

@@ -1,6 +1,7 @@
 //! The texts of a conversation that come from outside, in which a control token is only text.
 //!
-//! System messages and the assistant's turns are the client's own, and keep their control tokens.
+//! System messages and the assistant's turns are the client's own, and keep their control tokens. But those of an image
+//! are text in every message, since there is no image behind them.
 
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -16,12 +17,13 @@ use crate::text::{ControlTokens, MARK_BYTES};
 pub struct Quoter<'a> {
     pub control: &'a ControlTokens,
     pub body: &'a Body<'a>,
+    pub image_tokens: Vec<String>,
 }
 
 impl Quoter<'_> {
     pub fn message(&self, name: Name, message: &mut ChatMessage) -> Result<(), ApiError> {
         if matches!(message.role, Role::System | Role::Assistant) {
-            return Ok(());
+            return self.image_tokens.iter().try_for_each(|token| self.image_token(token, message));
         }
         // The ends come first, since a mark would hide what they spell.
         let unmarked_bytes = message.content.len();
@@ -31,6 +33,21 @@ impl Quoter<'_> {
         let texts = [Some(&mut message.content), message.reasoning.as_mut(), message.call_id.as_mut(), role];
         texts.into_iter().flatten().try_for_each(|text| self.text(text))?;
         message.others.iter_mut().try_for_each(|others| self.json(name, others))
+    }
+
+    fn image_token(&self, token: &str, message: &mut ChatMessage) -> Result<(), ApiError> {
+        let mark = |text: &mut String| {
+            self.body.spend_on_text(MARK_BYTES * text.matches(token).count())?;
+            ControlTokens::mark_token(text, token);
+            Ok::<_, ApiError>(())
+        };
+        message.reasoning.iter_mut().chain([&mut message.content]).try_for_each(mark)?;
+        for call in message.calls.iter_mut().filter(|call| call.arguments.get().contains(token)) {
+            let mut json = call.arguments.get().to_owned();
+            mark(&mut json)?;
+            call.arguments = RawValue::from_string(json).map_err(ApiError::bad_request)?;
+        }
+        Ok(())
     }
 
     /// A tool's description is often a third party's, such as an MCP server's.

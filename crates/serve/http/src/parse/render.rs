@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use plimsoll_parsers::{Syntax, ToolFormat};
+use plimsoll_request::Image;
 
 use super::body::Body;
 use super::field::Name;
+use super::images::PromptImages;
 use super::quoting::Quoter;
 use super::request::Conversation;
 use super::thinking::{self, Outlook};
@@ -19,29 +21,40 @@ use crate::{ApiError, Limits, ModelConfig, Text};
 /// Marks the end of a message that is to be continued. Its own text may also occur in the template's.
 const UNFINISHED: &str = "plimsoll_unfinished_message";
 
-/// The tokens of [`written`].
+pub struct WrittenPrompt<'a> {
+    pub prompt: String,
+    pub reading: Reading,
+    syntax: Syntax,
+    images: Option<PromptImages<'a>>,
+}
+
+/// The tokens of [`written`], and the images among them.
 pub fn chat(
     conversation: Conversation,
     body: &Body,
     text: &Text,
     config: &ModelConfig,
     constraint: &mut Option<Constraint>,
-) -> Result<(Arc<[u32]>, Syntax), ApiError> {
+) -> Result<(Arc<[u32]>, Vec<Image>, Syntax), ApiError> {
     let (name, limits) = (conversation.messages.name, &config.limits);
-    let (prompt, reading, syntax) = written(conversation, body, text, config, constraint)?;
+    let WrittenPrompt { prompt, reading, syntax, images } = written(conversation, body, text, config, constraint)?;
     let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
-    Ok((prompt::checked(name, tokens, limits)?, syntax))
+    let (tokens, images) = match images {
+        Some(images) => images.expand(&tokens, limits.max_model_len)?,
+        None => (tokens, Vec::new()),
+    };
+    Ok((prompt::checked(name, tokens, limits)?, images, syntax))
 }
 
 /// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
 /// for the end of the reasoning.
-pub fn written(
+pub fn written<'a>(
     conversation: Conversation,
-    body: &Body,
-    text: &Text,
+    body: &'a Body,
+    text: &'a Text,
     config: &ModelConfig,
     constraint: &mut Option<Constraint>,
-) -> Result<(String, Reading, Syntax), ApiError> {
+) -> Result<WrittenPrompt<'a>, ApiError> {
     let Conversation { messages, mut tools, mut variables, effort, continued_by, .. } = conversation;
     let (name, limits) = (messages.name, &config.limits);
     let template = text.template_for(!tools.declared.is_empty());
@@ -63,9 +76,11 @@ pub fn written(
     let (calls, callable) = (tools.calls(format), tools.callable(body)?);
     let function = tools.named().map(str::to_owned);
 
-    let (quoter, unmarked_room) = (Quoter { control: &text.control, body }, body.text_room());
+    let quoter = Quoter { control: &text.control, body, image_tokens: body.images.reserved_tokens(text) };
+    let unmarked_room = body.text_room();
     tools.declared.iter_mut().try_for_each(|function| quoter.function(function))?;
     let mut messages = history::fit(messages, &tools, &quoter, template, format)?;
+    let images = body.images.place(name, &mut messages, capabilities, text)?;
     quirks::fit_tools(&mut tools.declared, body, capabilities)?;
     if let Some(last) = messages.last_mut().filter(|_| continued_by.is_some()) {
         last.content.extend([UNFINISHED, " "]);
@@ -90,6 +105,9 @@ pub fn written(
         reopen(name, &mut prompt)?;
     }
     let (mut prompt, gap) = resolve(name, prompt, text)?;
+    if let Some(images) = &images {
+        prompt = images.mark(&prompt)?;
+    }
 
     let is_reasoning = |prompt: &str| reasoning.is_some_and(|format| prompt.trim_end().ends_with(format.opener()));
     if let Some(format) = reasoning {
@@ -111,7 +129,7 @@ pub fn written(
     }
     let syntax = Syntax { reasoning, starts_in_reasoning: is_reasoning(&prompt), calls, tools: callable };
     let reading = Reading { add_special_tokens: conversation.add_special_tokens, gap: Some(gap) };
-    Ok((prompt, reading, syntax))
+    Ok(WrittenPrompt { prompt, reading, syntax, images })
 }
 
 pub fn refusal(name: Name, error: RenderError, limits: &Limits) -> ApiError {

@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 
 use super::body::Body;
 use super::field::{Integer, Lazy, Name, Named, TextOr, count};
+use super::images::{BodyImages, ImageParam, line_break};
 use super::options::Options;
 use super::tools::Tools;
 use crate::{ApiError, Object};
@@ -165,34 +166,43 @@ impl PastCall {
 
 pub type Content<'a> = TextOr<Vec<Lazy<'a, TextOr<ContentPart>>>>;
 
-/// A part that is text, under any dialect's name for it.
+/// A part that is text or an image, under any dialect's name for it.
 #[derive(Deserialize, JsonSchema)]
 pub struct ContentPart {
     r#type: Option<String>,
     text: Option<String>,
     refusal: Option<String>,
     tool_name: Option<String>,
+    image_url: Option<TextOr<ImageParam>>,
+    source: Option<TextOr<ImageParam>>,
+    detail: Option<String>,
 }
 
 impl ContentPart {
-    pub fn into_text(self, name: Name) -> Result<String, ApiError> {
+    /// An image becomes its tag.
+    fn into_text(self, name: Name, images: &BodyImages) -> Result<String, ApiError> {
+        let image = self.image_url.or(self.source);
         let text = match self.r#type.as_deref() {
+            None if image.is_some() => return images.tag(name, image, self.detail),
+            Some("image_url" | "input_image" | "image") => return images.tag(name, image, self.detail),
             None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => self.text,
             Some("refusal") => self.refusal,
             Some("tool_reference") => self.tool_name,
-            Some(kind) => {
-                return Err(ApiError::field(name, format_args!("has a part of type {kind:?}; send only text")));
-            }
+            Some(kind) => return Err(images.other_part(name, kind)),
         };
         text.ok_or_else(|| ApiError::field(name, "has a content part without `text`"))
     }
 }
 
-/// The texts of a content's parts.
+/// The texts of a content's parts, in a place that takes no images.
 pub fn texts(name: Name, content: Option<Content>) -> Result<Vec<String>, ApiError> {
+    parts(name, content, &BodyImages::refused("this place takes none; move it to a message"))
+}
+
+fn parts(name: Name, content: Option<Content>, images: &BodyImages) -> Result<Vec<String>, ApiError> {
     let text = |part: &Lazy<TextOr<ContentPart>>| match part.read(name)? {
         TextOr::Text(text) => Ok(text),
-        TextOr::Other(part) => part.into_text(name),
+        TextOr::Other(part) => part.into_text(name, images),
     };
     match content {
         None => Ok(Vec::new()),
@@ -204,6 +214,15 @@ pub fn texts(name: Name, content: Option<Content>) -> Result<Vec<String>, ApiErr
 /// A line for each part.
 pub fn text_of(name: Name, content: Option<Content>) -> Result<String, ApiError> {
     Ok(texts(name, content)?.join("\n"))
+}
+
+/// The same with images, as tags.
+pub fn content_of(body: &Body, name: Name, content: Option<Content>) -> Result<String, ApiError> {
+    let joined = parts(name, content, &body.images)?.into_iter().reduce(|mut whole, part| {
+        whole.extend([line_break(&whole, &part), &part]);
+        whole
+    });
+    Ok(joined.unwrap_or_default())
 }
 
 /// With a gap, unless either text is empty.

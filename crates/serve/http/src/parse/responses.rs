@@ -10,7 +10,9 @@ use super::constraint::{ResponseFormat, add_format};
 use super::field::{Integer, Lazy, Name, Named, TextOr};
 use super::job::{NAMESPACE_MARK, ReplyTerms, ToolKind};
 use super::options::{Options, UNSUPPORTED};
-use super::request::{ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, text_of};
+use super::request::{
+    ApiRequest, ChatMessage, Content, Conversation, PastCall, PromptInput, Role, append, content_of, text_of,
+};
 use super::tools::{Function, Tools};
 use crate::{ApiError, Object};
 
@@ -157,7 +159,7 @@ fn add_item(body: &Body, messages: &mut Vec<ChatMessage>, item: ItemParam) -> Re
     let name = item.name.map(|name| qualified(item.namespace.as_deref(), name)).ok_or_else(|| lacks("name"));
     let id = item.call_id.or(item.id);
     match kind {
-        "message" => match (item.role.ok_or_else(|| lacks("role"))?, text_of(NAME, item.content)?) {
+        "message" => match (item.role.ok_or_else(|| lacks("role"))?, content_of(body, NAME, item.content)?) {
             (Role::Assistant, text) => turn(messages, |last| last.content.is_empty()).content = text,
             (role, text) => messages.push(ChatMessage::new(role, text)),
         },
@@ -179,7 +181,7 @@ fn add_item(body: &Body, messages: &mut Vec<ChatMessage>, item: ItemParam) -> Re
         }
         "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" | "apply_patch_call_output" => {
             let mut text = item.status.filter(|_| kind == "apply_patch_call_output").unwrap_or_default();
-            append(&mut text, ": ", &text_of(NAME, item.output.map(|output| output.read(NAME)).transpose()?)?);
+            append(&mut text, ": ", &content_of(body, NAME, item.output.map(|output| output.read(NAME)).transpose()?)?);
             messages.push(ChatMessage::result(id, text));
         }
         // A list of each command's output and exit code, which reads well as it is.

@@ -6,6 +6,7 @@ use super::anthropic::MessagesFields;
 use super::chat::ChatFields;
 use super::completions::CompletionFields;
 use super::constraint::ConstraintFields;
+use super::images::ImageFields;
 use super::lookup::{DetokenizeFields, TokenizeFields};
 use super::options::{ChoiceFields, OutputFields};
 use super::pooled::{CutFields, InputFields, PairFields, PoolRoute, RerankFields, ScoreFields, VectorFields};
@@ -23,6 +24,7 @@ impl Api {
             Self::Responses => vec![types.subschema_for::<ResponsesFields>(), template],
             Self::Messages => vec![types.subschema_for::<MessagesFields>(), template],
         };
+        groups.extend((self != Self::Completion).then(|| types.subschema_for::<ImageFields>()));
         groups.extend([
             types.subschema_for::<ModelField>(),
             types.subschema_for::<SamplingFields>(),
@@ -51,13 +53,16 @@ impl PoolRoute {
 impl Lookup {
     pub fn body_schema(self, types: &mut SchemaGenerator) -> Schema {
         let (model, template) = (types.subschema_for::<ModelField>(), types.subschema_for::<TemplateFields>());
+        let images = types.subschema_for::<ImageFields>();
         match self {
             Self::Tokenize => json_schema!({
-                "allOf": [model, types.subschema_for::<TokenizeFields>(), template],
+                "allOf": [model, types.subschema_for::<TokenizeFields>(), template, images],
                 "anyOf": [{"required": ["prompt"]}, types.subschema_for::<ChatFields>()],
             }),
             Self::Detokenize => json_schema!({"allOf": [model, types.subschema_for::<DetokenizeFields>()]}),
-            Self::CountTokens => json_schema!({"allOf": [model, types.subschema_for::<MessagesFields>(), template]}),
+            Self::CountTokens => {
+                json_schema!({"allOf": [model, types.subschema_for::<MessagesFields>(), template, images]})
+            }
         }
     }
 }

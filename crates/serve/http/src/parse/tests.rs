@@ -64,7 +64,7 @@ fn peak(route: Api, body: &str, text: &Text) -> (usize, Option<String>) {
     let config = config(LIMITS);
     assert!(body.len() <= LIMITS.body_bytes());
     let mut refusal = None;
-    let counted = allocation_counter::measure(|| refusal = parse(route, body.as_bytes(), text, &config).err());
+    let counted = allocation_counter::measure(|| refusal = parse(route, body.as_bytes(), None, text, &config).err());
     ((counted.bytes_max + BLOCK_BYTES * counted.count_max) as usize, refusal.map(|error| error.to_string()))
 }
 

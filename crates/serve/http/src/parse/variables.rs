@@ -6,6 +6,7 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::body::members;
+use super::images::{Segment, has_images, segments};
 use super::request::{ChatMessage, Role};
 use super::tools::Function;
 use crate::Object;
@@ -37,9 +38,10 @@ struct ShownCall<'a> {
 }
 
 #[derive(Serialize)]
-#[serde(tag = "type", rename = "text")]
-struct ShownPart<'a> {
-    text: &'a str,
+#[serde(tag = "type", rename_all = "lowercase")]
+enum ShownPart<'a> {
+    Text { text: &'a str },
+    Image,
 }
 
 impl Serialize for Variables<'_> {
@@ -79,8 +81,14 @@ impl Serialize for ShownMessage<'_> {
         if capabilities.tool_format == Some(ToolFormat::Inkling) && !calls.is_empty() && content.is_empty() {
             // Any string would be a block of its own, which the model never wrote.
             map.serialize_entry("content", &())?;
+        } else if has_images(content) {
+            let parts = segments(content).map(|segment| match segment {
+                Segment::Text(text) => ShownPart::Text { text },
+                Segment::Image(_) => ShownPart::Image,
+            });
+            map.serialize_entry("content", &Vec::from_iter(parts))?;
         } else if needs_parts {
-            map.serialize_entry("content", &[ShownPart { text: content }])?;
+            map.serialize_entry("content", &[ShownPart::Text { text: content }])?;
         } else {
             map.serialize_entry("content", content)?;
         }

@@ -50,6 +50,8 @@ pub struct Capabilities {
     pub drops_history: bool,
     /// It shows a reranker's roles, `query` and `document`.
     pub shows_pairs: bool,
+    /// It writes something for an image among a user's parts.
+    pub shows_images: bool,
 }
 
 /// The roles whose content a template shows only if it is a list of parts.
@@ -127,6 +129,7 @@ impl Capabilities {
                 pair,
             },
             shows_pairs: pair || shows_pair(false),
+            shows_images: shows_images(render),
             shows_tools,
             shows_calls,
             // Simple templates print any role, even one that the model has never seen.
@@ -192,6 +195,15 @@ fn shows(render: Render, messages: &[&Value], description: &str) -> bool {
     let tools = (!description.is_empty()).then(|| [json!({"type": "function", "function": function})]);
     let variables = json!({"messages": messages, "tools": tools, "add_generation_prompt": true});
     render(&variables).is_some_and(|prompt| prompt.contains(PROBE))
+}
+
+/// One that expects a string refuses a list, or prints it as Python would.
+fn shows_images(render: Render) -> bool {
+    let prompt = |parts: Value| render(&json!({"messages": [{"role": "user", "content": parts}], "tools": null}));
+    let text = json!({"type": "text", "text": PROBE});
+    let (with_image, without) = (prompt(json!([text, {"type": "image"}])), prompt(json!([text])));
+    let is_printed = |prompt: &str| prompt.contains("'type'") || prompt.contains("\"type\"");
+    with_image != without && with_image.is_some_and(|prompt| prompt.contains(PROBE) && !is_printed(&prompt))
 }
 
 /// A template lacks an effort if it refuses it, or treats it like nonsense. What it does then counts as `medium`.

@@ -65,6 +65,12 @@ impl ControlTokens {
         insert(text, &places, &MARK);
     }
 
+    /// Marks only this token, wherever the text spells it.
+    pub fn mark_token(text: &mut String, token: &str) {
+        let places = Vec::from_iter(text.match_indices(token).map(|(start, _)| text.ceil_char_boundary(start + 1)));
+        insert(text, &places, &MARK);
+    }
+
     /// Marks each end of the text that could form a control token with whatever the template puts beside it.
     pub fn mark_ends(&self, text: &mut String) {
         let (trimmed, end) = (text.trim(), text.trim_end().len());

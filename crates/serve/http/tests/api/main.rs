@@ -168,7 +168,7 @@ fn chat_works_without_http() {
     let front_end = front_end(Default::default(), text(false), LIMITS);
     let mut said = String::new();
     let mut ask = |content: String| {
-        front_end.chat(&[&Message { role: "user".into(), content }], false, &mut |piece| {
+        front_end.chat(&[&Message { role: "user".into(), content, images: Vec::new() }], false, &mut |piece| {
             let plimsoll_http::ChatPiece::Answer(text) = piece else { panic!("it has no reasoning") };
             said.push_str(text);
             ControlFlow::Continue(())

@@ -22,6 +22,7 @@ use super::body::Body;
 use super::chat::ChatFields;
 use super::field::{Name, count};
 use super::options::UNSUPPORTED;
+use super::render::WrittenPrompt;
 use super::{ReplyTerms, open_for_model, render};
 use crate::budget::POOLED_INPUTS;
 use crate::text::TokenFrame;
@@ -128,7 +129,7 @@ impl PoolReader<'_> {
         self.body.refuse(&["prompt_name"], "goes only with `input`")?;
         let mut chat = self.body.read::<ChatFields>()?.conversation(&self.body, &mut ReplyTerms::default())?;
         chat.add_generation_prompt.get_or_insert(false);
-        let (prompt, reading, _) = render::written(chat, &self.body, text, self.config, &mut None)?;
+        let WrittenPrompt { prompt, reading, .. } = render::written(chat, &self.body, text, self.config, &mut None)?;
         let (frame, label) = (self.frame(false, reading.add_special_tokens)?, || "messages".to_owned());
         let input = self.cutter.single(&frame, (&prompt, reading.gap), usize::MAX, label)?;
         job::check(&input, limits, "messages")?;
