@@ -25,7 +25,7 @@ use crate::flags::{Chat, KEY_FLAG, KEY_VARIABLE, LogFlags, Selftest, Serve};
 /// The subcommands that share vLLM's flags.
 const SHARING: [&str; 3] = ["serve", "chat", "plan"];
 /// The flags that `chat --help` shows. It takes the rest of `serve`'s too, so that a command line can move between them.
-const SHOWN_BY_CHAT: &str = "prompt system temperature max-tokens model config revision device threads memory-limit \
+const SHOWN_BY_CHAT: &str = "prompt image system temperature max-tokens model config revision device threads memory-limit \
     max-model-len quantization kv-cache-dtype tensor-parallel-size gpu-memory-utilization chat-template \
     default-chat-template-kwargs reasoning-parser seed download-dir override-generation-config tokenizer \
     speculative-config";

@@ -49,7 +49,7 @@ pub struct Bounds {
     pub image_crops: usize,
     pub image_tokens: usize,
     pub image_patches: usize,
-    /// Of all its crops. No stage of its resizing is larger.
+    /// Of all its crops. No stage of its resizing is larger, but for the edges that a tower drops.
     pub image_bytes: usize,
 }
 
@@ -96,7 +96,7 @@ impl Processor {
     /// The least useful cap. A smaller one counts as this.
     pub fn cap_min(&self) -> usize {
         match self.rule {
-            Rule::Tiles { tile: side, .. } | Rule::Square { side, .. } => self.tokens_in(Size::square(side).area()),
+            Rule::Tiles { tile: side, .. } | Rule::Square { side, .. } => (side / self.unit()).pow(2) as usize,
             Rule::Area { pixels_max, .. } => self.tokens_in(pixels_max).min(AREA_TOKENS_MIN),
             Rule::Budget { tokens, .. } => tokens.min(TRAINED_BUDGETS[0]),
         }
@@ -145,12 +145,14 @@ impl Processor {
                 }
                 let capped = bounds.image_tokens < self.tokens_in(pixels_max);
                 let pixels_max = if capped { bounds.image_bytes as u64 / 3 } else { pixels_max };
-                sizing::within_area(size, unit, pixels_min.min(pixels_max), pixels_max)
+                let near = sizing::within_area(size, unit, pixels_min.min(pixels_max), pixels_max);
+                sizing::held_to(near, unit, bounds.image_tokens)
             }
-            Rule::Budget { .. } => sizing::filling_budget(size, unit, bounds.image_tokens),
+            Rule::Budget { .. } => {
+                sizing::held_to(sizing::filling_budget(size, unit, bounds.image_tokens), unit, bounds.image_tokens)
+            }
             Rule::Square { side, .. } => Size::square(side),
         };
-        let whole = sizing::held_to(whole, unit, bounds.image_tokens);
         Ok(Layout { filter: self.filter, stages: vec![whole], crops: vec![self.crop(0, 0, 0, whole)] })
     }
 
@@ -203,8 +205,10 @@ impl Processor {
         Layout { filter: self.filter, crops: vec![self.crop(stages.len() - 1, 0, 0, thumbnail)], stages }
     }
 
+    /// A tower drops the pixels that are left over after its last whole patch.
     fn crop(&self, stage: usize, left: u32, top: u32, size: Size) -> Crop {
         let grid = Size { width: size.width / self.unit(), height: size.height / self.unit() };
+        let size = Size { width: grid.width * self.unit(), height: grid.height * self.unit() };
         Crop { stage, left, top, size, grid }
     }
 

@@ -86,15 +86,18 @@ fn factor(model: Settings, key: &str, default: u32) -> Result<u32, Error> {
 }
 
 /// The side of the square that a tower with learned positions takes.
-fn side(model: Settings, default: u32, unit: u32) -> Result<u32, Error> {
+fn side(model: Settings, default: u32, patch: u32, merge: u32) -> Result<u32, Error> {
     const KEY: &str = "vision_config.image_size";
     let side = model.number(KEY, 1..=SIDE_MAX)?.unwrap_or(default);
-    if side.is_multiple_of(unit) { Ok(side) } else { Err(model.invalid(KEY, format!("a multiple of {unit}"))) }
+    if side < patch || !(side / patch).is_multiple_of(merge) {
+        return Err(model.invalid(KEY, format!("room for a multiple of {merge} patches of {patch}")));
+    }
+    Ok(side)
 }
 
 fn idefics3(model: Settings, saved: Settings) -> Result<Family, Error> {
     let (patch, merge) = (factor(model, "vision_config.patch_size", 32)?, factor(model, "scale_factor", 2)?);
-    let tile = side(model, 224, patch * merge)?;
+    let tile = side(model, 224, patch, merge)?;
     saved.require("max_image_size.longest_edge", tile)?;
     let rule = Rule::Tiles { tile, longest_edge: (4 * tile).min(TILED_EDGE_MAX), split: true };
     let image_token = token(model, "image_token", 128_257)?;
@@ -129,7 +132,7 @@ fn gemma4(model: Settings, saved: Settings) -> Result<Family, Error> {
 fn gemma3(model: Settings, saved: Settings) -> Result<Family, Error> {
     const TOKENS: &str = "mm_tokens_per_image";
     let patch = factor(model, "vision_config.patch_size", 16)?;
-    let side = side(model, 224, patch)?;
+    let side = side(model, 224, patch, 1)?;
     let tokens = model.number(TOKENS, 1..=SIDE_MAX)?.unwrap_or(256);
     let (patches, across) = (side / patch, tokens.isqrt());
     if across * across != tokens || !patches.is_multiple_of(across) {

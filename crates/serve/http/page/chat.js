@@ -1,8 +1,10 @@
 // The open conversation: asking, streaming, stopping and retrying.
 
 import { complete } from "./api.js";
+import { attached, setAttached, startAttachments } from "./attachments.js";
 import { loadChat, newChat, newId, onChatChange, openChats, saveChat, savedChats } from "./chats.js";
 import { byId } from "./dom.js";
+import { imagePart, releaseOrphans } from "./images.js";
 import { canChat, currentModel } from "./models.js";
 import { sampling, settings } from "./settings.js";
 import { tabValue } from "./storage.js";
@@ -26,10 +28,14 @@ let live;
 export function startChat() {
   show((openId.get() ? loadChat(openId.get()) : savedChats()[0]) ?? newChat());
   setDraft(draft.get());
+  startAttachments();
+  releaseOrphans();
 
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (ask(input.value)) setDraft("");
+    if (!ask(input.value, attached())) return;
+    setDraft("");
+    setAttached([]);
   });
   input.addEventListener("input", () => draft.set(input.value));
   input.addEventListener("keydown", (event) => {
@@ -78,16 +84,17 @@ function show(next) {
 }
 
 function lastActions() {
-  const { question } = chat.turns.at(-1);
+  const { question, images = [] } = chat.turns.at(-1);
   const earlier = chat.turns.length - 1 - chat.start;
   const again = (start) => () => {
     if (!canAsk()) return;
     chat.start = start;
-    ask(question, chat.turns.pop());
+    ask(question, images, chat.turns.pop());
   };
   const edit = () => {
     chat.turns.pop();
     setDraft([question, input.value].filter(Boolean).join("\n\n"));
+    setAttached([...images, ...attached()]);
     saveChat(chat);
     show(chat);
   };
@@ -97,9 +104,9 @@ function lastActions() {
 const canAsk = () => !live && canChat(currentModel());
 
 /** Returns whether the question was taken. A retry that gets no text leaves the `earlier` answer in place. */
-function ask(question, earlier) {
-  if (!canAsk() || question.trim() === "") return false;
-  const turn = { question, answer: "", reasoning: "", model: currentModel().id };
+function ask(question, images = [], earlier = undefined) {
+  if (!canAsk() || (question.trim() === "" && images.length === 0)) return false;
+  const turn = { question, images, answer: "", reasoning: "", model: currentModel().id };
   chat.start = Math.min(chat.start, chat.turns.length);
   chat.turns.push(turn);
   saveChat(chat);
@@ -145,8 +152,9 @@ async function answer(turn, view, signal, earlier) {
 
 /** Fills `turn` as its chunks arrive. */
 async function stream(turn, signal, onChunk) {
-  const [model, sent] = [currentModel(), performance.now()];
-  const request = { model: model.id, messages: messages(), ...sampling(model) };
+  const model = currentModel();
+  const request = { model: model.id, messages: await messages(), ...sampling(model) };
+  const sent = performance.now();
   let first;
   for await (const { choices, usage } of complete(request, signal)) {
     const [now, [choice]] = [performance.now(), choices];
@@ -167,14 +175,22 @@ async function stream(turn, signal, onChunk) {
 }
 
 /** Many templates insist that roles alternate, so a question that got no answer is joined to the next. */
-function messages() {
+async function messages() {
   const list = settings.system?.trim() ? [{ role: "system", content: settings.system }] : [];
-  for (const { question, answer } of chat.turns.slice(chat.start)) {
+  for (const { question, images = [], answer, problem } of chat.turns.slice(chat.start)) {
+    // Images that the server has refused would have every later question refused.
+    const shown = !answer && [400, 413].includes(problem?.status) ? [] : images;
     if (list.at(-1)?.role === "user") list.at(-1).content += `\n\n${question}`;
-    else list.push({ role: "user", content: question });
+    else list.push({ role: "user", content: question, images: [] });
+    list.at(-1).images.push(...shown);
     if (answer) list.push({ role: "assistant", content: answer });
   }
-  return list;
+  return Promise.all(list.map(withImages));
+}
+
+async function withImages({ role, content, images = [] }) {
+  if (images.length === 0) return { role, content };
+  return { role, content: [...(await Promise.all(images.map(imagePart))), { type: "text", text: content }] };
 }
 
 function showBusy(isBusy) {

@@ -1,11 +1,13 @@
 // The saved chats, each in a record of its own, and the dialog that lists them.
 //
 // A chat is `{id, updated, start, turns}`. The turns before `start` are no longer sent to the model.
-// A turn is `{question, answer, reasoning, model, end, problem, tokens, tokensPerSecond, firstTokenSeconds}`.
+// A turn is `{question, images, answer, reasoning, model, end, problem, tokens, tokensPerSecond, firstTokenSeconds}`.
+// A turn without images may lack `images`.
 // Its `end` is "stop", "length", "context", "stopped" or "failed". An unfinished turn has none.
 
 import { button, byId, el } from "./dom.js";
 import { counted } from "./format.js";
+import { isImage, releaseImages } from "./images.js";
 import * as storage from "./storage.js";
 
 const KIND = "chat:";
@@ -17,7 +19,9 @@ export const newChat = () => ({ id: newId(), start: 0, turns: [] });
 
 export function loadChat(id) {
   const chat = storage.load(KIND + id);
-  const isTurn = (turn) => [turn?.question, turn?.answer, turn?.reasoning].every((text) => typeof text === "string");
+  const isTurn = (turn) =>
+    [turn?.question, turn?.answer, turn?.reasoning].every((text) => typeof text === "string") &&
+    (turn.images === undefined || (Array.isArray(turn.images) && turn.images.every(isImage)));
   return Array.isArray(chat?.turns) && chat.turns.every(isTurn) ? { ...chat, id } : undefined;
 }
 
@@ -41,7 +45,7 @@ export function onChatChange(listener) {
 export function openChats({ currentId, open, release }) {
   const [dialog, chats] = [byId("chats"), savedChats()];
   const row = (chat) => {
-    const pick = button(chat.turns[0]?.question.slice(0, TITLE_LENGTH), () => {
+    const pick = button(title(chat.turns[0]), () => {
       dialog.close();
       open(chat);
     });
@@ -50,6 +54,7 @@ export function openChats({ currentId, open, release }) {
       if (!confirm("Delete this chat for good?")) return;
       await release(chat.id);
       storage.remove(KIND + chat.id);
+      releaseImages(chat.turns.flatMap(({ images = [] }) => images));
       item.remove();
     });
     const date = new Date(chat.updated).toLocaleDateString(undefined, { month: "short", day: "numeric" });
@@ -64,6 +69,8 @@ export function openChats({ currentId, open, release }) {
       : "They are kept in this browser only.";
   dialog.showModal();
 }
+
+const title = (turn) => (turn?.question.trim() ? turn.question : turn?.images?.[0]?.name)?.slice(0, TITLE_LENGTH);
 
 function savedIds() {
   return storage.names().flatMap((name) => (name.startsWith(KIND) ? [name.slice(KIND.length)] : []));

@@ -47,6 +47,7 @@ function introduce(model) {
   byId("usage").open = !canChat(model);
   byId("welcome").hidden = false;
   for (const id of ["suggestions", "turns", "composer"]) byId(id).hidden = !canChat(model);
+  byId("attach").hidden = !model.max_images;
   byId("send").disabled = !canChat(model);
 }
 

@@ -4,7 +4,7 @@ import { byId } from "./dom.js";
 
 const VERSION = 1;
 // Servers behind one proxy share an origin, and so a store.
-const PREFIX = `plimsoll:${location.pathname}:`;
+export const PREFIX = `plimsoll:${location.pathname}:`;
 
 /** A browser that blocks a site's data throws at any use of its stores. */
 function attempt(work) {
@@ -37,6 +37,11 @@ export function remove(name) {
 export function names() {
   const keys = attempt(() => Object.keys(localStorage)) ?? [];
   return keys.filter((key) => key.startsWith(PREFIX)).map((key) => key.slice(PREFIX.length));
+}
+
+/** Whether any record has this text, even one that this version cannot read. */
+export function isMentioned(text) {
+  return names().some((name) => attempt(() => localStorage.getItem(PREFIX + name).includes(text)));
 }
 
 /** Calls `listener` with the name of each record that another tab writes or removes. */

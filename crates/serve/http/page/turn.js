@@ -2,6 +2,7 @@
 
 import { button, copyButton, el, update } from "./dom.js";
 import { counted, rate } from "./format.js";
+import { thumbnail } from "./images.js";
 import { markdown } from "./markdown.js";
 import { explain, isTooLong } from "./problems.js";
 
@@ -15,7 +16,9 @@ const ENDINGS = {
 export function turnView(turn) {
   const [summary, thoughts, answer] = [el("summary"), el("div.prose"), el("div.answer.prose")];
   const [reasoning, outcome, footer] = [el("details.reasoning", summary, thoughts), el("div"), el("footer")];
-  const node = el("article.turn", el("p.question", turn.question), reasoning, answer, outcome, footer);
+  const images = turn.images?.length > 0 && el("div.images", turn.images.map(thumbnail));
+  const question = turn.question.trim() !== "" && el("p.question", turn.question);
+  const node = el("article.turn", images, question, reasoning, answer, outcome, footer);
 
   // Reasoning is often many times as long as the answer, and mostly stays folded.
   const drawThoughts = () => reasoning.open && update(thoughts, markdown(turn.reasoning));

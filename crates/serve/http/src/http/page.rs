@@ -9,8 +9,9 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use super::routes::{Response, with};
 
 /// No inline code, nothing from elsewhere, no frame around it, and no string that becomes markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
 
 macro_rules! embed {
     ($media_type:literal: $($name:literal),+) => {
@@ -23,8 +24,9 @@ macro_rules! embed {
 
 const FILES: [&[(&str, PageFile)]; 4] = [
     embed!("text/css; charset=utf-8": "base.css", "chat.css", "ledger.css"),
-    embed!("text/javascript; charset=utf-8": "api.js", "chat.js", "chats.js", "dom.js", "format.js", "ledger.js", "load.js",
-        "main.js", "markdown.js", "models.js", "problems.js", "settings.js", "storage.js", "turn.js", "vendor/markdown-it.js"),
+    embed!("text/javascript; charset=utf-8": "api.js", "attachments.js", "chat.js", "chats.js", "dom.js", "format.js",
+        "images.js", "ledger.js", "load.js", "main.js", "markdown.js", "models.js", "problems.js", "settings.js",
+        "storage.js", "turn.js", "vendor/markdown-it.js"),
     embed!("text/plain; charset=utf-8": "vendor/LICENSES.txt"),
     embed!("image/svg+xml": "icon.svg"),
 ];

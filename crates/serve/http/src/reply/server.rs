@@ -27,6 +27,8 @@ pub struct ModelCard {
     /// Of an adapter: the model that it changes.
     parent: Option<String>,
     max_model_len: usize,
+    /// The most images in one request. It is zero for a model that takes none.
+    max_images: usize,
     /// The routes that run this model.
     routes: &'static [&'static str],
     /// What the model's files or the operator give for sampling fields that a request leaves out.
@@ -86,6 +88,7 @@ impl ModelCard {
             root: model.config.root.clone(),
             parent: None,
             max_model_len: model.config.limits.max_model_len,
+            max_images: model.config.limits.images.map_or(0, |images| images.per_prompt),
             routes: model.text.service().routes,
             default_sampling: model.text.default_sampling(),
         }
