@@ -30,17 +30,7 @@ struct BothWays {
                 });
             }
         }
-        u32 from = position + 1 - min(position + 1, shape.window), end = last_seen(shape, position) + 1;
-        if (!ballot(first < from || first + 8 * TILES > end)) return;
-        u32 offsets[Softmax::HALVES], counts[Softmax::HALVES];
-        UNROLL for (u32 half = 0; half < Softmax::HALVES; half++) {
-            offsets[half] = own_first - Softmax::of_half(from, half);
-            counts[half] = Softmax::of_half(end - from, half);
-        }
-        // The offset of a key before the window wraps, and so is past it.
-        Softmax::template for_each<TILES>(scores, [&](float& score, u32 half, u32 key) {
-            if (offsets[half] + key >= counts[half]) score = -infinity();
-        });
+        mask_unseen<TILES>(softmax, shape, last_seen(shape, position), first, scores);
     }
 };
 

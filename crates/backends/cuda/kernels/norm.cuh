@@ -2,6 +2,15 @@
 #pragma once
 #include "values.cuh"
 
+DEVICE float block_sum(float value, float* totals) {
+    value = warp_sum(value);
+    if (lane_index() == 0) totals[warp_index()] = value;
+    sync_block();
+    float sum = 0.0f;
+    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) sum += totals[warp];
+    return sum;
+}
+
 // A block takes a row, whose runs `run_at` gives. With `added`, it first adds that and writes the result to `sum`. A
 // thread writes only columns that it has read itself, so any two of the tensors may be one.
 template <class RunAt>
@@ -19,12 +28,7 @@ DEVICE void normalise_row(RunAt run_at, const bf16* added, bf16* sum, const u16*
         }
         UNROLL for (float value : values.at) squares += value * value;
     }
-    squares = warp_sum(squares);
-    if (lane_index() == 0) totals[warp_index()] = squares;
-    sync_block();
-    squares = 0.0f;
-    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) squares += totals[warp];
-    float scale = rsqrtf(squares / float(width) + eps);
+    float scale = rsqrtf(block_sum(squares, totals) / float(width) + eps);
     for (u32 column = threadIdx.x * RUN; column < width; column += blockDim.x * RUN) {
         Floats<RUN> values = added ? read_run<RUN>(sum + start + column, width - column) : run_at(column);
         Floats<RUN> weights = read_weights<RUN>(weight + column, width - column, is_f16);

@@ -1,6 +1,6 @@
-// The row operators of models that pool. A model that uses none of them does not compile this file.
+// The row operators of towers and of models that pool. A model that uses none of them does not compile this file.
+#include "norm.cuh"
 #include "step.cuh"
-#include "values.cuh"
 
 // Adds each token's row of a table: that of its segment, or else of its position. The table has a line of `stride` for
 // each column, so a warp takes one run of neighbouring tokens.
@@ -15,15 +15,6 @@ KERNEL(256) add_row(const bf16* x, const float* table, const Row* rows, const u3
         if (column + i < width) values.at[i] += table[u64(i) * stride];
     }
     write_run(out + place, values, width - column);
-}
-
-DEVICE float block_sum(float value, float* totals) {
-    value = warp_sum(value);
-    if (lane_index() == 0) totals[warp_index()] = value;
-    sync_block();
-    float sum = 0.0f;
-    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) sum += totals[warp];
-    return sum;
 }
 
 // A block takes a row. A thread writes only columns that it has read itself, so `out` may be `x`.

@@ -45,12 +45,14 @@ KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u
     if (column < width) write_run(out + u64(blockIdx.x) * width + column, values, width - column);
 }
 
-// A block takes a row.
-KERNEL(256) angles(const float* frequencies, const Row* rows, float* out, u32 pairs, u32 ahead, float magnitude) {
+// A block takes a row. With `axes`, each frequency takes one of the three positions in `places`.
+KERNEL(256) angles(const float* frequencies, const u32* axes, const Row* rows, const ImageRow* places, float* out,
+                   u32 pairs, u32 ahead, float magnitude) {
     out += u64(blockIdx.x) * 2 * pairs;
     for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+        u32 position = axes ? places[blockIdx.x].positions[axes[pair]] : rows[blockIdx.x].position;
         // The angle is rounded to F32, as it was in training. `sincosf` would need a stack to reduce a large one.
-        double turns = double(float(rows[blockIdx.x].position + ahead) * frequencies[pair]) * 0.15915494309189534;
+        double turns = double(float(position + ahead) * frequencies[pair]) * 0.15915494309189534;
         float angle = float((turns - double(i64(turns + 0.5))) * 6.283185307179586);
         out[pair] = __cosf(angle) * magnitude;
         out[pairs + pair] = __sinf(angle) * magnitude;

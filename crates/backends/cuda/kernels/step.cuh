@@ -13,6 +13,11 @@ struct Row {
     u32 before, after;
 };
 
+constexpr u32 NO_MEDIA = ~0u;
+
+// What a model with a tower also has for each row. `positions` are time, row and column.
+struct ImageRow { u32 media_row, last_seen, positions[3]; };
+
 // With speculation, a chunk that the delta rule takes a token at a time. Any other has no `tokens` here.
 struct ShortChunk { u32 first_row, tokens, position, replayed, tentative; };
 

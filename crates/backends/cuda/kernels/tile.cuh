@@ -18,6 +18,22 @@
 
 constexpr u32 TILE_WARPS = 4;
 
+// Of the keys from position `first` on, hides those before a query's window and those past its `last_seen`.
+template <u32 TILES, class Softmax, class Scores>
+DEVICE void mask_unseen(const Softmax& softmax, const Attention& shape, u32 last_seen, u32 first, Scores& scores) {
+    u32 next = softmax.own.position + 1, from = next - min(next, shape.window), end = last_seen + 1;
+    if (!ballot(first < from || first + 8 * TILES > end)) return;
+    u32 offsets[Softmax::HALVES], counts[Softmax::HALVES];
+    UNROLL for (u32 half = 0; half < Softmax::HALVES; half++) {
+        offsets[half] = first + lane_index() % 4 * 2 - Softmax::of_half(from, half);
+        counts[half] = Softmax::of_half(end - from, half);
+    }
+    // The offset of a key before the window wraps, and so is past it.
+    Softmax::template for_each<TILES>(scores, [&](float& score, u32 half, u32 key) {
+        if (offsets[half] + key >= counts[half]) score = -infinity();
+    });
+}
+
 // The grid is tiles times KV heads, by the parts of a tile. A warp takes 32 queries, or 16 of the largest heads.
 template <u32 DIM, class Sight>
 DEVICE void attend_queries(const bf16* input, const float* table, const float* sinks, bf16* out, u8* cache, Tile tile,

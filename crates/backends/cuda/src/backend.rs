@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use half::bf16;
-use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome, StepQueue};
+use plimsoll_backend::{AdapterStore, Backend, Batch, Fault, FillError, Outcome, StepQueue, TowerCrop};
 use plimsoll_collective::Collective;
 use plimsoll_cuda_driver::{CudaGraph, Device, DeviceSpan};
-use plimsoll_graph::{AdapterSlots, Element, LowRankPair, ProgramRole, ReadWeights, TensorId};
+use plimsoll_graph::{AdapterSlots, Element, LowRankPair, Op, ProgramRole, ReadWeights, TensorId};
 use plimsoll_planner::{RankPlan, SlotLayout};
 use plimsoll_scheduler::Step;
 
 use crate::heights::batches;
 use crate::inputs::{self, Inputs, StepRows};
-use crate::layout::WeightLayout;
+use crate::layout::{BF16, WeightLayout};
 use crate::load::Loader;
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::sampler::{self, CudaSampler};
@@ -105,9 +105,6 @@ impl Cuda {
         options: CudaOptions,
         grain: Grain,
     ) -> Result<Self, Fault> {
-        if plan.graph.tower.is_some() {
-            return Err(Fault::Device("the CUDA back end has no vision tower; add --language-model-only".into()));
-        }
         check(&plan.graph)?;
         let mut kernels = Kernels::load(&*device, &plan.graph).map_err(fault)?;
         kernels.launch.slab_weights = grain.slab_weights.unwrap_or(kernels.launch.slab_weights);
@@ -116,6 +113,7 @@ impl Cuda {
             weights: arena(plan.weight_bytes())?,
             cache: if plan.graph.pools { DeviceSpan::NULL } else { shared.cache },
             activations: shared.activations.first(plan.activations.bytes as usize),
+            media: if plan.media_bytes > 0 { arena(plan.media_bytes)? } else { DeviceSpan::NULL },
         };
         let mut staging = Staging::new(&*device, grain.staging_bytes).map_err(fault)?;
         let room = arena(inputs::arena_bytes(&plan, options.context))?;
@@ -203,9 +201,9 @@ impl Cuda {
         present(&mut self.sampler).capture(&*self.device, role, batch).map_err(fault)
     }
 
-    /// Fills the activations and the cache with a byte: with NaNs, a test sees any read of what no step has written.
+    /// Fills the activations, the cache and the media rows with a byte: with NaNs, a test sees any read of what no step has written.
     pub fn fill(&mut self, byte: u8) -> Result<(), Fault> {
-        [self.arenas.activations, self.arenas.cache]
+        [self.arenas.activations, self.arenas.cache, self.arenas.media]
             .into_iter()
             .try_for_each(|arena| self.device.fill(arena, byte))
             .map_err(fault)
@@ -245,6 +243,35 @@ impl Cuda {
         self.fetch(self.plan.graph.head().result(), firsts.len())
     }
 
+    /// Queues a step of the tower, which leaves its output in the crops' media rows.
+    pub fn encode(&mut self, crops: &[TowerCrop]) -> Result<(), Fault> {
+        let (tower, nodes) = (self.plan.graph.tower.expect("the model has a tower"), self.plan.graph.tower_nodes());
+        self.inputs.send_crops(&mut self.staging, tower, crops).map_err(fault)?;
+        let patches = nodes.clone().find(|&node| matches!(self.plan.graph.nodes[node].op, Op::Patches(_)));
+        let patches = patches.expect("a tower reads its pixels");
+        // The pixels go to that node's scratch, which earlier nodes may use.
+        self.run_nodes(nodes.start..patches, 0..0)?;
+        let pixels = self.runner(0..0).pixels(patches);
+        let mut stream = self.staging.stream(pixels);
+        stream.runs(crops.iter().map(|crop| &crop.pixels.0[..])).and_then(|()| stream.flush()).map_err(fault)?;
+        self.run_nodes(patches..nodes.end, 0..0)?;
+        let (mut rows, row_bytes) = (self.runner(0..0).tensor(TensorId(nodes.end - 1)).span, tower.width * BF16);
+        for crop in crops {
+            let to =
+                self.arenas.media.part(crop.first_media_row as usize * row_bytes, crop.tokens() as usize * row_bytes);
+            self.device.copy(rows.first(to.bytes()), to).map_err(fault)?;
+            rows = rows.skip(to.bytes());
+        }
+        Ok(())
+    }
+
+    /// All the media rows, end to end, for tests.
+    pub fn media(&mut self) -> Result<Vec<f32>, Fault> {
+        let mut bits = vec![0; self.arenas.media.bytes() / BF16];
+        self.staging.fetch(self.arenas.media, bytemuck::cast_slice_mut(&mut bits)).map_err(fault)?;
+        Ok(bits.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
+    }
+
     /// The first rows of one of a head's tensors.
     fn fetch(&mut self, id: TensorId, rows: usize) -> Result<Vec<f32>, Fault> {
         let tensor = self.runner(0..rows).tensor(id);
@@ -268,7 +295,7 @@ impl Cuda {
     /// The graph that runs a step.
     fn graph(&self, role: ProgramRole, step: &Step) -> Option<StepGraph> {
         let fits = |it: &StepGraph| it.role == role && (1..=it.batch).contains(&step.inputs.len());
-        let chunks = StepChunks::new(&step.chunks, self.plan.graph.draft_tokens, self.plan.limits);
+        let chunks = StepChunks::new(step, self.plan.graph.draft_tokens, self.plan.limits);
         self.graphs.iter().copied().find(fits).filter(|_| chunks.are_all_short())
     }
 
@@ -306,6 +333,9 @@ impl Cuda {
         // One admission waits for the copy of the last, which must not be queued behind this step.
         admissions.iter().try_for_each(|admission| present(&mut self.sampler).admit(admission)).map_err(fault)?;
         present(&mut self.sampler).begin(rows.role(), tasks, masks).map_err(fault)?;
+        if !batch.crops.is_empty() {
+            return self.encode(&batch.crops);
+        }
         if let Some(StepGraph { batch, .. }) = self.graph(rows.role(), step) {
             present(&mut self.sampler).send(batch).map_err(fault)?;
             self.run_step(rows)?;

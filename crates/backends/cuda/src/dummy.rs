@@ -13,7 +13,8 @@ use half::{bf16, f16};
 use plimsoll_backend::Fault;
 use plimsoll_cuda_driver::args;
 use plimsoll_graph::{
-    AddRow, Code, Elementwise, Form, Graph, LayerNorm, Op, Values, Weight, WeightId, WeightType, stacked,
+    AddPlace, AddRow, Code, Elementwise, Form, Graph, LayerNorm, Merge, Op, PatchMean, Values, Weight, WeightId,
+    WeightType, stacked,
 };
 
 use crate::encode::{encode, row_bytes};
@@ -44,8 +45,12 @@ fn constants(graph: &Graph) -> Vec<f32> {
     for node in &graph.nodes {
         match node.op {
             Op::Norm(norm) => constants[norm.weight.0] = 1.0 - norm.offset,
-            Op::LayerNorm(LayerNorm { bias: Some(table), .. }) | Op::AddRow(AddRow { table, .. }) => {
-                constants[table.0] = 0.0;
+            Op::LayerNorm(LayerNorm { bias: Some(table), .. })
+            | Op::AddRow(AddRow { table, .. })
+            | Op::AddPlace(AddPlace { table, .. })
+            | Op::Merge(Merge::Mean(PatchMean { standardise: Some([table, _]), .. })) => constants[table.0] = 0.0,
+            Op::Elementwise(Elementwise::Clamp([least, most])) => {
+                (constants[least.0], constants[most.0]) = (f32::MIN, f32::MAX);
             }
             Op::Conv(conv) => constants[conv.taps.0] = 1.0 / graph[conv.taps].columns.len as f32,
             Op::Linear(op) | Op::Logits(op) => op.bias.into_iter().for_each(|bias| constants[bias.0] = 0.0),

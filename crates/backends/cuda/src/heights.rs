@@ -2,10 +2,19 @@
 
 use std::iter::successors;
 
+use plimsoll_graph::Rows;
 use plimsoll_planner::StepLimits;
 
 /// Batches are captured at the powers of two below this, and at its multiples.
 const BATCH_STEP: usize = 16;
+
+/// Those of the steps that have such rows. In a tower's, the crops are the sequences.
+pub(crate) fn limits_for(rows: Rows, limits: StepLimits) -> StepLimits {
+    match rows {
+        Rows::Tokens | Rows::Tile => limits,
+        Rows::Patches | Rows::Merged => StepLimits::new(limits.rows(rows), limits.tower.crops),
+    }
+}
 
 /// The most rows that decode in one step: a token of each sequence, and any drafts.
 pub(crate) fn most_decodes(limits: StepLimits) -> usize {

@@ -6,13 +6,14 @@
 use std::iter::repeat;
 
 use bytemuck::NoUninit;
-use plimsoll_backend::Batch;
+use plimsoll_backend::{Batch, TowerCrop};
 use plimsoll_cuda_driver::{DeviceSpan, Result};
-use plimsoll_graph::{Graph, Op, ProgramRole, Rope};
+use plimsoll_graph::{Graph, Op, ProgramRole, Rope, Rows, Tower};
 use plimsoll_planner::RankPlan;
 use plimsoll_scheduler::{BLOCK_TOKENS, BlockCopy, Chunk, GroupKind, Input, Step};
 
-use crate::heights::most_decodes;
+use crate::heights::{limits_for, most_decodes};
+use crate::image_rows::{ImageRow, grid};
 use crate::layout::WORD;
 use crate::shares::{AttentionKind, Merge, Segment, StepChunks};
 use crate::staging::{StagedWriter, Staging};
@@ -62,9 +63,11 @@ pub(crate) struct Inputs {
     /// That work is shared out among.
     pub multiprocessors: usize,
     /// Those of each [`Op::Angles`], by its node.
-    frequencies: Vec<(usize, DeviceSpan)>,
+    ropes: Vec<(usize, RopeLists)>,
+    kinds: Vec<AttentionKind>,
+    tower_kinds: Vec<AttentionKind>,
     shares: Vec<(AttentionKind, Shares)>,
-    /// Both with a graph's padding.
+    /// Both with a graph's padding. A tower's step has patches for tokens, and crops for chunks.
     pub tokens: usize,
     pub chunks: usize,
     /// Whether each chunk has one row. For a graph, that must hold in any step that it may run.
@@ -85,9 +88,20 @@ pub(crate) struct Inputs {
     pub adapters: Option<DeviceSpan>,
     /// For each row of a drafter's step, the row of the features that it reads.
     pub features: DeviceSpan,
-    /// For a model that pools: each row's [`Step::segments`], and how many blocks the inputs fill.
+    /// For a model that pools, each row's [`Step::segments`].
     pub segments: DeviceSpan,
+    /// How many blocks the chunks fill, where attention keeps no state.
     pub blocks: usize,
+    /// For a model with a tower.
+    pub image_rows: DeviceSpan,
+    /// Each crop's size, in a tower's step.
+    pub grids: DeviceSpan,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RopeLists {
+    pub frequencies: DeviceSpan,
+    pub axes: Option<DeviceSpan>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -105,16 +119,23 @@ pub(crate) fn arena_bytes(plan: &RankPlan, context: usize) -> u64 {
     let features = if plan.graph.features().is_some() { WORD } else { 0 };
     let adapter = if plan.graph.adapters.is_some() { WORD } else { 0 };
     let chunk: u64 = plan.cache.groups.iter().map(group).sum();
-    let shares: usize = AttentionKind::all(&plan.graph).into_iter().map(|kind| kind.most_bytes(limits)).sum();
-    let frequencies: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() * WORD).sum();
+    let (tower, decoder) = plan.graph.nodes.split_at(plan.graph.tower_nodes().end);
+    let shares = |nodes, limits| AttentionKind::all(nodes).into_iter().map(move |kind| kind.most_bytes(limits));
+    let image_row = plan.graph.tower.map_or(0, |_| size_of::<ImageRow>());
+    let rope_words: usize = ropes(&plan.graph).map(|(_, rope)| rope.frequencies.len() + rope.axes.len()).sum();
     let pooled_words = limits.tokens + limits.sequences.min(limits.tokens) + limits.input_blocks();
     let pooled = if plan.graph.pools { pooled_words * WORD } else { 0 };
-    let others = frequencies
-        + shares
+    let others = shares(decoder, limits).sum::<usize>()
         + pooled
         + most_decodes(limits) * short
-        + limits.tokens * (size_of::<TokenRow>() + WORD + features + adapter);
-    chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64)
+        + limits.tokens * (size_of::<TokenRow>() + WORD + features + adapter + image_row);
+    let of_tokens = chunk.saturating_mul(limits.sequences.min(limits.tokens) as u64).saturating_add(others as u64);
+    let patches = limits_for(Rows::Patches, limits);
+    // A crop has a grid, and the start of its table.
+    let of_patches = shares(tower, patches).sum::<usize>()
+        + patches.tokens * (size_of::<TokenRow>() + image_row)
+        + (3 * patches.sequences + patches.input_blocks()) * WORD;
+    of_tokens.max(of_patches as u64).saturating_add((rope_words * WORD) as u64)
 }
 
 impl<'a> StepRows<'a> {
@@ -140,11 +161,32 @@ impl Inputs {
         staging: &mut Staging,
     ) -> Result<Self> {
         let mut stream = staging.stream(arena);
-        let place = |(node, rope): (usize, &Rope)| Ok((node, stream.list(rope.frequencies.iter().copied())?));
-        let frequencies = ropes(graph).map(place).collect::<Result<_>>()?;
+        let place = |(node, rope): (usize, &Rope)| {
+            let frequencies = stream.list(rope.frequencies.iter().copied())?;
+            let axes = stream.list(rope.axes.iter().map(|&axis| u32::from(axis)))?;
+            Ok((node, RopeLists { frequencies, axes: (!rope.axes.is_empty()).then_some(axes) }))
+        };
+        let ropes = ropes(graph).map(place).collect::<Result<_>>()?;
         stream.flush()?;
-        let shares = AttentionKind::all(graph).into_iter().map(|kind| (kind, Shares::default())).collect();
-        Ok(Self { arena: stream.rest(), multiprocessors, frequencies, shares, drawn, ..Self::default() })
+        let (tower, decoder) = graph.nodes.split_at(graph.tower_nodes().end);
+        let [tower_kinds, kinds] = [tower, decoder].map(AttentionKind::all);
+        Ok(Self { arena: stream.rest(), multiprocessors, ropes, kinds, tower_kinds, drawn, ..Self::default() })
+    }
+
+    pub fn send_crops(&mut self, staging: &mut Staging, tower: Tower, crops: &[TowerCrop]) -> Result<()> {
+        let patches = |crop: &TowerCrop| Chunk::new(0, crop.tokens() * tower.token_patches() as u32);
+        let (mut stream, chunks) = (staging.stream(self.arena), Vec::from_iter(crops.iter().map(patches)));
+        (self.tokens, self.chunks) = (chunks.iter().map(|chunk| chunk.tokens as usize).sum(), chunks.len());
+        self.rows = stream.list(rows(&chunks, repeat(0)))?;
+        self.image_rows = stream.list(ImageRow::of_patches(tower, crops))?;
+        self.grids = stream.list(crops.iter().map(|crop| grid(tower, crop)))?;
+        self.shares.clear();
+        for &kind in &self.tower_kinds {
+            let tiles = stream.list(kind.tiles(StepChunks::whole(&chunks)))?;
+            self.shares.push((kind, Shares { tiles, ..Shares::default() }));
+        }
+        self.list_passing_tables(&mut stream, &chunks)?;
+        stream.flush()
     }
 
     /// `batch` is the count of rows to pad to, for a step whose chunks are all short.
@@ -159,13 +201,21 @@ impl Inputs {
         let (groups, has_drafts) = (&plan.cache.groups, plan.graph.draft_tokens > 0);
         let sorted = match plan.graph.pools {
             true => StepChunks::whole(chunks),
-            false => StepChunks::new(chunks, plan.graph.draft_tokens, plan.limits),
+            false => StepChunks::new(step, plan.graph.draft_tokens, plan.limits),
         };
         self.tokens = batch.unwrap_or(step.inputs.len());
         self.chunks = batch.unwrap_or(chunks.len());
         self.has_single_rows = if batch.is_some() { !has_drafts } else { chunks.len() == step.inputs.len() };
         self.has_long_chunks = short_chunks(sorted).any(|chunk| chunk.tokens == 0);
-        self.rows = padded(&mut stream, rows(step), PADDING, batch)?;
+        let tokens = step.inputs.iter().map(|&input| match input {
+            Input::Token(token) => token,
+            Input::LastDrawn { slot } => LAST_DRAWN | slot,
+            Input::Media { .. } => plan.graph.tower.expect("a tower has made the row").stand_in_token,
+        });
+        self.rows = padded(&mut stream, rows(chunks, tokens), PADDING, batch)?;
+        if plan.graph.tower.is_some() {
+            self.image_rows = padded(&mut stream, ImageRow::of_tokens(step), ImageRow::PADDING, batch)?;
+        }
         self.picked = padded(&mut stream, picked.iter().copied(), 0, batch)?;
         let is_adapted = batch.is_some() || chunks.iter().any(|chunk| chunk.adapter.is_some());
         let slots = step.adapters().map(|slot| slot.map_or(NO_ADAPTER, u32::from));
@@ -178,24 +228,23 @@ impl Inputs {
         if let Some(features) = drafter.filter(|_| plan.graph.features().is_some()) {
             self.features = padded(&mut stream, features.iter().copied(), 0, batch)?;
         }
-        for (kind, shares) in &mut self.shares {
+        self.shares.clear();
+        for &kind in &self.kinds {
             let segments = batch.map(|batch| kind.most_segments(batch, multiprocessors));
-            *shares = Shares {
+            let shares = Shares {
                 tiles: stream.list(kind.tiles(sorted))?,
                 segments: padded(&mut stream, kind.segments(sorted, multiprocessors), Segment::default(), segments)?,
                 merges: padded(&mut stream, kind.merges(sorted, multiprocessors), Merge::default(), batch)?,
             };
+            self.shares.push((kind, shares));
         }
 
-        self.tables = stream.rest();
         if plan.graph.pools {
-            let blocks = || chunks.iter().map(|chunk| (chunk.tokens as usize).div_ceil(BLOCK_TOKENS));
-            self.blocks = blocks().sum();
-            let starts = blocks().scan(chunks.len(), |next, blocks| Some(std::mem::replace(next, *next + blocks)));
-            stream.list(starts.chain(0..self.blocks).map(|word| word as u32))?;
+            self.list_passing_tables(&mut stream, chunks)?;
             self.segments = stream.list(step.segments.iter().map(|&segment| u32::from(segment)))?;
             return stream.flush();
         }
+        self.tables = stream.rest();
         let tables = || (0..chunks.len()).flat_map(|chunk| live_tables(step, chunk, groups));
         stream.list(tables().scan(chunks.len() * groups.len(), |next, (gone, blocks)| {
             Some(std::mem::replace(next, *next + blocks.len()).wrapping_sub(gone) as u32)
@@ -205,8 +254,16 @@ impl Inputs {
         stream.flush()
     }
 
-    pub fn frequencies(&self, node: usize) -> DeviceSpan {
-        self.frequencies.iter().find(|&&(owner, _)| owner == node).expect("every rotation was sent").1
+    /// For a cache in scratch, which has the chunks' blocks end to end.
+    fn list_passing_tables(&mut self, stream: &mut StagedWriter, chunks: &[Chunk]) -> Result<()> {
+        let blocks = || chunks.iter().map(|chunk| (chunk.tokens as usize).div_ceil(BLOCK_TOKENS));
+        (self.tables, self.blocks) = (stream.rest(), blocks().sum());
+        let starts = blocks().scan(chunks.len(), |next, blocks| Some(std::mem::replace(next, *next + blocks)));
+        stream.list(starts.chain(0..self.blocks).map(|word| word as u32)).map(drop)
+    }
+
+    pub fn rope(&self, node: usize) -> RopeLists {
+        self.ropes.iter().find(|&&(owner, _)| owner == node).expect("every rotation was sent").1
     }
 
     pub fn shares(&self, kind: AttentionKind) -> Shares {
@@ -214,14 +271,10 @@ impl Inputs {
     }
 }
 
-fn rows(step: &Step) -> impl Iterator<Item = TokenRow> {
-    let places = (0..).zip(&step.chunks).flat_map(|(index, chunk)| (0..chunk.tokens).map(move |at| (index, chunk, at)));
-    places.zip(&step.inputs).map(move |((index, chunk, before), &input)| TokenRow {
-        token: match input {
-            Input::Token(token) => token,
-            Input::LastDrawn { slot } => LAST_DRAWN | slot,
-            Input::Media { .. } => unreachable!("a graph with a tower is refused"),
-        },
+fn rows(chunks: &[Chunk], tokens: impl Iterator<Item = u32>) -> impl Iterator<Item = TokenRow> {
+    let places = (0..).zip(chunks).flat_map(|(index, chunk)| (0..chunk.tokens).map(move |at| (index, chunk, at)));
+    places.zip(tokens).map(move |((index, chunk, before), token)| TokenRow {
+        token,
         chunk: index,
         position: chunk.position + before,
         before,

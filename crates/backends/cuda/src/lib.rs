@@ -6,6 +6,7 @@ mod dummy;
 pub mod encode;
 pub mod formats;
 mod heights;
+mod image_rows;
 mod inputs;
 mod layout;
 mod lines;

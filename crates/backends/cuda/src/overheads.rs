@@ -55,7 +55,8 @@ fn estimate(bytes: u64, [low, high]: [u64; 2], case: Case) -> u64 {
 }
 
 fn graph_bytes(plan: &RankPlan) -> u64 {
-    let step: usize = plan.graph.nodes.iter().map(|node| ops::launches(&plan.graph, &node.op)).sum();
+    let step: usize =
+        plan.graph.nodes[plan.graph.tower_nodes().end..].iter().map(|node| ops::launches(&plan.graph, &node.op)).sum();
     let heads = 1 + usize::from(plan.graph.drafter.is_some());
     let sampler = heads * sampler::graph_nodes(&sampler::shape(&plan.graph, plan.limits));
     GRAPHS_BYTES + (heights::batches(plan.limits).count() * (step + sampler)) as u64 * GRAPH_NODE_BYTES

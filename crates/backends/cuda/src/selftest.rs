@@ -8,10 +8,10 @@ use std::time::Duration;
 use plimsoll_backend::{AdapterStore, Fault};
 use plimsoll_cards::Card;
 use plimsoll_conformance::{Half, KernelCase, LENGTHS, Logits, RandomWeights, ScriptedStep, StepScript, join_shards};
-use plimsoll_conformance::{ScriptedInput, pooling_steps, random_adapters};
+use plimsoll_conformance::{ImageOutputs, ImageScript, ScriptedInput, pooling_steps, random_adapters};
 use plimsoll_cuda_driver::{Device, Matmul, Number, Platform, RankGroup};
 use plimsoll_graph::{Graph, Op, ReadWeights, Values};
-use plimsoll_planner::{EvenStep, MIB, NodeWork, RankPlan, StepLimits};
+use plimsoll_planner::{EvenStep, MIB, NodeWork, RankPlan, StepLimits, TowerLimits};
 
 use crate::backend::Grain;
 use crate::layout::{BF16, Scratch};
@@ -44,6 +44,7 @@ pub struct CudaHarness<'a> {
     /// In place of the random ones.
     pub weights: Option<&'a ReadWeights<'a, Infallible>>,
     pub step_tokens: usize,
+    pub tower: TowerLimits,
     /// How much of the cache lies unused before the sequences' blocks.
     pub cache_offset: u64,
     /// For the chunks' sizes and the blocks' order.
@@ -82,6 +83,7 @@ impl<'a> CudaHarness<'a> {
             dummy: false,
             weights: None,
             step_tokens: 256,
+            tower: TowerLimits::NONE,
             cache_offset: 0,
             seed: 0,
         }
@@ -114,6 +116,26 @@ impl<'a> CudaHarness<'a> {
             Ok(pooled)
         };
         Ok(self.on_ranks(shard)?.swap_remove(0))
+    }
+
+    /// The script's media rows and logits, on poisoned memory. A step of the tower has at most `crops`.
+    pub fn images(&self, graph: &Graph, script: &ImageScript, crops: usize) -> Result<ImageOutputs, Fault> {
+        let tokens = script.media_rows();
+        let tower = TowerLimits { patches: tokens * script.tower.token_patches(), tokens, crops, media_rows: tokens };
+        let shard = |device, rank| {
+            let (setup, mut rng) = (Self { tower, ..*self }, fastrand::Rng::with_seed(self.seed));
+            let (mut cuda, mut traffic) = setup.start(device, graph, &script.sequences(), rank, Some(&mut rng))?;
+            script.crops().chunks(crops).try_for_each(|crops| cuda.encode(crops))?;
+            let media = Vec::from_iter(cuda.media()?.chunks(script.tower.width).map(<[f32]>::to_vec));
+            let logits =
+                script.drive(&mut traffic, self.step_tokens, &mut rng, |step, rows| cuda.logits(step, rows))?;
+            Ok((media, vec![logits]))
+        };
+        let (mut media, logits): (Vec<_>, Vec<_>) = self.on_ranks(shard)?.into_iter().unzip();
+        Ok(ImageOutputs {
+            media: media.swap_remove(self.ranks - 1),
+            logits: join_shards(&logits, graph.vocab).concat(),
+        })
     }
 
     fn on_ranks<T: Send>(
@@ -184,7 +206,8 @@ impl<'a> CudaHarness<'a> {
         rank: usize,
         shuffle: Option<&mut fastrand::Rng>,
     ) -> Result<(Cuda, StepScript), Fault> {
-        let (card, limits) = (card(&*device), StepLimits::new(self.step_tokens, sequences.len()));
+        let limits = StepLimits { tower: self.tower, ..StepLimits::new(self.step_tokens, sequences.len()) };
+        let card = card(&*device);
         let sizing = CudaSizing { card: &card, graphs: self.graphs };
         let plan = RankPlan::new(graph.shard(rank, self.ranks), &sizing, limits, self.in_place);
         let (mut traffic, blocks) = StepScript::new(sequences.to_vec(), &plan.cache.groups, shuffle);

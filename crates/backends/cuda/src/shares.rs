@@ -1,9 +1,9 @@
 //! Shares a step's attention out among thread blocks. `kernels/tile.cuh` and `kernels/decode.cu` read the lists.
 
 use bytemuck::NoUninit;
-use plimsoll_graph::{Attention, Graph, Heads, Op};
+use plimsoll_graph::{Attention, Heads, Node, Op};
 use plimsoll_planner::StepLimits;
-use plimsoll_scheduler::{BLOCK_TOKENS, Chunk};
+use plimsoll_scheduler::{BLOCK_TOKENS, Chunk, Step};
 
 use crate::heights::most_decodes;
 
@@ -62,13 +62,14 @@ pub(crate) struct Merge {
 impl<'a> StepChunks<'a> {
     /// With speculation, a short chunk is a token and its draft, or as much as a drafter is behind by after those. If a
     /// step has no room for so many rows of decoding, only single tokens are short.
-    pub fn new(chunks: &'a [Chunk], draft_tokens: usize, limits: StepLimits) -> Self {
-        let most = if draft_tokens > 0 { draft_tokens as u32 + 2 } else { 1 };
+    /// The same holds in a step with spans, since a row that decodes sees no later one.
+    pub fn new(Step { chunks, spans, .. }: &'a Step, draft_tokens: usize, limits: StepLimits) -> Self {
+        let most = if draft_tokens > 0 && spans.is_empty() { draft_tokens as u32 + 2 } else { 1 };
         let rows: u32 = chunks.iter().map(|chunk| chunk.tokens).filter(|&tokens| tokens <= most).sum();
         Self { chunks, short_tokens: if rows as usize <= most_decodes(limits) { most } else { 1 } }
     }
 
-    /// None is short, so that a model that pools needs no kernel of decoding.
+    /// None is short, so that a tower or a model that pools needs no kernel of decoding.
     pub fn whole(chunks: &'a [Chunk]) -> Self {
         Self { chunks, short_tokens: 0 }
     }
@@ -93,9 +94,9 @@ impl AttentionKind {
         Self { heads: attention.heads, window: attention.window }
     }
 
-    pub fn all(graph: &Graph) -> Vec<Self> {
+    pub fn all(nodes: &[Node]) -> Vec<Self> {
         let mut kinds = Vec::new();
-        for node in &graph.nodes {
+        for node in nodes {
             if let Op::Attention(attention) = node.op
                 && !kinds.contains(&Self::of(attention))
             {
@@ -190,7 +191,8 @@ mod tests {
             let chunks: Vec<Chunk> =
                 (0..rng.usize(1..60)).map(|_| Chunk::new(rng.u32(..longest), rng.u32(1..7))).collect();
             let limits = StepLimits { draws: rng.usize(..200), ..StepLimits::new(512, 60) };
-            let step = StepChunks::new(&chunks, rng.usize(..3), limits);
+            let whole = Step { chunks: chunks.clone(), ..Step::default() };
+            let step = StepChunks::new(&whole, rng.usize(..3), limits);
             let positions = Vec::from_iter(chunks.iter().flat_map(|it| it.position..it.position + it.tokens));
             let segments: Vec<Segment> = kind.segments(step, multiprocessors).collect();
             let merges: Vec<Merge> = kind.merges(step, multiprocessors).collect();

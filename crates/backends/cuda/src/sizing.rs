@@ -4,7 +4,7 @@ use plimsoll_graph::{Attention, Element, Fusions, Graph, Node, Op, Weight};
 use plimsoll_planner::{Sizing, StepLimits};
 
 use crate::layout::{WeightLayout, element_bytes, head_block_bytes, scratch_bytes};
-use crate::ops::{adapters, attention, conv, delta, exchange, experts, linear};
+use crate::ops::{adapters, attention, conv, delta, exchange, experts, linear, tower};
 use crate::{CudaSizing, sampler};
 
 impl Sizing for CudaSizing<'_> {
@@ -33,7 +33,8 @@ impl Sizing for CudaSizing<'_> {
                 let is_head = matches!(node.op, Op::Logits(_));
                 linear::scratch(&graph[op.weight], rows, is_head, self.card.capability)
             }
-            Op::Attention(op) => scratch_bytes(&attention::scratch(graph, op, limits)),
+            Op::Attention(op) => scratch_bytes(&attention::scratch(node, op, limits)),
+            Op::Patches(_) => scratch_bytes(&[graph.tower.map_or(0, |it| tower::pixel_bytes(it, rows))]),
             Op::Experts(op) => scratch_bytes(&experts::scratch(graph, op, rows)),
             Op::Conv(op) => scratch_bytes(&[conv::scratch(&graph[op.taps], rows)]),
             Op::Delta(op) => scratch_bytes(&[delta::scratch(op, rows, limits.sequences.min(rows))]),

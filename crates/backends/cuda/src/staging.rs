@@ -84,9 +84,9 @@ impl StagedWriter<'_> {
         Ok(start.first(start.bytes() - self.rest().bytes()))
     }
 
-    /// The same for runs of words, which are copied whole. Asking for the buffer is a call to the driver, so it is not
+    /// The same for runs of items, which are copied whole. Asking for the buffer is a call to the driver, so it is not
     /// done for each.
-    pub fn runs<'r>(&mut self, runs: impl IntoIterator<Item = &'r [u32]>) -> Result<()> {
+    pub fn runs<'r, T: NoUninit>(&mut self, runs: impl IntoIterator<Item = &'r [T]>) -> Result<()> {
         let mut buffer = self.staging.buffer()?;
         for run in runs {
             let mut bytes: &[u8] = bytemuck::cast_slice(run);
@@ -121,9 +121,9 @@ mod tests {
             let (mut staging, span) =
                 (Staging::new(&*device, 2 * buffer_bytes).unwrap(), device.arena(4 * 61).unwrap());
             let mut stream = staging.stream(span);
-            stream.runs([&[0][..]]).unwrap();
+            stream.runs([&[0u32][..]]).unwrap();
             let triples = stream.list((0..10u32).map(|at| [1, 2, 3].map(|nth| 3 * at + nth))).unwrap();
-            stream.runs(Vec::from_iter(31..61).chunks(7)).unwrap();
+            stream.runs(Vec::from_iter(31..61u32).chunks(7)).unwrap();
             stream.flush().unwrap();
             let mut words = [0u32; 61];
             staging.fetch(span, bytemuck::cast_slice_mut(&mut words)).unwrap();

@@ -1,15 +1,17 @@
 //! cuBLASLt and NCCL take memory when they first meet a size, so they meet every size before the last reading.
 
 use plimsoll_cuda_driver::{Device, DeviceSpan, Result};
-use plimsoll_graph::{Element, Op, TensorId};
+use plimsoll_graph::{Element, Node, Op, Rows, TensorId};
 use plimsoll_planner::{RankPlan, Region};
 use plimsoll_scheduler::Step;
 
-use crate::heights::warmed_heights;
+use crate::heights::{limits_for, warmed_heights};
 use crate::inputs::{Inputs, StepRows};
 use crate::layout::{ALIGNMENT, WeightLayout};
 use crate::ops::{DeviceArenas, Kernels, Runner};
 use crate::staging::Staging;
+
+const TOWER_ROWS: [Rows; 2] = [Rows::Patches, Rows::Merged];
 
 pub(crate) fn run(
     device: &dyn Device,
@@ -24,20 +26,27 @@ pub(crate) fn run(
     // Other models may have blocks in a shared cache.
     let spare = if plan.shared_cache.is_some() { DeviceSpan::NULL } else { arenas.cache };
     device.warm_up(spare, &mut || {
-        for rows in warmed_heights(limits) {
-            let picked = vec![0; rows.min(limits.tile_rows())];
-            inputs.send(staging, plan, StepRows::of_model(&Step::default(), &picked), None)?;
-            // These nodes need nothing of a step but its height.
-            inputs.tokens = rows;
-            let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };
-            let calls_library = |&&node: &&usize| match plan.graph.nodes[node].op {
-                Op::Logits(_) if rows > picked.len() => false,
-                Op::Linear(op) | Op::Logits(op) => {
-                    runner.suits_library(op, rows, plan.graph[TensorId(node)].element == Element::F32)
-                }
-                _ => true,
-            };
-            nodes.iter().filter(calls_library).try_for_each(|&node| runner.run(node..node + 1))?;
+        for kind in [Rows::Tokens].into_iter().chain(plan.graph.tower.iter().flat_map(|_| TOWER_ROWS)) {
+            let merged = plan.graph.tower.filter(|_| kind == Rows::Merged).map_or(1, |tower| tower.token_patches());
+            for rows in warmed_heights(limits_for(kind, limits)) {
+                let picked = vec![0; rows.min(limits.tile_rows())];
+                inputs.send(staging, plan, StepRows::of_model(&Step::default(), &picked), None)?;
+                // These nodes need nothing of a step but its height.
+                inputs.tokens = rows * merged;
+                let runner = Runner { device, kernels, plan, arenas, inputs, tile: 0..picked.len() };
+                let is_due = |&&node: &&usize| {
+                    let Node { op, output, .. } = &plan.graph.nodes[node];
+                    let is_own = output.rows == kind || (output.rows, kind) == (Rows::Tile, Rows::Tokens);
+                    match *op {
+                        Op::Logits(_) if rows > picked.len() => false,
+                        Op::Linear(op) | Op::Logits(op) => {
+                            is_own && runner.suits_library(op, rows, output.element == Element::F32)
+                        }
+                        _ => is_own,
+                    }
+                };
+                nodes.iter().filter(is_due).try_for_each(|&node| runner.run(node..node + 1))?;
+            }
         }
         Ok(())
     })

@@ -1,13 +1,13 @@
 //! Attention: every head is prepared and cached first, then prompts attend in tiles, and each row that decodes in segments.
-//! A model that pools has a cache only while the operator runs, in its scratch.
+//! A tower, or a model that pools, has a cache only while the operator runs, in its scratch.
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, DeviceSpan, Result, args};
-use plimsoll_graph::{Attention, CacheType, Graph, LogScaling, Norm, PerHead};
+use plimsoll_graph::{Attention, CacheType, LogScaling, Node, Norm, PerHead};
 use plimsoll_planner::StepLimits;
 
 use super::{CachePlanes, MOST_THREADS, Operand, Runner, WARP};
-use crate::heights::most_decodes;
+use crate::heights::{limits_for, most_decodes};
 use crate::inputs::Shares;
 use crate::layout::{SLAB, Scratch, WORD, WeightLayout, head_block_bytes, is_wide, stored_dim};
 use crate::shares::{AttentionKind, Merge, QueryTile, SEGMENT_QUERIES, Segment, TILE_QUERIES};
@@ -53,9 +53,9 @@ struct Preparation {
     f16_norms: [u32; 2],
 }
 
-pub(crate) fn scratch(graph: &Graph, op: Attention, limits: StepLimits) -> [usize; 2] {
-    if graph.pools {
-        return [limits.input_blocks() * op.heads.kv * head_block_bytes(op), 0];
+pub(crate) fn scratch(node: &Node, op: Attention, limits: StepLimits) -> [usize; 2] {
+    if node.state.is_none() {
+        return [limits_for(node.output.rows, limits).input_blocks() * op.heads.kv * head_block_bytes(op), 0];
     }
     partial_bytes(op, AttentionKind::of(op).most_segments(most_decodes(limits), usize::MAX))
 }
@@ -75,7 +75,7 @@ impl Runner<'_> {
         mut room: Scratch,
     ) -> Result<()> {
         let (shape, kind) = (self.attention_shape(node, op, x), AttentionKind::of(op));
-        let (cache, planes) = match self.plan.graph.pools {
+        let (cache, planes) = match self.plan.graph.nodes[node].state.is_none() {
             true => self.passing_cache(op, &mut room),
             false => (self.arenas.cache, self.planes(node)),
         };
@@ -115,7 +115,12 @@ impl Runner<'_> {
             let args = args![buckets, sinks, out.span, cache, tiles, tables, planes, shape, stride];
             return self.device.launch(launch, args);
         }
-        self.device.launch(launch, args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape])?;
+        if op.sees_spans {
+            let rows = self.inputs.image_rows;
+            self.device.launch(launch, args![rows, sinks, out.span, cache, tiles, tables, planes, shape])?;
+        } else {
+            self.device.launch(launch, args![x.span, table, sinks, out.span, cache, tiles, tables, planes, shape])?;
+        }
 
         let count = segments.bytes() / size_of::<Segment>();
         let [sums, weights] = partial_bytes(op, count).map(|bytes| room.take(bytes));
@@ -162,7 +167,7 @@ impl Runner<'_> {
             stored_dim: stored_dim(op) as u32,
             fp8: (op.cache == CacheType::Fp8).into(),
             block_bytes: head_block_bytes(op) as u32,
-            per_plane: if self.plan.graph.pools { 1 } else { self.plan.cache.heads_per_plane(node) as u32 },
+            per_plane: self.plan.graph.nodes[node].state.map_or(1, |_| self.plan.cache.heads_per_plane(node) as u32),
             input_width: x.width as u32,
             window: op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) as u32,
             depth: table.map_or(0, |table| table.rows() as u32),

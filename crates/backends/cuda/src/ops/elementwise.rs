@@ -25,7 +25,7 @@ impl Runner<'_> {
             Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
             Elementwise::Scale(factor) => self.scale_and_add(x, factor, None, out),
             Elementwise::Activate(activation) => self.activate(activation, x, None, out),
-            Elementwise::Clamp(_) => unreachable!("a graph with a tower is refused"),
+            Elementwise::Clamp(bounds) => self.clamp(bounds, x, out),
             Elementwise::SigmoidGate => self.sigmoid_gate(x, inputs[1], out),
         }
     }

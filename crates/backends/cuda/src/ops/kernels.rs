@@ -11,10 +11,12 @@ use super::kinds::WeightKind;
 use super::pooling::PoolingKernels;
 use super::product::Height;
 use super::rows::is_sigmoid;
+use super::tower::TowerKernels;
 use super::tuning::LaunchConstants;
 use crate::fault;
 use crate::kernels::{
-    ALL, DECODE, DELTA, ENCODER, EXPERTS, HEADS, LOAD, POOLING, PREFILL, ROWS, SAMPLER, SKINNY, TILED, WIDE, WIDEN,
+    ALL, DECODE, DELTA, ENCODER, EXPERTS, HEADS, LOAD, POOLING, PREFILL, ROWS, SAMPLER, SKINNY, SPANS, TILED, TOWER,
+    WIDE, WIDEN,
 };
 use crate::layout::{Encoding, LARGEST_DIM, WeightLayout, is_wide, stored_dim};
 
@@ -29,6 +31,7 @@ pub(crate) struct Kernels {
     pub elementwise: ElementwiseKernels,
     pub adapters: AdapterKernels,
     pub pooling: Option<PoolingKernels>,
+    pub tower: Option<TowerKernels>,
     pub move_columns: Kernel,
     pub copy_blocks: Kernel,
     pub convolve: Kernel,
@@ -59,11 +62,18 @@ struct ProductKernels {
     widen: Option<Kernel>,
 }
 
-/// The head's size in the cache, and whether it is in FP8, is latent, and looks both ways.
-type CacheFormat = (usize, bool, bool, bool);
+/// The head's size in the cache, whether it is in FP8, whether it is latent, and what a query sees.
+type CacheFormat = (usize, bool, bool, Sight);
 
-/// The sizes of head that `kernels/encoder.cu` exports. It is compiled apart for each.
-const ENCODER_DIMS: [&str; 5] = ["32", "64", "96", "128", "256"];
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sight {
+    Causal,
+    BothWays,
+    WithSpans,
+}
+
+/// The sizes of head that `kernels/encoder.cu` and `kernels/spans.cu` export. They are compiled apart for each.
+const TILE_DIMS: [&str; 5] = ["32", "64", "96", "128", "256"];
 
 /// Refuses a model that the kernels cannot run. It needs no card.
 pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
@@ -102,7 +112,7 @@ pub fn check(graph: &Graph) -> std::result::Result<(), Fault> {
 fn lacking(graph: &Graph, node: &Node) -> Option<String> {
     let is_precise = |&id: &TensorId| matches!((graph[id].rows, graph[id].element), (Rows::Tile, Element::F32));
     match node.op {
-        Op::Attention(op) if op.both_ways && is_wide(op) => {
+        Op::Attention(op) if (op.both_ways || op.sees_spans) && is_wide(op) => {
             Some("attention both ways with latent heads, or heads of over 256 dimensions".into())
         }
         Op::Attention(op) if op.buckets.is_some() && !op.both_ways => Some("causal attention with buckets".into()),
@@ -117,22 +127,35 @@ pub fn sources<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Vec<KernelSou
     let graphs = Vec::from_iter(graphs);
     let mut sources = sources_for(&kinds(graphs.iter().copied()));
     sources.extend(graphs.iter().any(|graph| PoolingKernels::are_used_by(graph)).then_some(POOLING));
-    let encoders = || graphs.iter().flat_map(|graph| attentions(graph)).filter(|op| op.both_ways);
-    let dims = ENCODER_DIMS.into_iter().filter(|dim| encoders().any(|op| dim.parse() == Ok(stored_dim(op))));
-    sources.extend(dims.map(|dim| ENCODER.only(dim)));
+    sources.extend(graphs.iter().any(|graph| graph.tower.is_some()).then_some(TOWER));
+    for (source, _) in graphs.iter().flat_map(|graph| attentions(graph)).filter_map(looking_ahead) {
+        if sources.iter().all(|it| (it.file, it.argument) != (source.file, source.argument)) {
+            sources.push(source);
+        }
+    }
     sources
+}
+
+/// The file and the name of the kernel for tiles, where a query may see later keys.
+fn looking_ahead(op: Attention) -> Option<(KernelSource, String)> {
+    let dim = TILE_DIMS.into_iter().find(|dim| dim.parse() == Ok(stored_dim(op)))?;
+    match variant(op).3 {
+        Sight::Causal => None,
+        Sight::BothWays => Some((ENCODER.only(dim), format!("attend_both_ways<{dim}>"))),
+        Sight::WithSpans => Some((SPANS.only(dim), format!("attend_with_spans<{dim}>"))),
+    }
 }
 
 pub fn all_sources() -> Vec<KernelSource> {
     let mut sources = sources_for(&Vec::from_iter(WeightKind::all()));
-    sources.extend(ENCODER_DIMS.map(|dim| ENCODER.only(dim)).into_iter().chain([POOLING]));
+    sources.extend(TILE_DIMS.into_iter().flat_map(|dim| [ENCODER.only(dim), SPANS.only(dim)]).chain([POOLING, TOWER]));
     sources
 }
 
 /// The files that every model needs.
 fn sources_for(kinds: &[WeightKind]) -> Vec<KernelSource> {
     let products = [TILED, SKINNY, WIDEN];
-    let is_apart = |file| products.iter().chain(&[ENCODER, POOLING]).any(|it| it.file == file);
+    let is_apart = |file| products.iter().chain(&[ENCODER, SPANS, POOLING, TOWER]).any(|it| it.file == file);
     let others = ALL.iter().copied().filter(|source| !is_apart(source.file));
     let parts = products.into_iter().flat_map(|source| kinds.iter().map(move |kind| source.only(kind.name)));
     others.chain(parts).filter(|source| source.exports().next().is_some()).collect()
@@ -160,15 +183,15 @@ impl Kernels {
     pub fn load(device: &dyn Device, graph: &Graph) -> Result<Self> {
         let mut attention = Vec::new();
         for op in attentions(graph) {
-            let (dim, fp8, latent, both_ways) = variant(op);
+            let (dim, fp8, latent, _) = variant(op);
             if attention.iter().all(|&(known, _)| known != variant(op)) {
                 let [tile, segment] = match is_wide(op) {
                     true => {
                         ["tile", "segment"].map(|kind| device.kernel(&WIDE, &format!("wide_{kind}<{fp8},{latent}>")))
                     }
                     false => [
-                        match ENCODER_DIMS.into_iter().find(|it| both_ways && it.parse() == Ok(dim)) {
-                            Some(dim) => device.kernel(&ENCODER.only(dim), &format!("attend_both_ways<{dim}>")),
+                        match looking_ahead(op) {
+                            Some((source, name)) => device.kernel(&source, &name),
                             None => device.kernel(&PREFILL, &format!("attend_tile<{dim}>")),
                         },
                         device.kernel(&DECODE, &format!("attend_segment<{dim},{fp8}>")),
@@ -189,6 +212,7 @@ impl Kernels {
             elementwise: ElementwiseKernels::load(device)?,
             adapters: AdapterKernels::load(device)?,
             pooling: PoolingKernels::are_used_by(graph).then(|| PoolingKernels::load(device)).transpose()?,
+            tower: graph.tower.map(|_| TowerKernels::load(device)).transpose()?,
             move_columns: rows("move_columns")?,
             copy_blocks: rows("copy_blocks")?,
             convolve: rows("convolve")?,
@@ -247,7 +271,12 @@ impl ProductKernels {
 }
 
 fn variant(attention: Attention) -> CacheFormat {
-    (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some(), attention.both_ways)
+    let sight = match attention {
+        Attention { both_ways: true, .. } => Sight::BothWays,
+        Attention { sees_spans: true, .. } => Sight::WithSpans,
+        _ => Sight::Causal,
+    };
+    (stored_dim(attention), attention.cache == CacheType::Fp8, attention.latent().is_some(), sight)
 }
 
 fn attentions(graph: &Graph) -> impl Iterator<Item = Attention> {

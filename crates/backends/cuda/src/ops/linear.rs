@@ -3,12 +3,12 @@
 //! a vector, would change with the height of the step.
 
 use plimsoll_cuda_driver::{DeviceSpan, Error, Matmul, Number, Result};
-use plimsoll_graph::{Element, Linear, Weight, WeightType};
+use plimsoll_graph::{Element, Linear, Tensor, Weight, WeightType};
 
 use super::product::{Height, MatrixProduct, SPLIT_BYTES};
 use super::tuning::SLAB_WEIGHTS;
 use super::{Operand, Runner, widen};
-use crate::heights::warmed_rows;
+use crate::heights::{limits_for, warmed_rows};
 use crate::layout::{ALIGNMENT, BF16, Scratch, WORD, WeightLayout, scratch_bytes};
 
 /// It keeps every slab as well aligned as the first.
@@ -50,21 +50,21 @@ impl Runner<'_> {
         op: Linear,
         (x, picked): (Operand, Option<DeviceSpan>),
         added: Option<Operand>,
-        (out, element): (Operand, Element),
+        (out, output): (Operand, &Tensor),
         mut room: Scratch,
     ) -> Result<()> {
-        let (weight, precise) = (&self.plan.graph[op.weight], element == Element::F32);
+        let (weight, precise) = (&self.plan.graph[op.weight], output.element == Element::F32);
+        let warmed = warmed_rows(out.rows, limits_for(output.rows, self.plan.limits));
         let (packing, rows) = (WeightLayout::of(weight), out.rows);
-        let [bytes, warmed_bytes] =
-            [rows, warmed_rows(rows, self.plan.limits)].map(|rows| copy_bytes(weight, rows, picked.is_some()));
+        let [bytes, warmed_bytes] = [rows, warmed].map(|rows| copy_bytes(weight, rows, picked.is_some()));
         let x = self.operand(x, picked, room.take(warmed_bytes).first(bytes), packing)?;
         let (bias, added) = (op.bias, added.map(|added| added.span));
         assert!(!precise || added.is_none(), "no tensor is added to logits");
         let (weight, outputs, out) = (op.weight, out.width, out.span);
         let product =
             MatrixProduct { x, rows, weight, gate: None, bias, added, out, stride: outputs, precise, sorted: None };
-        if self.suits_library(op, rows, precise) {
-            match self.multiply_by_library(product, picked.is_some(), Scratch(room.rest())) {
+        if self.suits_library(op, warmed, precise) {
+            match self.multiply_by_library(product, warmed, picked.is_some(), Scratch(room.rest())) {
                 Err(Error::Refused) => {}
                 done => return done,
             }
@@ -79,9 +79,9 @@ impl Runner<'_> {
         self.multiply_dense(product, self.workspace(&room))
     }
 
-    /// Whether a step of this many rows offers the product to cuBLASLt, which wants a bias in the type of its output.
+    /// Whether a step that is warmed with this many rows offers the product to cuBLASLt, which wants a bias in the type of its output.
     pub fn suits_library(&self, op: Linear, rows: usize, precise: bool) -> bool {
-        let (weight, rows) = (&self.plan.graph[op.weight], warmed_rows(rows, self.plan.limits));
+        let weight = &self.plan.graph[op.weight];
         let suits = match weight.stored {
             WeightType::Bf16 | WeightType::Lossless => rows > self.kernels.launch.own_rows,
             _ => widen::applies(WeightLayout::of(weight), rows, precise, self.device.properties().capability),
@@ -94,10 +94,10 @@ impl Runner<'_> {
         room.rest().first(workspace_bytes(self.device.properties().capability).min(room.rest().bytes()))
     }
 
-    /// It takes as many rows as were warmed up. Each tensor has room for the longest step, and nothing reads what the
+    /// It takes as many `rows` as were warmed up. Each tensor has room for the longest step, and nothing reads what the
     /// rows past this step's come to.
-    fn multiply_by_library(&self, product: MatrixProduct, is_head: bool, mut room: Scratch) -> Result<()> {
-        let (rows, arena) = (warmed_rows(product.rows, self.plan.limits), self.arenas.activations);
+    fn multiply_by_library(&self, product: MatrixProduct, rows: usize, is_head: bool, mut room: Scratch) -> Result<()> {
+        let arena = self.arenas.activations;
         let taller = |span: DeviceSpan| {
             arena.part((span.address() - arena.address()) as usize, span.bytes() / product.rows * rows)
         };

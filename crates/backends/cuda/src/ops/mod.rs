@@ -13,6 +13,7 @@ pub(crate) mod linear;
 mod pooling;
 mod product;
 mod rows;
+pub(crate) mod tower;
 mod tuning;
 pub(crate) mod widen;
 
@@ -39,6 +40,7 @@ pub(crate) struct DeviceArenas {
     pub weights: DeviceSpan,
     pub cache: DeviceSpan,
     pub activations: DeviceSpan,
+    pub media: DeviceSpan,
 }
 
 /// A rank during one step.
@@ -124,7 +126,11 @@ impl Runner<'_> {
 
     pub fn tensor(&self, id: TensorId) -> Operand {
         let tensor = &self.plan.graph[id];
-        let rows = if tensor.rows == Rows::Tile { self.tile.len() } else { self.inputs.tokens };
+        let rows = match tensor.rows {
+            Rows::Tokens | Rows::Patches => self.inputs.tokens,
+            Rows::Merged => self.inputs.tokens / self.tower().0.token_patches(),
+            Rows::Tile => self.tile.len(),
+        };
         let region = part(self.arenas.activations, self.plan.activations.outputs[id.0]);
         Operand { span: region.first(rows * tensor.width * element_bytes(tensor.element)), rows, width: tensor.width }
     }
@@ -149,11 +155,11 @@ impl Runner<'_> {
             Op::Angles(ref rope) => self.angles(index, rope, out),
             Op::Norm(norm) => self.norm(norm, input(0), None, out),
             Op::Linear(op) => {
-                self.linear(op, (input(0), None), second, (out, node.output.element), scratch)?;
+                self.linear(op, (input(0), None), second, (out, &node.output), scratch)?;
                 self.add_adapters(index)
             }
             Op::Logits(op) => {
-                self.linear(op, (input(0), Some(self.picked())), None, (out, node.output.element), scratch)?;
+                self.linear(op, (input(0), Some(self.picked())), None, (out, &node.output), scratch)?;
                 self.add_adapters(index)?;
                 op.cap.map_or(Ok(()), |cap| self.soft_cap(cap, out))
             }
@@ -172,9 +178,10 @@ impl Runner<'_> {
             Op::Delta(op) => self.delta(index, op, [input(0), input(1)], out, scratch),
             Op::Route(_) => self.route(TensorId(index), None),
             Op::Experts(_) => self.experts(ExpertsCall { node: index, with_route: false, then: None }),
-            Op::Patches(_) | Op::AddPlace(_) | Op::Merge(_) | Op::Media(_) => {
-                unreachable!("a graph with a tower is refused")
-            }
+            Op::Patches(layout) => self.patches(index, layout, out),
+            Op::AddPlace(op) => self.add_place(op, input(0), out),
+            Op::Merge(op) => self.merge(op, input(0), out),
+            Op::Media(op) => self.put_media(op, input(0), out),
             Op::AllReduce => self.all_reduce(input(0), out),
             Op::ReduceScatter { .. } => self.reduce_scatter(input(0), out, scratch),
             Op::AllGather { .. } => self.all_gather(input(0), out, scratch),

@@ -1,9 +1,9 @@
-//! The row operators of models that pool. Their kernels are in `kernels/pooling.cu`.
+//! The row operators of towers and of models that pool. Their kernels are in `kernels/pooling.cu`.
 
 use plimsoll_cuda_driver::{Device, DeviceSpan, Kernel, Result, args};
 use plimsoll_graph::{Activation, AddRow, Elementwise, Graph, LayerNorm, Op, PoolMode, RowIndex, TensorId};
 
-use super::rows::{activation_code, is_sigmoid, over_rows};
+use super::rows::{activation_code, is_sigmoid, over_rows, over_table};
 use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
 use crate::kernels::POOLING;
 use crate::layout::WeightLayout;
@@ -40,9 +40,8 @@ impl Runner<'_> {
         let (table, values, rows) = (&self.plan.graph[op.table], self.weight(op.table), self.inputs.rows);
         let (stride, last_row) = (WeightLayout::of(table).stride, table.rows() - 1);
         let segments = (op.by == RowIndex::Segment).then_some(self.inputs.segments);
-        let blocks = [out.rows.div_ceil(WARP), out.width.div_ceil(MOST_THREADS / WARP * RUN), 1];
         self.device.launch(
-            self.pooling_kernels().add_row.over(blocks, MOST_THREADS),
+            over_table(self.pooling_kernels().add_row, out),
             args![x.span, values, rows, segments, out.span, out.rows, out.width, stride, last_row],
         )
     }

@@ -4,6 +4,7 @@ use plimsoll_cuda_driver::{DeviceSpan, Kernel, Launch, Result, args};
 use plimsoll_graph::{Activation, Norm, Rope, WeightId, WeightType};
 
 use super::{MOST_THREADS, Operand, RUN, Runner, WARP, over_runs};
+use crate::inputs::RopeLists;
 use crate::layout::{BF16, WeightLayout};
 
 const MOST_NORM_THREADS: usize = 512;
@@ -29,6 +30,11 @@ pub(super) fn is_sigmoid(activation: Activation) -> bool {
 /// For a kernel that ends with a norm: a block for each row.
 pub(super) fn over_rows(kernel: Kernel, out: Operand) -> Launch {
     kernel.over([out.rows, 1, 1], out.width.div_ceil(RUN).next_multiple_of(WARP).min(MOST_NORM_THREADS))
+}
+
+/// For a kernel that reads a table with a line for each column: a warp for each run of 32 neighbouring rows.
+pub(super) fn over_table(kernel: Kernel, out: Operand) -> Launch {
+    kernel.over([out.rows.div_ceil(WARP), out.width.div_ceil(MOST_THREADS / WARP * RUN), 1], MOST_THREADS)
 }
 
 impl Runner<'_> {
@@ -59,9 +65,10 @@ impl Runner<'_> {
     }
 
     pub(super) fn angles(&self, node: usize, rope: &Rope, out: Operand) -> Result<()> {
-        let (frequencies, pairs) = (self.inputs.frequencies(node), rope.frequencies.len());
+        let (RopeLists { frequencies, axes }, pairs) = (self.inputs.rope(node), rope.frequencies.len());
+        let (rows, places) = (self.inputs.rows, self.inputs.image_rows);
         let launch = self.kernels.angles.over([out.rows, 1, 1], pairs.next_multiple_of(WARP).clamp(WARP, MOST_THREADS));
-        self.device.launch(launch, args![frequencies, self.inputs.rows, out.span, pairs, rope.ahead, rope.magnitude])
+        self.device.launch(launch, args![frequencies, axes, rows, places, out.span, pairs, rope.ahead, rope.magnitude])
     }
 
     /// Of `x`, or of `x` and another tensor, whose sum is kept in a third.

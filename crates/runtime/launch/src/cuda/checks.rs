@@ -4,8 +4,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 
 use plimsoll_conformance::{
-    KernelCase, LENGTHS, Logits, Scale, ScriptedInput, StepScript, aligned_cases, cases, encoder, packed_cases,
-    pooled_reference, pooling_cases, stored_cases,
+    ImageScript, KernelCase, LENGTHS, Logits, Scale, ScriptedInput, StepScript, aligned_cases, cases, encoder, error,
+    image_reference_in_bf16, packed_cases, pooled_reference, pooling_cases, stored_cases, tower_cases,
 };
 use plimsoll_cuda::formats::{expert_cases, own_format_cases};
 use plimsoll_cuda::selftest::{CudaHarness, HALF};
@@ -77,8 +77,9 @@ impl Check {
 
 impl Suite {
     pub fn full(card: &Properties) -> Self {
-        let formats = [packed_cases, stored_cases, expert_cases].into_iter().flat_map(|cases| cases(Scale::Awkward));
-        let more = aligned_cases().into_iter().chain(formats).chain(pooling_cases_with(|_| true)).collect();
+        let others =
+            [packed_cases, stored_cases, expert_cases, tower_cases].into_iter().flat_map(|cases| cases(Scale::Awkward));
+        let more = aligned_cases().into_iter().chain(others).chain(pooling_cases_with(|_| true)).collect();
         Self { thorough: true, ..Self::new(if card.simulated { &QUICK_LENGTHS } else { &LENGTHS }, more) }
     }
 
@@ -90,6 +91,9 @@ impl Suite {
         aligned.extend(own_format_cases(model));
         if model.pools {
             aligned.extend(pooling_cases_with(is_used));
+        }
+        if model.tower.is_some() {
+            aligned.extend(tower_cases(Scale::Awkward));
         }
         let mut suite = Self::new(&QUICK_LENGTHS, aligned);
         suite.cases.retain(|(case, _)| case.graph.adapters.is_none() || model.adapters.is_some());
@@ -176,13 +180,24 @@ impl Suite {
             let inputs = ScriptedInput::some(self.lengths, case.graph.vocab);
             let pooled = CudaHarness { step_tokens: POOLED_STEP_TOKENS, ..setup }.pooled(&case.graph, &inputs)?;
             let expected = expected.get_or_init(|| pooled_reference(&case.graph, &inputs, HALF));
-            return Ok(plimsoll_conformance::error(&pooled, expected));
+            return Ok(error(&pooled, expected));
+        }
+        if case.graph.tower.is_some() {
+            let script = ImageScript::new(&case.graph);
+            let got = setup.images(&case.graph, &script, 2)?;
+            let expected = expected.get_or_init(|| {
+                let outputs = image_reference_in_bf16(&case.graph, &script);
+                [outputs.media, outputs.logits].concat()
+            });
+            let (media, logits) = expected.split_at(script.media_rows());
+            let [of_media, of_logits] = [error(&got.media, media), error(&got.logits, logits)];
+            return Ok(if of_media <= of_logits || of_logits.is_nan() { of_logits } else { of_media });
         }
         let sequences = StepScript::sequences(self.lengths, case.graph.vocab);
         let logits = setup.logits(&case.graph, &sequences)?;
         let reference = |tokens: &Vec<u32>| plimsoll_conformance::reference_in_bf16(&case.graph, tokens);
         let expected = expected.get_or_init(|| sequences.iter().flat_map(reference).collect());
-        Ok(plimsoll_conformance::error(&logits.concat(), expected))
+        Ok(error(&logits.concat(), expected))
     }
 }
 
