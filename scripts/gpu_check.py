@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_stages import accuracy, kernels, nvidia_tools, serving
+from gpu_stages import accuracy, fixtures, kernels, nvidia_tools, serving
 from gpu_stages.report import Report, Verdict
 from gpu_stages.stage import Stage
 
@@ -28,12 +28,13 @@ STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
     "plans": (serving.plans, 15),
     "selftest": (kernels.selftest, 210),
     "dense": (serving.dense, 165),
-    "families": (accuracy.families, 120),
+    "families": (fixtures.families, 120),
     "accuracy": (accuracy.real_widths, 270),
     "moe": (serving.moe, 180),
     "qwen-cap": (serving.qwen_cap, 75),
     "sampler": (serving.sampler, 75),
     "drafts": (serving.drafts, 45),
+    "residency": (serving.residency, 60),
     "inkling": (serving.inkling, 120),
     "kernels": (kernels.timings, 180),
     "sanitizer": (nvidia_tools.sanitizer, 120),

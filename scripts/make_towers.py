@@ -177,7 +177,12 @@ def all_fixtures() -> dict[str, Fixture]:
             both(
                 SHAPE | GEMMA,
                 SIGLIP | {"image_size": 20, "vision_use_head": False},
-                {"mm_tokens_per_image": 25, "image_token_index": IMAGE, "boi_token_index": BEGIN, "eoi_token_index": END},
+                {
+                    "mm_tokens_per_image": 25,
+                    "image_token_index": IMAGE,
+                    "boi_token_index": BEGIN,
+                    "eoi_token_index": END,
+                },
             ),
         ),
     }

@@ -28,7 +28,7 @@ cp -R "$root/docs" "$root/packaging/plimsoll.service" "$folder"
 mkdir "$folder/packaging"
 cp "$root"/packaging/{nginx.conf,kubernetes.yaml,grafana.json} "$folder/packaging"
 # gpu_check.py finds the binary and the tiny checkpoints where they are in a checkout.
-tar -C "$root" --exclude __pycache__ -cf - scripts/gpu_check.py scripts/gpu_stages tests/fixtures tests/quantised |
+tar -C "$root" --exclude __pycache__ -cf - scripts/gpu_check.py scripts/gpu_stages tests/{fixtures,quantised,adapters,pooling,towers} |
     tar -C "$folder" -xf -
 "$folder/plimsoll" completions bash >"$folder/completions/plimsoll.bash"
 "$folder/plimsoll" completions fish >"$folder/completions/plimsoll.fish"

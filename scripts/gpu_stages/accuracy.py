@@ -1,13 +1,9 @@
-"""The stages that compare logprobs with those of transformers."""
+"""The stage that compares logprobs with those of transformers, at the widths of real models."""
 
-import json
 import math
-import re
 import shutil
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import models
 from .report import Json
@@ -15,8 +11,6 @@ from .server import Server, line, random_prompts, serving
 from .stage import Skip, Stage
 
 GIB = 1 << 30
-TESTS = Path(__file__).resolve().parents[2] / "tests"
-FIXTURE_TOLERANCE = 0.1
 # Where rounding turns a close choice of experts, one token's logprob can move this far.
 OTHER_EXPERT_ERROR = 4.0
 
@@ -34,31 +28,6 @@ class Scored:
     tokens: list[int]
     prompt_tokens: int
     logprobs: list[float]
-
-
-def families(stage: Stage) -> None:
-    """The tests' tiny checkpoints, of every family that generates and every quantised format."""
-    folders = sorted(path.parent for path in TESTS.glob("*/*/expected.json"))
-    sources = [folder for folder in folders if folder.parent.name not in ("adapters", "drafters", "pooling")]
-    if not sources:
-        raise Skip(f"there are no checkpoints in {TESTS}")
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda source: fixture(stage, source), stage.size(sources, sources[::16])))
-
-
-def fixture(stage: Stage, source: Path) -> None:
-    with stage.part(source.name):
-        folder = shutil.copytree(source, stage.folder(source.parent.name) / source.name)
-        models.write_tokenizer(folder, 256)
-        expected = json.loads((folder / "expected.json").read_text())
-        with serving(stage, folder, "--max-model-len=128", "--max-num-seqs=2", "--max-num-batched-tokens=23") as server:
-            (scored,) = score(server, [expected["prompt"]], 1)
-        errors = differences(scored.logprobs[:-1], expected["logprobs"])
-        has_experts = re.search(r'_experts": [1-9]', (folder / "config.json").read_text())
-        # A recurrent state carries one other choice of experts on to many later tokens.
-        usual, most = (2.5 * FIXTURE_TOLERANCE, OTHER_EXPERT_ERROR) if has_experts else (FIXTURE_TOLERANCE, 0.4)
-        holds = quartile(errors) <= usual and max(errors) <= most
-        stage.judge(source.name, holds, f"upper quartile of the errors {quartile(errors):.3f}, worst {max(errors):.3f}")
 
 
 def real_widths(stage: Stage) -> None:
@@ -135,8 +104,15 @@ def fill_cache(server: Server, size: int, length: int) -> None:
     server.complete(random_prompts([length] * (math.ceil(size / kept_bytes) + 1), 100, seed=1), max_tokens=1)
 
 
-def score(server: Server, prompts: list[list[int]], answer_tokens: int) -> list[Scored]:
-    fields = {"temperature": 1, "seed": 1, "logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True}
+def score(server: Server, prompts: list[list[int]], answer_tokens: int, model: str = "model") -> list[Scored]:
+    fields = {
+        "model": model,
+        "temperature": 1,
+        "seed": 1,
+        "logprobs": 0,
+        "prompt_logprobs": 0,
+        "return_token_ids": True,
+    }
     scored = []
     for prompt, choice in zip(prompts, server.complete(prompts, max_tokens=answer_tokens, **fields), strict=True):
         given = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)

@@ -35,7 +35,7 @@ class Server:
 
     def request(self, path: str, body: Json | None = None) -> str:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+            connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
             reply = connection.getresponse()
             text = reply.read().decode()
         if reply.status != 200:
@@ -71,8 +71,8 @@ class Server:
 
         def read() -> None:
             peaks.device_bytes = max(peaks.device_bytes, self.memory()["measured"]["device_bytes"])
-            (running,) = re.findall(r"^vllm:num_requests_running\S* (\d+)", self.request("/metrics"), re.MULTILINE)
-            peaks.running = max(peaks.running, int(running))
+            running = re.findall(r"^vllm:num_requests_running\S* (\d+)", self.request("/metrics"), re.MULTILINE)
+            peaks.running = max(peaks.running, *map(int, running))
 
         def watch() -> None:
             while not done.wait(0.1):
@@ -89,9 +89,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(stage: Stage, folder: Path, *flags: str, checks: bool = False) -> Iterator[Server]:
-    fixed = f"--device {stage.device} --port 0 --served-model-name model --disable-access-log"
-    command = [stage.binary, "serve", str(folder), *fixed.split(), *flags, *([] if checks else ["--skip-gpu-checks"])]
+def serving(stage: Stage, folder: Path | list[Path], *flags: str, checks: bool = False) -> Iterator[Server]:
+    """A single model is named `model`, and several by their folders."""
+    named = map(str, folder) if isinstance(folder, list) else [str(folder), "--served-model-name=model"]
+    fixed = f"--device {stage.device} --port 0 --disable-access-log"
+    command = [stage.binary, "serve", *named, *fixed.split(), *flags, *([] if checks else ["--skip-gpu-checks"])]
     log(command, {})
     start, said = time.monotonic(), []
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import models
 from .ceilings import ceilings, decoding_bytes, prefill_operations
@@ -86,6 +87,31 @@ def drafts(stage: Stage) -> None:
         text = f"{accepted} of {tokens} tokens, at {seconds[0] / seconds[1]:.1f} times the speed of a random answer"
         stage.judge("drafts that are right", int(accepted) > stage.size(tokens // 2, 0), text)
         crowd(stage, server, stage.size(32, 3), stage.size((256, 256), (8, 8)), "--temperature=0")
+
+
+def residency(stage: Stage) -> None:
+    """Two copies of the 8B, under a limit that holds one. Their dummy weights are the same at every load."""
+    config, limit = stage.size((DENSE.config, 24 * GIB), (models.tiny(DENSE.config), GIB))
+    first, second = (models.write(stage.folder(name), config) for name in ("first", "second"))
+    flags = f"--load-format=dummy --memory-limit={limit} --enable-sleep-mode --max-num-seqs=8 --max-model-len=128"
+    with serving(stage, [first, second], *flags.split()) as server:
+
+        def ask(model: Path) -> tuple[list[float], float]:
+            start = time.monotonic()
+            (choice,) = server.complete([[5] * 20], model=str(model), max_tokens=4, temperature=0, logprobs=0)
+            return choice["logprobs"]["token_logprobs"], time.monotonic() - start
+
+        with server.watched() as peaks:
+            (before, _), (_, seconds), (after, _) = ask(first), ask(second), ask(first)
+        swaps = server.memory()["measured"]["model_swaps"]
+        text = f"{swaps} swaps, of which the first took {seconds:.1f} s; a peak of {mib(peaks.device_bytes)}"
+        stage.judge("swaps", swaps == stage.size(2, 0) and peaks.device_bytes <= limit and before == after, text)
+        server.request("/sleep", {})
+        asleep = server.memory()
+        held, allowed = asleep["measured"]["device_bytes"], line(asleep, "runtime") + line(asleep, "margin")
+        server.request("/wake_up", {})
+        holds = held <= allowed and ask(first)[0] == before
+        stage.judge("sleep", holds, f"{mib(held)} asleep, of {mib(allowed)} for the runtime and the margin")
 
 
 def inkling(stage: Stage) -> None:
