@@ -78,7 +78,10 @@ fn a_random_graph_agrees_with_the_reference_and_reuse_changes_no_bit() {
         let got = setup.logits(&graph, &sequences).unwrap().concat();
         let exact: Logits = sequences.iter().flat_map(|tokens| reference(&graph, tokens, HALF)).collect();
         let [ours, theirs] = [&got, &expected(&graph, &sequences)].map(|logits| {
-            let rows = logits.iter().zip(&exact).map(|(row, exact)| error(&vec![row.clone()], &vec![exact.clone()]));
+            let rows = logits
+                .iter()
+                .zip(&exact)
+                .map(|(row, exact)| error(std::slice::from_ref(row), std::slice::from_ref(exact)));
             let mut errors: Vec<f32> = rows.collect();
             errors.sort_by(f32::total_cmp);
             [errors[errors.len() / 2], errors[errors.len() - 1]]

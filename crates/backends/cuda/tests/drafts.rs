@@ -121,7 +121,7 @@ fn a_drafter_picks_its_features_from_a_longer_step_and_then_from_its_own() {
     });
     let expected = reference_in_bf16(&as_model(graph), &sequences[1]);
     for (setup, got) in SETUPS.iter().zip(&results) {
-        assert!(error(&got[..1].to_vec(), &expected[2..3].to_vec()) <= TOLERANCE, "{setup:?}");
+        assert!(error(&got[..1], &expected[2..3]) <= TOLERANCE, "{setup:?}");
         assert!(error(got, &results[0]) <= TOLERANCE, "{setup:?}");
     }
 }

@@ -137,7 +137,7 @@ fn a_model_that_pools_runs_inside_a_ledger_with_no_cache_sampler_or_graphs() {
     let (step, rows) = pooling_steps(&inputs, 64).remove(0);
     assert!(cuda.queue().is_none());
     let outcome = cuda.run(&Batch { step, rows, ..Batch::default() }, &mut plimsoll_collective::Solo).unwrap();
-    assert!(error(&vec![outcome.pooled], &pooled_reference(&graph, &inputs, Half::Bf16)) < 0.05);
+    assert!(error(&[outcome.pooled], &pooled_reference(&graph, &inputs, Half::Bf16)) < 0.05);
     let ledger = model::memory(String::new(), &fitted, gpus.gauge()().unwrap());
     assert!(ledger.passed, "{}", ledger.remark);
 }
