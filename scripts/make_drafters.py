@@ -109,8 +109,8 @@ def qwen_mtp(fixture: str, folder: Path, tokens: Any) -> list[Any]:
     return mtp_logits(model, tokens, prepare)
 
 
-def deepseek_mtp(folder: Path, tokens: Any) -> list[Any]:
-    (config, tensors), prefix = read_fixture("deepseek_v3"), "model.layers.2."
+def deepseek_mtp(fixture: str, folder: Path, tokens: Any) -> list[Any]:
+    (config, tensors), prefix = read_fixture(fixture), "model.layers.2."
     drafting = layer_like(tensors, prefix, 1, 1) | around_layer(
         prefix, ["enorm", "hnorm", "shared_head.norm"], "eh_proj"
     )
@@ -211,7 +211,8 @@ def all_drafters() -> dict[str, tuple[str | None, Writer]]:
         "mtp-qwen3_5_text": (None, partial(qwen_mtp, "qwen3_5_text")),
         "mtp-qwen3_5_moe": (None, partial(qwen_mtp, "qwen3_5_moe")),
         "mtp-qwen3_next": (None, partial(qwen_mtp, "qwen3_next")),
-        "mtp-deepseek_v3": (None, deepseek_mtp),
+        "mtp-deepseek_v3": (None, partial(deepseek_mtp, "deepseek_v3")),
+        "mtp-glm4_moe": (None, partial(deepseek_mtp, "glm4_moe")),
         "mtp-inkling": (None, partial(inkling_mtp, False)),
         "mtp-inkling-local": (None, partial(inkling_mtp, True)),
         "assistant-gemma4": ("gemma4", partial(assistant, "gemma4")),

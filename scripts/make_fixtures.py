@@ -107,6 +107,50 @@ DEEPSEEK = {
     "topk_group": 2,
     "n_shared_experts": 2,
 }
+GROUPED = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 10,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.6,
+}
+SHARPENED = {
+    "rope_type": "yarn",
+    "rope_theta": 300.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "max_position_embeddings": 512,
+    "attention_factor": 1.0,
+    "llama_4_scaling_beta": 0.4,
+}
+TOWER = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+PIXTRAL = {
+    "vision_config": TOWER | {"model_type": "pixtral", "image_size": 4, "patch_size": 2},
+    "tie_word_embeddings": False,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+NEMOTRON = {
+    "hybrid_override_pattern": "M*-EM",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 18,
+    "n_groups": 2,
+    "ssm_state_size": 10,
+    "chunk_size": 16,
+    "moe_shared_expert_intermediate_size": 18,
+    **GROUPED,
+    "n_shared_experts": 1,
+}
+GRANITE4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 14,
+}
 
 
 @dataclass
@@ -213,6 +257,65 @@ def all_fixtures() -> dict[str, Fixture]:
     }
 
 
+def newer_fixtures() -> dict[str, Fixture]:
+    plain_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 90.0}}
+    yarn = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 32}
+    kinds = ["sliding_attention", "full_attention"]
+    olmo_ropes = {"full_attention": yarn, "sliding_attention": plain_rope["rope_parameters"]}
+    indexer = {"index_n_heads": 10, "index_head_dim": 12, "index_topk": 21}
+    sharing = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+    unified = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "pad_token_id": 0}
+    gemma = {key: value for key, value in GEMMA4.items() if "per_layer" not in key}
+    lfm2_experts = {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 10}
+    mistral4 = DEEPSEEK | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.6, "rope_parameters": SHARPENED}
+    return {
+        "gemma4_unified": Fixture("gemma4_unified", {"text_config": SHAPE | gemma | unified}),
+        "lfm2": Fixture(
+            "lfm2",
+            LFM2 | plain_rope | {"block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
+            respell={"layer_types": None, "full_attn_idxs": [1], "intermediate_size": None, "block_ff_dim": 40},
+        ),
+        "lfm2_moe": Fixture("lfm2_moe", LFM2 | lfm2_experts | {"routed_scaling_factor": 1.6}),
+        "mistral3": Fixture(
+            "mistral3", {"text_config": SHAPE | {"model_type": "ministral3", "rope_parameters": SHARPENED}, **PIXTRAL}
+        ),
+        "mistral4": Fixture(
+            "mistral3", {"text_config": SHAPE | mistral4 | {"model_type": "mistral4", "head_dim": 18}, **PIXTRAL}
+        ),
+        "glm4_moe": Fixture("glm4_moe", GROUPED | plain_rope | {"attention_bias": True, "use_qk_norm": True}),
+        "glm4_moe_lite": Fixture("glm4_moe_lite", DEEPSEEK | plain_rope),
+        "minimax_m2": Fixture("minimax_m2", EXPERTS, respell=old_rope(90.0, {}) | {"rotary_dim": 4}),
+        "kimi_k25": Fixture(
+            "kimi_k25",
+            {
+                "text_config": SHAPE | DEEPSEEK | {"n_group": 1, "topk_group": 1},
+                "vision_config": TOWER | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+                "projection_hidden_size": 4,
+                "tie_word_embeddings": False,
+            },
+            respell={"text_config": {"model_type": "kimi_k2"}},
+        ),
+        "smollm3": Fixture(
+            "smollm3", plain_rope | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20}
+        ),
+        "olmo3": Fixture(
+            "olmo3",
+            {"layer_types": kinds, "sliding_window": 20, "rope_parameters": olmo_ropes},
+        ),
+        "nemotron_h": Fixture(
+            "nemotron_h", NEMOTRON, respell={"layers_block_type": None, "hybrid_override_pattern": "M*-EM"}
+        ),
+        "nemotron_h-latent": Fixture(
+            "nemotron_h",
+            NEMOTRON | {"hybrid_override_pattern": "ME*", "moe_latent_size": 14, "use_conv_bias": False},
+            save={"save_original_format": False},
+        ),
+        "deepseek_v32": Fixture("deepseek_v32", DEEPSEEK | indexer | {"rope_parameters": yarn}),
+        "glm_moe_dsa": Fixture("glm_moe_dsa", DEEPSEEK | indexer | plain_rope | sharing),
+        "granitemoehybrid": Fixture("granitemoehybrid", GRANITE | EXPERTS | GRANITE4),
+    }
+
+
 def overlay(config: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         if key == "text_config":
@@ -243,9 +346,10 @@ def randomise(model: Any) -> None:
         tensor.copy_(tensor.bfloat16().half())
 
 
-def drop_large_towers(folder: Path) -> None:
+def tidy_tensors(folder: Path) -> None:
+    """Drops large towers. transformers saves Kimi's layers under its tower's word, which no published model has."""
     for path in folder.glob("*.safetensors"):
-        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        tensors = {name.replace(".model.blocks.", ".model.layers."): it.clone() for name, it in load_file(path).items()}
         kept = {name: tensor for name, tensor in tensors.items() if ".visual." not in name or tensor.numel() < 200}
         save_file(kept, path, metadata={"format": "pt"})
 
@@ -272,7 +376,7 @@ def write(name: str, fixture: Fixture) -> None:
     )
     scores = [round(score, 4) for score in logprobs.gather(1, prompt[0, 1:, None])[:, 0].tolist()]
     (folder / "expected.json").write_text(json.dumps({"prompt": prompt[0].tolist(), "logprobs": scores}) + "\n")
-    drop_large_towers(folder)
+    tidy_tensors(folder)
 
 
 def write_tokenizer() -> None:
@@ -289,7 +393,7 @@ def write_tokenizer() -> None:
 
 
 def main(names: list[str]) -> None:
-    fixtures = all_fixtures()
+    fixtures = all_fixtures() | newer_fixtures()
     write_tokenizer()
     with torch.no_grad():
         for name in names or fixtures:

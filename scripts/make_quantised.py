@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 import transformers
-from make_fixtures import FIXTURES, INKLING, PROMPT_TOKENS, SHAPE, randomise
+from make_fixtures import FIXTURES, INKLING, NEMOTRON, PIXTRAL, PROMPT_TOKENS, SHAPE, SHARPENED, randomise
 from safetensors.torch import load_file, save_file
 
 FOLDER = FIXTURES.parent / "quantised"
@@ -101,6 +101,25 @@ def fp8(family: str, changes: dict[str, Any], block: tuple[int, int] | None, fol
     return by_tensor(
         folder, random_model(family, **changes), is_chosen, pack, json.loads(settings.to_json_string(False))
     )
+
+
+def mistral_fp8(text: dict[str, Any], folder: Path) -> Any:
+    """As Mistral publishes it: a scale for each matrix, even where experts share a tensor."""
+
+    def pack(name: str, tensor: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
+        scales = tensor.float().abs().amax((-2, -1), keepdim=tensor.ndim == 3) / 448
+        codes = (tensor / scales).to(torch.float8_e4m3fn)
+        inputs = name.replace("weight", "activation_scale") if tensor.ndim == 2 else f"{name}_activation_scale"
+        return {name: codes, f"{name}_scale_inv": scales, inputs: torch.ones(())}, codes.float() * scales
+
+    def is_chosen(name: str) -> bool:
+        return "language_model" in name and name.endswith(("_proj.weight", "_mqa.weight", "_proj"))
+
+    text = WIDE | text | {"rope_parameters": SHARPENED, "tie_word_embeddings": False}
+    model = random_model("mistral3", text_config=text, **PIXTRAL)
+    kept = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "modules_to_not_convert": kept}
+    return by_tensor(folder, model, is_chosen, pack, settings | {"weight_block_size": None})
 
 
 def awq(folder: Path) -> Any:
@@ -249,11 +268,16 @@ def all_makers() -> dict[str, Maker]:
     latent = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
     latent |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "num_key_value_heads": 4}
     latent |= {"moe_intermediate_size": 32, "first_k_dense_replace": 1}
+    mamba = {"hybrid_override_pattern": "ME*", "mamba_head_dim": 16, "mamba_num_heads": 8, "tie_word_embeddings": False}
+    mamba |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32, "ssm_state_size": 22}
     mixed = {"model.layers.0.mlp.down_proj": {"bits": 8}, "model.layers.1.self_attn.k_proj": {"bits": 16}}
     head, groups = ["lm_head"], {"group_size": 32}
     return {
         "fp8-tensor": partial(fp8, "llama", {}, None),
         "fp8-block": partial(fp8, "deepseek_v3", latent, (16, 32)),
+        "fp8-block-nemotron": partial(fp8, "nemotron_h", NEMOTRON | mamba, (16, 32)),
+        "fp8-ministral3": partial(mistral_fp8, {"model_type": "ministral3"}),
+        "fp8-mistral4": partial(mistral_fp8, latent | {"model_type": "mistral4", "n_group": 1, "head_dim": 32}),
         "awq": awq,
         "gptq-4": partial(auto_round, "auto_gptq", groups | {"bits": 4, "sym": True}),
         "gptq-8-zeros": partial(auto_round, "auto_gptq", groups | {"bits": 8, "sym": False}),

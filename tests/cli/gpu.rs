@@ -52,11 +52,27 @@ fn every_family_agrees_with_the_cpu_on_one_card_and_on_two() {
     }
 }
 
+/// Those with operators that the others lack. One card never sums a norm's squares, so most take two.
+#[test]
+fn so_do_mamba2_gated_convolutions_norms_across_heads_and_sparse_attention() {
+    for (name, ranks) in [
+        ("nemotron_h", 1),
+        ("granitemoehybrid", 2),
+        ("lfm2_moe", 2),
+        ("minimax_m2", 2),
+        ("mistral4", 1),
+        ("glm_moe_dsa", 2),
+    ] {
+        let folder = Folder::new(name);
+        assert_agrees(&folder, &format!("-tp {ranks}"), &folder.serve("--max-model-len 128"), 0.1, name);
+    }
+}
+
 /// Another model's drafts are mostly taken back, and a model's own are mostly kept.
 #[test]
 fn drafts_leave_the_caches_and_states_of_a_card_as_plain_decoding_would() {
     let other = Folder::new("qwen3");
-    for (name, ranks) in [("qwen3_5_text", 1), ("inkling", 2)] {
+    for (name, ranks) in [("qwen3_5_text", 1), ("inkling", 2), ("nemotron_h-latent", 1)] {
         let folder = Folder::new(name);
         let cpu = folder.serve("--max-model-len 128");
         for (drafter, is_kept) in [(&other, false), (&folder, true)] {

@@ -85,6 +85,16 @@ fn so_does_one_with_a_recurrent_state() {
 }
 
 #[test]
+fn so_does_one_with_mamba2() {
+    assert_invariant("granitemoehybrid", 1);
+}
+
+#[test]
+fn so_does_one_with_sparse_attention() {
+    assert_invariant("glm_moe_dsa", 1);
+}
+
+#[test]
 fn so_does_one_with_a_latent_cache() {
     assert_invariant("deepseek_v3", 1);
 }

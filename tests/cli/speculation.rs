@@ -58,7 +58,9 @@ fn notes(ledger: &Value) -> String {
 
 #[test]
 fn a_model_that_drafts_for_itself_is_always_right() {
-    for (name, ranks) in [("llama", 2), ("gemma3_text", 1), ("qwen3_5_text", 2), ("inkling", 1), ("deepseek_v3", 2)] {
+    for (name, ranks) in
+        [("llama", 2), ("gemma3_text", 1), ("qwen3_5_text", 2), ("inkling", 1), ("deepseek_v3", 2), ("nemotron_h", 1)]
+    {
         let folder = Folder::new(name);
         let server = folder.serve(&format!("{SMALL} -tp {ranks} -sc.method draft_model {}", drafting(folder.path())));
         answers(&server);

@@ -1,8 +1,8 @@
 //! Small graphs around one kernel each, and random graphs of them all.
 
 use plimsoll_graph::{
-    Activation, Attention, CacheType, Code, Elementwise, Factor, Graph, Grouped, Heads, KvSource, LogScaling, Offset,
-    Op, Packed, Precision, Route, Scoring, Span, Split, TensorId, WeightType,
+    Activation, Attention, CacheType, Code, Elementwise, Factor, Graph, Grouped, Heads, Indexer, KvSource, LogScaling,
+    Offset, Op, Packed, Precision, Route, Scoring, Span, Split, TensorId, WeightType,
 };
 
 use crate::sketch::{Sketch, queries};
@@ -85,7 +85,8 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
         }),
         case("window + relative bias", hidden, &|s, x| {
             let (x, norms) = (s.norm(x), Some([0.0, -0.5].map(|offset| s.norm_of(attention.head_dim, offset))));
-            let (relative, log_scaling) = (Some(s.table(3, 41)), Some(LogScaling { from: 30.0, rate: 0.2 }));
+            let (relative, log_scaling) =
+                (Some(s.table(3, 41)), Some(LogScaling { from: 30.0, rate: 0.2, is_stepped: false }));
             s.attended(x, Attention { window: Some(2 * hidden), norms, relative, log_scaling, ..attention }, false)
         }),
         case("scale + GeGLU", hidden, &|s, x| {
@@ -100,6 +101,33 @@ pub fn cases(scale: Scale) -> Vec<KernelCase> {
         case("gated delta rule", hidden, &|s, x| {
             let (x, dims) = (s.norm(x), if scale == Scale::Awkward { [22, 19] } else { [128; 2] });
             s.delta(x, attention.heads, dims)
+        }),
+        case("Mamba2", hidden, &|s, x| {
+            let (x, dims) = (s.norm(x), if scale == Scale::Awkward { [22, 19] } else { [128, 64] });
+            s.mamba2(x, attention.heads, dims)
+        }),
+        case("norms across heads + stepped sharpness", hidden, &|s, x| {
+            let log_scaling = Some(LogScaling { from: 8.0, rate: 0.2, is_stepped: true });
+            s.attention_normed_across_heads(x, Attention { log_scaling, ..attention })
+        }),
+        case("sparse attention", hidden, &|s, x| {
+            let (dims, heads, head_dim) =
+                if scale == Scale::Awkward { ([10, 18, 8], 19, 22) } else { ([128, 512, 64], 32, 128) };
+            let x = s.norm(x);
+            s.sparse(
+                x,
+                attention.heads.queries,
+                dims,
+                Indexer { heads, head_dim, chosen: 21, interleaved: scale == Scale::Awkward },
+            )
+        }),
+        case("gated convolution", hidden, &|s, x| {
+            let x = s.norm(x);
+            s.gated_conv(x, hidden)
+        }),
+        case("ungated experts", hidden, &|s, x| {
+            let x = s.norm(x);
+            s.ungated_experts(x, width / 4)
         }),
         case("sigmoid gates", hidden, &|s, x| {
             let x = s.norm(x);

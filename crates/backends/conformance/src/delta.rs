@@ -1,11 +1,15 @@
-//! What the gated delta rule means.
+//! What the gated delta rule and Mamba2 mean.
 
-use plimsoll_graph::Delta;
+use plimsoll_graph::{Delta, StateRule, WeightId};
 
 use crate::reference::{ExactRows, Interpreter, dot, sigmoid, zip};
 
 impl Interpreter<'_> {
     pub(crate) fn delta(&self, op: Delta, qkvz: &ExactRows, ba: &ExactRows) -> ExactRows {
+        let norm = match op.rule {
+            StateRule::Delta(norm) => norm,
+            StateRule::Mamba2 { skip } => return self.mamba2(op, skip, qkvz, ba),
+        };
         let [log_rate, step_bias] = [op.log_rate, op.step_bias].map(|table| self.rows(table).concat());
         let (heads, mut out) = (op.heads, vec![Vec::new(); qkvz.len()]);
         for head in 0..heads.queries {
@@ -24,7 +28,27 @@ impl Interpreter<'_> {
                     *column = zip(column, &key, |entry, key| entry + key * change);
                 }
                 let read = state.iter().map(|column| dot(&query, column) / (op.key_dim as f64).sqrt()).collect();
-                out.extend(zip(&self.norm(op.norm, &vec![read])[0], gates, |read, gate| read * gate * sigmoid(gate)));
+                out.extend(zip(&self.norm(norm, &vec![read])[0], gates, |read, gate| read * gate * sigmoid(gate)));
+            }
+        }
+        out
+    }
+
+    fn mamba2(&self, op: Delta, skip: WeightId, qkvz: &ExactRows, steps: &ExactRows) -> ExactRows {
+        let [log_rate, step_bias, skip] = [op.log_rate, op.step_bias, skip].map(|table| self.rows(table).concat());
+        let mut out = vec![Vec::new(); qkvz.len()];
+        for head in 0..op.heads.queries {
+            // By columns.
+            let mut state = vec![vec![0.0; op.key_dim]; op.value_dim];
+            for ((row, steps), out) in qkvz.iter().zip(steps).zip(&mut out) {
+                let [query, key, values, gates] = op.columns(head).map(|first| &row[first..]);
+                let step = (steps[head] + step_bias[head]).exp().ln_1p();
+                for ((column, value), &gate) in state.iter_mut().zip(values).zip(gates) {
+                    *column = zip(column, key, |entry, key| {
+                        entry * (-log_rate[head].exp() * step).exp() + key * value * step
+                    });
+                    out.push((dot(query, column) + skip[head] * value) * gate * sigmoid(gate));
+                }
             }
         }
         out

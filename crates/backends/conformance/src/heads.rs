@@ -34,7 +34,12 @@ impl Interpreter<'_> {
                     let bucket = buckets.get(head).map_or(0.0, |row| row[Attention::bucket(token, at)]);
                     sharpness * (f64::from(op.scale) * dot(query, &keys[at]) + dot(&relatives[token], &column)) + bucket
                 };
-                out[token].extend(mix(&seen.clone().map(score).collect::<Vec<_>>(), sink, &values[seen]));
+                let is_picked = |at: usize| {
+                    inputs.get(3).is_none_or(|picks| picks[token].iter().take(token + 1).any(|&it| it == at as f64))
+                };
+                let scores =
+                    Vec::from_iter(seen.clone().map(|at| if is_picked(at) { score(at) } else { f64::NEG_INFINITY }));
+                out[token].extend(mix(&scores, sink, &values[seen]));
             }
         }
         out

@@ -6,6 +6,7 @@ mod delta;
 mod drafters;
 mod heads;
 mod images;
+mod indexer;
 mod patches;
 mod pooling;
 mod reference;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use half::bf16;
 use plimsoll_graph::{
-    Activation, AddRow, Conv, Element, Elementwise, Experts, Factor, Graph, Grouped, LayerNorm, Linear, Norm, Op,
-    PackedValues, PoolMode, Rope, Route, RowIndex, Scoring, Values, Weight, WeightId, WeightType,
+    Activation, AddRow, Conv, Element, Elementwise, Experts, Factor, Graph, GroupNorm, Grouped, LayerNorm, Linear,
+    Norm, Op, PackedValues, PoolMode, Rope, Route, RowIndex, Scoring, Values, Weight, WeightId, WeightType,
 };
 use plimsoll_quantiser::{int8_row, restored};
 
@@ -111,7 +111,7 @@ impl Interpreter<'_> {
         let mut tensors: Vec<ExactRows> = Vec::new();
         for node in &self.graph.nodes[nodes.clone()] {
             let inputs: Vec<&ExactRows> = node.inputs.iter().map(|input| &tensors[input.0 - nodes.start]).collect();
-            let mut out = self.run(&node.op, &inputs);
+            let mut out = self.run(&node.op, &inputs, kept);
             if node.output.element == Element::Activation {
                 out.iter_mut().flatten().for_each(|value| *value = kept(*value));
             }
@@ -120,7 +120,7 @@ impl Interpreter<'_> {
         tensors.pop().expect("a program has a node")
     }
 
-    fn run(&mut self, op: &Op, inputs: &[&ExactRows]) -> ExactRows {
+    fn run(&mut self, op: &Op, inputs: &[&ExactRows], kept: fn(f64) -> f64) -> ExactRows {
         let joined = |row: usize| inputs.iter().flat_map(|input| input[row].clone()).collect::<Vec<_>>();
         match *op {
             Op::Embed { table } => {
@@ -139,18 +139,20 @@ impl Interpreter<'_> {
             Op::AddRow(op) => self.add_row(op, inputs[0]),
             Op::Norm(norm) => self.norm(norm, inputs[0]),
             Op::LayerNorm(norm) => self.layer_norm(norm, inputs[0]),
+            Op::GroupNorm(norm) => self.group_norm(norm, inputs[0]),
             Op::Pool(op) => vec![pool(op.mode, inputs[0], self.input.skipped_tokens as usize)],
             Op::Linear(linear) | Op::Logits(linear) => self.linear(op, linear, inputs[0]),
             Op::Gate(activation) => (0..inputs[0].len()).map(|row| gate(activation, &joined(row))).collect(),
             Op::Join | Op::Pick => (0..inputs[0].len()).map(joined).collect(),
             Op::Elementwise(op) => self.elementwise(op, inputs),
             Op::Attention(attention) => self.attend(attention, inputs),
+            Op::Index(op) => crate::indexer::choose(op, inputs, kept),
             Op::PerHead(op) => self.per_head(op, self.graph[op.weight].experts, inputs[0]),
             Op::Conv(conv) => self.conv(conv, inputs[0]),
             Op::Delta(delta) => self.delta(delta, inputs[0], inputs[1]),
             Op::Route(route) => inputs[0].iter().map(|logits| self.route(route, logits)).collect(),
             Op::Experts(experts) => self.experts(experts, inputs[0], inputs[1]),
-            Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => {
+            Op::MeanSquares(_) | Op::AllReduce | Op::ReduceScatter { .. } | Op::AllGather { .. } => {
                 unreachable!("only sharding adds collectives")
             }
         }
@@ -163,6 +165,7 @@ impl Interpreter<'_> {
             let input = |role: usize| inputs[role][row][column % inputs[role][row].len()];
             match op {
                 Elementwise::Add => input(0) + input(1),
+                Elementwise::Multiply => input(0) * input(1),
                 Elementwise::Scale(Factor::Constant(factor)) => input(0) * f64::from(factor),
                 Elementwise::Scale(Factor::Learned(table)) => input(0) * self.rows(table)[0][0],
                 Elementwise::Activate(activation) => gate(activation, &[input(0), 1.0])[0],
@@ -180,6 +183,20 @@ impl Interpreter<'_> {
             zip(row, &weight, |value, weight| value / root * (weight + f64::from(norm.offset)))
         };
         x.iter().map(normed).collect()
+    }
+
+    fn group_norm(&self, norm: GroupNorm, x: &ExactRows) -> ExactRows {
+        let (weight, parts, mut out) = (self.rows(norm.weight).concat(), &self.graph[norm.weight].parts, x.clone());
+        for row in &mut out {
+            let mut first = 0;
+            for width in parts.iter().flat_map(|part| vec![part.rows.len / norm.groups; norm.groups]) {
+                let group = &mut row[first..first + width];
+                let root = (dot(group, group) / width as f64 + f64::from(norm.eps)).sqrt();
+                group.iter_mut().zip(&weight[first..]).for_each(|(value, weight)| *value *= weight / root);
+                first += width;
+            }
+        }
+        out
     }
 
     fn layer_norm(&self, norm: LayerNorm, x: &ExactRows) -> ExactRows {
@@ -230,11 +247,14 @@ impl Interpreter<'_> {
     }
 
     fn conv(&self, conv: Conv, x: &ExactRows) -> ExactRows {
-        let mut out = x.clone();
+        let (mut out, bias) = (x.clone(), conv.bias.map(|bias| self.rows(bias).concat()));
         for (column, taps) in (conv.skipped.len..).zip(self.rows(conv.taps)) {
             for (token, out) in out.iter_mut().enumerate() {
-                let sum = taps.iter().rev().zip(x[..=token].iter().rev()).map(|(tap, x)| tap * x[column]).sum();
-                out[column] = conv.activation.map_or(out[column] + sum, |activation| gate(activation, &[sum, 1.0])[0]);
+                let mut sum: f64 =
+                    taps.iter().rev().zip(x[..=token].iter().rev()).map(|(tap, x)| tap * x[column]).sum();
+                sum += bias.as_ref().map_or(0.0, |bias| bias[column - conv.skipped.len]);
+                sum += if conv.is_added { out[column] } else { 0.0 };
+                out[column] = conv.activation.map_or(sum, |activation| gate(activation, &[sum, 1.0])[0]);
             }
         }
         out
@@ -285,7 +305,11 @@ impl Interpreter<'_> {
             (experts.first_pick..experts.first_pick + experts.picks).fold(vec![0.0; downs[0].len()], |sum, pick| {
                 let (expert, weight) = (route[pick] as usize, route[route.len() / 2 + pick]);
                 let weight = weight * scales.as_ref().map_or(1.0, |scales| scales[expert][0]);
-                let out = times(1, expert, &gate(experts.activation, &times(0, expert, x)));
+                let mut inner = times(0, expert, x);
+                if !experts.is_gated(self.graph) {
+                    inner.resize(2 * inner.len(), 1.0);
+                }
+                let out = times(1, expert, &gate(experts.activation, &inner));
                 zip(&sum, &out, |sum, out| sum + weight * out)
             })
         };
@@ -341,6 +365,7 @@ fn gate(activation: Activation, row: &[f64]) -> Vec<f64> {
     zip(gates, ups, |gate, up| match activation {
         Activation::Silu => gate / (1.0 + (-gate).exp()) * up,
         Activation::Relu => gate.max(0.0) * up,
+        Activation::SquaredRelu => gate.max(0.0).powi(2) * up,
         Activation::Tanh => gate.tanh() * up,
         Activation::Gelu => gate * normal_below(gate) * up,
         Activation::ClampedSilu => {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, Delta, EXPERT, Elementwise, Experts, Factor, Form, Graph, Heads, KvSource, Latent,
-    Linear, Norm, Op, Part, PerHead, ProgramKind, Rope, Route, Scoring, Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, Delta, EXPERT, Elementwise, Experts, Factor, Form, Graph, GroupNorm, Heads, Indexer,
+    KvSource, Latent, Linear, Norm, Op, Part, PerHead, ProgramKind, Rope, Route, Scoring, Span, Split, StateRule,
+    TensorId, Weight, WeightId,
 };
 
 #[derive(Clone)]
@@ -47,7 +48,7 @@ impl Sketch {
     /// Over all columns, each rank taking a share.
     pub fn conv(&mut self, x: TensorId, taps: usize) -> TensorId {
         let taps = self.dense(Form::Taps, &[Span::even(self.graph[x].width)], taps);
-        self.push(Op::Conv(Conv { taps, skipped: Span::replicated(0), activation: None }), &[x])
+        self.push(Op::Conv(Conv { is_added: true, ..Conv::new(taps, None) }), &[x])
     }
 
     /// The delta rule, and the projections and the convolution before it.
@@ -57,11 +58,63 @@ impl Sketch {
         let (ba, qkvz) =
             (self.precise(x, &[each; 2]), self.project(x, &[keys, keys, values, values], self.whole(x), false));
         let taps = self.dense(Form::Taps, &[keys, keys, values], 4);
-        let conv = Conv { taps, skipped: Span::replicated(0), activation: Some(Activation::Silu) };
+        let conv = Conv::new(taps, Some(Activation::Silu));
         let qkvz = self.push(Op::Conv(conv), &[qkvz]);
         let [log_rate, step_bias] = [(); 2].map(|()| self.dense(Form::Table, &[each], 1));
-        let norm = self.norm_of(value_dim, 0.25);
-        self.push(Op::Delta(Delta { heads, key_dim, value_dim, log_rate, step_bias, norm }), &[qkvz, ba])
+        let rule = StateRule::Delta(self.norm_of(value_dim, 0.25));
+        self.push(Op::Delta(Delta { heads, key_dim, value_dim, log_rate, step_bias, rule }), &[qkvz, ba])
+    }
+
+    /// Mamba2, with what comes before it and the norm after it.
+    pub fn mamba2(&mut self, x: TensorId, heads: Heads, [key_dim, value_dim]: [usize; 2]) -> TensorId {
+        let keys = Span::new(heads.kv * key_dim, Split::Keys(heads));
+        let [values, each] = [value_dim, 1].map(|dim| Span::new(heads.queries * dim, Split::Queries(heads)));
+        let (steps, qkvz) =
+            (self.precise(x, &[each]), self.project(x, &[keys, keys, values, values], self.whole(x), false));
+        let [taps, bias] =
+            [(Form::Taps, 4), (Form::Table, 1)].map(|(form, len)| self.dense(form, &[keys, keys, values], len));
+        let qkvz = self.push(Op::Conv(Conv { bias: Some(bias), ..Conv::new(taps, Some(Activation::Silu)) }), &[qkvz]);
+        let [log_rate, step_bias, skip] = [(); 3].map(|()| self.dense(Form::Table, &[each], 1));
+        let op = Delta { heads, key_dim, value_dim, log_rate, step_bias, rule: StateRule::Mamba2 { skip } };
+        let x = self.push(Op::Delta(op), &[qkvz, steps]);
+        let x = self.group_norm(x, &[values], heads.kv);
+        self.project(x, &[Span::replicated(40)], values, false)
+    }
+
+    pub fn group_norm(&mut self, x: TensorId, parts: &[Span], groups: usize) -> TensorId {
+        let weight = self.vector(parts);
+        self.push(Op::GroupNorm(GroupNorm::new(&self.graph, weight, groups, 1e-5)), &[x])
+    }
+
+    /// Attention whose queries are normalised over all their heads, and so are its keys.
+    pub fn attention_normed_across_heads(&mut self, x: TensorId, attention: Attention) -> TensorId {
+        let keys = Span::new(attention.heads.kv * attention.head_dim, Split::Keys(attention.heads));
+        let qkv = self.project(x, &[queries(attention), keys, keys], self.whole(x), true);
+        let qkv = self.group_norm(qkv, &[queries(attention), keys], 1);
+        let mixed = self.push(Op::Attention(attention), &[qkv]);
+        self.project(mixed, &[self.whole(x)], queries(attention), false)
+    }
+
+    /// A convolution between two products, each rank taking a share of its channels.
+    pub fn gated_conv(&mut self, x: TensorId, width: usize) -> TensorId {
+        let channels = Span::even(width);
+        let [before, after, values] = [(); 3].map(|()| self.project(x, &[channels], self.whole(x), false));
+        let (gated, taps) =
+            (self.push(Elementwise::Multiply, &[before, values]), self.dense(Form::Taps, &[channels], 3));
+        let mixed = self.push(Op::Conv(Conv::new(taps, None)), &[gated]);
+        let gated = self.push(Elementwise::Multiply, &[after, mixed]);
+        self.project(gated, &[self.whole(x)], channels, false)
+    }
+
+    /// Two of five.
+    pub fn ungated_experts(&mut self, x: TensorId, width: usize) -> TensorId {
+        let route = self.route(x, 5, Route { chosen: 2, shared: 0, scoring: Scoring::Softmax { renormalise: true } });
+        let (hidden, width) = (self.whole(x), Span::even(width));
+        let [up, down] = [(width, hidden), (hidden, width)].map(|(rows, columns)| {
+            let weight = Weight::matrix([(format!("w{}.{EXPERT}", self.graph.weights.len()), rows)], columns);
+            self.graph.weight(Weight { experts: 5, ..weight })
+        });
+        self.push(Op::Experts(Experts::new(up, down, Activation::SquaredRelu, 0..2)), &[x, route])
     }
 
     /// A projection whose result stays in F32.
@@ -146,6 +199,20 @@ impl Sketch {
         let source = KvSource::Latent(Latent { norm: self.norm_of(rank, 0.0), interleaved });
         let op = Attention { source, ..Attention::new(heads, plain + rotated) };
         self.push(Op::Attention(Attention { head_dim: rank + rotated, ..op }), &[x, angles, latent])
+    }
+
+    /// Latent attention that sees only what an indexer picks. The indexer's inputs come straight from tables, which
+    /// leaves rounding little chance to change its choice.
+    pub fn sparse(&mut self, x: TensorId, queries: usize, dims: [usize; 3], op: Indexer) -> TensorId {
+        let [index_queries, key] = [op.heads * op.head_dim, op.head_dim].map(|width| {
+            let table = self.matrix(&[Span::replicated(self.graph.vocab)], Span::replicated(width));
+            self.push(Op::Embed { table }, &[])
+        });
+        let (weights, angles) = (self.precise(key, &[Span::replicated(op.heads)]), self.angles(dims[2] / 2));
+        let picks = self.push(Op::Index(op), &[index_queries, key, weights, angles]);
+        let dense = self.latent(x, queries, dims, op.interleaved);
+        self.graph.nodes[dense.0].inputs.push(picks);
+        dense
     }
 
     /// A projection that every rank computes in full.

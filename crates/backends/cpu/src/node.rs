@@ -15,9 +15,11 @@ use crate::isa::Isa;
 use crate::kernels::adapters::{AdaptedRow, AdapterKernel, low_width};
 use crate::kernels::attention::AttentionKernel;
 use crate::kernels::conv::ConvKernel;
-use crate::kernels::delta::DeltaKernel;
+use crate::kernels::delta::{DeltaKernel, HeadFinish};
 use crate::kernels::encoder;
 use crate::kernels::experts::{self, ExpertsKernel};
+use crate::kernels::group_norm;
+use crate::kernels::indexer::IndexerKernel;
 use crate::kernels::kv::{KvPool, KvStore};
 use crate::kernels::linear::LinearKernel;
 use crate::kernels::matrix::{Matrix, WeightVector};
@@ -94,6 +96,11 @@ impl<'a> Operands<'a> {
             }
             Op::Pool(op) => encoder::pool::<I>(pool, op.mode, (self.tile, self.positions), input(0), out),
             Op::Norm(norm) => rows::norm::<I>(pool, self.norm(norm), input(0), out),
+            Op::GroupNorm(op) => {
+                let norm = RmsNorm { weight: self.vector(op.weight), eps: op.eps, offset: 0.0 };
+                group_norm::normalise::<I>(pool, norm, op.pieces(graph), second, moved(input(0), out))
+            }
+            Op::MeanSquares(op) => group_norm::mean_squares::<I>(pool, op.pieces(graph), input(0), out),
             Op::Linear(op) => {
                 LinearKernel { residual: second, adapters, ..self.linear(op, input(0), out) }.run::<I>(pool, scratch)
             }
@@ -124,7 +131,15 @@ impl<'a> Operands<'a> {
                         None => KvStore::carve(scratch, shape, step),
                     },
                 );
-                AttentionKernel { shape, step, kv, qkv, angles, latent, norms, relative, buckets, sinks, out }
+                let picks = node.picks().map(|id| self.tensor(id));
+                AttentionKernel { shape, step, kv, qkv, angles, latent, norms, relative, buckets, sinks, picks, out }
+                    .run::<I>(pool, scratch);
+            }
+            Op::Index(op) => {
+                let (plane, bytes) = (cache.layout.plane(index, 0), cache.layout.index_bytes(graph, index, op));
+                let floats = bytes.start / size_of::<f32>()..bytes.end / size_of::<f32>();
+                let [queries, keys, weights, angles] = [0, 1, 2, 3].map(input);
+                IndexerKernel { op, step, cache, plane, floats, queries, keys, weights, angles, out }
                     .run::<I>(pool, scratch);
             }
             Op::PerHead(graph::PerHead { weight, kept }) => {
@@ -134,13 +149,15 @@ impl<'a> Operands<'a> {
             }
             Op::Conv(op) => {
                 let (taps, channels, x) = (self.table(op.taps), graph[op.taps].rows(), moved(input(0), out));
-                let (first_column, activation, undone) = (op.skipped.padded, op.activation, graph.undone_tokens(node));
-                ConvKernel { node: index, step, cache, taps, channels, undone, first_column, activation, x }
-                    .run::<I>(pool);
+                let (bias, undone) = (op.bias.map(|id| self.table(id)), graph.undone_tokens(node));
+                ConvKernel { node: index, step, cache, taps, channels, undone, op, bias, x }.run::<I>(pool);
             }
             Op::Delta(op) => {
-                let (log_rate, step_bias, norm) =
-                    (self.table(op.log_rate), self.table(op.step_bias), self.norm(op.norm));
+                let (log_rate, step_bias) = (self.table(op.log_rate), self.table(op.step_bias));
+                let finish = match op.rule {
+                    graph::StateRule::Delta(norm) => HeadFinish::Norm(self.norm(norm)),
+                    graph::StateRule::Mamba2 { skip } => HeadFinish::Skip(self.table(skip)),
+                };
                 DeltaKernel {
                     op,
                     node: index,
@@ -149,7 +166,7 @@ impl<'a> Operands<'a> {
                     journal: Journal::new(op, graph.undone_tokens(node), cache.layout.plane_bytes),
                     log_rate,
                     step_bias,
-                    norm,
+                    finish,
                     qkvz: input(0),
                     ba: input(1),
                     out,
@@ -210,8 +227,8 @@ impl<'a> Operands<'a> {
         let (shape, gate_up, down) =
             (experts::ExpertSizes::of(&self.plan.graph, op), self.matrix(op.gate_up), self.matrix(op.down));
         let (biases, scales) = (op.biases.map(|ids| ids.map(|id| self.vector(id))), op.scales.map(|id| self.table(id)));
-        let graph::Experts { activation, first_pick, .. } = op;
-        ExpertsKernel { shape, gate_up, down, biases, scales, activation, first_pick, x, routes, out }
+        let (graph::Experts { activation, first_pick, .. }, is_gated) = (op, op.is_gated(&self.plan.graph));
+        ExpertsKernel { shape, gate_up, down, biases, scales, activation, is_gated, first_pick, x, routes, out }
     }
 
     fn scoring(&self, scoring: graph::Scoring) -> RouterScoring<'a> {

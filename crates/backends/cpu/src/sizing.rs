@@ -10,7 +10,7 @@ use crate::exchange;
 use crate::grid::carved_bytes;
 use crate::kernels::lossless::Escape;
 use crate::kernels::matrix::Packing;
-use crate::kernels::{adapters, attention, conv, delta, experts, kv, linear};
+use crate::kernels::{adapters, attention, conv, delta, experts, indexer, kv, linear};
 
 /// The same on every instruction set.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +84,7 @@ impl Sizing for CpuSizing {
                 };
                 attention::scratch_bytes(shape, blocks, self.threads)
             }
+            Op::Index(op) => self.threads * indexer::thread_bytes(op),
             Op::Delta(op) => self.threads * delta::thread_bytes(op, graph.draft_tokens > 0),
             Op::Experts(op) => experts::ExpertSizes::of(graph, op).scratch_bytes(rows, self.threads),
             Op::ReduceScatter { piece } => exchange::scratch_bytes(input(), piece * graph.ranks, rows),

@@ -31,6 +31,7 @@ struct Attention {
     // Of the relative bias: its values for each head, its distances, and the stride of those in its table.
     u32 depth, extent, table_stride;
     float scale, sharpen_from, sharpen_rate;
+    u32 sharpens_in_steps;
 };
 
 // Some of a chunk's queries for one KV head, counted through its tokens and then the heads of the group.
@@ -145,6 +146,7 @@ template <u32 DIM, u32 SETS = 1> struct Softmax {
     DEVICE void start(const Attention& shape, Head head) {
         own = head;
         float length = fmaxf(float(own.position + 1) / shape.sharpen_from, 1.0f);
+        if (shape.sharpens_in_steps) length = ceilf(length);
         factor = (1.0f + shape.sharpen_rate * logf(length)) * (shape.depth ? LOG2_E : LOG2_E * shape.scale);
         UNROLL for (u32 half = 0; half < HALVES; half++) {
             tops[half] = NO_SCORE;

@@ -1,11 +1,15 @@
 // The gated delta rule. Decoding and drafts take a token at a time, and a prompt takes blocks of 16 on tensor cores.
+// Mamba2 is the same rule with queries and keys at their own lengths, and with nothing known of a key beforehand.
 #include "step.cuh"
 #include "values.cuh"
 
 // A warp holds a strip of a head's state in its registers, in F32.
 constexpr u32 STRIP = 16, LANE_ROWS = 16, LANE_COLUMNS = 4, SHARERS = 8;
 
-struct Delta { u32 key_heads, value_heads, key_dim, value_dim, strips_per_head, strips_per_plane; float length_eps; };
+struct Delta {
+    u32 key_heads, value_heads, key_dim, value_dim, strips_per_head, strips_per_plane, is_mamba2;
+    float length_eps;
+};
 
 DEVICE u32 width_of(Delta shape) { return 2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim); }
 
@@ -34,13 +38,17 @@ struct Factors { float decay, strength; };
 
 DEVICE Factors factors_of(const float* ba, const float* log_rate, const float* step_bias, Delta shape, u32 row,
                           u32 head) {
-    const float* b = ba + u64(row) * 2 * shape.value_heads + head;
-    return {expf(expf(log_rate[head]) * log_sigmoid(-(b[shape.value_heads] + step_bias[head]))), sigmoid(*b)};
+    u32 b_width = shape.is_mamba2 ? 0 : shape.value_heads;
+    const float* b = ba + u64(row) * (b_width + shape.value_heads) + head;
+    float step = -log_sigmoid(-(b[b_width] + step_bias[head]));
+    return {expf(-expf(log_rate[head]) * step), shape.is_mamba2 ? step : sigmoid(*b)};
 }
 
-DEVICE float key_scale_of(Delta shape, float squares) { return rsqrtf(squares + shape.length_eps); }
+DEVICE float key_scale_of(Delta shape, float squares) {
+    return shape.is_mamba2 ? 1.0f : rsqrtf(squares + shape.length_eps);
+}
 DEVICE float query_scale_of(Delta shape, float squares) {
-    return rsqrtf((squares + shape.length_eps) * float(shape.key_dim));
+    return shape.is_mamba2 ? 1.0f : rsqrtf((squares + shape.length_eps) * float(shape.key_dim));
 }
 
 DEVICE Floats<LANE_ROWS> read_rows(const bf16* from, u32 count) {
@@ -93,7 +101,8 @@ struct HeldStrip {
         UNROLL for (u32 c = 0; c < LANE_COLUMNS; c++) {
             float known = 0.0f;
             UNROLL for (u32 i = 0; i < LANE_ROWS; i++) known += state[i].at[c] * key.at[i];
-            float change = (value.at[c] - warp_sum<SHARERS>(known) * decay * key_scale) * strength * key_scale;
+            known = shape.is_mamba2 ? 0.0f : warp_sum<SHARERS>(known);
+            float change = (value.at[c] - known * decay * key_scale) * strength * key_scale;
             UNROLL for (u32 i = 0; i < LANE_ROWS; i++) {
                 state[i].at[c] = state[i].at[c] * decay + key.at[i] * change;
                 seen.at[c] += state[i].at[c] * query.at[i];
@@ -274,7 +283,7 @@ KERNEL(128) delta_solve(const bf16* x, const float* ba, const float* log_rate, c
         UNROLL for (u32 token = 0; token < DELTA_BLOCK; token++) {
             float decay = shuffle(factors.decay, token), known = 0.0f;
             UNROLL for (u32 i = 0; i < token; i++) known += key_key[token][i] * changes[i];
-            float missed = float(token == own) - known * shuffle(key_scale, token);
+            float missed = float(token == own) - (shape.is_mamba2 ? 0.0f : known) * shuffle(key_scale, token);
             changes[token] = missed * shuffle(factors.strength * key_scale, token);
             since_own = token == own ? 1.0f : since_own * decay;
             since_start *= decay;
@@ -283,7 +292,7 @@ KERNEL(128) delta_solve(const bf16* x, const float* ba, const float* log_rate, c
             matrix[token][token_place(own)] = to_bf16((is_solver ? changes[token] : seen) * since_own);
         }
         if (is_solver) {
-            solution.key_factors[token_place(own)] = until_own * key_scale;
+            solution.key_factors[token_place(own)] = shape.is_mamba2 ? 0.0f : until_own * key_scale;
             solution.query_factors[token_place(own)] = until_own * query_scale;
             solution.change_factors[token_place(own)] = since_own;
         }
@@ -395,14 +404,14 @@ KERNEL(64) delta_blocks(const bf16* x, const Solution* solutions, bf16* out, u8*
     for_each_kept([](float entry, float* at) { *at = entry; });
 }
 
-// A warp normalises and gates one head of its block's row, in place.
-DEVICE void gate_head(const bf16* x, const u16* weight, bf16* out, Delta shape, u32 head, float eps, float offset,
-                      u32 is_f16) {
+// A warp gates one head of its block's row, in place. First it normalises the head, or in Mamba2 adds its `skip`.
+DEVICE void gate_head(const bf16* x, const u16* weight, const float* skip, bf16* out, Delta shape, u32 head, float eps,
+                      float offset, u32 is_f16) {
     u32 dim = shape.value_dim;
     const bf16* gates = x + u64(blockIdx.x + 1) * width_of(shape) - (shape.value_heads - head) * dim;
     out += (u64(blockIdx.x) * shape.value_heads + head) * dim;
     float squares = 0.0f;
-    for (u32 column = lane_index() * LANE_COLUMNS; column < dim; column += WARP * LANE_COLUMNS) {
+    for (u32 column = lane_index() * LANE_COLUMNS; !skip && column < dim; column += WARP * LANE_COLUMNS) {
         Floats<LANE_COLUMNS> values = read_run<LANE_COLUMNS>(out + column, dim - column);
         UNROLL for (float value : values.at) squares += value * value;
     }
@@ -410,28 +419,34 @@ DEVICE void gate_head(const bf16* x, const u16* weight, bf16* out, Delta shape, 
     for (u32 column = lane_index() * LANE_COLUMNS; column < dim; column += WARP * LANE_COLUMNS) {
         auto run_of = [&](const bf16* from) { return read_run<LANE_COLUMNS>(from + column, dim - column); };
         Floats<LANE_COLUMNS> values = run_of(out), gate = run_of(gates);
-        Floats<LANE_COLUMNS> weights = read_weights<LANE_COLUMNS>(weight + column, dim - column, is_f16);
-        UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) {
-            values.at[i] = gated(SILU, gate.at[i], values.at[i] * scale * (weights.at[i] + offset));
+        if (skip) {
+            Floats<LANE_COLUMNS> given = run_of(gates - shape.value_heads * dim);
+            UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) values.at[i] += skip[head] * given.at[i];
+        } else {
+            Floats<LANE_COLUMNS> weights = read_weights<LANE_COLUMNS>(weight + column, dim - column, is_f16);
+            UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) values.at[i] *= scale * (weights.at[i] + offset);
         }
+        UNROLL for (u32 i = 0; i < LANE_COLUMNS; i++) values.at[i] = gated(SILU, gate.at[i], values.at[i]);
         write_run(out + column, values, dim - column);
     }
 }
 
 // The grid is rows by heads, of which a warp takes one.
-KERNEL(128) gate_heads(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16) {
+KERNEL(128) gate_heads(const bf16* x, const u16* weight, const float* skip, bf16* out, Delta shape, float eps,
+                       float offset, u32 is_f16) {
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
-    if (head < shape.value_heads) gate_head(x, weight, out, shape, head, eps, offset, is_f16);
+    if (head < shape.value_heads) gate_head(x, weight, skip, out, shape, head, eps, offset, is_f16);
 }
 
 // The same, and it puts tentative tokens in the journal. They overwrite entries that every strip of the head replays, so
 // `delta_drafts` cannot write them.
-KERNEL(128) gate_drafts(const bf16* x, const u16* weight, bf16* out, Delta shape, float eps, float offset, u32 is_f16,
-                        const float* ba, const float* log_rate, const float* step_bias, u8* cache, const Row* rows,
-                        const ShortChunk* chunks, const u32* tables, CachePlanes planes, Journal journal) {
+KERNEL(128) gate_drafts(const bf16* x, const u16* weight, const float* skip, bf16* out, Delta shape, float eps,
+                        float offset, u32 is_f16, const float* ba, const float* log_rate, const float* step_bias,
+                        u8* cache, const Row* rows, const ShortChunk* chunks, const u32* tables, CachePlanes planes,
+                        Journal journal) {
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
     if (head >= shape.value_heads) return;
-    gate_head(x, weight, out, shape, head, eps, offset, is_f16);
+    gate_head(x, weight, skip, out, shape, head, eps, offset, is_f16);
     Row row = rows[blockIdx.x];
     if (row.chunk == PADDING || row.after >= chunks[row.chunk].tentative) return;
     Token token = token_of(x, ba, log_rate, step_bias, shape, blockIdx.x, head);

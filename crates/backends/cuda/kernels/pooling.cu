@@ -50,8 +50,9 @@ KERNEL(256) activate(const bf16* x, const bf16* ups, bf16* out, u32 width, u32 s
     if (ups) factors = read_run<RUN>(ups + place, left);
     UNROLL for (u32 i = 0; i < RUN; i++) {
         float value = values.at[i], up = ups ? factors.at[i] : 1.0f;
+        if (activation == SQUARED_RELU) up *= value;
         values.at[i] = activation == GELU   ? 0.5f * value * (1.0f + erff(value * 0.70710678f)) * up
-                       : activation == RELU ? fmaxf(value, 0.0f) * up
+                       : activation == RELU || activation == SQUARED_RELU ? fmaxf(value, 0.0f) * up
                        : activation == TANH ? tanhf(value) * up
                                             : gated(activation, value, up);
     }

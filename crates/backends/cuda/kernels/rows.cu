@@ -87,6 +87,47 @@ KERNEL(256) sigmoid_gate(const bf16* x, const bf16* gates, const float* row_gate
     write_run(out + index, values, width - column);
 }
 
+KERNEL(256) multiply(const bf16* x, const bf16* factors, bf16* out, u32 width) {
+    u32 column = run_column();
+    if (column >= width) return;
+    u64 index = u64(blockIdx.x) * width + column;
+    Floats<RUN> values = read_run<RUN>(x + index, width - column), by = read_run<RUN>(factors + index, width - column);
+    UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] *= by.at[i];
+    write_run(out + index, values, width - column);
+}
+
+// As `GroupPieces` in the graph.
+struct GroupPieces { u32 first_column, columns, first_group, count, divisor; };
+
+// The grid is rows by groups. It writes this rank's `shares` of their mean squares, or else normalises `x` in place: by
+// the ranks' `means`, if the groups span them.
+KERNEL(256) group_norm(bf16* x, const u16* weight, const bf16* means, bf16* shares, GroupPieces first,
+                       GroupPieces second, u32 width, float eps, u32 is_f16) {
+    SHARED(float[WARP], totals);
+    GroupPieces part = blockIdx.y - second.first_group < second.count ? second : first;
+    u32 piece = blockIdx.y - part.first_group, columns = piece < part.count ? part.columns : 0;
+    u32 start = columns ? part.first_column + piece * columns : 0;
+    u64 group = u64(blockIdx.x) * gridDim.y + blockIdx.y;
+    x += u64(blockIdx.x) * width + start;
+    float squares = 0.0f;
+    for (u32 column = threadIdx.x * RUN; !means && column < columns; column += blockDim.x * RUN) {
+        Floats<RUN> values = read_run<RUN>(x + column, columns - column);
+        UNROLL for (float value : values.at) squares += value * value;
+    }
+    float mean = means ? to_float(means[group]) : block_sum(squares, totals) / float(part.divisor);
+    if (shares) {
+        if (threadIdx.x == 0) shares[group] = to_bf16(mean);
+        return;
+    }
+    float scale = rsqrtf(mean + eps);
+    for (u32 column = threadIdx.x * RUN; column < columns; column += blockDim.x * RUN) {
+        Floats<RUN> values = read_run<RUN>(x + column, columns - column);
+        Floats<RUN> weights = read_weights<RUN>(weight + start + column, columns - column, is_f16);
+        UNROLL for (u32 i = 0; i < RUN; i++) values.at[i] *= scale * weights.at[i];
+        write_run(x + column, values, columns - column);
+    }
+}
+
 KERNEL(256) soft_cap(float* logits, u32 width, float cap) {
     u32 column = run_column();
     if (column >= width) return;
@@ -134,13 +175,13 @@ KERNEL(256) copy_blocks(u8* cache, const u32* copies, u32 count, CachePlanes pla
     }
 }
 
-struct Taps { u32 count, ring_len, stride, channels, plane_channels, activation; };
+struct Taps { u32 count, ring_len, stride, channels, plane_channels, activation, is_added; };
 
 // Convolves `x` into `out`, which may be the same only if every chunk has one row. A sequence's state is a ring of its
 // last inputs, by position. The thread of a chunk's first row takes all the rows that read it, and then renews it.
 // The ring is longer by a draft, so that rejected tokens overwrite nothing that is still needed.
-KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cache, const Row* rows, const u32* tables,
-                        CachePlanes planes, Taps taps, u32 x_stride, u32 out_stride) {
+KERNEL(256, 4) convolve(const bf16* x, const float* weights, const float* bias, bf16* out, u8* cache, const Row* rows,
+                        const u32* tables, CachePlanes planes, Taps taps, u32 x_stride, u32 out_stride) {
     u32 channel = run_column(), slots = taps.count - 1;
     Row row = rows[blockIdx.x];
     if (channel >= taps.channels || row.chunk == PADDING || (row.before > 0 && row.before < slots)) return;
@@ -156,7 +197,8 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
     u32 taken = ring ? min(tokens, slots) : 1;
     for (u32 token = 0; token < taken; token++) {
         Floats<RUN> sums = {};
-        if (taps.activation == NO_ACTIVATION) sums = read_run<RUN>(x + u64(token) * x_stride, left);
+        if (taps.is_added) sums = read_run<RUN>(x + u64(token) * x_stride, left);
+        if (bias) add_to(sums, read_run<RUN>(bias + channel, left));
         for (u32 back = 0; back <= min(slots, row.position + token); back++) {
             bool is_in_step = back <= row.before + token;
             const bf16* from = is_in_step ? x + (i64(token) - back) * x_stride : slot(row.position + token - back);
@@ -177,4 +219,4 @@ KERNEL(256, 4) convolve(const bf16* x, const float* weights, bf16* out, u8* cach
 }
 
 EXPORT(embed) EXPORT(angles) EXPORT(rms_norm) EXPORT(gate) EXPORT(soft_cap) EXPORT(sigmoid_gate) EXPORT(scale_and_add)
-EXPORT(rotate) EXPORT(move_columns) EXPORT(copy_blocks) EXPORT(convolve)
+EXPORT(rotate) EXPORT(move_columns) EXPORT(copy_blocks) EXPORT(convolve) EXPORT(multiply) EXPORT(group_norm)

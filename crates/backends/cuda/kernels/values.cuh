@@ -10,7 +10,7 @@ constexpr u32 RUN = 8;
 constexpr float LOG2_E = 1.44269504f;
 
 // `gated` takes the first three activations, and only pooling.cu has the others.
-enum Activation : u32 { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU, RELU, TANH, GELU };
+enum Activation : u32 { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU, RELU, TANH, GELU, SQUARED_RELU };
 
 // The first column of this thread's run, in a grid of rows by stretches of columns.
 DEVICE u32 run_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * RUN; }

@@ -15,9 +15,25 @@ DEVICE Operands as_values(const Operands& keys) {
     return values;
 }
 
-template <bool FP8, bool LATENT>
+// A slab of the keys at two positions, which are the lane's own in each half of a block that is made of picks.
+template <bool FP8> DEVICE Operands gather_slab(const u8* const (&blocks)[2], const u32 (&positions)[2], u32 slab) {
+    Operands keys;
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        u32 place = key_place(FP8, positions[half] % BLOCK_TOKENS, slab * SLAB + lane_index() % 4 * RUN);
+        if (FP8) {
+            Pack<u32, 2> bytes = load<2>(reinterpret_cast<const u32*>(blocks[half] + place));
+            UNROLL for (u32 i = 0; i < 2; i++) keys.at[0].at[2 * half + i] = bytes.at[i];
+        } else {
+            keys.at[half] = load_piece(blocks[half] + 2 * place);
+        }
+    }
+    return FP8 ? widen_fp8(keys.at[0]) : keys;
+}
+
+// With `PICKED`, the context is the keys that `picks` names, up to the one at the queries' position.
+template <bool FP8, bool LATENT, bool PICKED = false>
 DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, const bf16* out, Blocks blocks,
-                          u32 first_block, u32 end_block, const Attention& shape) {
+                          u32 first_block, u32 end_block, const Attention& shape, const float* picks = nullptr) {
     // Blocks take turns, so that one barrier for each is enough.
     SHARED(float[2][MOST_WARPS][2][WARP][4], passed);
     u32 lane = lane_index(), slabs = shape.stored_dim / SLAB, block_id = blocks.id(first_block);
@@ -33,7 +49,15 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
             return FP8 ? widen_fp8(stream_piece(own)) : Operands{{stream_piece(own), stream_piece(own + WARP)}};
         };
         Operands keys[WARP_SLABS], values[WARP_SLABS];
-        UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) keys[slab] = fetch(0, slab);
+        if (PICKED) {
+            u32 first = block * BLOCK_TOKENS + lane / 4, last = part.own.position;
+            u32 positions[2] = {u32(picks[min(first, last)]), u32(picks[min(first + 8, last)])};
+            const u8* homes[2] = {blocks.at(positions[0] / BLOCK_TOKENS), blocks.at(positions[1] / BLOCK_TOKENS)};
+            UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
+                keys[slab] = gather_slab<FP8>(homes, positions, min(own_slab(slab), slabs - 1));
+            }
+        }
+        UNROLL for (u32 slab = 0; slab < WARP_SLABS && !PICKED; slab++) keys[slab] = fetch(0, slab);
         UNROLL for (u32 slab = 0; slab < WARP_SLABS && !LATENT; slab++) values[slab] = fetch(slabs, slab);
         block_id = blocks.id(min(block + 1, end_block - 1));
 
@@ -110,6 +134,29 @@ KERNEL(MOST_WARPS * WARP) wide_segment(const bf16* input, const float* table, co
     }
 }
 
+// Sparse attention to a latent head. The grid is rows by each 16 of their queries.
+template <bool FP8>
+KERNEL(MOST_WARPS * WARP) wide_picked(const float* picks, bf16* out, u8* cache, const Row* rows, const u32* tables,
+                                      CachePlanes planes, Attention shape, u32 chosen) {
+    Row row = rows[blockIdx.x];
+    if (row.chunk == PADDING) return;
+    u32 lane = lane_index(), first_query = blockIdx.y * WARP_QUERIES, last_pick = min(row.position, chosen - 1);
+    Part part;
+    part.start(shape, {blockIdx.x, min(first_query + lane, shape.queries - 1), last_pick});
+    attend_blocks<FP8, true, true>(part, nullptr, nullptr, out, head_blocks(cache, tables, planes, shape, row.chunk, 0),
+                                   0, last_pick / BLOCK_TOKENS + 1, shape, picks + u64(blockIdx.x) * chosen);
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        float factor = part.share(half, nullptr);
+        bf16* to = out + part.query(half).place(shape);
+        if (first_query + 8 * half + lane / 4 >= shape.queries) continue;
+        UNROLL for (u32 slab = 0; slab < WARP_SLABS; slab++) {
+            u32 dim = own_slab(slab) * SLAB + lane % 4 * RUN, left = shape.head_dim - min(shape.head_dim, dim);
+            write_run(to + dim, part.run(half, slab, factor), left);
+        }
+    }
+}
+
+EXPORT(wide_picked<false>) EXPORT(wide_picked<true>)
 EXPORT(wide_tile<false, false>) EXPORT(wide_tile<false, true>)
 EXPORT(wide_tile<true, false>) EXPORT(wide_tile<true, true>)
 EXPORT(wide_segment<false, false>) EXPORT(wide_segment<false, true>)

@@ -52,7 +52,10 @@ fn constants(graph: &Graph) -> Vec<f32> {
             Op::Elementwise(Elementwise::Clamp([least, most])) => {
                 (constants[least.0], constants[most.0]) = (f32::MIN, f32::MAX);
             }
-            Op::Conv(conv) => constants[conv.taps.0] = 1.0 / graph[conv.taps].columns.len as f32,
+            Op::Conv(conv) => {
+                constants[conv.taps.0] = 1.0 / graph[conv.taps].columns.len as f32;
+                conv.bias.into_iter().for_each(|bias| constants[bias.0] = 0.0);
+            }
             Op::Linear(op) | Op::Logits(op) => op.bias.into_iter().for_each(|bias| constants[bias.0] = 0.0),
             Op::Experts(op) => op.biases.into_iter().flatten().for_each(|bias| constants[bias.0] = 0.0),
             // A layer that ends with a norm is as large as that makes it, whatever its matrices.

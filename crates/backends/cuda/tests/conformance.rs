@@ -185,7 +185,7 @@ fn agree_at_heights(mut graph: Graph, stored: WeightType, heights: &[usize]) {
     let mut expected = expected(&graph, &sequences);
     for &height in heights {
         let got = cuda.logits(&traffic.step(height, || height).step, &Vec::from_iter(0..height as u32)).unwrap();
-        let error = error(&got, &expected.drain(..height).collect());
+        let error = error(&got, &Vec::from_iter(expected.drain(..height)));
         assert!(error <= TOLERANCE, "{stored:?}, {height} rows: {error}");
     }
 }

@@ -1,8 +1,8 @@
 //! The blocks that families share. Each names its weights as checkpoints do, and says how they divide among ranks.
 
 use plimsoll_graph::{
-    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, LayerNorm, Linear, Norm, Op, Part,
-    Route, Span, Split, TensorId, Weight, WeightId,
+    Activation, Attention, Conv, EXPERT, Elementwise, Experts, Factor, Form, Graph, GroupNorm, LayerNorm, Linear, Norm,
+    Op, Part, Route, Span, Split, TensorId, Weight, WeightId,
 };
 
 /// A graph under construction, with what all of its blocks share.
@@ -122,7 +122,7 @@ impl Builder {
         let taps = self.graph.weight(Weight::new(Form::Taps, parts.collect(), Span::replicated(taps)));
         self.graph.push(
             format!("{}.conv", self.graph[x].name),
-            Op::Conv(Conv { taps, skipped, activation: None }),
+            Op::Conv(Conv { skipped, is_added: true, ..Conv::new(taps, None) }),
             &[x],
         )
     }
@@ -138,6 +138,30 @@ impl Builder {
         let qkv = self.column_parallel(name, "qkv", x, &head_spans(op)[..=op.given()], stored);
         let mixed = self.graph.push(name, Op::Attention(op), &Vec::from_iter([qkv].into_iter().chain(angles.into())));
         self.row_parallel(name, mixed, head_spans(op)[0], stored)
+    }
+
+    /// The same, where one norm takes all the query heads together, and another all the key heads.
+    pub fn attention_normed_across_heads(
+        &mut self,
+        name: &str,
+        x: TensorId,
+        angles: TensorId,
+        op: Attention,
+        stored: Projections,
+    ) -> TensorId {
+        let spans = head_spans(op);
+        let qkv = self.column_parallel(name, "qkv", x, &spans, stored);
+        let qkv = self.group_norm(name, qkv, &[("q_norm", spans[0]), ("k_norm", spans[1])], 1);
+        let mixed = self.graph.push(name, Op::Attention(op), &[qkv, angles]);
+        self.row_parallel(name, mixed, spans[0], stored)
+    }
+
+    /// Over the first columns, with one or two of a block's modules that each have this many groups.
+    pub fn group_norm(&mut self, block: &str, x: TensorId, modules: &[(&str, Span)], groups: usize) -> TensorId {
+        let parts = modules.iter().map(|&(name, rows)| (format!("{block}.{name}.weight"), rows));
+        let weight = self.graph.weight(Weight::vector(parts));
+        let norm = GroupNorm::new(&self.graph, weight, groups, self.eps);
+        self.graph.push(format!("{block}.normed"), Op::GroupNorm(norm), &[x])
     }
 
     pub fn mlp(&mut self, name: &str, x: TensorId, mlp: Mlp) -> TensorId {
@@ -179,15 +203,30 @@ impl Builder {
 
     /// The operator alone, for a family that adds to it.
     pub fn experts_of(&mut self, name: &str, mlp: Mlp, count: usize, picks: std::ops::Range<usize>) -> Experts {
-        let (width, hidden) = (Span::even(mlp.width), Span::replicated(self.hidden));
+        let [gate_up, down] = self.expert_weights(name, mlp, count, self.hidden, true);
+        Experts::new(gate_up, down, mlp.activation, picks)
+    }
+
+    /// Up and down, for experts that take and give rows of `hidden` values.
+    pub fn expert_weights(
+        &mut self,
+        name: &str,
+        mlp: Mlp,
+        count: usize,
+        hidden: usize,
+        is_gated: bool,
+    ) -> [WeightId; 2] {
+        let (width, hidden) = (Span::even(mlp.width), Span::replicated(hidden));
         let mut weight = |form, stored, rows: &[Span], columns: Span| {
             let mut parts = parts(name, stored, rows, columns.len);
             parts.iter_mut().filter(|part| !part.tensor.contains(EXPERT)).for_each(|part| part.shape.insert(0, count));
             self.graph.weight(Weight { experts: count, ..Weight::new(form, parts, columns) })
         };
-        let gate_up = weight(Form::GatedMatrix, mlp.projections.up, &[width; 2], hidden);
-        let down = weight(Form::Matrix, Stored::Stacked(mlp.projections.down), &[hidden], width);
-        Experts::new(gate_up, down, mlp.activation, picks)
+        let up = match is_gated {
+            true => weight(Form::GatedMatrix, mlp.projections.up, &[width; 2], hidden),
+            false => weight(Form::Matrix, mlp.projections.up, &[width], hidden),
+        };
+        [up, weight(Form::Matrix, Stored::Stacked(mlp.projections.down), &[hidden], width)]
     }
 
     /// A block's projections of the hidden state as one, each rank computing its own outputs.

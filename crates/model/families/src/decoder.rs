@@ -17,6 +17,7 @@ pub(crate) struct Decoder {
     pub mlp: Mlp,
     /// For each layer.
     pub windows: Vec<Option<usize>>,
+    pub rotates: Vec<bool>,
     pub experts: Vec<Option<Moe>>,
     /// Of each block's output.
     pub residual_scale: f32,
@@ -46,6 +47,7 @@ impl Decoder {
             head_norms: false,
             mlp: read_mlp(config, defaults, "hidden_act", "silu")?,
             windows: vec![None; stack.layers],
+            rotates: vec![true; stack.layers],
             experts: vec![None; stack.layers],
             residual_scale: 1.0,
             stack: Stack { ropes: vec![("rope_angles", rope)], ..stack },
@@ -71,7 +73,8 @@ impl LayerBlocks for &Decoder {
         let block = layer.name("self_attn");
         let norms = self.head_norms.then(|| b.head_norms(&block, self.attention.head_dim));
         let op = Attention { window: self.windows[layer.index], norms, ..self.attention };
-        let x = b.attention(&block, x, layer.angles[0], op, self.attention_stored);
+        let angles = self.rotates[layer.index].then(|| layer.angles[0]);
+        let x = b.attention(&block, x, angles, op, self.attention_stored);
         b.scale(x, Factor::Constant(self.residual_scale))
     }
 
@@ -99,7 +102,18 @@ impl Moe {
 
     /// A softmax router. `defaults` are the counts of all experts and of those chosen.
     pub fn read(config: &ModelConfig, defaults: [usize; 2], mlp: Mlp, renormalise: bool) -> Result<Self, Error> {
-        let count = config.size(config.spelling(["num_experts", "num_local_experts"]), defaults[0], most::EXPERTS)?;
+        Self::read_counted(config, ["num_experts", "num_local_experts"], defaults, mlp, renormalise)
+    }
+
+    /// The same, where the key that counts the experts has these two names.
+    pub fn read_counted(
+        config: &ModelConfig,
+        count_keys: [&str; 2],
+        defaults: [usize; 2],
+        mlp: Mlp,
+        renormalise: bool,
+    ) -> Result<Self, Error> {
+        let count = config.size(config.spelling(count_keys), defaults[0], most::EXPERTS)?;
         let chosen = read_chosen(config, defaults[1], count)?;
         let route = Route { chosen, shared: 0, scoring: Scoring::Softmax { renormalise } };
         Ok(Self { count, route, mlp, router_name: "mlp.gate", experts_name: "mlp.experts" })

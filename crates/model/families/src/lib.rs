@@ -8,10 +8,13 @@ mod encoder;
 mod families;
 mod gguf;
 mod keys;
+mod latent;
+mod mamba;
 mod mtp;
 mod pooled;
 mod quantization;
 mod rope;
+mod router;
 mod stack;
 mod towers;
 

@@ -3,7 +3,6 @@
 use std::f64::consts::TAU;
 
 use plimsoll_graph::Rope;
-use serde_json::Value;
 
 use crate::config::{ModelConfig, most};
 use crate::stack::{ContextLimits, Defaults};
@@ -30,8 +29,8 @@ pub(crate) struct RopeOptions<'a> {
     pub long_rope_for: Option<usize>,
     /// Set for the families that may rotate a part of each head: that part, unless the config says otherwise.
     pub partial: Option<f64>,
-    /// Set for the family that is scaled even where its config has no RoPE object: that object.
-    pub usual_scaling: Option<&'a Value>,
+    /// Set for a family that is scaled even where its config has no RoPE object: that object.
+    pub usual_scaling: Option<&'a ModelConfig<'a>>,
 }
 
 /// One kind of layer's settings.
@@ -50,17 +49,25 @@ pub(crate) fn flat_object<'a>(config: &ModelConfig<'a>) -> Result<ModelConfig<'a
     if older.is_empty() { config.section("rope_parameters") } else { Ok(older) }
 }
 
+/// The same, or `usual` where the config has neither.
+pub(crate) fn object_or<'a>(
+    config: &ModelConfig<'a>,
+    usual: Option<&ModelConfig<'a>>,
+) -> Result<ModelConfig<'a>, Error> {
+    let stated = flat_object(config)?;
+    Ok(match usual {
+        Some(usual) if stated.is_empty() && config.object("rope_parameters")?.is_none() => usual.clone(),
+        _ => stated,
+    })
+}
+
 pub(crate) fn read(
     config: &ModelConfig,
     head_dim: usize,
     defaults: Defaults,
     options: RopeOptions,
 ) -> Result<Positions, Error> {
-    let stated = flat_object(config)?;
-    let object = match options.usual_scaling {
-        Some(usual) if stated.is_empty() && config.object("rope_parameters")?.is_none() => ModelConfig::new(usual),
-        _ => stated,
-    };
+    let object = object_or(config, options.usual_scaling)?;
     // Someone who adds `rope_scaling` to a newer config means to keep the model's base, which transformers would lose.
     let theta = match [&object, config].into_iter().find(|place| place.has(THETA)) {
         Some(place) => place.required_positive(THETA)?,

@@ -64,6 +64,29 @@ pub(crate) struct Names {
     /// Inside a layer, before each of its blocks.
     pub attention_norm: &'static str,
     pub mlp_norm: &'static str,
+    /// Inside the body.
+    pub final_norm: &'static str,
+}
+
+/// A family's layers. Most have the usual two blocks, and implement [`LayerBlocks`] instead.
+pub(crate) trait Layers {
+    /// From the scaled embedding to the first layer's input.
+    fn input(&mut self, _: &mut Builder, embedded: TensorId) -> TensorId {
+        embedded
+    }
+
+    /// Its first node takes the hidden state.
+    fn layer(&self, b: &mut Builder, layer: Layer) -> TensorId;
+}
+
+impl<B: LayerBlocks> Layers for B {
+    fn input(&mut self, b: &mut Builder, embedded: TensorId) -> TensorId {
+        self.before_layers(b, embedded)
+    }
+
+    fn layer(&self, b: &mut Builder, layer: Layer) -> TensorId {
+        layer.build(b, self)
+    }
 }
 
 /// The two blocks of a family's layers. Each takes the normalised hidden state, and gives what is added to it.
@@ -102,7 +125,16 @@ impl Names {
         embedding: "embed_tokens",
         attention_norm: "input_layernorm",
         mlp_norm: "post_attention_layernorm",
+        final_norm: "norm",
     };
+
+    /// Beside a tower, as LLaVA's checkpoints have a text model or else as transformers does in memory.
+    pub fn nested(self, hints: CheckpointHints) -> Self {
+        match ["model.language_model", "model"].into_iter().find(|body| (hints.has)(&format!("{body}.norm.weight"))) {
+            Some(body) => Self { body, ..self },
+            None => Self { body: "language_model.model", head: "language_model.lm_head", ..self },
+        }
+    }
 }
 
 impl Layer<'_> {
@@ -128,8 +160,12 @@ impl Layer<'_> {
 
 impl Stack {
     pub fn read(config: &ModelConfig, defaults: Defaults, tied: bool) -> Result<Self, Error> {
+        Self::read_causal(config, defaults, tied, "rms_norm_eps")
+    }
+
+    pub fn read_causal(config: &ModelConfig, defaults: Defaults, tied: bool, eps_key: &str) -> Result<Self, Error> {
         config.require("is_causal", true, "this family's tokens attend only to earlier ones")?;
-        Ok(Self { tied, ..Self::read_sizes(config, defaults, "rms_norm_eps")? })
+        Ok(Self { tied, ..Self::read_sizes(config, defaults, eps_key)? })
     }
 
     pub fn read_sizes(config: &ModelConfig, defaults: Defaults, eps_key: &str) -> Result<Self, Error> {
@@ -160,7 +196,7 @@ impl Stack {
         (0..self.layers).any(|layer| (hints.has)(&self.name(layer, part)))
     }
 
-    pub fn build(&self, mut blocks: impl LayerBlocks, context: ContextLimits, hints: CheckpointHints) -> Model {
+    pub fn build(&self, mut blocks: impl Layers, context: ContextLimits, hints: CheckpointHints) -> Model {
         let Names { body, head, embedding, .. } = self.names;
         let (embedding, head) = (format!("{body}.{embedding}.weight"), format!("{head}.weight"));
         let tied = self.tied && !hints.findings.own_head;
@@ -172,7 +208,7 @@ impl Stack {
         let table = b.token_table(embedding, self.stored_vocab, self.vocab);
         let angles = self.angles(&mut b, 0);
         let x = self.embed(&mut b, table);
-        let h = blocks.before_layers(&mut b, x);
+        let h = blocks.input(&mut b, x);
         let h = self.build_layers(&mut b, &blocks, &angles, h);
         let h = b.norm(&self.final_norm(), h);
         let h = b.scale(h, Factor::Constant(self.logits_scale));
@@ -187,17 +223,17 @@ impl Stack {
         Model::new(b.graph, self.clone(), context, tied_head)
     }
 
-    fn add_mtp(&self, b: &mut Builder, mtp: &Mtp, blocks: &mut impl LayerBlocks) {
+    fn add_mtp(&self, b: &mut Builder, mtp: &Mtp, blocks: &mut impl Layers) {
         let (embedding, head) = token_tables(&b.graph);
         let hidden = b.graph.begin_drafter(self.vocab, |graph| self.last_hidden(graph));
         let angles = &self.angles(b, 0);
         let embedded = self.embed(b, embedding);
-        let embedded = blocks.before_layers(b, embedded);
+        let embedded = blocks.input(b, embedded);
         let mut both = [b.norm(&mtp.embedding_norm, embedded), b.norm(&mtp.hidden_norm, hidden)];
         both.rotate_left(mtp.is_hidden_first.into());
         let both = b.graph.push("drafter.inputs", Op::Join, &both);
         let residual = b.module(&mtp.projection, both, Span::replicated(self.hidden), false);
-        let h = Layer { stack: self, index: self.layers, prefix: &mtp.prefix, angles, residual }.build(b, blocks);
+        let h = blocks.layer(b, Layer { stack: self, index: self.layers, prefix: &mtp.prefix, angles, residual });
         let h = mtp.final_norm.as_ref().map_or(h, |name| b.norm(name, h));
         let scaled = b.scale(h, Factor::Constant(self.logits_scale));
         b.graph.end_drafter(head, scaled, h);
@@ -220,22 +256,17 @@ impl Stack {
         b.scale(x, Factor::Constant(self.embedding_scale))
     }
 
-    pub fn build_layers(
-        &self,
-        b: &mut Builder,
-        blocks: &impl LayerBlocks,
-        angles: &[TensorId],
-        h: TensorId,
-    ) -> TensorId {
+    pub fn build_layers(&self, b: &mut Builder, blocks: &impl Layers, angles: &[TensorId], h: TensorId) -> TensorId {
         (0..self.layers).fold(h, |residual, index| {
-            Layer { stack: self, index, prefix: &self.name(index, ""), angles, residual }.build(b, blocks)
+            blocks.layer(b, Layer { stack: self, index, prefix: &self.name(index, ""), angles, residual })
         })
     }
 
     /// In this stack's finished graph: the hidden state that enters a layer or, after the last, the final norm.
     pub fn hidden_before(&self, graph: &Graph, layer: usize) -> TensorId {
-        let norm = if layer < self.layers { self.name(layer, self.names.attention_norm) } else { self.final_norm() };
-        node(graph, &norm).inputs[0]
+        let start = if layer < self.layers { self.name(layer, "") } else { self.final_norm() };
+        let first = graph.nodes[graph.body().nodes.clone()].iter().find(|node| node.output.name.starts_with(&start));
+        first.expect("every layer has a node").inputs[0]
     }
 
     /// Repeats that graph's final norm for a drafter. Another reader of the first would change how the model is fused.
@@ -245,7 +276,7 @@ impl Stack {
     }
 
     pub fn final_norm(&self) -> String {
-        format!("{}.norm", self.names.body)
+        format!("{}.{}", self.names.body, self.names.final_norm)
     }
 }
 

@@ -29,7 +29,7 @@ pub enum ValueChange {
 
 impl Transposition {
     /// Over the whole stretches that `range` holds. `None` where nothing moves.
-    pub(crate) fn new(range: Range<usize>, [outer, inner, unit]: [usize; 3]) -> Option<Self> {
+    pub fn new(range: Range<usize>, [outer, inner, unit]: [usize; 3]) -> Option<Self> {
         let stretch = outer.checked_mul(inner)?.checked_mul(unit)?;
         let end = range.start + range.len().checked_div(stretch)? * stretch;
         (outer > 1 && inner > 1 && end > range.start).then_some(Self { start: range.start, end, outer, inner, unit })

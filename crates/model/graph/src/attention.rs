@@ -59,6 +59,8 @@ pub struct Latent {
 pub struct LogScaling {
     pub from: f32,
     pub rate: f32,
+    /// Whether that quotient is rounded up.
+    pub is_stepped: bool,
 }
 
 /// Multiplies the first values of each head by a matrix of that head's own, and appends its last `kept` values.
@@ -142,8 +144,13 @@ impl Attention {
         let others_fit = match (self.latent(), inputs.get(1..)?) {
             (None, []) => true,
             (None, &[angles]) => angles <= head_dim,
-            (Some(Latent { norm, .. }), &[angles, latent]) => {
-                heads.kv == 1 && latent == head_dim && graph[norm.weight].rows() + angles == head_dim
+            (Some(Latent { norm, .. }), &[angles, latent, ref picks @ ..]) => {
+                let is_plain =
+                    self.window.is_none() && self.log_scaling.is_none() && self.sinks.is_none() && !self.both_ways;
+                picks.len() <= is_plain.into()
+                    && heads.kv == 1
+                    && latent == head_dim
+                    && graph[norm.weight].rows() + angles == head_dim
             }
             _ => false,
         };
@@ -159,7 +166,8 @@ impl Attention {
 
 impl LogScaling {
     pub fn at(self, position: usize) -> f32 {
-        1.0 + self.rate * ((position + 1) as f32 / self.from).max(1.0).ln()
+        let lengths = (position + 1) as f32 / self.from;
+        1.0 + self.rate * if self.is_stepped { lengths.ceil() } else { lengths }.max(1.0).ln()
     }
 }
 

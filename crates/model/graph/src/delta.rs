@@ -1,4 +1,4 @@
-//! The gated delta rule: attention whose memory is a matrix for each head, whatever the length.
+//! The gated delta rule and Mamba2: attention whose memory is a matrix for each head, whatever the length.
 
 use crate::{Heads, Norm, WeightId};
 
@@ -10,6 +10,8 @@ use crate::{Heads, Norm, WeightId};
 /// S = S + k ⊗ (v − kᵀS) · sigmoid(b)
 /// out = norm(qᵀS / √key_dim) · silu(z)
 /// ```
+///
+/// [`StateRule::Mamba2`] keeps the same state by a simpler rule.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Delta {
     /// The value heads count as its `queries`. Each group of them shares one query and one key.
@@ -19,12 +21,37 @@ pub struct Delta {
     /// Tables with a value for each value head.
     pub log_rate: WeightId,
     pub step_bias: WeightId,
-    pub norm: Norm,
+    pub rule: StateRule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum StateRule {
+    Delta(Norm),
+    /// The query, the key and the value are what Mamba2 calls C, B and x. They keep their lengths, and there is no `b`.
+    /// `skip` is a table with a value for each value head.
+    ///
+    /// ```text
+    /// step = softplus(a + step_bias)
+    /// S = S · exp(−exp(log_rate) · step) + k ⊗ v · step
+    /// out = (qᵀS + skip · v) · silu(z)
+    /// ```
+    Mamba2 {
+        skip: WeightId,
+    },
 }
 
 impl Delta {
     /// Added to the square of a query's or a key's length.
     pub const LENGTH_EPS: f32 = 1e-6;
+
+    pub fn is_mamba2(self) -> bool {
+        matches!(self.rule, StateRule::Mamba2 { .. })
+    }
+
+    /// Of `[b | a]`.
+    pub fn factors_width(self) -> usize {
+        self.heads.queries * if self.is_mamba2() { 1 } else { 2 }
+    }
 
     /// Of all the queries, or of all the keys.
     pub fn key_width(self) -> usize {

@@ -7,6 +7,7 @@ use crate::{Activation, WeightId};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Elementwise {
     Add,
+    Multiply,
     Scale(Factor),
     Activate(Activation),
     /// Takes `x` and a gate, and gives `x * sigmoid(gate)`. The gate is as wide as `x`, or is one precise column.
@@ -35,6 +36,7 @@ impl Elementwise {
     pub(crate) fn signature(self) -> Signature {
         match self {
             Self::Add => Signature { name: "add", inputs: 2, broadcasts: false, linear: true },
+            Self::Multiply => Signature { name: "multiply", inputs: 2, broadcasts: false, linear: false },
             Self::Scale(_) => Signature { name: "scale", inputs: 1, broadcasts: false, linear: true },
             Self::Activate(_) => Signature { name: "activate", inputs: 1, broadcasts: false, linear: false },
             Self::Clamp(_) => Signature { name: "clamp", inputs: 1, broadcasts: false, linear: false },

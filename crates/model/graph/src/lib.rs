@@ -9,6 +9,8 @@ mod delta;
 mod drafter;
 mod elementwise;
 mod fuse;
+mod group_norm;
+mod indexer;
 mod norm;
 mod op;
 mod packed;
@@ -26,10 +28,12 @@ use std::ops::Index;
 
 pub use adapters::{AdapterSlots, HEAD_MODULE, LowRankPair, Section};
 pub use attention::{Attention, CacheType, KvSource, Latent, LogScaling, PerHead};
-pub use delta::Delta;
+pub use delta::{Delta, StateRule};
 pub use drafter::{DRAFTER_TENSOR, Drafter};
 pub use elementwise::{Elementwise, Factor};
 pub use fuse::Fusions;
+pub use group_norm::{GroupNorm, GroupPieces};
+pub use indexer::Indexer;
 pub use norm::{LayerNorm, Norm};
 pub use op::{Activation, Conv, Experts, Grouped, Linear, Op, Rope, Route, Scoring};
 pub use packed::{Code, Group, Offset, Packed, PackedValues};
@@ -153,13 +157,22 @@ impl Graph {
             Op::Logits(_) | Op::Pool(Pooling { precise: true, .. }) => (Rows::Tile, Element::F32),
             Op::Pool(_) => (Rows::Tile, Element::Activation),
             Op::Merge(_) => (Rows::Merged, Element::Activation),
-            Op::Angles(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => (rows, Element::F32),
+            Op::Angles(_) | Op::Index(_) | Op::Route(_) | Op::Linear(Linear { precise: true, .. }) => {
+                (rows, Element::F32)
+            }
             _ => (rows, Element::Activation),
         };
         let state = self.state_for(&op);
         self.nodes.push(Node { op, inputs: inputs.to_vec(), state, output: Tensor { name, rows, width, element } });
         self.programs.last_mut().expect("a program has begun").nodes.end = self.nodes.len();
         TensorId(self.nodes.len() - 1)
+    }
+}
+
+impl Node {
+    /// Of sparse attention: the [`Op::Index`] that says which tokens it sees.
+    pub fn picks(&self) -> Option<TensorId> {
+        self.inputs.get(3).copied().filter(|_| matches!(self.op, Op::Attention(_)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{AddPlace, Media, Merge, PatchLayout, PatchMean, Span, WeightId};
+use crate::{AddPlace, Form, GroupNorm, Indexer, Media, Merge, PatchLayout, PatchMean, Span, StateRule, WeightId};
 use crate::{AddRow, Attention, Delta, Elementwise, Factor, Graph, KvSource, LayerNorm, Norm, PerHead, Pooling};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +16,10 @@ pub enum Op {
     AddRow(AddRow),
     Norm(Norm),
     LayerNorm(LayerNorm),
+    /// Takes `x`, and where a group spans ranks the sum of their [`Op::MeanSquares`].
+    GroupNorm(GroupNorm),
+    /// This rank's share of each group's mean square. Only sharding adds it.
+    MeanSquares(GroupNorm),
     /// Takes `x`, and after fusion a tensor to add to the result.
     Linear(Linear),
     /// Takes `[gate | up]`, or the two apart, and gives `activation(gate) * up`.
@@ -27,15 +31,17 @@ pub enum Op {
     /// which may have had more rows.
     Pick,
     /// Takes `[queries | keys | values | relative]`, and their [`Op::Angles`] if they rotate. It stores the keys and
-    /// values in the cache, and attends to what the sequence has there. Its source may leave some out.
+    /// values in the cache, and attends to what the sequence has there. Its source may leave some out. Latent attention
+    /// may take an [`Op::Index`] last, and then sees only the tokens that it names.
     Attention(Attention),
+    Index(Indexer),
     PerHead(PerHead),
     Conv(Conv),
     /// Takes `[queries | keys | values | gates]`, and `[b | a]` from a precise projection.
     Delta(Delta),
     /// Takes a router's logits, and gives `[experts | their weights]` for each token.
     Route(Route),
-    /// Takes `x` and a [`Op::Route`], and gives the weighted sum of the experts' gated MLPs.
+    /// Takes `x` and a [`Op::Route`], and gives the weighted sum of the experts' MLPs.
     Experts(Experts),
     /// The sum over the ranks.
     AllReduce,
@@ -80,6 +86,7 @@ pub struct Linear {
 pub enum Activation {
     Silu,
     Relu,
+    SquaredRelu,
     Tanh,
     Gelu,
     /// GELU, as approximated with a hyperbolic tangent.
@@ -102,14 +109,17 @@ pub struct Rope {
     pub axes: Vec<u8>,
 }
 
-/// Adds to some columns a causal convolution of each over its own sequence. The last tap is the token's own. The
+/// A causal convolution of some columns, each over its own sequence. The last tap is the token's own. The
 /// earlier inputs that it needs are the sequence's state.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conv {
     pub taps: WeightId,
     /// The columns before the first that it changes.
     pub skipped: Span,
-    /// With one, the convolution is not added to the columns: it is activated, and takes their place.
+    /// Whether it is added to the columns. Otherwise it takes their place.
+    pub is_added: bool,
+    /// A table with a value for each channel.
+    pub bias: Option<WeightId>,
     pub activation: Option<Activation>,
 }
 
@@ -147,6 +157,7 @@ pub struct Grouped {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
+    /// Unless it is a [`Form::GatedMatrix`], the experts have no gate, and this product is only activated.
     pub gate_up: WeightId,
     pub down: WeightId,
     pub activation: Activation,
@@ -165,6 +176,13 @@ impl Linear {
     }
 }
 
+impl Conv {
+    /// One that takes the place of the first columns.
+    pub fn new(taps: WeightId, activation: Option<Activation>) -> Self {
+        Self { taps, skipped: Span::replicated(0), is_added: false, bias: None, activation }
+    }
+}
+
 impl Grouped {
     pub const MOST_GROUPS: usize = 32;
 }
@@ -172,6 +190,10 @@ impl Grouped {
 impl Experts {
     pub fn new(gate_up: WeightId, down: WeightId, activation: Activation, picks: Range<usize>) -> Self {
         Self { gate_up, down, activation, first_pick: picks.start, picks: picks.len(), biases: None, scales: None }
+    }
+
+    pub fn is_gated(self, graph: &Graph) -> bool {
+        graph[self.gate_up].form == Form::GatedMatrix
     }
 }
 
@@ -195,14 +217,18 @@ impl Op {
             Self::AddRow(_) => "add-row",
             Self::Norm(_) => "norm",
             Self::LayerNorm(_) => "layer-norm",
+            Self::GroupNorm(_) => "group-norm",
+            Self::MeanSquares(_) => "mean-squares",
             Self::Linear(_) => "linear",
             Self::Gate(_) => "gate",
             Self::Elementwise(op) => op.signature().name,
             Self::Join => "join",
             Self::Pick => "pick",
             Self::Attention(_) => "attention",
+            Self::Index(_) => "index",
             Self::PerHead(_) => "per-head",
             Self::Conv(_) => "conv",
+            Self::Delta(op) if op.is_mamba2() => "mamba2",
             Self::Delta(_) => "delta",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
@@ -224,6 +250,7 @@ impl Op {
         match self {
             Self::AddRow(_) | Self::Norm(_) | Self::LayerNorm(_) | Self::Conv(_) | Self::AllReduce => true,
             Self::AddPlace(_) | Self::Media(_) => true,
+            Self::GroupNorm(_) => input == 0,
             Self::Linear(_) => input == 1,
             Self::Elementwise(op) => input == 0 || !op.signature().broadcasts,
             _ => false,
@@ -239,18 +266,24 @@ impl Op {
             | Self::Norm(Norm { weight, .. })
             | Self::Elementwise(Elementwise::Scale(Factor::Learned(weight)))
             | Self::PerHead(PerHead { weight, .. })
-            | Self::Conv(Conv { taps: weight, .. })
+            | Self::GroupNorm(GroupNorm { weight, .. })
+            | Self::MeanSquares(GroupNorm { weight, .. })
             | Self::Route(Route { scoring: Scoring::Grouped(Grouped { bias: weight, .. }), .. }) => vec![weight],
             Self::Linear(Linear { weight, bias, norm, .. }) | Self::Logits(Linear { weight, bias, norm, .. }) => {
                 [weight].into_iter().chain(bias).chain(norm.iter_mut().map(|norm| &mut norm.weight)).collect()
             }
-            Self::LayerNorm(LayerNorm { weight, bias, .. }) => [weight].into_iter().chain(bias).collect(),
+            Self::LayerNorm(LayerNorm { weight, bias, .. }) | Self::Conv(Conv { taps: weight, bias, .. }) => {
+                [weight].into_iter().chain(bias).collect()
+            }
             Self::Attention(Attention { source, norms, relative, buckets, sinks, .. }) => {
                 let latent = if let KvSource::Latent(latent) = source { Some(&mut latent.norm) } else { None };
                 let norms = norms.iter_mut().flatten().chain(latent);
                 norms.map(|norm| &mut norm.weight).chain(relative).chain(buckets).chain(sinks).collect()
             }
-            Self::Delta(Delta { log_rate, step_bias, norm, .. }) => vec![log_rate, step_bias, &mut norm.weight],
+            Self::Delta(Delta { log_rate, step_bias, rule, .. }) => {
+                let (StateRule::Delta(Norm { weight, .. }) | StateRule::Mamba2 { skip: weight }) = rule;
+                vec![log_rate, step_bias, weight]
+            }
             Self::Route(Route { scoring: Scoring::Sigmoid { bias, learned_scale, .. }, .. }) => {
                 vec![bias, learned_scale]
             }
@@ -260,6 +293,7 @@ impl Op {
             Self::Elementwise(Elementwise::Clamp(both))
             | Self::Merge(Merge::Mean(PatchMean { standardise: Some(both), .. })) => both.iter_mut().collect(),
             Self::Angles(_)
+            | Self::Index(_)
             | Self::Patches(_)
             | Self::Merge(_)
             | Self::Media(_)
@@ -289,21 +323,28 @@ impl Op {
                 let width = weight.rows() / if linear.gate.is_some() { 2 } else { 1 };
                 (weight.columns.padded == x && (added.is_empty() || added == [width])).then_some(width)
             }
+            (Self::GroupNorm(norm), &[x, ref squares @ ..]) => {
+                let has_squares = squares == [norm.all_groups(graph)];
+                (graph[norm.weight].rows() <= x && has_squares == norm.spans_ranks(graph)).then_some(x)
+            }
+            (Self::MeanSquares(norm), [_]) => Some(norm.all_groups(graph)),
             (Self::Gate(_), &[x]) => x.is_multiple_of(2).then_some(x / 2),
             (Self::Gate(_), &[a, b]) => (a == b).then_some(a),
             (Self::Join, [_, _, ..]) => Some(inputs.iter().sum()),
             (Self::Attention(attention), _) => attention.output_width(graph, inputs),
+            (Self::Index(op), _) => op.output_width(inputs),
             (Self::PerHead(op), &[x]) => op.output_width(graph, x),
             (Self::Conv(conv), &[x]) => (conv.skipped.padded + graph[conv.taps].rows() <= x).then_some(x),
             (Self::Delta(delta), &[x, ba]) => {
-                let fits = x == 2 * (delta.key_width() + delta.value_width()) && ba == 2 * delta.heads.queries;
+                let fits = x == 2 * (delta.key_width() + delta.value_width()) && ba == delta.factors_width();
                 fits.then_some(delta.value_width())
             }
             (Self::Elementwise(op), &[x, ref others @ ..]) => op.signature().takes(x, others).then_some(x),
             (Self::Route(route), &[x]) => Some(2 * (route.chosen + route.shared)).filter(|&both| both <= 2 * x),
             (Self::Experts(experts), &[x, route]) => {
                 let (gate_up, down) = (&graph[experts.gate_up], &graph[experts.down]);
-                let chained = gate_up.columns.padded == x && gate_up.rows() == 2 * down.columns.padded;
+                let rows = down.columns.padded * if experts.is_gated(graph) { 2 } else { 1 };
+                let chained = gate_up.columns.padded == x && gate_up.rows() == rows;
                 (chained && experts.first_pick + experts.picks <= route / 2).then(|| down.rows())
             }
             (Self::Patches(layout), []) => Some(layout.width(graph.tower?.patch_size)),

@@ -68,7 +68,14 @@ struct Pass {
 impl Pass {
     fn translate(&mut self, node: &Node) {
         let (needs, gives) = self.rule(node);
-        let inputs: Vec<TensorId> = node.inputs.iter().zip(needs).map(|(&id, need)| self.convert(id, need)).collect();
+        let mut inputs = Vec::from_iter(node.inputs.iter().zip(needs).map(|(&id, need)| self.convert(id, need)));
+        if let Op::GroupNorm(norm) = node.op
+            && norm.spans_ranks(&self.graph)
+        {
+            let name = format!("{}.squares", node.output.name);
+            let own = self.graph.push(&name, Op::MeanSquares(norm), &inputs);
+            inputs.push(self.graph.push(format!("{name}.all_reduce"), Op::AllReduce, &[own]));
+        }
         let op = match &node.op {
             Op::Attention(whole) => {
                 Op::Attention(Attention { heads: whole.heads.per_rank(self.graph.ranks), ..*whole })
@@ -97,7 +104,7 @@ impl Pass {
             Op::Conv(_) if spread(0) == Columns => alike(Columns),
             // Summing only its own channels lets each rank keep only their state.
             Op::Conv(conv) if self.graph[conv.taps].splits_rows() => alike(Scattered(node.output.width)),
-            Op::Delta(_) => alike(Columns),
+            Op::Delta(_) | Op::GroupNorm(_) => alike(Columns),
             // Partial sums are added first, so that one collective serves both.
             Op::Elementwise(op) if op.signature().linear && spreads.iter().all(|&it| it == spread(0)) => {
                 alike(spread(0))
@@ -106,7 +113,7 @@ impl Pass {
             Op::Elementwise(_) if spread(0) == Columns => {
                 (spreads.iter().map(|&it| if it == Columns { Columns } else { Replicated }).collect(), Columns)
             }
-            Op::Attention(_) | Op::PerHead(_) => (vec![Columns, Replicated, Replicated], Columns),
+            Op::Attention(_) | Op::PerHead(_) => (vec![Columns, Replicated, Replicated, Replicated], Columns),
             Op::Gate(_) | Op::Join if spread(0) == Columns => alike(Columns),
             _ => alike(Replicated),
         }

@@ -4,8 +4,10 @@
 //! pool is stored plane by plane, so what one head reads of neighbouring blocks lies side by side.
 //! Each kind of layer fills as many blocks as it needs, and each of those is a group with its own block table.
 
-use plimsoll_graph::{Attention, Graph, Node, Op, SequenceState};
-use plimsoll_scheduler::GroupKind;
+use std::ops::Range;
+
+use plimsoll_graph::{Attention, Graph, Indexer, Node, Op, SequenceState};
+use plimsoll_scheduler::{BLOCK_TOKENS, GroupKind};
 
 use crate::{ALIGNMENT, Journal, Sizing, Strips};
 
@@ -39,6 +41,7 @@ impl CacheLayout {
         // The least that a node keeps in one plane.
         let head_block = |node: &Node| match node.op {
             Op::Attention(attention) => sizing.head_block_bytes(attention),
+            Op::Index(indexer) => index_block_bytes(indexer),
             Op::Delta(delta) if graph.draft_tokens == 0 => Strips::bytes(delta),
             Op::Delta(delta) => {
                 let entry = (Journal::entry_len(delta) * size_of::<f32>()) as u64;
@@ -56,6 +59,8 @@ impl CacheLayout {
                     let kind = window.map_or(GroupKind::Full, |window| GroupKind::Sliding { window: window as u32 });
                     (kind, heads.kv.div_ceil(per_plane(node)))
                 }
+                // Its blocks are small, so it shares a plane with the next indexers.
+                Op::Index(_) => (GroupKind::Full, earlier_indexers(graph, node).is_multiple_of(per_plane(node)).into()),
                 Op::Delta(delta) => {
                     let journal = Journal::new(delta, graph.undone_tokens(node), plane_bytes);
                     (GroupKind::State, Strips::new(delta, plane_bytes).planes + journal.planes)
@@ -87,9 +92,24 @@ impl CacheLayout {
             }
             groups.resize(next.div_ceil(planes_per_block), kind);
         }
+        let mut shared = 0;
+        for (state, (&(_, planes), start)) in graph.states.iter().zip(needs.iter().zip(&mut starts)) {
+            match graph.nodes[state.writer].op {
+                Op::Index(_) if planes == 0 => *start = shared,
+                Op::Index(_) => shared = *start,
+                _ => {}
+            }
+        }
         let first_planes = graph.nodes.iter().map(|node| node.state.map_or(0, |state| starts[state.0])).collect();
         let heads_per_plane = graph.nodes.iter().map(per_plane).collect();
         Self { groups, planes_per_block, plane_bytes, first_planes, heads_per_plane }
+    }
+
+    /// The bytes of an indexer's plane that hold its keys. A model's indexers all have the same size.
+    pub fn index_bytes(&self, graph: &Graph, node: usize, op: Indexer) -> Range<usize> {
+        let (place, bytes) =
+            (earlier_indexers(graph, &graph.nodes[node]) % self.heads_per_plane(node), index_block_bytes(op) as usize);
+        place * bytes..(place + 1) * bytes
     }
 
     pub fn heads_per_plane(&self, node: usize) -> usize {
@@ -124,4 +144,13 @@ impl CacheLayout {
     pub fn blocks_per_sequence(&self, length: usize, step_tokens: usize) -> u64 {
         self.groups.iter().map(|kind| u64::from(kind.blocks_per_sequence(length as u32, step_tokens as u32))).sum()
     }
+}
+
+fn index_block_bytes(op: Indexer) -> u64 {
+    ((BLOCK_TOKENS * op.key_bytes()) as u64).next_multiple_of(ALIGNMENT)
+}
+
+fn earlier_indexers(graph: &Graph, node: &Node) -> usize {
+    let earlier = &graph.states[..node.state.map_or(0, |state| state.0)];
+    earlier.iter().filter(|state| matches!(graph.nodes[state.writer].op, Op::Index(_))).count()
 }

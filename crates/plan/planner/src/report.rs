@@ -240,6 +240,10 @@ impl Padding {
 }
 
 fn cached_values(graph: &Graph) -> u64 {
-    let values = |op: &Op| if let Op::Attention(it) = op { it.stored() * it.heads.kv * it.head_dim } else { 0 };
+    let values = |op: &Op| match op {
+        Op::Attention(it) => it.stored() * it.heads.kv * it.head_dim,
+        Op::Index(it) => it.head_dim,
+        _ => 0,
+    };
     graph.nodes.iter().map(|node| values(&node.op) as u64).sum()
 }

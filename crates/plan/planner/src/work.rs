@@ -46,12 +46,17 @@ impl NodeWork {
                 (picked * (up.0 + down.0), ((up.1 + down.1) * (1.0 - unread)).round(), down.2)
             }
             Op::Attention(attention) => {
-                let window = attention.window.unwrap_or(step.length);
+                let window = attention.window.or(node.picks().map(|picks| graph[picks].width)).unwrap_or(step.length);
                 let pairs = pairs(step.length, window) - pairs(step.length - step.rows, window);
                 let pairs = if attention.both_ways { 2.0 * pairs - step.rows as f64 } else { pairs };
                 let block = (attention.heads.kv as u64 * sizing.head_block_bytes(attention)) as f64;
                 let read = step.length.min(window + step.rows) as f64 * block / BLOCK_TOKENS as f64;
                 (sequences * 2.0 * pairs * node.output.width as f64, sequences * read, WeightType::Bf16)
+            }
+            Op::Index(op) => {
+                let pairs = pairs(step.length, step.length) - pairs(step.length - step.rows, step.length);
+                let read = (step.length * op.key_bytes()) as f64;
+                (sequences * pairs * (op.heads * op.head_dim) as f64, sequences * read, WeightType::Bf16)
             }
             // Each entry of the state is read by the key, renewed, and read by the query. It is loaded and stored once.
             Op::Delta(delta) => {

@@ -64,7 +64,7 @@ fn kinds(run: &VllmRun, layers: &[LayerSizes]) -> BTreeMap<PoolKind, u64> {
         run.runner != ModelRunner::V0 && run.since(since::BASELINE_AFTER_NCCL) && !run.args.no_cache_groups;
     let mut kinds = BTreeMap::new();
     for layer in layers {
-        let token_bytes = layer.cache.values_per_token(run.tensor_ranks) * run.cache_element_bytes;
+        let token_bytes = layer.cache.values_per_token(run.tensor_ranks) * run.cache_element_bytes + layer.index_bytes;
         let window = layer.cache.window().filter(|_| has_groups);
         let attention = (token_bytes > 0).then_some(PoolKind::Attention { token_bytes, window });
         let state = layer.state.map(|state| PoolKind::State { bytes: state_bytes(run, state) });

@@ -1,7 +1,7 @@
 //! Short causal convolutions. A sequence's state is a ring of its last inputs, by position, in planes of the cache.
 //! The ring is longer by a draft, so that rejected tokens overwrite nothing that is still needed.
 
-use plimsoll_graph::Activation;
+use plimsoll_graph::Conv;
 use plimsoll_scheduler::Step;
 
 use super::kv::KvPool;
@@ -20,8 +20,8 @@ pub(crate) struct ConvKernel<'a> {
     pub channels: usize,
     /// The most tokens that may be taken back.
     pub undone: usize,
-    pub first_column: usize,
-    pub activation: Option<Activation>,
+    pub op: Conv,
+    pub bias: Option<&'a [f32]>,
     /// Changed in place.
     pub x: Grid<'a>,
 }
@@ -68,13 +68,16 @@ impl ConvKernel<'_> {
         }
         let first_row: usize = self.step.chunks[..chunk].iter().map(|chunk| chunk.tokens as usize).sum();
         for (row, position) in (first_row..).zip(start..start + tokens) {
+            let first = self.op.skipped.padded;
             // SAFETY: these columns of this row belong to this task alone.
-            let values =
-                unsafe { self.x.part_mut(row, self.first_column + channels.start..self.first_column + channels.end) };
+            let values = unsafe { self.x.part_mut(row, first + channels.start..first + channels.end) };
             let (own, oldest) = (position % slots, (position + self.undone) % slots);
             for (at, values) in (0..).step_by(LANES).zip(values.chunks_mut(LANES)) {
                 let (x, mut slot) = (V::load(values), oldest);
-                let added = if self.activation.is_some() { V::splat(0.0) } else { x };
+                let mut added = if self.op.is_added { x } else { V::splat(0.0) };
+                if let Some(bias) = self.bias {
+                    added = added + V::load(&bias[channels.start + at..]);
+                }
                 let mut sum = x.mul_add(V::load(&self.taps[(taps - 1) * self.channels + channels.start + at..]), added);
                 for tap in 0..taps - 1 {
                     let weights = V::load(&self.taps[tap * self.channels + channels.start + at..]);
@@ -82,7 +85,7 @@ impl ConvKernel<'_> {
                     slot = if slot + 1 == slots { 0 } else { slot + 1 };
                 }
                 x.store(&mut ring[own * width + at..]);
-                if let Some(activation) = self.activation {
+                if let Some(activation) = self.op.activation {
                     sum = gated(activation, sum, V::splat(1.0));
                 }
                 sum.store(values);

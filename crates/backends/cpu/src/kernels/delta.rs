@@ -1,4 +1,4 @@
-//! The gated delta rule. A prompt takes the same steps as decoding, a token at a time, so chunking changes no bit.
+//! The gated delta rule and Mamba2. A prompt takes the same steps as decoding, a token at a time, so chunking changes no bit.
 //! Draft tokens run on a copy of the state, and wait in the journal until a later chunk replays those that were accepted.
 
 use std::ops::Range;
@@ -32,10 +32,18 @@ pub(crate) struct DeltaKernel<'a> {
     pub journal: Journal,
     pub log_rate: &'a [f32],
     pub step_bias: &'a [f32],
-    pub norm: RmsNorm<'a>,
+    pub finish: HeadFinish<'a>,
     pub qkvz: Grid<'a>,
     pub ba: Grid<'a>,
     pub out: Grid<'a>,
+}
+
+/// What becomes of what a head reads, before its gate.
+#[derive(Clone, Copy)]
+pub(crate) enum HeadFinish<'a> {
+    Norm(RmsNorm<'a>),
+    /// Its value is added, times the head's factor.
+    Skip(&'a [f32]),
 }
 
 /// What one token does to all the strips of a head.
@@ -139,7 +147,8 @@ impl<'a> DeltaKernel<'a> {
                 None => unsafe { self.strip(task, strip) },
             };
             for (position, token) in positions.clone().zip(&tokens) {
-                let read = token.advance(state.as_chunks_mut().0, V::load(&token.value[columns.clone()]));
+                let read =
+                    token.advance(state.as_chunks_mut().0, V::load(&token.value[columns.clone()]), !op.is_mamba2());
                 if let Some(row) = row(position) {
                     // SAFETY: these columns of this row belong to this task alone.
                     read.store(unsafe { self.out.part_mut(row, shift(&columns, outputs)) });
@@ -148,11 +157,18 @@ impl<'a> DeltaKernel<'a> {
         }
         for row in positions.filter_map(row) {
             // SAFETY: nothing writes the input, and these columns of this row belong to this task alone.
-            let (gates, out) = unsafe {
-                let (whole, [.., gates]) = (0..op.value_dim, op.columns(task.head));
-                (self.qkvz.part(row, shift(&whole, gates)), self.out.part_mut(row, shift(&whole, outputs)))
+            let ([.., values, gates], out) = unsafe {
+                let (x, whole) = (self.qkvz.row(row), 0..op.value_dim);
+                (op.columns(task.head).map(|first| &x[first..]), self.out.part_mut(row, shift(&whole, outputs)))
             };
-            self.norm.apply_in_place::<V>(out);
+            match self.finish {
+                HeadFinish::Norm(norm) => norm.apply_in_place::<V>(out),
+                HeadFinish::Skip(factors) => {
+                    for (values, out) in values.chunks(LANES).zip(out.chunks_mut(LANES)) {
+                        V::load(values).mul_add(V::splat(factors[task.head]), V::load(out)).store(out);
+                    }
+                }
+            }
             for (gates, out) in gates.chunks(LANES).zip(out.chunks_mut(LANES)) {
                 gated(Activation::Silu, V::load(gates), V::load(out)).store(out);
             }
@@ -164,12 +180,16 @@ impl<'a> DeltaKernel<'a> {
         let (dim, [queries, keys, values, _]) = (self.op.key_dim, self.op.columns(head));
         // SAFETY: nothing writes the inputs.
         let (x, ba) = unsafe { (self.qkvz.row(row), self.ba.row(row)) };
+        let (a, value) = (ba[ba.len() - self.op.heads.queries + head], &x[values..][..self.op.value_dim]);
+        let step = -log_sigmoid(-(a + self.step_bias[head]));
+        let decay = (-self.log_rate[head].exp() * step).max(LEAST_LOG_DECAY).exp();
+        if self.op.is_mamba2() {
+            return DeltaUpdate { query: &x[queries..][..dim], key: &x[keys..][..dim], value, decay, strength: step };
+        }
         let (query, key) = room.split_at_mut(dim);
         resize::<V>(&x[queries..][..dim], (dim as f32).sqrt().recip(), query);
         resize::<V>(&x[keys..][..dim], 1.0, key);
-        let (b, a, value) = (ba[head], ba[self.op.heads.queries + head], &x[values..][..self.op.value_dim]);
-        let log_decay = self.log_rate[head].exp() * log_sigmoid(-(a + self.step_bias[head]));
-        DeltaUpdate { query, key, value, decay: log_decay.max(LEAST_LOG_DECAY).exp(), strength: log_sigmoid(b).exp() }
+        DeltaUpdate { query, key, value, decay, strength: log_sigmoid(ba[head]).exp() }
     }
 
     /// # Safety
@@ -214,22 +234,25 @@ impl<'a> DeltaUpdate<'a> {
         value.copy_from_slice(self.value);
     }
 
-    /// Writes the token into a strip, and gives what its query then reads there.
+    /// Writes the token into a strip, and gives what its query then reads there. The delta rule `corrects` what the
+    /// strip already has for the key, where Mamba2 only adds to it.
     #[inline(always)]
-    fn advance<V: Vector>(&self, state: &mut [[f32; LANES]], value: V) -> V {
+    fn advance<V: Vector>(&self, state: &mut [[f32; LANES]], value: V, corrects: bool) -> V {
         let (decay, zeros) = (V::splat(self.decay), [V::splat(0.0); CHAINS]);
         let ((lines, last_lines), (keys, last_keys)) =
             (state.as_chunks_mut::<CHAINS>(), self.key.as_chunks::<CHAINS>());
         let (queries, last_queries) = self.query.as_chunks::<CHAINS>();
 
         let mut known = zeros;
-        for (lines, keys) in lines.iter().zip(keys) {
-            for chain in 0..CHAINS {
-                known[chain] = V::from_array(lines[chain]).mul_add(V::splat(keys[chain]), known[chain]);
+        if corrects {
+            for (lines, keys) in lines.iter().zip(keys) {
+                for chain in 0..CHAINS {
+                    known[chain] = V::from_array(lines[chain]).mul_add(V::splat(keys[chain]), known[chain]);
+                }
             }
-        }
-        for (&line, &key) in last_lines.iter().zip(last_keys) {
-            known[0] = V::from_array(line).mul_add(V::splat(key), known[0]);
+            for (&line, &key) in last_lines.iter().zip(last_keys) {
+                known[0] = V::from_array(line).mul_add(V::splat(key), known[0]);
+            }
         }
 
         let (change, mut read) = ((value - total(known) * decay) * V::splat(self.strength), zeros);

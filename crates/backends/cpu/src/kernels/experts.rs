@@ -26,6 +26,7 @@ pub(crate) struct ExpertsKernel<'a> {
     pub biases: Option<[WeightVector<'a>; 2]>,
     pub scales: Option<&'a [f32]>,
     pub activation: Activation,
+    pub is_gated: bool,
     pub first_pick: usize,
     pub x: Grid<'a>,
     pub routes: Grid<'a>,
@@ -126,7 +127,8 @@ impl ExpertsKernel<'_> {
             LinearKernel {
                 picked: Some(&sorted.tokens[rows]),
                 bias: self.bias(0, expert),
-                gate: Some(self.activation),
+                gate: self.is_gated.then_some(self.activation),
+                activation: (!self.is_gated).then_some(self.activation),
                 ..layer
             }
         };

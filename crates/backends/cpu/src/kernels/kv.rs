@@ -62,6 +62,16 @@ impl<'a> KvPool<'a> {
         bytemuck::cast_slice_mut(unsafe { self.planes.part_mut(self.row(plane.index, block), halves) })
     }
 
+    /// # Safety
+    /// Nothing writes this stretch while the slice lives.
+    #[inline(always)]
+    pub unsafe fn floats(self, plane: Plane, block: u32, floats: Range<usize>) -> &'a [f32] {
+        // SAFETY: the caller's contract is the same.
+        bytemuck::cast_slice(unsafe {
+            self.planes.part(self.row(plane.index, block), 2 * floats.start..2 * floats.end)
+        })
+    }
+
     pub fn copy(&mut self, BlockCopy { from, to }: BlockCopy) {
         for plane in (0..self.layout.planes_per_block).filter(|_| from != to) {
             // SAFETY: the rows differ, and no kernel runs while the cache is borrowed to copy.
@@ -173,6 +183,20 @@ fn place<T: Copy>(runs: &mut [T], run: usize, values: [T; LANES], index: &impl F
     }
 }
 
+/// Copies one token's key from its block to a lane of another, as `widen` makes it.
+#[inline(always)]
+pub(crate) fn copy_key<D: CacheDot, T: Copy>(
+    (from, token): (&[T], usize),
+    (to, lane): (&mut [u16], usize),
+    widen: impl Fn(T) -> u16,
+) {
+    for (from, to) in from.as_chunks::<RUN_VALUES>().0.iter().zip(to.as_chunks_mut::<RUN_VALUES>().0) {
+        for column in 0..LANES {
+            to[D::index(lane, column)] = widen(from[D::index(token, column)]);
+        }
+    }
+}
+
 /// Lays a block's keys out again as its values.
 #[inline(always)]
 pub(crate) fn mirror<D: CacheDot>(block: &mut [u16]) {
@@ -206,6 +230,20 @@ impl BlockPiece {
     /// The pieces of its chunk, which is a whole input.
     pub fn siblings(&self) -> Range<usize> {
         self.earlier_pieces..self.earlier_pieces + self.length.div_ceil(BLOCK_TOKENS)
+    }
+
+    /// One token alone. It has no siblings.
+    pub fn of_row(step: &Step, row: usize) -> Self {
+        let mut before = row;
+        for (number, chunk) in step.chunks.iter().enumerate() {
+            let (start, tokens) = (chunk.position as usize, chunk.tokens as usize);
+            if before < tokens {
+                let positions = start + before..start + before + 1;
+                return Self { chunk: number, positions, first_row: row, length: start + tokens, earlier_pieces: 0 };
+            }
+            before -= tokens;
+        }
+        unreachable!("the row is one of the step's")
     }
 
     /// Within a chunk the last piece comes first, since it attends to the most.

@@ -87,13 +87,13 @@ pub(crate) fn activate_all<V: Vector>(activation: Activation, vectors: &mut [[f3
     }
 }
 
-/// Every activation but ReLU comes from a sigmoid, which is 1 / (1 + exp(this)).
+/// Every activation but the ReLUs comes from a sigmoid, which is 1 / (1 + exp(this)).
 #[inline(always)]
 fn exponent<V: Vector>(activation: Activation, x: V) -> V {
     /// In x², and times x, it is the logit of the normal distribution's cumulative function. GELU is then within 4e-6.
     const GELU: [f32; 5] = [2.238_173_3e-6, -6.116_216e-5, -2.497_225_4e-4, 0.072_937_58, 1.595_656_3];
     let logit = match activation {
-        Activation::Relu | Activation::Silu => x,
+        Activation::Relu | Activation::SquaredRelu | Activation::Silu => x,
         Activation::Tanh => x + x,
         Activation::ClampedSilu => x * V::splat(Activation::STEEPNESS),
         Activation::GeluTanh => (x * x).mul_add(V::splat(0.044715), V::splat(1.0)) * x * V::splat(1.595_769),
@@ -113,6 +113,7 @@ fn from_exponential<V: Vector>(activation: Activation, x: V, exponential: V) -> 
     let one = V::splat(1.0);
     match activation {
         Activation::Relu => V::splat(0.0).max(x),
+        Activation::SquaredRelu => V::splat(0.0).max(x) * x,
         Activation::Tanh => V::splat(2.0) / (one + exponential) - one,
         _ => x / (one + exponential),
     }
@@ -243,6 +244,7 @@ pub(crate) fn elementwise<'a, I: Isa>(
 ) {
     match op {
         Elementwise::Add => add::<I>(pool, input(0), input(1), out),
+        Elementwise::Multiply => multiply::<I>(pool, input(0), input(1), out),
         Elementwise::Scale(Factor::Constant(factor)) => scale::<I>(pool, factor, input(0), out),
         Elementwise::Scale(Factor::Learned(id)) => scale::<I>(pool, table(id)[0], input(0), out),
         Elementwise::Activate(activation) => activate::<I>(pool, activation, input(0), out),
@@ -291,6 +293,16 @@ fn add<I: Isa>(pool: &ThreadPool, a: Grid, b: Grid, out: Grid) {
         // SAFETY: where an input is the output, only this task writes these values.
         #[inline(always)]
         |row, column| unsafe { a.load::<I::V>(row, column) + b.load(row, column) },
+    );
+}
+
+fn multiply<I: Isa>(pool: &ThreadPool, a: Grid, b: Grid, out: Grid) {
+    each_vector::<I>(
+        pool,
+        out,
+        // SAFETY: where an input is the output, only this task writes these values.
+        #[inline(always)]
+        |row, column| unsafe { a.load::<I::V>(row, column) * b.load(row, column) },
     );
 }
 

@@ -39,6 +39,7 @@ struct AttentionArgs {
     scale: f32,
     sharpen_from: f32,
     sharpen_rate: f32,
+    sharpens_in_steps: u32,
 }
 
 /// As in `kernels/heads.cu`.
@@ -56,6 +57,9 @@ struct Preparation {
 pub(crate) fn scratch(node: &Node, op: Attention, limits: StepLimits) -> [usize; 2] {
     if node.state.is_none() {
         return [limits_for(node.output.rows, limits).input_blocks() * op.heads.kv * head_block_bytes(op), 0];
+    }
+    if node.picks().is_some() {
+        return [0; 2];
     }
     partial_bytes(op, AttentionKind::of(op).most_segments(most_decodes(limits), usize::MAX))
 }
@@ -100,6 +104,13 @@ impl Runner<'_> {
             args![x.span, latent, angles, query, key, out.span, cache, rows, tables, planes, shape, Arg::of(&how)],
         )?;
 
+        if let Some(picks) = self.plan.graph.nodes[node].picks().map(|id| self.tensor(id)) {
+            let blocks = [x.rows, op.heads.queries.div_ceil(SEGMENT_QUERIES), 1];
+            let launch = self.attend_to_picks(op).over(blocks, op.head_dim.div_ceil(WARP_DIM) * WARP);
+            return self
+                .device
+                .launch(launch, args![picks.span, out.span, cache, rows, tables, planes, shape, picks.width]);
+        }
         let Shares { tiles, segments, merges } = self.inputs.shares(kind);
         let ([attend_tile, attend_segment], table) =
             (self.kernels.attention(op), op.relative.map(|id| self.weight(id)));
@@ -159,7 +170,8 @@ impl Runner<'_> {
 
     fn attention_shape(&self, node: usize, op: Attention, x: Operand) -> AttentionArgs {
         let table = op.relative.map(|id| &self.plan.graph[id]);
-        let LogScaling { from, rate } = op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0 });
+        let LogScaling { from, rate, is_stepped } =
+            op.log_scaling.unwrap_or(LogScaling { from: 1.0, rate: 0.0, is_stepped: false });
         AttentionArgs {
             queries: op.heads.queries as u32,
             kv: op.heads.kv as u32,
@@ -176,6 +188,7 @@ impl Runner<'_> {
             scale: op.scale,
             sharpen_from: from,
             sharpen_rate: rate,
+            sharpens_in_steps: is_stepped.into(),
         }
     }
 }

@@ -36,13 +36,22 @@ impl Runner<'_> {
         }
         let undone = self.plan.graph.undone_tokens(&self.plan.graph.nodes[node]);
         let (ring, in_plane) = (ring_len(weight, undone), plane_channels(weight, undone, self.plan.cache.plane_bytes));
-        let taps = [weight.columns.len, ring, stride, channels, in_plane, activation_code(op.activation) as usize];
+        let taps = [
+            weight.columns.len,
+            ring,
+            stride,
+            channels,
+            in_plane,
+            activation_code(op.activation) as usize,
+            op.is_added.into(),
+        ];
         let (taps, planes) = (taps.map(|size| size as u32), self.planes(node));
         self.device.launch(
             over_runs(self.kernels.convolve, x.rows, channels),
             args![
                 from,
                 self.weight(op.taps),
+                op.bias.map(|bias| self.weight(bias)),
                 out.span.skip(skipped),
                 self.arenas.cache,
                 self.inputs.rows,

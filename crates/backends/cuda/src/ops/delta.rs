@@ -1,8 +1,8 @@
-//! The gated delta rule, whose state is in planes of the cache.
+//! The gated delta rule and Mamba2, whose state is in planes of the cache.
 
 use bytemuck::NoUninit;
 use plimsoll_cuda_driver::{Arg, Kernel, Launch, Result, args};
-use plimsoll_graph::Delta;
+use plimsoll_graph::{Delta, StateRule};
 use plimsoll_planner::{Journal, Strips};
 
 use super::{Operand, Runner, WARP};
@@ -23,7 +23,7 @@ const SOLUTION_BYTES: usize = 1280;
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
 struct DeltaArgs {
-    sizes: [u32; 6],
+    sizes: [u32; 7],
     length_eps: f32,
 }
 
@@ -43,7 +43,8 @@ impl Runner<'_> {
     ) -> Result<()> {
         let (strips, planes, heads) =
             (Strips::new(op, self.plan.cache.plane_bytes), self.planes(node), op.heads.queries);
-        let sizes = [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane];
+        let sizes =
+            [op.heads.kv, heads, op.key_dim, op.value_dim, strips.per_head, strips.per_plane, op.is_mamba2().into()];
         let shape = DeltaArgs { sizes: sizes.map(|size| size as u32), length_eps: Delta::LENGTH_EPS };
         let (shape, planes, cache) = (Arg::of(&shape), Arg::of(&planes), self.arenas.cache);
         let &Inputs { rows, tables, chunks, short_chunks, has_long_chunks, .. } = self.inputs;
@@ -73,19 +74,24 @@ impl Runner<'_> {
                 args![x.span, solutions, out.span, cache, rows, short_chunks, tables, planes, shape, spare_rows],
             )?;
         }
-        let is_f16 = u32::from(self.is_f16(op.norm.weight));
-        let (weight, eps, offset) = (self.weight(op.norm.weight), op.norm.eps, op.norm.offset);
+        let (norm, skip) = match op.rule {
+            StateRule::Delta(norm) => (Some(norm), None),
+            StateRule::Mamba2 { skip } => (None, Some(self.weight(skip))),
+        };
+        let is_f16 = u32::from(norm.is_some_and(|norm| self.is_f16(norm.weight)));
+        let (weight, [eps, offset]) =
+            (norm.map(|norm| self.weight(norm.weight)), norm.map_or([0.0; 2], |norm| [norm.eps, norm.offset]));
         let over_heads = |kernel| over_warps(kernel, [out.rows, heads], BLOCK_WARPS);
         match short_chunks {
             None => self.device.launch(
                 over_heads(self.kernels.gate_heads),
-                args![x.span, weight, out.span, shape, eps, offset, is_f16],
+                args![x.span, weight, skip, out.span, shape, eps, offset, is_f16],
             ),
             Some(short) => self.device.launch(
                 over_heads(self.kernels.gate_drafts),
                 args![
-                    x.span, weight, out.span, shape, eps, offset, is_f16, ba.span, log_rate, step_bias, cache, rows,
-                    short, tables, planes, journal
+                    x.span, weight, skip, out.span, shape, eps, offset, is_f16, ba.span, log_rate, step_bias, cache,
+                    rows, short, tables, planes, journal
                 ],
             ),
         }

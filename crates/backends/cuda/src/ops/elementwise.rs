@@ -9,12 +9,17 @@ use crate::kernels::ROWS;
 pub(crate) struct ElementwiseKernels {
     scale_and_add: Kernel,
     sigmoid_gate: Kernel,
+    multiply: Kernel,
 }
 
 impl ElementwiseKernels {
     pub fn load(device: &dyn Device) -> Result<Self> {
         let kernel = |name| device.kernel(&ROWS, name);
-        Ok(Self { scale_and_add: kernel("scale_and_add")?, sigmoid_gate: kernel("sigmoid_gate")? })
+        Ok(Self {
+            scale_and_add: kernel("scale_and_add")?,
+            sigmoid_gate: kernel("sigmoid_gate")?,
+            multiply: kernel("multiply")?,
+        })
     }
 }
 
@@ -23,6 +28,10 @@ impl Runner<'_> {
         let x = self.tensor(inputs[0]);
         match op {
             Elementwise::Add => self.scale_and_add(x, Factor::Constant(1.0), Some(self.tensor(inputs[1])), out),
+            Elementwise::Multiply => {
+                let launch = over_runs(self.kernels.elementwise.multiply, out.rows, out.width);
+                self.device.launch(launch, args![x.span, self.tensor(inputs[1]).span, out.span, out.width])
+            }
             Elementwise::Scale(factor) => self.scale_and_add(x, factor, None, out),
             Elementwise::Activate(activation) => self.activate(activation, x, None, out),
             Elementwise::Clamp(bounds) => self.clamp(bounds, x, out),

@@ -176,7 +176,7 @@ impl Runner<'_> {
             x,
             rows: count,
             weight: op.gate_up,
-            gate: Some(op.activation),
+            gate: op.is_gated(graph).then_some(op.activation),
             bias: up_bias,
             added: None,
             out: gated,
@@ -187,8 +187,12 @@ impl Runner<'_> {
         let sorted = sorted(None, Some(order));
         self.multiply(up, height, 1)?;
         let down = WeightLayout::of(&graph[op.down]);
+        let inner = Operand { span: gated, rows: count, width: down.stride };
+        if up.gate.is_none() {
+            self.activate(op.activation, inner, None, inner)?;
+        }
         if down.is_rotated() {
-            self.rotate(Operand { span: gated, rows: count, width: down.stride }, None, gated, down)?;
+            self.rotate(inner, None, gated, down)?;
         }
         self.multiply(
             MatrixProduct {

@@ -7,6 +7,7 @@ use plimsoll_graph::{Attention, CacheType, Delta, Element, Graph, Node, Op, Rows
 use super::adapters::AdapterKernels;
 use super::delta::MOST_KEY_DIM;
 use super::elementwise::ElementwiseKernels;
+use super::indexer::{self, IndexerKernels};
 use super::kinds::WeightKind;
 use super::pooling::PoolingKernels;
 use super::product::Height;
@@ -15,8 +16,8 @@ use super::tower::TowerKernels;
 use super::tuning::LaunchConstants;
 use crate::fault;
 use crate::kernels::{
-    ALL, DECODE, DELTA, ENCODER, EXPERTS, HEADS, LOAD, POOLING, PREFILL, ROWS, SAMPLER, SKINNY, SPANS, TILED, TOWER,
-    WIDE, WIDEN,
+    ALL, DECODE, DELTA, ENCODER, EXPERTS, HEADS, INDEXER, LOAD, POOLING, PREFILL, ROWS, SAMPLER, SKINNY, SPANS, TILED,
+    TOWER, WIDE, WIDEN,
 };
 use crate::layout::{Encoding, LARGEST_DIM, WeightLayout, is_wide, stored_dim};
 
@@ -26,12 +27,14 @@ pub(crate) struct Kernels {
     pub rotate: Kernel,
     pub angles: Kernel,
     pub rms_norm: Kernel,
+    pub group_norm: Kernel,
     pub gate: Kernel,
     pub soft_cap: Kernel,
     pub elementwise: ElementwiseKernels,
     pub adapters: AdapterKernels,
     pub pooling: Option<PoolingKernels>,
     pub tower: Option<TowerKernels>,
+    pub indexer: Option<IndexerKernels>,
     pub move_columns: Kernel,
     pub copy_blocks: Kernel,
     pub convolve: Kernel,
@@ -116,7 +119,12 @@ fn lacking(graph: &Graph, node: &Node) -> Option<String> {
             Some("attention both ways with latent heads, or heads of over 256 dimensions".into())
         }
         Op::Attention(op) if op.buckets.is_some() && !op.both_ways => Some("causal attention with buckets".into()),
-        Op::Experts(op) if !is_sigmoid(op.activation) => Some(format!("experts with {:?}", op.activation)),
+        Op::Index(op) if !indexer::fits(op) => {
+            Some(format!("{} heads of {} that choose {} tokens", op.heads, op.head_dim, op.chosen))
+        }
+        Op::Experts(op) if op.is_gated(graph) && !is_sigmoid(op.activation) => {
+            Some(format!("experts with {:?}", op.activation))
+        }
         Op::Conv(op) => op.activation.filter(|&it| !is_sigmoid(it)).map(|it| format!("a convolution with {it:?}")),
         _ => node.inputs.iter().any(is_precise).then(|| "pooled rows in F32 as its input".into()),
     }
@@ -128,6 +136,7 @@ pub fn sources<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Vec<KernelSou
     let mut sources = sources_for(&kinds(graphs.iter().copied()));
     sources.extend(graphs.iter().any(|graph| PoolingKernels::are_used_by(graph)).then_some(POOLING));
     sources.extend(graphs.iter().any(|graph| graph.tower.is_some()).then_some(TOWER));
+    sources.extend(graphs.iter().any(|graph| IndexerKernels::are_used_by(graph)).then_some(INDEXER));
     for (source, _) in graphs.iter().flat_map(|graph| attentions(graph)).filter_map(looking_ahead) {
         if sources.iter().all(|it| (it.file, it.argument) != (source.file, source.argument)) {
             sources.push(source);
@@ -148,14 +157,16 @@ fn looking_ahead(op: Attention) -> Option<(KernelSource, String)> {
 
 pub fn all_sources() -> Vec<KernelSource> {
     let mut sources = sources_for(&Vec::from_iter(WeightKind::all()));
-    sources.extend(TILE_DIMS.into_iter().flat_map(|dim| [ENCODER.only(dim), SPANS.only(dim)]).chain([POOLING, TOWER]));
+    sources.extend(
+        TILE_DIMS.into_iter().flat_map(|dim| [ENCODER.only(dim), SPANS.only(dim)]).chain([POOLING, TOWER, INDEXER]),
+    );
     sources
 }
 
 /// The files that every model needs.
 fn sources_for(kinds: &[WeightKind]) -> Vec<KernelSource> {
     let products = [TILED, SKINNY, WIDEN];
-    let is_apart = |file| products.iter().chain(&[ENCODER, SPANS, POOLING, TOWER]).any(|it| it.file == file);
+    let is_apart = |file| products.iter().chain(&[ENCODER, SPANS, POOLING, TOWER, INDEXER]).any(|it| it.file == file);
     let others = ALL.iter().copied().filter(|source| !is_apart(source.file));
     let parts = products.into_iter().flat_map(|source| kinds.iter().map(move |kind| source.only(kind.name)));
     others.chain(parts).filter(|source| source.exports().next().is_some()).collect()
@@ -207,12 +218,14 @@ impl Kernels {
             rotate: rows("rotate")?,
             angles: rows("angles")?,
             rms_norm: rows("rms_norm")?,
+            group_norm: rows("group_norm")?,
             gate: rows("gate")?,
             soft_cap: rows("soft_cap")?,
             elementwise: ElementwiseKernels::load(device)?,
             adapters: AdapterKernels::load(device)?,
             pooling: PoolingKernels::are_used_by(graph).then(|| PoolingKernels::load(device)).transpose()?,
             tower: graph.tower.map(|_| TowerKernels::load(device)).transpose()?,
+            indexer: IndexerKernels::are_used_by(graph).then(|| IndexerKernels::load(device)).transpose()?,
             move_columns: rows("move_columns")?,
             copy_blocks: rows("copy_blocks")?,
             convolve: rows("convolve")?,

@@ -7,6 +7,8 @@ pub(crate) mod delta;
 mod elementwise;
 pub(crate) mod exchange;
 pub(crate) mod experts;
+mod group_norm;
+mod indexer;
 mod kernels;
 mod kinds;
 pub(crate) mod linear;
@@ -91,8 +93,9 @@ pub(crate) fn launches(graph: &Graph, op: &Op) -> usize {
             1 + product(op.weight) * linear::slabs(WeightLayout::of(&graph[op.weight]))
         }
         Op::Logits(op) => 1 + product(op.weight),
-        Op::Experts(op) => 4 + rotation(op.gate_up) + rotation(op.down),
+        Op::Experts(op) => 4 + usize::from(!op.is_gated(graph)) + rotation(op.gate_up) + rotation(op.down),
         Op::Attention(_) => 3,
+        Op::Index(_) => 2,
         // A row of a draft reads the rows before it, from a copy.
         Op::Conv(_) if graph.draft_tokens > 0 => 2,
         Op::Join | Op::Delta(_) | Op::ReduceScatter { .. } | Op::AllGather { .. } => 2,
@@ -154,6 +157,8 @@ impl Runner<'_> {
             Op::Embed { table } => self.embed(table, out).and_then(|()| self.add_adapters(index)),
             Op::Angles(ref rope) => self.angles(index, rope, out),
             Op::Norm(norm) => self.norm(norm, input(0), None, out),
+            Op::GroupNorm(op) => self.group_norm(op, input(0), second, out),
+            Op::MeanSquares(op) => self.mean_squares(op, input(0), out),
             Op::Linear(op) => {
                 self.linear(op, (input(0), None), second, (out, &node.output), scratch)?;
                 self.add_adapters(index)
@@ -168,6 +173,7 @@ impl Runner<'_> {
             Op::Attention(op) => {
                 self.attention(index, op, (input(0), second, op.latent().map(|_| input(2))), out, scratch)
             }
+            Op::Index(op) => self.index(index, op, [0, 1, 2, 3].map(input), out),
             Op::Join => self.join(node.inputs.iter().map(|&id| self.tensor(id)), out),
             Op::AddRow(op) => self.add_row(op, input(0), out),
             Op::LayerNorm(norm) => self.layer_norm(norm, input(0), out),

@@ -20,6 +20,7 @@ impl PoolingKernels {
         graph.nodes.iter().any(|node| match node.op {
             Op::AddRow(_) | Op::LayerNorm(_) | Op::Pool(_) | Op::Elementwise(Elementwise::Activate(_)) => true,
             Op::Gate(activation) => !is_sigmoid(activation),
+            Op::Experts(op) => !op.is_gated(graph),
             _ => false,
         })
     }

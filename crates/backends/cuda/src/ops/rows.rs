@@ -19,6 +19,7 @@ pub(super) fn activation_code(activation: Option<Activation>) -> u32 {
         Some(Activation::Relu) => 4,
         Some(Activation::Tanh) => 5,
         Some(Activation::Gelu) => 6,
+        Some(Activation::SquaredRelu) => 7,
     }
 }
 

@@ -36,6 +36,7 @@ pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
         }
     }
     let yarn = json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
+    let yarn = ModelConfig::new(&yarn);
     let rope = rope::RopeOptions { usual_scaling: Some(&yarn), ..rope::RopeOptions::default() };
     let mut decoder = Decoder::read(config, DEFAULTS, rope)?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", true)?);

@@ -24,7 +24,11 @@ pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
 }
 
 pub(crate) fn read(config: &ModelConfig) -> Result<Decoder, Error> {
-    let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
+    read_with(config, DEFAULTS)
+}
+
+pub(super) fn read_with(config: &ModelConfig, defaults: Defaults) -> Result<Decoder, Error> {
+    let mut decoder = Decoder::read(config, defaults, rope::RopeOptions::default())?;
     decoder.attention_stored = Projections::ATTENTION.biased(config.flag("attention_bias", false)?);
     decoder.mlp.projections = Projections::MLP.biased(config.flag("mlp_bias", false)?);
     Ok(decoder)

@@ -7,15 +7,20 @@ use crate::decoder::{Decoder, Moe, read_sliding};
 use crate::stack::Defaults;
 use crate::{CheckpointHints, Error, Model, rope};
 
-const DEFAULTS: Defaults = Defaults { width: 14336, kv_heads: Some(8), max_positions: 131_072, ..llama::DEFAULTS };
+pub(super) const DEFAULTS: Defaults =
+    Defaults { width: 14336, kv_heads: Some(8), max_positions: 131_072, ..llama::DEFAULTS };
 
-const EXPERTS: Projections = Projections::new(Stored::Apart(&["*.w1.weight", "*.w3.weight"]), "*.w2.weight");
+pub(super) const EXPERTS: Projections = Projections::new(Stored::Apart(&["*.w1.weight", "*.w3.weight"]), "*.w2.weight");
 
 pub(super) fn dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
+    Ok(read_dense(config, hints)?.build(hints))
+}
+
+pub(super) fn read_dense(config: &ModelConfig, hints: CheckpointHints) -> Result<Decoder, Error> {
     let mut decoder = Decoder::read(config, DEFAULTS, rope::RopeOptions::default())?;
     let sliding = read_sliding(config, decoder.stack.layers)?;
     decoder.slide(config.window(Some(4096))?, hints, |layer| sliding.as_ref().is_none_or(|sliding| sliding[layer]));
-    Ok(decoder.build(hints))
+    Ok(decoder)
 }
 
 pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {

@@ -2,20 +2,29 @@
 
 mod bert;
 mod deepseek;
+mod deepseek_v32;
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;
+mod glm4;
 mod gpt_oss;
 mod granite;
+mod granite4;
 mod idefics3;
 mod inkling;
+mod lfm2;
 pub(crate) mod llama;
+mod minimax;
 mod mistral;
+mod mistral3;
 mod modernbert;
+mod nemotron_h;
 mod nomic;
+mod olmo3;
 mod phi3;
 pub(crate) mod qwen;
 mod qwen3_5;
 mod qwen3_vl;
+mod smollm3;
 
 use self::qwen3_5::Variant;
 use crate::config::ModelConfig;
@@ -38,19 +47,36 @@ pub(crate) const ENCODERS: &[(&str, BuildEncoder)] = &[
 /// The decoders.
 pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("deepseek_v3", deepseek::build),
+    ("deepseek_v32", deepseek_v32::deepseek),
     ("gemma3", gemma3::multimodal),
     ("gemma3_text", gemma3::text),
     ("gemma4", gemma4::multimodal),
     ("gemma4_text", gemma4::text),
+    ("gemma4_unified", gemma4::multimodal),
+    ("gemma4_unified_text", gemma4::text),
+    ("glm4_moe", glm4::build),
+    ("glm4_moe_lite", glm4::flash),
+    ("glm_moe_dsa", deepseek_v32::glm),
     ("gpt_oss", gpt_oss::build),
     ("granite", granite::dense),
     ("granitemoe", granite::sparse),
+    ("granitemoehybrid", granite4::build),
     ("idefics3", idefics3::build),
     ("inkling_mm_model", inkling::multimodal),
     ("inkling_text", inkling::text),
+    ("kimi_k2", deepseek::build),
+    ("kimi_k25", deepseek::kimi_multimodal),
+    ("lfm2", lfm2::dense),
+    ("lfm2_moe", lfm2::sparse),
     ("llama", llama::build),
+    ("minimax_m2", minimax::build),
+    ("ministral3", mistral3::text),
     ("mistral", mistral::dense),
+    ("mistral3", mistral3::multimodal),
+    ("mistral4", mistral3::text),
     ("mixtral", mistral::sparse),
+    ("nemotron_h", nemotron_h::build),
+    ("olmo3", olmo3::build),
     ("phi3", phi3::build),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
@@ -62,5 +88,6 @@ pub(crate) const FAMILIES: &[(&str, Build)] = &[
     ("qwen3_next", |config, hints| qwen3_5::text(config, hints, Variant::Next)),
     ("qwen3_vl", qwen3_vl::dense),
     ("qwen3_vl_moe", qwen3_vl::sparse),
+    ("smollm3", smollm3::build),
     ("smolvlm", idefics3::build),
 ];

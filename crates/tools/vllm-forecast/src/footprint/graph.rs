@@ -30,8 +30,10 @@ pub(super) fn decoder(config: SizeKeys) -> Result<LanguageModel, SizeError> {
     };
     graph.nodes.iter().for_each(|node| reader.read(&node.op, layer_of(&node.output.name)));
     let GraphReader { roles, mut layers, rotary_dims, .. } = reader;
-    // Plimsoll's own are always in F32, but other engines go by this key.
-    let in_f32 = config.text_config().text("mamba_ssm_dtype") == Some("float32");
+    // Plimsoll's own are always in F32, but other engines go by these keys.
+    let in_f32 = ["mamba_ssm_dtype", "mamba_ssm_cache_dtype"]
+        .iter()
+        .any(|key| config.text_config().text(key) == Some("float32"));
     layers.iter_mut().filter_map(|layer| layer.state.as_mut()).for_each(|state| state.recurrent_in_f32 = in_f32);
     let tensors: Vec<WeightSizes> =
         graph.weights.iter().zip(&roles).map(|(weight, &role)| tensor(weight, role)).collect();
@@ -144,6 +146,8 @@ fn describe(layer: &mut LayerSizes, graph: &Graph, op: &Op) {
             let width = graph[experts.down].columns.len as u64;
             layer.experts.get_or_insert(ExpertUse { per_token: 0, width }).per_token += experts.picks as u64;
         }
+        // In FP8, with a scale in F32 for each 128 values.
+        Op::Index(op) => layer.index_bytes = (op.head_dim + 4 * op.head_dim.div_ceil(128)) as u64,
         Op::Conv(conv) => {
             let taps = &graph[conv.taps];
             let state = layer.state.get_or_insert_default();
@@ -151,7 +155,9 @@ fn describe(layer: &mut LayerSizes, graph: &Graph, op: &Op) {
             state.channels += taps.rows() as u64;
         }
         Op::Delta(delta) => {
-            layer.heads = delta.heads.kv as u64;
+            // vLLM gives each rank a copy of a lone group of Mamba2.
+            layer.heads =
+                if delta.is_mamba2() && delta.heads.kv == 1 { delta.heads.queries } else { delta.heads.kv } as u64;
             layer.state.get_or_insert_default().recurrent += (delta.key_dim * delta.value_width()) as u64;
         }
         _ => {}

@@ -39,6 +39,7 @@ pub(super) fn decoder(config: SizeKeys, stored: &[(String, u64)]) -> Result<Lang
     let experts =
         experts.map(|per_token| ExpertUse { per_token, width: size(&["moe_intermediate_size", "intermediate_size"]) });
     let layer = |index| LayerSizes {
+        index_bytes: 0,
         cache: cache(text, hidden, index).unwrap_or(LayerCache::Unknown),
         state: None,
         heads: size(&["num_attention_heads", "n_head"]),

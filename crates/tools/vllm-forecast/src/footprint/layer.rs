@@ -3,6 +3,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LayerSizes {
     pub cache: LayerCache,
+    /// What an indexer keeps for each token, whatever the type of the cache.
+    pub index_bytes: u64,
     /// What it keeps for each sequence, whatever the length.
     pub state: Option<StateSizes>,
     /// Query heads, which tensor parallelism must divide.
@@ -49,7 +51,7 @@ pub struct ExpertUse {
 
 impl LayerSizes {
     pub(super) const EMPTY: Self =
-        Self { cache: LayerCache::None, state: None, heads: 0, dense_width: 0, experts: None };
+        Self { cache: LayerCache::None, index_bytes: 0, state: None, heads: 0, dense_width: 0, experts: None };
 }
 
 impl LayerCache {

@@ -76,6 +76,9 @@ impl AttentionKernel<'_> {
     /// The positions that a row of the step sees, where it has this one in a sequence of this length.
     #[inline(always)]
     pub(super) fn seen(&self, row: usize, position: usize, length: usize) -> Range<usize> {
+        if let Some(picks) = self.picks {
+            return 0..picks.width.min(position + 1);
+        }
         let (seen, spans) = (self.shape.seen(position, length), &self.step.spans);
         if !self.shape.sees_spans {
             return seen;

@@ -4,6 +4,8 @@
 //! The context is cut into segments at absolute positions. Each segment is a softmax of its own, and a row folds them
 //! in order. What a row may not see counts as exactly zero, so it does not matter which rows share its tile, nor which
 //! thread takes which segment.
+//!
+//! In sparse attention a task is one token, and its context is the keys that were picked for it, gathered in their order.
 
 mod heads;
 mod segment;
@@ -44,6 +46,8 @@ pub(crate) struct AttentionKernel<'a> {
     pub relative: Option<(&'a [f32], usize)>,
     pub buckets: Option<&'a [f32]>,
     pub sinks: Option<&'a [f32]>,
+    /// For each row, the positions that it sees.
+    pub picks: Option<Grid<'a>>,
     /// It overlaps no input.
     pub out: Grid<'a>,
 }
@@ -102,11 +106,16 @@ impl AttentionKernel<'_> {
                 #[inline(always)]
                 |index, scratch, _| {
                     for index in index * together..(index + 1) * together {
-                        self.store::<I::Cache>(&self.task(index, pieces), scratch.head, scratch.value);
+                        self.store::<I::Cache>(
+                            &Self { picks: None, ..*self }.task(index, pieces),
+                            scratch.head,
+                            scratch.value,
+                        );
                     }
                 },
             );
         }
+        let (pieces, count) = if self.picks.is_some() { (self.out.rows, self.out.rows) } else { (pieces, count) };
         let is_decoding = threads > 1 && self.out.rows == pieces && count <= FEW_TASKS * threads;
         // Or else a draft would leave a long context to as many threads as there are KV heads.
         if is_decoding || (count < threads && (0..pieces).any(|index| self.task(index, pieces).segments().len() > 1)) {
@@ -202,7 +211,8 @@ impl AttentionKernel<'_> {
         };
         let within = index - together.start * self.shape.heads.kv;
         let (kv_head, piece) = (within / together.len(), together.start + within % together.len());
-        let piece = BlockPiece::nth(self.step, piece);
+        let piece =
+            if self.picks.is_some() { BlockPiece::of_row(self.step, piece) } else { BlockPiece::nth(self.step, piece) };
         let (kv, rows) =
             (self.kv.head(self.shape, kv_head, self.step, &piece), piece.positions.len() * self.shape.heads.group());
         let seen = |nth: usize| self.seen(piece.first_row + nth, piece.positions.start + nth, piece.length);

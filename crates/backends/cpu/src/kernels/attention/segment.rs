@@ -7,10 +7,10 @@ use plimsoll_scheduler::BLOCK_TOKENS;
 
 use super::heads::QueryRow;
 use super::{AttentionKernel, AttentionTask};
-use crate::grid::{carve, carved_bytes};
+use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{LANES, Vector};
 use crate::kernels::dot::CacheDot;
-use crate::kernels::kv::{head_block_bytes, head_block_values, mirror};
+use crate::kernels::kv::{copy_key, head_block_bytes, head_block_values, mirror};
 use crate::kernels::product::{CONSECUTIVE, Left, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len};
 
 /// Changing this changes the order of sums, and so the last bits of every output.
@@ -106,7 +106,9 @@ impl AttentionKernel<'_> {
                 true => Some((task, index + 1)),
                 false => next.map(|next| (next, next.segments().start)),
             };
-            let ahead = following.map_or(&[][..], |(task, index)| self.list_runs(task, index, scratch.ahead));
+            let ahead = following
+                .filter(|_| self.picks.is_none())
+                .map_or(&[][..], |(task, index)| self.list_runs(task, index, scratch.ahead));
             let segment =
                 SegmentBlocks { ahead, ..self.segment::<D>(task, index, bytemuck::cast_slice_mut(scratch.widened)) };
             for tile in queries.tiles() {
@@ -161,7 +163,9 @@ impl AttentionKernel<'_> {
                 continue;
             }
             let wide = &mut widened[nth * values..][..values];
-            if self.shape.cache == CacheType::Fp8 {
+            if let Some(picks) = self.picks {
+                self.gather::<D>(task, picks, blocks.start + nth, &mut wide[..values / 2]);
+            } else if self.shape.cache == CacheType::Fp8 {
                 for (wide, &byte) in wide.iter_mut().zip(bytemuck::cast_slice::<_, u8>(block)) {
                     *wide = D::from_fp8(byte);
                 }
@@ -176,6 +180,25 @@ impl AttentionKernel<'_> {
             starts = std::array::from_fn(|nth| widened[nth * values..].as_ptr().cast());
         }
         SegmentBlocks { blocks, starts, ahead: &[] }
+    }
+
+    /// Makes a block of the keys of the task's `nth` 16 picks.
+    #[inline(always)]
+    fn gather<D: CacheDot>(&self, task: &AttentionTask, picks: Grid, nth: usize, keys: &mut [u16]) {
+        // SAFETY: nothing writes the picks.
+        let picks =
+            unsafe { picks.part(task.piece.first_row, nth * BLOCK_TOKENS..picks.width.min(task.piece.positions.end)) };
+        if picks.len() < BLOCK_TOKENS {
+            keys.fill(0);
+        }
+        for (lane, position) in picks.iter().map(|&it| it as usize).take(BLOCK_TOKENS).enumerate() {
+            // SAFETY: every write to the cache ended with the job before.
+            let (block, token) = (unsafe { task.kv.get(position / BLOCK_TOKENS) }, position % BLOCK_TOKENS);
+            match self.shape.cache {
+                CacheType::Half => copy_key::<D, _>((block, token), (keys, lane), |bits| bits),
+                CacheType::Fp8 => copy_key::<D, _>((bytemuck::cast_slice(block), token), (keys, lane), D::from_fp8),
+            }
+        }
     }
 
     /// Attends one tile of rows to one segment, and folds the result into those rows.

@@ -62,6 +62,8 @@ impl Gemma4Config {
             "vision",
             "this family's text attends only to earlier tokens",
         )?;
+        // The 12B model's type has other defaults, and neither experts nor embeddings for each layer.
+        let is_unified = config.text("model_type")? == Some("gemma4_unified_text");
         let mut stack = Stack { names: Names { body, ..gemma3::NAMES }, ..Stack::read(config, DEFAULTS, tied)? };
         let Stack { vocab, hidden, layers, eps, .. } = stack;
         let mut local = read_sliding(config, layers)?.unwrap_or_else(|| (1..=layers).map(|it| it % 6 > 0).collect());
@@ -69,9 +71,13 @@ impl Gemma4Config {
         let first_sharing = layers.saturating_sub(config.index("num_kv_shared_layers", 0)?);
         let usual =
             Attention { scale: 1.0, value_norm: Some(eps as f32), ..read_attention(config, "", hidden, DEFAULTS)? };
-        let attention = read_kinds(config, usual, &local)?;
+        let attention = read_kinds(config, usual, &local, if is_unified { 1024 } else { 512 })?;
         let mlp = read_mlp(config, DEFAULTS, "hidden_activation", "gelu_pytorch_tanh")?;
-        let [global_positions, local_positions] = read_positions(config, attention)?;
+        let [global_positions, local_positions] = read_positions(
+            config,
+            attention,
+            Defaults { max_positions: DEFAULTS.max_positions << u8::from(is_unified), ..DEFAULTS },
+        )?;
         stack.ropes = vec![("global_rope_angles", global_positions.rope), ("local_rope_angles", local_positions.rope)];
         stack.embedding_scale = (hidden as f32).sqrt();
         stack.logits_cap = config.optional_positive("final_logit_softcapping")?.map(|cap| cap as f32);
@@ -85,13 +91,13 @@ impl Gemma4Config {
             first_sharing,
             mlp: [mlp, Mlp { width: mlp.width << u8::from(config.flag("use_double_wide_mlp", false)?), ..mlp }],
             experts: config.flag("enable_moe_block", false)?.then(|| read_experts(config, expert)).transpose()?,
-            per_layer_inputs: read_per_layer_inputs(config, vocab)?,
+            per_layer_inputs: read_per_layer_inputs(config, vocab, (!is_unified).then_some(256))?,
         })
     }
 }
 
 /// The published configs have keys for the global layers' heads, and transformers saves them layer by layer.
-fn read_kinds(config: &ModelConfig, usual: Attention, local: &[bool]) -> Result<[Attention; 2], Error> {
+fn read_kinds(config: &ModelConfig, usual: Attention, local: &[bool], window: usize) -> Result<[Attention; 2], Error> {
     let keys_are_values = config.flag("attention_k_eq_v", false)?;
     let [global, sliding] = match config.sets("per_layer_config") {
         true => read_by_layer(config, &config.section("per_layer_config")?, usual, local)?,
@@ -101,7 +107,7 @@ fn read_kinds(config: &ModelConfig, usual: Attention, local: &[bool]) -> Result<
         }
     };
     let source = if keys_are_values { KvSource::Keys } else { KvSource::Apart };
-    let window = Some(config.size("sliding_window", 512, MAX_CONTEXT)?);
+    let window = Some(config.size("sliding_window", window, MAX_CONTEXT)?);
     Ok([Attention { source, ..global }, Attention { window, ..sliding }])
 }
 
@@ -142,13 +148,17 @@ fn resized(config: &ModelConfig, usual: Attention, dim_key: &str, kv_key: Option
     Ok(Attention { heads: Heads { queries, kv }, head_dim, ..usual })
 }
 
-fn read_positions(config: &ModelConfig, [global, local]: [Attention; 2]) -> Result<[Positions; 2], Error> {
+fn read_positions(
+    config: &ModelConfig,
+    [global, local]: [Attention; 2],
+    defaults: Defaults,
+) -> Result<[Positions; 2], Error> {
     config.refuse("rope_scaling", "Gemma 4 takes its rotations from rope_parameters")?;
     let usual =
         json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}});
     let kinds = config.object("rope_parameters")?.unwrap_or(ModelConfig::new(&usual));
     let read = |kind, op: Attention| {
-        rope::read_nested(config, vec![kinds.section(kind)?], "rope_theta", op.head_dim, DEFAULTS)
+        rope::read_nested(config, vec![kinds.section(kind)?], "rope_theta", op.head_dim, defaults)
     };
     let positions = [read("full_attention", global)?, read("sliding_attention", local)?];
     rope::refuse_beside_kinds(&kinds)?;
@@ -171,15 +181,19 @@ fn read_experts(config: &ModelConfig, mlp: Mlp) -> Result<Moe, Error> {
     })
 }
 
-fn read_per_layer_inputs(config: &ModelConfig, vocab: usize) -> Result<Option<[usize; 2]>, Error> {
+fn read_per_layer_inputs(
+    config: &ModelConfig,
+    vocab: usize,
+    usual: Option<usize>,
+) -> Result<Option<[usize; 2]>, Error> {
     const WIDTH: &str = "hidden_size_per_layer_input";
     const TOKENS: &str = "vocab_size_per_layer_input";
-    if config.index(WIDTH, 1)? == 0 {
+    if config.index(WIDTH, usual.unwrap_or(0))? == 0 {
         return Ok(None);
     }
     let tokens = config.size(TOKENS, DEFAULTS.vocab, most::VOCAB)?;
     if tokens < vocab {
         return Err(config.invalid(TOKENS, &format!("at least the {vocab} tokens of the vocabulary")));
     }
-    Ok(config.nullable_size(WIDTH, Some(256), most::HIDDEN)?.map(|width| [width, tokens]))
+    Ok(config.nullable_size(WIDTH, usual, most::HIDDEN)?.map(|width| [width, tokens]))
 }

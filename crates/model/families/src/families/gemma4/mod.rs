@@ -34,7 +34,7 @@ pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result
     let (text, tied) = (config.section("text_config")?, config.flag("tie_word_embeddings", true)?);
     let mut model = build(&Gemma4Config::read(&text, hints, tied, "model.language_model")?, hints);
     if config.object("vision_config")?.is_some() {
-        model = model.without(VISION_TOWER, &["model.vision_tower.", "model.embed_vision."]);
+        model = model.without(VISION_TOWER, &["model.vision_tower.", "model.embed_vision.", "model.vision_embedder."]);
     }
     if config.object("audio_config")?.is_some() {
         model = model.without("audio tower", &["model.audio_tower.", "model.embed_audio."]);

@@ -135,8 +135,11 @@ fn read_attentions(config: &ModelConfig, hidden: usize) -> Result<[(Attention, u
     };
     let window = config.size(config.spelling(["sliding_window", "sliding_window_size"]), 512, MAX_CONTEXT)?;
     let rate = config.number("log_scaling_alpha", 0.1)? as f32;
-    let log_scaling =
-        config.optional_positive("log_scaling_n_floor")?.map(|from| LogScaling { from: from as f32, rate });
+    let log_scaling = config.optional_positive("log_scaling_n_floor")?.map(|from| LogScaling {
+        from: from as f32,
+        rate,
+        is_stepped: false,
+    });
     Ok([
         (Attention { window: Some(window), ..read("swa_", Some(16))? }, window),
         (Attention { log_scaling, ..read("", DEFAULTS.kv_heads)? }, config.size("rel_extent", 1024, MAX_CONTEXT)?),

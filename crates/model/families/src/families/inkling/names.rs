@@ -25,6 +25,7 @@ pub(super) const RELEASED: InklingNames = InklingNames {
         embedding: "embed",
         attention_norm: "attn_norm",
         mlp_norm: "mlp_norm",
+        final_norm: "norm",
     },
     embedding_norm: "embed_norm",
     attention: "attn",

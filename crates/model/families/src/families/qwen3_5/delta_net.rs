@@ -1,6 +1,6 @@
 //! Gated DeltaNet: projections, a short convolution, and the gated delta rule.
 
-use plimsoll_graph::{Activation, Conv, Delta, Form, Heads, Norm, Op, Part, Span, Split, TensorId, Weight};
+use plimsoll_graph::{Activation, Conv, Delta, Form, Heads, Norm, Op, Part, Span, Split, StateRule, TensorId, Weight};
 
 use crate::Error;
 use crate::blocks::{Builder, Projections, Stored, parts};
@@ -61,7 +61,7 @@ impl DeltaNet {
         let mut channels = parts(block, Stored::Stacked("conv1d.weight"), &[keys, keys, values], taps);
         channels.iter_mut().for_each(|part| part.shape.insert(1, 1));
         let taps = b.graph.weight(Weight::new(Form::Taps, channels, Span::replicated(taps)));
-        let conv = Conv { taps, skipped: Span::replicated(0), activation: Some(self.activation) };
+        let conv = Conv::new(taps, Some(self.activation));
         let x = b.graph.push(format!("{block}.conv"), Op::Conv(conv), &[x]);
 
         let [log_rate, step_bias] = ["A_log", "dt_bias"].map(|name| {
@@ -69,9 +69,9 @@ impl DeltaNet {
             b.graph.weight(Weight::new(Form::Table, vec![part], Span::replicated(1)))
         });
         // Unlike the model's other norms, this one's weights are not stored less one.
-        let norm = Norm { offset: 0.0, ..b.norm_of(&format!("{block}.norm"), value_dim) };
+        let rule = StateRule::Delta(Norm { offset: 0.0, ..b.norm_of(&format!("{block}.norm"), value_dim) });
         let x =
-            b.graph.push(block, Op::Delta(Delta { heads, key_dim, value_dim, log_rate, step_bias, norm }), &[x, ba]);
+            b.graph.push(block, Op::Delta(Delta { heads, key_dim, value_dim, log_rate, step_bias, rule }), &[x, ba]);
         b.row_parallel(block, x, values, Projections { down: "out_proj.weight", ..Projections::ATTENTION })
     }
 }

@@ -1,0 +1,82 @@
+//! The indexer of sparse attention, whose keys are in the cache.
+
+use plimsoll_cuda_driver::{Arg, Device, Kernel, Result, args};
+use plimsoll_graph::{Attention, CacheType, Graph, Indexer, Op};
+use plimsoll_scheduler::BLOCK_TOKENS;
+
+use super::{MOST_THREADS, Operand, Runner, WARP};
+use crate::kernels::{INDEXER, WIDE};
+use crate::layout::{BF16, WORD};
+
+/// As in `kernels/indexer.cu`.
+const MOST_DIM: usize = 128;
+const QUERY_STRIDE: usize = 160;
+/// What every card lets a block have.
+const MOST_SHARED_BYTES: usize = 96 << 10;
+
+pub(crate) struct IndexerKernels {
+    store_keys: Kernel,
+    pick_keys: Kernel,
+    /// For a cache of 16 bits, and for one in FP8.
+    attend: [Kernel; 2],
+}
+
+impl IndexerKernels {
+    pub fn are_used_by(graph: &Graph) -> bool {
+        graph.nodes.iter().any(|node| matches!(node.op, Op::Index(_)))
+    }
+
+    pub fn load(device: &dyn Device) -> Result<Self> {
+        Ok(Self {
+            store_keys: device.kernel(&INDEXER, "store_index_keys")?,
+            pick_keys: device.kernel(&INDEXER, "pick_keys")?,
+            attend: [device.kernel(&WIDE, "wide_picked<false>")?, device.kernel(&WIDE, "wide_picked<true>")?],
+        })
+    }
+}
+
+pub(super) fn fits(op: Indexer) -> bool {
+    op.head_dim <= MOST_DIM && shared_bytes(op) <= MOST_SHARED_BYTES
+}
+
+/// The keys that are scored between two thinnings.
+fn tile(op: Indexer) -> usize {
+    (2 * op.chosen).min(2048).next_multiple_of(BLOCK_TOKENS)
+}
+
+fn shared_bytes(op: Indexer) -> usize {
+    op.heads.next_multiple_of(16) * QUERY_STRIDE * BF16 + (op.chosen + tile(op)) * 2 * WORD
+}
+
+impl Runner<'_> {
+    pub(super) fn index(
+        &self,
+        node: usize,
+        op: Indexer,
+        [queries, keys, weights, angles]: [Operand; 4],
+        out: Operand,
+    ) -> Result<()> {
+        let first_byte = self.plan.cache.index_bytes(&self.plan.graph, node, op).start;
+        let shape = [op.heads, op.head_dim, op.chosen, angles.width / 2, op.interleaved.into(), first_byte, tile(op)];
+        let (shape, planes) = (shape.map(|size| size as u32), self.planes(node));
+        let (shape, planes, kernels) = (Arg::of(&shape), Arg::of(&planes), self.indexer_kernels());
+        let (cache, rows, tables) = (self.arenas.cache, self.inputs.rows, self.inputs.tables);
+        self.device.launch(
+            kernels.store_keys.over([out.rows, 1, 1], op.head_dim.next_multiple_of(WARP)),
+            args![keys.span, angles.span, cache, rows, tables, planes, shape],
+        )?;
+        let threads = tile(op).div_ceil(8).next_multiple_of(2 * WARP).min(MOST_THREADS);
+        self.device.launch(
+            kernels.pick_keys.over([out.rows, 1, 1], threads).shared(shared_bytes(op)),
+            args![queries.span, weights.span, angles.span, out.span, cache, rows, tables, planes, shape],
+        )
+    }
+
+    pub(super) fn attend_to_picks(&self, op: Attention) -> Kernel {
+        self.indexer_kernels().attend[usize::from(op.cache == CacheType::Fp8)]
+    }
+
+    fn indexer_kernels(&self) -> &IndexerKernels {
+        self.kernels.indexer.as_ref().expect("the graph's were loaded")
+    }
+}
