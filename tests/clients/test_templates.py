@@ -22,6 +22,7 @@ MARKER = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|\[(?:TOOL_CALLS|ARGS|/?T
 # Each template that writes calls: the text before the model's turn, and the text that ends it.
 QWEN = ("<|im_start|>assistant\n", "<|im_end|>")
 LLAMA = ("assistant<|end_header_id|>\n\n", "<|eot_id|>")
+GLM = ("<|assistant|>", "<|observation|>")
 GEMMA = ("<|turn>model\n", "<|tool_response>")
 DEEPSEEK = ("<｜Assistant｜>", "<｜end▁of▁sentence｜>")
 TURNS = {
@@ -33,6 +34,12 @@ TURNS = {
     "qwen3_coder": QWEN,
     "qwen3_5_think": QWEN,
     "qwen3_5_nothink": QWEN,
+    "glm4moe": GLM,
+    "glm4_7": GLM,
+    "glm5_1": GLM,
+    "nemotron_3_nano": QWEN,
+    "lfm2_2_5_v2": QWEN,
+    "olmo3_instruct": QWEN,
     "inkling": ("<|message_model|>", "<|content_model_end_sampling|>"),
     "gptoss": ("<|start|>assistant", "<|call|>"),
     "gemma4": GEMMA,
@@ -45,7 +52,7 @@ TURNS = {
     "deepseekv3_v4": DEEPSEEK,  # V3-0324
     "deepseekv3_v5": ("<｜Assistant｜></think>", DEEPSEEK[1]),  # V3.1
 }
-WITHOUT_CALLS = ["llama3", "mistral_v2", "gemma3", "phi3_5", "phi4", "smollm2"]
+WITHOUT_CALLS = ["llama3", "mistral_v2", "gemma3", "phi3_5", "phi4", "smollm2", "lfm2", "olmo3_think"]
 
 STOP = {"type": "object", "properties": {"name": {"type": "string"}, "hours": {"type": "number"}}, "required": ["name"]}
 PROPERTIES = {

@@ -10,7 +10,7 @@ use crate::json::{Done, JsonEvent, Reader};
 use crate::lead::{self, Lead};
 use crate::output::{Channel, Output};
 use crate::scanner::Scanner;
-use crate::{Calls, Piece, Syntax, xml};
+use crate::{Calls, Piece, Syntax, python, xml};
 
 /// What a scout has rejected is not searched again, but for this many characters, which may hold the next marker.
 const RESCANNED_CHARS: usize = 64;
@@ -162,7 +162,9 @@ impl Finder {
             CallState::Envelope(reader, envelope) => {
                 reader.push(c, &mut |it, depth| envelope.take(it, depth, syntax, out))
             }
-            CallState::Xml(parameters, tool) => parameters.push(c, tool.map(|index| &syntax.tools[index]), out),
+            CallState::Xml(parameters, tool) => {
+                parameters.push(c, calls.tags(), tool.map(|index| &syntax.tools[index]), out)
+            }
             CallState::After(_) => return self.close(c, calls),
             CallState::Closed if c.is_whitespace() => return,
             CallState::Closed => return self.resume_text(c.into()),
@@ -176,7 +178,7 @@ impl Finder {
         let (mut text, marker) = self.scanner.push(c, openers);
         if let Some(marker) = marker {
             self.open(text.split_off(text.trim_end().len()) + marker, true);
-            if marker == xml::FUNCTION {
+            if calls.is_function_tag(marker) {
                 self.state = CallState::Lead(marker.into());
             }
         }
@@ -199,6 +201,7 @@ impl Finder {
                 (CallState::Envelope(Reader::default(), envelope.into()), None, "{")
             }
             Lead::Json(name) => (CallState::Arguments(Reader::default()), Some(name), "{"),
+            Lead::Python(name) => (CallState::Arguments(Reader::in_parentheses()), Some(name), ""),
             Lead::Xml(name, tag) => (
                 CallState::Xml(Box::default(), syntax.tools.iter().position(|tool| tool.name == name)),
                 Some(name),
@@ -241,7 +244,9 @@ impl Finder {
             _ if closers.contains(&tail.as_str()) || tail.trim().is_empty() => {}
             _ if closers.iter().any(|closer| closer.starts_with(&tail)) => self.state = CallState::After(tail),
             "," | ";" | "]" | "}" => {}
-            "{" if calls.has_envelopes() => {
+            _ if (tail == "{" && calls.has_envelopes())
+                || (calls.is_python() && tail.chars().all(python::is_in_name)) =>
+            {
                 self.unread(tail);
                 self.open(String::new(), self.is_marked);
             }
@@ -259,7 +264,7 @@ impl Finder {
                 return true;
             }
             CallState::Lead(lead) if ending == Ending::Finished && lead.trim_end().ends_with('>') => {
-                lead.push_str(xml::FUNCTION_END);
+                lead.push_str(calls.tags().function_end);
                 self.lead_on(calls, syntax);
                 if matches!(self.state, CallState::Lead(_)) {
                     self.reject();
@@ -275,7 +280,9 @@ impl Finder {
             CallState::Envelope(reader, envelope) => {
                 reader.finish(&mut |it, depth| envelope.take(it, depth, syntax, out))
             }
-            CallState::Xml(parameters, tool) => parameters.finish(tool.map(|index| &syntax.tools[index]), out),
+            CallState::Xml(parameters, tool) => {
+                parameters.finish(calls.tags(), tool.map(|index| &syntax.tools[index]), out)
+            }
         };
         self.advance_body(Some(done));
         false

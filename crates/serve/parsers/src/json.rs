@@ -91,6 +91,11 @@ impl JsonEvent<'_> {
 }
 
 impl Reader {
+    /// Reads Python's keyword arguments, from after the opening parenthesis, as the members of an object.
+    pub fn in_parentheses() -> Self {
+        Self { closers: vec![')'], expects: Expect::Key, ..Self::default() }
+    }
+
     pub fn push(&mut self, c: char, emit: Emit) -> Option<Done> {
         match self.lexeme {
             Lexeme::None => return self.between(c, emit),
@@ -149,6 +154,11 @@ impl Reader {
             (':' | '=', Expect::Colon) => self.expects = Expect::Value,
             (',', Expect::Comma | Expect::Key) => self.expects = self.next_member(),
             ('}' | ']', _) if self.may_close() => return self.close(c, emit),
+            // A tuple is a list.
+            ('(', Expect::Value) if self.is_python() => return self.between('[', emit),
+            (')', _) if self.is_python() && self.may_close() => {
+                return self.close(if self.closers.last() == Some(&']') { ']' } else { c }, emit);
+            }
             ('{' | '[', Expect::Value) if self.closers.len() < DEPTH_MAX => {
                 emit(JsonEvent::Open(c), self.closers.len());
                 self.closers.push(if c == '{' { '}' } else { ']' });
@@ -191,8 +201,8 @@ impl Reader {
         }
         let is_full = self.held.len() >= WORD_BYTES;
         let ends = match self.expects {
-            Expect::Key => c == ':',
-            _ if ",}]\n".contains(c) => true,
+            Expect::Key => c == ':' || (c == '=' && self.is_python()),
+            _ if self.may_follow_value(c) => true,
             _ if c == '/' && self.held.ends_with(' ') => literal(self.held.trim_end()).is_some(),
             _ => ("<\"".contains(c) || (is_full && c.is_whitespace())) && literal(self.held.trim_end()).is_some(),
         };
@@ -221,7 +231,8 @@ impl Reader {
 
     fn after_quote(&mut self, c: char, quote: char, emit: Emit) -> Option<Done> {
         let tag = self.held.trim_start();
-        let may_follow = ",}]\n".contains(c) || (c == quote && !self.held.is_empty()) || self.held.len() >= WORD_BYTES;
+        let may_follow =
+            self.may_follow_value(c) || (c == quote && !self.held.is_empty()) || self.held.len() >= WORD_BYTES;
         if tag.is_empty() && may_follow {
             self.end_string(emit);
             return self.between(c, emit);
@@ -314,7 +325,15 @@ impl Reader {
     }
 
     fn next_member(&self) -> Expect {
-        if self.closers.last() == Some(&'}') { Expect::Key } else { Expect::Value }
+        if matches!(self.closers.last(), Some('}' | ')')) { Expect::Key } else { Expect::Value }
+    }
+
+    fn is_python(&self) -> bool {
+        self.closers.first() == Some(&')')
+    }
+
+    fn may_follow_value(&self, c: char) -> bool {
+        ",}]\n".contains(c) || (c == ')' && self.is_python())
     }
 
     fn may_close(&self) -> bool {

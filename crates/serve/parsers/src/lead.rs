@@ -1,8 +1,9 @@
 //! What stands between a call's marker and its body: layout, a bracket, a code fence, or the function's name.
 
 use crate::markers::{FENCE, FENCE_END, MISTRAL_ARGUMENTS, MISTRAL_ID};
+use crate::tags::{QWEN, tag};
 use crate::tool::NAME_BYTES;
-use crate::{Calls, Syntax, ToolFormat, deepseek, gemma, harmony, xml};
+use crate::{Calls, Syntax, ToolFormat, deepseek, gemma, harmony, kimi, python};
 
 const LEAD_BYTES: usize = NAME_BYTES + 128;
 /// More words than this are prose that speaks of a marker.
@@ -16,24 +17,27 @@ pub enum Lead<'a> {
     Envelope,
     /// The brace at its end opens the arguments of this function.
     Json(&'a str),
+    /// The parenthesis at its end does.
+    Python(&'a str),
     /// The body of this function starts with this tag, at its end.
     Xml(&'a str, &'static str),
 }
 
 pub fn read<'a>(lead: &'a str, is_marked: bool, calls: Calls, syntax: &'a Syntax) -> Lead<'a> {
     let is_long = lead.len() > LEAD_BYTES || lead.split_whitespace().count() > LEAD_WORDS;
-    // The marker of DeepSeek's list is followed by that of its first call.
+    // The marker of DeepSeek's list, or Kimi's, is followed by that of its first call.
     let lead = lead.trim_start();
-    let lead = lead.strip_prefix(deepseek::CALL).unwrap_or(lead);
+    let lead = lead.strip_prefix(deepseek::CALL).or(lead.strip_prefix(kimi::CALL)).unwrap_or(lead);
+    if calls.is_python() && lead.ends_with('(') {
+        return python::name(lead).filter(|name| is_name(name)).map_or(Lead::NoCall, Lead::Python);
+    }
     if let Some(before) = lead.strip_suffix('{') {
         return before_brace(before.trim(), calls, syntax).unwrap_or(Lead::NoCall);
     }
-    if let Some((name, rest)) = xml::tag(lead, xml::FUNCTION).filter(|(name, _)| is_name(name))
-        && let Some(tag) = xml::BODY_STARTS.into_iter().find(|tag| rest.trim_start() == *tag)
-    {
+    if let Some((name, tag)) = calls.tags().heading(lead).filter(|(name, _)| is_name(name)) {
         return Lead::Xml(name, tag);
     }
-    let has_marker = lead != xml::FUNCTION && calls.openers().iter().any(|opener| lead.ends_with(opener));
+    let has_marker = !calls.is_function_tag(lead) && calls.openers().iter().any(|opener| lead.ends_with(opener));
     let is_prose = !is_marked && !matches!(lead.trim_end(), "" | "[");
     if is_long || has_marker || is_prose { Lead::NoCall } else { Lead::Unfinished }
 }
@@ -45,13 +49,14 @@ fn before_brace<'a>(lead: &'a str, calls: Calls, syntax: &'a Syntax) -> Option<L
         Calls::Arguments => return None,
         Calls::Free(ToolFormat::Harmony) => lead.strip_suffix(harmony::MESSAGE)?,
         Calls::Free(ToolFormat::DeepSeek { .. }) => deepseek::name(lead)?,
+        Calls::Free(ToolFormat::Kimi) => kimi::name(lead)?,
         Calls::Free(ToolFormat::Gemma) => lead.strip_prefix(gemma::NAME)?,
         _ if matches!(lead.trim_start_matches(FENCE).trim_start(), "" | "[") => return Some(Lead::Envelope),
         Calls::Free(ToolFormat::Mistral) if !lead.contains(' ') || lead.ends_with(MISTRAL_ARGUMENTS) => {
             let name = lead.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(lead);
             name.split_once(MISTRAL_ID).map_or(name, |(name, _)| name)
         }
-        _ => match xml::tag(lead, xml::FUNCTION) {
+        _ => match tag(lead, QWEN.function) {
             Some((name, "")) => name,
             _ => &syntax.tool(lead)?.name,
         },

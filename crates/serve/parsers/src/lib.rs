@@ -13,14 +13,17 @@ mod format;
 pub mod gemma;
 pub mod harmony;
 mod json;
+pub mod kimi;
 mod lead;
 pub mod markers;
 mod output;
+pub mod python;
 mod reasoning;
 mod scanner;
 mod syntax;
+pub mod tags;
 mod tool;
-pub mod xml;
+mod xml;
 
 pub use self::argument::Argument;
 pub use self::calls::Ending;

@@ -14,3 +14,5 @@ pub const INKLING_MODEL: &str = "<|message_model|>";
 pub const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
 pub const GRANITE_CALLS: &str = "<|tool_call|>";
 pub const PYTHON_TAG: &str = "<|python_tag|>";
+pub const NEMOTRON_CALLS: &str = "<TOOLCALL>";
+pub const NEMOTRON_CALLS_END: &str = "</TOOLCALL>";

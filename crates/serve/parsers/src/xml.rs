@@ -1,19 +1,11 @@
-//! Qwen's XML calls. Nothing in them is escaped or typed, so the tool's schema says what a value is.
+//! XML calls. Nothing in them is escaped or typed, so the tool's schema says what a value is.
 
 use serde::de::IgnoredAny;
-use serde_json::Value;
 
 use crate::json::{self, Done, JsonEvent, Reader};
-use crate::markers::{TOOL_CALL, TOOL_CALL_END};
 use crate::output::Output;
+use crate::tags::Tags;
 use crate::tool::{NAME_BYTES, Tool, Types};
-
-pub const FUNCTION: &str = "<function=";
-pub const FUNCTION_END: &str = "</function>";
-pub const PARAMETER: &str = "<parameter=";
-pub const PARAMETER_END: &str = "</parameter>";
-/// What may follow a function's opening tag.
-pub const BODY_STARTS: [&str; 3] = [PARAMETER, FUNCTION_END, TOOL_CALL_END];
 
 /// The most that is held of tags that may end a value, and of a value whose type is in doubt.
 const HELD_BYTES: usize = NAME_BYTES + 64;
@@ -52,20 +44,21 @@ enum Match {
 }
 
 impl Parameters {
-    pub fn push(&mut self, c: char, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
+    pub fn push(&mut self, c: char, tags: &Tags, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
         self.tail.push(c);
-        self.advance(false, tool, out)
+        self.advance(false, tags, tool, out)
     }
 
     /// The model has moved on, so the tags that are missing are taken as written.
-    pub fn finish(&mut self, tool: Option<&Tool>, out: &mut Output) -> Done {
-        self.advance(true, tool, out).unwrap_or_else(|| self.done(self.tail.is_empty()))
+    pub fn finish(&mut self, tags: &Tags, tool: Option<&Tool>, out: &mut Output) -> Done {
+        self.advance(true, tags, tool, out).unwrap_or_else(|| self.done(self.tail.is_empty()))
     }
 
-    fn advance(&mut self, is_last: bool, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
+    fn advance(&mut self, is_last: bool, tags: &Tags, tool: Option<&Tool>, out: &mut Output) -> Option<Done> {
+        let &Tags { call, call_end, function, function_end, parameter_end, .. } = tags;
         loop {
             if let Some(value) = &mut self.value {
-                match ends_value(&self.tail, is_last, tool) {
+                match ends_value(&self.tail, is_last, tags, tool) {
                     Match::Maybe if self.tail.len() <= HELD_BYTES => return None,
                     Match::Yes if value.finish(out) => self.value = None,
                     Match::Yes => return Some(self.done(false)),
@@ -74,17 +67,21 @@ impl Parameters {
                 continue;
             }
             self.tail.drain(..self.tail.len() - self.tail.trim_start().len());
-            if let Some((key, rest)) = tag(&self.tail, PARAMETER) {
+            if let Some((key, rest)) = tags.key(&self.tail) {
                 out.string(JsonEvent::Key, key, Some(JsonEvent::KeyEnd));
                 let types = tool.map_or(Types::TEXT, |tool| tool.types(key));
-                self.value = Some(Parameter { types, form: ValueKind::Undecided(String::new()), is_new: true });
+                self.value = Some(Parameter {
+                    types,
+                    form: ValueKind::Undecided(String::new()),
+                    is_new: tags.has_line_breaks(),
+                });
                 self.tail = rest.into();
-            } else if let Some(rest) = self.tail.strip_prefix(PARAMETER_END) {
+            } else if let Some(rest) = self.tail.strip_prefix(parameter_end) {
                 self.tail = rest.into();
-            } else if [FUNCTION_END, TOOL_CALL_END, FUNCTION, TOOL_CALL].iter().any(|it| self.tail.starts_with(it)) {
+            } else if [function_end, call_end, function, call].iter().any(|it| self.tail.starts_with(it)) {
                 return Some(self.done(true));
             } else {
-                let is_tag = self.tail.is_empty() || (self.tail.starts_with('<') && !self.tail.contains(['>', '\n']));
+                let is_tag = self.tail.is_empty() || (self.tail.starts_with('<') && tags.is_unfinished(&self.tail));
                 return (!is_tag || self.tail.len() > HELD_BYTES).then(|| self.done(false));
             }
         }
@@ -97,8 +94,9 @@ impl Parameters {
 
 /// Whether a value ends where `tail` starts. A value may hold tags, so a closing tag counts only before another tag or
 /// if no tag follows it at all, and an opening tag only if the tool has such a parameter.
-fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
-    let tail = tail.strip_prefix('\n').unwrap_or(tail);
+fn ends_value(tail: &str, is_last: bool, tags: &Tags, tool: Option<&Tool>) -> Match {
+    let &Tags { call, call_end, function, function_end, parameter, parameter_end } = tags;
+    let tail = tail.strip_prefix('\n').filter(|_| tags.has_line_breaks()).unwrap_or(tail);
     let starts = |text: &str, tag: &str| match text {
         _ if text.starts_with(tag) || (is_last && text.is_empty()) => Match::Yes,
         _ if tag.starts_with(text) && !is_last => Match::Maybe,
@@ -109,15 +107,15 @@ fn ends_value(tail: &str, is_last: bool, tool: Option<&Tool>) -> Match {
         Some(rest) => next.iter().map(|tag| starts(rest.trim_start(), tag)).fold(Match::No, Match::max),
         None => starts(tail, closer),
     };
-    let opens = match tag(tail, PARAMETER) {
+    let opens = match tags.key(tail) {
         Some((key, _)) if tool.is_none_or(|tool| tool.declares(key)) => Match::Yes,
-        _ if is_last || tail.contains(['>', '\n']) => Match::No,
-        _ => starts(tail, PARAMETER).min(Match::Maybe),
+        _ if is_last || !tags.is_unfinished(tail) => Match::No,
+        _ => starts(tail, parameter).min(Match::Maybe),
     };
     opens
-        .max(closes(PARAMETER_END, &[PARAMETER, PARAMETER_END, FUNCTION_END, TOOL_CALL_END, FUNCTION, TOOL_CALL]))
-        .max(closes(FUNCTION_END, &[TOOL_CALL_END, FUNCTION, TOOL_CALL]))
-        .max(closes(TOOL_CALL_END, &[TOOL_CALL]))
+        .max(closes(parameter_end, &[parameter, parameter_end, function_end, call_end, function, call]))
+        .max(closes(function_end, &[call_end, function, call]))
+        .max(closes(call_end, &[call]))
         .max(starts(tail, "<tool_call>\n<function="))
 }
 
@@ -195,19 +193,4 @@ fn is_container(text: &str, is_last: bool, types: Types) -> bool {
         true => !types.has(Types::TEXT) || serde_json::from_str::<IgnoredAny>(text).is_ok(),
         false => text.chars().all(|c| reader.push(c, &mut |_, _| {}).is_none()),
     }
-}
-
-/// The name in a tag such as `<function=name>`, and what follows the tag.
-pub fn tag<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
-    let (name, rest) = text.strip_prefix(opening)?.split_once('>')?;
-    (!name.contains(['<', '\n'])).then_some((name.trim().trim_matches(['"', '\'']), rest))
-}
-
-pub fn spell(name: &str, arguments: &Value) -> String {
-    let parameter = |(key, value): (&String, &Value)| {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        format!("{PARAMETER}{key}>\n{text}\n{PARAMETER_END}\n")
-    };
-    let parameters: String = arguments.as_object().into_iter().flatten().map(parameter).collect();
-    format!("{TOOL_CALL}\n{FUNCTION}{name}>\n{parameters}{FUNCTION_END}\n{TOOL_CALL_END}")
 }

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use plimsoll_parsers::ToolFormat::{DeepSeek, Gemma, Granite, Harmony, Hermes, Inkling, Llama3, Mistral, QwenXml};
+use plimsoll_parsers::ToolFormat::{
+    DeepSeek, Dsml, Gemma, Glm, Granite, Harmony, Hermes, Inkling, Kimi, Lfm2, Llama3, MiniMax, Mistral, Nemotron,
+    Olmo3, QwenXml,
+};
 use plimsoll_parsers::{Argument, Calls, Ending, Parser, Piece, ReasoningFormat, Syntax, Tool, ToolFormat, harmony};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -11,6 +14,48 @@ const FINISHED: Option<Ending> = Some(Ending::Finished);
 
 /// Answers, and their pieces as [`read`] spells them.
 const CASES: &[(Calls, &str, &str)] = &[
+    (
+        Calls::Free(Glm),
+        "So\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>\n12</arg_value>!\n</arg_value>\n<arg_key>n</arg_key>\n<arg_value>12</arg_value>\n</tool_call><tool_call>g</tool_call>",
+        r#"So|f{"s": "\n12</arg_value>!\n", "n": 12}|g{}"#,
+    ),
+    (
+        Calls::Free(Glm),
+        "<tool_call>f<arg_key>n</arg_key><arg_value>1<arg_key>b</arg_key><arg_value>true",
+        r#"f{"n": 1, "b": true}"#,
+    ),
+    (Calls::Free(Glm), "<tool_call> opens a call</tool_call>", "<tool_call> opens a call</tool_call>"),
+    (
+        Calls::Free(MiniMax),
+        "<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"s\">12\n</parameter>\n<parameter name=\"n\">12</parameter>\n</invoke>\n<invoke name=g>\n</invoke>\n</minimax:tool_call>",
+        r#"f{"s": "12\n", "n": 12}|g{}"#,
+    ),
+    (
+        Calls::Free(Dsml),
+        "So\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"s\" string=\"true\">12</｜DSML｜parameter>\n<｜DSML｜parameter name=\"n\" string=\"false\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+        r#"So|f{"s": "12", "n": 12}"#,
+    ),
+    (
+        Calls::Free(Kimi),
+        r#"So<|tool_calls_section_begin|><|tool_call_begin|>functions.f:3<|tool_call_argument_begin|>{"n": 1}<|tool_call_end|> <|tool_call_begin|> g:4 <|tool_call_argument_begin|> {}<|tool_call_end|><|tool_calls_section_end|>"#,
+        r#"So|f{"n": 1}|g{}"#,
+    ),
+    (
+        Calls::Free(Lfm2),
+        r#"<|tool_call_start|>[f(s='it's (a=1', n=(1, [2]), o={"k": None}, b=True), g()]<|tool_call_end|>Done"#,
+        r#"f{"s": "it's (a=1", "n": [1, [2]], "o": {"k": null}, "b": true}|g{}|Done"#,
+    ),
+    (Calls::Free(Lfm2), "[f(n=1)] or <|tool_call_start|>see (this)", "[f(n=1)] or <|tool_call_start|>see (this)"),
+    (
+        Calls::Free(Olmo3),
+        "<function_calls>f(s=\"a)\", n = -1.5)\ng()</function_calls>",
+        r#"f{"s": "a)", "n": -1.5}|g{}"#,
+    ),
+    (
+        Calls::Free(Nemotron),
+        r#"<TOOLCALL>[{"name": "f", "arguments": {"n": 1}}, {"name": "g"}]</TOOLCALL>"#,
+        r#"f{"n": 1}|g{}"#,
+    ),
     (Calls::Free(Hermes), "a < b\n", "a < b\n"),
     (
         Calls::Free(Hermes),
@@ -484,6 +529,13 @@ fn a_template_gives_its_formats_away() {
         ("<|tool_call><channel|>", Some(Gemma), Some(ReasoningFormat::Gemma)),
         ("<｜tool▁call▁begin｜>```json</think>", Some(DeepSeek { fenced: true }), Some(ReasoningFormat::Think)),
         ("<｜tool▁call▁begin｜>", Some(DeepSeek { fenced: false }), None),
+        ("<tool_call><arg_key><arg_value></think>", Some(Glm), Some(ReasoningFormat::Think)),
+        ("<minimax:tool_call><invoke name=", Some(MiniMax), None),
+        ("<|tool_call_argument_begin|><|tool_call_end|>", Some(Kimi), None),
+        ("<|tool_call_start|><|tool_call_end|>", Some(Lfm2), None),
+        ("<|im_start|>List of tools: [", Some(Lfm2), None),
+        ("<functions><function_calls>", Some(Olmo3), None),
+        ("<TOOLCALL>", Some(Nemotron), None),
         ("<|start_header_id|>", None, None),
     ];
     for (source, tools, reasoning) in cases {

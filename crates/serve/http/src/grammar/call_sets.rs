@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use plimsoll_parsers::{ToolFormat, deepseek, gemma, markers, xml};
+use plimsoll_parsers::tags::{GLM, QWEN};
+use plimsoll_parsers::{ToolFormat, deepseek, gemma, kimi, markers, python};
 use serde_json::Value;
 
 use super::calls::{FunctionRule, standing_alone};
@@ -82,17 +83,32 @@ impl Landmarks {
     fn new(name: &str, schema: Value, format: ToolFormat) -> Self {
         const ENVELOPE: &str = r#""name":""#;
         let before_name: &[&str] = match format {
-            ToolFormat::QwenXml => &[xml::FUNCTION],
+            ToolFormat::QwenXml => &[QWEN.function],
+            ToolFormat::Glm => &[GLM.call],
+            ToolFormat::MiniMax | ToolFormat::Dsml => &["invoke name=\""],
+            ToolFormat::Kimi => &[kimi::NAMESPACE],
+            ToolFormat::Lfm2 => &["[", "),"],
+            ToolFormat::Olmo3 => &[python::OLMO_CALLS, ")"],
             ToolFormat::Gemma => &[gemma::NAME],
             ToolFormat::Harmony => &["functions."],
             ToolFormat::DeepSeek { .. } => &[deepseek::CALL, deepseek::SEPARATOR],
             ToolFormat::Mistral => &[markers::MISTRAL_CALLS, ENVELOPE],
-            ToolFormat::Hermes | ToolFormat::Llama3 | ToolFormat::Granite | ToolFormat::Inkling => &[ENVELOPE],
+            ToolFormat::Hermes
+            | ToolFormat::Llama3
+            | ToolFormat::Granite
+            | ToolFormat::Inkling
+            | ToolFormat::Nemotron => &[ENVELOPE],
         };
         let joined = |parts: &[&str]| parts.concat().replace(|it: char| it.is_ascii_whitespace(), "");
         let names = before_name.iter().map(|before| joined(&[before, name])).collect();
         let around_key: &[_] = match format {
-            ToolFormat::QwenXml => &[(xml::PARAMETER, ">")],
+            ToolFormat::QwenXml => &[(QWEN.parameter, ">")],
+            ToolFormat::Glm => &[(GLM.parameter, "</arg_key><arg_value>")],
+            ToolFormat::Dsml => {
+                &[("parameter name=\"", "\" string=\"false\">"), ("parameter name=\"", "\" string=\"true\">")]
+            }
+            ToolFormat::MiniMax => &[("<parameter name=\"", "\">")],
+            ToolFormat::Lfm2 | ToolFormat::Olmo3 => &[("(", "="), (",", "=")],
             ToolFormat::Gemma => &[("{", ":"), (",", ":")],
             _ => return Self { names, values: vec![("{".into(), UniqueItems::new(schema))] },
         };

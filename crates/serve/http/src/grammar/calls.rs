@@ -4,15 +4,17 @@
 //! answer that must be either JSON of a schema, or calls. The next is a bare call, and each later one is what follows
 //! one of the format's openers. Once a call has begun, the rest of the output is calls.
 
+mod members;
+
 use std::fmt::Write;
 
-use llguidance::regex_to_lark;
-use plimsoll_parsers::{ToolFormat, deepseek, gemma, harmony, markers, xml};
+use plimsoll_parsers::tags::{DSML, MINIMAX, QWEN};
+use plimsoll_parsers::{ToolFormat, deepseek, gemma, harmony, kimi, markers, python};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::lark::{bad_schema, embedded, literal};
-use super::schema::{listed_values, rebase_references, resolve, simplify, string_regexes};
+use super::schema::rebase_references;
 use super::vocabulary::Vocabulary;
 
 pub const ANSWER: u8 = b'0';
@@ -21,9 +23,6 @@ pub const FIRST_OPENER: u8 = b'2';
 
 /// What may stand between the parts of a call.
 const BLANKS: &str = "GAP: /[ \\n]{1,4}/\n";
-/// Text that would end a value in Qwen's XML.
-const XML_TAGS: &[&str] =
-    &[xml::PARAMETER, xml::PARAMETER_END, xml::FUNCTION, xml::FUNCTION_END, markers::TOOL_CALL_END];
 
 #[derive(Serialize, Deserialize)]
 pub struct CallRules {
@@ -109,10 +108,53 @@ impl LarkWriter<'_> {
                     Ok(format!("{} {}", literal(&format!("{}>\n", function.name)), writer.members(function)?))
                 })?;
                 let rest = format!("{function} {} {end}", literal("</function>\n"));
-                let mut layout = after(markers::TOOL_CALL, format!("GAP? {} {rest}", literal(xml::FUNCTION)));
-                layout.openers.push((xml::FUNCTION, rest));
+                let mut layout = after(markers::TOOL_CALL, format!("GAP? {} {rest}", literal(QWEN.function)));
+                layout.openers.push((QWEN.function, rest));
                 layout
             }
+            ToolFormat::Glm => {
+                let function =
+                    self.each_function(|writer, it| Ok(format!("{} {}", literal(&it.name), writer.members(it)?)))?;
+                after(markers::TOOL_CALL, format!("{function} GAP? {end}"))
+            }
+            format @ (ToolFormat::MiniMax | ToolFormat::Dsml) => {
+                let tags = if format == ToolFormat::Dsml { DSML } else { MINIMAX };
+                let function = self.each_function(|writer, function| {
+                    Ok(format!("{} {}", literal(&format!("\"{}\">", function.name)), writer.members(function)?))
+                })?;
+                let mut layout = after(tags.function, format!("{function} GAP? {}", literal(tags.function_end)));
+                layout.openers.push((tags.call, format!("GAP? {}", layout.call)));
+                let [lead, tail] = [format!("{} GAP?", mark(tags.call)), format!("GAP? {}", mark(tags.call_end))];
+                CallLayout { lead, tail, ..layout }
+            }
+            ToolFormat::Kimi => {
+                let named = self.named(|name| {
+                    format!(
+                        "{} /[0-9]{{1,6}}/ {}",
+                        literal(&[kimi::NAMESPACE, name, ":"].concat()),
+                        mark(kimi::ARGUMENTS)
+                    )
+                })?;
+                let layout = after(kimi::CALL, format!("{named} {}", mark(kimi::CALL_END)));
+                CallLayout { lead: mark(kimi::CALLS), tail: mark(kimi::CALLS_END) + "?", ..layout }
+            }
+            format @ (ToolFormat::Lfm2 | ToolFormat::Olmo3) => {
+                let call = self.each_function(|writer, function| {
+                    Ok(format!("{} {} \")\"", literal(&format!("{}(", function.name)), writer.members(function)?))
+                })?;
+                let (opener, start, separator, tail) = match format {
+                    ToolFormat::Lfm2 => {
+                        (python::LFM2_CALLS, "\"[\"", "\",\" GAP?", format!("\"]\" {}", mark(python::LFM2_CALLS_END)))
+                    }
+                    _ => (python::OLMO_CALLS, "GAP?", "GAP", format!("GAP? {}", mark(python::OLMO_CALLS_END))),
+                };
+                let (lead, openers) = (format!("{} {start}", mark(opener)), vec![(opener, format!("{start} {call}"))]);
+                CallLayout { lead, tail, call, separator: Some(separator.into()), openers, ..CallLayout::default() }
+            }
+            ToolFormat::Nemotron => after(
+                markers::NEMOTRON_CALLS,
+                format!("GAP? {} GAP? {}", self.list()?, mark(markers::NEMOTRON_CALLS_END)),
+            ),
             ToolFormat::Llama3 => {
                 let call = self.envelope("parameters")?;
                 let layout = after(markers::PYTHON_TAG, format!("GAP? {call}"));
@@ -196,101 +238,6 @@ impl LarkWriter<'_> {
     ) -> Result<String, String> {
         let calls: Result<Vec<_>, _> = self.rules.functions.iter().map(|function| call(self, function)).collect();
         Ok(self.rule(calls?.join(" | ")))
-    }
-
-    /// The arguments in Qwen's or Gemma's own spelling, and in Gemma's the end of the call.
-    fn members(&mut self, function: &FunctionRule) -> Result<String, String> {
-        let is_xml = self.rules.format == ToolFormat::QwenXml;
-        if function.schema.is_none() {
-            let value = self.text(Vec::new());
-            return Ok(match is_xml {
-                true => format!("(/<parameter=[^<>\\n]{{1,256}}>\\n/ {value})*"),
-                false => format!("{value}* {}", self.text_until(Vec::new(), gemma::CALL_END)),
-            });
-        }
-        let mut root = function.arguments()?;
-        simplify(&mut root, true);
-        let object = resolve(&root, &root);
-        let combines = ["anyOf", "oneOf", "allOf", "minProperties"].into_iter().find(|key| object.get(key).is_some());
-        if let Some(keyword) = combines {
-            let name = &function.name;
-            return Err(format!("has `{keyword}` at the top of the strict function {name:?}; list its properties"));
-        }
-        let mut properties = Vec::from_iter(object["properties"].as_object().into_iter().flatten());
-        if !is_xml {
-            // As its template sorts them.
-            properties.sort_by_key(|&(key, _)| key);
-        }
-        // The members from each one on: at the start, and after an earlier member.
-        let [mut first, mut later] = ["\"\""; 2].map(str::to_owned);
-        for (key, schema) in properties.into_iter().rev() {
-            let (head, comma) =
-                if is_xml { (format!("<parameter={key}>\n"), "") } else { (format!("{key}:"), "\",\"") };
-            let value = self.value(schema, &root)?;
-            let member = self.rule(format!("{} {value} {later}", literal(&head)));
-            let is_required = object["required"].as_array().is_some_and(|required| required.contains(&json!(key)));
-            [first, later] = [("", first), (comma, later)].map(|(comma, without)| match is_required {
-                true => self.rule(format!("{comma} {member}")),
-                false => self.rule(format!("{comma} {member} | {without}")),
-            });
-        }
-        let end = marker(self.vocabulary, gemma::CALL_END);
-        Ok(if is_xml { first } else { format!("{first} \"}}\" {end}") })
-    }
-
-    /// A member's value, to its end. A string stands as it is, and anything else as JSON.
-    fn value(&mut self, schema: &Value, root: &Value) -> Result<String, String> {
-        let (is_xml, resolved) = (self.rules.format == ToolFormat::QwenXml, resolve(schema, root));
-        let typed = |kind: &Value| {
-            let mut typed = resolved.clone();
-            typed["type"] = kind.clone();
-            typed
-        };
-        let branches = match (listed_values(resolved), &resolved["type"]) {
-            (Some(listed @ [_, _, ..]), _) => listed.iter().map(|value| json!({"const": value})).collect(),
-            (None, Value::Array(kinds)) => kinds.iter().map(typed).collect(),
-            (None, Value::Null) => {
-                let one = resolved["allOf"].as_array().filter(|all| all.len() == 1);
-                resolved["anyOf"].as_array().or(resolved["oneOf"].as_array()).or(one).cloned().unwrap_or_default()
-            }
-            _ => Vec::new(),
-        };
-        if !branches.is_empty() {
-            let values: Result<Vec<_>, _> = branches.iter().map(|branch| self.value(branch, root)).collect();
-            return Ok(self.rule(values?.join(" | ")));
-        }
-        let is_any =
-            resolved.as_object().is_none_or(|it| it.keys().all(|key| matches!(&**key, "title" | "description")));
-        let patterns = match listed_values(resolved) {
-            Some([Value::String(text)]) => vec![literal(text)],
-            None if resolved["type"] == "string" || (is_xml && is_any) => {
-                string_regexes(resolved).iter().map(|regex| format!("/{}/", regex_to_lark(regex, "dw"))).collect()
-            }
-            _ => {
-                let json = self.json(standing_alone(schema, root))?;
-                return Ok(if is_xml { format!("{json} {}", literal("\n</parameter>\n")) } else { json });
-            }
-        };
-        let quote = marker(self.vocabulary, gemma::QUOTE);
-        Ok(if is_xml { self.text(patterns) } else { format!("{quote} {}", self.text(patterns)) })
-    }
-
-    /// A string that matches all these patterns, and what ends it.
-    fn text(&mut self, patterns: Vec<String>) -> String {
-        let end = if self.rules.format == ToolFormat::QwenXml { "\n</parameter>\n" } else { gemma::QUOTE };
-        self.text_until(patterns, end)
-    }
-
-    /// The lexer never goes back, so an end that is plain text is part of the same lexeme.
-    fn text_until(&mut self, mut patterns: Vec<String>, end: &str) -> String {
-        let tags = if self.rules.format == ToolFormat::QwenXml { XML_TAGS } else { &[gemma::QUOTE, gemma::CALL_END] };
-        let tags = Vec::from_iter(tags.iter().map(|tag| literal(tag))).join(" | ");
-        patterns.extend(["/(?s:.*)/".to_owned(), format!("~(/(?s:.*)/ ({tags}) /(?s:.*)/)")]);
-        let text = patterns.join(" & ");
-        match self.vocabulary.special_token(end) {
-            Some(end) => format!("({} <[{end}]>)", self.define('T', text)),
-            None => self.define('T', format!("({text}) {}", literal(end))),
-        }
     }
 
     fn rule(&mut self, body: String) -> String {

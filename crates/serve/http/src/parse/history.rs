@@ -25,6 +25,9 @@ pub fn fit(
     let (capabilities, body) = (&template.capabilities, quoter.body);
     messages.shrink_to_fit();
     refuse_unshown(name, &messages, template)?;
+    if format == ToolFormat::Kimi {
+        quirks::number_ids(&mut messages);
+    }
     for message in &mut messages {
         if format == ToolFormat::Mistral {
             quirks::shorten_ids(message);

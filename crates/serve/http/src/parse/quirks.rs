@@ -1,9 +1,9 @@
 //! Calls and tools in the shapes that particular templates need, lest they refuse, drop or misplace them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 
-use plimsoll_parsers::ToolFormat;
+use plimsoll_parsers::{ToolFormat, kimi};
 use serde_json::Value;
 
 use super::body::Body;
@@ -15,6 +15,21 @@ use crate::text::{Capabilities, dumps};
 
 /// Mistral's templates refuse an id of any other length.
 const MISTRAL_ID_LETTERS: usize = 9;
+
+/// Kimi's template shows a call's id and not its name, so the id must hold the name, as those that the model writes do.
+pub fn number_ids(messages: &mut [ChatMessage]) {
+    let (mut count, mut unanswered) = (0, HashMap::new());
+    for message in messages {
+        if let Some(id) = message.call_id.as_ref().and_then(|sent| unanswered.remove(sent)) {
+            message.call_id = Some(id);
+        }
+        for call in &mut message.calls {
+            let id = kimi::id(&call.name, count);
+            unanswered.extend(call.id.replace(id.clone()).map(|sent| (sent, id)));
+            count += 1;
+        }
+    }
+}
 
 pub fn fit_calls(
     name: Name,

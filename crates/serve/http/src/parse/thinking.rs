@@ -26,7 +26,9 @@ pub fn variables(
         variables.insert(EFFORT.into(), effort.value.into());
     }
     let switch = variables.get(SWITCH).or(defaults.get("thinking")).or(defaults.get(SWITCH));
-    if let (Some(ToolFormat::DeepSeek { .. }), Some(&Value::Bool(switch))) = (capabilities.tool_format, switch) {
+    if let (Some(ToolFormat::DeepSeek { .. } | ToolFormat::Dsml | ToolFormat::Kimi), Some(&Value::Bool(switch))) =
+        (capabilities.tool_format, switch)
+    {
         variables.entry("thinking").or_insert(switch.into());
     }
     for (name, value) in defaults {

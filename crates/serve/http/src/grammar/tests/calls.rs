@@ -1,6 +1,8 @@
 //! Calls that the model chooses to make, and the limit on its reasoning.
 
-use plimsoll_parsers::{Calls, Ending, Parser, Piece, Syntax, Tool, ToolFormat, deepseek, gemma, harmony, markers};
+use plimsoll_parsers::{
+    Calls, Ending, Parser, Piece, Syntax, Tool, ToolFormat, deepseek, gemma, harmony, kimi, markers, python, tags,
+};
 
 use super::*;
 
@@ -22,6 +24,18 @@ const MARKERS: &[&str] = &[
     deepseek::CALLS_END,
     harmony::CHANNEL,
     harmony::MESSAGE,
+    kimi::CALLS,
+    kimi::CALL,
+    kimi::ARGUMENTS,
+    kimi::CALL_END,
+    kimi::CALLS_END,
+    python::LFM2_CALLS,
+    tags::GLM.parameter,
+    tags::GLM_KEY_END,
+    tags::GLM_VALUE,
+    tags::GLM.parameter_end,
+    tags::MINIMAX.call,
+    tags::MINIMAX.call_end,
 ];
 
 /// The bytes, the end of a text, two words, and the markers as special tokens or as plain ones.
