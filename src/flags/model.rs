@@ -15,13 +15,13 @@ use crate::failure::Failure;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// vLLM's ways of reading files all give the same weights.
-const LOAD_FORMATS: [&str; 8] =
-    ["auto", "hf", "gguf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy"];
+const LOAD_FORMATS: [&str; 9] =
+    ["auto", "hf", "gguf", "mistral", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy"];
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// With dummy, the weights are random, and none is downloaded
+    /// With dummy, the weights are random, and none is downloaded. With mistral, params.json is preferred to config.json
     #[arg(long, value_name = "FORMAT", value_parser = LOAD_FORMATS)]
     load_format: Option<String>,
     /// Fixes the draws of requests that have no seed of their own, given their order [default: random]
@@ -62,7 +62,8 @@ impl ModelFlags {
     }
 
     pub fn open(&self, name: &str, revision: Option<&str>) -> Result<Source, Failure> {
-        Ok(Source::open_with(name, revision, &self.hub())?)
+        let source = Source::open_with(name, revision, &self.hub())?;
+        Ok(if self.load_format.as_deref() == Some("mistral") { source.preferring_mistral()? } else { source })
     }
 
     pub fn hub(&self) -> HubSettings {

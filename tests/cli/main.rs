@@ -9,6 +9,7 @@ mod draining;
 mod families;
 #[cfg(target_os = "linux")]
 mod fence;
+mod formats;
 mod gguf;
 #[cfg(feature = "cuda-sim")]
 mod gpu;

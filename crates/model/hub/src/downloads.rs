@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use crate::gguf::names::{is_gguf, models, parts};
 use crate::gguf::ollama;
 use crate::hub::{RepoCache, length};
+use crate::ranked::{self, TOKENIZER};
 use crate::source::{INDEX, SINGLE, shards};
-use crate::{ADAPTER_CONFIG, CONFIG, HubSettings, names};
+use crate::{ADAPTER_CONFIG, CONFIG, HubSettings, mistral, names};
 
 const MAIN: &str = "main";
-const TOKENIZER: &str = "tokenizer.json";
 const OTHER_WEIGHTS: [&str; 7] = [".safetensors", ".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack"];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -70,14 +70,18 @@ fn of_commit(cache: &RepoCache, commit: &str, name: &str, folder: &str) -> Vec<D
         Download { name: format!("{folder}/{first}"), bytes: parts.iter().map(bytes).sum(), state }
     }));
 
-    let sharded = cache.file(commit, INDEX).and_then(|index| shards(&index).ok());
-    let weights = sharded.filter(|_| !has(SINGLE)).unwrap_or_else(|| [SINGLE.to_owned()].into());
+    let is_mistral = has(mistral::PARAMS) && !has(CONFIG);
+    let [config, single, index] =
+        if is_mistral { [mistral::PARAMS, mistral::SINGLE, mistral::INDEX] } else { [CONFIG, SINGLE, INDEX] };
+    let sharded = cache.file(commit, index).and_then(|index| shards(&index).ok());
+    let weights = sharded.filter(|_| !has(single)).unwrap_or_else(|| [single.to_owned()].into());
+    let has_tokenizer = has(TOKENIZER) || ranked::FILES.into_iter().any(has);
     let has_all_weights = weights.iter().all(|file| has(file));
     let unfinished_bytes = if has_all_weights { 0 } else { cache.unfinished().map(|path| length(&path)).sum() };
     let state = if weights.iter().any(|file| has(file)) || (unfinished_bytes > 0 && all.is_empty()) {
-        match cache.is_marked_absent(commit, TOKENIZER) {
+        match !has_tokenizer && cache.is_marked_absent(commit, TOKENIZER) {
             true => DownloadState::Unusable(format!("it has no {TOKENIZER}")),
-            false => whole_if(has_all_weights && has(CONFIG) && has(TOKENIZER)),
+            false => whole_if(has_all_weights && has(config) && has_tokenizer),
         }
     } else if has(ADAPTER_CONFIG) {
         DownloadState::Unusable("it is an adapter, and needs its base model".into())

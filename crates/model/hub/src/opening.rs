@@ -9,7 +9,7 @@ use crate::gguf::names::{is_gguf, models, pick};
 use crate::gguf::ollama;
 use crate::hub::{Repo, RepoKind};
 use crate::location::Location;
-use crate::{CONFIG, Error, HubSettings, names};
+use crate::{CONFIG, Error, HubSettings, mistral, names};
 
 pub(crate) struct Opened {
     pub place: Location,
@@ -17,6 +17,8 @@ pub(crate) struct Opened {
     pub gguf: Option<String>,
     /// Where that file was not named: a name for each that could have been.
     pub choices: Vec<String>,
+    /// Whether it has Mistral's own config, and no other.
+    pub is_mistral: bool,
 }
 
 pub(crate) fn open(model: &str, revision: Option<&str>, settings: &HubSettings) -> Result<Opened, Error> {
@@ -77,7 +79,12 @@ fn folder(name: &str, wanted: Option<&str>) -> Result<Opened, Error> {
 fn file(path: &Path, is_gguf: bool) -> Opened {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let gguf = path.file_name().filter(|_| is_gguf).map(|name| name.to_string_lossy().into_owned());
-    Opened { place: Location::Local { folder: folder.into(), config: path.into() }, gguf, choices: Vec::new() }
+    Opened {
+        place: Location::Local { folder: folder.into(), config: path.into() },
+        gguf,
+        choices: Vec::new(),
+        is_mistral: false,
+    }
 }
 
 /// Takes one of the GGUF files if one is `wanted`, or if there are no other weights.
@@ -91,7 +98,8 @@ fn among(
     let has_safetensors = files.iter().any(|file| file.contains(".safetensors") && !file.contains('/'));
     let choices = if wanted.is_some() || has_safetensors { Vec::new() } else { models(files) };
     let gguf = (wanted.is_some() || !choices.is_empty()).then(|| pick(label, files, wanted)).transpose()?;
-    Ok(Opened { place, gguf, choices: choices.iter().map(|file| name_of(file)).collect() })
+    let is_mistral = gguf.is_none() && mistral::is_only_format(files);
+    Ok(Opened { place, gguf, choices: choices.iter().map(|file| name_of(file)).collect(), is_mistral })
 }
 
 /// Ollama's blobs and the Hub's have no extension. A pipe is left unread, since it may hold a config.

@@ -13,7 +13,7 @@ use crate::gguf::{self, GgufModel};
 use crate::header::{self, SafetensorsHeader};
 use crate::location::Location;
 use crate::opening::{self, Opened};
-use crate::{CONFIG, Error, HubSettings, Weights, json, names};
+use crate::{CONFIG, Error, HubSettings, Weights, json, mistral, names};
 
 pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -30,6 +30,8 @@ pub struct Source {
     gguf_parts: Vec<String>,
     gguf_choices: Vec<String>,
     gguf: OnceLock<GgufModel>,
+    /// Whether the config and the weights are read in Mistral's own format.
+    is_mistral: bool,
 }
 
 /// The tokenizer's files, the chat template and the generation config. It holds a GGUF file's vocabulary.
@@ -41,7 +43,7 @@ pub struct TextFiles<'a> {
 
 pub enum TextFile {
     Saved(PathBuf),
-    /// What the GGUF file at `origin` implies.
+    /// What the file at `origin` implies: a GGUF file, or a vocabulary of another kind.
     Derived {
         origin: PathBuf,
         text: String,
@@ -60,9 +62,26 @@ impl Source {
     }
 
     pub fn open_with(model: &str, revision: Option<&str>, settings: &HubSettings) -> Result<Source, Error> {
-        let Opened { place, gguf, choices } = opening::open(model, revision, settings)?;
+        let Opened { place, gguf, choices, is_mistral } = opening::open(model, revision, settings)?;
         let gguf_parts = gguf.as_deref().map(gguf::names::parts).unwrap_or_default();
-        Ok(Source { model: model.to_owned(), place, gguf_parts, gguf_choices: choices, gguf: OnceLock::new() })
+        Ok(Source {
+            model: model.to_owned(),
+            place,
+            gguf_parts,
+            gguf_choices: choices,
+            gguf: OnceLock::new(),
+            is_mistral,
+        })
+    }
+
+    /// Takes Mistral's own files, if the model has those beside transformers'.
+    pub fn preferring_mistral(self) -> Result<Self, Error> {
+        Ok(Self { is_mistral: self.gguf_parts.is_empty() && self.optional_file(mistral::PARAMS)?.is_some(), ..self })
+    }
+
+    /// The file of all the weights, and the index of their shards.
+    fn weight_files(&self) -> [&'static str; 2] {
+        if self.is_mistral { [mistral::SINGLE, mistral::INDEX] } else { [SINGLE, INDEX] }
     }
 
     /// Where no file was named in a folder or a repository of GGUF files: a name that opens each of its models.
@@ -105,10 +124,12 @@ impl Source {
         }
     }
 
-    /// `config.json`, which is an object, or the one that a GGUF file implies.
+    /// `config.json`, which is an object, or the one that a GGUF file or `params.json` implies.
     pub fn config(&self) -> Result<Value, Error> {
         if let Some(model) = self.gguf()? {
             return Ok(model.config.clone());
+        } else if self.is_mistral {
+            return mistral::config(&self.file(mistral::PARAMS)?);
         }
         json::read_object(&self.file(CONFIG)?).map(Value::Object)
     }
@@ -137,18 +158,22 @@ impl Source {
             Location::Local { .. } => self.optional_file(name),
             Location::Hub(repo) => repo.alternative_file(name),
         };
+        let [single, index] = self.weight_files();
         // An index in the cache says that the model is sharded, which saves asking for the single file.
-        let sharded = matches!(&self.place, Location::Hub(repo) if repo.cached(INDEX).is_some());
+        let sharded = matches!(&self.place, Location::Hub(repo) if repo.cached(index).is_some());
         let mut weights = if let Some(model) = self.gguf()? {
             let paths = self.files(&Vec::from_iter(self.gguf_parts.iter().map(String::as_str)))?;
             Weights::of_gguf(paths, &model.headers)?
-        } else if !sharded && let Some(single) = find(SINGLE)? {
+        } else if !sharded && let Some(single) = find(single)? {
             Weights::open(vec![single])?
-        } else if let Some(index) = find(INDEX)? {
+        } else if let Some(index) = find(index)? {
             self.sharded_weights(&index)?
         } else {
-            return Err(self.absent(&format!("{SINGLE} or {INDEX}")));
+            return Err(self.absent(&format!("{single} or {index}")));
         };
+        if self.is_mistral {
+            weights = mistral::restate(weights, &self.config()?)?;
+        }
         for folder in folders {
             weights.add(self.file(&format!("{folder}/{SINGLE}"))?, &format!("{folder}/"))?;
         }
@@ -163,9 +188,10 @@ impl Source {
         if let Some(model) = self.gguf()? {
             return Ok(model.headers.tensors().map(|it| (it.name.clone(), it.bytes.end - it.bytes.start)).collect());
         }
-        let shards = match self.optional_file(INDEX)? {
+        let [single, index] = self.weight_files();
+        let shards = match self.optional_file(index)? {
             Some(index) => shards(&index)?,
-            None => BTreeSet::from([SINGLE.to_owned()]),
+            None => BTreeSet::from([single.to_owned()]),
         };
         let shards = Vec::from_iter(shards);
         let read = |names: &[String]| names.iter().map(|name| self.header(name)).collect::<Result<Vec<_>, _>>();
@@ -244,7 +270,10 @@ impl TextFiles<'_> {
     /// `None` if the model has no such file.
     pub fn get(&self, name: &str) -> Result<Option<TextFile>, Error> {
         let Source { place, gguf_parts, .. } = self.source;
-        let Some(first) = gguf_parts.first() else { return Ok(self.source.optional_file(name)?.map(TextFile::Saved)) };
+        let Some(first) = gguf_parts.first() else {
+            let saved = self.source.optional_file(name)?;
+            return saved.map_or_else(|| self.source.implied_text_file(name), |path| Ok(Some(TextFile::Saved(path))));
+        };
         let vocabulary = match self.vocabulary.get() {
             Some(vocabulary) => vocabulary,
             None => {

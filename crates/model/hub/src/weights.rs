@@ -276,6 +276,21 @@ impl Weights {
         Ok(weights)
     }
 
+    /// `restate` takes a tensor's name and shape, and gives its new name and how its rows are stored.
+    pub(crate) fn restated(
+        mut self,
+        restate: impl Fn(&str, &[usize]) -> (String, Option<Transposition>),
+    ) -> Result<Self, Error> {
+        for (name, mut tensor) in std::mem::take(&mut self.tensors) {
+            let (name, rows) = restate(&name, &tensor.entry.shape);
+            tensor.rearranged.rows = rows;
+            if let Some(earlier) = self.tensors.insert(name.clone(), tensor) {
+                return Err(Error::damaged(&self.shards[earlier.shard].path, format!("has {name:?} under two names")));
+            }
+        }
+        Ok(self)
+    }
+
     fn find(&self, name: &str) -> Result<&ShardEntry, Error> {
         self.tensors.get(name).ok_or_else(|| {
             Error::BadInput(format!(

@@ -25,7 +25,7 @@ pub use settings::HubSettings;
 
 use crate::gguf::names::is_gguf;
 use crate::header::{self, SafetensorsHeader};
-use crate::{ADAPTER_CONFIG, CONFIG, Error, names};
+use crate::{ADAPTER_CONFIG, CONFIG, Error, mistral, names};
 
 /// Holds the header of nearly any shard, so that one request is enough.
 const HEADER_GUESS_BYTES: u64 = 128 << 10;
@@ -39,7 +39,7 @@ pub(crate) struct Repo {
     /// Whether the Hub gave the commit in this run. If so, a later failure is an error and not a sign of being offline.
     reached: bool,
     offline: OnceLock<Offline>,
-    /// The commit's files or, without a network, those in the cache. Only GGUF needs them.
+    /// The commit's files or, without a network, those in the cache. Only GGUF and Mistral's format need them.
     listing: Option<Vec<String>>,
 }
 
@@ -68,14 +68,18 @@ impl Repo {
         let (wants_gguf, is_adapter) = (kind == RepoKind::Gguf, kind == RepoKind::Adapter);
         let config = if is_adapter { ADAPTER_CONFIG } else { CONFIG };
         let has_gguf = |commit: &str| !is_adapter && cache.files(commit).iter().any(|name| is_gguf(name));
-        let cached = cache.commit(revision).filter(|commit| cache.file(commit, config).is_some() || has_gguf(commit));
+        let is_mistral = |commit: &str| !is_adapter && mistral::is_only_format(&cache.files(commit));
+        let cached = cache
+            .commit(revision)
+            .filter(|commit| cache.file(commit, config).is_some() || has_gguf(commit) || is_mistral(commit));
         let from_cache = |commit: String| {
-            let listing = (wants_gguf || has_gguf(&commit)).then(|| cache.files(&commit));
+            let listing = (wants_gguf || has_gguf(&commit) || is_mistral(&commit)).then(|| cache.files(&commit));
             (commit, listing)
         };
         // A repository of GGUF files may have a config too, but then it says GGUF in its name.
         let says_gguf = !is_adapter && model.to_lowercase().contains("gguf");
-        let lists = wants_gguf || says_gguf || cached.as_deref().is_some_and(has_gguf);
+        let lists =
+            wants_gguf || says_gguf || cached.as_deref().is_some_and(|commit| has_gguf(commit) || is_mistral(commit));
         let ((commit, listing), reached, offline) = match cached {
             Some(commit) if settings.offline => (from_cache(commit), false, Offline::ByChoice.into()),
             None if settings.offline => return Err(not_cached(&format!("{model} at {revision:?}"), &cache)),
@@ -98,7 +102,7 @@ impl Repo {
         &self.model
     }
 
-    /// Empty, unless the repository may hold GGUF.
+    /// Empty, unless the repository may hold GGUF, or only Mistral's format.
     pub fn listing(&self) -> &[String] {
         self.listing.as_deref().unwrap_or_default()
     }
@@ -245,7 +249,9 @@ fn resolve(
         return Err(remote.unknown(revision, config));
     }
     match remote.listing(revision, Effort::Hurried) {
-        Ok((commit, files)) if files.iter().any(|name| is_gguf(name)) => Ok((commit, Some(files))),
+        Ok((commit, files)) if files.iter().any(|name| is_gguf(name)) || mistral::is_only_format(&files) => {
+            Ok((commit, Some(files)))
+        }
         Ok((_, files)) => Err(remote.lacks(CONFIG, &files)),
         Err(_) => Err(remote.unknown(revision, CONFIG)),
     }
