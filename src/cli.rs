@@ -28,7 +28,7 @@ const SHARING: [&str; 3] = ["serve", "chat", "plan"];
 const SHOWN_BY_CHAT: &str = "prompt image system temperature max-tokens model config revision device threads memory-limit \
     max-model-len quantization kv-cache-dtype tensor-parallel-size gpu-memory-utilization chat-template \
     default-chat-template-kwargs reasoning-parser seed download-dir override-generation-config tokenizer \
-    speculative-config";
+    speculative-config language-model-only";
 
 /// An LLM server that knows every byte it will use before it loads a weight.
 #[derive(Parser)]
@@ -220,6 +220,7 @@ fn serve_line(serve: &clap::Command, given: &ArgMatches) -> ServeLine {
         ["Memory", "Ranks", "GPU", "Limits", "Adapters"].iter().any(|start| heading.starts_with(start))
             || ["revision", "device", "threads", "hf_overrides", "speculative_config"].contains(&id)
             || ["runner", "convert", "task", "pooler_config"].contains(&id)
+            || (heading == "Images" && !id.starts_with("allowed"))
     };
     let mut line = Vec::new();
     for flag in serve.get_arguments().filter(matters) {

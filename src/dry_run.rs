@@ -26,7 +26,8 @@ pub fn dry_run(
 ) -> Result<DryRun, Failure> {
     let config = flags.files.config(&source)?;
     let model = Model::from_config(&config)?;
-    let mut target = Target::new(name, source, config, model, flags.speculation.open(name, &flags.files), options)?
+    let (speculation, images) = (flags.speculation.open(name, &flags.files), flags.images.settings());
+    let mut target = Target::new(name, source, config, model, speculation, &images, options)?
         .with_adapters(flags.adapter_options())?;
     if driver.card().is_some() {
         target.settle_on_cards()?;

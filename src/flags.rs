@@ -4,6 +4,7 @@ mod access;
 mod adapters;
 mod chat;
 mod gpu;
+mod images;
 mod logs;
 mod model;
 mod numbers;
@@ -173,6 +174,8 @@ pub struct EngineFlags {
     pub speculation: speculation::SpeculationFlags,
     #[command(flatten)]
     pub adapters: adapters::AdapterFlags,
+    #[command(flatten)]
+    pub images: images::ImageFlags,
 }
 
 impl EngineFlags {

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use plimsoll_launch::{Bound, Overview, SETS_SHOWN};
-use plimsoll_planner::{Bytes, Cause, Headcount, Ledger, Line, LineName};
+use plimsoll_planner::{Bytes, Cause, Fitted, Headcount, Ledger, Line, LineName};
 use plimsoll_vllm_forecast::shell_words;
 
 pub struct Report<'a>(pub &'a Overview<'a>);
@@ -15,13 +15,13 @@ impl Display for Report<'_> {
         if ledger.ranks.len() > 1 {
             writeln!(f, "  each of {} ranks", ledger.ranks.len())?;
         }
-        ledger.ranks[0].lines.iter().try_for_each(|line| self.line(f, line))?;
+        ledger.ranks[0].lines.iter().try_for_each(|line| self.line(f, line, self.remark(line)))?;
         let mut budget = "allowed";
         if let Bound::Process { local_ranks, is_limited } = self.0.bound {
             if ledger.ranks.len() > 1 {
                 writeln!(f, "  {}", if local_ranks > 1 { "the process" } else { "each process" })?;
             }
-            ledger.host.lines.iter().try_for_each(|line| self.line(f, line))?;
+            ledger.host.lines.iter().try_for_each(|line| self.line(f, line, host_remark(line).into()))?;
             budget = if is_limited { budget } else { "free" };
         }
         writeln!(f, "  {:<14}{:>11}  of {} {budget}\n", "total", Bytes(ledger.total), Bytes(ledger.memory_limit))?;
@@ -63,10 +63,10 @@ impl Report<'_> {
         if sets.len() > SETS_SHOWN { writeln!(f, "  and {} lighter ones", sets.len() - SETS_SHOWN) } else { Ok(()) }
     }
 
-    fn line(&self, f: &mut Formatter, line: &Line) -> fmt::Result {
+    fn line(&self, f: &mut Formatter, line: &Line, remark: String) -> fmt::Result {
         let indent = if self.0.fitted.ledger.ranks.len() > 1 { 2 } else { 0 };
         let name = format!("{:indent$}{}", "", line.name);
-        let text = format!("  {name:<14}{:>11}  {:<11}{}", Bytes(line.bytes), line.known, self.remark(line));
+        let text = format!("  {name:<14}{:>11}  {:<11}{remark}", Bytes(line.bytes), line.known);
         writeln!(f, "{}", text.trim_end())
     }
 
@@ -80,7 +80,8 @@ impl Report<'_> {
             }
             LineName::KvCache if is_shared => [Some("any model can use all of it".into()), None],
             LineName::Activations if is_shared => [Some("the models take turns in them".into()), None],
-            LineName::Weights => [None, padding(rank.weights_padding_bytes)],
+            LineName::Weights => [tower_remark(self.0.fitted), padding(rank.weights_padding_bytes)],
+            LineName::Media => [media_remark(self.0.fitted), None],
             LineName::KvCache => {
                 let (tokens, length, times) = (ledger.kv_tokens, ledger.max_model_len, ledger.max_concurrency);
                 let holds = format!("{tokens} tokens, {times} times a context of {length}");
@@ -128,6 +129,22 @@ impl Report<'_> {
         writeln!(f, "Add one of these, the least harmful first:")?;
         ledger.fixes.iter().try_for_each(|fix| writeln!(f, "  {}\n      {}", shell_words(&fix.flags), fix.why))
     }
+}
+
+/// For the weights.
+fn tower_remark(fitted: &Fitted) -> Option<String> {
+    let bytes: u64 = fitted.residency.models.iter().map(|model| model.plan.tower_bytes()).sum();
+    (bytes > 0).then(|| format!("{} is for vision", Bytes(bytes)))
+}
+
+/// For a rank's `media`.
+fn media_remark(fitted: &Fitted) -> Option<String> {
+    let caps = fitted.residency.models.iter().filter_map(|model| Some(model.plan.images?.max_tokens_per_image));
+    caps.max().map(|cap| format!("the tower's output, for images of up to {cap} tokens"))
+}
+
+fn host_remark(line: &Line) -> &'static str {
+    if line.name == LineName::Media { "image files, decoding and pixels" } else { "" }
 }
 
 /// A sentence to follow another, unless it is slots that are lacking.

@@ -55,7 +55,8 @@ impl<'a> ModelChoice<'a> {
             *context = model.longest_input.unwrap_or(model.max_context).min(*context);
         }
         let adapters = flags.adapter_options().filter(|_| !(self.shares_slots && model.graph.pools));
-        let target = Target::new(name, source, config, model, flags.speculation.open(name, &flags.files), options)?;
+        let (speculation, images) = (flags.speculation.open(name, &flags.files), flags.images.settings());
+        let target = Target::new(name, source, config, model, speculation, &images, options)?;
         Ok(Target { served_name: self.served_names()[0].clone(), ..target.with_adapters(adapters)? })
     }
 }
@@ -150,17 +151,18 @@ fn text(flags: &EngineFlags, target: &Target, limits: &Limits, helper: &TextHelp
 /// `flags` are the server's.
 pub fn front_end(choices: &[ModelChoice], flags: &EngineFlags, leader: Leader) -> Result<(Handle, FrontEnd), Failure> {
     let Leader { engine, models, memory } = leader;
-    let parts = |(index, (choice, LaunchedModel { text, adapters, limits, kv_blocks })): (usize, (&ModelChoice, _))| {
+    let media = flags.images.access(models.iter().any(|model| model.limits.images.is_some()))?;
+    let parts = |(index, (choice, model)): (usize, (&ModelChoice, _))| {
+        let LaunchedModel { text, adapters, limits, kv_blocks, processor } = model;
         let (served_names, root) = (choice.served_names().into(), choice.name.clone());
         let (seed, parsers) = (choice.flags.files.seed, choice.flags.chat.parsers());
-        let processor = Err("this model takes no images; send only text".into());
         let config = ModelConfig { served_names, root, adapters, limits, processor, seed, kv_blocks, parsers };
         ModelParts { engine: Arc::new(engine.of_model(index)), text, config }
     };
     let models = choices.iter().zip(models).enumerate().map(parts).collect();
     let config = ServerConfig {
         access: flags.access.access(),
-        media: Default::default(),
+        media,
         drain_time: Duration::from_secs(flags.server.shutdown_timeout.into()),
         root_path: flags.server.root_path.clone().unwrap_or_default(),
         status_period: flags.server.logs.status_period,

@@ -10,8 +10,16 @@ use super::spelling::find;
 use crate::flags::EngineFlags;
 
 const SERVERS_HEADINGS: [&str; 5] = ["Server", "Ranks", "GPU", "Logs", "Limits"];
-const SERVERS_FLAGS: [&str; 6] =
-    ["device", "threads", "memory-limit", "kv-cache-memory-bytes", "preallocate", "no-preallocate"];
+const SERVERS_FLAGS: [&str; 8] = [
+    "device",
+    "threads",
+    "memory-limit",
+    "kv-cache-memory-bytes",
+    "preallocate",
+    "no-preallocate",
+    "allowed-media-domains",
+    "allowed-local-media-path",
+];
 
 /// The lines of each entry under `models:`, with its `model` among them.
 pub fn entries(command: &Command, list: Value) -> Result<Vec<Map<String, Value>>, String> {

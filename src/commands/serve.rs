@@ -52,6 +52,7 @@ fn run(Serve { model, listed, engine: flags }: &Serve) -> Result<(), Failure> {
 }
 
 fn prepare(port: &Port, flags: &EngineFlags, limits: &[Limits]) -> Result<(), Failure> {
+    flags.images.access(limits.iter().any(|limits| limits.images.is_some()))?;
     if let Some(warning) = flags.access.exposure(port.address().map_err(Failure::failed)?) {
         tracing::warn!("{warning}");
     }

@@ -9,13 +9,14 @@ const COLUMNS: usize = 64;
 /// What a plan that fails would need beyond its lines.
 const LACKING: &str = "lacking";
 /// Each line's letter, for where there is no colour, and its colour of the terminal's 256.
-const STYLES: [(&str, char, u8); 14] = [
+const STYLES: [(&str, char, u8); 15] = [
     ("weights", 'W', 68),
     ("drafter", 'D', 61),
     ("adapters", 'L', 97),
     ("kv_cache", 'K', 36),
     ("activations", 'A', 214),
     ("sampler", 'S', 175),
+    ("media", 'V', 167),
     ("inputs", 'I', 137),
     ("collectives", 'C', 117),
     ("graphs", 'G', 141),

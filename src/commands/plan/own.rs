@@ -32,7 +32,8 @@ pub fn plan(name: &str, flags: &Plan, question: &Question) -> Result<Planned, Fa
     };
     flags.engine.bits.check(model.quantization.as_ref())?;
     options.settings.gather_logits = flags.gather_logits;
-    let target = Target::new(name, source, config, model, flags.engine.speculation.open(name, files), options)?;
+    let (speculation, images) = (flags.engine.speculation.open(name, files), flags.engine.images.settings());
+    let target = Target::new(name, source, config, model, speculation, &images, options)?;
     let target = target.with_adapters(flags.engine.adapter_options())?;
     let answer =
         plimsoll_advice::own(target, flags.data_parallel_size, question, &flags.serve_line, flags.vllm_start())?;

@@ -47,7 +47,8 @@ impl CacheLayout {
             Op::Conv(conv) => (graph[conv.taps].columns.len + graph.undone_tokens(node)) as u64 * ALIGNMENT,
             _ => 0,
         };
-        let plane_bytes = graph.nodes.iter().map(head_block).fold(LEAST_PLANE_BYTES, u64::max);
+        let plane_bytes =
+            graph.nodes[graph.tower_nodes().end..].iter().map(head_block).fold(LEAST_PLANE_BYTES, u64::max);
         let per_plane = |node: &Node| plane_bytes.checked_div(head_block(node)).unwrap_or(1) as usize;
         let need = |state: &SequenceState| {
             let node = &graph.nodes[state.writer];

@@ -4,7 +4,7 @@ use plimsoll_graph::{Graph, Precision};
 use plimsoll_scheduler::NO_BLOCK;
 
 use crate::users::blocks_for;
-use crate::{Cause, Line, Memory, RankPlan, Setup, Sizing, StepLimits, Users};
+use crate::{Cause, ImageOptions, ImagePlan, Line, Memory, RankPlan, Setup, Sizing, StepLimits, Users};
 
 /// A defaulted step shrinks until the plan holds a context of this length, or the model's own.
 const USEFUL_CONTEXT: usize = 2048;
@@ -19,12 +19,15 @@ const SHORT_INPUT_TOKENS: usize = 4;
 const INPUTS_MAX: usize = 2048;
 /// Drafts that nobody asked for may shorten a context that is chosen by one part in this many.
 const DRAFTS_CONTEXT_PARTS: usize = 32;
+const CONTEXT_ROUNDS_MAX: usize = 3;
 
 /// All that a plan depends on.
 #[derive(Clone, Copy)]
 pub struct Problem<'a> {
     /// Whole and unfused.
     pub graph: &'a Graph,
+    /// Without these, the plan leaves out any tower that the graph has.
+    pub images: Option<ImageOptions<'a>>,
     pub max_context: usize,
     pub sizing: &'a dyn Sizing,
     pub default_step: StepLimits,
@@ -126,8 +129,14 @@ impl Problem<'_> {
         if self.settings.max_model_len.is_none() {
             // With no limit, the machine's memory is other programs' too.
             let counted = if self.memory.is_ours() { users } else { Users { count: 2 * users.count, ..users } };
-            problem.settings.max_model_len = Some(self.longest_in(&mut trial.plan, counted).max(least));
-            trial = problem.solve_for_one();
+            // Images may grow into what a shorter context has freed, and then it must be shorter still.
+            for _ in 0..CONTEXT_ROUNDS_MAX {
+                problem.settings.max_model_len = Some(self.longest_in(&mut trial.plan, counted).max(least));
+                trial = problem.solve_for_one();
+                if trial.plan.images.is_none() || self.held(&trial) >= users.each() {
+                    break;
+                }
+            }
         }
         if !self.memory.is_ours() && self.settings.kv_cache_bytes.is_none() && self.held(&trial) < users.each() {
             let count = self.room(&mut trial.plan, trial.context);
@@ -146,7 +155,8 @@ impl Problem<'_> {
         cause.is_none() && {
             let plain = self.with(settings.without_drafts()).solve_for_one();
             let least_context = plain.context - plain.context / DRAFTS_CONTEXT_PARTS;
-            StepLimits { draws: 0, ..plan.limits } == plain.plan.limits && *context >= least_context
+            let outline = |plan: &RankPlan| (plan.limits.tokens, plan.limits.sequences, plan.images.is_some());
+            outline(plan) == outline(&plain.plan) && *context >= least_context
         }
     }
 
@@ -185,12 +195,18 @@ impl Problem<'_> {
         needed <= blocks && needed < NO_BLOCK.into() && self.total(plan, context, blocks) <= self.memory.bytes()
     }
 
+    pub(crate) fn solve_for_one(&self) -> Trial {
+        match self.images {
+            Some(options) => self.solve_with_images(options),
+            None => self.find_step(&self.shard(self.ranks), None),
+        }
+    }
+
     /// Tries the default step and then smaller ones, until the context is long enough.
-    fn solve_for_one(&self) -> Trial {
-        let shard = self.shard(self.ranks);
+    pub(crate) fn find_step(&self, shard: &Graph, images: Option<ImagePlan>) -> Trial {
         let enough = self.settings.max_model_len.unwrap_or(self.max_context.min(USEFUL_CONTEXT));
         let mut step = self.step(self.default_step);
-        let first = self.attempt(&shard, step);
+        let first = self.attempt(shard, step, images);
         let mut later = None;
         loop {
             let (last, smaller): (&Trial, _) = (later.as_ref().unwrap_or(&first), self.step(halve(step)));
@@ -199,7 +215,7 @@ impl Problem<'_> {
                 break;
             }
             step = smaller;
-            later = Some(self.attempt(&shard, step));
+            later = Some(self.attempt(shard, step, images));
         }
         // A smaller step is slower, so it must have bought something.
         let is_better = |last: &Trial| first.cause.is_some() || (last.cause.is_none() && last.context > first.context);
@@ -216,7 +232,11 @@ impl Problem<'_> {
 
     pub(crate) fn shard(&self, ranks: usize) -> Graph {
         let Settings { draft_tokens, precision, .. } = self.settings;
-        self.graph.clone().with_drafts(draft_tokens).with_precision(precision).shard(0, ranks)
+        self.whole().with_drafts(draft_tokens).with_precision(precision).shard(0, ranks)
+    }
+
+    pub(crate) fn whole(&self) -> Graph {
+        if self.images.is_some() { self.graph.clone() } else { self.graph.clone().without_tower() }
     }
 
     /// The user's limits, with `defaults` where they gave none.
@@ -231,13 +251,20 @@ impl Problem<'_> {
         StepLimits::new(max_num_batched_tokens.unwrap_or(defaults.tokens.min(useful).max(sequences)), sequences)
     }
 
-    fn attempt(&self, shard: &Graph, step: StepLimits) -> Trial {
-        let mut plan = RankPlan::new(shard.clone(), self.sizing, step, !self.settings.no_in_place);
+    pub(crate) fn rank_plan(&self, shard: &Graph, step: StepLimits, images: Option<ImagePlan>) -> RankPlan {
+        let step = images.map_or(step, |images| images.widen(step, shard));
+        let mut plan =
+            RankPlan { images, ..RankPlan::new(shard.clone(), self.sizing, step, !self.settings.no_in_place) };
         if self.settings.gather_logits && self.ranks > 1 {
             let gathered = plan.activations.logits_bytes * self.ranks as u64;
             plan.activations.logits_bytes = gathered;
             plan.sampler_bytes += gathered;
         }
+        plan
+    }
+
+    pub(crate) fn attempt(&self, shard: &Graph, step: StepLimits, images: Option<ImagePlan>) -> Trial {
+        let mut plan = self.rank_plan(shard, step, images);
         let context = self.settings.max_model_len.unwrap_or_else(|| {
             let fits = |context| self.size_cache(&mut plan, context as usize).is_none();
             (largest(self.max_context as u64, fits) as usize).max(LEAST_CONTEXT.min(self.max_context))

@@ -12,7 +12,7 @@ use crate::{Settings, SetupSearch, ShardSizes, USABLE_CONTEXT, Users, WeightChoi
 /// Where no length was asked for, a fix that reaches this one makes lossier ones needless.
 const AMPLE_CONTEXT: usize = 4 * USABLE_CONTEXT;
 /// Shorter steps read the weights too often for a prompt.
-const SOUND_STEP_TOKENS: usize = 256;
+pub(crate) const SOUND_STEP_TOKENS: usize = 256;
 /// No context is offered for several users that is shorter.
 const LEAST_SHARED_CONTEXT: usize = 512;
 
@@ -46,7 +46,8 @@ impl Problem<'_> {
     fn fixes_in_place(&self, failed: &Trial) -> Vec<Ranked> {
         let holds_weights = failed.cause != Some(Cause::WeightsDoNotFit);
         let shorter = if holds_weights { self.longest_shorter() } else { None };
-        let mut fixes = Vec::from_iter(self.no_drafts().into_iter().chain(self.fewer_adapter_slots()));
+        let mut fixes =
+            Vec::from_iter(self.no_drafts().into_iter().chain(self.fewer_adapter_slots()).chain(self.no_images()));
         fixes.extend(self.fewer_bits(shorter.unwrap_or(0)));
         fixes.extend(match self.memory {
             Memory::Process { budget, local_ranks } => self.higher_limit(failed, budget, local_ranks),
@@ -66,6 +67,12 @@ impl Problem<'_> {
         let context = self.with(plain).fitting()?.context;
         let why = format!("Without speculation, it holds {} and gives the same answers.", self.load(context));
         Some((self.harm(context), Fix { flags: flags(&[("--speculative-config", "off")]), why }))
+    }
+
+    fn no_images(&self) -> Option<Ranked> {
+        let context = self.images.and_then(|_| self.text_only().fitting())?.context;
+        let why = format!("Without the vision tower, it holds {}, and refuses images.", self.load(context));
+        Some((self.harm(context).and(Harm::of_no_images()), Fix::no_images(why)))
     }
 
     fn fewer_adapter_slots(&self) -> Option<Ranked> {
@@ -287,6 +294,10 @@ impl Problem<'_> {
 impl Fix {
     pub fn more_slots(flags: Vec<String>) -> Self {
         Self { flags, why: "A step then has a place for every user.".into() }
+    }
+
+    pub(crate) fn no_images(why: String) -> Self {
+        Self { flags: vec!["--language-model-only".into()], why }
     }
 
     #[must_use]

@@ -91,6 +91,10 @@ impl Harm {
         Self { is_deep_cut: true, ..Self::default() }
     }
 
+    pub(crate) fn of_no_images() -> Self {
+        Self { is_deep_cut: true, ..Self::default() }
+    }
+
     pub fn is_unusable(self) -> bool {
         self.is_unusable
     }

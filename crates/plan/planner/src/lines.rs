@@ -19,6 +19,7 @@ pub struct HostSizes {
     pub runtime: u64,
     pub front_end: u64,
     pub fence: u64,
+    pub media: Option<u64>,
     pub staging: Option<u64>,
     pub libraries: Option<(u64, Known)>,
     pub mpi: Option<(u64, Known)>,
@@ -33,6 +34,7 @@ impl RankPlan {
             (LineName::KvCache, (!self.graph.pools).then_some((self.cache_bytes(), Exact))),
             (LineName::Activations, Some((self.activations.bytes, Exact))),
             (LineName::Sampler, (!self.graph.pools).then_some((self.sampler_bytes, Exact))),
+            (LineName::Media, self.graph.tower.map(|_| (self.media_bytes, Exact))),
             (LineName::Collectives, (self.graph.ranks > 1).then_some((self.collective_bytes, Exact))),
         ])
     }
@@ -68,6 +70,7 @@ impl HostSizes {
             (LineName::Runtime, Some((self.runtime, Estimated))),
             (LineName::FrontEnd, Some((self.front_end, Estimated))),
             (LineName::Fence, Some((self.fence, Estimated))),
+            (LineName::Media, self.media.map(|bytes| (bytes, Estimated))),
             (LineName::Staging, self.staging.map(|bytes| (bytes, Exact))),
             (LineName::Libraries, self.libraries),
             (LineName::Mpi, self.mpi),

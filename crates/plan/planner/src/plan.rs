@@ -7,7 +7,7 @@ use plimsoll_graph::{Element, Graph, Op, SequenceState, Weight};
 use plimsoll_scheduler::{BLOCK_TOKENS, DraftLimits, DrafterKind, GroupKind, PoolingLimits, Slabs};
 
 use crate::slots::slots_bytes;
-use crate::{ALIGNMENT, Activations, CacheLayout, KernelCall, Region, Sizing, StepLimits};
+use crate::{ALIGNMENT, Activations, CacheLayout, ImagePlan, KernelCall, Region, Sizing, StepLimits};
 
 /// Loading this much takes about as long as a step, and other models run between two pieces.
 const PIECE_BYTES: u64 = 64 << 20;
@@ -31,6 +31,7 @@ pub struct RankPlan {
     pub blocks: u32,
     /// Where other models use the same cache.
     pub shared_cache: Option<Slabs>,
+    pub images: Option<ImagePlan>,
     /// [`crate::TowerLimits::media_rows`] of the tower's output, in the type of the activations.
     pub media_bytes: u64,
     pub sampler_bytes: u64,
@@ -63,6 +64,7 @@ impl RankPlan {
             cache: CacheLayout::new(&graph, sizing),
             blocks: 0,
             shared_cache: None,
+            images: None,
             media_bytes: graph.tower.map_or(0, |tower| (limits.tower.media_rows * tower.width) as u64)
                 * sizing.element_bytes(Element::Activation),
             sampler_bytes: if graph.pools { 0 } else { sizing.sampler_bytes(&graph, limits) },
@@ -91,7 +93,8 @@ impl RankPlan {
 
     /// The same sizes and offsets, over one rank's slices of a whole model of the planned shape.
     pub fn for_rank(&self, whole: &Graph, rank: usize, sizing: &dyn Sizing) -> Self {
-        let graph = whole.clone().with_drafts(self.graph.draft_tokens).shard(rank, self.graph.ranks);
+        let whole = if self.graph.tower.is_some() { whole.clone() } else { whole.clone().without_tower() };
+        let graph = whole.with_drafts(self.graph.draft_tokens).shard(rank, self.graph.ranks);
         let plan = Self { graph: graph.fuse(sizing.fusions()), ..self.clone() };
         let sizes = plan.graph.weights.iter().map(|weight| own_bytes(weight, sizing));
         assert!(sizes.eq(self.weights.iter().map(|region| region.bytes)), "a rank's weights differ from the plan");

@@ -31,7 +31,7 @@ impl Problem<'_> {
     /// The user's own, and then each that is smaller, from the least harmful. Each has the whole model's weights.
     pub(crate) fn precisions(&self) -> Vec<(Precision, u64)> {
         let own = self.settings.precision;
-        let bytes = |weights| self.weight_bytes(&self.graph.clone().with_precision(Precision { weights, ..own }));
+        let bytes = |weights| self.weight_bytes(&self.leanest().whole().with_precision(Precision { weights, ..own }));
         let mut weights = vec![(own.weights, bytes(own.weights))];
         let later = WEIGHT_CHOICES.iter().skip_while(|it| it.stored != WeightChoice::of(own.weights).stored).skip(1);
         for choice in later {
@@ -86,7 +86,7 @@ impl ReplicaSizer for OwnReplicas<'_> {
         let mut plans = self.sizes.plans.borrow_mut();
         let known = plans.iter().position(|(it, plan)| (*it, plan.graph.ranks) == (precision, ranks));
         let index = known.unwrap_or_else(|| {
-            plans.push((precision, RankPlan::new(problem.shard(ranks), problem.sizing, LEAST_STEP, true)));
+            plans.push((precision, RankPlan::new(problem.text_only().shard(ranks), problem.sizing, LEAST_STEP, true)));
             plans.len() - 1
         });
         let (plan, settings) = (&mut plans[index].1, problem.settings);

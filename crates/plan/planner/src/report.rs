@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::fit::Trial;
 use crate::users::blocks_for;
 use crate::{CardBudget, Case, Cause, Headcount, HostLedger, Known, Ledger, Line, Memory, Problem, Range, RankLedger};
-use crate::{ModelPlan, RankPlan, Residency, Settings};
+use crate::{ImagePlan, ModelPlan, RankPlan, Residency, Settings};
 
 /// Padding under this share of the weights and of the cache is not worth a note.
 const TOLERATED_PADDING: f64 = 0.02;
@@ -21,6 +21,8 @@ pub struct Fitted {
     pub ledger: Ledger,
     /// Why it does not fit.
     pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<ImagePlan>,
     /// That of rank 0. [`RankPlan::for_rank`] gives the others.
     #[serde(skip)]
     pub plan: RankPlan,
@@ -47,7 +49,7 @@ impl Problem<'_> {
         let Trial { plan, context, settings, cause } = attempt;
         let model = ModelPlan { lines: ledger.ranks[0].lines.clone(), plan: plan.clone(), context };
         let residency = Residency { room_bytes: model.own_bytes(), models: vec![model] };
-        Fitted { ledger, cause, plan, ranges, headcount, settings, residency }
+        Fitted { ledger, cause, images: plan.images, plan, ranges, headcount, settings, residency }
     }
 
     /// Drops the drafts that nobody asked for, if they would cost much.
@@ -62,13 +64,15 @@ impl Problem<'_> {
 
     /// Of the plan's weights, and of its cache.
     pub(crate) fn padding_bytes(&self, plan: &RankPlan) -> (u64, u64) {
-        self.padding(&self.shard(1), self.ranks).of(plan)
+        let planned = self.as_planned(plan);
+        planned.padding(&planned.shard(1), self.ranks).of(plan)
     }
 
     fn ledger(&self, attempt: &Trial, ranges: &[Range]) -> Ledger {
         let Trial { plan, context, cause, .. } = attempt;
-        let host_lines = (self.host)(plan, *context);
-        let (mut lines, padding) = (self.memory.rank_lines(plan, *context), self.padding(&self.shard(1), self.ranks));
+        let (host_lines, planned) = ((self.host)(plan, *context), self.as_planned(plan));
+        let (mut lines, padding) =
+            (self.memory.rank_lines(plan, *context), planned.padding(&planned.shard(1), self.ranks));
         // A cache that takes what the estimates leave is an estimate too.
         for (line, _) in lines.iter_mut().zip(ranges).filter(|(_, range)| range.low != range.high) {
             line.known = Known::Estimated;
@@ -89,7 +93,7 @@ impl Problem<'_> {
             close: self.extremes().any(|other| other.solve().cause.is_none() != cause.is_none()),
             shortfall: self.shortfall(attempt),
             fixes: if cause.is_some() { self.fixes(attempt) } else { Vec::new() },
-            notes: self.context_note(attempt).into_iter().chain(self.padding_note(attempt, padding)).collect(),
+            notes: self.context_note(attempt).into_iter().chain(planned.padding_note(attempt, padding)).collect(),
             ..self.figures(plan, *context, rank, host_lines, charged)
         }
     }
@@ -241,5 +245,5 @@ impl Padding {
 
 fn cached_values(graph: &Graph) -> u64 {
     let values = |op: &Op| if let Op::Attention(it) = op { it.stored() * it.heads.kv * it.head_dim } else { 0 };
-    graph.nodes.iter().map(|node| values(&node.op) as u64).sum()
+    graph.nodes[graph.tower_nodes().end..].iter().map(|node| values(&node.op) as u64).sum()
 }

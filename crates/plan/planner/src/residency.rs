@@ -3,7 +3,7 @@
 use plimsoll_scheduler::Slabs;
 use serde::Serialize;
 
-use crate::{Line, LineName, RankPlan};
+use crate::{ImagePlan, Line, LineName, RankPlan};
 
 /// Every subset of them is tried.
 pub const MODELS_MAX: usize = 16;
@@ -51,6 +51,8 @@ pub struct ModelLedger {
     pub max_num_seqs: usize,
     /// When it holds the whole cache.
     pub kv_tokens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<ImagePlan>,
 }
 
 /// Some of the models, a bit for each.
@@ -140,6 +142,7 @@ impl ModelPlan {
             max_model_len: *context,
             max_num_seqs: plan.limits.sequences,
             kv_tokens: if plan.graph.pools { 0 } else { plan.capacity(*context).0 },
+            images: plan.images,
         }
     }
 

@@ -100,7 +100,7 @@ impl Roofline<'_> {
     fn time(&self, step: EvenStep, busy: usize) -> StepTime {
         let mut spent = [Bottleneck::Bandwidth, Bottleneck::Compute, Bottleneck::Links].map(|bound| (bound, 0.0));
         let mut is_whole = true;
-        for index in 0..self.graph.nodes.len() {
+        for index in self.graph.tower_nodes().end..self.graph.nodes.len() {
             let work = self.work(index, step, busy);
             let peak = (self.rates.operations)(work.multiplies);
             is_whole &= peak.is_some();

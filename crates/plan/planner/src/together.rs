@@ -4,6 +4,7 @@
 //! given room, and the cache gets the rest.
 
 mod fixes;
+mod images;
 
 use crate::fit::{LEAST_CONTEXT, largest};
 use crate::residency::ModelSet;
@@ -50,14 +51,14 @@ impl Together<'_> {
     }
 
     /// Drafts that nobody asked for give way if the plan does not fit with them.
-    fn solve(self) -> Fitted {
+    fn solve_as_given(self) -> Fitted {
         let fitted = Arrangement::new(self).settle();
         if fitted.ledger.fits || !self.problems.iter().any(|problem| problem.settings.drafts_are_optional) {
             return fitted;
         }
         let plain =
             |it: &Problem<'_>| if it.settings.drafts_are_optional { it.settings.without_drafts() } else { it.settings };
-        self.with(&Vec::from_iter(self.problems.iter().map(|problem| problem.with(plain(problem))))).solve()
+        self.with(&Vec::from_iter(self.problems.iter().map(|problem| problem.with(plain(problem))))).solve_as_given()
     }
 
     fn memory(&self) -> Memory<'_> {
@@ -218,6 +219,15 @@ impl<'a> Arrangement<'a> {
         let figures = problems[0].figures(plan, *context, rank, host_lines, charged);
         let ledger = Ledger { fits: cause.is_none(), shortfall, ..figures };
         let (headcount, settings) = (Users::default().headcount(1, *context), problems[first].settings);
-        Fitted { ledger, cause, plan: plan.clone(), ranges, headcount, settings, residency: self.residency }
+        Fitted {
+            ledger,
+            cause,
+            images: plan.images,
+            plan: plan.clone(),
+            ranges,
+            headcount,
+            settings,
+            residency: self.residency,
+        }
     }
 }

@@ -99,6 +99,7 @@ impl Cluster {
             ))));
         }
         target.ranks = ranks;
+        target.settle_tower();
         target.threads = options.threads.map_or(cores() / on_this_host, |threads| threads / ranks).max(1);
         let untouched = target.host.untouched_bytes(target.model.graph.vocab);
         let Budget { limit, available } = target.machine.budget(options.memory_limit, on_this_host, untouched);
@@ -187,6 +188,7 @@ fn identity(target: &Target) -> Identity {
         ("--enable-prefix-caching", target.host.prefix_caching.to_string()),
         ("--enable-lora", format!("{:?}", target.adapters.as_ref().map(|it| (it.slots, it.rank, &it.modules)))),
         ("the count of adapters", format!("{:?}", target.host.adapters)),
+        ("the flags for images", target.images.identity()),
         ("--speculative-config", target.speculation.identity()),
     ];
     let mut identity = Identity::from_iter(flags.map(|(name, value)| (name.into(), value)));

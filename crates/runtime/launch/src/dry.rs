@@ -146,6 +146,7 @@ impl DryDriver for DryCard {
         };
         ask(Problem {
             graph: &target.model.graph,
+            images: target.images.options(),
             max_context: target.max_context(),
             sizing: &sizing,
             default_step: sizing.default_step(),

@@ -38,5 +38,5 @@ pub fn target(folder: &str, device: DeviceKind, ranks: usize, speculation: Specu
     let source = Source::open(folder, None).unwrap();
     let config = source.model_config().unwrap();
     let model = Model::from_config(&config).unwrap();
-    Target::new(folder, source, config, model, speculation, options).unwrap()
+    Target::new(folder, source, config, model, speculation, &Default::default(), options).unwrap()
 }

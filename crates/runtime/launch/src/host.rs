@@ -3,7 +3,7 @@
 use plimsoll_cpu::CpuSizing;
 use plimsoll_engine::Service;
 use plimsoll_graph::{Weight, WeightType};
-use plimsoll_http::{Caps, Limits, RegistryLimits};
+use plimsoll_http::{Caps, ImageLimits, Limits, RegistryLimits};
 use plimsoll_planner::{HostLoad, HostSizes, KIB, Known, Line, MIB, RankPlan};
 
 /// The pages of the program and its libraries that serving touches.
@@ -50,7 +50,16 @@ impl Host {
         let fence = plimsoll_http::fence_bytes(&self.all_limits(load));
         let page_tables = load.arena_bytes / BYTES_FOR_A_PAGE_TABLE_BYTE * self.local_ranks as u64;
         let runtime = self.runtime_bytes(load).saturating_add(page_tables);
-        HostSizes { runtime, front_end, fence, staging: None, libraries: None, mpi: self.mpi }.lines()
+        HostSizes {
+            runtime,
+            front_end,
+            fence,
+            media: self.media_bytes(load),
+            staging: None,
+            libraries: None,
+            mpi: self.mpi,
+        }
+        .lines()
     }
 
     /// The same where the arenas are on cards. `libraries` is what NVIDIA's were found to take, once they have started.
@@ -63,7 +72,16 @@ impl Host {
         let fence = plimsoll_http::fence_bytes(&self.all_limits(load));
         let estimate = plimsoll_cuda::host_library_bytes(ranks, load.models[0].0.graph.ranks);
         let libraries = Some(libraries.map_or((estimate, Known::Estimated), |bytes| (bytes, Known::Measured)));
-        HostSizes { runtime, front_end, fence, staging: Some(ranks * pinned), libraries, mpi: self.mpi }.lines()
+        HostSizes {
+            runtime,
+            front_end,
+            fence,
+            media: self.media_bytes(load),
+            staging: Some(ranks * pinned),
+            libraries,
+            mpi: self.mpi,
+        }
+        .lines()
     }
 
     /// The most heap that the process should hold once the tokenizers are loaded, and before it takes its arenas.
@@ -89,7 +107,12 @@ impl Host {
             kv_tokens: kv_tokens.min((plan.limits.sequences as u64).saturating_mul(context as u64)),
             draft_masks: plan.speculation().draws as usize,
             pooled_width: plan.pooling().map(|pooling| pooling.width),
-            images: None,
+            images: plan.images.map(|images| ImageLimits {
+                tokens: images.max_tokens_per_image,
+                pixel_bytes: images.max_tokens_per_image * plan.media_limits().token_bytes as usize,
+                per_prompt: images.max_images_per_prompt,
+                memory_bytes: images.image_memory_bytes,
+            }),
             caps: self.caps,
         }
     }
@@ -103,6 +126,16 @@ impl Host {
         load.models.iter().map(|&(plan, context)| self.limits(plan, context)).collect()
     }
 
+    fn services(&self, load: HostLoad) -> Vec<Service> {
+        load.models.iter().map(|&(plan, context)| self.service(plan, context)).collect()
+    }
+
+    fn media_bytes(&self, load: HostLoad) -> Option<u64> {
+        load.models.iter().any(|(plan, _)| plan.images.is_some()).then(|| {
+            plimsoll_http::media_bytes(&self.all_limits(load)) + plimsoll_engine::pixel_bytes(&self.services(load))
+        })
+    }
+
     fn scheduler(&self, plan: &RankPlan, context: usize) -> plimsoll_scheduler::Config {
         plimsoll_scheduler::Config {
             groups: plan.cache.groups.clone(),
@@ -111,7 +144,7 @@ impl Host {
             max_num_batched_tokens: plan.limits.tokens as u32,
             max_model_len: context as u32,
             prefix_caching: self.prefix_caching,
-            media: Default::default(),
+            media: plan.media_limits(),
             speculation: plan.speculation(),
         }
     }
@@ -128,8 +161,7 @@ impl Host {
 
     /// Without the page tables.
     fn runtime_bytes(&self, load: HostLoad) -> u64 {
-        let services: Vec<_> = load.models.iter().map(|&(plan, context)| self.service(plan, context)).collect();
-        let engine = plimsoll_engine::bookkeeping_bytes(&services, load.models[0].0.graph.ranks);
+        let engine = plimsoll_engine::bookkeeping_bytes(&self.services(load), load.models[0].0.graph.ranks);
         let threads = (self.local_ranks * self.sizing.threads) as u64 * THREAD_BYTES;
         let models = load.models.iter().map(|(plan, _)| self.model_bytes(plan, self.reloads(load)));
         models.fold(

@@ -54,7 +54,21 @@ impl Target {
         if overrules {
             self.rebuild()?;
         }
-        Ok(overrules)
+        let tower_fault = self.check_tower().err().map(|fault| fault.message().to_owned());
+        Ok(tower_fault.map(|fault| self.drop_tower(fault)).is_some() || overrules)
+    }
+
+    /// Opens the tower's tensors as loading will, while there is still time to plan without it.
+    fn check_tower(&self) -> Result<(), Failure> {
+        let planned = &self.model.graph;
+        if planned.tower.is_some() {
+            let weights = self.source.weights()?;
+            let mut tower =
+                self.build(&|name| plimsoll_weights::has(&weights, name), 0)?.keeping_types(&planned.weights);
+            tower.graph.weights.truncate(planned.tower_weights().len());
+            Tensors::open(weights, &tower)?;
+        }
+        Ok(())
     }
 
     fn inspect_drafter(&mut self) -> Result<bool, Failure> {

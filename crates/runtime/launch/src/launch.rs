@@ -5,6 +5,7 @@ use std::sync::Arc;
 use plimsoll_engine::{EngineOptions, Handle, ModelOptions, Rank};
 use plimsoll_http::{AdapterRegistry, Limits, MemoryReport, Text};
 use plimsoll_planner::{Fitted, ModelPlan};
+use plimsoll_processor::Processor;
 
 use crate::checkpoint::Checkpoint;
 use crate::cluster::Cluster;
@@ -34,6 +35,8 @@ pub struct LaunchedModel {
     pub adapters: AdapterRegistry,
     pub limits: Limits,
     pub kv_blocks: u32,
+    /// The error is what a request with an image is told.
+    pub processor: Result<Processor, String>,
 }
 
 /// Any other process of an MPI job.
@@ -149,12 +152,13 @@ fn lead(
         idle_time: first.options.idle_time,
     };
     let engine = plimsoll_engine::start(targets.iter().zip(&residency.models).map(model).collect(), ranks, options);
-    let launched = |(((text, adapters), limits), model): (_, &ModelPlan)| LaunchedModel {
+    let launched = |(((text, adapters), limits), (target, model)): (_, (&Target, &ModelPlan))| LaunchedModel {
         text,
         adapters,
         limits,
         kv_blocks: model.plan.blocks,
+        processor: target.processor(&model.plan),
     };
-    let models = parts.zip(limits(targets, fitted)).zip(&residency.models).map(launched).collect();
+    let models = parts.zip(limits(targets, fitted)).zip(targets.iter().zip(&residency.models)).map(launched).collect();
     Leader { memory: report::memory(targets, fitted, engine.clone(), driver.gauge()), engine, models }
 }

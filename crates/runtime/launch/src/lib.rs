@@ -17,6 +17,7 @@ mod fitting;
 #[cfg(test)]
 mod fixtures;
 mod host;
+mod images;
 mod inspection;
 mod launch;
 mod loading;
@@ -33,6 +34,7 @@ pub use dry::{DryCard, DryDriver, local_driver};
 pub use failure::Failure;
 pub use fitting::open_all;
 pub use host::LOG_BYTES;
+pub use images::{ImageSettings, Images};
 pub use launch::{Launched, LaunchedModel, Leader, RemoteRank, launch};
 pub use machine::Machine;
 pub use options::{AdapterOptions, CardOptions, DeviceKind, LaunchOptions};

@@ -46,6 +46,7 @@ pub(crate) fn memory(targets: &[Target], fitted: &Fitted, engine: Handle, gauge:
             "peak_bytes": process::peak_bytes(helpers),
             "preemptions": sum(|stats| stats.preemptions),
             "prefix_hit_tokens": sum(|stats| stats.prefix_hit_tokens),
+            "tower_crops": sum(|stats| stats.tower_crops),
             "sampling_rounds": sum(|stats| stats.sampling_rounds),
             "sampling_bytes": sum(|stats| stats.sampling_bytes),
             "draft_tokens": sum(|stats| stats.drafts.drafted.iter().sum()),

@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::failure::Failure;
 use crate::host::Host;
+use crate::images::{ImageSettings, Images};
 use crate::machine::Machine;
 use crate::options::{AdapterOptions, LaunchOptions};
 use crate::speculation::{DraftSource, Speculation};
@@ -28,10 +29,11 @@ pub struct Target {
     pub served_name: String,
     pub source: Arc<Source>,
     pub config: Value,
-    /// With its drafter, if it has one.
+    /// With its drafter, if it has one, and its tower if that can be served. A plan may still leave the tower out.
     pub model: Model,
     pub speculation: Speculation,
     pub adapters: Option<AdapterOptions>,
+    pub images: Images,
     /// What the weights show that the config does not, once they have been inspected.
     pub findings: Option<Findings>,
     pub ranks: usize,
@@ -50,6 +52,7 @@ impl Target {
         config: Value,
         model: Model,
         speculation: Speculation,
+        images: &ImageSettings,
         options: LaunchOptions,
     ) -> Result<Self, Failure> {
         let ranks = options.ranks.unwrap_or(1);
@@ -78,6 +81,7 @@ impl Target {
         let budget = machine.budget(options.memory_limit, 1, host.untouched_bytes(model.graph.vocab));
         let (name, served_name, source, findings) = (name.to_owned(), name.to_owned(), Arc::new(source), None);
         let mut target = Self {
+            images: Images::new(&config, &model, images)?,
             name,
             served_name,
             source,
@@ -95,7 +99,7 @@ impl Target {
         };
         // A window that held the model's own context does not hold a longer one.
         let is_longer = options.settings.max_model_len.is_some_and(|context| context > target.model.max_context);
-        if is_longer || target.speculation.draft_tokens() > 0 {
+        if is_longer || target.speculation.draft_tokens() > 0 || target.images.wants_tower() {
             target.rebuild()?;
         }
         if !options.random_weights {
@@ -106,16 +110,17 @@ impl Target {
 
     /// Other settings for a plan. Ranks of the CPU keep their threads, so only cards may change in number.
     pub fn replan(&mut self, ranks: usize, settings: Settings) -> Result<(), Failure> {
-        self.model.check_ranks(ranks)?;
         (self.ranks, self.options.settings) = (ranks, settings);
-        Ok(())
+        self.settle_tower();
+        Ok(self.model.check_ranks(ranks)?)
     }
 
     /// The model under a checkpoint's names, with its own drafting layers but no other drafter.
     pub(crate) fn build(&self, has: &dyn Fn(&str) -> bool, context: usize) -> Result<Model, Error> {
         let (drafts, findings) =
             (matches!(self.speculation.source, DraftSource::OwnLayers), self.findings.unwrap_or_default());
-        Model::for_checkpoint(&self.config, CheckpointHints { has, context, drafts, tower: false, findings })
+        let hints = CheckpointHints { has, context, drafts, tower: self.images.wants_tower(), findings };
+        Ok(self.images.scale_pixels(&self.config, Model::for_checkpoint(&self.config, hints)?))
     }
 
     /// The last pass over a model that has been built, after any drafter has joined it.
@@ -142,6 +147,7 @@ impl Target {
             }
             (Ok(model), _) => {
                 (self.model, self.options.settings.draft_tokens) = (model, self.speculation.draft_tokens());
+                self.settle_tower();
                 return Ok(());
             }
             (Err(fault @ Error::OtherVocabulary { .. }), DraftSource::Checkpoint(drafter)) => {
@@ -154,13 +160,30 @@ impl Target {
     }
 
     /// Why cards cannot speculate as asked, though they can run the model.
-    pub(crate) fn drafts_refused_by_cards(&self) -> Option<String> {
-        let refusal = plimsoll_cuda::check(&self.whole()).err()?;
-        plimsoll_cuda::check(&self.whole().with_drafts(0)).is_ok().then(|| refusal.to_string())
+    fn drafts_refused_by_cards(&self) -> Option<String> {
+        let text = self.whole().without_tower();
+        let refusal = plimsoll_cuda::check(&text).err()?;
+        plimsoll_cuda::check(&text.with_drafts(0)).is_ok().then(|| refusal.to_string())
+    }
+
+    /// The same for its tower.
+    fn tower_refused_by_cards(&self) -> Option<String> {
+        let whole = self.model.graph.tower.map(|_| self.whole().with_drafts(0))?;
+        let refusal = plimsoll_cuda::check(&whole).err()?;
+        plimsoll_cuda::check(&whole.without_tower()).is_ok().then(|| refusal.to_string())
+    }
+
+    /// The graph that [`Self::settle_on_cards`] would leave.
+    pub(crate) fn whole_on_cards(&self) -> Graph {
+        let whole = if self.drafts_refused_by_cards().is_some() { self.whole().with_drafts(0) } else { self.whole() };
+        if self.tower_refused_by_cards().is_some() { whole.without_tower() } else { whole }
     }
 
     /// Once the model is known to run on cards.
     pub fn settle_on_cards(&mut self) -> Result<(), Failure> {
+        if let Some(cause) = self.tower_refused_by_cards() {
+            self.drop_tower(cause);
+        }
         let Some(cause) = self.drafts_refused_by_cards() else { return Ok(()) };
         self.speculation = Speculation::lacking(cause);
         self.rebuild()
@@ -180,14 +203,14 @@ impl Target {
         self.model.graph.clone().with_drafts(draft_tokens).with_precision(precision)
     }
 
-    /// The same in any precision, and without speculation.
+    /// The same in any precision, and without speculation or images.
     pub(crate) fn plain(&self, precision: Precision) -> Graph {
-        self.model.graph.clone().with_drafts(0).with_precision(precision)
+        self.model.graph.clone().without_tower().with_drafts(0).with_precision(precision)
     }
 
     /// What drafts in this plan, and where the model is served otherwise than it is published.
     pub fn notes(&self, plan: &RankPlan) -> impl Iterator<Item = String> + use<> {
-        let Model { skipped_towers, quantization, short_context, max_context, .. } = &self.model;
+        let Model { quantization, short_context, max_context, .. } = &self.model;
         let mut notes = Vec::from_iter(self.speculation.note(&self.model, plan.graph.draft_tokens));
         notes.extend(self.model.recipe.as_ref().map(|recipe| recipe.describe(plan.graph.logits().width)));
         notes.extend(self.model.longest_input.map(|longest| {
@@ -200,9 +223,7 @@ impl Target {
             format!("Adapters have {slots} slot{plural} (--max-loras), for ranks up to {rank} (--max-lora-rank).")
         }));
         let findings = self.findings.unwrap_or_default();
-        if !skipped_towers.is_empty() {
-            notes.push(format!("Only the text model is served, without its {}.", skipped_towers.join(" and ")));
-        }
+        notes.extend(self.tower_notes(plan));
         if quantization.as_ref().is_some_and(|quantization| quantization.activations) {
             notes.push("The checkpoint's scheme for activations is not used.".into());
         }

@@ -169,7 +169,8 @@ fn under_vllm(
         ("quantization", (WeightChoice::of(precision.weights).loss > Loss::None).then(|| "fp8".into())),
     ];
     let valued = values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-    let words: Vec<String> = valued.chain((!cards.graphs).then(|| "--enforce-eager".into())).collect();
+    let switches = [(!cards.graphs, "--enforce-eager"), (target.images.are_turned_off(), "--language-model-only")];
+    let words: Vec<String> = valued.chain(switches.into_iter().filter(|it| it.0).map(|it| it.1.into())).collect();
     let model = Footprint::from_config(&target.config).ok()?;
     let setup = start.setup(&model, VllmCommand::parse(&words).ok()?, card.clone(), question);
     let longest = |users| Some(setup.longest_context(users as u64)? as usize);

@@ -17,7 +17,12 @@ impl Together<'_> {
     pub(super) fn fixes(self, failed: &Fitted) -> Vec<Fix> {
         let single =
             [self.fewer_adapter_slots(), self.higher_limit(), self.other_cache(failed), self.shorter_context()];
-        single.into_iter().flatten().chain(self.fewer_bits()).collect()
+        single.into_iter().flatten().chain(self.fewer_bits()).chain(self.no_images()).collect()
+    }
+
+    fn no_images(self) -> Option<Fix> {
+        let helps = self.problems.iter().any(|it| it.images.is_some()) && self.with_images(|_| None).ledger.fits;
+        helps.then(|| Fix::no_images("Without their vision towers, every model fits, and refuses images.".into()))
     }
 
     fn fewer_adapter_slots(self) -> Option<Fix> {

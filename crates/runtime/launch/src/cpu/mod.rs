@@ -44,6 +44,7 @@ impl CpuDriver {
         };
         ask(Problem {
             graph: &target.model.graph,
+            images: target.images.options(),
             max_context: target.max_context(),
             sizing: &target.host.sizing,
             default_step: DEFAULT_STEP,

@@ -44,11 +44,7 @@ impl CudaDriver {
         let (options, local) = (targets[0].options, cluster.local_ranks(targets[0].ranks));
         let before = process::resident_bytes(&[]).unwrap_or(0);
         let started = platform(options.device).and_then(|platform| {
-            let graph = |target: &Target| match target.drafts_refused_by_cards() {
-                Some(_) => target.plain(target.options.settings.precision),
-                None => target.whole(),
-            };
-            let graphs: Vec<_> = targets.iter().map(graph).collect();
+            let graphs: Vec<_> = targets.iter().map(Target::whole_on_cards).collect();
             Started::new(&*platform, local, &Vec::from_iter(&graphs), options.cards.checks)
         });
         let id = started.as_ref().map(|started| started.group.map(|id| id.0.to_vec())).map_err(Failure::clone);
@@ -110,7 +106,18 @@ impl CudaDriver {
         let memory = Memory::Cards(budget(&self.card, self.options, used, self.limit), &overheads);
         let (graph, default_step) = (&model.graph, sizing.default_step());
         let can_split = &|ranks| model.check_ranks(ranks).is_ok();
-        ask(Problem { graph, max_context, sizing: &sizing, default_step, ranks, can_split, host, memory, settings })
+        ask(Problem {
+            graph,
+            images: None,
+            max_context,
+            sizing: &sizing,
+            default_step,
+            ranks,
+            can_split,
+            host,
+            memory,
+            settings,
+        })
     }
 
     /// Says so if only other programs keep the plan from fitting.
@@ -157,7 +164,8 @@ impl Driver for CudaDriver {
         let host = |plan: &RankPlan, context| alone(plan, context, lines);
         self.beside_others(|used| {
             let with_problem = &|target: &Target, ask: &mut dyn FnMut(Problem)| {
-                self.with_problem((&target.model, target.max_context()), target.options.settings, used, &host, ask);
+                let (model, images) = ((&target.model, target.max_context()), target.images.options());
+                self.with_problem(model, target.options.settings, used, &host, |it| ask(Problem { images, ..it }));
             };
             fitting::fit(targets, with_problem, &lines)
         })
