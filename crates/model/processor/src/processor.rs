@@ -104,7 +104,12 @@ impl Processor {
 
     /// `image_tokens` is `cap` rounded down to one that makes a difference.
     pub fn bounds(&self, cap: usize) -> Bounds {
-        let cap = cap.min(self.cap).max(self.cap_min());
+        self.bounds_within(cap.max(self.cap_min()))
+    }
+
+    /// A request's options may raise the least useful cap above the server's, which must hold all the same.
+    fn bounds_within(&self, cap: usize) -> Bounds {
+        let cap = cap.min(self.cap).max(if let Rule::Area { .. } = self.rule { 1 } else { self.cap_min() });
         let (image_crops, crop_tokens) = match self.rule {
             Rule::Tiles { tile, longest_edge, split: true } if longest_edge > tile => {
                 // The fewest tiles are two, with the thumbnail.
@@ -134,7 +139,7 @@ impl Processor {
         if size.area() == 0 {
             return Err(Error::Empty);
         }
-        let (bounds, unit) = (self.bounds(cap), self.unit());
+        let (bounds, unit) = (self.bounds_within(cap), self.unit());
         let whole = match self.rule {
             Rule::Tiles { tile, longest_edge, .. } => {
                 return Ok(self.tiled(size, tile, longest_edge, bounds.image_crops));

@@ -38,7 +38,7 @@ impl<'a> Decoder<'a> {
         let stored = Size { width, height };
         let header = Header {
             stored,
-            orientation: decoder.orientation().map_or(1, |orientation| orientation.to_exif()),
+            orientation: decoder.orientation().map_err(Fault::damaged)?.to_exif(),
             file_bytes: file.len() as u64,
             pixel_bytes: decoder.color_type().bytes_per_pixel().into(),
             scratch_bytes: stored.area().saturating_mul(scratch_pixel_bytes),

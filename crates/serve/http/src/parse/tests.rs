@@ -13,6 +13,7 @@ const LIMITS: Limits = Limits {
     kv_tokens: 4096,
     draft_masks: 0,
     pooled_width: None,
+    images: None,
     caps: Caps::DEFAULT,
 };
 /// What an allocator adds to a small block.

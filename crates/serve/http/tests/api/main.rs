@@ -4,6 +4,7 @@ mod endings;
 mod families;
 mod fixture;
 mod guided;
+mod images;
 mod operations;
 mod page;
 mod pooling;

@@ -280,7 +280,18 @@ fn the_openapi_document_has_the_fields_and_every_schema_that_it_refers_to() {
     assert!(schemas["CompletionUsage"]["required"].as_array().unwrap().contains(&json!("total_tokens")));
     assert_eq!(
         schemas["ModelCard"]["required"],
-        json!(["id", "object", "created", "owned_by", "root", "parent", "max_model_len", "routes", "default_sampling"])
+        json!([
+            "id",
+            "object",
+            "created",
+            "owned_by",
+            "root",
+            "parent",
+            "max_model_len",
+            "max_images",
+            "routes",
+            "default_sampling"
+        ])
     );
     assert_eq!(schemas["ChatFields"]["required"], json!(["messages"]));
     assert_eq!(schemas["SamplingFields"]["properties"]["top_k"]["type"], json!(["integer", "null"]));
