@@ -1,10 +1,9 @@
 //! Whether a model takes images here, and if not, why. Whatever is wrong with its tower, its text is still served.
 
 use plimsoll_families::Model;
-use plimsoll_graph::PixelScale;
 use plimsoll_http::ImageLimits;
 use plimsoll_planner::{Bytes, ImageOptions, RankPlan};
-use plimsoll_processor::{PixelScaling, Processor};
+use plimsoll_processor::Processor;
 use serde_json::{Map, Value};
 
 use crate::failure::Failure;
@@ -82,19 +81,6 @@ impl Images {
             per_prompt: self.per_prompt,
             are_optional: self.are_optional,
         })
-    }
-
-    /// The tower scales its pixels as the processor would have.
-    pub(crate) fn scale_pixels(&self, config: &Value, mut model: Model) -> Model {
-        if let (Some(tower), Ok(processor)) = (&mut model.graph.tower, &self.processor) {
-            let PixelScaling { scale, offset } = processor.scaling();
-            // Gemma 4's processor gives 0 to 1, and its model goes on to -1 to 1.
-            tower.pixels = match config["model_type"] == "gemma4" {
-                true => PixelScale { factors: scale.map(|it| 2.0 * it), offsets: offset.map(|it| 2.0 * it - 1.0) },
-                false => PixelScale { factors: scale, offsets: offset },
-            };
-        }
-        model
     }
 
     /// For the ranks to compare.

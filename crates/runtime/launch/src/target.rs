@@ -120,7 +120,7 @@ impl Target {
         let (drafts, findings) =
             (matches!(self.speculation.source, DraftSource::OwnLayers), self.findings.unwrap_or_default());
         let hints = CheckpointHints { has, context, drafts, tower: self.images.wants_tower(), findings };
-        Ok(self.images.scale_pixels(&self.config, Model::for_checkpoint(&self.config, hints)?))
+        Model::for_checkpoint(&self.config, hints)
     }
 
     /// The last pass over a model that has been built, after any drafter has joined it.
