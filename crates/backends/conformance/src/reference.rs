@@ -78,7 +78,7 @@ pub fn join_shards(shards: &[Vec<Logits>], vocab: usize) -> Vec<Logits> {
 }
 
 /// The largest difference, as a share of the expected values' root mean square. A NaN counts as infinite.
-pub fn error(got: &Logits, expected: &Logits) -> f32 {
+pub fn error(got: &[Vec<f32>], expected: &[Vec<f32>]) -> f32 {
     let (got, expected) = (got.concat(), expected.concat());
     assert_eq!(got.len(), expected.len());
     let scale = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
