@@ -18,6 +18,7 @@ mod harness;
 mod invariance;
 mod log_lines;
 mod logs;
+mod media;
 mod memory;
 mod mpi;
 mod mutations;

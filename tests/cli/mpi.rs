@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::adapters::{lora, saved};
 use crate::harness::{BINARY, Folder, Server, run};
+use crate::media::{answer, question};
 
 /// A job whose processes each have their own model and flags.
 fn job<const RANKS: usize>(ranks: [(&Folder, &str); RANKS]) -> Command {
@@ -41,6 +42,14 @@ fn each_process_reads_its_slices_of_an_adapter_or_fails_only_its_requests() {
     drop(lost);
     assert_eq!(processes.post(&request("lost")).0, 500);
     assert_eq!(processes.choices(&request("kept")), threads.choices(&request("kept")));
+}
+
+#[test]
+#[ignore = "needs mpiexec"]
+fn pixels_reach_every_process_and_give_the_bits_of_threads() {
+    let (folder, request) = (Folder::tower("qwen3_vl"), question(&[0, 2], "Which?"));
+    let processes = Server::start(&mut job([(&folder, ""); 2]));
+    assert_eq!(answer(&processes, &request), answer(&folder.serve("-tp 2"), &request));
 }
 
 #[test]

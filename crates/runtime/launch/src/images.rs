@@ -12,6 +12,8 @@ use crate::target::Target;
 /// These exist to read images, so to serve them as text takes `--language-model-only`.
 const VISION_FAMILIES: [&str; 4] = ["idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"];
 const VISION_TOWER: &str = "vision tower";
+/// From here on, attention is most of a tower's work, and that grows with the square.
+const LONG_CROP_PATCHES: usize = 8192;
 
 /// What the operator has asked for. `None` leaves the choice to Plimsoll.
 #[derive(Clone, Debug, Default)]
@@ -116,6 +118,15 @@ impl Target {
         self.drop_tower(fault);
     }
 
+    /// Says whether it had one that it may do without.
+    pub(crate) fn drop_optional_tower(&mut self, fault: &str) -> bool {
+        let has_one = self.images.wants_tower() && self.images.are_optional;
+        if has_one {
+            self.drop_tower(fault.into());
+        }
+        has_one
+    }
+
     pub(crate) fn drop_tower(&mut self, fault: String) {
         self.images.processor = Err(NoImages::Fault(fault));
         self.model = self.model.clone().without_tower();
@@ -142,16 +153,18 @@ impl Target {
             return text.into_iter().chain(why).collect();
         };
         let (cap, most) = (images.max_tokens_per_image, processor.cap_max());
-        let reason = match cap < most {
-            true => format!("the largest that fits; its processor allows {most}"),
-            false => "all that its processor allows".into(),
-        };
+        let share = if cap < most { format!("of the {most}") } else { "all".into() };
         let cap = format!(
-            "An image is at most {cap} tokens, {reason}. --image-memory is {}. --language-model-only frees the vision \
-             tower and the media lines.",
+            "An image is at most {cap} tokens, {share} that its processor allows. --image-memory is {}. \
+             --language-model-only frees the vision tower and the media lines.",
             Bytes(images.image_memory_bytes)
         );
-        [cap].into_iter().chain(skipped.iter().map(|tower| format!("Its {tower} is not served."))).collect()
+        let wait = (processor.bounds(images.max_tokens_per_image).crop_patches > LONG_CROP_PATCHES).then(|| {
+            "Other requests wait while the tower runs an image, which on a CPU can take minutes for the largest; \
+             --mm-processor-kwargs.max_pixels lowers the cap."
+                .into()
+        });
+        [cap].into_iter().chain(wait).chain(skipped.iter().map(|tower| format!("Its {tower} is not served."))).collect()
     }
 
     /// Unless the model has no tower, or the operator has turned it off.

@@ -54,7 +54,7 @@ pub fn launch(
     let mut targets = open()?;
     cluster.agree(&mut targets)?;
     let driver = start_driver(&mut targets, &mut cluster)?;
-    let mut fitted = plan(&targets, &*driver, &mut cluster, &announce)?;
+    let mut fitted = plan(&mut targets, &*driver, &mut cluster, &announce)?;
 
     let mut texts = None;
     if cluster.leads() {
@@ -70,7 +70,7 @@ pub fn launch(
         is_overruled |= target.inspect_weights().map_err(|failure| failure.of_model(&target.name, count))?;
     }
     if is_overruled {
-        fitted = plan(&targets, &*driver, &mut cluster, &announce)?;
+        fitted = plan(&mut targets, &*driver, &mut cluster, &announce)?;
     }
     let mut checkpoints = Vec::new();
     for (target, ModelPlan { context, .. }) in targets.iter_mut().zip(&fitted.residency.models) {
@@ -110,14 +110,18 @@ pub(crate) fn start_driver(targets: &mut [Target], cluster: &mut Cluster) -> Res
 
 /// Every rank comes to the same verdict, and rank 0 gives it.
 fn plan(
-    targets: &[Target],
+    targets: &mut [Target],
     driver: &dyn Driver,
     cluster: &mut Cluster,
     announce: &dyn Fn(&Overview),
 ) -> Result<Fitted, Failure> {
     let fitted = driver.fit(targets);
-    if fitted.ledger.fits {
-        driver.check_host(&targets[0], &fitted).map_err(|failure| cluster.once(failure))?;
+    if fitted.ledger.fits
+        && let Err(failure) = driver.check_host(&targets[0], &fitted)
+    {
+        let why = "this host has too little memory free for them";
+        let dropped = targets.iter_mut().map(|target| target.drop_optional_tower(why)).filter(|&it| it).count();
+        return if dropped > 0 { plan(targets, driver, cluster, announce) } else { Err(cluster.once(failure)) };
     }
     if cluster.leads() {
         announce(&Overview::new(targets, driver.describe(&targets[0]), &fitted));
