@@ -1,6 +1,6 @@
 //! `--hf-overrides`: each key changes the model's config, or is refused.
 
-use plimsoll_families::{Error, Model};
+use plimsoll_families::{CheckpointHints, Error, Model};
 use plimsoll_http::Object;
 use serde_json::Value;
 
@@ -47,7 +47,7 @@ fn check(saved: &Value, config: &Value, changes: &Object) -> Result<(), String> 
         return Err(format!("{key:?} is no key of a config; nest the objects, or write --hf-overrides.KEY.KEY VALUE"));
     }
     let was_refused = Model::from_config(saved).is_err();
-    let model = match Model::from_config(config) {
+    let model = match Model::for_checkpoint(config, CheckpointHints { tower: true, ..CheckpointHints::default() }) {
         Ok(model) => model,
         Err(Error::Invalid { key, found, expected }) if !was_refused => {
             return Err(format!("{key:?} must now be {expected}, but is {found}"));

@@ -85,6 +85,8 @@ fn the_cap_grows_with_the_limit_and_starves_nothing() {
     let ample = |flags: &str| cap(&folder.plan(&format!("--memory-limit 8000MiB {flags}")));
     assert_eq!(ample("--mm-processor-kwargs.max_pixels 1024000"), Some(1000));
     assert_eq!(ample("--max-model-len 2048"), Some(1536));
+    let weights = |flags: &str| line(&folder.plan(&format!("--memory-limit 8000MiB {flags}")), "weights");
+    assert!(weights("--hf-overrides.vision_config.depth 1") < weights(""));
 }
 
 #[test]

@@ -171,7 +171,7 @@ impl Target {
     fn why_no_images(&self, plan: &RankPlan) -> Option<String> {
         match &self.images.processor {
             Ok(_) if plan.images.is_none() => Some(
-                "the vision tower does not fit beside the context; give the server more memory, or lower \
+                "the vision tower does not fit in the memory that is left; give the server more memory, or lower \
                  --max-model-len"
                     .into(),
             ),

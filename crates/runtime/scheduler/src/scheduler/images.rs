@@ -219,6 +219,10 @@ impl Scheduler {
     /// The running sequences that lack a crop, by their turns.
     fn line_for_crops(&mut self) -> Vec<usize> {
         let mut line = Vec::from_iter((0..self.running.len()).filter(|&index| self.lacks_crop(index)));
+        if line.is_empty() {
+            self.images.claims.iter_mut().for_each(|claim| claim.turn = None);
+            return line;
+        }
         let mut by_priority = Vec::from_iter(self.priorities().map(|(priority, running)| (priority, running.id)));
         by_priority.sort_unstable();
         for (_, id) in by_priority {
