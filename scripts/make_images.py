@@ -23,7 +23,7 @@ Config = dict[str, Any]
 
 def scene(width: int, height: int) -> Image.Image:
     """No rotation or mirroring leaves it as it is, and it has both slopes and hard edges."""
-    x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
+    x, y = np.tile(np.linspace(0, 255, width), (height, 1)), np.tile(np.linspace(0, 255, height), (width, 1)).T
     image = Image.fromarray(np.stack([x, y, 255 - (x + y) / 2], axis=-1).astype(np.uint8))
     draw = ImageDraw.Draw(image)
     draw.rectangle((width // 8, height // 8, width // 3, height // 3), fill="white")
@@ -130,7 +130,11 @@ def write_sizes() -> None:
     rng = random.Random(0)
     sizes = [(1, 1), (48, 80), (80, 112), (512, 512), (513, 511), (1920, 1080), (3024, 4032), (4000, 20), (25, 4999)]
     sizes += [(round(2 ** rng.uniform(4, 11)), round(2 ** rng.uniform(4, 11))) for _ in range(16)]
-    models = [idefics3(16, 512, 4, 2048), idefics3(14, 364, 2, 1000), idefics3(16, 512, 4, 2048, do_image_splitting=False)]
+    models = [
+        idefics3(16, 512, 4, 2048),
+        idefics3(14, 364, 2, 1000),
+        idefics3(16, 512, 4, 2048, do_image_splitting=False),
+    ]
     models += [qwen(16, 65536, 16777216), qwen(16, 3136, 1003520), gemma4(16, 280), gemma4(16, 70)]
     lines = []
     for model in models:

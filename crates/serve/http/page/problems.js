@@ -2,7 +2,8 @@
 
 import { el } from "./dom.js";
 
-export const isTooLong = ({ code, status }) => ["context_length_exceeded", "too_many_images"].includes(code) || status === 413;
+export const isTooLong = ({ code, status }) =>
+  ["context_length_exceeded", "too_many_images"].includes(code) || status === 413;
 
 /** The nodes that explain a `Problem`, or one that was saved with its turn. */
 export function explain(problem) {

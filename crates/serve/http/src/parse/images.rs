@@ -189,6 +189,9 @@ impl PromptImages<'_> {
         let image_token = self.processor.image_token();
         let crops = self.images.iter().map(|image| image.layout.crops.len()).sum();
         self.check_count(tokens.iter().filter(|&&token| token == image_token).count(), crops)?;
+        if tokens.last() == Some(&image_token) {
+            return Err(ApiError::field(self.name, "makes a prompt that ends inside an image; add text after it"));
+        }
         let length = tokens.len() - crops + tokens_of(&self.images);
         if length > context {
             return Err(too_long(context, &self.images));

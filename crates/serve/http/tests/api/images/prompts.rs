@@ -124,6 +124,8 @@ fn a_template_that_drops_an_image_or_a_model_without_a_tower_refuses_it() {
     let server = start_with(&config, template, MediaAccess::default(), Limits { images: Some(IMAGES), ..LIMITS });
     let body = asking(vec![part(&data_url(&file("plain.png"))); 3]);
     assert!(refusal(&server, &body).contains("has images for 3 places, but the chat template made 2"));
+    let last = asking([json!("a"), part(&data_url(&file("plain.png")))]);
+    assert!(refusal(&server, &last).contains("ends inside an image"));
     assert_eq!(server.json("GET /v1/models/m", "").1["max_images"], 3);
     let expected = "400 `messages` has an image, but this model takes no images; send only text";
     assert_eq!(refusal(&Server::start(text_with(false, &[])), &body), expected);

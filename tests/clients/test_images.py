@@ -1,0 +1,88 @@
+"""Images through the official clients, with a real model that must see them, and through the terminal chat."""
+
+import base64
+import os
+import shlex
+import shutil
+import struct
+import subprocess
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from conftest import serving
+
+TESTS = Path(__file__).parents[1]
+QUESTION = "What color is this image? Answer in one word."
+COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
+
+
+def png(colour: str) -> str:
+    """In base64."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, rows = struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0), (b"\0" + bytes(COLOURS[colour]) * 64) * 64
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
+
+
+@pytest.fixture(scope="module")
+def client() -> Iterator[openai.OpenAI]:
+    flags = ["--served-model-name", "m", "--mm-processor-kwargs", '{"do_image_splitting": false}']
+    with serving(*flags, model="HuggingFaceTB/SmolVLM-256M-Instruct", context=512) as client:
+        yield client
+
+
+@pytest.mark.parametrize("colour", COLOURS)
+def test_each_api_sees_the_image_and_only_the_first_runs_the_tower(client: openai.OpenAI, colour: str) -> None:
+    url, text = f"data:image/png;base64,{png(colour)}", {"type": "text", "text": QUESTION}
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}]
+    chat = client.chat.completions.create(model="m", messages=messages, max_tokens=4, temperature=0)
+    answer = chat.choices[0].message.content
+    assert colour in answer.lower()
+
+    parts = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": QUESTION}]
+    asked = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 4, "temperature": 0}
+    response = client.responses.create(model="m", **asked)
+    assert response.output_text == answer
+    assert response.usage.input_tokens_details.cached_tokens >= 64
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png(colour)}}
+    asked = {"model": "m", "messages": [{"role": "user", "content": [image, text]}]}
+    address, direct = str(client.base_url).removesuffix("/v1/"), anthropic.DefaultHttpxClient(trust_env=False)
+    with anthropic.Anthropic(base_url=address, api_key="unused", http_client=direct) as other:
+        with other.messages.stream(**asked, max_tokens=4, extra_body={"temperature": 0}) as stream:
+            assert stream.get_final_text() == answer
+        assert other.messages.count_tokens(**asked).input_tokens == chat.usage.prompt_tokens
+
+
+def test_a_cut_image_is_refused_before_a_stream_starts(client: openai.OpenAI) -> None:
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png('red')[:80]}"}}
+    with pytest.raises(openai.BadRequestError, match="cut short") as refusal:
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": [part]}], stream=True)
+    assert refusal.value.param == "messages[0].content[0]"
+
+
+def test_the_terminal_chat_takes_files_by_flag_and_by_command(tmp_path: Path) -> None:
+    model = shutil.copytree(TESTS / "towers" / "idefics3", tmp_path / "model")
+    for file in (TESTS / "towers").glob("tokenizer*.json"):
+        shutil.copy(file, model)
+    shutil.copy(model / "0.png", tmp_path / "my picture.png")
+
+    def chat(*flags: str, typed: str = "") -> subprocess.CompletedProcess[bytes]:
+        command = [*shlex.split(os.environ["PLIMSOLL"]), "chat", "model", "--temperature", "0", "--max-tokens", "12"]
+        command += flags
+        return subprocess.run(command, input=typed.encode(), capture_output=True, cwd=tmp_path, timeout=60, check=False)
+
+    flagged = chat("--image", "my picture.png", "-p", "Well?")
+    assert flagged.returncode == 0 and flagged.stdout != chat("-p", "Well?").stdout
+    # The second turn has one image too many, so the first is forgotten.
+    twice = chat("--limit-mm-per-prompt", '{"image": 1}', typed="/image my\\ picture.png\nWell?\n" * 2)
+    assert twice.stdout == flagged.stdout * 2
+    refused = chat("--image", "model/config.json", "-p", "Well?")
+    assert refused.returncode == 2 and b"send PNG, JPEG, WebP or GIF" in refused.stderr
