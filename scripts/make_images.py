@@ -77,6 +77,16 @@ def write_forms() -> None:
     (FOLDER / "forms.json").write_text(json.dumps(listed) + "\n")
 
 
+def write_large() -> None:
+    """Their pixels outweigh a decoder's tables, and yet they are small files."""
+    folder, image = FOLDER / "large", Image.new("RGB", (1280, 960), "teal")
+    folder.mkdir(exist_ok=True)
+    image.paste("white", (160, 160, 480, 320))
+    image.save(folder / "baseline.jpg", optimize=True)
+    image.save(folder / "progressive.jpg", progressive=True)
+    image.convert("CMYK").save(folder / "cmyk.jpg", progressive=True)
+
+
 def config(model_type: str, vision: Config, saved: Config, **keys: Any) -> Config:
     return {"model_type": model_type, "vision_config": vision, "image_processor": saved, **keys}
 
@@ -163,5 +173,6 @@ def write_resized() -> None:
 
 if __name__ == "__main__":
     write_forms()
+    write_large()
     write_sizes()
     write_resized()

@@ -57,7 +57,10 @@ fn scaling(saved: Settings, normalises: bool) -> Result<PixelScaling, Error> {
     let factor = match (saved.flag("do_rescale")?, saved.get("rescale_factor")) {
         (Some(false), _) => 1.0,
         (_, Value::Null) => 1.0 / 255.0,
-        (_, factor) => factor.as_f64().ok_or_else(|| saved.invalid("rescale_factor", "a number"))?,
+        (_, factor) => {
+            let finite = factor.as_f64().filter(|&factor| (factor as f32).is_normal());
+            finite.ok_or_else(|| saved.invalid("rescale_factor", "a finite number other than zero"))?
+        }
     };
     let (mut mean, mut deviation) = if normalises { ([0.5; 3], [0.5; 3]) } else { ([0.0; 3], [1.0; 3]) };
     if saved.flag("do_normalize")?.unwrap_or(normalises) {

@@ -54,10 +54,12 @@ impl Settings<'_> {
 
     /// One number, or one for each channel.
     pub fn channels(&self, key: &str) -> Result<Option<[f64; 3]>, Error> {
-        match self.get(key) {
-            Value::Null => Ok(None),
-            Value::Number(all) => Ok(all.as_f64().map(|all| [all; 3])),
-            each => serde_json::from_value(each.clone()).map_err(|_| self.invalid(key, "three numbers")),
-        }
+        let each: Option<[f64; 3]> = match self.get(key) {
+            Value::Null => return Ok(None),
+            Value::Number(all) => all.as_f64().map(|all| [all; 3]),
+            each => serde_json::from_value(each.clone()).ok(),
+        };
+        let finite = each.filter(|each| each.iter().all(|&number| (number as f32).is_finite()));
+        finite.map(Some).ok_or_else(|| self.invalid(key, "three finite numbers"))
     }
 }

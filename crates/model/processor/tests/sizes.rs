@@ -131,6 +131,7 @@ fn a_processor_that_disagrees_with_its_tower_is_refused() {
         (json!({"merge_size": 3}), "the image processor's merge_size is 3, but must be 2"),
         (json!({"do_resize": false}), "the image processor's do_resize is false, but must be true"),
         (json!({"image_std": [1, 0, 1]}), "the image processor's image_std is [1,0,1], but must be above zero"),
+        (json!({"image_mean": 1e308}), "the image processor's image_mean is 1e+308, but must be three finite numbers"),
         (json!("it is cut short"), "it is cut short"),
     ] {
         let config = json!({"model_type": "qwen3_vl", "vision_config": {}, "image_processor": saved});

@@ -42,7 +42,7 @@ impl<'a> Decoder<'a> {
             file_bytes: file.len() as u64,
             pixel_bytes: decoder.color_type().bytes_per_pixel().into(),
             scratch_bytes: stored.area().saturating_mul(scratch_pixel_bytes),
-            is_scalable: false,
+            plane_bytes: None,
         };
         Ok(Self { header, codec: Codec::Other(Box::new(decoder)) })
     }

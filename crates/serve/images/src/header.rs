@@ -25,7 +25,8 @@ pub struct Header {
     pub(crate) pixel_bytes: u64,
     /// What the decoder holds beside its output, at any scale.
     pub(crate) scratch_bytes: u64,
-    pub(crate) is_scalable: bool,
+    /// If it can be decoded at a reduced scale: what the decoder then also holds for each pixel of its output.
+    pub(crate) plane_bytes: Option<u64>,
 }
 
 /// The size at which a JPEG is decoded, in eighths of its own.
@@ -48,14 +49,14 @@ impl Header {
 
     /// The largest scale at which `layout`'s crops can be made in `limit_bytes`. It never loses detail that they keep.
     pub fn scale_for(&self, layout: &Layout, limit_bytes: u64) -> Result<Scale, Fault> {
-        let (target, mut needed_bytes) = (self.turned(layout.stages[0]), 0);
+        let (target, mut needed_bytes) = (self.turned(layout.stages[0]), u64::MAX);
         let is_enough = |scale: &Scale| {
             let Size { width, height } = scale.of(self.stored);
-            *scale == Scale::FULL || (self.is_scalable && width >= target.width && height >= target.height)
+            *scale == Scale::FULL || (self.plane_bytes.is_some() && width >= target.width && height >= target.height)
         };
         for scale in (1..=8).rev().map(Scale).take_while(is_enough) {
             let between = between_passes(scale.of(self.stored), target);
-            needed_bytes = self.decoding_bytes(scale) + 3 * (between.area() + target.area());
+            needed_bytes = needed_bytes.min(self.peak_bytes(scale, 3 * (between.area() + target.area())));
             if needed_bytes <= limit_bytes {
                 return Ok(scale);
             }
@@ -65,20 +66,26 @@ impl Header {
 
     /// The cheapest scale at which the whole file is read, if that fits.
     pub(crate) fn least_scale(&self, limit_bytes: u64) -> Result<Scale, Fault> {
-        let (size, scale) = (self.upright(), if self.is_scalable { Scale(1) } else { Scale::FULL });
+        let (size, scale) = (self.upright(), if self.plane_bytes.is_some() { Scale(1) } else { Scale::FULL });
         if size.area() > PIXELS_MAX || size.width.max(size.height) > SIDE_MAX {
             return Err(Fault::Enormous(size));
         }
-        match self.decoding_bytes(scale) {
+        match self.peak_bytes(scale, 0) {
             _ if size.area() == 0 => Err(Fault::damaged("it has no pixels")),
             needed_bytes if needed_bytes > limit_bytes => Err(Fault::Large { size, needed_bytes, limit_bytes }),
             _ => Ok(scale),
         }
     }
 
-    fn decoding_bytes(&self, scale: Scale) -> u64 {
+    /// Resizing takes the room that the decoder has freed.
+    fn peak_bytes(&self, scale: Scale, resizing_bytes: u64) -> u64 {
+        let planes = self.plane_bytes.filter(|_| scale != Scale::FULL).unwrap_or(0) * scale.of(self.stored).area();
         let rows = SIDE_BYTES * u64::from(self.stored.width.max(self.stored.height));
-        FIXED_BYTES + rows + self.file_bytes + self.scratch_bytes + self.output_bytes(scale)
+        FIXED_BYTES
+            + rows
+            + self.file_bytes
+            + self.output_bytes(scale)
+            + resizing_bytes.max(self.scratch_bytes + planes)
     }
 
     /// With room to become RGB where it lies.

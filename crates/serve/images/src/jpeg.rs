@@ -37,7 +37,7 @@ impl<'a> Jpeg<'a> {
             file_bytes: file.len() as u64,
             pixel_bytes: 3,
             scratch_bytes: if is_buffered { padded.area() * quarter_planes / 2 } else { 0 },
-            is_scalable: decoder.scaled_dimensions(JpegScale::Eighth).is_some(),
+            plane_bytes: decoder.scaled_dimensions(JpegScale::Eighth).map(|_| 2 * u64::from(info.components)),
         };
         Ok((Self(decoder), header))
     }

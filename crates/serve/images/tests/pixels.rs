@@ -81,19 +81,6 @@ fn crops_have_the_pixels_of_transformers() {
 }
 
 #[test]
-fn a_jpeg_is_decoded_smaller_only_where_memory_is_short() {
-    let (file, layout) = (file("forms/turned-6.jpg"), whole(Size { width: 9, height: 14 }));
-    let header = examine(&file).unwrap();
-    let Err(Fault::Large { needed_bytes, .. }) = header.scale_for(&layout, 0) else { panic!("it needs some") };
-    assert_eq!(header.scale_for(&layout, LIMIT_BYTES), Ok(Scale::FULL));
-    let reduced = header.scale_for(&layout, needed_bytes).unwrap();
-    assert_ne!(reduced, Scale::FULL);
-    let (_, mean) = differences(&crops(&file, &layout, reduced), &crops(&file, &layout, Scale::FULL));
-    // Half of 27 pixels is rounded up, which shifts so small a picture visibly.
-    assert!(mean < 12.0, "{mean}");
-}
-
-#[test]
 fn decoding_takes_no_more_than_the_header_promises() {
     for (width, height) in [(700, 500), (16_000, 3), (3, 16_000)] {
         let image = DynamicImage::from(RgbaImage::from_pixel(width, height, Rgba([1, 2, 3, 255])));
@@ -108,6 +95,26 @@ fn decoding_takes_no_more_than_the_header_promises() {
             let taken = allocation_counter::measure(|| drop(crops(file, &layout, Scale::FULL))).bytes_max;
             assert!(taken <= needed_bytes, "{width} by {height}, format {format}: {taken} of {needed_bytes}");
         }
+    }
+}
+
+#[test]
+fn a_jpeg_is_decoded_smaller_where_memory_is_short_and_stays_within_it() {
+    for name in ["baseline", "progressive", "cmyk"] {
+        let (file, layout) = (file(&format!("large/{name}.jpg")), whole(Size::square(64)));
+        let (header, mut scales) = (examine(&file).unwrap(), Vec::new());
+        for limit_bytes in (1..200).map(|step| step * 100_000) {
+            // The least limit for each scale.
+            let Some(scale) = header.scale_for(&layout, limit_bytes).ok().filter(|it| !scales.contains(it)) else {
+                continue;
+            };
+            let taken = allocation_counter::measure(|| drop(crops(&file, &layout, scale))).bytes_max;
+            assert!(taken <= limit_bytes, "{name} at {scale:?}: {taken} of {limit_bytes}");
+            let (_, mean) = differences(&crops(&file, &layout, scale), &crops(&file, &layout, Scale::FULL));
+            assert!(mean < 1.0, "{name} at {scale:?}: {mean}");
+            scales.push(scale);
+        }
+        assert!(scales.len() > 3 && scales.contains(&Scale::FULL), "{name}: {scales:?}");
     }
 }
 
