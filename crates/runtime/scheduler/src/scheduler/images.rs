@@ -113,9 +113,7 @@ impl Scheduler {
 
     pub(super) fn tower_step(&mut self) -> Option<Scheduled> {
         let limits = self.config().media;
-        if self.images.pixels.ready().next().is_none() {
-            return None;
-        }
+        self.images.pixels.ready().next()?;
         let (mut crops, mut room) = (Vec::with_capacity(limits.step_crops as usize), limits.step_tokens);
         'step: for index in self.line_for_crops() {
             self.hold_encoded(index);
