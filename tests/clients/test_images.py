@@ -1,7 +1,9 @@
 """Images through the official clients, with a real model that must see them, and through the terminal chat."""
 
 import base64
+import importlib.util
 import os
+import re
 import shlex
 import shutil
 import struct
@@ -14,8 +16,10 @@ import anthropic
 import openai
 import pytest
 from conftest import serving
+from transformers.utils.chat_template_utils import render_jinja_template
 
 TESTS = Path(__file__).parents[1]
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 QUESTION = "What color is this image? Answer in one word."
 COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
 
@@ -29,6 +33,13 @@ def png(colour: str) -> str:
     header, rows = struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0), (b"\0" + bytes(COLOURS[colour]) * 64) * 64
     chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
     return base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
+
+
+def tiny(name: str, folder: Path) -> Path:
+    shutil.copytree(TESTS / "towers" / name, folder)
+    for file in (TESTS / "towers").glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +79,44 @@ def test_a_cut_image_is_refused_before_a_stream_starts(client: openai.OpenAI) ->
     assert refusal.value.param == "messages[0].content[0]"
 
 
+@pytest.mark.parametrize(
+    ("name", "model", "markers"),
+    [
+        ("qwen3_vl", "qwen3_vl", "<image>"),
+        ("qwen3_5_think", "qwen3_5", "<image>"),
+        ("gemma4_v10", "gemma4-clipped", "<boi><image><eoi>"),
+        ("gemma3", "gemma3", "\n\n<boi><image><eoi>\n\n"),
+    ],
+)
+def test_a_family_s_template_puts_images_where_transformers_does(
+    name: str, model: str, markers: str, tmp_path: Path
+) -> None:
+    """The templates are given the tiny models' names for the tokens of an image."""
+    source, placeholder = (TEMPLATES / f"{name}.jinja").read_text(), "<boi>" if model == "gemma3" else "<image>"
+    source = re.sub(r"<\|image(_pad)?\|>|<start_of_image>", placeholder, source)
+
+    def conversation(image: dict[str, str]) -> list[dict[str, object]]:
+        before, after = ({"type": "text", "text": text} for text in ["Is this ", " red?"])
+        call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": {}}}
+        result = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": [before, image]},
+        ]
+        return [{"role": "user", "content": [image, before, image, after]}, *(result if model != "gemma3" else [])]
+
+    variables = {"add_generation_prompt": True, "bos_token": "<start>", "eos_token": "<end>"}
+    expected = render_jinja_template([conversation({"type": "image"})], chat_template=source, **variables)[0][0]
+    sent = conversation({"type": "image_url", "image_url": f"data:image/png;base64,{png('red')}"})
+    with serving("--chat-template", source, model=str(tiny(model, tmp_path / "model")), context=None) as client:
+        root = client.with_options(base_url=client.base_url.join("/"))
+        body = {"messages": sent, "mm_processor_kwargs": {"max_pixels": 64}}
+        tokens = root.post("tokenize", body=body, cast_to=object)["tokens"]
+        prompt = root.post("detokenize", body={"tokens": tokens}, cast_to=object)["prompt"]
+    assert re.sub("(<image>)+", "<image>", prompt) == expected.replace(placeholder, markers)
+
+
 def test_the_terminal_chat_takes_files_by_flag_and_by_command(tmp_path: Path) -> None:
-    model = shutil.copytree(TESTS / "towers" / "idefics3", tmp_path / "model")
-    for file in (TESTS / "towers").glob("tokenizer*.json"):
-        shutil.copy(file, model)
-    shutil.copy(model / "0.png", tmp_path / "my picture.png")
+    shutil.copy(tiny("idefics3", tmp_path / "model") / "0.png", tmp_path / "my picture.png")
 
     def chat(*flags: str, typed: str = "") -> subprocess.CompletedProcess[bytes]:
         command = [*shlex.split(os.environ["PLIMSOLL"]), "chat", "model", "--temperature", "0", "--max-tokens", "12"]

@@ -197,3 +197,20 @@ fn a_header_damaged_at_random_is_refused_or_stays_inside_its_file() {
     }
     assert!(accepted > 100, "only {accepted} headers were read");
 }
+
+#[test]
+fn a_config_with_a_tower_gets_its_image_processor_or_the_reason_why_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let after = |name: &str, text: &str| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        Source::open(folder.path().to_str().unwrap(), None).unwrap().model_config().unwrap()["image_processor"].take()
+    };
+    assert!(after("config.json", r#"{"vision_config": {}}"#).is_null());
+    assert!(
+        after("preprocessor_config.json", "{").as_str().unwrap().contains("preprocessor_config.json is not the JSON")
+    );
+    assert_eq!(after("preprocessor_config.json", r#"{"resample": 1}"#)["resample"], 1);
+    assert_eq!(after("processor_config.json", r#"{"image_seq_len": 4}"#)["resample"], 1);
+    assert_eq!(after("processor_config.json", r#"{"image_processor": {"resample": 3}}"#)["resample"], 3);
+    assert!(after("config.json", "{}").is_null());
+}

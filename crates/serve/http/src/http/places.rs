@@ -138,9 +138,11 @@ impl Places {
     /// For a body of unknown length that turns out to be large. It holds a place, which those that have the room may be
     /// waiting for, so it soon gives up.
     pub async fn enlarge(&self, room: &mut BodyRoom) -> Result<(), ApiError> {
-        let mut large = BodyRoom::new(self.limits.body_bytes(), true);
-        timeout(2 * PAUSE, self.make_room(&mut large)).await.map_err(|_| self.busy())?;
-        *room = large;
+        if !room.is_large && self.limits.body_bytes() > self.limits.roomiest.body_bytes() {
+            let mut large = BodyRoom::new(self.limits.body_bytes(), true);
+            timeout(2 * PAUSE, self.make_room(&mut large)).await.map_err(|_| self.busy())?;
+            *room = large;
+        }
         Ok(())
     }
 

@@ -44,7 +44,7 @@ pub async fn receive(
         limits.check_body_size(bytes.len() + data.len())?;
         if bytes.len() + data.len() > room.bytes {
             state.places.enlarge(&mut room).await?;
-            bytes.reserve_exact(room.bytes - bytes.len());
+            bytes.reserve_exact(room.bytes.saturating_sub(bytes.len()));
             due = Instant::now() + PAUSE;
         }
         bytes.extend_from_slice(&data);

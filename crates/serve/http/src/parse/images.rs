@@ -161,7 +161,12 @@ impl<'a> BodyImages<'a> {
                     }
                 }
             }
-            if message.role != Role::User || !capabilities.shows_images {
+            let is_shown = match message.role {
+                Role::User => capabilities.shows_images,
+                Role::Tool => capabilities.shows_result_images,
+                _ => false,
+            };
+            if !is_shown {
                 message.content = written;
             }
         }

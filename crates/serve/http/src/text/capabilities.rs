@@ -50,8 +50,9 @@ pub struct Capabilities {
     pub drops_history: bool,
     /// It shows a reranker's roles, `query` and `document`.
     pub shows_pairs: bool,
-    /// It writes something for an image among a user's parts.
+    /// It writes something for an image among a user's parts, or a result's.
     pub shows_images: bool,
+    pub shows_result_images: bool,
 }
 
 /// The roles whose content a template shows only if it is a list of parts.
@@ -129,7 +130,8 @@ impl Capabilities {
                 pair,
             },
             shows_pairs: pair || shows_pair(false),
-            shows_images: shows_images(render),
+            shows_images: shows_images(render, &[], &user),
+            shows_result_images: shows_images(render, &[&user, &calls("", &["v"])], &result),
             shows_tools,
             shows_calls,
             // Simple templates print any role, even one that the model has never seen.
@@ -197,12 +199,15 @@ fn shows(render: Render, messages: &[&Value], description: &str) -> bool {
     render(&variables).is_some_and(|prompt| prompt.contains(PROBE))
 }
 
-/// One that expects a string refuses a list, or prints it as Python would.
-fn shows_images(render: Render) -> bool {
-    let prompt = |parts: Value| render(&json!({"messages": [{"role": "user", "content": parts}], "tools": null}));
+/// One that expects a string refuses a list, or prints it as Python or JSON would.
+fn shows_images(render: Render, earlier: &[&Value], last: &Value) -> bool {
+    let prompt = |parts: Value| {
+        let last = with(last.clone(), "content", parts);
+        render(&json!({"messages": ([earlier, &[&last]].concat()), "tools": null}))
+    };
     let text = json!({"type": "text", "text": PROBE});
     let (with_image, without) = (prompt(json!([text, {"type": "image"}])), prompt(json!([text])));
-    let is_printed = |prompt: &str| prompt.contains("'type'") || prompt.contains("\"type\"");
+    let is_printed = |prompt: &str| prompt.contains("'text'") || prompt.contains("\"text\"");
     with_image != without && with_image.is_some_and(|prompt| prompt.contains(PROBE) && !is_printed(&prompt))
 }
 

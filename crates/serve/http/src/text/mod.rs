@@ -103,7 +103,7 @@ impl Text {
                 .map_err(|error| format!("this model's chat template does not compile ({error})"))
                 .inspect_err(|reason| tracing::warn!("{reason}; chats that need it will be refused"))
         };
-        let sources = template_sources(file, &settings)?;
+        let sources = template_sources(file, &settings, config["vision_config"].is_object())?;
         let control = tokenizer.control_tokens(&sources.each_ref().map(|source| source.as_deref().unwrap_or_default()));
         let [template, tool_template] = sources.map(|source| source.map(compile));
         fence.health().map_err(LoadError::Helper)?;
@@ -242,8 +242,9 @@ fn eos_ids(settings: &Object) -> Vec<u32> {
     ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
-/// The templates named `default` and `tool_use`. Files of their own come before the settings, as in transformers.
-fn template_sources(file: Fetch, settings: &Object) -> Result<[Option<String>; 2], LoadError> {
+/// The templates named `default` and `tool_use`. Files of their own come before the settings, as in transformers. With
+/// a vision tower, so do the processor's files: the tokenizer's template may be for text alone.
+fn template_sources(file: Fetch, settings: &Object, has_tower: bool) -> Result<[Option<String>; 2], LoadError> {
     if let Some(default) = read(file, "chat_template.jinja", str::parse::<String>)? {
         return Ok([Some(default), read(file, "additional_chat_templates/tool_use.jinja", str::parse::<String>)?]);
     }
@@ -256,6 +257,12 @@ fn template_sources(file: Fetch, settings: &Object) -> Result<[Option<String>; 2
         source.as_str().map(str::to_owned)
     };
     let embedded = |settings: &Object| ["default", "tool_use"].map(|name| named(settings, name));
+    for name in ["chat_template.json", "processor_config.json"].into_iter().filter(|_| has_tower) {
+        // One that is damaged must not stop a model that has a template without it.
+        if let Ok(sources @ [Some(_), _]) = read_object(file, name).map(|saved| embedded(&saved)) {
+            return Ok(sources);
+        }
+    }
     match embedded(settings) {
         [None, None] => Ok(embedded(&read_object(file, "chat_template.json")?)),
         sources => Ok(sources),

@@ -130,3 +130,23 @@ fn a_template_that_drops_an_image_or_a_model_without_a_tower_refuses_it() {
     let expected = "400 `messages` has an image, but this model takes no images; send only text";
     assert_eq!(refusal(&Server::start(text_with(false, &[])), &body), expected);
 }
+
+#[test]
+fn the_processor_s_template_comes_before_the_tokenizer_s() {
+    let helper = plimsoll_http::TextHelper::start(&[LIMITS]).unwrap();
+    for name in ["chat_template.json", "processor_config.json"] {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        std::fs::copy(
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../../../tests/towers/tokenizer.json"),
+            at("tokenizer.json"),
+        )
+        .unwrap();
+        for name in [name, "tokenizer_config.json"] {
+            std::fs::write(at(name), json!({"chat_template": name}).to_string()).unwrap();
+        }
+        let file = |name: &str| Ok(Some(at(name)).filter(|path| path.exists()));
+        let server = Server::start(plimsoll_http::Text::load(&file, &json!({"vision_config": {}}), &helper).unwrap());
+        assert_eq!(server.json("GET /tokenizer_info", "").1["chat_template"], name);
+    }
+}
