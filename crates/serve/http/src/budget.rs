@@ -1,9 +1,9 @@
 //! The limits that hold each stage of a request to its share of the ledger's `front_end` line. `shares` adds them up.
 //!
 //! A request takes a place and room for its body, then a seat with its model, then room for its images, then a worker,
-//! then room for its reply. It
-//! waits only for something later in that order than all it holds, and never waits on a worker's thread, so no cycle can
-//! form. One that waits in its socket for a seat or for that room gives up its place, and takes one again afterwards.
+//! then room for its reply. It waits only for something later in that order than all it holds, and never waits on a
+//! worker's thread, so no cycle can form. One that waits in its socket for a seat or for room for its reply gives up its
+//! place, and takes one again afterwards.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;

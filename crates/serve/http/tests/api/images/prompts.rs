@@ -19,10 +19,12 @@ fn every_api_gives_the_same_prompt_digests_and_counts() {
     let text = |text| json!({"type": "text", "text": text});
     let chat = asking([text("a"), text("b"), part(&wide), json!({"image_url": tall}), text("c")]);
     let responses = json!({"max_output_tokens": 1, "input": [{"role": "user", "content": [text("a\nb"),
-        {"type": "input_image", "image_url": wide, "detail": "auto"}, {"type": "input_image", "image_url": tall}, text("c")]}]});
+        {"type": "input_image", "image_url": wide, "detail": "auto"},
+        {"type": "input_image", "image_url": tall}, text("c")]}]});
     let messages = asking([
         text("a\nb"),
-        json!({"type": "image", "source": {"type": "base64", "media_type": "image/gif", "data": STANDARD.encode(&files[0])}}),
+        json!({"type": "image", "source": {"type": "base64", "media_type": "image/gif",
+            "data": STANDARD.encode(&files[0])}}),
         json!({"type": "image", "source": {"type": "url", "url": tall}}),
         text("c"),
     ]);
@@ -104,7 +106,8 @@ fn options_change_the_size_and_the_digest_within_the_cap() {
     assert_ne!(images[0].digest, images[1].digest);
     assert!(refusal(&server, &with(json!({"patch_size": 2}))).starts_with("400 `mm_processor_kwargs` is not valid"));
 
-    let config = json!({"model_type": "gemma4", "image_token_id": 258, "boi_token_id": 259, "eoi_token_id": 260, "vision_config": {}});
+    let config = json!({"model_type": "gemma4", "image_token_id": 258, "boi_token_id": 259, "eoi_token_id": 260,
+        "vision_config": {}});
     let limits = Limits { images: Some(ImageLimits { tokens: 280, pixel_bytes: 2 << 20, ..IMAGES }), ..LIMITS };
     let server = start_with(&config, TEMPLATE, MediaAccess::default(), limits);
     let detailed = |detail| json!({"image_url": {"url": data_url(&file("plain.png")), "detail": detail}});
