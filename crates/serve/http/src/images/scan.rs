@@ -183,7 +183,7 @@ impl<'a> Scanner<'a> {
         loop {
             match self.peek().ok_or(Stop::Malformed(self.at))? {
                 b',' | b']' | b'}' if depth == 0 => return Ok(()),
-                b'"' => drop(self.text()?),
+                b'"' => _ = self.text()?,
                 byte => {
                     depth = depth + usize::from(b"[{".contains(&byte)) - usize::from(b"]}".contains(&byte));
                     self.at += 1;

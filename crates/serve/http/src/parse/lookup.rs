@@ -49,7 +49,7 @@ pub fn look_up(
     config: &ModelConfig,
 ) -> Result<Found, ApiError> {
     let (body, limits) = (open(body, images, config)?, &config.limits);
-    let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|(tokens, ..)| tokens);
+    let tokens_of = |chat| render::chat(chat, &body, text, config, &mut None).map(|prompt| prompt.tokens);
     let mut with_names = false;
     let tokens = match lookup {
         Lookup::Tokenize => {

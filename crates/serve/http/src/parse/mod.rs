@@ -49,6 +49,7 @@ pub use self::job::{Api, Format, Job, Prompt, ReplyTerms, Stops, ToolKind};
 pub use self::lookup::{Found, Lookup, look_up};
 use self::options::{Options, UNSUPPORTED};
 pub use self::pooled::{PairScoring, PoolRoute, PoolShape, PoolWork, Ranking, VectorPacking};
+use self::render::ChatPrompt;
 use self::request::{ApiRequest, PromptInput};
 use crate::images::Attachments;
 use crate::text::Reading;
@@ -172,7 +173,8 @@ fn job(request: ApiRequest, body: &Body, text: &Text, config: &ModelConfig) -> R
         PromptInput::Conversation(conversation) => {
             options.format.parallel_calls = conversation.tools.parallel;
             let tokens;
-            (tokens, images, syntax) = render::chat(*conversation, body, text, config, &mut options.constraint)?;
+            ChatPrompt { tokens, images, syntax } =
+                render::chat(*conversation, body, text, config, &mut options.constraint)?;
             inputs.push((tokens, None));
         }
     }

@@ -28,6 +28,12 @@ pub struct WrittenPrompt<'a> {
     images: Option<PromptImages<'a>>,
 }
 
+pub struct ChatPrompt {
+    pub tokens: Arc<[u32]>,
+    pub images: Vec<Image>,
+    pub syntax: Syntax,
+}
+
 /// The tokens of [`written`], and the images among them.
 pub fn chat(
     conversation: Conversation,
@@ -35,7 +41,7 @@ pub fn chat(
     text: &Text,
     config: &ModelConfig,
     constraint: &mut Option<Constraint>,
-) -> Result<(Arc<[u32]>, Vec<Image>, Syntax), ApiError> {
+) -> Result<ChatPrompt, ApiError> {
     let (name, limits) = (conversation.messages.name, &config.limits);
     let WrittenPrompt { prompt, reading, syntax, images } = written(conversation, body, text, config, constraint)?;
     let tokens = prompt::tokenize(name, &prompt, reading, text, limits)?;
@@ -43,7 +49,7 @@ pub fn chat(
         Some(images) => images.expand(&tokens, limits.max_model_len)?,
         None => (tokens, Vec::new()),
     };
-    Ok((prompt::checked(name, tokens, limits)?, images, syntax))
+    Ok(ChatPrompt { tokens: prompt::checked(name, tokens, limits)?, images, syntax })
 }
 
 /// `constraint` is what the request's other fields ask of the answer. A forced call takes its place, and either waits
