@@ -80,7 +80,7 @@ impl Handle {
     }
 
     /// Fails the open requests, lets the steps in flight end, and joins the threads. After a fault it leaves the
-    /// ranks alone, since one may be stuck.
+    /// ranks alone, since one may be stuck. So it does while they run a large crop.
     pub fn shutdown(&self) {
         self.threads.inbox.send(LoopMessage::Shutdown).ok();
         let mut step_loop = self.threads.step_loop.lock();
@@ -125,7 +125,8 @@ impl Engine for Handle {
 
     fn health(&self) -> Result<(), Stopped> {
         let EngineThreads { status, stall_time, .. } = &*self.threads;
-        if status.busy_since.lock().is_some_and(|since| since.elapsed() > *stall_time) {
+        let stall_time = stall_time.saturating_mul(*status.patience.lock());
+        if status.busy_since.lock().is_some_and(|since| since.elapsed() > stall_time) {
             let cure = "if steps are only slow, raise --distributed-timeout-seconds";
             return Err(Stopped { reason: format!("no step has ended for {} s; {cure}", stall_time.as_secs()) });
         }

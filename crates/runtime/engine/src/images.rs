@@ -8,6 +8,9 @@ use plimsoll_scheduler::{Config, CropWork, Decode, ImageKey, PromptCrops, Schedu
 
 use crate::message::{ModelInbox, ModelMessage};
 
+/// A crop of this many tokens is given as long as any other step.
+const ORDINARY_CROP_TOKENS: u32 = 1024;
+
 pub(crate) struct Decoded {
     pub decode: Decode,
     pub pixels: Result<Vec<Vec<u8>>, EngineError>,
@@ -47,6 +50,13 @@ pub(crate) fn crops_of(request: &Request, config: &Config) -> Result<PromptCrops
     }
     let place = |crop: &Crop| [crop.start, crop.rows, crop.columns];
     Ok(PromptCrops::new(request.images.iter().map(|image| (image.digest, image.crops.iter().map(place)))))
+}
+
+/// How many times as long as an ordinary step this one may take. A crop is never cut, and its attention grows with the
+/// square of its tokens.
+pub(crate) fn patience(batch: &Batch) -> u32 {
+    let tokens = batch.crops.iter().map(TowerCrop::tokens).max().unwrap_or(1);
+    tokens.div_ceil(ORDINARY_CROP_TOKENS).saturating_pow(2)
 }
 
 impl PixelStore {

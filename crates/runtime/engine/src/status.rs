@@ -11,6 +11,8 @@ pub(crate) struct EngineStatus {
     pub wakefulness: Mutex<Wakefulness>,
     /// When the loop last had a step end, or else woke up. `None` while it has nothing to do.
     pub busy_since: Mutex<Option<Instant>>,
+    /// How many times as long as an ordinary step the latest order may take.
+    pub patience: Mutex<u32>,
 }
 
 #[derive(Default)]
@@ -36,7 +38,8 @@ pub(crate) struct Gate {
 impl EngineStatus {
     pub fn new(models: usize) -> Self {
         let (gate, busy_since, wakefulness) = (Mutex::default(), Mutex::default(), Mutex::new(Wakefulness::Dozing));
-        Self { gate, busy_since, wakefulness, models: (0..models).map(|_| ModelStatus::default()).collect() }
+        let models = (0..models).map(|_| ModelStatus::default()).collect();
+        Self { gate, busy_since, wakefulness, models, patience: Mutex::new(1) }
     }
 
     pub fn set_busy(&self, busy: bool) {

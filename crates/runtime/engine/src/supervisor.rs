@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender};
+use std::time::Duration;
 
 use plimsoll_request::EngineError;
 
@@ -10,6 +11,9 @@ use crate::message::{LoopMessage, ModelMessage, Order};
 use crate::model_loop::fail;
 use crate::rank::describe_panic;
 use crate::status::EngineStatus;
+
+/// A large crop may take hours on a CPU, and at shutdown nobody is left to read its rows.
+const LARGE_CROP_WAIT: Duration = Duration::from_secs(1);
 
 /// Returns whether the ranks have been told to stop. Otherwise they find their channels closed, and abandon the group.
 pub(crate) fn supervise<'a>(
@@ -32,7 +36,8 @@ pub(crate) fn supervise<'a>(
     let mut owed = state.as_ref().map_or(0, Dispatcher::orders_in_flight);
     state.into_iter().flat_map(Dispatcher::into_sinks).for_each(fail);
     let mut healthy = served.is_ok();
-    while let Some(message) = if healthy && owed > 0 { messages.recv().ok() } else { messages.try_recv().ok() } {
+    let wait = if *status.patience.lock() > 1 { LARGE_CROP_WAIT } else { Duration::MAX };
+    while let Ok(message) = messages.recv_timeout(if healthy && owed > 0 { wait } else { Duration::ZERO }) {
         match message {
             LoopMessage::For(_, ModelMessage::Submit { sink, .. }) => fail(sink),
             LoopMessage::Ran(_) | LoopMessage::Done(_) => owed = owed.saturating_sub(1),
@@ -40,6 +45,7 @@ pub(crate) fn supervise<'a>(
             LoopMessage::For(..) | LoopMessage::Shift(..) | LoopMessage::Shutdown => {}
         }
     }
+    healthy &= owed == 0;
     for rank in ranks.iter().filter(|_| healthy) {
         rank.send(Order::Stop).ok();
     }

@@ -25,7 +25,7 @@ use crate::model_loop::{ModelLoop, fail};
 use crate::pool_loop::PoolLoop;
 use crate::status::{EngineStatus, Residence};
 use crate::step_loop::StepLoop;
-use crate::{EngineOptions, ModelOptions, Service};
+use crate::{EngineOptions, ModelOptions, Service, images};
 
 pub(crate) struct Dispatcher<'a> {
     models: Vec<Tenant<'a>>,
@@ -250,6 +250,8 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn send(&self, order: Order) {
+        // Nothing is queued behind a step of the tower, so this holds until that has ended.
+        *self.status.patience.lock() = if let Order::Run(_, batch) = &order { images::patience(batch) } else { 1 };
         for rank in self.ranks {
             // A rank that has gone has reported why.
             rank.send(order.clone()).ok();

@@ -1,16 +1,17 @@
 //! Cancellation, stats, faults and shutdown.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use plimsoll_backend::{Batch, Fault};
 use plimsoll_engine::{EngineOptions, Handle};
-use plimsoll_request::{Beams, Engine, Event, Request, Sink, Stats};
-use plimsoll_scheduler::{Config, GroupKind};
+use plimsoll_request::{Beams, Crop, Engine, Event, Image, ImageSource, PixelsReply, Request, Sink, Stats};
+use plimsoll_scheduler::{Config, GroupKind, MediaLimits};
 
 use crate::client::{Call, PATIENCE, call, ranks, rest};
 use crate::fake::engine::{follow, generation, start};
-use crate::fake::{Fake, Hook, request};
+use crate::fake::{Fake, Hook, picture, request};
 
 fn config() -> Config {
     let groups = vec![GroupKind::Full];
@@ -221,6 +222,32 @@ fn a_step_that_does_not_end_fails_the_health_check() {
     turnstile.arrival();
     std::thread::sleep(3 * timeout);
     assert!(engine.health().unwrap_err().reason.contains("no step has ended"));
+}
+
+#[test]
+fn a_large_crop_is_no_stall_and_does_not_keep_the_engine_from_stopping() {
+    const SIDE: u32 = 400;
+    #[derive(Debug)]
+    struct Black;
+    impl ImageSource for Black {
+        fn decode(&self, reply: PixelsReply) {
+            reply(Ok(vec![vec![0; (3 * SIDE * SIDE) as usize]]));
+        }
+    }
+    let ((turnstile, mut hook), timeout, tokens) = (Turnstile::new(), Duration::from_millis(1), SIDE * SIDE);
+    let media =
+        MediaLimits { rows: tokens, step_tokens: tokens, image_tokens: tokens, token_bytes: 3, ..picture::limits() };
+    let config = Config { media, max_model_len: tokens + 16, blocks: tokens / 8, ..config() };
+    let ranks = ranks(&config, 1, |_, fake| fake.hook = hook.take().unwrap());
+    let engine = start(generation(config), ranks, EngineOptions { timeout, ..EngineOptions::default() });
+    let crops = vec![Crop { start: 0, rows: SIDE, columns: SIDE }];
+    let images = vec![Image { digest: [0; 32], crops, source: Arc::new(Black) }];
+    let call = call(&engine, &Request { images, ..request(vec![0; tokens as usize + 1], 2) });
+    assert_eq!(turnstile.arrival().crops.len(), 1);
+    std::thread::sleep(20 * timeout);
+    engine.health().unwrap();
+    engine.shutdown();
+    assert_eq!(failure(&call), "the server is shutting down");
 }
 
 #[test]
