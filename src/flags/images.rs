@@ -25,7 +25,7 @@ pub struct ImageFlags {
     /// The most images in a prompt, as {"image": N}; 0 leaves out the vision tower [default: 999]
     #[arg(long, value_name = "JSON", value_parser = media_limits)]
     limit_mm_per_prompt: Vec<Object>,
-    /// Keys that replace those of the image processor; {"max_pixels": N} lowers the cap on an image's tokens
+    /// Keys that replace those of the image processor; {"max_pixels": N} sets the cap on an image's tokens
     #[arg(long, value_name = "JSON", value_parser = object)]
     mm_processor_kwargs: Vec<Object>,
     /// For bodies with images, the files that wait, and decoding [default: 384MiB, or down to 48MiB where memory is short]

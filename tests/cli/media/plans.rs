@@ -11,6 +11,8 @@ use crate::memory::assert_serve_takes_what_plan_prints;
 
 const MIB: u64 = 1 << 20;
 const TEXT: &str = "--language-model-only";
+/// The largest size of [`large`]'s processor, which on a CPU must be asked for.
+const FULL_SIZE: &str = "--mm-processor-kwargs.max_pixels 16777216";
 
 fn cap(ledger: &Value) -> Option<u64> {
     ledger["images"]["max_tokens_per_image"].as_u64()
@@ -71,7 +73,7 @@ fn without_its_tower_a_model_has_the_ledger_of_its_text_config() {
 fn the_cap_grows_with_the_limit_and_starves_nothing() {
     let (folder, mut caps) = (large("qwen3_5"), Vec::new());
     for mebibytes in [130, 200, 400, 800, 1600, 8000] {
-        let flags = format!("--memory-limit {mebibytes}MiB");
+        let flags = format!("--memory-limit {mebibytes}MiB {FULL_SIZE}");
         let (ledger, text) = (folder.plan(&flags), folder.plan(&format!("{flags} {TEXT}")));
         assert!(ledger["fits"] == true && number(&ledger, "total") <= mebibytes * MIB, "{ledger}");
         let context = number(&ledger, "max_model_len");
@@ -82,11 +84,35 @@ fn the_cap_grows_with_the_limit_and_starves_nothing() {
     }
     assert!(caps.is_sorted() && caps[0].is_none() && caps[5] == Some(16384), "{caps:?}");
     assert!(caps.iter().flatten().any(|cap| (65..16384).contains(cap)), "{caps:?}");
-    let ample = |flags: &str| cap(&folder.plan(&format!("--memory-limit 8000MiB {flags}")));
-    assert_eq!(ample("--mm-processor-kwargs.max_pixels 1024000"), Some(1000));
-    assert_eq!(ample("--max-model-len 2048"), Some(1536));
     let weights = |flags: &str| line(&folder.plan(&format!("--memory-limit 8000MiB {flags}")), "weights");
     assert!(weights("--hf-overrides.vision_config.depth 1") < weights(""));
+}
+
+#[test]
+fn a_cpu_keeps_crops_short_unless_asked_and_the_ledger_names_each_bound() {
+    let (qwen, gemma) = (large("qwen3_5"), Folder::tower("gemma4-standardised"));
+    let cpu = |flags: &str| format!("--memory-limit 8000MiB {flags}");
+    let option = |option: &str| cpu(&format!("--mm-processor-kwargs.{option}"));
+    let cases = [
+        (&qwen, cpu(""), 1280, "time", "max_pixels raises the cap, by a token for each 1024 pixels"),
+        (&qwen, option("fps 2"), 1280, "time", "on a CPU"),
+        (&qwen, option("min_pixels 1024"), 1280, "time", "on a CPU"),
+        (&qwen, option("min_pixels 2048000"), 2000, "time", "many minutes"),
+        (&qwen, option("max_pixels 1024000"), 1000, "processor", "--mm-processor-kwargs"),
+        (&qwen, option("images_kwargs.size.longest_edge 4096000"), 4000, "processor", "many minutes"),
+        (&qwen, cpu("--max-model-len 1024"), 768, "context", "--max-model-len raises"),
+        (&gemma, cpu("--max-num-batched-tokens 100 --mm-processor-kwargs.max_soft_tokens 280"), 70, "step", "one step"),
+    ];
+    for (folder, flags, tokens, bound, words) in cases {
+        let ledger = folder.plan(&flags);
+        assert_eq!((cap(&ledger), &ledger["images"]["capped_by"]), (Some(tokens), &json!(bound)), "{flags}");
+        let notes = ledger["notes"].to_string();
+        assert!(notes.contains(words) && notes.contains("many minutes") == (tokens > 1280), "{notes}");
+    }
+    assert_eq!(qwen.plan(&format!("--memory-limit 400MiB {FULL_SIZE}"))["images"]["capped_by"], "memory");
+    let on_a_card = run(Command::new(BINARY).arg("plan").arg(qwen.path()).args(["--gpu", "H100", "--json"])).out;
+    assert_eq!(cap(&serde_json::from_str(&on_a_card).unwrap()), Some(16384));
+    assert!(!on_a_card.contains("on a CPU"));
 }
 
 #[test]
@@ -136,11 +162,14 @@ fn towers_give_way_where_several_models_would_not_fit_or_would_swap() {
         serde_json::from_str::<Value>(&run(command.args(flags.split(' '))).out).unwrap()
     };
     let caps = [200, 700, 16000].map(|mebibytes| {
-        let ledger = plan(&format!("--max-model-len 30000 --memory-limit {mebibytes}MiB"));
+        let ledger = plan(&format!("--max-model-len 30000 --memory-limit {mebibytes}MiB {FULL_SIZE}"));
         assert!(ledger["fits"] == true && ledger["sets"].as_array().unwrap().len() == 1, "{ledger}");
         cap(&ledger["models"][1])
     });
     assert!(matches!(caps, [None, Some(..16384), Some(16384)]), "{caps:?}");
+    assert_eq!(cap(&plan("--memory-limit 16000MiB")["models"][1]), Some(1280));
+    let short = &plan(&format!("--memory-limit 16000MiB --kv-cache-memory-bytes 2MiB {FULL_SIZE}"))["models"][1];
+    assert!((65..=number(short, "max_model_len") * 3 / 4).contains(&cap(short).unwrap()), "{short}");
 }
 
 #[test]

@@ -36,6 +36,19 @@ impl Processor {
         Ok(processor)
     }
 
+    /// The least cap that honours the options which made this processor. It is zero where they ask for no size.
+    pub fn cap_asked(&self, options: &Map<String, Value>) -> usize {
+        let tops = [Some(options), options.get(NESTED).and_then(Value::as_object)].into_iter().flatten();
+        let all = tops.flat_map(|top| [Some(top), top.get("size").and_then(Value::as_object)]).flatten();
+        let gives =
+            |keys: &[&str]| all.clone().flatten().any(|(key, value)| keys.contains(&&**key) && !value.is_null());
+        match self.rule {
+            _ if gives(&["max_pixels", "longest_edge", "max_soft_tokens"]) => self.cap_max(),
+            Rule::Area { pixels_min, .. } if gives(&["min_pixels", "shortest_edge"]) => self.tokens_in(pixels_min),
+            _ => 0,
+        }
+    }
+
     pub(crate) fn take_sizes(&mut self, given: Settings) -> Result<(), Error> {
         let pixels = |key| Ok::<_, Error>(given.number(key, 1..=PIXELS_MAX)?.map(u64::from));
         let names = |keys: &[&str]| match given.get("size") {

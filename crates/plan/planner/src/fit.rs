@@ -206,7 +206,7 @@ impl Problem<'_> {
     pub(crate) fn find_step(&self, shard: &Graph, images: Option<ImagePlan>) -> Trial {
         let enough = self.settings.max_model_len.unwrap_or(self.max_context.min(USEFUL_CONTEXT));
         let mut step = self.step(self.default_step);
-        let first = self.attempt(shard, step, images);
+        let first = self.attempt(self.rank_plan(shard, step, images));
         let mut later = None;
         loop {
             let (last, smaller): (&Trial, _) = (later.as_ref().unwrap_or(&first), self.step(halve(step)));
@@ -215,7 +215,7 @@ impl Problem<'_> {
                 break;
             }
             step = smaller;
-            later = Some(self.attempt(shard, step, images));
+            later = Some(self.attempt(self.rank_plan(shard, step, images)));
         }
         // A smaller step is slower, so it must have bought something.
         let is_better = |last: &Trial| first.cause.is_some() || (last.cause.is_none() && last.context > first.context);
@@ -263,8 +263,7 @@ impl Problem<'_> {
         plan
     }
 
-    pub(crate) fn attempt(&self, shard: &Graph, step: StepLimits, images: Option<ImagePlan>) -> Trial {
-        let mut plan = self.rank_plan(shard, step, images);
+    pub(crate) fn attempt(&self, mut plan: RankPlan) -> Trial {
         let context = self.settings.max_model_len.unwrap_or_else(|| {
             let fits = |context| self.size_cache(&mut plan, context as usize).is_none();
             (largest(self.max_context as u64, fits) as usize).max(LEAST_CONTEXT.min(self.max_context))

@@ -19,7 +19,12 @@ const STEP_CROPS_MAX: usize = 16;
 #[derive(Clone, Copy)]
 pub struct ImageOptions<'a> {
     pub processor: &'a Processor,
+    /// What other models leave it.
     pub tokens_max: usize,
+    /// On this device, a larger crop keeps other requests waiting for too long.
+    pub quick_crop_tokens: usize,
+    /// The operator's flags call for this cap, however long its crops take.
+    pub asked_tokens: usize,
     /// For the front end. It is halved from the most towards the least.
     pub memory_max: u64,
     pub memory_min: u64,
@@ -32,14 +37,41 @@ pub struct ImageOptions<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct ImagePlan {
     pub max_tokens_per_image: usize,
+    pub capped_by: CapBound,
     pub max_images_per_prompt: usize,
     /// `--image-memory`.
     pub image_memory_bytes: u64,
     #[serde(skip)]
+    pub has_slow_crops: bool,
+    #[serde(skip)]
     crop_tokens: usize,
 }
 
+/// What keeps the cap from being higher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CapBound {
+    Processor,
+    /// [`ImageOptions::quick_crop_tokens`].
+    Time,
+    Context,
+    Step,
+    Memory,
+}
+
+/// The most that an image may take of a context.
+pub(crate) fn room_in(context: usize) -> usize {
+    context - context / PARTS
+}
+
 impl ImageOptions<'_> {
+    /// With all the memory and the context that it could want.
+    pub(crate) fn cap_max(&self) -> usize {
+        let largest = self.processor.bounds(usize::MAX);
+        let is_quick = largest.crop_tokens <= self.quick_crop_tokens;
+        largest.image_tokens.min(if is_quick { usize::MAX } else { self.quick_crop_tokens.max(self.asked_tokens) })
+    }
+
     /// With the smallest images.
     pub(crate) fn smallest(self) -> Self {
         Self { tokens_max: self.processor.cap_min(), memory_max: self.memory_min, ..self }
@@ -49,8 +81,10 @@ impl ImageOptions<'_> {
         let bounds = self.processor.bounds(cap);
         ImagePlan {
             max_tokens_per_image: bounds.image_tokens,
+            capped_by: CapBound::Memory,
             max_images_per_prompt: self.per_prompt,
             image_memory_bytes,
+            has_slow_crops: bounds.crop_tokens > self.quick_crop_tokens,
             crop_tokens: bounds.crop_tokens,
         }
     }
@@ -125,27 +159,56 @@ impl<'a> Problem<'a> {
         if base.cause.is_some() {
             return base;
         }
+        let mut trial = self.enlarge_images(&shard, options, base);
+        if let Some(images) = trial.plan.images {
+            trial.plan.images = Some(ImagePlan { capped_by: self.cap_bound(options, images, &trial), ..images });
+        }
+        trial
+    }
 
-        let step = StepLimits::new(base.plan.limits.tokens, base.plan.limits.sequences);
-        let (mut base_plan, room) = (base.plan.clone(), base.context - base.context / PARTS);
-        let most = options.tokens_max.min(options.processor.cap_max()).min(room).max(least.max_tokens_per_image);
-        let spare = self.spare_bytes(&mut base_plan, base.context);
-        let fits = |images: ImagePlan| {
-            let mut plan = self.rank_plan(&shard, step, Some(images));
-            let (context, blocks) = self.kept_of(&base, &plan);
+    /// `base` fits, and has the smallest.
+    fn enlarge_images(&self, shard: &Graph, options: ImageOptions, mut base: Trial) -> Trial {
+        let least = options.processor.cap_min();
+        let most = options.tokens_max.min(options.cap_max()).min(room_in(base.context)).max(least);
+        let spare = self.spare_bytes(&mut base.plan, base.context);
+        let fits = |plan: &mut RankPlan| {
+            let (context, blocks) = self.kept_of(&base, plan);
             let is_as_asked = self.settings.max_num_batched_tokens.is_none_or(|tokens| tokens == plan.limits.tokens);
-            is_as_asked && self.total(&mut plan, context, blocks) <= spare
+            is_as_asked && self.total(plan, context, blocks) <= spare
         };
         // Multiples of the least are few enough to search, and do not follow every change of a limit.
-        let cap = |units: u64| most.min(units as usize * least.max_tokens_per_image);
-        let (units, holds) = (most.div_ceil(least.max_tokens_per_image) as u64, |units| {
-            fits(options.plan(cap(units), options.memory_min))
-        });
-        let cap = cap(if holds(units) { units } else { largest(units - 1, holds) });
-        let memories = std::iter::successors(Some(options.memory_max), |bytes| Some(bytes / 2));
-        let larger = memories.take_while(|&bytes| bytes > options.memory_min).map(|bytes| options.plan(cap, bytes));
-        let images = larger.into_iter().find(|&images| fits(images)).unwrap_or(options.plan(cap, options.memory_min));
-        Some(self.attempt(&shard, step, Some(images))).filter(|trial| trial.cause.is_none()).unwrap_or(base)
+        let (step, mut best) = (StepLimits::new(base.plan.limits.tokens, base.plan.limits.sequences), None);
+        let mut holds = |units: u64| {
+            let images = options.plan(most.min(units as usize * least), options.memory_min);
+            let mut plan = self.rank_plan(shard, step, Some(images));
+            fits(&mut plan).then(|| best = Some((plan, images))).is_some()
+        };
+        let units = most.div_ceil(least) as u64;
+        if !holds(units) {
+            largest(units - 1, holds);
+        }
+        let Some((mut plan, images)) = best else { return base };
+        // Only the host's lines depend on it, so the rank's plan stands.
+        for bytes in std::iter::successors(Some(options.memory_max), |bytes| Some(bytes / 2)) {
+            plan.images = Some(ImagePlan { image_memory_bytes: bytes.max(options.memory_min), ..images });
+            if bytes <= options.memory_min || fits(&mut plan) {
+                break;
+            }
+        }
+        Some(self.attempt(plan)).filter(|trial| trial.cause.is_none()).unwrap_or(base)
+    }
+
+    /// The first that would hold the cap where it is, whatever the memory.
+    fn cap_bound(&self, options: ImageOptions, images: ImagePlan, trial: &Trial) -> CapBound {
+        let has_spans = trial.plan.graph.tower.is_some_and(|tower| tower.has_spans);
+        let bounds = [
+            (CapBound::Processor, usize::MAX),
+            (CapBound::Time, options.cap_max()),
+            (CapBound::Context, room_in(self.settings.max_model_len.unwrap_or(self.max_context))),
+            (CapBound::Step, self.settings.max_num_batched_tokens.filter(|_| has_spans).unwrap_or(usize::MAX)),
+        ];
+        let binds = |&(_, cap): &(_, usize)| options.processor.bounds(cap).image_tokens <= images.max_tokens_per_image;
+        bounds.into_iter().find(binds).map_or(CapBound::Memory, |(bound, _)| bound)
     }
 
     /// The most that a plan with larger images may come to. With no limit, the machine's memory is other programs' too.
@@ -163,7 +226,7 @@ impl<'a> Problem<'a> {
     fn kept_of(&self, base: &Trial, plan: &RankPlan) -> (usize, u64) {
         let (blocks, image_tokens) = (base.plan.blocks as usize, plan.images.map_or(0, |it| it.max_tokens_per_image));
         let least = USABLE_CONTEXT.max(image_tokens + image_tokens / (PARTS - 1));
-        let open = (base.context - base.context / PARTS).max(least).min(base.context);
+        let open = room_in(base.context).max(least).min(base.context);
         let may_shrink = self.memory.is_ours() && self.settings.kv_cache_bytes.is_none();
         let context = self.settings.max_model_len.unwrap_or(if self.memory.is_ours() { open } else { base.context });
         let kept = (blocks - if may_shrink { blocks / PARTS } else { 0 }) as u64;

@@ -40,7 +40,7 @@ pub use calls::{AddWithNorm, ExpertsCall, KernelCall};
 pub use explain::{ExplainedBuffer, Explanation};
 pub use fit::{Problem, Settings};
 pub use harm::{Harm, Loss, USABLE_CONTEXT, WEIGHT_CHOICES, WeightChoice};
-pub use images::{ImageOptions, ImagePlan};
+pub use images::{CapBound, ImageOptions, ImagePlan};
 pub use ledger::{Cause, Fix, HostLedger, Known, Ledger, Line, LineName, Range, RankLedger};
 pub use lines::{CardOverheads, HostSizes};
 pub use pack::LiveBuffer;

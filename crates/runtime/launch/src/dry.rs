@@ -146,7 +146,7 @@ impl DryDriver for DryCard {
         };
         ask(Problem {
             graph: &target.model.graph,
-            images: target.images.options(),
+            images: target.images.on_cards(),
             max_context: target.max_context(),
             sizing: &sizing,
             default_step: sizing.default_step(),

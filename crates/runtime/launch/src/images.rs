@@ -2,7 +2,7 @@
 
 use plimsoll_families::Model;
 use plimsoll_http::ImageLimits;
-use plimsoll_planner::{Bytes, ImageOptions, RankPlan};
+use plimsoll_planner::{Bytes, CapBound, ImageOptions, RankPlan};
 use plimsoll_processor::Processor;
 use serde_json::{Map, Value};
 
@@ -12,8 +12,8 @@ use crate::target::Target;
 /// These exist to read images, so to serve them as text takes `--language-model-only`.
 const VISION_FAMILIES: [&str; 4] = ["idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"];
 const VISION_TOWER: &str = "vision tower";
-/// From here on, attention is most of a tower's work, and that grows with the square.
-const LONG_CROP_PATCHES: usize = 8192;
+/// Every request waits for a whole crop, whose work grows with the square of its tokens.
+const CPU_CROP_TOKENS: usize = 1280;
 
 /// What the operator has asked for. `None` leaves the choice to Plimsoll.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,7 @@ pub struct ImageSettings {
 pub struct Images {
     /// While it is `Ok`, the model is built with its tower.
     processor: Result<Processor, NoImages>,
+    asked_tokens: usize,
     per_prompt: usize,
     memory_bytes: Option<u64>,
     are_optional: bool,
@@ -62,7 +63,8 @@ impl Images {
             },
         };
         let per_prompt = settings.per_prompt.unwrap_or(ImageLimits::PER_PROMPT);
-        Ok(Self { processor, per_prompt, memory_bytes: settings.memory_bytes, are_optional })
+        let asked_tokens = processor.as_ref().map_or(0, |processor| processor.cap_asked(&settings.processor_options));
+        Ok(Self { processor, asked_tokens, per_prompt, memory_bytes: settings.memory_bytes, are_optional })
     }
 
     /// By the operator.
@@ -74,10 +76,16 @@ impl Images {
         self.processor.is_ok()
     }
 
-    pub(crate) fn options(&self) -> Option<ImageOptions<'_>> {
+    pub(crate) fn on_cpu(&self) -> Option<ImageOptions<'_>> {
+        self.on_cards().map(|options| ImageOptions { quick_crop_tokens: CPU_CROP_TOKENS, ..options })
+    }
+
+    pub(crate) fn on_cards(&self) -> Option<ImageOptions<'_>> {
         Some(ImageOptions {
             processor: self.processor.as_ref().ok()?,
             tokens_max: usize::MAX,
+            quick_crop_tokens: usize::MAX,
+            asked_tokens: self.asked_tokens,
             memory_max: self.memory_bytes.unwrap_or(ImageLimits::MEMORY_BYTES),
             memory_min: self.memory_bytes.unwrap_or(ImageLimits::MEMORY_BYTES_MIN),
             per_prompt: self.per_prompt,
@@ -87,7 +95,7 @@ impl Images {
 
     /// For the ranks to compare.
     pub(crate) fn identity(&self) -> String {
-        format!("{:?}", (self.processor.as_ref().ok(), self.per_prompt, self.memory_bytes))
+        format!("{:?}", (self.processor.as_ref().ok(), self.asked_tokens, self.per_prompt, self.memory_bytes))
     }
 }
 
@@ -152,16 +160,30 @@ impl Target {
             let why = self.why_no_images(plan).map(|why| format!("Images are refused, because {why}."));
             return text.into_iter().chain(why).collect();
         };
-        let (cap, most) = (images.max_tokens_per_image, processor.cap_max());
-        let share = if cap < most { format!("of the {most}") } else { "all".into() };
+        let of_most = format!("of the {} that its processor allows", processor.cap_max());
+        let bound = match images.capped_by {
+            CapBound::Processor => "all that its processor allows (--mm-processor-kwargs)".into(),
+            CapBound::Time => format!(
+                "{of_most}, because on a CPU a larger one would hold up every other request; \
+                 --mm-processor-kwargs.max_pixels raises the cap, by a token for each {} pixels",
+                plan.media_limits().token_bytes / 3
+            ),
+            CapBound::Context => {
+                format!("{of_most}, to leave a quarter of the context to text; a longer --max-model-len raises the cap")
+            }
+            CapBound::Step => {
+                format!("{of_most}, because it must be in one step; more --max-num-batched-tokens raises the cap")
+            }
+            CapBound::Memory => format!("{of_most}, for lack of memory; more memory raises the cap"),
+        };
         let cap = format!(
-            "An image is at most {cap} tokens, {share} that its processor allows. --image-memory is {}. \
-             --language-model-only frees the vision tower and the media lines.",
+            "An image is at most {} tokens, {bound}. --image-memory is {}. --language-model-only frees the vision tower \
+             and the media lines.",
+            images.max_tokens_per_image,
             Bytes(images.image_memory_bytes)
         );
-        let wait = (processor.bounds(images.max_tokens_per_image).crop_patches > LONG_CROP_PATCHES).then(|| {
-            "Other requests wait while the tower runs an image, which on a CPU can take minutes for the largest; \
-             --mm-processor-kwargs.max_pixels lowers the cap."
+        let wait = images.has_slow_crops.then(|| {
+            "Every other request waits while the tower runs an image, which on a CPU can take many minutes at this cap."
                 .into()
         });
         [cap].into_iter().chain(wait).chain(skipped.iter().map(|tower| format!("Its {tower} is not served."))).collect()

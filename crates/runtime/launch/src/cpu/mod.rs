@@ -44,7 +44,7 @@ impl CpuDriver {
         };
         ask(Problem {
             graph: &target.model.graph,
-            images: target.images.options(),
+            images: target.images.on_cpu(),
             max_context: target.max_context(),
             sizing: &target.host.sizing,
             default_step: DEFAULT_STEP,

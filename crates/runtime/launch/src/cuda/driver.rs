@@ -164,7 +164,7 @@ impl Driver for CudaDriver {
         let host = |plan: &RankPlan, context| alone(plan, context, lines);
         self.beside_others(|used| {
             let with_problem = &|target: &Target, ask: &mut dyn FnMut(Problem)| {
-                let (model, images) = ((&target.model, target.max_context()), target.images.options());
+                let (model, images) = ((&target.model, target.max_context()), target.images.on_cards());
                 self.with_problem(model, target.options.settings, used, &host, |it| ask(Problem { images, ..it }));
             };
             fitting::fit(targets, with_problem, &lines)
