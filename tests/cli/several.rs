@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::adapters::saved;
 use crate::harness::{BINARY, Folder, Ran, Server, line, random_prompt, run, together, wait_until};
+use crate::media::{answer, question};
 
 const FLAGS: &str = "--max-model-len 400 --max-num-seqs 4 --max-num-batched-tokens 64";
 const MIB: u64 = 1 << 20;
@@ -146,6 +147,29 @@ fn models_that_are_swapped_answer_as_each_does_alone_and_stay_inside_the_plan() 
     let resident = memory["models"].as_array().unwrap().iter().filter(|model| model["resident"] == true);
     let own: u64 = resident.map(|model| model["own_bytes"].as_u64().unwrap()).sum();
     assert!(own <= line(&memory, "weights") + line(&memory, "sampler"), "{memory}");
+}
+
+#[test]
+fn a_swap_takes_the_towers_rows_with_it() {
+    let fleet = Fleet::new(["qwen3_vl", "gemma3"].map(Folder::tower).into());
+    // After other words, the picture is not in the prefix cache, but would still be in the media buffer.
+    let ask = |server: &Server, model: &str, lead: usize| {
+        let mut request = question(&[0], "What?");
+        let parts = request["messages"][0]["content"].as_array_mut().unwrap();
+        parts.insert(0, json!({ "type": "text", "text": lead.to_string() }));
+        request["model"] = json!(model);
+        answer(server, &request)
+    };
+    let alone = Vec::from_iter(fleet.folders.iter().map(|folder| {
+        let server = folder.serve(FLAGS);
+        [0, 1].map(|lead| ask(&server, "m", lead))
+    }));
+    let server = fleet.serve(&fleet.tightest("--image-memory 8MiB"));
+    for (model, lead) in [(0, 0), (1, 0), (0, 1), (1, 1)] {
+        assert_eq!(ask(&server, &model.to_string(), lead), alone[model][lead], "model {model}, lead {lead}");
+    }
+    let measured = &server.memory()["measured"];
+    assert!(measured["model_swaps"].as_u64().unwrap() >= 3 && measured["tower_crops"] == 4, "{measured}");
 }
 
 #[test]

@@ -5,6 +5,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{answer, question, with};
+use crate::adapters::{lora, saved};
+use crate::checkpoints::rewrite_file;
 use crate::harness::{BINARY, Folder, Server, line, together};
 
 const REQUESTS: usize = 6;
@@ -78,6 +80,30 @@ fn a_second_question_skips_the_tower_and_another_picture_of_that_size_does_not()
             assert_eq!(ask(with(question(&[0], "What?"), json!({ "cache_salt": salt }))), crops, "{name}");
         }
         assert_eq!(ask(question(&[0], "Is it a boat?")), 0, "{name}");
+    }
+}
+
+#[test]
+fn an_adapter_changes_its_own_answers_about_a_picture_and_no_others() {
+    for (name, adapter) in [("qwen3_5", "qwen3_5_text"), ("gemma3", "gemma3")] {
+        let (folder, adapter) = (Folder::tower(name), saved(adapter));
+        // Its copy of the embeddings is another fixture's.
+        let tensors = adapter.path().join("adapter_model.safetensors");
+        rewrite_file(&tensors, |tensors| tensors.retain(|name, _| !name.contains("base_layer")));
+        let ask = |server: &Server, model: usize, pictures: &[usize]| {
+            answer(server, &with(question(pictures, "What?"), json!({ "model": (["m", "a"][model]) })))
+        };
+        let serve = |flags: &str| folder.serve(&lora(&format!("-tp 2 {flags}"), &[("a", &adapter)]));
+        let (cold, text) = (serve("--no-enable-prefix-caching"), serve("--language-model-only"));
+        let alone = [0, 1].map(|model| ask(&cold, model, &[0, 2]));
+        assert_ne!(alone[0], alone[1], "{name}");
+        assert_eq!(alone[0], ask(&folder.serve("-tp 2 --max-model-len 160"), 0, &[0, 2]), "{name}");
+        // The tower's layers come first in the graph, and must not move the adapter's.
+        assert_eq!(ask(&cold, 1, &[]), ask(&text, 1, &[]), "{name}");
+        let crowded = serve("--max-num-batched-tokens 27");
+        for (index, got) in together(4, |index| ask(&crowded, index % 2, &[0, 2])).into_iter().enumerate() {
+            assert_eq!(got, alone[index % 2], "{name}");
+        }
     }
 }
 
