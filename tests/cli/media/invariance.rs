@@ -8,6 +8,7 @@ use super::{answer, question, with};
 use crate::adapters::{lora, saved};
 use crate::checkpoints::rewrite_file;
 use crate::harness::{BINARY, Folder, Server, line, together};
+use crate::speculation::drafting;
 
 const REQUESTS: usize = 6;
 
@@ -104,6 +105,20 @@ fn an_adapter_changes_its_own_answers_about_a_picture_and_no_others() {
         for (index, got) in together(4, |index| ask(&crowded, index % 2, &[0, 2])).into_iter().enumerate() {
             assert_eq!(got, alone[index % 2], "{name}");
         }
+    }
+}
+
+/// A step of the tower overwrites the activations, in which the second drafter finds its features.
+#[test]
+fn no_drafter_changes_an_answer_about_pictures() {
+    let (folder, flags) = (Folder::tower("qwen3_5"), "--max-model-len 256 --max-num-batched-tokens 13");
+    let ask = |server: &Server, index: usize| answer(server, &question([&[0][..], &[2, 1], &[]][index], "What?"));
+    let plain = folder.serve(&format!("{flags} -sc off"));
+    let alone = [0, 1, 2].map(|index| ask(&plain, index));
+    for (drafter, method) in [(&folder, "draft_model"), (&Folder::new("../drafters/eagle3-two-layers"), "eagle3")] {
+        let server = folder.serve(&format!("{flags} -sc.method {method} {}", drafting(drafter.path())));
+        assert_eq!(together(3, |index| ask(&server, index)), alone);
+        assert!(server.draft_counts()[1] > 0);
     }
 }
 
