@@ -19,6 +19,7 @@ mod harness;
 mod invariance;
 mod log_lines;
 mod logs;
+mod media;
 mod memory;
 mod mpi;
 mod mutations;

@@ -113,9 +113,7 @@ impl Scheduler {
 
     pub(super) fn tower_step(&mut self) -> Option<Scheduled> {
         let limits = self.config().media;
-        if self.images.pixels.ready().next().is_none() {
-            return None;
-        }
+        self.images.pixels.ready().next()?;
         let (mut crops, mut room) = (Vec::with_capacity(limits.step_crops as usize), limits.step_tokens);
         'step: for index in self.line_for_crops() {
             self.hold_encoded(index);
@@ -219,6 +217,10 @@ impl Scheduler {
     /// The running sequences that lack a crop, by their turns.
     fn line_for_crops(&mut self) -> Vec<usize> {
         let mut line = Vec::from_iter((0..self.running.len()).filter(|&index| self.lacks_crop(index)));
+        if line.is_empty() {
+            self.images.claims.iter_mut().for_each(|claim| claim.turn = None);
+            return line;
+        }
         let mut by_priority = Vec::from_iter(self.priorities().map(|(priority, running)| (priority, running.id)));
         by_priority.sort_unstable();
         for (_, id) in by_priority {
