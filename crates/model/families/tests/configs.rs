@@ -34,6 +34,7 @@ fn each_odd_spelling_gives_the_model_of_the_usual_one() {
     let kinds = json!({"full_attention": {"rope_theta": 7}, "sliding_attention": {"rope_theta": 9}});
     let mut saved = kinds.clone();
     (saved["rope_type"], saved["rope_theta"]) = (json!("default"), json!(5));
+    let fp8 = |format| json!({"quantization_config": {"quant_method": "fp8", "fmt": format}});
     let cases = [
         ("gemma3_text", json!({"rope_parameters": saved}), json!({"rope_parameters": kinds})),
         ("gemma4_text", json!({"rope_parameters": saved}), json!({"rope_parameters": kinds})),
@@ -70,6 +71,7 @@ fn each_odd_spelling_gives_the_model_of_the_usual_one() {
             json!({"indexer_types": ["full", "shared", "shared", "full"]}),
         ),
         ("lfm2", json!({"block_ff_dim": 96}), json!({"block_auto_adjust_ff_dim": false, "intermediate_size": 256})),
+        ("minimax_m2", fp8("float8_e4m3fn"), fp8("e4m3")),
         ("minimax_m2", json!({"rotary_dim": 64}), json!({"partial_rotary_factor": 0.5})),
         (
             "mistral4",
@@ -122,6 +124,7 @@ fn a_key_that_could_change_the_answers_is_refused_by_name() {
         ("mistral4", json!({"partial_rotary_factor": 0.25}), "partial_rotary_factor"),
         ("nemotron_h", json!({"time_step_limit": [0.001, 1e308]}), "time_step_limit"),
         ("nemotron_h", json!({"hybrid_override_pattern": "MX"}), "hybrid_override_pattern"),
+        ("nemotron_h", json!({"hybrid_override_pattern": "E-"}), "hybrid_override_pattern"),
         ("olmo3", json!({"clip_qkv": 8}), "clip_qkv"),
         ("llama", quantised(json!({"quant_method": "fp8", "new": 1})), "quantization_config.new"),
         ("llama", quantised(json!({"quant_method": "gptq", "dynamic": {"+:.*": {"new": 1}}})), "new"),
@@ -131,6 +134,22 @@ fn a_key_that_could_change_the_answers_is_refused_by_name() {
         let message = Model::from_config(&config(family, keys)).err().map(|error| error.to_string());
         assert!(message.as_ref().is_some_and(|message| message.contains(name)), "{name}: {message:?}");
     }
+}
+
+#[test]
+fn mistral_small_is_planned_with_the_head_that_its_config_does_not_mention() {
+    let has_head = |text| {
+        let model = model("mistral3", json!({"text_config": text}), 0);
+        model.tensors().any(|(name, _)| name.ends_with("lm_head.weight"))
+    };
+    assert_eq!([json!({"model_type": "mistral"}), json!({"tie_word_embeddings": true})].map(has_head), [true, false]);
+}
+
+#[test]
+fn minimax_may_have_as_many_drafting_layers_as_it_counts() {
+    let model = model("minimax_m2", json!({"num_mtp_modules": 3}), 0);
+    let is_skipped = |layer| model.check_unused([&*format!("model.layers.{layer}.enorm.weight")].into_iter()).is_ok();
+    assert_eq!([3, 4, 6, 7].map(is_skipped), [false, true, true, false]);
 }
 
 #[test]

@@ -51,7 +51,11 @@ pub(super) fn build(config: &ModelConfig, hints: CheckpointHints) -> Result<Mode
     let router = SigmoidRouter::read(config, ["num_experts", "num_local_experts"], SigmoidRouter::new(256, 8))?;
     let (block, projections) =
         if stack.has(hints, "mlp.experts.gate_up_proj") { ("mlp", Moe::FUSED) } else { ("block_sparse_moe", EXPERTS) };
-    Ok(stack.build(MiniMax { attention, router, expert: Mlp { projections, ..mlp }, block }, context, hints))
+    let mut model =
+        stack.build(MiniMax { attention, router, expert: Mlp { projections, ..mlp }, block }, context, hints);
+    let drafting = config.index("num_mtp_modules", 0)?.min(most::LAYERS);
+    model.skipped_modules.extend((stack.layers..stack.layers + drafting).map(|layer| stack.name(layer, "")));
+    Ok(model)
 }
 
 impl LayerBlocks for MiniMax {

@@ -40,7 +40,8 @@ pub(super) fn text(config: &ModelConfig, hints: CheckpointHints) -> Result<Model
 
 pub(super) fn multimodal(config: &ModelConfig, hints: CheckpointHints) -> Result<Model, Error> {
     let text = config.object("text_config")?.ok_or_else(|| config.invalid("text_config", "an object"))?;
-    let tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", true)?)?;
+    // Mistral Small 3.1 has neither key, and a head of its own. transformers assumes a tie until it finds that head.
+    let tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false)?)?;
     Ok(build(&text, hints, tied, Names::USUAL.nested(hints))?
         .without(VISION_TOWER, &["vision_tower.", "multi_modal_projector."]))
 }

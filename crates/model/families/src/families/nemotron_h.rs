@@ -117,6 +117,8 @@ fn read_pattern(config: &ModelConfig) -> Result<String, Error> {
         return Err(config.unsupported(key, "this family's layers are mamba (M), attention (*), mlp (-) or moe (E)"));
     } else if !(1..=most::LAYERS).contains(&pattern.len()) {
         return Err(config.invalid(key, &format!("the kinds of 1 to {} layers", most::LAYERS)));
+    } else if !pattern.contains(['M', '*']) {
+        return Err(config.invalid(key, "such that some layer is mamba or attention"));
     }
     Ok(pattern)
 }

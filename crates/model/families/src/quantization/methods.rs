@@ -32,7 +32,7 @@ impl Quantization {
             _ if settings.has("config_groups") => return self.compressed_tensors(settings),
             "fp8" | "fbgemm_fp8" => {
                 self.activations = true;
-                self.expect(settings, "fmt", &["e4m3"])?;
+                self.expect(settings, "fmt", &["e4m3", "float8_e4m3fn"])?;
                 self.expect(settings, "scale_fmt", &["float", "ue8m0"])?;
                 self.expect(settings, "expert_dtype", &["fp8"])?;
                 let whole = if self.method == "fp8" { FP8 } else { FP8_ROWS };
