@@ -57,6 +57,14 @@ fn notes(ledger: &Value) -> String {
 }
 
 #[test]
+fn a_draft_models_indexers_may_have_another_size() {
+    let (folder, other) =
+        (Folder::new("glm_moe_dsa").with_config(json!({"index_head_dim": 48})), Folder::new("deepseek_v32"));
+    let server = |flags: &str| folder.serve(&format!("{SMALL} --load-format dummy {flags}"));
+    assert!(answers(&server(&drafting(other.path()))) == answers(&server("-sc off")));
+}
+
+#[test]
 fn a_model_that_drafts_for_itself_is_always_right() {
     for (name, ranks) in
         [("llama", 2), ("gemma3_text", 1), ("qwen3_5_text", 2), ("inkling", 1), ("deepseek_v3", 2), ("nemotron_h", 1)]

@@ -61,7 +61,9 @@ impl CacheLayout {
                     (kind, heads.kv.div_ceil(per_plane(node)))
                 }
                 // Its blocks are small, so it shares a plane with the next indexers.
-                Op::Index(_) => (GroupKind::Full, earlier_indexers(graph, node).is_multiple_of(per_plane(node)).into()),
+                Op::Index(op) => {
+                    (GroupKind::Full, earlier_indexers(graph, node, op).is_multiple_of(per_plane(node)).into())
+                }
                 Op::Delta(delta) => {
                     let journal = Journal::new(delta, graph.undone_tokens(node), plane_bytes);
                     (GroupKind::State, Strips::new(delta, plane_bytes).planes + journal.planes)
@@ -106,10 +108,12 @@ impl CacheLayout {
         Self { groups, planes_per_block, plane_bytes, first_planes, heads_per_plane }
     }
 
-    /// The bytes of an indexer's plane that hold its keys. A model's indexers all have the same size.
+    /// The bytes of an indexer's plane that hold its keys.
     pub fn index_bytes(&self, graph: &Graph, node: usize, op: Indexer) -> Range<usize> {
-        let (place, bytes) =
-            (earlier_indexers(graph, &graph.nodes[node]) % self.heads_per_plane(node), index_block_bytes(op) as usize);
+        let (place, bytes) = (
+            earlier_indexers(graph, &graph.nodes[node], op) % self.heads_per_plane(node),
+            index_block_bytes(op) as usize,
+        );
         place * bytes..(place + 1) * bytes
     }
 
@@ -151,7 +155,10 @@ fn index_block_bytes(op: Indexer) -> u64 {
     ((BLOCK_TOKENS * op.key_bytes()) as u64).next_multiple_of(ALIGNMENT)
 }
 
-fn earlier_indexers(graph: &Graph, node: &Node) -> usize {
-    let earlier = &graph.states[..node.state.map_or(0, |state| state.0)];
-    earlier.iter().filter(|state| matches!(graph.nodes[state.writer].op, Op::Index(_))).count()
+/// Those since the last of another size, which a draft model's may have.
+fn earlier_indexers(graph: &Graph, node: &Node, op: Indexer) -> usize {
+    let earlier =
+        graph.states[..node.state.map_or(0, |state| state.0)].iter().map(|state| &graph.nodes[state.writer].op);
+    let sizes = earlier.filter_map(|it| if let Op::Index(it) = it { Some(it.head_dim) } else { None });
+    sizes.rev().take_while(|&size| size == op.head_dim).count()
 }
