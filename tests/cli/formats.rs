@@ -1,12 +1,13 @@
 //! Mistral's own format and the vocabularies that only rank their tokens, as `scripts/make_formats.py` writes them.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::bad_input::assert_refused;
 use crate::families::numbers;
-use crate::harness::{Folder, Server, fixtures};
+use crate::harness::{BINARY, Folder, Server, fixtures, run};
 
 fn folder(name: &str) -> Folder {
     Folder::new(&format!("../formats/{name}"))
@@ -59,6 +60,8 @@ fn it_is_taken_beside_another_config_only_when_asked_for() {
     let folder = folder("ministral3");
     fs::write(folder.path().join("config.json"), r#"{"model_type": "other"}"#).unwrap();
     assert_refused(&folder.run("serve", "--device cpu"), 2, &["other"]);
+    let plan = run(Command::new(BINARY).arg("plan").arg(folder.path().join("params.json")).args(["--device", "cpu"]));
+    assert_eq!(plan.status, 0, "{}", plan.err);
     let flags = "--load-format mistral --config-format mistral --tokenizer-mode mistral --max-model-len 128";
     assert_eq!(folder.serve(flags).post(&json!({"prompt": [7], "max_tokens": 1})).0, 200);
 }
@@ -76,7 +79,7 @@ fn a_key_of_its_config_that_is_not_implemented_is_refused_by_name() {
     for (name, key, value) in cases {
         let folder = folder(name);
         change(&folder, "params.json", key, value);
-        assert_refused(&folder.run("serve", "--device cpu"), 2, &["params.json", key]);
+        assert_refused(&folder.run("serve", "--device cpu"), 2, &["params.json", key, "checkpoint for transformers"]);
     }
 }
 

@@ -97,7 +97,9 @@ pub(crate) fn config(path: &Path) -> Result<Value, Error> {
         .into_iter()
         .find(|&key| !params.keys.contains_key(key))
     {
-        return Err(Error::damaged(path, format!("has no `{key}`")));
+        // Meta's own checkpoints have a file of this name too.
+        let (path, cure) = (path.display(), "use the model's checkpoint for transformers, which has a config.json");
+        return Err(Error::BadInput(format!("{path} has no `{key}`, so it is not in Mistral's format; {cure}")));
     }
     let is_latent = params.keys.contains_key("kv_lora_rank");
     let mut config = json!({"sliding_window": null, "num_key_value_heads": null, "head_dim": null, "q_lora_rank": null,

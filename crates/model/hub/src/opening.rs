@@ -79,12 +79,9 @@ fn folder(name: &str, wanted: Option<&str>) -> Result<Opened, Error> {
 fn file(path: &Path, is_gguf: bool) -> Opened {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let gguf = path.file_name().filter(|_| is_gguf).map(|name| name.to_string_lossy().into_owned());
-    Opened {
-        place: Location::Local { folder: folder.into(), config: path.into() },
-        gguf,
-        choices: Vec::new(),
-        is_mistral: false,
-    }
+    let (place, is_mistral) =
+        (Location::Local { folder: folder.into(), config: path.into() }, path.ends_with(mistral::PARAMS));
+    Opened { place, gguf, choices: Vec::new(), is_mistral }
 }
 
 /// Takes one of the GGUF files if one is `wanted`, or if there are no other weights.
