@@ -6,6 +6,7 @@ use plimsoll_families::Model;
 use plimsoll_graph::{Graph, Op};
 use serde_json::{Value, json};
 
+use crate::checkpoints::rewrite;
 use crate::harness::{Folder, fixtures};
 
 fn assert_agrees(name: &str, flags: &str, tolerance: f64) {
@@ -34,6 +35,10 @@ pub fn numbers(list: &Value) -> Vec<f64> {
 }
 
 pub fn assert_folder_agrees(folder: &Folder, name: &str, flags: &str, tolerance: f64) {
+    assert_small(errors(folder, flags), tolerance, &graph(folder), &format!("{name} {flags}"));
+}
+
+fn errors(folder: &Folder, flags: &str) -> Vec<f64> {
     let (expected, server) = (
         folder.json("expected.json"),
         folder.serve(&format!("--max-model-len 128 --max-num-batched-tokens 23 {flags}")),
@@ -42,8 +47,7 @@ pub fn assert_folder_agrees(folder: &Folder, name: &str, flags: &str, tolerance:
         server.choices(&json!({ "prompt": expected["prompt"], "max_tokens": 0, "echo": true, "logprobs": 0 }));
     let (got, expected) = (numbers(&choices[0]["logprobs"]["token_logprobs"]), numbers(&expected["logprobs"]));
     assert_eq!(got.len() - 1, expected.len());
-    let errors = got[1..].iter().zip(expected).map(|(got, expected)| (got - expected).abs()).collect();
-    assert_small(errors, tolerance, &graph(folder), &format!("{name} {flags}"));
+    got[1..].iter().zip(expected).map(|(got, expected)| (got - expected).abs()).collect()
 }
 
 fn names() -> Vec<String> {
@@ -63,6 +67,50 @@ fn they_agree_on_ranks_that_do_not_divide_the_model() {
     for (name, ranks) in names().iter().flat_map(|name| [(name, 2), (name, 5)]) {
         assert_agrees(name, &format!("-tp {ranks}"), 0.04);
     }
+}
+
+/// Or else agreeing would say nothing of that part. It is switched off in the config, or by tensors of zeros.
+#[test]
+fn they_disagree_without_any_of_these_parts() {
+    let assert_disagrees = |folder: &Folder, case: &str| {
+        let errors = errors(folder, "");
+        assert!(4 * errors.iter().filter(|&&error| error >= 0.04).count() > errors.len(), "{case} changes too little");
+    };
+    for (name, changes) in [
+        ("deepseek_v32", r#"{"index_topk":128}"#),
+        ("deepseek_v32", r#"{"indexer_rope_interleave":true}"#),
+        ("glm_moe_dsa", r#"{"index_topk":128}"#),
+        ("glm4_moe", r#"{"topk_group":3}"#),
+        ("granitemoehybrid", r#"{"position_embedding_type":"rope"}"#),
+        ("minimax_m2", r#"{"rotary_dim":8}"#),
+        ("mistral3", r#"{"text_config":{"rope_parameters":{"llama_4_scaling_beta":0}}}"#),
+        ("mistral4", r#"{"text_config":{"rope_parameters":{"llama_4_scaling_beta":0}}}"#),
+        ("olmo3", r#"{"sliding_window":128}"#),
+        ("smollm3", r#"{"no_rope_layers":[1,1]}"#),
+    ] {
+        let folder = Folder::new(name);
+        let config = merged(folder.json("config.json"), serde_json::from_str(changes).unwrap());
+        assert_disagrees(&folder.with_config(config), &format!("{name} {changes}"));
+    }
+    for (name, ending) in [
+        ("glm_moe_dsa", "indexer.k_norm.bias"),
+        ("lfm2_moe", "expert_bias"),
+        ("minimax_m2", "e_score_correction_bias"),
+        ("nemotron_h", "A_log"),
+        ("nemotron_h", "dt_bias"),
+        ("nemotron_h", "conv1d.bias"),
+        ("nemotron_h", "mixer.D"),
+    ] {
+        let folder = Folder::new(name);
+        rewrite(&folder, |all| all.iter_mut().filter(|it| it.0.ends_with(ending)).for_each(|it| it.1.bytes.fill(0)));
+        assert_disagrees(&folder, &format!("{name} {ending}"));
+    }
+}
+
+fn merged(mut value: Value, changes: Value) -> Value {
+    let Value::Object(changes) = changes else { return changes };
+    changes.into_iter().for_each(|(key, change)| value[&key] = merged(value[&key].take(), change));
+    value
 }
 
 #[test]

@@ -86,12 +86,12 @@ fn so_does_one_with_a_recurrent_state() {
 
 #[test]
 fn so_does_one_with_mamba2() {
-    assert_invariant("granitemoehybrid", 1);
+    assert_invariant_with(&Folder::new("granitemoehybrid"), 1, &["-sc.method ngram"]);
 }
 
 #[test]
 fn so_does_one_with_sparse_attention() {
-    assert_invariant("glm_moe_dsa", 1);
+    assert_invariant_with(&Folder::new("glm_moe_dsa"), 1, &["-sc.method ngram"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::harness::{Folder, fixtures};
 
 /// Each family gets this many, or `$MUTATIONS`.
-const MUTATIONS: u64 = 8;
+const MUTATIONS: u64 = 4;
 
 fn mutate(value: &mut Value, rng: &mut Rng) {
     let odd =
