@@ -137,7 +137,7 @@ impl TowerSizes {
 
     /// Ends the tower, and gives the decoder's embedded tokens.
     fn decoder(self, Sketch { mut graph }: Sketch) -> (Sketch, TensorId) {
-        graph.tower = graph.tower.map(|tower| Tower { weights: graph.weights.len(), ..tower });
+        graph.end_tower();
         let (mut s, x) = Sketch::on(graph, self.hidden);
         let x = s.push(Op::Media(Media { first_column: 0, adds: false }), &[x]);
         (s, x)

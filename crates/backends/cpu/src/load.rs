@@ -14,10 +14,10 @@ pub(crate) use self::escapes::EscapePool;
 use crate::grid::Grid;
 use crate::isa::{Isa, LANES, Vector};
 use crate::kernels::dot::Dot;
-use crate::kernels::int8;
 use crate::kernels::lossless::{self, Escape};
 use crate::kernels::matrix::{Layout, Packing};
 use crate::kernels::product::LINE_BYTES;
+use crate::kernels::{int8, int16};
 use crate::pool::ThreadPool;
 
 /// Values read at a time, into a buffer on the stack.
@@ -80,7 +80,7 @@ fn load_matrix<I: Isa, E: Send + Sync>(
     escapes: &EscapePool,
     read: &ReadWeights<E>,
 ) -> Result<(), E> {
-    let (packing, failure) = (Packing::of(weight), OnceLock::new());
+    let (packing, failure) = (Packing::of(weight).on::<I>(), OnceLock::new());
     let strips = Grid::new(place, packing.strip_bytes());
     pool.run(weight.experts * packing.strips, &|tasks| {
         let (mut buffer, mut scratch) = ([0; PIECE_VALUES], LosslessScratch::default());
@@ -91,6 +91,7 @@ fn load_matrix<I: Isa, E: Send + Sync>(
             let packed = match packing.layout {
                 Layout::Bf16 => strip.pack(&mut buffer, bytes),
                 Layout::F16 => strip.pack_f16(&mut buffer, bytes),
+                Layout::Int16 => strip.pack(&mut buffer, bytes).map(|()| int16::convert::<I>(bytes, weight.is_f16())),
                 Layout::Lossless => strip.shrink::<I>(&mut buffer, &mut scratch, escapes, bytes),
                 Layout::Int8 => strip.quantise::<I>(&mut buffer, bytes),
                 Layout::Fp8(layout) => strip.repack(layout.format, bytes, |values, row, strip, lane| {

@@ -127,6 +127,13 @@ impl Graph {
         &self.weights[..self.tower.map_or(0, |tower| tower.weights)]
     }
 
+    /// Makes all the weights so far the tower's.
+    pub fn end_tower(&mut self) {
+        assert!(self.is_in_tower());
+        self.weights.iter_mut().for_each(|weight| weight.is_in_tower = true);
+        self.tower = self.tower.map(|tower| Tower { weights: self.weights.len(), ..tower });
+    }
+
     /// Puts the one program of `tower` before a whole, unfused model with no adapters. Each of `media` takes a tensor of the
     /// body, and all that read it then read the result.
     #[must_use]
@@ -138,9 +145,9 @@ impl Graph {
             declares_f16: self.declares_f16,
             draft_tokens: self.draft_tokens,
             drafter: self.drafter.map(|it| Drafter { first_weight: it.first_weight + added, ..it }),
-            tower: tower.tower.map(|it| Tower { weights: added, ..it }),
             ..tower
         };
+        graph.end_tower();
         graph.weights.extend(self.weights);
         let mut renumbered: Vec<TensorId> = Vec::with_capacity(self.nodes.len());
         for program in &self.programs {

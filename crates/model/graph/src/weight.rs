@@ -20,6 +20,8 @@ pub struct Weight {
     /// How many matrices of this shape there are: one, but for experts.
     pub experts: usize,
     pub stored: WeightType,
+    /// A tower's products always have many rows, so a back end may keep its 16 bits in the form that multiplies fastest.
+    pub is_in_tower: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -157,7 +159,7 @@ pub fn stacked(parts: &[Part]) -> impl Iterator<Item = (usize, &Part)> {
 
 impl Weight {
     pub fn new(form: Form, parts: Vec<Part>, columns: Span) -> Self {
-        Self { form, parts, columns, experts: 1, stored: WeightType::Bf16 }
+        Self { form, parts, columns, experts: 1, stored: WeightType::Bf16, is_in_tower: false }
     }
 
     /// From whole tensors of one dimension.

@@ -1,10 +1,11 @@
 //! AVX2 with FMA: a vector is two of 16 registers. It gives the same bits as AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Isa, LANES, Vector, detected, features, operators, tile_shapes};
-use crate::kernels::dot::{Halves, Quads, Widened};
+use crate::kernels::dot::{Halves, Quads, Widened, Words};
 
 pub(crate) struct Avx2;
 
@@ -38,9 +39,11 @@ impl Isa for Avx2 {
     type Fp8 = Halves<Avx2>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
+    type Words = Words<Self>;
 
     const NAME: &'static str = "avx2";
     const SUMS_CODES_IN_16_BITS: bool = true;
+    const PREFERS_WORDS: bool = true;
     const GROUP_TILE: (usize, usize) = (4, 1);
 
     tile_shapes! { 1 => [4, 2, 1], 2 => [2, 1], 3 => [1], 4 => [1], 5 => [1] }
@@ -56,6 +59,11 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn dot_words(sum: YmmPair, a: YmmPair, b: YmmPair) -> YmmPair {
+        whole_halves!(sum = sum, a = a, b = b => add_word_products(sum, a, b))
+    }
+
+    #[inline(always)]
     fn dot_codes(sum: YmmPair, a: YmmPair, codes: YmmPair) -> YmmPair {
         whole_halves!(sum = sum, a = a, codes = codes => _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, a)))
     }
@@ -64,6 +72,23 @@ impl Isa for Avx2 {
     fn total_of_codes(sum: YmmPair) -> YmmPair {
         whole_halves!(sum = sum => _mm256_madd_epi16(sum, _mm256_set1_epi16(1)))
     }
+}
+
+/// With intrinsics, the compiler reorders a tile's sums until they no longer fit its registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_word_products(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    let _products: __m256i;
+    // SAFETY: both instructions are of AVX2, and touch only their operands.
+    unsafe {
+        asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sum}, {sum}, {products}",
+            sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, products = out(ymm_reg) _products,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 operators!(YmmPair, |a, b| {

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Isa, LANES, Vector, detected, features, operators, tile_shapes};
-use crate::kernels::dot::{Halves, Paired, Quads, Widened};
+use crate::kernels::dot::{Halves, Paired, Quads, Widened, Words};
 
 pub(crate) struct Avx512;
 
@@ -34,9 +34,11 @@ impl Isa for Avx512 {
     type Fp8 = Halves<Avx512>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
+    type Words = Words<Self>;
 
     const NAME: &'static str = "avx512";
     const SUMS_CODES_IN_16_BITS: bool = true;
+    const PREFERS_WORDS: bool = true;
 
     shapes!();
     features!("avx512f,avx512bw,avx512dq,avx512vl");
@@ -50,6 +52,11 @@ impl Isa for Avx512 {
             let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed);
             Zmm::from_whole(_mm512_add_epi32(sum.whole(), _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
         })
+    }
+
+    #[inline(always)]
+    fn dot_words(sum: Zmm, a: Zmm, b: Zmm) -> Zmm {
+        Zmm::from_whole(detected!(_mm512_add_epi32(sum.whole(), _mm512_madd_epi16(a.whole(), b.whole()))))
     }
 
     #[inline(always)]
@@ -70,9 +77,11 @@ impl Isa for Avx512Vnni {
     type Fp8 = Halves<Avx512>;
     type Cache = Halves<Avx512>;
     type Bytes = Quads<Self>;
+    type Words = Words<Self>;
 
     const NAME: &'static str = "avx512-vnni";
     const BIASED_BYTES: bool = true;
+    const PREFERS_WORDS: bool = true;
 
     shapes!();
     features!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
@@ -80,6 +89,11 @@ impl Isa for Avx512Vnni {
     #[inline(always)]
     fn dot_quads(sum: Zmm, a: Zmm, weights: Zmm) -> Zmm {
         Zmm::from_whole(detected!(_mm512_dpbusd_epi32(sum.whole(), weights.whole(), a.whole())))
+    }
+
+    #[inline(always)]
+    fn dot_words(sum: Zmm, a: Zmm, b: Zmm) -> Zmm {
+        Zmm::from_whole(detected!(_mm512_dpwssd_epi32(sum.whole(), a.whole(), b.whole())))
     }
 }
 
@@ -90,6 +104,7 @@ impl Isa for Avx512Bf16 {
     type Fp8 = Paired<Self>;
     type Cache = Paired<Self>;
     type Bytes = Quads<Avx512Vnni>;
+    type Words = Words<Avx512Vnni>;
 
     const NAME: &'static str = "avx512-bf16";
 

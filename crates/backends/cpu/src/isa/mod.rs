@@ -136,6 +136,8 @@ pub(crate) trait Isa: Sized + 'static {
     type Fp8: Fp8Dot<V = Self::V>;
     type Cache: CacheDot<V = Self::V>;
     type Bytes: Dot<V = Self::V>;
+    /// By 16-bit integers. It is used only where [`Isa::PREFERS_WORDS`].
+    type Words: Dot<V = Self::V>;
 
     const NAME: &'static str;
 
@@ -143,6 +145,9 @@ pub(crate) trait Isa: Sized + 'static {
     const BIASED_BYTES: bool = false;
 
     const SUMS_CODES_IN_16_BITS: bool = false;
+
+    /// Whether [`Isa::dot_words`] is faster than its product by BF16 weights.
+    const PREFERS_WORDS: bool = false;
 
     /// The most rows in a register tile of stored codes, and its strips.
     const GROUP_TILE: (usize, usize);
@@ -190,6 +195,19 @@ pub(crate) trait Isa: Sized + 'static {
                 let weight = weights[lane][byte];
                 let weight = if Self::BIASED_BYTES { i32::from(weight as u8) } else { weight.into() };
                 sums[lane] = sums[lane].wrapping_add(i32::from(a[lane][byte]) * weight);
+            }
+        }
+        Self::V::from_array(bytemuck::cast(sums))
+    }
+
+    /// With each lane of `sum` as a wrapping `i32`: adds the dot product of the two `i16` in `a` and in `b`.
+    #[inline(always)]
+    fn dot_words(sum: Self::V, a: Self::V, b: Self::V) -> Self::V {
+        let mut sums: [i32; LANES] = bytemuck::cast(sum.to_array());
+        let [a, b]: [[[i16; 2]; LANES]; 2] = bytemuck::cast([a.to_array(), b.to_array()]);
+        for lane in 0..LANES {
+            for word in 0..2 {
+                sums[lane] = sums[lane].wrapping_add(i32::from(a[lane][word]) * i32::from(b[lane][word]));
             }
         }
         Self::V::from_array(bytemuck::cast(sums))

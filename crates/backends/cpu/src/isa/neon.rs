@@ -5,7 +5,7 @@ use std::arch::asm;
 use std::mem::transmute;
 
 use super::{Isa, LANES, Vector, detected, features, operators, tile_shapes};
-use crate::kernels::dot::{Halves, Paired, Quads, Widened};
+use crate::kernels::dot::{Halves, Paired, Quads, Widened, Words};
 
 pub(crate) struct Neon;
 
@@ -54,6 +54,7 @@ impl Isa for Neon {
     type Fp8 = Halves<Neon>;
     type Cache = Halves<Self>;
     type Bytes = Quads<Self>;
+    type Words = Words<Neon>;
 
     const NAME: &'static str = "neon";
 
@@ -78,6 +79,7 @@ impl Isa for NeonDot {
     type Fp8 = Halves<Neon>;
     type Cache = Halves<Neon>;
     type Bytes = Quads<Self>;
+    type Words = Words<Neon>;
 
     const NAME: &'static str = "neon-dot";
 
@@ -97,6 +99,7 @@ impl Isa for NeonBf16 {
     type Fp8 = Halves<Neon>;
     type Cache = Paired<Self>;
     type Bytes = Quads<NeonDot>;
+    type Words = Words<Neon>;
 
     const NAME: &'static str = "neon-bf16";
 

@@ -1,7 +1,7 @@
 //! Plain Rust, for the compiler to vectorise as it can.
 
 use super::{Isa, LANES, Vector, operators, tile_shapes};
-use crate::kernels::dot::{Halves, Paired, Quads, Widened};
+use crate::kernels::dot::{Halves, Paired, Quads, Widened, Words};
 
 pub(crate) struct Portable;
 
@@ -11,7 +11,7 @@ pub(crate) struct PortableBf16;
 pub(crate) struct PortableVector([f32; LANES]);
 
 macro_rules! portable {
-    ($isa:ty, $name:literal, $dot:ident, $fp8:ty, $biased:literal) => {
+    ($isa:ty, $name:literal, $dot:ident, $fp8:ty, $as_vnni:literal) => {
         impl Isa for $isa {
             type V = PortableVector;
             type Weights = $dot<Self>;
@@ -20,9 +20,11 @@ macro_rules! portable {
             // Half precision is slow to widen without an instruction for it.
             type Cache = $dot<Self>;
             type Bytes = Quads<Self>;
+            type Words = Words<Portable>;
 
             const NAME: &'static str = $name;
-            const BIASED_BYTES: bool = $biased;
+            const BIASED_BYTES: bool = $as_vnni;
+            const PREFERS_WORDS: bool = $as_vnni;
             const GROUP_TILE: (usize, usize) = (2, 1);
 
             tile_shapes! { 1 => [2, 1], 2 => [1] }

@@ -85,6 +85,9 @@ pub(crate) struct Halves<I>(PhantomData<I>);
 /// Each lane is four bytes, and so is each slot on the left. The sums are `i32`.
 pub(crate) struct Quads<I>(PhantomData<I>);
 
+/// Each lane is two `i16`, and so is each slot on the left. The sums are `i32`.
+pub(crate) struct Words<I>(PhantomData<I>);
+
 /// Implements [`Dot`] from how to read one of the `$parts` of a line, and how to add its product to a sum.
 macro_rules! dot {
     ($dot:ident, $parts:literal, |$line:ident, $part:ident| $read:expr, |$sum:ident, $a:ident, $b:ident| $add:expr) => {
@@ -134,6 +137,7 @@ dot!(
 dot!(Halves, 2, |line, part| I::V::from_f16(*line.cast::<[u16; LANES]>().add(part)), |sum, a, b| a.mul_add(b, sum));
 dot!(Paired, 1, |line, part| I::V::from_array(*line.cast()), |sum, a, b| I::dot_pairs(sum, a, b));
 dot!(Quads, 1, |line, part| I::V::from_array(*line.cast()), |sum, a, b| I::dot_quads(sum, a, b));
+dot!(Words, 1, |line, part| I::V::from_array(*line.cast()), |sum, a, b| I::dot_words(sum, a, b));
 
 impl<I: Isa> FloatDot for Widened<I> {}
 

@@ -23,7 +23,7 @@ pub(crate) fn byte_bias<I: Isa>() -> u8 {
 
 const MOST: f32 = 127.0;
 /// Adding this leaves the nearest integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 /// Mixes whole blocks in place, and gives the largest magnitude that comes out.
 #[inline(always)]

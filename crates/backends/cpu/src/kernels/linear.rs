@@ -19,7 +19,7 @@ use super::product::{
     CONSECUTIVE, Left, MOST_RUNS, MOST_TILE_ROWS, Prefetch, RUN_BYTES, Right, Sums, left_len, prefetch,
 };
 use super::rows::{RmsNorm, activate_all, gated};
-use super::{int8, lossless};
+use super::{int8, int16, lossless};
 use crate::grid::{Grid, carve, carved_bytes};
 use crate::isa::{Isa, LANES, Vector};
 use crate::pool::ThreadPool;
@@ -72,7 +72,7 @@ struct Blocking {
 #[derive(Clone, Copy, Default)]
 struct Copied {
     norm_scale: f32,
-    /// In 8 bits: what one unit of the row stands for, and the sum of its units so far.
+    /// In integers: what one unit of the row stands for and, in 8 bits, the sum of its units so far.
     unit: f32,
     units: i32,
 }
@@ -87,7 +87,7 @@ fn scratch_lens(packing: Packing, rows: usize) -> [usize; 4] {
     let (rows, runs) = (rows.min(MOST_BLOCK_ROWS), packing.runs.min(MOST_RUNS));
     let left = left_len(rows, runs).min(BLOCK_SLOTS + left_len(0, runs));
     let (left, spare, wide) = match packing.layout {
-        Layout::Bf16 | Layout::F16 => (left, 0, 0),
+        Layout::Bf16 | Layout::F16 | Layout::Int16 => (left, 0, 0),
         Layout::Lossless => (left, 0, WIDE_VALUES),
         Layout::Fp8(_) => (left, rows * PARTIAL_STRIDE, WIDE_VALUES),
         Layout::Int8 => (left, packing.runs * int8::RUN_DEPTH, 0),
@@ -129,6 +129,7 @@ impl Blocking {
             Layout::F16 => I::F16::SLOTS,
             Layout::Fp8(_) => I::Fp8::SLOTS,
             Layout::Int8 => I::Bytes::SLOTS,
+            Layout::Int16 => I::Words::SLOTS,
             Layout::Groups(_) => return Self::of_rows(rows, whole_rows(packing), MOST_TILE_ROWS, packing.runs),
         };
         let fitting = BLOCK_SLOTS / (packing.runs * slots) / MOST_TILE_ROWS * MOST_TILE_ROWS;
@@ -167,7 +168,8 @@ impl<'a> LinearKernel<'a> {
         }
     }
 
-    pub fn run<I: Isa>(self, pool: &ThreadPool, scratch: &mut [u8]) {
+    pub fn run<I: Isa>(mut self, pool: &ThreadPool, scratch: &mut [u8]) {
+        self.matrix.packing = self.matrix.packing.on::<I>();
         let (packing, rows) = (self.matrix.packing, self.rows());
         let (blocks, bands) = (Blocking::new::<I>(packing, rows).blocks, bands(packing, pool.threads()));
         if let Some(adapters) = self.adapters {
@@ -239,7 +241,7 @@ impl<'a, I: Isa> Worker<'a, I> {
     fn run(&mut self, block: usize, band: usize) {
         I::enter(
             #[inline(always)]
-            || match matches!(self.linear.matrix.packing.layout, Layout::Int8) {
+            || match matches!(self.linear.matrix.packing.layout, Layout::Int8 | Layout::Int16) {
                 true => self.multiply::<true>(block, band),
                 false => self.multiply::<false>(block, band),
             },
@@ -247,14 +249,14 @@ impl<'a, I: Isa> Worker<'a, I> {
     }
 
     #[inline(always)]
-    fn multiply<const INT8: bool>(&mut self, block: usize, band: usize) {
+    fn multiply<const INTEGERS: bool>(&mut self, block: usize, band: usize) {
         let (matrix, Blocking { block_rows, depth, .. }) = (self.linear.matrix, self.blocking);
         let rows = block * block_rows..self.linear.rows().min((block + 1) * block_rows);
         let strips = band_strips(matrix.packing, self.bands, band);
         for first_run in (0..matrix.packing.runs).step_by(depth) {
             let runs = first_run..matrix.packing.runs.min(first_run + depth);
             if self.holds != Some((block, first_run)) {
-                self.copy::<INT8>(rows.clone(), runs.clone(), self.holds.is_none_or(|(other, _)| other != block));
+                self.copy::<INTEGERS>(rows.clone(), runs.clone(), self.holds.is_none_or(|(other, _)| other != block));
                 self.holds = Some((block, first_run));
             }
             let mut all = [&[][..]; TASK_STRIPS];
@@ -265,6 +267,7 @@ impl<'a, I: Isa> Worker<'a, I> {
                 Layout::Bf16 => product(Left::<I::Weights>::new(self.left, count, depth), (strips, runs), sums),
                 Layout::F16 => product(Left::<I::F16>::new(self.left, count, depth), (strips, runs), sums),
                 Layout::Int8 => product(Left::<I::Bytes>::new(self.left, count, depth), (strips, runs), sums),
+                Layout::Int16 => product(Left::<I::Words>::new(self.left, count, depth), (strips, runs), sums),
                 Layout::Lossless => {
                     let left = Left::<I::Weights>::new(self.left, count, depth);
                     lossless::multiply(left, (strips, runs), (matrix.packing.runs, matrix.escapes), self.wide, sums);
@@ -279,11 +282,11 @@ impl<'a, I: Isa> Worker<'a, I> {
                 }
             }
         }
-        self.finish::<INT8>(rows, strips);
+        self.finish::<INTEGERS>(rows, strips);
     }
 
     #[inline(always)]
-    fn copy<const INT8: bool>(&mut self, rows: Range<usize>, runs: Range<usize>, new_block: bool) {
+    fn copy<const INTEGERS: bool>(&mut self, rows: Range<usize>, runs: Range<usize>, new_block: bool) {
         let LinearKernel { x, norm, matrix, .. } = self.linear;
         for (index, row) in rows.clone().enumerate() {
             // SAFETY: the output does not overlap `x`, so nothing writes it.
@@ -296,7 +299,13 @@ impl<'a, I: Isa> Worker<'a, I> {
             let source = InputRow { values: &values[..matrix.packing.columns], norm, scale: copied.norm_scale };
             let (count, depth) = (rows.len(), runs.len());
             match matrix.packing.layout {
-                _ if INT8 => {
+                Layout::Int16 if INTEGERS => {
+                    if new_block {
+                        copied.unit = int16::unit_of_row::<I::V>(source);
+                    }
+                    int16::put(source, copied.unit, Left::<I::Words>::new(self.left, count, depth), index, &runs);
+                }
+                _ if INTEGERS => {
                     let left = Left::<I::Bytes>::new(self.left, count, depth);
                     quantise(source, self.spare, copied, left, index, runs.clone());
                 }
@@ -315,7 +324,7 @@ impl<'a, I: Isa> Worker<'a, I> {
 
     /// Each stage is a pass over one row's sums, which keeps the branches out of the loops.
     #[inline(always)]
-    fn finish<const INT8: bool>(&mut self, rows: Range<usize>, strips: Range<usize>) {
+    fn finish<const INTEGERS: bool>(&mut self, rows: Range<usize>, strips: Range<usize>) {
         let LinearKernel { matrix, bias, adapters, gate, activation, residual, scatter, out, .. } = self.linear;
         let together = if gate.is_some() { 2 } else { 1 };
         let columns = strips.start / together * LANES..out.width.min(strips.end / together * LANES);
@@ -329,7 +338,7 @@ impl<'a, I: Isa> Worker<'a, I> {
             for (sums, copied) in
                 self.sums.chunks_mut(SUMS_STRIDE).zip(&self.rows[..rows.len()]).take_while(|_| has_scales)
             {
-                rescale::<I, INT8>(&mut sums.as_chunks_mut().0[..strips.len()], &scales, copied);
+                rescale::<I, INTEGERS>(&mut sums.as_chunks_mut().0[..strips.len()], &scales, copied);
             }
             adapters.expand::<I>(
                 (rows.clone(), columns.clone()),
@@ -352,7 +361,7 @@ impl<'a, I: Isa> Worker<'a, I> {
             }
             let vectors = &mut sums.as_chunks_mut::<LANES>().0[..strips.len()];
             if has_scales && adapters.is_none() {
-                rescale::<I, INT8>(vectors, &scales, copied);
+                rescale::<I, INTEGERS>(vectors, &scales, copied);
             }
             for (sums, &bias) in vectors.iter_mut().zip(&*biases) {
                 *sums = (I::V::from_array(*sums) + bias).to_array();
@@ -400,9 +409,9 @@ impl<'a, I: Isa> Worker<'a, I> {
 
 /// From a row's sums of codes to the values that they stand for.
 #[inline(always)]
-fn rescale<I: Isa, const INT8: bool>(vectors: &mut [[f32; LANES]], scales: &[[f32; LANES]], copied: &Copied) {
+fn rescale<I: Isa, const INTEGERS: bool>(vectors: &mut [[f32; LANES]], scales: &[[f32; LANES]], copied: &Copied) {
     for (sums, &scales) in vectors.iter_mut().zip(scales) {
-        let product = match INT8 {
+        let product = match INTEGERS {
             true => {
                 let units: I::V = int8::to_float(sums, copied.units.wrapping_mul(int8::byte_bias::<I>().into()));
                 units * I::V::splat(copied.unit)

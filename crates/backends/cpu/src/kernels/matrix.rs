@@ -1,6 +1,6 @@
 //! A weight matrix in strips, as [`super::product`] reads it. A strip's 16 columns are 16 of the weight's rows.
 //!
-//! In 16 bits a strip is just its runs. One in 8 bits or fewer ends with a line that has the scale of each of its rows.
+//! In 16-bit floats a strip is just its runs. One of integers or of fewer bits ends with a line that has the scale of each of its rows.
 
 use plimsoll_graph::{Code, Form, Weight, WeightType};
 
@@ -20,6 +20,8 @@ pub(crate) struct Packing {
     /// Those that are not padding.
     pub columns: usize,
     pub layout: Layout,
+    /// Whether it is in [`Layout::Int16`] on the instruction sets that prefer that. It has room for the scales on all.
+    may_be_int16: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,7 @@ pub(crate) enum Layout {
     Lossless,
     Fp8(Fp8Layout),
     Int8,
+    Int16,
     Groups(GroupLayout),
 }
 
@@ -81,14 +84,20 @@ impl Packing {
             Layout::Groups(layout) => layout.runs,
             _ => depth.div_ceil(LANES),
         };
-        Self { strips, runs, columns: weight.columns.len, layout }
+        let may_be_int16 = weight.is_in_tower && weight.stored.has_16_bits();
+        Self { strips, runs, columns: weight.columns.len, layout, may_be_int16 }
+    }
+
+    /// It has the same size.
+    pub fn on<I: Isa>(self) -> Self {
+        if self.may_be_int16 && I::PREFERS_WORDS { Self { layout: Layout::Int16, ..self } } else { self }
     }
 
     pub fn strip_bytes(self) -> usize {
         let bytes = match self.layout {
-            Layout::Bf16 | Layout::F16 => return self.runs * RUN_BYTES,
+            Layout::Bf16 | Layout::F16 if !self.may_be_int16 => return self.runs * RUN_BYTES,
             Layout::Lossless => return lossless::strip_bytes(self.runs),
-            Layout::Int8 => self.runs * RUN_BYTES,
+            Layout::Bf16 | Layout::F16 | Layout::Int8 | Layout::Int16 => self.runs * RUN_BYTES,
             Layout::Fp8(layout) => layout.bytes(),
             Layout::Groups(layout) => layout.bytes(),
         };
@@ -116,7 +125,7 @@ impl<'a> Matrix<'a> {
         &self.bytes[strip * self.strip_bytes..][..self.strip_bytes]
     }
 
-    /// Of a strip in 8 bits or fewer.
+    /// Of a strip that has them.
     #[inline(always)]
     pub fn scales(self, strip: usize) -> &'a [f32] {
         bytemuck::cast_slice(&self.strip(strip)[self.strip_bytes - LINE_BYTES..])
@@ -144,6 +153,7 @@ impl<'a> Matrix<'a> {
             Layout::Lossless => {
                 return lossless::read_row::<I::Weights>(strip, (self.packing.runs, self.escapes), lane, out);
             }
+            Layout::Int16 => unreachable!("a tower embeds no token"),
             Layout::Fp8(layout) => layout.read_row::<I::Fp8>(strip, lane, out),
             Layout::Groups(layout) => groups::read_row::<<I::Bytes as Dot>::Isa>(&layout, strip, lane, out),
             Layout::Int8 => {

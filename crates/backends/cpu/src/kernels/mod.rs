@@ -16,6 +16,7 @@ pub(crate) mod fp8_lines;
 pub(crate) mod fp8_weights;
 pub(crate) mod groups;
 mod input_row;
+pub(crate) mod int16;
 pub(crate) mod int8;
 pub(crate) mod kv;
 pub(crate) mod linear;
