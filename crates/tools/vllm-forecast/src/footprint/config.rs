@@ -1,4 +1,4 @@
-//! Sizes that no graph gives: those of towers, and of families that Plimsoll cannot serve. Unlike the families' reader,
+//! Sizes that no graph gives: those of the towers and the families that Plimsoll cannot serve. Unlike the families' reader,
 //! this one takes any architecture, so it skips a setting of an unexpected type. A null counts as a missing key.
 
 use plimsoll_families::Error;

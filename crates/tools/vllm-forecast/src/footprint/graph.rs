@@ -1,11 +1,13 @@
 //! The footprint of a model that Plimsoll serves, read off its graph.
 
 use plimsoll_families::{CheckpointHints, Error, Model};
-use plimsoll_graph::{Graph, KvSource, Op, Span, Split, Weight, WeightId};
+use plimsoll_graph::{Graph, KvSource, Op, Rows, Span, Split, Weight, WeightId};
+use plimsoll_processor::Processor;
 use serde_json::Value;
 
 use super::config::SizeKeys;
 use super::{Dim, ExpertUse, Home, LanguageModel, LayerCache, LayerSizes, SizeError, WeightRole, WeightSizes};
+use super::{Tower, Video};
 
 /// Keys that change no weight's shape, and for which the graph might refuse the model.
 const SHAPELESS: [&str; 9] = [
@@ -21,7 +23,7 @@ const SHAPELESS: [&str; 9] = [
 ];
 
 pub(super) fn decoder(config: SizeKeys) -> Result<LanguageModel, SizeError> {
-    let graph = build(config)?.graph;
+    let graph = build(config, CheckpointHints::default())?.graph;
     let mut reader = GraphReader {
         graph: &graph,
         roles: vec![WeightRole::Small; graph.weights.len()],
@@ -47,14 +49,36 @@ pub(super) fn decoder(config: SizeKeys) -> Result<LanguageModel, SizeError> {
     })
 }
 
+/// Adds the tower's weights to the decoder's, if Plimsoll serves it.
+pub(super) fn tower(config: SizeKeys, decoder: &mut LanguageModel) -> Option<Tower> {
+    let image = Processor::of(config.0).ok()??.bounds(usize::MAX);
+    let graph = build(config, CheckpointHints { tower: true, ..CheckpointHints::default() }).ok()?.graph;
+    let (tower, nodes) = (graph.tower?, &graph.nodes[graph.tower_nodes()]);
+    let layers = nodes.iter().filter(|node| node.output.rows == Rows::Patches);
+    let mut linears =
+        layers.filter_map(|node| if let Op::Linear(it) = node.op { Some(&graph[it.weight]) } else { None });
+    let down = linears.find(|weight| weight.columns.split == Split::Even)?;
+    let sizes = |weight| WeightSizes { place: Home::First, ..tensor(weight, WeightRole::Tower) };
+    decoder.tensors.extend(graph.tower_weights().iter().map(sizes));
+    Some(Tower {
+        hidden: down.rows() as u64,
+        width: down.columns.len as u64,
+        image_patches: image.image_patches as u64,
+        image_tokens: image.image_tokens as u64,
+        outputs: tower.width as u64 / decoder.hidden,
+        // The third axis is time.
+        video: tower.has_three_axes.then_some(Video::Scaled),
+    })
+}
+
 /// The whole config if its family has a graph, and otherwise the language model inside it.
-fn build(config: SizeKeys) -> Result<Model, SizeError> {
+fn build(config: SizeKeys, hints: CheckpointHints) -> Result<Model, SizeError> {
     let mut whole = config.0.clone();
     strip(&mut whole);
     whole.get_mut("text_config").map(strip);
-    let model = match Model::generating(&whole, CheckpointHints::default()) {
+    let model = match Model::generating(&whole, hints) {
         Err(Error::UnknownFamily(_)) if config.object("vision_config").is_some() => {
-            Model::generating(&language_model(config), CheckpointHints::default())
+            Model::generating(&language_model(config), hints)
         }
         model => model,
     };

@@ -1,7 +1,7 @@
-//! Vision towers, which Plimsoll cannot serve yet. All are transformers over patches, with a projector after them.
+//! The sizes of towers.
 
 use super::config::SizeKeys;
-use super::{Dim, Home, LanguageModel, SizeError, WeightRole, WeightSizes};
+use super::{Dim, Home, LanguageModel, SizeError, WeightRole, WeightSizes, graph};
 
 /// What the processors of the towers that take any resolution allow by default.
 const FREE_IMAGE_TOKENS: u64 = 16384;
@@ -29,8 +29,25 @@ pub enum Video {
     Scaled,
 }
 
-/// Adds the tower's weights to the decoder's.
+/// Adds the weights of the model's towers to the decoder's, and gives the sizes of the one for images.
 pub(super) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Option<Tower>, SizeError> {
+    let tower = match graph::tower(config, decoder) {
+        Some(tower) => Some(tower),
+        None => by_formula(config, decoder)?,
+    };
+    let audio =
+        config.object("audio_config").filter(|audio| tower.is_some() && audio.get("conv_kernel_size").is_some());
+    if let Some(audio) = audio {
+        let hidden = audio.size("hidden_size")?;
+        let rows = [Dim::whole(CONFORMER_MATRICES * hidden)];
+        let layer = WeightSizes::new("audio".into(), WeightRole::Tower, Home::First, &rows, Dim::whole(hidden));
+        decoder.tensors.extend(std::iter::repeat_n(layer, audio.layers("num_hidden_layers")?));
+    }
+    Ok(tower)
+}
+
+/// For a tower that Plimsoll cannot serve. All are transformers over patches, with a projector after them.
+fn by_formula(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Option<Tower>, SizeError> {
     let Some(vision) = config.object("vision_config") else { return Ok(None) };
     let Some(depth) = ["depth", "num_hidden_layers"].into_iter().find(|key| vision.get(key).is_some()) else {
         return Ok(None);
@@ -40,9 +57,8 @@ pub(super) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Opti
     let mut add = |rows: &[Dim], columns| {
         decoder.tensors.push(WeightSizes::new("vision".into(), WeightRole::Tower, Home::First, rows, columns));
     };
-    // SiLU towers gate their feed-forward block, and so do Pixtral's and Gemma 4's.
-    let is_gated = vision.text("hidden_act") == Some("silu")
-        || matches!(vision.text("model_type"), Some("pixtral" | "gemma4_vision"));
+    // SiLU towers gate their feed-forward block, and so does Pixtral's.
+    let is_gated = vision.text("hidden_act") == Some("silu") || vision.text("model_type") == Some("pixtral");
     for _ in 0..vision.layers(depth)? {
         add(&[Dim::even(3 * hidden)], Dim::whole(hidden));
         add(&[Dim::whole(hidden)], Dim::even(hidden));
@@ -53,29 +69,11 @@ pub(super) fn read(config: SizeKeys, decoder: &mut LanguageModel) -> Result<Opti
     let patch = vision.size_or("patch_size", 14)?.min(256);
     let merged = vision.size_or("spatial_merge_size", config.size_or("spatial_merge_size", 1)?)?.min(16).pow(2);
     let grid = (vision.count("image_size")? / patch).pow(2);
-    let learned_positions =
-        grid + vision.count("num_position_embeddings")? + 2 * vision.count("position_embedding_size")?;
-    add(
-        &[Dim::whole(3 * patch * patch * vision.size_or("temporal_patch_size", 1)? + learned_positions)],
-        Dim::whole(hidden),
-    );
-    let outputs = 1 + vision.list("deepstack_visual_indexes").len().min(16) as u64;
-    for _ in 0..outputs {
-        let inner = if merged > 1 { merged * hidden } else { 0 };
-        add(&[Dim::even(inner + decoder.hidden)], Dim::whole(merged * hidden));
-    }
-    if let Some(audio) = config.object("audio_config").filter(|audio| audio.get("conv_kernel_size").is_some()) {
-        let hidden = audio.size("hidden_size")?;
-        for _ in 0..audio.layers("num_hidden_layers")? {
-            add(&[Dim::whole(CONFORMER_MATRICES * hidden)], Dim::whole(hidden));
-        }
-    }
-    let (image_patches, image_tokens) = match (grid, config.count("vision_soft_tokens_per_image")?) {
-        (0, 0) => (FREE_IMAGE_TOKENS * merged, FREE_IMAGE_TOKENS),
-        (0, tokens) => (tokens * vision.size_or("pooling_kernel_size", 1)?.min(16).pow(2), tokens),
-        _ => (grid, config.size_or("mm_tokens_per_image", grid.div_ceil(merged))?),
-    };
-    let video = if vision.get("num_position_embeddings").is_some() { Video::Scaled } else { Video::Frames };
-    let takes_video = vision.get("temporal_patch_size").is_some() && image_tokens == FREE_IMAGE_TOKENS;
-    Ok(Some(Tower { hidden, width, image_patches, image_tokens, outputs, video: takes_video.then_some(video) }))
+    add(&[Dim::whole(3 * patch * patch * vision.size_or("temporal_patch_size", 1)? + grid)], Dim::whole(hidden));
+    let inner = if merged > 1 { merged * hidden } else { 0 };
+    add(&[Dim::even(inner + decoder.hidden)], Dim::whole(merged * hidden));
+    let (image_patches, image_tokens) =
+        if grid == 0 { (FREE_IMAGE_TOKENS * merged, FREE_IMAGE_TOKENS) } else { (grid, grid.div_ceil(merged)) };
+    let video = (vision.get("temporal_patch_size").is_some() && grid == 0).then_some(Video::Frames);
+    Ok(Some(Tower { hidden, width, image_patches, image_tokens, outputs: 1, video }))
 }

@@ -126,12 +126,17 @@ fn exempt_modules_keep_their_type() {
 
 #[test]
 fn a_tower_is_added_to_the_graph_of_its_language_model() {
-    let vision = json!({"depth": 2, "hidden_size": 64, "intermediate_size": 128, "spatial_merge_size": 2});
     let text = small("qwen3_vl_text", json!({"rope_scaling": {"rope_type": "default", "mrope_section": [8, 4, 4]}}));
+    let vision = json!({
+        "depth": 2, "hidden_size": 64, "intermediate_size": 128, "out_hidden_size": text["hidden_size"],
+        "deepstack_visual_indexes": [0],
+    });
     let mut footprint =
         Footprint::from_config(&json!({"model_type": "qwen3_vl", "text_config": text, "vision_config": vision}))
             .unwrap();
-    assert_eq!((footprint.max_context, footprint.tower.unwrap().image_patches), (4096, 65536));
+    let tower = footprint.tower.unwrap();
+    assert_eq!((footprint.max_context, tower.image_patches, tower.image_tokens), (4096, 65536, 16384));
+    assert_eq!((tower.hidden, tower.width, tower.outputs), (64, 128, 2));
     footprint.decoder.tensors.retain(|tensor| tensor.role != WeightRole::Tower);
     assert_eq!(footprint.decoder, read("qwen3", json!({})).decoder);
 }

@@ -10,13 +10,17 @@ use plimsoll_vllm_forecast::{Footprint, Forecast, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
 /// A dense model of 7.6 billion parameters, with 56 KiB of cache a token, and these keys changed.
-fn model(changes: Value) -> Footprint {
+fn config(changes: Value) -> Value {
     let mut config = json!({
         "model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
         "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 32768,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Footprint::from_config(&config).unwrap()
+    config
+}
+
+fn model(changes: Value) -> Footprint {
+    Footprint::from_config(&config(changes)).unwrap()
 }
 
 fn dense() -> Footprint {

@@ -4,7 +4,7 @@ use plimsoll_planner::GIB;
 use plimsoll_vllm_forecast::{Footprint, Forecast, ForecastCause, StartupPhase, VllmCommand, VllmSetup};
 use serde_json::{Value, json};
 
-use crate::{dense, gib, model, recurrent, setup, sparse};
+use crate::{config, dense, gib, model, recurrent, setup, sparse};
 
 /// The dense model's embedding table, and one of its logits for each of 1,024 sequences.
 const TABLE_GIB: f64 = (152064u64 * 3584 * 2) as f64 / GIB as f64;
@@ -36,14 +36,15 @@ fn with_tower(family: &str, vision: Value) -> Footprint {
         "temporal_patch_size": 2,
     });
     tower.as_object_mut().unwrap().extend(vision.as_object().unwrap().clone());
-    model(json!({
-        "model_type": family, "vision_config": tower, "max_position_embeddings": 262144,
+    let text = config(json!({
+        "model_type": family, "max_position_embeddings": 262144,
         "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1024,
-    }))
+    }));
+    Footprint::from_config(&json!({"model_type": family, "text_config": text, "vision_config": tower})).unwrap()
 }
 
 fn scaled_video(family: &str) -> Footprint {
-    with_tower(family, json!({"num_position_embeddings": 64, "deepstack_visual_indexes": [1]}))
+    with_tower(family, json!({"num_position_embeddings": 64, "deepstack_visual_indexes": [1], "out_hidden_size": 3584}))
 }
 
 #[test]
