@@ -37,6 +37,7 @@ ANSWER_TOKENS = 5
 # Between the likeliest token of the answer and the next, so that rounding cannot change the answer.
 LEAST_MARGIN = 0.15
 PATCH = 2
+FP8_SCALE = 2.0**-7
 
 TOWER = {"hidden_size": 24, "intermediate_size": 20, "patch_size": PATCH}
 SIGLIP = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 3}
@@ -85,6 +86,7 @@ class Fixture:
     kind: Kind
     config: dict[str, Any]
     save: dict[str, Any] = field(default_factory=dict)
+    in_fp8: bool = False
 
 
 def as_bytes(processor: Any, planes: torch.Tensor) -> torch.Tensor:
@@ -140,6 +142,7 @@ def all_fixtures() -> dict[str, Fixture]:
     deep = SHAPE | {"num_hidden_layers": 3, "rope_parameters": MROPE}
     experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 10}
     gemma4_text = SHAPE | GEMMA4 | {"pad_token_id": PAD}
+    short = gemma4_text | {"num_hidden_layers": 1, "layer_types": ["full_attention"], "hidden_size_per_layer_input": 0}
     fused = {"save_original_format": False}
 
     def both(text: dict[str, Any], vision: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
@@ -171,6 +174,7 @@ def all_fixtures() -> dict[str, Fixture]:
                 GEMMA4_TOKENS,
             ),
         ),
+        "gemma4-fp8": Fixture("gemma4", gemma4, both(short, GEMMA4_TOWER, GEMMA4_TOKENS), in_fp8=True),
         "gemma3": Fixture(
             "gemma3",
             gemma3,
@@ -204,11 +208,29 @@ def randomise_tower(model: Any) -> None:
         tensor.copy_(tensor.bfloat16())
 
 
+def linear_weights(model: Any) -> dict[str, torch.Tensor]:
+    modules = model.model.named_modules(prefix="model")
+    return {f"{name}.weight": module.weight for name, module in modules if isinstance(module, torch.nn.Linear)}
+
+
+def store_in_fp8(model: Any, folder: Path) -> None:
+    """The tower too. No value changes."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name, weight in linear_weights(model).items():
+        tensors |= {name: (weight / FP8_SCALE).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(FP8_SCALE)}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+
+
 def save(fixture: Fixture, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(fixture.model_type, **copy.deepcopy(fixture.config))
     model = transformers.AutoModelForImageTextToText.from_config(config)
     randomise(model)
     randomise_tower(model)
+    for weight in linear_weights(model).values() if fixture.in_fp8 else []:
+        weight.copy_((weight / FP8_SCALE).to(torch.float8_e4m3fn).float() * FP8_SCALE)
     model.to(torch.bfloat16).save_pretrained(folder, **fixture.save)
     (folder / "generation_config.json").unlink(missing_ok=True)
     if fixture.model_type == "qwen3_vl_moe":
@@ -275,6 +297,8 @@ def write(name: str, fixture: Fixture, tokenizer: Tokenizer) -> None:
     (folder / "media.bin").write_bytes(media_rows(model, processed.inputs).half().numpy().tobytes())
     for index, each in enumerate(pictures):
         each.save(folder / f"{index}.png", optimize=True)
+    if fixture.in_fp8:
+        store_in_fp8(model, folder)
 
 
 def write_tokenizer() -> Tokenizer:

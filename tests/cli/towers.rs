@@ -1,26 +1,27 @@
 //! Every family with a vision tower against transformers: the graph on saved pixels, and then the server on pictures.
 
 use std::fs;
+use std::process::Command;
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use half::f16;
 use plimsoll_backend::Pixels;
-use plimsoll_conformance::{ImageScript, ScriptedCrop, ScriptedInput, error};
+use plimsoll_conformance::{Half, ImageScript, ScriptedCrop, ScriptedInput, error};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::CpuHarness;
 use plimsoll_families::{CheckpointHints, Model};
-use plimsoll_graph::{Elementwise, Factor, Graph, Merge, Node, Op, Rows};
+use plimsoll_graph::{Elementwise, Factor, Graph, Merge, Node, Op, Rows, WeightType};
 use plimsoll_hub::Source;
 use plimsoll_weights::Tensors;
 use serde_json::{Value, json};
 
 use crate::families::numbers;
-use crate::harness::Folder;
+use crate::harness::{BINARY, Folder, Server, fixtures};
 
 /// Each fixture, with the parts of it that the comparison must be able to miss.
-const FIXTURES: [(&str, &[ModelPart]); 8] = {
+const FIXTURES: [(&str, &[ModelPart]); 9] = {
     use ModelPart::*;
     [
         ("idefics3", &[Places]),
@@ -30,6 +31,7 @@ const FIXTURES: [(&str, &[ModelPart]); 8] = {
         ("qwen3_vl_moe", &[Places, TowerRope, ThreeAxes, DeepFeatures]),
         ("gemma4-clipped", &[Places, TowerRope, Clipping]),
         ("gemma4-standardised", &[Places, TowerRope, Standardising, Spans]),
+        ("gemma4-fp8", &[Places, TowerRope]),
         ("gemma3", &[Places, Spans]),
     ]
 };
@@ -62,6 +64,11 @@ impl ModelPart {
             _ => {}
         }
     }
+}
+
+/// In BF16, the rounding of such small models would hide faults.
+fn precise_path() -> Path {
+    Path::available().into_iter().find(|path| path.half() == Half::F16).unwrap_or(Path::best())
 }
 
 /// A checkpoint, and what transformers made of its saved pixels.
@@ -103,8 +110,8 @@ impl Saved {
 
     /// The largest of the media rows, and of the logprobs.
     fn errors(&self, graph: &Graph, ranks: usize) -> [f64; 2] {
-        let path = Path::available().into_iter().find(|path| !path.rounds_activations()).unwrap();
-        let setup = CpuHarness { ranks, step_tokens: 80, ..CpuHarness::new(path, 1) }.for_images(&self.script, 2);
+        let setup =
+            CpuHarness { ranks, step_tokens: 80, ..CpuHarness::new(precise_path(), 1) }.for_images(&self.script, 2);
         let read = |name: &str, rows, columns, out: plimsoll_graph::Values| {
             self.tensors.read(name, rows, columns, out).unwrap();
             Ok(())
@@ -122,6 +129,8 @@ impl Saved {
 fn on_saved_pixels_every_family_agrees_with_transformers_and_needs_each_of_its_parts() {
     for (name, parts) in FIXTURES {
         let saved = Saved::open(name);
+        let is_packed = saved.graph.tower_weights().iter().any(|it| matches!(it.stored, WeightType::Packed(_)));
+        assert_eq!(is_packed, name.ends_with("fp8"), "{name}");
         for ranks in [1, 2, 5] {
             let errors = saved.errors(&saved.graph, ranks);
             assert!(errors.iter().all(|&error| error < TOLERANCE), "{name} on {ranks} ranks: {errors:?}");
@@ -152,7 +161,8 @@ fn question(folder: &Folder) -> Value {
 }
 
 fn assert_answers_as_transformers(folder: &Folder, flags: &str, case: &str) {
-    let server = folder.serve(&format!("--max-model-len 256 --max-num-batched-tokens 80 {flags}"));
+    let arguments = folder.serve_arguments(&format!("--max-model-len 256 --max-num-batched-tokens 80 {flags}"));
+    let server = Server::start(Command::new(BINARY).args(arguments).env("PLIMSOLL_CPU_KERNELS", precise_path().name()));
     let (status, reply) = server.ask("/v1/chat/completions", &question(folder));
     assert_eq!(status, 200, "{case}: {reply}");
     let expected = folder.json("expected.json");
@@ -173,4 +183,39 @@ fn a_chat_about_two_pictures_agrees_with_transformers_alone_and_on_two_ranks() {
             assert_answers_as_transformers(&Folder::tower(name), flags, &format!("{name} {flags}"));
         }
     }
+}
+
+#[test]
+fn smolvlm2_is_served_as_idefics3_is() {
+    let folder = Folder::tower("idefics3").with_config(json!({ "model_type": "smolvlm" }));
+    assert_answers_as_transformers(&folder, "", "smolvlm");
+}
+
+#[test]
+fn a_drafter_changes_no_answer_about_pictures() {
+    for name in ["qwen3_vl", "gemma3"] {
+        let folder = Folder::tower(name);
+        let drafter = json!({ "method": "draft_model", "model": folder.path(), "num_speculative_tokens": 2 });
+        let [plain, drafting] =
+            [String::new(), format!("--speculative-config {drafter}")].map(|flags| folder.serve(&flags));
+        let choices = |server: &Server| server.ask("/v1/chat/completions", &question(&folder)).1["choices"].take();
+        let expected = choices(&plain);
+        assert!(expected.is_array() && choices(&drafting) == expected, "{name}");
+        assert!(drafting.draft_counts()[1] > 0, "{name}");
+    }
+}
+
+#[test]
+fn an_adapter_changes_answers_about_pictures_and_gives_text_the_same_bits_as_with_no_tower() {
+    let folder = Folder::tower("idefics3");
+    let flags = format!("--enable-lora --lora-modules tuned={}", fixtures().join("../adapters/llama-first-layer").display());
+    let [whole, text] = ["", "--language-model-only"].map(|more| folder.serve(&format!("{flags} {more}")));
+    let fields = json!({ "model": "tuned", "prompt": [7, 8, 9], "max_tokens": 4, "temperature": 0, "logprobs": 0 });
+    assert_eq!(whole.choices(&fields), text.choices(&fields));
+    let [base, tuned] = ["m", "tuned"].map(|model| {
+        let mut question = question(&folder);
+        question["model"] = model.into();
+        whole.ask("/v1/chat/completions", &question).1["choices"][0]["logprobs"].take()
+    });
+    assert!(base.is_object() && tuned.is_object() && base != tuned);
 }

@@ -36,7 +36,7 @@ pub(super) fn sparse(config: &ModelConfig, hints: CheckpointHints) -> Result<Mod
 fn read(config: &ModelConfig, hints: CheckpointHints, defaults: Defaults) -> Result<Decoder, Error> {
     let mut decoder = read_third(&config.section("text_config")?, defaults)?;
     decoder.stack.names.body = if (hints.has)("model.norm.weight") { "model" } else { "model.language_model" };
-    decoder.stack.tied = config.flag("tie_word_embeddings", false)?;
+    decoder.stack.tied = config.flag("tie_word_embeddings", decoder.stack.tied)?;
     Ok(decoder)
 }
 
