@@ -208,7 +208,8 @@ fn a_drafter_changes_no_answer_about_pictures() {
 #[test]
 fn an_adapter_changes_answers_about_pictures_and_gives_text_the_same_bits_as_with_no_tower() {
     let folder = Folder::tower("idefics3");
-    let flags = format!("--enable-lora --lora-modules tuned={}", fixtures().join("../adapters/llama-first-layer").display());
+    let flags =
+        format!("--enable-lora --lora-modules tuned={}", fixtures().join("../adapters/llama-first-layer").display());
     let [whole, text] = ["", "--language-model-only"].map(|more| folder.serve(&format!("{flags} {more}")));
     let fields = json!({ "model": "tuned", "prompt": [7, 8, 9], "max_tokens": 4, "temperature": 0, "logprobs": 0 });
     assert_eq!(whole.choices(&fields), text.choices(&fields));

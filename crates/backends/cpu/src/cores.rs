@@ -68,7 +68,7 @@ mod tests {
     fn ranks_get_neighbouring_cores_of_their_own_while_there_are_enough() {
         assert_eq!(deal(&[0, 4, 1, 5, 2, 6, 3, 7], 2), [[0, 4, 1, 5], [2, 6, 3, 7]]);
         assert_eq!(deal(&[0, 1, 2], 2), [vec![0], vec![1, 2]]);
-        assert_eq!(deal(&[0, 1], 3), [[]; 3]);
-        assert_eq!(deal(&[0, 1], 1), [[]; 1]);
+        assert_eq!(deal(&[0, 1], 3), [[0usize; 0]; 3]);
+        assert_eq!(deal(&[0, 1], 1), [[0usize; 0]; 1]);
     }
 }
