@@ -89,12 +89,14 @@ fn a_template_is_held_to_its_memory_and_its_time() {
         {% if it.text.startswith('slow') %}{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}{% endif %}\
         {{ it.text }}";
     fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    let server = folder.serve(&format!("{FLAGS} --fence-timeout-seconds 1"));
+    let server = folder.serve(&format!("{FLAGS} --fence-timeout-seconds 1 --fence-memory 24MiB"));
     let chat = |content: &str| {
         server
             .ask("/v1/chat/completions", &json!({"messages": [{"role": "user", "content": content}], "max_tokens": 1}))
     };
     assert_refused(chat("large"), "--fence-memory");
+    let [now, peak] = ["resident_bytes", "peak_bytes"].map(|key| server.memory()["measured"][key].as_u64().unwrap());
+    assert!(peak > now + (8 << 20), "the peak of {peak} has forgotten the helper that ended, with {now} resident");
     assert_refused(chat(&"slow".repeat(20_000)), "--fence-timeout-seconds");
     assert_eq!(chat("plain").0, 200);
 }

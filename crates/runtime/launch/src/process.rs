@@ -6,6 +6,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use plimsoll_fence::Footprint;
+
 /// One heap for all threads, with large blocks mapped on their own, so that resident memory follows what is in use.
 pub fn tune_allocator() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -91,14 +93,14 @@ pub fn physical_bytes() -> u64 {
 }
 
 /// Of this process and its helpers together, with the code that they share counted once. Linux only, like the next two.
-pub fn resident_bytes(helpers: &[u32]) -> Option<u64> {
-    Some(status("self", "VmRSS:")? + helpers_bytes(helpers))
+pub fn resident_bytes(helpers: &[Footprint]) -> Option<u64> {
+    Some(status("self", "VmRSS:")? + helpers.iter().map(helper_bytes).sum::<u64>())
 }
 
-/// A helper keeps its pages until it ends, and then counts only if it was read in time.
-pub fn peak_bytes(helpers: &[u32]) -> Option<u64> {
+/// A helper keeps its pages until it ends, and then says what it held. One that is killed counts only if it was read in time.
+pub fn peak_bytes(helpers: &[Footprint]) -> Option<u64> {
     static PEAK: AtomicU64 = AtomicU64::new(0);
-    let bytes = status("self", "VmHWM:")? + helpers_bytes(helpers);
+    let bytes = status("self", "VmHWM:")? + helpers.iter().map(|it| helper_bytes(it).max(it.ended_bytes)).sum::<u64>();
     Some(PEAK.fetch_max(bytes, Ordering::Relaxed).max(bytes))
 }
 
@@ -107,8 +109,8 @@ pub fn anonymous_bytes() -> Option<u64> {
     status("self", "RssAnon:")
 }
 
-fn helpers_bytes(helpers: &[u32]) -> u64 {
-    helpers.iter().filter_map(|id| status(&id.to_string(), "RssAnon:")).sum()
+fn helper_bytes(helper: &Footprint) -> u64 {
+    helper.process_id.and_then(|id| status(&id.to_string(), "RssAnon:")).unwrap_or(0)
 }
 
 fn status(process: &str, key: &str) -> Option<u64> {

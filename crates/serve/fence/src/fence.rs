@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::exit::ExitCause;
 use crate::process::{Process, Spec, TICK};
 use crate::queue::{Queue, Record};
-use crate::{Allowance, Breach, Flow, Stage};
+use crate::{Allowance, Breach, Flow, Footprint, Stage};
 
 /// A call that has filled the arena this often, the later times with no other such beside it, is at fault.
 const SUSPICIONS_MAX: u32 = 3;
@@ -39,6 +39,7 @@ struct Shared {
     process_id: AtomicU32,
     start_failure: Mutex<Option<String>>,
     endings: AtomicU64,
+    ended_bytes: AtomicU64,
 }
 
 thread_local!(static LANE: Cell<(*const Shared, usize)> = const { Cell::new((ptr::null(), 0)) });
@@ -57,6 +58,7 @@ impl Fence {
             process_id: AtomicU32::new(0),
             start_failure: Mutex::new(None),
             endings: AtomicU64::new(0),
+            ended_bytes: AtomicU64::new(0),
         });
         let fence = Self { shared, is_owner: true };
         for lane in 0..allowance.lanes {
@@ -118,8 +120,9 @@ impl Fence {
         if is_stuck { Err(format!("a task of {} has run for over {limit:?}", self.shared.spec.name)) } else { Ok(()) }
     }
 
-    pub fn process_id(&self) -> Option<u32> {
-        Some(self.shared.process_id.load(Relaxed)).filter(|&id| id != 0)
+    pub fn footprint(&self) -> Footprint {
+        let process_id = Some(self.shared.process_id.load(Relaxed)).filter(|&id| id != 0);
+        Footprint { process_id, ended_bytes: self.shared.ended_bytes.load(Relaxed) }
     }
 
     /// How many helpers have ended or been killed.
@@ -210,7 +213,7 @@ impl Fence {
 
     fn end(&self, process: &Process) -> Option<(ExitCause, usize)> {
         let mut is_held = false;
-        let blame = process.end(|| {
+        let blame = process.end(&self.shared.ended_bytes, || {
             self.shared.process_id.store(0, Relaxed);
             self.shared.endings.fetch_add(1, Relaxed);
             is_held = self.queue().hold(Instant::now());

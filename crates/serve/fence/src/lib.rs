@@ -36,6 +36,14 @@ pub struct Allowance {
     pub stack_bytes: u64,
 }
 
+/// What is needed to measure a helper's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub process_id: Option<u32>,
+    /// The most that an earlier helper held when it ended, apart from the program's code.
+    pub ended_bytes: u64,
+}
+
 /// Why a call has no reply. The text of the first three continues a sentence about the call's input.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Breach {

@@ -5,12 +5,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::exit::{self, ExitCause};
+use crate::exit::{self, ExitCause, LastWords};
 use crate::{Allowance, wire};
 
 /// How often a waiting call looks at its deadline and at the queue.
@@ -72,12 +73,15 @@ impl Process {
     }
 
     /// Ends the helper. If it had left by itself, says which lane it blamed. `on_end` runs for the first caller only.
-    pub fn end(&self, on_end: impl FnOnce()) -> Option<(ExitCause, usize)> {
+    /// `peak_bytes` is raised to what the helper held.
+    pub fn end(&self, peak_bytes: &AtomicU64, on_end: impl FnOnce()) -> Option<(ExitCause, usize)> {
         *self.blame.get_or_init(|| {
             on_end();
-            let (mut control, mut code) = (self.host.control_within(END_TIME), [0]);
-            let obeyed = control.write_all(&[wire::END]).and_then(|()| control.read_exact(&mut code));
-            obeyed.inspect_err(|_| self.host.kill()).ok().and_then(|()| exit::decode(code[0]))
+            let (mut control, mut words) = (self.host.control_within(END_TIME), LastWords::default());
+            let obeyed = control.write_all(&[wire::END]).and_then(|()| control.read_exact(&mut words));
+            let (blame, bytes) = obeyed.inspect_err(|_| self.host.kill()).ok().map(|()| exit::decode(words))?;
+            peak_bytes.fetch_max(bytes, Ordering::Relaxed);
+            blame
         })
     }
 

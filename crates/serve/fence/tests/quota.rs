@@ -33,4 +33,6 @@ fn a_call_is_held_to_its_own_quota() {
     }
     assert_eq!(fence.call(&[9]), Err(Breach::Memory(QUOTA_BYTES)));
     assert_eq!((fence.call(&[7]), fence.endings()), (Ok(vec![7]), 1));
+    let held = fence.footprint().ended_bytes;
+    assert!(!cfg!(target_os = "linux") || (21 * QUOTA_BYTES / 8..allowance.resident_bytes()).contains(&held), "{held}");
 }

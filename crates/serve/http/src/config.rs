@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use plimsoll_fence::Footprint;
 use plimsoll_parsers::{ReasoningFormat, ToolFormat};
 use plimsoll_processor::Processor;
 use plimsoll_request::Sleep;
 
 use crate::{AdapterRegistry, Limits, MediaAccess};
 
-/// Gives the body of `GET /memory`, from the ids of the helper processes.
-pub type MemoryReport = Box<dyn Fn(&[u32]) -> serde_json::Value + Send + Sync>;
+/// Gives the body of `GET /memory`, from what is known of the helper processes.
+pub type MemoryReport = Box<dyn Fn(&[Footprint]) -> serde_json::Value + Send + Sync>;
 
 pub struct ModelConfig {
     /// The names that a request's `model` may have. Replies carry the first.

@@ -91,7 +91,7 @@ impl State {
     }
 
     pub fn memory(&self) -> serde_json::Value {
-        let mut body = (self.config.memory)(&Vec::from_iter(self.fences().filter_map(Fence::process_id)));
+        let mut body = (self.config.memory)(&Vec::from_iter(self.fences().map(Fence::footprint)));
         let (models, measured) = (self.model_readings(), &mut body["measured"]);
         let sum = |count: fn(&ModelReading) -> u64| models.iter().map(count).sum::<u64>();
         // Models have blocks of different sizes, so these two are in those of the first that has any.

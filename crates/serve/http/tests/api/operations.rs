@@ -171,8 +171,7 @@ fn web_pages_are_refused_and_other_clients_are_not() {
 
 #[test]
 fn metrics_count_requests_and_show_the_ledger() {
-    let memory =
-        Box::new(|_: &[u32]| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
+    let memory = Box::new(|_: &[_]| json!({"ranks": [{"lines": [{"name": "weights", "bytes": 7, "known": "exact"}]}]}));
     let server = Server::with(
         text(false),
         (

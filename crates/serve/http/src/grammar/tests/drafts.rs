@@ -168,7 +168,7 @@ fn the_helper_answers_a_draft_and_its_death_only_ends_the_drafts() {
     assert_eq!(advance(guide, "1", ", [[").len(), 5);
     assert_eq!(advance(guide, "2, ", r#""abc", [true]"#), plain[4..][..=GUIDED_DRAFT_TOKENS]);
 
-    let helper = Pid::from_raw(grammars.fence.process_id().unwrap() as i32).unwrap();
+    let helper = Pid::from_raw(grammars.fence.footprint().process_id.unwrap() as i32).unwrap();
     kill_process(helper, Signal::KILL).unwrap();
     assert_eq!(advance(guide, "\"ab", "c\""), plain[7..8]);
     assert_eq!(advance(guide, "c\"", ", "), plain[9..10]);
