@@ -5,6 +5,7 @@ use std::io::Cursor;
 use image::{ColorType, ImageDecoder, ImageFormat, ImageReader};
 use plimsoll_processor::Size;
 
+use crate::header::orientation_in;
 use crate::jpeg::Jpeg;
 use crate::picture::Picture;
 use crate::{Fault, Header, Scale};
@@ -38,7 +39,7 @@ impl<'a> Decoder<'a> {
         let stored = Size { width, height };
         let header = Header {
             stored,
-            orientation: decoder.orientation().map_err(Fault::damaged)?.to_exif(),
+            orientation: orientation_in(decoder.exif_metadata().map_err(Fault::damaged)?.as_ref()),
             file_bytes: file.len() as u64,
             pixel_bytes: decoder.color_type().bytes_per_pixel().into(),
             scratch_bytes: stored.area().saturating_mul(scratch_pixel_bytes),

@@ -105,6 +105,12 @@ impl Header {
     }
 }
 
+/// EXIF's number. A converter may copy JPEG's label into a WebP or a PNG, along with the data.
+pub(crate) fn orientation_in(exif: Option<&Vec<u8>>) -> u8 {
+    let data = exif.map(|exif| exif.strip_prefix(b"Exif\0\0").unwrap_or(exif));
+    data.and_then(Orientation::from_exif_chunk).map_or(1, Orientation::to_exif)
+}
+
 /// Resizing changes one side at a time. Pillow takes the width first, and rounds between the passes. So do we, unless
 /// the picture between them would be larger than both the others.
 pub(crate) fn between_passes(from: Size, to: Size) -> Size {

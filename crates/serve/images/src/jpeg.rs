@@ -1,21 +1,23 @@
 //! JPEG, through the decoder that the `image` crate uses. That crate's own wrapper fills in what a cut file lacks,
 //! copies the file, and cannot decode at a reduced scale.
 
-use image::metadata::Orientation;
 use plimsoll_processor::Size;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, JpegScale, SampleRatios};
 
+use crate::header::orientation_in;
 use crate::{Fault, Header, Scale};
 
 pub(crate) struct Jpeg<'a>(JpegDecoder<ZCursor<&'a [u8]>>);
 
 impl<'a> Jpeg<'a> {
     pub fn open(file: &'a [u8]) -> Result<(Self, Header), Fault> {
-        // Cameras leave stray bytes among their headers.
         let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
+        // It would copy colour profiles, and the megabytes of XMP in which a phone keeps a portrait's depths.
+        let options = options.jpeg_set_max_metadata_size(0);
+        // Cameras leave stray bytes among their headers.
         let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options.set_strict_mode(false));
         decoder.decode_headers().map_err(Fault::damaged)?;
         let info = decoder.info().ok_or_else(|| Fault::damaged("it has no frame"))?;
@@ -30,10 +32,7 @@ impl<'a> Jpeg<'a> {
         let is_buffered = decoder.buffers_all_coefficients() != Some(false);
         let header = Header {
             stored,
-            orientation: decoder
-                .exif()
-                .and_then(|exif| Orientation::from_exif_chunk(exif))
-                .map_or(1, Orientation::to_exif),
+            orientation: orientation_in(decoder.exif()),
             file_bytes: file.len() as u64,
             pixel_bytes: 3,
             scratch_bytes: if is_buffered { padded.area() * quarter_planes / 2 } else { 0 },

@@ -150,6 +150,37 @@ fn a_camera_s_stray_bytes_and_attached_video_change_nothing() {
 }
 
 #[test]
+fn a_jpeg_s_profile_and_depth_map_take_no_memory() {
+    let (jpeg, layout) = (file("forms/plain.jpg"), whole(Size { width: 27, height: 18 }));
+    let segment = |marker: u8, head: &[u8]| {
+        [&[0xff, marker], &(head.len() as u16 + 60_002).to_be_bytes(), head, &[0; 60_000]].concat()
+    };
+    let profile = (1..=40).flat_map(|index| segment(0xe2, &[&b"ICC_PROFILE\0"[..], &[index, 40]].concat()));
+    let depths = (0..40_u32).flat_map(|index| {
+        let place = [40 * 60_000, index * 60_000].map(u32::to_be_bytes).concat();
+        segment(0xe1, &[&b"http://ns.adobe.com/xmp/extension/\0"[..], &[b'0'; 32], &place].concat())
+    });
+    for metadata in [Vec::from_iter(profile), Vec::from_iter(depths)] {
+        let file = [&jpeg[..2], &metadata, &jpeg[2..]].concat();
+        let Err(Fault::Large { needed_bytes, .. }) = examine(&file).unwrap().scale_for(&layout, 0) else { panic!() };
+        let taken = allocation_counter::measure(|| drop(crops(&file, &layout, Scale::FULL))).bytes_max;
+        assert!(taken <= needed_bytes, "{taken} of {needed_bytes}");
+    }
+}
+
+#[test]
+fn a_webp_is_turned_even_if_its_exif_has_jpeg_s_label() {
+    let mut webp = file("forms/turned-8.webp");
+    let chunk = webp.windows(4).position(|name| name == b"EXIF").unwrap();
+    webp.splice(chunk + 8..chunk + 8, *b"Exif\0\0");
+    for at in [4, chunk + 4] {
+        let length = u32::from_le_bytes(webp[at..][..4].try_into().unwrap());
+        webp[at..][..4].copy_from_slice(&(length + 6).to_le_bytes());
+    }
+    assert_eq!(examine(&webp).unwrap().upright(), Size { width: 18, height: 27 });
+}
+
+#[test]
 fn sizes_are_refused_from_the_header_alone() {
     let mut jpeg = file("forms/progressive.jpg");
     let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc2]).unwrap();
