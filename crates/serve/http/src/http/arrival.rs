@@ -15,6 +15,10 @@ use crate::Limits;
 pub const WHOLE_BYTES: usize = 32 << 10;
 /// As in hyper.
 const HEADERS_MAX: usize = 100;
+/// A shorter body with images goes with those of text, and so passes a queue of photos.
+const PICTURED_BYTES_MIN: usize = 256 << 10;
+/// Of a `data:` URL, and of Anthropic's `source`.
+const IMAGE_SIGNS: [&str; 2] = [";base64,", "\"base64\""];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arrival {
@@ -31,6 +35,8 @@ pub enum BodyKind {
     Whole(usize),
     /// It is still on its way, with this length if it has declared one.
     Streamed(Option<usize>),
+    /// The same, when it is long and starts as one with images does.
+    Pictured(usize),
     Late,
 }
 
@@ -94,7 +100,9 @@ fn read(start: &[u8], limits: &Limits) -> SoFar {
         },
     };
     let bytes = length.map(|length: usize| length.saturating_add(head));
+    let shows_image = || IMAGE_SIGNS.iter().any(|sign| memchr::memmem::find(&start[head..], sign.as_bytes()).is_some());
     match length {
+        Some(length) if length >= PICTURED_BYTES_MIN && shows_image() => arrived(bytes, BodyKind::Pictured(length)),
         // It is told to go on, even if it has not waited for that, and after that it cannot go back to its socket.
         _ if header("expect").is_some() => arrived(bytes, BodyKind::Streamed(length)),
         Some(length) if length <= start.len() - head => arrived(bytes, BodyKind::Whole(length)),

@@ -38,7 +38,7 @@ pub struct Places {
     /// Room for one more upload, which goes to the newest. So it does not wait for each stalled one to be found out.
     express: Pool,
     express_freed: Arc<Notify>,
-    /// For bodies that only images allow to be so large. Other uploads never wait for these.
+    /// For large bodies with images. Other uploads never wait for these.
     large_uploads: Pool,
     open: AtomicUsize,
     waiting: AtomicUsize,
@@ -97,7 +97,7 @@ impl Places {
         let room = match body {
             BodyKind::Unwanted => Ok(BodyRoom::default()),
             BodyKind::Late => Err(self.late()),
-            BodyKind::Whole(_) | BodyKind::Streamed(_) => match self.take_with_room(body, awaited).await {
+            _ => match self.take_with_room(body, awaited).await {
                 Ok((place, room)) => return (place, Ok(room)),
                 Err(refusal) => Err(refusal),
             },
@@ -157,20 +157,27 @@ impl Places {
         awaited: Option<Pin<&mut impl Future<Output = Lease>>>,
     ) -> Result<(Place<'_>, BodyRoom), ApiError> {
         let bytes = match body {
-            BodyKind::Streamed(Some(bytes)) => self.limits.check_body_size(bytes).map(|()| bytes)?,
+            BodyKind::Streamed(Some(bytes)) | BodyKind::Pictured(bytes) => {
+                self.limits.check_body_size(bytes).map(|()| bytes)?
+            }
             BodyKind::Whole(bytes) => bytes,
             _ => self.limits.roomiest.body_bytes(),
         };
         if self.limits.caps.queued_requests.is_some_and(|queued| self.open() >= self.limits.sequences + queued) {
             return Err(self.busy());
         }
-        let is_large = matches!(body, BodyKind::Streamed(_)) && bytes > self.limits.roomiest.body_bytes();
+        let is_large = match body {
+            BodyKind::Whole(_) => false,
+            // A long context allows text as large as a photo, and photos wait long for their files' room.
+            BodyKind::Pictured(_) if self.limits.images.is_some_and(|images| bytes <= images.body_bytes()) => true,
+            _ => bytes > self.limits.roomiest.body_bytes(),
+        };
         let (open, mut room) = (Counted::new(&self.open), BodyRoom::new(bytes, is_large));
         if let Some(awaited) = awaited {
             room.awaited = Some(self.in_queue(&self.queue, bytes, Duration::ZERO, awaited).await?);
         }
         let _waiting = Counted::new(&self.waiting);
-        if let BodyKind::Streamed(_) = body {
+        if !matches!(body, BodyKind::Whole(_)) {
             // The queue may be full of stalled uploads, and then the express room is free again after a pause.
             self.in_queue(&self.upload_queue, bytes, 2 * PAUSE, pin!(self.make_room(&mut room))).await?;
         }

@@ -40,6 +40,10 @@ pub struct PlannedImage {
 pub struct PixelSource(pub Arc<PlannedImage>);
 
 impl Attachments {
+    pub fn count(&self) -> usize {
+        self.files.len()
+    }
+
     /// `None` if there is no such image.
     pub fn plan(
         self: &Arc<Self>,

@@ -64,7 +64,7 @@ impl ImageShares {
         (self.memory_bytes / 8) as usize
     }
 
-    /// All bodies that only their images allow to be so large.
+    /// All large bodies with images.
     pub fn bodies_bytes(&self) -> u64 {
         self.memory_bytes / 6
     }

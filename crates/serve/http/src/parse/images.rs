@@ -119,9 +119,11 @@ impl<'a> BodyImages<'a> {
                 return Err(ApiError::field(name, format_args!("has an image with the `detail` {other:.40?}; {cure}")));
             }
         };
-        let image = number.and_then(|number| self.attached?.plan(number.parse().ok()?, processor, cap));
-        let lacking = "has an image without a URL or data; send it in a URL such as data:image/png;base64,...";
         let mut planned = self.planned.borrow_mut();
+        // A part that the scan passed over may hold a number too, and would get round the limit on images.
+        let attached = self.attached.filter(|attached| planned.len() < attached.count());
+        let image = number.and_then(|number| attached?.plan(number.parse().ok()?, processor, cap));
+        let lacking = "has an image without a URL or data; send it in a URL such as data:image/png;base64,...";
         planned.push(Arc::new(image.ok_or_else(|| ApiError::field(name, lacking))??));
         if tokens_of(&planned) > self.context {
             return Err(too_long(self.context, &planned));

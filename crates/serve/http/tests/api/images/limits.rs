@@ -1,5 +1,6 @@
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use super::*;
 use crate::fixture::{receive, wait_until};
@@ -82,4 +83,29 @@ fn photos_wait_for_room_and_others_pass_them() {
     assert_eq!(server.gauge("vllm:num_requests_waiting{"), 1.0);
     drop(held);
     assert_eq!(receive(waiting).0, 200);
+}
+
+#[test]
+fn photos_that_are_no_larger_than_text_may_be_leave_its_room_free() {
+    let server = start(MediaAccess::default(), Caps { body_bytes: Some(1 << 20), ..Caps::DEFAULT });
+    let photo = asking([padded(700_000)]);
+    let held = [(); 2].map(|()| served(&server, CHAT, &photo));
+    std::thread::scope(|scope| {
+        let waiting = [(); 5].map(|()| scope.spawn(|| server.json("POST /tokenize", &photo).0));
+        wait_until(|| server.gauge("vllm:num_requests_waiting{") == 5.0);
+        let mut text = server.send("POST /detokenize", json!({"tokens": [97], "unused": "a".repeat(40_000)}));
+        text.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        let answered = text.read(&mut [0]);
+        drop(held);
+        assert!(answered.is_ok(), "the text waited for the photos");
+        assert_eq!(waiting.map(|client| client.join().unwrap()), [200; 5]);
+    });
+}
+
+#[test]
+fn a_part_that_is_spelled_with_escapes_cannot_use_an_image_again() {
+    let server = server();
+    let body = asking([part(&data_url(&file("plain.png"))), json!({"KEY": "0"}), json!("a")]).to_string();
+    let (status, reply) = server.json(CHAT, body.replace("KEY", "image\\u005furl"));
+    assert!(status == 400 && reply.to_string().contains("without a URL or data"), "{reply}");
 }
