@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,11 @@ def test_the_server_reads_an_image_that_is_sent_alone(page: Page, seeing: Server
     pick(page, "progressive.jpg")
     expect(ask(page, "").locator(".figures")).to_contain_text("token")
     button(page, "Edit").click()
-    expect(button(page, "Remove progressive.jpg")).to_be_visible()
+    # Old images that no chat has are deleted as the page opens, but not those of its draft.
+    page.clock.set_fixed_time(datetime.now(UTC) + timedelta(days=8))
+    for _ in range(2):
+        page.reload()
+        expect(page.locator("#attached img")).to_have_js_property("naturalWidth", 27)
 
 
 def test_a_model_of_text_offers_no_images(page: Page, proxy: Proxy) -> None:

@@ -29,7 +29,7 @@ export function startChat() {
   show((openId.get() ? loadChat(openId.get()) : savedChats()[0]) ?? newChat());
   setDraft(draft.get());
   startAttachments();
-  releaseOrphans();
+  releaseOrphans(attached());
 
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();

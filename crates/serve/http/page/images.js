@@ -48,10 +48,11 @@ export function releaseImages(images) {
   }
 }
 
-export async function releaseOrphans() {
+/** `drafted` are in this tab's draft, to which Edit may have moved an old one. */
+export async function releaseOrphans(drafted) {
   const ids = await inStore("readonly", (store) => store.getAllKeys()).catch(() => []);
   const isOld = (id) => Date.now() - Number.parseInt(id.split("-")[1], 36) > ORPHAN_MS;
-  releaseImages(ids.filter(isOld).map((id) => ({ id })));
+  releaseImages(ids.filter((id) => isOld(id) && !drafted.some((image) => image.id === id)).map((id) => ({ id })));
 }
 
 export const isImage = (image) => typeof image?.id === "string" && typeof image.name === "string";
