@@ -21,16 +21,17 @@ from transformers.utils.chat_template_utils import render_jinja_template
 TESTS = Path(__file__).parents[1]
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 QUESTION = "What color is this image? Answer in one word."
-COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
+# No model would guess it, so one run of the real tower is enough.
+PURPLE = (140, 20, 200)
 
 
-def png(colour: str) -> str:
+def png() -> str:
     """In base64."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    header, rows = struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0), (b"\0" + bytes(COLOURS[colour]) * 64) * 64
+    header, rows = struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0), (b"\0" + bytes(PURPLE) * 64) * 64
     chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
     return base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
 
@@ -49,13 +50,12 @@ def client() -> Iterator[openai.OpenAI]:
         yield client
 
 
-@pytest.mark.parametrize("colour", COLOURS)
-def test_each_api_sees_the_image_and_only_the_first_runs_the_tower(client: openai.OpenAI, colour: str) -> None:
-    url, text = f"data:image/png;base64,{png(colour)}", {"type": "text", "text": QUESTION}
+def test_each_api_sees_the_image_and_only_the_first_runs_the_tower(client: openai.OpenAI) -> None:
+    url, text = f"data:image/png;base64,{png()}", {"type": "text", "text": QUESTION}
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}]
     chat = client.chat.completions.create(model="m", messages=messages, max_tokens=4, temperature=0)
     answer = chat.choices[0].message.content
-    assert colour in answer.lower()
+    assert "purple" in answer.lower()
 
     parts = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": QUESTION}]
     asked = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 4, "temperature": 0}
@@ -63,7 +63,7 @@ def test_each_api_sees_the_image_and_only_the_first_runs_the_tower(client: opena
     assert response.output_text == answer
     assert response.usage.input_tokens_details.cached_tokens >= 64
 
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png(colour)}}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png()}}
     asked = {"model": "m", "messages": [{"role": "user", "content": [image, text]}]}
     address, direct = str(client.base_url).removesuffix("/v1/"), anthropic.DefaultHttpxClient(trust_env=False)
     with anthropic.Anthropic(base_url=address, api_key="unused", http_client=direct) as other:
@@ -73,7 +73,7 @@ def test_each_api_sees_the_image_and_only_the_first_runs_the_tower(client: opena
 
 
 def test_a_cut_image_is_refused_before_a_stream_starts(client: openai.OpenAI) -> None:
-    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png('red')[:80]}"}}
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png()[:80]}"}}
     with pytest.raises(openai.BadRequestError, match="cut short") as refusal:
         client.chat.completions.create(model="m", messages=[{"role": "user", "content": [part]}], stream=True)
     assert refusal.value.param == "messages[0].content[0]"
@@ -106,7 +106,7 @@ def test_a_family_s_template_puts_images_where_transformers_does(
 
     variables = {"add_generation_prompt": True, "bos_token": "<start>", "eos_token": "<end>"}
     expected = render_jinja_template([conversation({"type": "image"})], chat_template=source, **variables)[0][0]
-    sent = conversation({"type": "image_url", "image_url": f"data:image/png;base64,{png('red')}"})
+    sent = conversation({"type": "image_url", "image_url": f"data:image/png;base64,{png()}"})
     with serving("--chat-template", source, model=str(tiny(model, tmp_path / "model")), context=None) as client:
         root = client.with_options(base_url=client.base_url.join("/"))
         body = {"messages": sent, "mm_processor_kwargs": {"max_pixels": 64}}
