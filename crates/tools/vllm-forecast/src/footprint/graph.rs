@@ -2,7 +2,7 @@
 
 use plimsoll_families::{CheckpointHints, Error, Model};
 use plimsoll_graph::{Graph, KvSource, Op, Rows, Span, Split, Weight, WeightId};
-use plimsoll_processor::Processor;
+use plimsoll_processor::{CONFIG_KEY, Processor};
 use serde_json::Value;
 
 use super::config::SizeKeys;
@@ -51,7 +51,12 @@ pub(super) fn decoder(config: SizeKeys) -> Result<LanguageModel, SizeError> {
 
 /// Adds the tower's weights to the decoder's, if Plimsoll serves it.
 pub(super) fn tower(config: SizeKeys, decoder: &mut LanguageModel) -> Option<Tower> {
-    let image = Processor::of(config.0).ok()??.bounds(usize::MAX);
+    // A processor that Plimsoll refuses changes no weight, and the family's own is the best guess at it.
+    let mut whole = config.0.clone();
+    if Processor::of(&whole).is_err() {
+        whole[CONFIG_KEY] = Value::Null;
+    }
+    let (config, image) = (SizeKeys(&whole), Processor::of(&whole).ok()??.bounds(usize::MAX));
     let graph = build(config, CheckpointHints { tower: true, ..CheckpointHints::default() }).ok()?.graph;
     let (tower, nodes) = (graph.tower?, &graph.nodes[graph.tower_nodes()]);
     let layers = nodes.iter().filter(|node| node.output.rows == Rows::Patches);

@@ -125,6 +125,17 @@ fn exempt_modules_keep_their_type() {
 }
 
 #[test]
+fn a_processor_that_cannot_be_used_changes_no_size_of_a_tower() {
+    let config = json!({"model_type": "gemma4", "text_config": {"num_hidden_layers": 2}, "vision_config": {}});
+    let usual = Footprint::from_config(&config).unwrap();
+    assert_eq!(usual.tower.unwrap().image_tokens, 280);
+    for processor in [json!("the file is cut"), json!({"do_center_crop": true})] {
+        let refused = Footprint::from_config(&with(config.clone(), json!({"image_processor": processor}))).unwrap();
+        assert!(refused.tower == usual.tower && refused.decoder == usual.decoder, "{processor}");
+    }
+}
+
+#[test]
 fn a_tower_is_added_to_the_graph_of_its_language_model() {
     let text = small("qwen3_vl_text", json!({"rope_scaling": {"rope_type": "default", "mrope_section": [8, 4, 4]}}));
     let vision = json!({
