@@ -27,6 +27,19 @@ fn every_kernel_agrees_with_the_reference_on_every_path_and_on_shards() {
     }
 }
 
+/// Some paths convert either type to integers.
+#[test]
+fn a_tower_in_f16_agrees_with_the_reference_on_every_path() {
+    let case = tower_cases(Scale::Awkward).remove(1);
+    let graph = case.graph.clone().keeping_f16(|_| true);
+    for path in Path::available() {
+        let (setup, expected) =
+            (CpuHarness::new(path, 1), image_reference(&graph, &ImageScript::new(&graph), path.half()));
+        let error = error(&outputs(setup, &graph, 3).media, &expected.media);
+        assert!(error <= setup.tolerance(&case), "{error} on {}", path.name());
+    }
+}
+
 #[test]
 fn company_chunking_threads_fusion_and_reuse_change_no_bit() {
     for case in tower_cases(Scale::Awkward) {
