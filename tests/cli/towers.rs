@@ -17,6 +17,7 @@ use plimsoll_hub::Source;
 use plimsoll_weights::Tensors;
 use serde_json::{Value, json};
 
+use crate::checkpoints::rewrite;
 use crate::families::numbers;
 use crate::harness::{BINARY, Folder, Server, fixtures};
 
@@ -189,6 +190,32 @@ fn a_chat_about_two_pictures_agrees_with_transformers_alone_and_on_two_ranks() {
 fn smolvlm2_is_served_as_idefics3_is() {
     let folder = Folder::tower("idefics3").with_config(json!({ "model_type": "smolvlm" }));
     assert_answers_as_transformers(&folder, "", "smolvlm");
+}
+
+/// Gemma 3 is published with the first of its names.
+#[test]
+fn a_tower_is_found_under_each_name_that_checkpoints_give_it() {
+    let nested = [
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("language_model.model.", "model.language_model."),
+    ];
+    for (name, renames) in [
+        ("gemma3", vec![("vision_tower.", "vision_tower.vision_model.")]),
+        ("gemma3", [&nested[..], &[("vision_tower.", "model.vision_tower.vision_model.")]].concat()),
+        ("gemma3", [&nested[..], &[("vision_tower.", "model.vision_tower.")]].concat()),
+        ("qwen3_vl", vec![("model.visual.", "visual."), ("model.language_model.", "model.")]),
+        ("qwen3_5", vec![("model.visual.", "model.language_model.visual.")]),
+    ] {
+        let folder = Folder::tower(name);
+        rewrite(&folder, |tensors| {
+            for (old, new) in &renames {
+                let moved = Vec::from_iter(tensors.extract_if(.., |name, _| name.starts_with(old)));
+                assert!(!moved.is_empty(), "{name} has no {old}");
+                tensors.extend(moved.into_iter().map(|(name, tensor)| (name.replacen(old, new, 1), tensor)));
+            }
+        });
+        assert_answers_as_transformers(&folder, "", &format!("{renames:?}"));
+    }
 }
 
 #[test]

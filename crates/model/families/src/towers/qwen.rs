@@ -11,6 +11,8 @@ use crate::{CheckpointHints, Error, rope};
 
 const ATTENTION: Projections = Projections::new(Stored::Stacked("qkv.weight"), "proj.weight").biased(true);
 const MLP: Projections = Projections::new(Stored::Stacked("linear_fc1.weight"), "linear_fc2.weight").biased(true);
+/// As it is published, in the older layout, and as some releases of transformers save a fine-tune.
+const ROOTS: [&str; 3] = ["model.visual", "visual", "model.language_model.visual"];
 const FRAMES_MAX: usize = 8;
 
 pub(super) fn qwen3_5(config: &ModelConfig, hints: CheckpointHints, text_hidden: usize) -> Result<BuiltTower, Error> {
@@ -62,7 +64,7 @@ fn build(
     let shape =
         TowerShape { hidden, eps: 1e-6, patch_size, merge_size: vision.size("spatial_merge_size", 2, MERGE_SIZE_MAX)? };
 
-    let root = if (hints.has)("visual.pos_embed.weight") { "visual" } else { "model.visual" };
+    let root = ROOTS.into_iter().find(|root| (hints.has)(&format!("{root}.pos_embed.weight"))).unwrap_or(ROOTS[0]);
     let kernel = vec![hidden, 3, frames, patch_size, patch_size];
     let (mut b, x) = shape.begin(&format!("{root}.patch_embed.proj"), PatchLayout::Planar { frames }, kernel, true);
     let mut x = add_place(&mut b, format!("{root}.pos_embed.weight"), PlaceTable::Grid { side: places.isqrt() }, x);
