@@ -17,7 +17,7 @@ use plimsoll_hub::Source;
 use plimsoll_weights::Tensors;
 use serde_json::{Value, json};
 
-use crate::checkpoints::rewrite;
+use crate::checkpoints::{Tensor, rewrite};
 use crate::families::numbers;
 use crate::harness::{BINARY, Folder, Server, fixtures};
 
@@ -215,6 +215,45 @@ fn a_tower_is_found_under_each_name_that_checkpoints_give_it() {
             }
         });
         assert_answers_as_transformers(&folder, "", &format!("{renames:?}"));
+    }
+}
+
+/// Qwen3-VL with random experts in FP8, which have a scale for each block of 16 by 16.
+fn with_fp8_experts(are_transposed: bool) -> Folder {
+    let (folder, width) = (Folder::tower("qwen3_vl_moe"), 64);
+    let mut text = folder.json("config.json")["text_config"].take();
+    text["moe_intermediate_size"] = width.into();
+    let fp8 =
+        json!({ "quant_method": "fp8", "weight_block_size": [16, 16], "ignored_layers": ["self_attn", "visual"] });
+    let stack = |dtype: &str, [rows, columns]: [usize; 2], value: fn(usize) -> Vec<u8>| {
+        let shape = if are_transposed { [4, columns, rows] } else { [4, rows, columns] };
+        let bytes = (0..4 * rows * columns).flat_map(|at| {
+            let (expert, line, along) = (at / (rows * columns), at / shape[2] % shape[1], at % shape[2]);
+            let (row, column) = if are_transposed { (along, line) } else { (line, along) };
+            value(((expert * rows + row) * columns + column).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40)
+        });
+        Tensor { dtype: dtype.into(), shape: shape.into(), bytes: bytes.collect() }
+    };
+    rewrite(&folder, |tensors| {
+        for name in Vec::from_iter(tensors.keys().filter(|name| name.contains(".experts.")).cloned()) {
+            let shape = if name.ends_with("down_proj") { [24, width] } else { [2 * width, 24] };
+            let scale = |random| ((1 + random % 9) as f32 / 16.0).to_le_bytes().into();
+            tensors.insert(format!("{name}_scale_inv"), stack("F32", shape.map(|len: usize| len.div_ceil(16)), scale));
+            tensors.insert(name, stack("F8_E4M3", shape, |random| vec![random as u8 & 0xbf]));
+        }
+    });
+    folder.with_config(json!({ "text_config": text, "quantization_config": fp8 }))
+}
+
+#[test]
+fn experts_in_fp8_give_the_same_bits_if_they_are_stored_transposed_as_qwen3_vl_publishes_them() {
+    let folders = [true, false].map(with_fp8_experts);
+    for flags in ["", "-tp 2"] {
+        let [transposed, plain] = folders
+            .each_ref()
+            .map(|folder| folder.serve(flags).ask("/v1/chat/completions", &question(folder)).1["choices"].take());
+        assert!(plain[0]["logprobs"]["content"][0]["logprob"].is_f64(), "{flags}: {plain}");
+        assert_eq!(transposed, plain, "{flags}");
     }
 }
 

@@ -223,6 +223,7 @@ impl Model {
         }
         if let Some(quantization) = &mut quantization {
             quantization.stores_zeros = hints.findings.zero_points;
+            quantization.transposes_experts = model.may_transpose_experts && hints.findings.transposed_experts;
             let first = model.graph.first_drafter_weight();
             let projection = model.stack.mtp.as_ref().map(|mtp| mtp.projection(&model.graph));
             let after_pool = weights_after_pool(&model.graph);

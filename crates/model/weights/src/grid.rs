@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use plimsoll_hub::{Error, Weights};
 
+/// About what the codes of a band of rows take in a file. Its height is a multiple of the least.
+pub(crate) const BAND_BYTES: usize = 1 << 20;
+pub(crate) const LEAST_BAND_ROWS: usize = 32;
 /// The most that the kept bands take, together.
 pub(crate) const KEPT_BYTES: usize = 32 << 20;
 const KEPT_BANDS: usize = 1024;
@@ -56,6 +59,12 @@ pub(crate) enum PackingOrder {
     ColumnWords,
     /// A line for each column, shuffled within its words.
     Awq,
+    /// For each expert in turn, a line for each column. The numbers are whole bytes.
+    ExpertColumns,
+}
+
+pub(crate) fn band_rows(row_bits: usize) -> usize {
+    (BAND_BYTES * 8 / row_bits + 1).next_multiple_of(LEAST_BAND_ROWS)
 }
 
 impl BitGrid {
@@ -69,6 +78,9 @@ impl BitGrid {
         out: &mut [T],
         decode: impl Fn(&[u8], usize) -> T,
     ) -> Result<(), Error> {
+        if self.order == PackingOrder::ExpertColumns {
+            return self.read_experts(files, [rows, columns], out, decode);
+        }
         let window = if self.is_transposed() {
             files.band((self.tensor.clone(), band.start), || self.window(files, 0..self.lines, band.clone()))?
         } else {
@@ -92,6 +104,31 @@ impl BitGrid {
         Ok(())
     }
 
+    /// It has bands of its own, each within one expert.
+    fn read_experts<T>(
+        &self,
+        files: &Files,
+        [rows, columns]: [&[usize]; 2],
+        out: &mut [T],
+        decode: impl Fn(&[u8], usize) -> T,
+    ) -> Result<(), Error> {
+        let (expert_rows, height) = (self.line_bytes * 8 / self.bits, band_rows(self.lines * self.bits));
+        let (band_of, mut out) = (|row: usize| row - row % expert_rows % height, out.chunks_exact_mut(columns.len()));
+        for rows in rows.chunk_by(|&a, &b| band_of(a) == band_of(b)) {
+            let band = band_of(rows[0]);
+            let (line, first) = (band / expert_rows * self.lines, band % expert_rows);
+            let read = || self.window(files, line..line + self.lines, first..expert_rows.min(first + height));
+            let window = files.band((self.tensor.clone(), band), read)?;
+            for (&row, out) in rows.iter().zip(&mut out) {
+                let along = self.bit(row % expert_rows) / 8 - window.span.start;
+                for (out, column) in out.iter_mut().zip(columns) {
+                    *out = decode(&window.bytes[column * window.span.len() + along..], 0);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn is_transposed(&self) -> bool {
         !matches!(self.order, PackingOrder::Rows | PackingOrder::RowWords)
     }
@@ -109,7 +146,7 @@ impl BitGrid {
         match self.order {
             PackingOrder::RowWords | PackingOrder::ColumnWords => index * 32,
             PackingOrder::Awq => index / 8 * 32 + AWQ_PLACES[index % 8] * 4,
-            PackingOrder::Rows | PackingOrder::Columns => index * self.bits,
+            PackingOrder::Rows | PackingOrder::Columns | PackingOrder::ExpertColumns => index * self.bits,
         }
     }
 

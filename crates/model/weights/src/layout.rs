@@ -9,6 +9,7 @@ use crate::matrix::{Float, FloatGrid, IntegerGrid, QuantisedMatrix};
 use crate::pieces::any_piece;
 
 const WIDE_FLOATS: [&str; 3] = ["F32", "F16", "BF16"];
+const SCALE_ENDINGS: [&str; 3] = ["_scale", "_scale_inv", ".scale"];
 const POWERS: [&str; 2] = ["U8", "F8_E8M0"];
 
 /// One matrix of the model, or a stack of experts.
@@ -36,7 +37,13 @@ pub(crate) fn has_codes(weights: &Weights, name: &str) -> bool {
 }
 
 /// `shape` has at least two dimensions.
-pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Scheme) -> Result<QuantisedMatrix, Error> {
+pub(crate) fn find(
+    weights: &Weights,
+    name: &str,
+    shape: &[usize],
+    scheme: Scheme,
+    transposes_experts: bool,
+) -> Result<QuantisedMatrix, Error> {
     let (experts, &[rows, columns]) = shape.split_last_chunk().expect("it is a matrix");
     let (blocks, groups) = (scheme.rows.map_or(1, |height| rows.div_ceil(height)), scheme.packed().groups(columns));
     let finder = TensorFinder { weights, name, scheme, experts, rows, columns, blocks, groups };
@@ -46,6 +53,7 @@ pub(crate) fn find(weights: &Weights, name: &str, shape: &[usize], scheme: Schem
         ))),
         Spelling::Awq | Spelling::Gptq { .. } => finder.transposed(),
         Spelling::Blocks => finder.blocks(),
+        _ if transposes_experts && !experts.is_empty() && scheme.packed().code == Code::Fp8 => finder.transposed_fp8(),
         Spelling::Beside | Spelling::BitsAndBytes => finder.beside(),
     }
 }
@@ -113,6 +121,13 @@ impl TensorFinder<'_> {
         ))
     }
 
+    fn transposed_fp8(&self) -> Result<QuantisedMatrix, Error> {
+        let (order, scales) = (PackingOrder::ExpertColumns, self.named(&SCALE_ENDINGS));
+        let grid = self.grid(self.name.into(), &["F8_E4M3"], [self.columns, self.rows], 8, order)?;
+        let scales = self.floats(scales, &WIDE_FLOATS, [self.groups, self.blocks], order)?;
+        Ok(self.matrix(IntegerGrid { grid, offset: 0 }, scales))
+    }
+
     /// FP8, compressed-tensors and ModelOpt.
     fn beside(&self) -> Result<QuantisedMatrix, Error> {
         let (code, codes) = (self.scheme.packed().code, self.named(&["", "_packed"]));
@@ -134,7 +149,7 @@ impl TensorFinder<'_> {
             Code::Fp8 => &[&WIDE_FLOATS[..], &POWERS].concat(),
             _ => &WIDE_FLOATS,
         };
-        let (scales, shape) = (self.named(&["_scale", "_scale_inv", ".scale"]), [self.blocks, self.groups]);
+        let (scales, shape) = (self.named(&SCALE_ENDINGS), [self.blocks, self.groups]);
         let mut matrix = self.matrix(codes, self.floats(scales, types, shape, PackingOrder::Rows)?);
         if is_nvfp4 {
             let global = self.named(&["_scale_2", "_global_scale", ".scale2"]);

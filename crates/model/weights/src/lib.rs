@@ -149,7 +149,7 @@ impl Tensors {
             None => weights.check(tensor, shape),
             Some(_) if self.quantised.contains_key(tensor) => Ok(()),
             Some(scheme) => {
-                let matrix = layout::find(weights, tensor, shape, scheme)?;
+                let matrix = layout::find(weights, tensor, shape, scheme, config.transposes_experts)?;
                 self.quantised.insert(tensor.into(), matrix);
                 Ok(())
             }

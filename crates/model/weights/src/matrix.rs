@@ -7,11 +7,7 @@ use plimsoll_families::Scheme;
 use plimsoll_graph::{Code, Packed, PackedValues, Values};
 use plimsoll_hub::Error;
 
-use crate::grid::{BitGrid, Files, KEPT_BYTES};
-
-/// About what the codes of a band of rows take in a file. Its height is a multiple of the least.
-const BAND_BYTES: usize = 1 << 20;
-const LEAST_BAND_ROWS: usize = 32;
+use crate::grid::{BAND_BYTES, BitGrid, Files, KEPT_BYTES, LEAST_BAND_ROWS, band_rows};
 
 /// The most that this many threads hold while they read quantised matrices. Each may have a band that is not kept, which
 /// rounding can double, and lists of its columns.
@@ -80,7 +76,7 @@ impl QuantisedMatrix {
         columns: Range<usize>,
         out: &mut PackedValues,
     ) -> Result<(), Error> {
-        let height = (BAND_BYTES * 8 / (self.columns * self.scheme.bits) + 1).next_multiple_of(LEAST_BAND_ROWS);
+        let height = band_rows(self.columns * self.scheme.bits);
         let group_of = |column| self.scheme.group.map_or(0, |group| column / group);
         let groups: Vec<usize> =
             columns.clone().step_by(out.format.group.unwrap_or(columns.len())).map(group_of).collect();

@@ -1,8 +1,8 @@
 //! Says which of a graph's weights stay packed, from the config alone.
 
-use plimsoll_graph::{Graph, Linear, Op, Part, WeightId, WeightType};
+use plimsoll_graph::{Code, Graph, Linear, Op, Part, WeightId, WeightType};
 
-use super::{Quantization, Spelling};
+use super::{Quantization, Scheme, Spelling};
 use crate::{Error, Model};
 
 impl Quantization {
@@ -17,19 +17,23 @@ impl Quantization {
             Op::Experts(experts) => vec![(experts.gate_up, true), (experts.down, true)],
             _ => Vec::new(),
         });
+        // gpt-oss's blocks are not transposed, and Qwen3-VL's FP8 codes are put in order as they are read.
+        let is_read_in_order = |scheme: Scheme| {
+            scheme.spelling == Spelling::Blocks || (self.transposes_experts && scheme.packed().code == Code::Fp8)
+        };
         for (id, is_expert) in matrices.filter(|&(id, _)| may_pack(id)).collect::<Vec<_>>() {
             let weight = &mut graph.weights[id.0];
             let scheme = |part: &Part| self.scheme(&part.tensor, is_expert);
             for part in weight.parts.iter_mut().filter(|part| part.transposed) {
-                match scheme(part).map(|it| it.spelling) {
+                match scheme(part) {
                     None => {}
-                    // gpt-oss's experts are transposed only where they are not quantised.
-                    Some(Spelling::Blocks) => {
+                    Some(it) if is_read_in_order(it) => {
                         part.transposed = false;
                         part.shape.swap(1, 2);
                     }
                     Some(_) => {
-                        let cure = "experts that are stored transposed work in BF16, and gpt-oss's in MXFP4 too".into();
+                        let packed = if self.transposes_experts { "FP8" } else { "MXFP4" };
+                        let cure = format!("this family's experts work in {packed}, as they are published, or in BF16");
                         let found = format!("{:?}", self.method);
                         return Err(Error::Unsupported { key: "quant_method".into(), found, cure });
                     }

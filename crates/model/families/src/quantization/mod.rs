@@ -28,6 +28,8 @@ pub struct Quantization {
     pub fp8_cache: bool,
     /// Whether it was made for engines that quantise the activations too.
     pub activations: bool,
+    /// Whether experts that share a tensor have its codes and its scales transposed, as in Qwen3-VL's FP8 checkpoints.
+    pub transposes_experts: bool,
     /// For the modules that they name, and for the others.
     rules: Vec<(Modules, Scheme)>,
     usual: Option<Scheme>,
