@@ -1,26 +1,28 @@
 //! Every family with a vision tower against transformers: the graph on saved pixels, and then the server on pictures.
 
 use std::fs;
+use std::process::Command;
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use half::f16;
 use plimsoll_backend::Pixels;
-use plimsoll_conformance::{ImageScript, ScriptedCrop, ScriptedInput, error};
+use plimsoll_conformance::{Half, ImageScript, ScriptedCrop, ScriptedInput, error};
 use plimsoll_cpu::Path;
 use plimsoll_cpu::selftest::CpuHarness;
 use plimsoll_families::{CheckpointHints, Model};
-use plimsoll_graph::{Elementwise, Factor, Graph, Merge, Node, Op, Rows};
+use plimsoll_graph::{Elementwise, Factor, Graph, Merge, Node, Op, Rows, WeightType};
 use plimsoll_hub::Source;
 use plimsoll_weights::Tensors;
 use serde_json::{Value, json};
 
+use crate::checkpoints::{Tensor, rewrite};
 use crate::families::numbers;
-use crate::harness::Folder;
+use crate::harness::{BINARY, Folder, Server, fixtures};
 
 /// Each fixture, with the parts of it that the comparison must be able to miss.
-const FIXTURES: [(&str, &[ModelPart]); 8] = {
+const FIXTURES: [(&str, &[ModelPart]); 9] = {
     use ModelPart::*;
     [
         ("idefics3", &[Places]),
@@ -30,6 +32,7 @@ const FIXTURES: [(&str, &[ModelPart]); 8] = {
         ("qwen3_vl_moe", &[Places, TowerRope, ThreeAxes, DeepFeatures]),
         ("gemma4-clipped", &[Places, TowerRope, Clipping]),
         ("gemma4-standardised", &[Places, TowerRope, Standardising, Spans]),
+        ("gemma4-fp8", &[Places, TowerRope]),
         ("gemma3", &[Places, Spans]),
     ]
 };
@@ -62,6 +65,11 @@ impl ModelPart {
             _ => {}
         }
     }
+}
+
+/// In BF16, the rounding of such small models would hide faults.
+fn precise_path() -> Path {
+    Path::available().into_iter().find(|path| path.half() == Half::F16).unwrap_or(Path::best())
 }
 
 /// A checkpoint, and what transformers made of its saved pixels.
@@ -103,8 +111,8 @@ impl Saved {
 
     /// The largest of the media rows, and of the logprobs.
     fn errors(&self, graph: &Graph, ranks: usize) -> [f64; 2] {
-        let path = Path::available().into_iter().find(|path| !path.rounds_activations()).unwrap();
-        let setup = CpuHarness { ranks, step_tokens: 80, ..CpuHarness::new(path, 1) }.for_images(&self.script, 2);
+        let setup =
+            CpuHarness { ranks, step_tokens: 80, ..CpuHarness::new(precise_path(), 1) }.for_images(&self.script, 2);
         let read = |name: &str, rows, columns, out: plimsoll_graph::Values| {
             self.tensors.read(name, rows, columns, out).unwrap();
             Ok(())
@@ -122,6 +130,8 @@ impl Saved {
 fn on_saved_pixels_every_family_agrees_with_transformers_and_needs_each_of_its_parts() {
     for (name, parts) in FIXTURES {
         let saved = Saved::open(name);
+        let is_packed = saved.graph.tower_weights().iter().any(|it| matches!(it.stored, WeightType::Packed(_)));
+        assert_eq!(is_packed, name.ends_with("fp8"), "{name}");
         for ranks in [1, 2, 5] {
             let errors = saved.errors(&saved.graph, ranks);
             assert!(errors.iter().all(|&error| error < TOLERANCE), "{name} on {ranks} ranks: {errors:?}");
@@ -152,7 +162,8 @@ fn question(folder: &Folder) -> Value {
 }
 
 fn assert_answers_as_transformers(folder: &Folder, flags: &str, case: &str) {
-    let server = folder.serve(&format!("--max-model-len 256 --max-num-batched-tokens 80 {flags}"));
+    let arguments = folder.serve_arguments(&format!("--max-model-len 256 --max-num-batched-tokens 80 {flags}"));
+    let server = Server::start(Command::new(BINARY).args(arguments).env("PLIMSOLL_CPU_KERNELS", precise_path().name()));
     let (status, reply) = server.ask("/v1/chat/completions", &question(folder));
     assert_eq!(status, 200, "{case}: {reply}");
     let expected = folder.json("expected.json");
@@ -173,4 +184,105 @@ fn a_chat_about_two_pictures_agrees_with_transformers_alone_and_on_two_ranks() {
             assert_answers_as_transformers(&Folder::tower(name), flags, &format!("{name} {flags}"));
         }
     }
+}
+
+#[test]
+fn smolvlm2_is_served_as_idefics3_is() {
+    let folder = Folder::tower("idefics3").with_config(json!({ "model_type": "smolvlm" }));
+    assert_answers_as_transformers(&folder, "", "smolvlm");
+}
+
+/// Gemma 3 is published with the first of its names.
+#[test]
+fn a_tower_is_found_under_each_name_that_checkpoints_give_it() {
+    let nested = [
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("language_model.model.", "model.language_model."),
+    ];
+    for (name, renames) in [
+        ("gemma3", vec![("vision_tower.", "vision_tower.vision_model.")]),
+        ("gemma3", [&nested[..], &[("vision_tower.", "model.vision_tower.vision_model.")]].concat()),
+        ("gemma3", [&nested[..], &[("vision_tower.", "model.vision_tower.")]].concat()),
+        ("qwen3_vl", vec![("model.visual.", "visual."), ("model.language_model.", "model.")]),
+        ("qwen3_5", vec![("model.visual.", "model.language_model.visual.")]),
+    ] {
+        let folder = Folder::tower(name);
+        rewrite(&folder, |tensors| {
+            for (old, new) in &renames {
+                let moved = Vec::from_iter(tensors.extract_if(.., |name, _| name.starts_with(old)));
+                assert!(!moved.is_empty(), "{name} has no {old}");
+                tensors.extend(moved.into_iter().map(|(name, tensor)| (name.replacen(old, new, 1), tensor)));
+            }
+        });
+        assert_answers_as_transformers(&folder, "", &format!("{renames:?}"));
+    }
+}
+
+/// Qwen3-VL with random experts in FP8, which have a scale for each block of 16 by 16.
+fn with_fp8_experts(are_transposed: bool) -> Folder {
+    let (folder, width) = (Folder::tower("qwen3_vl_moe"), 64);
+    let mut text = folder.json("config.json")["text_config"].take();
+    text["moe_intermediate_size"] = width.into();
+    let fp8 =
+        json!({ "quant_method": "fp8", "weight_block_size": [16, 16], "ignored_layers": ["self_attn", "visual"] });
+    let stack = |dtype: &str, [rows, columns]: [usize; 2], value: fn(usize) -> Vec<u8>| {
+        let shape = if are_transposed { [4, columns, rows] } else { [4, rows, columns] };
+        let bytes = (0..4 * rows * columns).flat_map(|at| {
+            let (expert, line, along) = (at / (rows * columns), at / shape[2] % shape[1], at % shape[2]);
+            let (row, column) = if are_transposed { (along, line) } else { (line, along) };
+            value(((expert * rows + row) * columns + column).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40)
+        });
+        Tensor { dtype: dtype.into(), shape: shape.into(), bytes: bytes.collect() }
+    };
+    rewrite(&folder, |tensors| {
+        for name in Vec::from_iter(tensors.keys().filter(|name| name.contains(".experts.")).cloned()) {
+            let shape = if name.ends_with("down_proj") { [24, width] } else { [2 * width, 24] };
+            let scale = |random| ((1 + random % 9) as f32 / 16.0).to_le_bytes().into();
+            tensors.insert(format!("{name}_scale_inv"), stack("F32", shape.map(|len: usize| len.div_ceil(16)), scale));
+            tensors.insert(name, stack("F8_E4M3", shape, |random| vec![random as u8 & 0xbf]));
+        }
+    });
+    folder.with_config(json!({ "text_config": text, "quantization_config": fp8 }))
+}
+
+#[test]
+fn experts_in_fp8_give_the_same_bits_if_they_are_stored_transposed_as_qwen3_vl_publishes_them() {
+    let folders = [true, false].map(with_fp8_experts);
+    for flags in ["", "-tp 2"] {
+        let [transposed, plain] = folders
+            .each_ref()
+            .map(|folder| folder.serve(flags).ask("/v1/chat/completions", &question(folder)).1["choices"].take());
+        assert!(plain[0]["logprobs"]["content"][0]["logprob"].is_f64(), "{flags}: {plain}");
+        assert_eq!(transposed, plain, "{flags}");
+    }
+}
+
+#[test]
+fn a_drafter_changes_no_answer_about_pictures() {
+    for name in ["qwen3_vl", "gemma3"] {
+        let folder = Folder::tower(name);
+        let drafter = json!({ "method": "draft_model", "model": folder.path(), "num_speculative_tokens": 2 });
+        let [plain, drafting] =
+            [String::new(), format!("--speculative-config {drafter}")].map(|flags| folder.serve(&flags));
+        let choices = |server: &Server| server.ask("/v1/chat/completions", &question(&folder)).1["choices"].take();
+        let expected = choices(&plain);
+        assert!(expected.is_array() && choices(&drafting) == expected, "{name}");
+        assert!(drafting.draft_counts()[1] > 0, "{name}");
+    }
+}
+
+#[test]
+fn an_adapter_changes_answers_about_pictures_and_gives_text_the_same_bits_as_with_no_tower() {
+    let folder = Folder::tower("idefics3");
+    let flags =
+        format!("--enable-lora --lora-modules tuned={}", fixtures().join("../adapters/llama-first-layer").display());
+    let [whole, text] = ["", "--language-model-only"].map(|more| folder.serve(&format!("{flags} {more}")));
+    let fields = json!({ "model": "tuned", "prompt": [7, 8, 9], "max_tokens": 4, "temperature": 0, "logprobs": 0 });
+    assert_eq!(whole.choices(&fields), text.choices(&fields));
+    let [base, tuned] = ["m", "tuned"].map(|model| {
+        let mut question = question(&folder);
+        question["model"] = model.into();
+        whole.ask("/v1/chat/completions", &question).1["choices"][0]["logprobs"].take()
+    });
+    assert!(base.is_object() && tuned.is_object() && base != tuned);
 }

@@ -18,6 +18,7 @@ pub(crate) mod group_norm;
 pub(crate) mod groups;
 pub(crate) mod indexer;
 mod input_row;
+pub(crate) mod int16;
 pub(crate) mod int8;
 pub(crate) mod kv;
 pub(crate) mod linear;
