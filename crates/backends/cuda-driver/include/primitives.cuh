@@ -4,6 +4,7 @@
 //     template <int N> KERNEL(256) scale(float* x, u32 count) { ... }     at most 256 threads to a block
 //     EXPORT(scale<4>) EXPORT(scale<8>)                                   at the start of a line
 //
+// Every thread calls `await_earlier` before it touches global memory or returns.
 // All 32 lanes of a warp must reach a warp's operation together, and every thread that has not returned a barrier.
 #pragma once
 
@@ -47,6 +48,21 @@ template <class To, class From> DEVICE To bit_cast(From from) {
 template <class T> DEVICE T* dynamic_shared() {
     extern __shared__ __align__(16) u8 dynamic_bytes[];
     return reinterpret_cast<T*>(dynamic_bytes);
+}
+
+// From sm_90 on, a kernel's blocks start while the kernel before it still runs, which hides the cost of a launch. This
+// waits until all earlier work is done, and lets the next kernel start. Letting it start before the wait is slower.
+DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Asks for whole aligned pieces of 16 bytes to be brought into the L2 cache. It may come before `await_earlier`.
+DEVICE void prefetch(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(__cvta_generic_to_global(from)), "r"(bytes));
+#endif
 }
 
 DEVICE void sync_block() { __syncthreads(); }
@@ -137,9 +153,17 @@ template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) {
 
 DEVICE u32 shared_address(const void* at) { return static_cast<u32>(__cvta_generic_to_shared(at)); }
 
+#if COPY_AHEAD == 256
+#define COPY_HINT ".L2::256B"
+#elif COPY_AHEAD == 128
+#define COPY_HINT ".L2::128B"
+#else
+#define COPY_HINT ""
+#endif
+
 // Starts to copy 16 aligned bytes from global to shared memory. Unless `real`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* to, const void* from, bool real = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    asm volatile("cp.async.cg.shared.global" COPY_HINT " [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0) : "memory");
 }
 

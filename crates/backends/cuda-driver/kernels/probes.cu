@@ -1,6 +1,7 @@
 // One kernel for each kind of primitive. src/selftest.rs says what each must give.
 
 KERNEL(64) lanes(u32* out) {
+    await_earlier();
     u32 t = threadIdx.x, value = t * t + 1;
     u64 wide = shuffle(u64(value) << 32 | t, t + 5);
     u32 results[] = {
@@ -11,6 +12,7 @@ KERNEL(64) lanes(u32* out) {
 
 // Turns a block's values round through static memory, and swaps neighbours through the far end of dynamic memory.
 KERNEL(128) barriers(u32* out, u32 skipped) {
+    await_earlier();
     SHARED(u32[128], near);
     u32* far = dynamic_shared<u32>() + skipped;
     u32 t = threadIdx.x, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
@@ -22,6 +24,7 @@ KERNEL(128) barriers(u32* out, u32 skipped) {
 }
 
 KERNEL(64) atomics(u32* words, u64* wide, float* real) {
+    await_earlier();
     SHARED(u32, count);
     u32 t = blockIdx.x * blockDim.x + threadIdx.x;
     if (threadIdx.x == 0) count = 0;
@@ -35,6 +38,7 @@ KERNEL(64) atomics(u32* words, u64* wide, float* real) {
 }
 
 KERNEL(32) conversions(const float* in, u32* out) {
+    await_earlier();
     u32 t = blockIdx.x * WARP + threadIdx.x;
     float value = in[t];
     u32 pair = pack_bf16(value, -value);
@@ -45,6 +49,7 @@ KERNEL(32) conversions(const float* in, u32* out) {
 }
 
 KERNEL(32) pairs(const u32* a, const u32* b, u32* out) {
+    await_earlier();
     out[threadIdx.x] = multiply_pairs(a[threadIdx.x], b[threadIdx.x]);
     // As 4-bit codes are widened: every term is subnormal.
     out[WARP + threadIdx.x] = fma_pairs(threadIdx.x % 16 * 0x100010, 0x3d803d80, 0x80038008);
@@ -54,6 +59,7 @@ KERNEL(32) pairs(const u32* a, const u32* b, u32* out) {
 struct Powers { const float* in; u32 skipped; float* out; float factor; };
 
 KERNEL(32) powers(Powers p) {
+    await_earlier();
     Pack<float, 4> values = load_once<4>(p.in + p.skipped + 4 * threadIdx.x);
     UNROLL for (float& value : values.at) value = p.factor * fast_exp2(value);
     store(p.out + 4 * threadIdx.x, values);
@@ -61,6 +67,7 @@ KERNEL(32) powers(Powers p) {
 
 // Two groups of 32 packs, of which every fourth is zeros, come out in reverse. The second is in small copies.
 KERNEL(32) copies(const u32* in, u32* out) {
+    await_earlier();
     SHARED(u32[2][WARP][4], stages);
     u32 t = threadIdx.x;
     copy_async(stages[0][t], in + 4 * t, t % 4 != 0);
@@ -83,6 +90,7 @@ KERNEL(32) copies(const u32* in, u32* out) {
 }
 
 template <bool TRANSPOSED> KERNEL(32) matrices(u32* out) {
+    await_earlier();
     SHARED(u16[WARP][8], rows);
     u32 t = threadIdx.x, held[4];
     UNROLL for (u32 i = 0; i < 8; i++) rows[t][i] = 8 * t + i;
@@ -92,12 +100,14 @@ template <bool TRANSPOSED> KERNEL(32) matrices(u32* out) {
 }
 
 KERNEL(32) transposition(u32* out) {
+    await_earlier();
     u32 first = 2 * threadIdx.x;
     out[threadIdx.x] = transpose_matrix(first | (first + 1) << 16);
 }
 
 // D += A B, where `b` holds B's columns.
 KERNEL(32) tensor_cores(const bf16* a, const bf16* b, float* d) {
+    await_earlier();
     u32 g = threadIdx.x / 4, c = threadIdx.x % 4 * 2;
     auto pair = [&](const bf16* matrix, u32 row, u32 column) {
         return bit_cast<u32>(load<2>(matrix + 16 * row + column));

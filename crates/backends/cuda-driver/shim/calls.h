@@ -33,6 +33,9 @@ void* static_shared(const void* declaration, unsigned bytes);
 // Checks the bounds, the alignment and, in shared memory, the other threads' accesses.
 void touch(const void* at, unsigned bytes, Access access);
 
+void await_earlier();
+void prefetch(const void* from, unsigned bytes);
+
 void sync_block(int line);
 void sync_warp(int line);
 unsigned ballot(bool vote, int line);

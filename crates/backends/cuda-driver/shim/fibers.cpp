@@ -60,6 +60,8 @@ struct Order {
 
 void thread_main() {
     machine->job.kernel->run();
+    // Its kernel could end before an earlier one, and so let the next start too soon.
+    if (!machine->thread->has_awaited) fail("returns before await_earlier");
     wait_for(DONE, 0);
 }
 
@@ -72,7 +74,7 @@ void prepare(Thread& thread, unsigned index) {
     void** frame = reinterpret_cast<void**>(thread.stack + STACK_BYTES - index % LANES * 128) - FRAME_WORDS;
     memset(frame, 0, FRAME_WORDS * sizeof(void*));
     frame[RETURN_WORD] = reinterpret_cast<void*>(thread_main);
-    thread.resume = frame, thread.index = index, thread.wait = BARRIER;
+    thread.resume = frame, thread.index = index, thread.wait = BARRIER, thread.has_awaited = false;
     thread.copies = machine->copies[index], thread.group = thread.copy_count = 0;
 }
 
@@ -161,6 +163,8 @@ void parameter(void* to, unsigned index) {
 void bound_threads(unsigned most, unsigned) {
     if (machine->job.threads > most) fail("is one of %u, but KERNEL allows %u", machine->job.threads, most);
 }
+
+void await_earlier() { machine->thread->has_awaited = true; }
 
 Index thread_index() { return {machine->thread->index, 0, 0}; }
 Index block_index() { return machine->block; }

@@ -37,6 +37,7 @@ struct Thread {
     void* resume;
     char* stack;
     unsigned index;
+    bool has_awaited;
     Wait wait;
     int line;
     // The operands of a warp's operation, and then its results.

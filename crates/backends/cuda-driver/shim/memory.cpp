@@ -67,7 +67,11 @@ void touch_global(const void* at, size_t bytes, Access access, const void* code)
 inline void watch(const void* at, size_t bytes, size_t alignment, Access access, const void* code) {
     if (!machine || !bytes || holds({uintptr_t(machine->thread->stack), STACK_BYTES}, at, bytes)) return;
     check_alignment(at, alignment, access, code);
-    is_shared(at) ? touch_shared(at, bytes, access, code) : touch_global(at, bytes, access, code);
+    if (is_shared(at)) return touch_shared(at, bytes, access, code);
+    if (!machine->thread->has_awaited) {
+        fail("%s global memory before await_earlier (code %#zx)", VERBS[access], place(code));
+    }
+    touch_global(at, bytes, access, code);
 }
 
 }
@@ -96,6 +100,11 @@ void touch_shared(const void* at, unsigned bytes, Access access, const void* cod
 void touch(const void* at, unsigned bytes, Access access) {
     check_alignment(at, bytes, access, CALLER);
     watch(at, bytes, 1, access, CALLER);
+}
+
+void prefetch(const void* from, unsigned bytes) {
+    check_alignment(reinterpret_cast<const void*>(uintptr_t(from) | bytes), 16, READ, CALLER);
+    touch_global(from, bytes, READ, CALLER);
 }
 
 void* dynamic_shared() { return machine->shared; }

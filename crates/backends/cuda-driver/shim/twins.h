@@ -50,6 +50,9 @@ template <class... P, void (*FUNCTION)(P...)> struct Entry<FUNCTION> {
 template <class To, class From> DEVICE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
 template <class T> DEVICE T* dynamic_shared() { return static_cast<T*>(sim::dynamic_shared()); }
 
+DEVICE void await_earlier() { sim::await_earlier(); }
+DEVICE void prefetch(const void* from, u32 bytes) { sim::prefetch(from, bytes); }
+
 DEVICE void sync_block(int line = __builtin_LINE()) { sim::sync_block(line); }
 DEVICE void sync_warp(int line = __builtin_LINE()) { sim::sync_warp(line); }
 DEVICE u32 ballot(bool vote, int line = __builtin_LINE()) { return sim::ballot(vote, line); }

@@ -48,6 +48,7 @@ DEVICE float add_dot(float sum, Floats<RUN> a, Floats<RUN> b) {
 // A warp takes a line of A, which has `stride` values. Rows of `x` have `width`, of which the first `inputs` count.
 KERNEL(ADAPTER_WARPS * WARP) adapter_shrink(const u8* slots, const u32* row_slots, const u32* picked, const bf16* x,
                                             float* lows, AdaptedLayer layer, u32 width, u32 inputs, u32 stride) {
+    await_earlier();
     RowGroup group = row_group(slots, row_slots, picked, layer);
     if (group.rows == 0) return;
     SectionEntry entry = group.entries[blockIdx.y];
@@ -73,6 +74,7 @@ KERNEL(ADAPTER_WARPS * WARP) adapter_shrink(const u8* slots, const u32* row_slot
 // In the embedding, A·x is the token's column of A. This rank has `tokens` of those, from `first_token` on.
 KERNEL(WARP) adapter_look_up(const u8* slots, const u32* row_slots, const Row* rows, const u32* drawn, float* lows,
                              AdaptedLayer layer, u32 first_token, u32 tokens, u32 stride) {
+    await_earlier();
     RowGroup group = row_group(slots, row_slots, nullptr, layer);
     for (u32 row = blockIdx.x; row < blockIdx.x + group.rows; row++) {
         u32 token = rows[row].token;
@@ -87,6 +89,7 @@ KERNEL(WARP) adapter_look_up(const u8* slots, const u32* row_slots, const Row* r
 // A thread takes a line of B. The output has rows of `width`, and is either `out` or `precise`.
 KERNEL(ADAPTER_WARPS * WARP) adapter_expand(const u8* slots, const u32* row_slots, const u32* picked, const float* lows,
                                             bf16* out, float* precise, AdaptedLayer layer, u32 width) {
+    await_earlier();
     RowGroup group = row_group(slots, row_slots, picked, layer);
     if (group.rows == 0 || group.entries[blockIdx.y].rank == 0) return;
     SectionEntry entry = group.entries[blockIdx.y];

@@ -13,6 +13,7 @@ template <u32 DIM, bool FP8>
 KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* table, const bf16* out, float* sums,
                                                Weight* weights, u8* cache, const Segment* segments, const u32* tables,
                                                CachePlanes planes, Attention shape) {
+    await_earlier();
     constexpr u32 SLABS = DIM / SLAB;
     SHARED(Piece[SLABS * SLAB_PIECES], queries);
     SHARED(float[SEGMENT_WARPS][WARP_QUERIES], tops);
@@ -96,6 +97,7 @@ KERNEL(SEGMENT_WARPS * WARP, 2) attend_segment(const bf16* input, const float* t
 // 12.8 spills a register.
 KERNEL(SEGMENT_WARPS * WARP, 8) merge_segments(const float* sums, const Weight* weights, const float* sinks, bf16* out,
                                                const Merge* merges, Attention shape) {
+    await_earlier();
     SHARED(float[SEGMENT_WARPS][LARGEST_DIM], parts);
     Merge merge = merges[blockIdx.x];
     if (merge.count == 0) return;

@@ -127,6 +127,7 @@ struct HeldStrip {
 // norm.
 KERNEL(128) delta_rule(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, bf16* out,
                        u8* cache, const Row* rows, const u32* tables, CachePlanes planes, Delta shape, u32 spare_rows) {
+    await_earlier();
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
     u32 at = first_row_of(rows, blockIdx.x, spare_rows);
     Row row = rows[at];
@@ -155,6 +156,7 @@ struct Journal {
 KERNEL(128) delta_drafts(const bf16* x, const float* ba, const float* log_rate, const float* step_bias, bf16* out,
                          u8* cache, const ShortChunk* chunks, const u32* tables, CachePlanes planes, Delta shape,
                          Journal journal) {
+    await_earlier();
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
     const ShortChunk chunk = chunks[blockIdx.x];
     if (head >= shape.value_heads || chunk.tokens == 0) return;
@@ -251,6 +253,7 @@ DEVICE void store_dots(float (&to)[DELTA_BLOCK][DELTA_BLOCK], const Vectors& lef
 // The grid is each 16 rows by heads. A warp solves the blocks that start in those rows, for one head.
 KERNEL(128) delta_solve(const bf16* x, const float* ba, const float* log_rate, const float* step_bias,
                         Solution* solutions, const Row* rows, Delta shape, u32 row_count) {
+    await_earlier();
     SHARED(float[4][3][DELTA_BLOCK][DELTA_BLOCK], dots);
     auto &key_key = dots[warp_index()][0], &query_key = dots[warp_index()][1], &query_query = dots[warp_index()][2];
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), own = lane_index() % DELTA_BLOCK;
@@ -317,6 +320,7 @@ DEVICE void round_tiles(u32 (&rows)[4], const float (*tiles)[4]) {
 // It leaves out any chunks that `delta_drafts` has `taken`.
 KERNEL(64) delta_blocks(const bf16* x, const Solution* solutions, bf16* out, u8* cache, const Row* rows,
                         const ShortChunk* taken, const u32* tables, CachePlanes planes, Delta shape, u32 spare_rows) {
+    await_earlier();
     if (taken && taken[blockIdx.x].tokens > 0) return;
     u32 strip = blockIdx.y * (blockDim.x / WARP) + warp_index(), head = strip / shape.strips_per_head;
     u32 first = first_row_of(rows, blockIdx.x, spare_rows), lane = lane_index();
@@ -434,6 +438,7 @@ DEVICE void gate_head(const bf16* x, const u16* weight, const float* skip, bf16*
 // The grid is rows by heads, of which a warp takes one.
 KERNEL(128) gate_heads(const bf16* x, const u16* weight, const float* skip, bf16* out, Delta shape, float eps,
                        float offset, u32 is_f16) {
+    await_earlier();
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
     if (head < shape.value_heads) gate_head(x, weight, skip, out, shape, head, eps, offset, is_f16);
 }
@@ -444,6 +449,7 @@ KERNEL(128) gate_drafts(const bf16* x, const u16* weight, const float* skip, bf1
                         float offset, u32 is_f16, const float* ba, const float* log_rate, const float* step_bias,
                         u8* cache, const Row* rows, const ShortChunk* chunks, const u32* tables, CachePlanes planes,
                         Journal journal) {
+    await_earlier();
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index();
     if (head >= shape.value_heads) return;
     gate_head(x, weight, skip, out, shape, head, eps, offset, is_f16);

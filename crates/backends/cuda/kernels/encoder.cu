@@ -39,6 +39,7 @@ template <u32 DIM>
 KERNEL(TILE_WARPS * WARP, 2) attend_both_ways(const float* buckets, const float* sinks, bf16* out, u8* cache,
                                               const Tile* tiles, const u32* tables, CachePlanes planes, Attention shape,
                                               u32 stride) {
+    await_earlier();
     Tile tile = tiles[blockIdx.x / shape.kv];
     // Both are zero already. Saying so leaves the relative bias out of the code, and frees a register.
     shape.depth = tile.position = 0;

@@ -4,6 +4,8 @@
 #include "step.cuh"
 
 constexpr u32 MOST_EXPERTS = 4096;
+// A lane ranks this many experts once, and any others again for each pick.
+constexpr u32 HELD_RANKS = 8;
 
 enum Divisor : u32 { OVER_PICKS, OVER_ALL, UNDIVIDED };
 
@@ -37,11 +39,18 @@ DEVICE void route_row(u32 row, const float* logits, const float* bias, const flo
     out += u64(row) * 2 * picks;
     auto score = [&](u32 expert) { return bias ? sigmoid(logits[expert]) + bias[expert] : logits[expert]; };
     u32 open = best_groups(shape, score), group_size = shape.routed / shape.groups;
+    // Zero is below every rank.
+    auto rank_at = [&](u32 expert) {
+        return expert < shape.routed && (open >> expert / group_size & 1) ? rank_of(score(expert), expert) : 0;
+    };
+    u64 held[HELD_RANKS];
+    UNROLL for (u32 i = 0; i < HELD_RANKS; i++) held[i] = rank_at(i * WARP + lane);
     auto best_below = [&](u64 limit) {
         u64 best = 0;
-        for (u32 expert = lane; expert < shape.routed; expert += WARP) {
-            u64 rank = rank_of(score(expert), expert);
-            if (rank < limit && (open >> expert / group_size & 1)) best = max(best, rank);
+        auto consider = [&](u64 rank) { best = max(best, rank < limit ? rank : 0); };
+        UNROLL for (u64 rank : held) consider(rank);
+        NO_UNROLL for (u32 expert = HELD_RANKS * WARP + lane; expert < shape.routed; expert += WARP) {
+            consider(rank_at(expert));
         }
         return best;
     };
@@ -70,6 +79,7 @@ DEVICE void route_row(u32 row, const float* logits, const float* bias, const flo
 }
 
 KERNEL(32) route(const float* logits, const float* bias, const float* learned, float* out, Route shape) {
+    await_earlier();
     route_row(blockIdx.x, logits, bias, learned, out, shape);
 }
 
@@ -125,6 +135,7 @@ DEVICE void sort(const float* routes, const Row* rows, u32* order, Group* groups
 }
 
 KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group* groups, Sort shape) {
+    await_earlier();
     sort(routes, rows, order, groups, shape);
 }
 
@@ -132,6 +143,7 @@ KERNEL(1024) sort_picks(const float* routes, const Row* rows, u32* order, Group*
 // spills registers to fit more.
 KERNEL(512, 1) route_and_sort(const float* logits, const float* bias, const float* learned, float* routes,
                               Route routing, const Row* rows, u32* order, Group* groups, Sort shape) {
+    await_earlier();
     if (warp_index() < shape.tokens) route_row(warp_index(), logits, bias, learned, routes, routing);
     // The sort reads the routes, and what it writes may lie over the logits.
     sync_block();
@@ -163,6 +175,7 @@ struct Mix {
 
 // The grid is tokens by stretches of columns.
 KERNEL(256) mix_picks(Mix mix, bf16* out) {
+    await_earlier();
     u32 column = run_column(), width = mix.width;
     if (column < width) write_run(out + u64(blockIdx.x) * width + column, mix.run_at(column), width - column);
 }
@@ -170,6 +183,7 @@ KERNEL(256) mix_picks(Mix mix, bf16* out) {
 // Gives what `mix_picks` and then `rms_norm` would, with the same roundings. `added` is never null.
 KERNEL(512) mix_and_norm(Mix mix, const bf16* added, bf16* sum, const u16* weight, bf16* out, float eps, float offset,
                          u32 is_f16) {
+    await_earlier();
     auto run_at = [&](u32 column) { return widened(rounded(mix.run_at(column))); };
     normalise_row(run_at, added, sum, weight, out, mix.width, eps, offset, is_f16);
 }

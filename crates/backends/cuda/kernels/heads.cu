@@ -18,6 +18,7 @@ struct Preparation {
 KERNEL(256) prepare_heads(const bf16* input, const bf16* latent, const float* angles, const u16* query_weight,
                           const u16* key_weight, bf16* out, u8* cache, const Row* rows, const u32* tables,
                           CachePlanes planes, Attention shape, Preparation how) {
+    await_earlier();
     u32 head = blockIdx.y * (blockDim.x / WARP) + warp_index(), pairs = how.pairs;
     bool is_query = head < shape.queries, is_value = head >= shape.queries + shape.kv;
     Row row = rows[blockIdx.x];
@@ -89,6 +90,7 @@ constexpr u32 HEAD_ROWS = 32, HEAD_WARPS = 4;
 // The grid is stretches of rows, by stretches of outputs, by heads. A warp takes a slab of outputs, and its lanes
 // have neighbouring terms and outputs as they do in attention.
 KERNEL(HEAD_WARPS * WARP) per_head(const bf16* x, const bf16* weights, bf16* out, PerHead shape) {
+    await_earlier();
     u32 lane = lane_index(), first_output = (blockIdx.y * HEAD_WARPS + warp_index()) * SLAB;
     if (first_output >= shape.outputs) return;
     auto row_of = [&](u32 eighth) { return blockIdx.x * HEAD_ROWS + 8 * eighth + lane / 4; };

@@ -27,6 +27,7 @@ DEVICE bf16* key_of(Blocks blocks, Indexer shape, u32 position) {
 // A block takes a row, and a thread one value.
 KERNEL(MOST_DIM) store_index_keys(const bf16* keys, const float* angles, u8* cache, const Row* rows, const u32* tables,
                                   CachePlanes planes, Indexer shape) {
+    await_earlier();
     Row row = rows[blockIdx.x];
     if (row.chunk == PADDING || threadIdx.x >= shape.head_dim) return;
     keys += u64(blockIdx.x) * shape.head_dim, angles += u64(blockIdx.x) * 2 * shape.pairs;
@@ -103,6 +104,7 @@ DEVICE void thin(Candidate* candidates, u32 count, u32 chosen) {
 // A block takes a row. Shared memory has its queries, in whole sets of 16, and then `chosen + tile` candidates.
 KERNEL(256) pick_keys(const bf16* given, const float* weights, const float* angles, float* out, u8* cache,
                       const Row* rows, const u32* tables, CachePlanes planes, Indexer shape) {
+    await_earlier();
     Row row = rows[blockIdx.x];
     u32 seen = row.chunk == PADDING ? 0 : row.position + 1, values = (shape.heads + 15) / 16 * 16 * QUERY_STRIDE;
     out += u64(blockIdx.x) * shape.chosen;

@@ -6,6 +6,7 @@
 // each column, so a warp takes one run of neighbouring tokens.
 KERNEL(256) add_row(const bf16* x, const float* table, const Row* rows, const u32* segments, bf16* out, u32 tokens,
                     u32 width, u32 stride, u32 last_row) {
+    await_earlier();
     u32 token = blockIdx.x * WARP + lane_index(), column = (blockIdx.y * (blockDim.x / WARP) + warp_index()) * RUN;
     if (token >= tokens || column >= width) return;
     table += u64(column) * stride + min(segments ? segments[token] : rows[token].position, last_row);
@@ -19,6 +20,7 @@ KERNEL(256) add_row(const bf16* x, const float* table, const Row* rows, const u3
 
 // A block takes a row. A thread writes only columns that it has read itself, so `out` may be `x`.
 KERNEL(512) layer_norm(const bf16* x, const float* weight, const float* bias, bf16* out, u32 width, float eps) {
+    await_earlier();
     SHARED(float[2][WARP], totals);
     u64 start = u64(blockIdx.x) * width;
     auto each_run = [&](auto visit) {
@@ -43,6 +45,7 @@ KERNEL(512) layer_norm(const bf16* x, const float* weight, const float* bias, bf
 
 // As `gate` in rows.cu, with every activation. There may be no `ups`.
 KERNEL(256) activate(const bf16* x, const bf16* ups, bf16* out, u32 width, u32 stride, u32 activation) {
+    await_earlier();
     u32 column = run_column(), left = width - column;
     if (column >= width) return;
     u64 place = u64(blockIdx.x) * stride + column;
@@ -66,6 +69,7 @@ constexpr u32 POOL_WARPS = 8;
 // input's first row that counts. Either `out` is given or `precise` is.
 KERNEL(POOL_WARPS * WARP) pool(const bf16* x, const Row* rows, const u32* firsts, bf16* out, float* precise, u32 width,
                                u32 mode) {
+    await_earlier();
     SHARED(float[POOL_WARPS][RUN][WARP], parts);
     u32 column = (blockIdx.y * WARP + lane_index()) * RUN, left = width - min(width, column);
     u32 first = firsts[blockIdx.x];

@@ -21,6 +21,7 @@ DEVICE Floats<RUN> hadamard(Floats<RUN> values) {
 
 // Rotates the `picked` rows, or all, into rows of `stride`. `to` may be `x` itself, if that has the same stride.
 KERNEL(256) rotate(const bf16* x, const u32* picked, bf16* to, u32 width, u32 stride) {
+    await_earlier();
     u32 column = run_column();
     u64 row = picked ? picked[blockIdx.x] : blockIdx.x;
     Piece piece = rounded(hadamard(read_run<RUN>(x + row * width + column, width - min(width, column))));
@@ -30,6 +31,7 @@ KERNEL(256) rotate(const bf16* x, const u32* picked, bf16* to, u32 width, u32 st
 // The table has `count` tokens from `first` on. With `scales`, it is int8, and its rows are rotated back.
 KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u32* drawn, bf16* out, u32 first,
                   u32 count, u32 width, u32 stride, u32 is_f16) {
+    await_earlier();
     u32 column = run_column(), token = rows[blockIdx.x].token;
     u32 local = (token & LAST_DRAWN ? drawn[token ^ LAST_DRAWN] : token) - first;
     Floats<RUN> values = {};
@@ -48,6 +50,7 @@ KERNEL(256) embed(const u8* table, const float* scales, const Row* rows, const u
 // A block takes a row. With `axes`, each frequency takes one of the three positions in `places`.
 KERNEL(256) angles(const float* frequencies, const u32* axes, const Row* rows, const ImageRow* places, float* out,
                    u32 pairs, u32 ahead, float magnitude) {
+    await_earlier();
     out += u64(blockIdx.x) * 2 * pairs;
     for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
         u32 position = axes ? places[blockIdx.x].positions[axes[pair]] : rows[blockIdx.x].position;
@@ -62,12 +65,14 @@ KERNEL(256) angles(const float* frequencies, const u32* axes, const Row* rows, c
 // Of `x`, or of `x + added`, which is kept in `sum`. A block takes a row.
 KERNEL(512) rms_norm(const bf16* x, const bf16* added, bf16* sum, const u16* weight, bf16* out, u32 width,
                      float eps, float offset, u32 is_f16) {
+    await_earlier();
     auto run_at = [&](u32 column) { return read_run<RUN>(x + u64(blockIdx.x) * width + column, width - column); };
     normalise_row(run_at, added, sum, weight, out, width, eps, offset, is_f16);
 }
 
 // Both inputs have rows of `stride`.
 KERNEL(256) gate(const bf16* gates, const bf16* ups, bf16* out, u32 width, u32 stride, u32 activation) {
+    await_earlier();
     u32 column = run_column();
     if (column >= width) return;
     u64 place = u64(blockIdx.x) * stride + column;
@@ -78,6 +83,7 @@ KERNEL(256) gate(const bf16* gates, const bf16* ups, bf16* out, u32 width, u32 s
 
 // `x * sigmoid(gate)`. Either `gates` has one for each value, or `row_gates` has one for each row.
 KERNEL(256) sigmoid_gate(const bf16* x, const bf16* gates, const float* row_gates, bf16* out, u32 width) {
+    await_earlier();
     u32 column = run_column();
     if (column >= width) return;
     u64 index = u64(blockIdx.x) * width + column;
@@ -88,6 +94,7 @@ KERNEL(256) sigmoid_gate(const bf16* x, const bf16* gates, const float* row_gate
 }
 
 KERNEL(256) multiply(const bf16* x, const bf16* factors, bf16* out, u32 width) {
+    await_earlier();
     u32 column = run_column();
     if (column >= width) return;
     u64 index = u64(blockIdx.x) * width + column;
@@ -103,6 +110,7 @@ struct GroupPieces { u32 first_column, columns, first_group, count, divisor; };
 // the ranks' `means`, if the groups span them.
 KERNEL(256) group_norm(bf16* x, const u16* weight, const bf16* means, bf16* shares, GroupPieces first,
                        GroupPieces second, u32 width, float eps, u32 is_f16) {
+    await_earlier();
     SHARED(float[WARP], totals);
     GroupPieces part = blockIdx.y - second.first_group < second.count ? second : first;
     u32 piece = blockIdx.y - part.first_group, columns = piece < part.count ? part.columns : 0;
@@ -129,6 +137,7 @@ KERNEL(256) group_norm(bf16* x, const u16* weight, const bf16* means, bf16* shar
 }
 
 KERNEL(256) soft_cap(float* logits, u32 width, float cap) {
+    await_earlier();
     u32 column = run_column();
     if (column >= width) return;
     logits += u64(blockIdx.x) * width + column;
@@ -139,6 +148,7 @@ KERNEL(256) soft_cap(float* logits, u32 width, float cap) {
 
 // `x * factor * learned + added`, over a tensor as one row. Either pointer may be null.
 KERNEL(256) scale_and_add(const bf16* x, const float* learned, const bf16* added, bf16* out, u64 count, float factor) {
+    await_earlier();
     u64 index = flat_index();
     if (index >= count) return;
     u32 left = left_of(count, index);
@@ -155,6 +165,7 @@ struct Side { u64 piece_step; u32 stride, columns; };
 // Copies pieces of `width` columns, one for each layer of the grid, from the `picked` rows or from all. What `from`
 // lacks counts as zeros.
 KERNEL(256) move_columns(const bf16* from, const u32* picked, bf16* to, Side source, Side target, u32 width) {
+    await_earlier();
     u32 column = run_column(), counted = blockIdx.z * width + column;
     if (column >= width || counted >= target.columns) return;
     u64 row = picked ? picked[blockIdx.x] : blockIdx.x;
@@ -166,6 +177,7 @@ KERNEL(256) move_columns(const bf16* from, const u32* picked, bf16* to, Side sou
 
 // A thread takes the same piece of every block, and so makes the copies in their order.
 KERNEL(256) copy_blocks(u8* cache, const u32* copies, u32 count, CachePlanes planes) {
+    await_earlier();
     u64 byte = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * sizeof(Piece), plane = byte / planes.bytes;
     if (plane >= planes.per_block) return;
     u8* first = cache + plane * planes.blocks * planes.bytes + byte % planes.bytes;
@@ -182,6 +194,7 @@ struct Taps { u32 count, ring_len, stride, channels, plane_channels, activation,
 // The ring is longer by a draft, so that rejected tokens overwrite nothing that is still needed.
 KERNEL(256, 4) convolve(const bf16* x, const float* weights, const float* bias, bf16* out, u8* cache, const Row* rows,
                         const u32* tables, CachePlanes planes, Taps taps, u32 x_stride, u32 out_stride) {
+    await_earlier();
     u32 channel = run_column(), slots = taps.count - 1;
     Row row = rows[blockIdx.x];
     if (channel >= taps.channels || row.chunk == PADDING || (row.before > 0 && row.before < slots)) return;

@@ -87,6 +87,7 @@ DEVICE u32 reply_words(const Query& query) { return query.top == NONE ? 2 : 3 + 
 // Leaves in `parts` each chunk's reply: a pick, and if it is asked for, the raw row's norm and best entries.
 KERNEL(THREADS, BLOCKS) survey_chunks(const Query* queries, const float* logits, Shard shard, const Rules* rules,
                                       const u16* seen, const u32* masks, u64* parts) {
+    await_earlier();
     SHARED(float[CHUNK], values);
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.y];
@@ -122,6 +123,7 @@ KERNEL(THREADS, BLOCKS) survey_chunks(const Query* queries, const float* logits,
 // A block for each query makes one reply of `count`. Those of the ranks lie `apart` words from each other. Those of
 // the chunks lie side by side, and then `apart` is zero.
 KERNEL(THREADS, BLOCKS) merge_surveys(const Query* queries, const u64* parts, u32 count, u32 apart, u64* replies) {
+    await_earlier();
     SHARED(u64[THREADS / WARP], lanes);
     const Query query = queries[blockIdx.x];
     if (query.kind == IDLE) return;
@@ -150,6 +152,7 @@ KERNEL(THREADS, BLOCKS) merge_surveys(const Query* queries, const u64* parts, u3
 // Adds each chunk's count or histogram to `histograms`, which start as zeros. Sums of integers have no order.
 KERNEL(THREADS) tally_chunks(const Query* queries, const float* logits, Shard shard, const Rules* rules,
                              const u16* seen, const u32* masks, u64* histograms) {
+    await_earlier();
     SHARED(float[CHUNK], values);
     // Shared memory adds 32 bits at a time in one instruction, and 64 only in a loop.
     SHARED(u32[BINS], lows);
@@ -207,6 +210,7 @@ DEVICE bool keeps_whole(const Query& query, u64 bin) {
 // A warp for each query takes its histogram, summed over the ranks, and leaves zeros for the next round. It repeats
 // `cut.rs` of the sampler's crate.
 KERNEL(WARP) narrow_cuts(Query* queries, u64* histograms, u64* replies) {
+    await_earlier();
     constexpr u32 EACH = BINS / WARP;
     Query query = queries[blockIdx.x];
     if (!query.is_tally()) return;
@@ -284,6 +288,7 @@ DEVICE void settle(Query& query, Pick pick) {
 // A warp for each query. That of a draw also takes the rows that verify its draft. They all read the slot's history, so
 // it records nothing until all are final, and then the tokens up to the first that differs from the draft.
 KERNEL(WARP) settle_rows(Query* queries, const u64* replies, Shard shard, Rules* rules, u16* seen, u32* drawn) {
+    await_earlier();
     if (queries[blockIdx.x].supposed > 0) return;
     auto pick_of = [&](u32 row) { return *reinterpret_cast<const Pick*>(replies + queries[row].reply); };
     const u32 slot = queries[blockIdx.x].slot, is_ruled = queries[blockIdx.x].is_ruled;

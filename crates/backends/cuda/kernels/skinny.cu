@@ -1,6 +1,15 @@
 // Products of few rows, where the weights' bandwidth is all.
 #include "product.cuh"
 
+// Of each row of a dense layer, before the kernel may start.
+#ifndef PREFETCHED_BYTES
+#define PREFETCHED_BYTES 2048u
+#endif
+// How far the experts' weights are fetched ahead of the blocks that read them.
+#ifndef LOOKAHEAD_BYTES
+#define LOOKAHEAD_BYTES (16u << 20)
+#endif
+
 constexpr u32 FEW_ROWS = 16, FEW_WEIGHT_ROWS = 32;
 // Four more than the weights' rows, so that a warp's sums fall in different banks.
 constexpr u32 FEW_SUMS_STRIDE = FEW_WEIGHT_ROWS + 4;
@@ -169,17 +178,40 @@ DEVICE void sum_any_share(float (&sums)[2][2][4], const u8* weights, const float
     else sum_share<W, EIGHTS>(sums, weights, rows, x, x_rows, lines);
 }
 
+// The start of a dense layer's rows, so that the memory is busy while the kernel before this one ends.
+DEVICE void prefetch_row_starts(const u8* weights, const Product& shape) {
+    u32 output = blockIdx.y * FEW_WEIGHT_ROWS + threadIdx.x, start = blockIdx.z * PREFETCHED_BYTES;
+    u32 bytes = min(u32(PREFETCHED_BYTES), shape.lines.bytes - min(shape.lines.bytes, start));
+    if (threadIdx.x < FEW_WEIGHT_ROWS && output < shape.outputs && bytes > 0) {
+        prefetch(weights + u64(output) * shape.lines.bytes + start, bytes);
+    }
+}
+
+// An expert's rows are short, so a block spends much of its time with no load in flight. It therefore asks for the rows
+// of a later block of its group. Blocks start in the order of their stretches.
+DEVICE void prefetch_later_rows(const u8* weights, const Product& shape, Group group, u32 block_outputs) {
+    u64 stretch_bytes = u64(gridDim.x) * FEW_WEIGHT_ROWS * shape.lines.bytes;
+    if (threadIdx.x >= FEW_WEIGHT_ROWS || stretch_bytes > LOOKAHEAD_BYTES) return;
+    u32 stretch = blockIdx.y + (LOOKAHEAD_BYTES - 1) / u32(stretch_bytes) + 1;
+    u32 output = stretch * block_outputs + threadIdx.x % block_outputs;
+    u64 row = weight_row(shape, group, threadIdx.x >= block_outputs, output);
+    if (output < shape.outputs) prefetch(weights + row * shape.lines.bytes, shape.lines.bytes);
+}
+
 // A block takes 32 rows of weights, which its warps divide by depth and load straight into registers. The weights are
 // the instruction's taller operand.
 template <class W>
 KERNEL(256, 2) skinny_gemm(const bf16* x, const u8* weights, const float* scales, const u16* pool, const u16* bias,
                            const bf16* added, void* out, const Group* groups, const u32* sources, const u32* targets,
                            Product shape) {
+    if (!groups) prefetch_row_starts(weights, shape);
+    await_earlier();
     Group group = group_of<FEW_ROWS>(groups, shape, blockIdx.x);
     if (group.count == 0) return;
     u32 lane = lane_index(), warps = blockDim.x / WARP;
     u32 block_outputs = shape.activation ? FEW_WEIGHT_ROWS / 2 : FEW_WEIGHT_ROWS;
     u32 first_output = blockIdx.y * block_outputs;
+    if (groups) prefetch_later_rows(weights, shape, group, block_outputs);
     auto row_of = [&](u32 row) {
         bool is_up = row >= block_outputs;
         return weight_row(shape, group, is_up, first_output + row - (is_up ? block_outputs : 0));
@@ -228,6 +260,7 @@ KERNEL(256, 2) skinny_gemm(const bf16* x, const u8* weights, const float* scales
 
 // Adds up a product whose sums were split. The grid is rows by stretches of columns.
 KERNEL(256) add_splits(const float* parts, const u16* bias, const bf16* added, void* out, Product shape, u32 splits) {
+    await_earlier();
     u32 column = run_column();
     if (column >= shape.outputs) return;
     Floats<RUN> values = {};

@@ -19,6 +19,7 @@ template <u32 DIM>
 KERNEL(TILE_WARPS * WARP, 2) attend_with_spans(const ImageRow* rows, const float* sinks, bf16* out, u8* cache,
                                                const Tile* tiles, const u32* tables, CachePlanes planes,
                                                Attention shape) {
+    await_earlier();
     Tile tile = tiles[blockIdx.x / shape.kv];
     // It is zero already. Saying so leaves the relative bias out of the code.
     shape.depth = 0;

@@ -133,6 +133,7 @@ template <class W, u32 ROWS>
 KERNEL((Tile<W, ROWS>::THREADS), (Tile<W, ROWS>::BLOCKS))
 tiled_gemm(const bf16* x, const u8* weights, const float* scales, const u16* pool, const u16* bias, const bf16* added,
            void* out, const Group* groups, const u32* sources, const u32* targets, Product shape) {
+    await_earlier();
     using T = Tile<W, ROWS>;
     using Inputs = typename T::Inputs;
     using Weights = typename T::Weights;

@@ -11,6 +11,7 @@ struct Patching { u32 side, frames, width; float factors[3], offsets[3]; };
 // The crops' pixels lie end to end. The grid is patches by stretches of columns, and a thread takes one run.
 KERNEL(256) patches(const u8* pixels, const Row* rows, const ImageRow* places, const Grid* grids, bf16* out,
                     Patching shape) {
+    await_earlier();
     u32 column = run_column(), side = shape.side, area = side * side;
     if (column >= shape.width) return;
     Row row = rows[blockIdx.x];
@@ -40,6 +41,7 @@ DEVICE Between between_knots(u32 place, u32 patches, u32 side) {
 // column, so a warp takes one run of neighbouring patches.
 KERNEL(256) add_place(const bf16* x, const float* table, const Row* rows, const ImageRow* places, const Grid* grids,
                       bf16* out, u32 count, u32 width, u32 stride, u32 side, u32 by_axes) {
+    await_earlier();
     u32 patch = blockIdx.x * WARP + lane_index(), column = (blockIdx.y * (blockDim.x / WARP) + warp_index()) * RUN;
     if (patch >= count || column >= width) return;
     u64 place = u64(patch) * width + column;
@@ -69,6 +71,7 @@ KERNEL(256) add_place(const bf16* x, const float* table, const Row* rows, const 
 // and an `eps` of zero is no norm.
 KERNEL(512) mean_of_patches(const bf16* x, const float* bias, const float* scale, bf16* out, u32 width, u32 count,
                             float factor, float eps) {
+    await_earlier();
     SHARED(float[WARP], totals);
     auto mean_at = [&](u32 column) {
         Floats<RUN> values = {};
@@ -96,6 +99,7 @@ KERNEL(512) mean_of_patches(const bf16* x, const float* bias, const float* scale
 
 // The grid is rows by stretches of columns.
 KERNEL(256) clamp(const bf16* x, const float* least, const float* most, bf16* out, u32 width) {
+    await_earlier();
     u32 column = run_column();
     if (column >= width) return;
     u64 place = u64(blockIdx.x) * width + column;
@@ -107,6 +111,7 @@ KERNEL(256) clamp(const bf16* x, const float* least, const float* most, bf16* ou
 // `media` has rows of `stride`. The grid is rows by stretches of columns.
 KERNEL(256) put_media(const bf16* x, const bf16* media, const ImageRow* places, bf16* out, u32 width, u32 stride,
                       u32 adds) {
+    await_earlier();
     u32 column = run_column(), left = width - column, media_row = places[blockIdx.x].media_row;
     if (column >= width || (media_row == NO_MEDIA && x == out)) return;
     u64 place = u64(blockIdx.x) * width + column;

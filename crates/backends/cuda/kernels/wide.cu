@@ -83,6 +83,7 @@ DEVICE void attend_blocks(Part& part, const bf16* input, const float* table, con
 template <bool FP8, bool LATENT>
 KERNEL(MOST_WARPS * WARP) wide_tile(const bf16* input, const float* table, const float* sinks, bf16* out, u8* cache,
                                     const Tile* tiles, const u32* tables, CachePlanes planes, Attention shape) {
+    await_earlier();
     Tile tile = tiles[blockIdx.x / shape.kv];
     u32 kv_head = blockIdx.x % shape.kv, group = shape.queries / shape.kv, lane = lane_index();
     u32 last_query = tile.tokens * group - 1, first_query = tile.first_query + blockIdx.y * WARP_QUERIES;
@@ -110,6 +111,7 @@ template <bool FP8, bool LATENT>
 KERNEL(MOST_WARPS * WARP) wide_segment(const bf16* input, const float* table, const bf16* out, float* sums,
                                        Weight* weights, u8* cache, const Segment* segments, const u32* tables,
                                        CachePlanes planes, Attention shape) {
+    await_earlier();
     u32 group = shape.queries / shape.kv, parts = (group + WARP_QUERIES - 1) / WARP_QUERIES;
     u32 index = blockIdx.x / (shape.kv * parts), kv_head = blockIdx.x % shape.kv;
     Segment segment = segments[index];
@@ -138,6 +140,7 @@ KERNEL(MOST_WARPS * WARP) wide_segment(const bf16* input, const float* table, co
 template <bool FP8>
 KERNEL(MOST_WARPS * WARP) wide_picked(const float* picks, bf16* out, u8* cache, const Row* rows, const u32* tables,
                                       CachePlanes planes, Attention shape, u32 chosen) {
+    await_earlier();
     Row row = rows[blockIdx.x];
     if (row.chunk == PADDING) return;
     u32 lane = lane_index(), first_query = blockIdx.y * WARP_QUERIES, last_pick = min(row.position, chosen - 1);

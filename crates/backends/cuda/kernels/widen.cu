@@ -66,6 +66,7 @@ DEVICE void widen_lossless(const u8* line, const Lines& lines, LosslessHeader he
 template <class W>
 KERNEL(256) widen_rows(const u8* weights, const float* scales, const u16* pool, const Row* rows, const u32* drawn,
                        bf16* to, Lines lines, u32 first, u32 count, u32 width) {
+    await_earlier();
     u32 row = first + blockIdx.x;
     to += u64(blockIdx.x) * width;
     if (rows) {

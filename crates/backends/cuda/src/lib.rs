@@ -30,7 +30,7 @@ mod kernels {
 
 pub use backend::{Cuda, CudaOptions, SharedArenas};
 pub use ops::widen::least_widened_rows;
-pub use ops::{all_sources, check, load_kernels, product_shared_bytes, sources};
+pub use ops::{all_sources, check, load_kernels, own_rows, product_shared_bytes, sources};
 pub use overheads::{host_bytes, host_library_bytes};
 use plimsoll_cards::Card;
 pub use plimsoll_cuda_driver::LEAST_CAPABILITY;

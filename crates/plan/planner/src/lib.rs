@@ -3,7 +3,7 @@
 //! [`RankPlan`] is the one size formula: the ledger adds it up, [`Arenas`] takes just that, and the executor reads its
 //! offsets. [`Problem::fit`] searches for the plan that suits a budget, [`Together`] does so for several models,
 //! and [`SetupSearch`] looks for the cards that suit the users.
-//! [`NodeWork`] is the one formula of work, from which [`Roofline`] makes ceilings on speed.
+//! [`NodeWork`] is the one formula of work, from which [`Restoring, Roofline`] makes ceilings on speed.
 
 mod activations;
 mod arena;

@@ -28,9 +28,16 @@ pub struct Roofline<'a> {
     pub shares_experts: bool,
     /// Whether latent attention expands a prompt's keys and values, which takes less arithmetic.
     pub expands_latents: bool,
-    /// Where each step writes out dense lossless matrices in BF16 and reads them back: how much of such a copy the
-    /// processor's cache can hold.
-    pub cached_copy_bytes: Option<u64>,
+    pub restoring: Option<Restoring>,
+}
+
+/// A step writes out its dense lossless matrices in BF16, and reads them back.
+#[derive(Clone, Copy, Debug)]
+pub struct Restoring {
+    /// Shorter steps read the matrices as they are stored.
+    pub least_rows: usize,
+    /// How much of a copy the processor's cache can hold.
+    pub cached_bytes: u64,
 }
 
 /// What takes most of the time.
@@ -120,7 +127,7 @@ impl Roofline<'_> {
         let (graph, node) = (self.graph, &self.graph.nodes[index]);
         let of = |step| {
             let work = NodeWork::of(graph, index, step, self.sizing);
-            NodeWork { stored_bytes: self.traffic(&node.op, work.stored_bytes), ..work }
+            NodeWork { stored_bytes: self.traffic(&node.op, step, work.stored_bytes), ..work }
         };
         match node.op {
             // Only a sequence's last token reaches the head.
@@ -142,13 +149,13 @@ impl Roofline<'_> {
     }
 
     /// The bytes that an operator moves. A product that restores its matrix first is no faster than one in BF16.
-    fn traffic(&self, op: &Op, stored_bytes: f64) -> f64 {
+    fn traffic(&self, op: &Op, step: EvenStep, stored_bytes: f64) -> f64 {
         let (Op::Linear(linear) | Op::Logits(linear)) = op else { return stored_bytes };
         let weight = &self.graph[linear.weight];
-        match self.cached_copy_bytes.filter(|_| weight.stored == WeightType::Lossless) {
-            Some(cached) => {
+        match self.restoring.filter(|it| weight.stored == WeightType::Lossless && step.sequences * step.rows >= it.least_rows) {
+            Some(Restoring { cached_bytes, .. }) => {
                 let copy = 2 * weight.parameters();
-                (stored_bytes + 2.0 * copy.saturating_sub(cached) as f64).max(copy as f64)
+                (stored_bytes + 2.0 * copy.saturating_sub(cached_bytes) as f64).max(copy as f64)
             }
             None => stored_bytes,
         }

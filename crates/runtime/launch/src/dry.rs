@@ -10,7 +10,7 @@ use plimsoll_graph::{Graph, Precision};
 use plimsoll_planner::{
     Bytes, Case, Ceilings, Fitted, Ledger, Line, MIB, Memory, Parallelism, Problem, RankPlan, Rates,
 };
-use plimsoll_planner::{Roofline, Sizing};
+use plimsoll_planner::{Restoring, Roofline, Sizing};
 
 use crate::cpu::{CpuDriver, kernels};
 use crate::cuda;
@@ -122,8 +122,9 @@ impl DryCard {
         let (graph, sizing) =
             (&whole.shard(0, parallelism.tensor_parallel), &CudaSizing { card: &self.card, graphs: false });
         let (shares_experts, expands_latents) = (false, false);
-        let cached_copy_bytes = Some(largest_l2_bytes(self.card.capability));
-        ask(Roofline { graph, sizing, rates, parallelism, shares_experts, expands_latents, cached_copy_bytes })
+        let least_rows = plimsoll_cuda::own_rows(self.card.capability) + 1;
+        let restoring = Some(Restoring { least_rows, cached_bytes: largest_l2_bytes(self.card.capability) });
+        ask(Roofline { graph, sizing, rates, parallelism, shares_experts, expands_latents, restoring })
             .ok_or(UNKNOWN)
     }
 }
@@ -245,7 +246,7 @@ impl DryDriver for DryCpu {
             parallelism,
             shares_experts: false,
             expands_latents: false,
-            cached_copy_bytes: None,
+            restoring: None,
         };
         Ok(roofline.ceilings(load.0, load.1).expect("one rank needs no link"))
     }

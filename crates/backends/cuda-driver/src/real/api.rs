@@ -32,6 +32,34 @@ pub(super) struct Heuristic {
     rest: [c_int; 5],
 }
 
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Opaque,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// A `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub(super) struct LaunchAttribute {
+    id: c_int,
+    padding: c_int,
+    value: [c_int; 16],
+}
+
+impl LaunchAttribute {
+    /// The kernel may start before the last one ends: see `await_earlier` in `primitives.cuh`.
+    pub const EARLY_START: Self = {
+        let mut value = [0; 16];
+        value[0] = 1;
+        Self { id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value }
+    };
+}
+
 pub(super) trait FunctionTable: Sized {
     /// # Safety
     /// The library is the one that the table describes, and is never unloaded.
@@ -104,10 +132,7 @@ tables! {
         cuModuleGetFunction(*mut Opaque, Opaque, *const c_char) -> c_int;
         cuFuncGetAttribute(*mut c_int, c_int, Opaque) -> c_int;
         cuFuncSetAttribute(Opaque, c_int, c_int) -> c_int;
-        cuLaunchKernel(
-            Opaque, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Opaque,
-            *const *const c_void, *const *const c_void
-        ) -> c_int;
+        cuLaunchKernelEx(*const LaunchConfig, Opaque, *const *const c_void, *const *const c_void) -> c_int;
         cuStreamCreate(*mut Opaque, c_uint) -> c_int;
         cuStreamDestroy_v2(Opaque) -> c_int;
         cuStreamSynchronize(Opaque) -> c_int;
@@ -198,6 +223,7 @@ constants! {
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
     CU_EVENT_DEFAULT = 0,

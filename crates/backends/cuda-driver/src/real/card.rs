@@ -23,6 +23,8 @@ type SourcePart = (&'static str, Option<&'static str>);
 /// A launch blocks when about a thousand are waiting, and could then not see a stall. So a rank in a group is never
 /// more than twice this many calls ahead of its card.
 const STRIDE_CALLS: usize = 128;
+/// The first whose kernels wait by themselves for earlier work.
+const EARLY_START_ARCHITECTURE: u32 = 90;
 
 pub(super) struct RealCard {
     libraries: Arc<Libraries>,
@@ -76,13 +78,17 @@ impl RealCard {
 
     fn launch(&self, launch: Launch, parameters: &LaunchArguments) -> Result<()> {
         let (CudaContext { driver, stream, .. }, function) = (&*self.context, self.functions[launch.kernel.0]);
-        let ([x, y, z], pointers) = (launch.blocks.map(|count| count as u32), parameters.pointers());
-        let (threads, shared, pointers) = (launch.threads as u32, launch.shared_bytes as u32, pointers.as_ptr());
+        let config = LaunchConfig {
+            grid: launch.blocks.map(|count| count as u32),
+            block: [launch.threads as u32, 1, 1],
+            shared_bytes: launch.shared_bytes as u32,
+            stream: *stream,
+            attributes: &LaunchAttribute::EARLY_START,
+            attribute_count: (self.architecture >= EARLY_START_ARCHITECTURE).into(),
+        };
         // SAFETY: the driver copies the parameters before it returns. That they are the kernel's, and that it keeps
         // to its spans, is what the simulator checks.
-        unsafe {
-            call!(driver, cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, *stream, pointers, ptr::null()))
-        }
+        unsafe { call!(driver, cuLaunchKernelEx(&config, function, parameters.pointers().as_ptr(), ptr::null())) }
     }
 
     /// Does what starts a collective on the card, in step with the ranks in this process.

@@ -35,6 +35,8 @@ fn planted_bugs_are_named() {
         ("two_barriers", "diverges"),
         ("half_a_shuffle", "has returned"),
         ("global_matrices", "in shared memory"),
+        ("early_read", "reads global memory before await_earlier"),
+        ("early_return", "returns before await_earlier"),
     ];
     for (seed, (name, words)) in (0..4).flat_map(|seed| bugs.map(|bug| (seed, bug))) {
         run(name, false, seed).unwrap();

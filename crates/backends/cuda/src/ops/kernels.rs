@@ -213,7 +213,7 @@ impl Kernels {
         }
         let rows = |name| device.kernel(&ROWS, name);
         Ok(Self {
-            launch: LaunchConstants::from_environment()?,
+            launch: LaunchConstants::from_environment(device.properties().capability)?,
             embed: rows("embed")?,
             rotate: rows("rotate")?,
             angles: rows("angles")?,

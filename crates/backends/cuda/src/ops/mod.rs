@@ -29,6 +29,7 @@ use plimsoll_planner::{AddWithNorm, ExpertsCall, KernelCall, RankPlan, Region};
 pub(crate) use self::kernels::Kernels;
 pub use self::kernels::{all_sources, check, load_kernels, sources};
 pub use self::product::product_shared_bytes;
+pub use self::tuning::own_rows;
 use crate::inputs::Inputs;
 use crate::layout::{Scratch, WORD, WeightLayout, element_bytes};
 

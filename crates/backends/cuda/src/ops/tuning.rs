@@ -27,6 +27,11 @@ pub(crate) struct LaunchConstants {
     pub slab_weights: usize,
 }
 
+/// Up to this many rows, our own kernel is at least as fast as cuBLASLt on an H100. No other card has been timed.
+pub fn own_rows(capability: (u8, u8)) -> usize {
+    if capability == (9, 0) { 16 } else { 0 }
+}
+
 impl LaunchConstants {
     const DEFAULT: Self = Self {
         few_tokens: 64,
@@ -39,14 +44,15 @@ impl LaunchConstants {
         slab_weights: SLAB_WEIGHTS,
     };
 
-    pub fn from_environment() -> Result<Self> {
+    pub fn from_environment(capability: (u8, u8)) -> Result<Self> {
+        let defaults = Self { own_rows: own_rows(capability), ..Self::DEFAULT };
         let failed = |cause| Error::Failed { call: "reading PLIMSOLL_CUDA_DEFINES", cause };
-        Self::read(&std::env::var(VARIABLE).unwrap_or_default()).map_err(failed)
+        defaults.read(&std::env::var(VARIABLE).unwrap_or_default()).map_err(failed)
     }
 
     /// The other defines are the compiler's.
-    fn read(defines: &str) -> std::result::Result<Self, String> {
-        let mut constants = Self::DEFAULT;
+    fn read(self, defines: &str) -> std::result::Result<Self, String> {
+        let mut constants = self;
         for define in defines.split_whitespace().filter_map(|define| define.strip_prefix(PREFIX)) {
             let (name, value) = define.split_once('=').unwrap_or((define, ""));
             // Each split has at least one pass of its kernel's loop.
@@ -74,9 +80,9 @@ mod tests {
     #[test]
     fn a_launch_constant_is_applied_or_refused() {
         let expected = LaunchConstants { thin_picks: 0, warp_bytes: 512, ..LaunchConstants::DEFAULT };
-        assert_eq!(LaunchConstants::read("LAUNCH_THIN_PICKS=0 TILE_STAGES=2 LAUNCH_WARP_BYTES=512"), Ok(expected));
+        assert_eq!(LaunchConstants::DEFAULT.read("LAUNCH_THIN_PICKS=0 TILE_STAGES=2 LAUNCH_WARP_BYTES=512"), Ok(expected));
         for define in ["LAUNCH_WARP_BYTES=0", "LAUNCH_SPLIT_DEPTH=many", "LAUNCH_FEW_PICKS", "LAUNCH_OTHER=1"] {
-            assert!(LaunchConstants::read(define).unwrap_err().contains(define.split('=').next().unwrap()));
+            assert!(LaunchConstants::DEFAULT.read(define).unwrap_err().contains(define.split('=').next().unwrap()));
         }
     }
 }

@@ -29,6 +29,7 @@ fn size(name: &str) -> usize {
         "c_int" | "c_uint" | "f32" => 4,
         "[u64; 8]" => 64,
         "Heuristic" => size_of::<Heuristic>(),
+        "LaunchConfig" => size_of::<LaunchConfig>(),
         "GroupId" => size_of::<GroupId>(),
         _ => 8,
     }
@@ -41,6 +42,7 @@ fn every_function_and_constant_is_as_its_header_has_it() {
     for (name, value) in CONSTANTS {
         writeln!(code, "static_assert({name} == {value});").unwrap();
     }
+    writeln!(code, "static_assert(sizeof(CUlaunchAttribute) == {});", size_of::<LaunchAttribute>()).unwrap();
     for (name, types) in FUNCTIONS {
         let shape = types.iter().map(|name| {
             let target = name.strip_prefix("*mut").or(name.strip_prefix("*const"));

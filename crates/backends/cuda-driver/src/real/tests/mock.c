@@ -71,11 +71,12 @@ int cuModuleUnload(P module) { ALLOWED; return end(module); }
 int cuModuleGetFunction(P* out, P module, const char* name) { *out = module; return strncmp(name, "_Z", 2) ? 500 : 0; }
 int cuFuncGetAttribute(int* out, int which, P function) { *out = 376; return 0; }
 int cuFuncSetAttribute(P function, int which, int value) { most_dynamic = value; return 0; }
-int cuLaunchKernel(P f, U x, U y, U z, U threads, U one, U too, U shared, P stream, U** parameters, P extra) {
+struct Launch { U x, y, z, threads, one, too, shared; P stream; int* attributes; U attribute_count; };
+int cuLaunchKernelEx(struct Launch* it, P f, U** parameters, P extra) {
     IN_CONTEXT;
-    if (z > 1) second_parameter = *parameters[1];
-    launches++, last_count = (((x * 10 + y) * 10 + z) * 1000 + threads) * 100 + shared;
-    return one != 1 || too != 1 || extra;
+    if (it->z > 1) second_parameter = *parameters[1];
+    launches++, last_count = (((it->x * 10 + it->y) * 10 + it->z) * 1000 + it->threads) * 100 + it->shared;
+    return it->one != 1 || it->too != 1 || extra;
 }
 int cuStreamCreate(P* out, U flags) { ALLOWED; return make(out, 1); }
 int cuStreamDestroy_v2(P stream) { ALLOWED; return end(stream); }
