@@ -17,6 +17,7 @@ STEPS = {
     "many_tokens": ((1, 4096, 2048), (1, 40, 20)),
 }
 ATTENTION = r"^(RoPE \+ attention|attention on an FP8 cache)$"
+DENSE_PRODUCTS = r"^(linear|linear \+ residual|lossless)$"
 TILED_PRODUCTS = "^(FP8 blocks|4-bit groups with zeros|128 (FP8 |4-bit )?experts)$"
 # Each set of defines, with the cases that it changes. A value must compile for every size of head, though only heads of
 # 128 are timed.
@@ -27,7 +28,8 @@ VARIANTS = {
     "TOP_SLACK=0.0f": ATTENTION,
     "BAND_GROUPS=2u": TILED_PRODUCTS,
     "BAND_GROUPS=32u": TILED_PRODUCTS,
-    "LAUNCH_OWN_ROWS=16": r"^(linear|linear \+ residual|lossless)$",
+    "LAUNCH_OWN_ROWS=0": DENSE_PRODUCTS,
+    "LAUNCH_OWN_ROWS=16": DENSE_PRODUCTS,
 }
 HOT_CASES = r"^(RoPE \+ attention|gated delta rule|FP8 blocks|4-bit groups with zeros|128 (FP8|4-bit) experts)$"
 FRESH_STARTS = 5

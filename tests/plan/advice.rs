@@ -197,19 +197,21 @@ fn smaller_weights_are_not_offered_where_they_add_little_to_the_context() {
 }
 
 #[test]
-fn lossless_weights_on_a_card_slow_dense_layers_and_speed_up_experts() {
-    let ratio = |config: Value| {
+fn lossless_weights_slow_dense_layers_only_on_a_card_that_restores_them_and_speed_up_experts() {
+    let ratio = |card: &str, config: Value| {
         let folder = folder(config);
         let [plain, lossless] = ["none", "lossless"].map(|weights| {
-            let flags = format!("--gpu 3090 --max-model-len 16 --quantization {weights}");
+            let flags = format!("--gpu {card} --max-model-len 16 --quantization {weights}");
             figure(&answer(&folder, &flags)["speed"]["decode_ceiling_tokens_per_second"])
         });
         lossless / plain
     };
     // A weight moves 5.5 bytes instead of 2, and this card's L2 cache saves little of that.
-    let dense = ratio(json!({"num_hidden_layers": 8}));
+    let dense = ratio("3090", json!({"num_hidden_layers": 8}));
     assert!((2.0 / 5.55..2.0 / 5.0).contains(&dense), "{dense}");
-    let experts = ratio(json!({"model_type": "mixtral", "num_hidden_layers": 4, "num_experts_per_tok": 8}));
+    let unrestored = ratio("H100", json!({"num_hidden_layers": 8}));
+    assert!((1.25..2.0 / 1.5).contains(&unrestored), "{unrestored}");
+    let experts = ratio("3090", json!({"model_type": "mixtral", "num_hidden_layers": 4, "num_experts_per_tok": 8}));
     assert!((1.0..2.0 / 1.5).contains(&experts), "{experts}");
 }
 

@@ -3,7 +3,7 @@
 //! [`RankPlan`] is the one size formula: the ledger adds it up, [`Arenas`] takes just that, and the executor reads its
 //! offsets. [`Problem::fit`] searches for the plan that suits a budget, [`Together`] does so for several models,
 //! and [`SetupSearch`] looks for the cards that suit the users.
-//! [`NodeWork`] is the one formula of work, from which [`Restoring, Roofline`] makes ceilings on speed.
+//! [`NodeWork`] is the one formula of work, from which [`Roofline`] makes ceilings on speed.
 
 mod activations;
 mod arena;
@@ -52,7 +52,7 @@ pub use search::{CARDS_MAX, HOST_CARDS, Parallelism, ReplicaSizer, SHORT_STEP_TO
 pub use size::{Bytes, GIB, KIB, MIB};
 pub use sizing::{ALIGNMENT, Region, Sizing, StepLimits, TowerLimits};
 pub use slots::{SectionEntry, SlotLayout};
-pub use speed::{Bottleneck, Ceilings, Rates, Roofline};
+pub use speed::{Bottleneck, Ceilings, Rates, Restoring, Roofline};
 pub use strips::{Journal, Strips};
 pub use together::Together;
 pub use users::{Headcount, Users};

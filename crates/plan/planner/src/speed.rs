@@ -152,7 +152,10 @@ impl Roofline<'_> {
     fn traffic(&self, op: &Op, step: EvenStep, stored_bytes: f64) -> f64 {
         let (Op::Linear(linear) | Op::Logits(linear)) = op else { return stored_bytes };
         let weight = &self.graph[linear.weight];
-        match self.restoring.filter(|it| weight.stored == WeightType::Lossless && step.sequences * step.rows >= it.least_rows) {
+        match self
+            .restoring
+            .filter(|it| weight.stored == WeightType::Lossless && step.sequences * step.rows >= it.least_rows)
+        {
             Some(Restoring { cached_bytes, .. }) => {
                 let copy = 2 * weight.parameters();
                 (stored_bytes + 2.0 * copy.saturating_sub(cached_bytes) as f64).max(copy as f64)

@@ -124,8 +124,7 @@ impl DryCard {
         let (shares_experts, expands_latents) = (false, false);
         let least_rows = plimsoll_cuda::own_rows(self.card.capability) + 1;
         let restoring = Some(Restoring { least_rows, cached_bytes: largest_l2_bytes(self.card.capability) });
-        ask(Roofline { graph, sizing, rates, parallelism, shares_experts, expands_latents, restoring })
-            .ok_or(UNKNOWN)
+        ask(Roofline { graph, sizing, rates, parallelism, shares_experts, expands_latents, restoring }).ok_or(UNKNOWN)
     }
 }
 

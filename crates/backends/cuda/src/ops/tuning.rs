@@ -80,7 +80,10 @@ mod tests {
     #[test]
     fn a_launch_constant_is_applied_or_refused() {
         let expected = LaunchConstants { thin_picks: 0, warp_bytes: 512, ..LaunchConstants::DEFAULT };
-        assert_eq!(LaunchConstants::DEFAULT.read("LAUNCH_THIN_PICKS=0 TILE_STAGES=2 LAUNCH_WARP_BYTES=512"), Ok(expected));
+        assert_eq!(
+            LaunchConstants::DEFAULT.read("LAUNCH_THIN_PICKS=0 TILE_STAGES=2 LAUNCH_WARP_BYTES=512"),
+            Ok(expected)
+        );
         for define in ["LAUNCH_WARP_BYTES=0", "LAUNCH_SPLIT_DEPTH=many", "LAUNCH_FEW_PICKS", "LAUNCH_OTHER=1"] {
             assert!(LaunchConstants::DEFAULT.read(define).unwrap_err().contains(define.split('=').next().unwrap()));
         }
