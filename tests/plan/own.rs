@@ -92,7 +92,7 @@ fn the_reverse_answers_are_tight_and_the_edge_is_close() {
 #[test]
 fn a_report_says_what_cannot_be_served_and_keeps_colour_from_a_pipe() {
     let (_, text) = plan(folder(json!({})).path(), &words("model --gpu T4"));
-    for words in ["never run on a real GPU", "sm_75", "vLLM 0.35", "WWWW", "| limit"] {
+    for words in ["is a single H100", "sm_75", "vLLM 0.35", "WWWW", "| limit"] {
         assert!(text.contains(words) && !text.contains('\x1b'), "{words}: {text}");
     }
     let recurrent = |dim| folder(json!({"model_type": "qwen3_5_text", "linear_key_head_dim": dim}));

@@ -31,8 +31,8 @@ pub fn tower_cases(scale: Scale) -> Vec<KernelCase> {
     let case = |name, graph| KernelCase { name, graph, tolerance: 0.01 };
     vec![
         case("tower that folds patches", sizes.folding()),
-        case("tower with three axes and deep features", sizes.deep()),
-        case("tower with clamps, a mean and spans", sizes.clamped()),
+        case("tower with axes and deep features", sizes.deep()),
+        case("tower with clamps and spans", sizes.clamped()),
     ]
 }
 

@@ -153,17 +153,9 @@ template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) {
 
 DEVICE u32 shared_address(const void* at) { return static_cast<u32>(__cvta_generic_to_shared(at)); }
 
-#if COPY_AHEAD == 256
-#define COPY_HINT ".L2::256B"
-#elif COPY_AHEAD == 128
-#define COPY_HINT ".L2::128B"
-#else
-#define COPY_HINT ""
-#endif
-
 // Starts to copy 16 aligned bytes from global to shared memory. Unless `real`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* to, const void* from, bool real = true) {
-    asm volatile("cp.async.cg.shared.global" COPY_HINT " [%0], [%1], 16, %2;"
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0) : "memory");
 }
 

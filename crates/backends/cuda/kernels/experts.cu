@@ -4,8 +4,6 @@
 #include "step.cuh"
 
 constexpr u32 MOST_EXPERTS = 4096;
-// A lane ranks this many experts once, and any others again for each pick.
-constexpr u32 HELD_RANKS = 8;
 
 enum Divisor : u32 { OVER_PICKS, OVER_ALL, UNDIVIDED };
 
@@ -39,18 +37,11 @@ DEVICE void route_row(u32 row, const float* logits, const float* bias, const flo
     out += u64(row) * 2 * picks;
     auto score = [&](u32 expert) { return bias ? sigmoid(logits[expert]) + bias[expert] : logits[expert]; };
     u32 open = best_groups(shape, score), group_size = shape.routed / shape.groups;
-    // Zero is below every rank.
-    auto rank_at = [&](u32 expert) {
-        return expert < shape.routed && (open >> expert / group_size & 1) ? rank_of(score(expert), expert) : 0;
-    };
-    u64 held[HELD_RANKS];
-    UNROLL for (u32 i = 0; i < HELD_RANKS; i++) held[i] = rank_at(i * WARP + lane);
     auto best_below = [&](u64 limit) {
         u64 best = 0;
-        auto consider = [&](u64 rank) { best = max(best, rank < limit ? rank : 0); };
-        UNROLL for (u64 rank : held) consider(rank);
-        NO_UNROLL for (u32 expert = HELD_RANKS * WARP + lane; expert < shape.routed; expert += WARP) {
-            consider(rank_at(expert));
+        for (u32 expert = lane; expert < shape.routed; expert += WARP) {
+            u64 rank = rank_of(score(expert), expert);
+            if (rank < limit && (open >> expert / group_size & 1)) best = max(best, rank);
         }
         return best;
     };

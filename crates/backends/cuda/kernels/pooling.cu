@@ -1,4 +1,5 @@
-// The row operators of towers and of models that pool. A model that uses none of them does not compile this file.
+// The row operators of towers and of models that pool, and the rarer activations. A model that uses none of them does
+// not compile this file.
 #include "norm.cuh"
 #include "step.cuh"
 

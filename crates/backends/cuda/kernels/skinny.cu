@@ -5,10 +5,6 @@
 #ifndef PREFETCHED_BYTES
 #define PREFETCHED_BYTES 2048u
 #endif
-// How far the experts' weights are fetched ahead of the blocks that read them.
-#ifndef LOOKAHEAD_BYTES
-#define LOOKAHEAD_BYTES (16u << 20)
-#endif
 
 constexpr u32 FEW_ROWS = 16, FEW_WEIGHT_ROWS = 32;
 // Four more than the weights' rows, so that a warp's sums fall in different banks.
@@ -187,17 +183,6 @@ DEVICE void prefetch_row_starts(const u8* weights, const Product& shape) {
     }
 }
 
-// An expert's rows are short, so a block spends much of its time with no load in flight. It therefore asks for the rows
-// of a later block of its group. Blocks start in the order of their stretches.
-DEVICE void prefetch_later_rows(const u8* weights, const Product& shape, Group group, u32 block_outputs) {
-    u64 stretch_bytes = u64(gridDim.x) * FEW_WEIGHT_ROWS * shape.lines.bytes;
-    if (threadIdx.x >= FEW_WEIGHT_ROWS || stretch_bytes > LOOKAHEAD_BYTES) return;
-    u32 stretch = blockIdx.y + (LOOKAHEAD_BYTES - 1) / u32(stretch_bytes) + 1;
-    u32 output = stretch * block_outputs + threadIdx.x % block_outputs;
-    u64 row = weight_row(shape, group, threadIdx.x >= block_outputs, output);
-    if (output < shape.outputs) prefetch(weights + row * shape.lines.bytes, shape.lines.bytes);
-}
-
 // A block takes 32 rows of weights, which its warps divide by depth and load straight into registers. The weights are
 // the instruction's taller operand.
 template <class W>
@@ -211,7 +196,6 @@ KERNEL(256, 2) skinny_gemm(const bf16* x, const u8* weights, const float* scales
     u32 lane = lane_index(), warps = blockDim.x / WARP;
     u32 block_outputs = shape.activation ? FEW_WEIGHT_ROWS / 2 : FEW_WEIGHT_ROWS;
     u32 first_output = blockIdx.y * block_outputs;
-    if (groups) prefetch_later_rows(weights, shape, group, block_outputs);
     auto row_of = [&](u32 row) {
         bool is_up = row >= block_outputs;
         return weight_row(shape, group, is_up, first_output + row - (is_up ? block_outputs : 0));

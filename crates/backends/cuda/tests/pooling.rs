@@ -92,13 +92,16 @@ fn company_and_reuse_change_no_bit() {
 }
 
 #[test]
-fn only_a_model_that_pools_compiles_its_kernels_and_for_its_own_heads() {
+fn a_model_compiles_only_the_kernels_that_it_uses_and_for_its_own_heads() {
     let added = |graph: &Graph| {
         let is_added = |file| ["pooling.cu", "encoder.cu"].contains(&file);
         Vec::from_iter(sources([graph]).iter().filter(|it| is_added(it.file)).map(|it| (it.file, it.argument)))
     };
     assert_eq!(added(&one_head(50)), [("pooling.cu", None), ("encoder.cu", Some("64"))]);
-    assert!(plimsoll_conformance::cases(Scale::Awkward).iter().all(|case| added(&case.graph).is_empty()));
+    let generating = plimsoll_conformance::cases(Scale::Awkward).into_iter();
+    let needy = generating.map(|case| (case.name, added(&case.graph))).filter(|(_, files)| !files.is_empty());
+    // Their squared ReLU is among the activations that only that file has.
+    assert_eq!(Vec::from_iter(needy), [("ungated experts", vec![("pooling.cu", None)])]);
 }
 
 #[test]

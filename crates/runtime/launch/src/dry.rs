@@ -167,7 +167,7 @@ impl DryDriver for DryCard {
         let unsupported = (!self.is_supported()).then(|| {
             format!("Plimsoll does not support this card: it is {has}, and BF16 needs {needs}. Try --engine vllm.")
         });
-        let untried = "Plimsoll has never run on a real GPU, so no plan has been compared with one.";
+        let untried = "The only GPU that Plimsoll has run on, and compared its plans with, is a single H100.";
         self.card.caveats().map(String::from).chain(unsupported).chain([untried.into()]).collect()
     }
 

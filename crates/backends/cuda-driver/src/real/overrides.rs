@@ -52,6 +52,9 @@ fn files(folder: &Path) -> io::Result<BTreeMap<String, String>> {
             if text.contains('\0') {
                 return Err(io::Error::other(format!("{name} has a zero byte")));
             }
+            if text.contains("KERNEL(") && !text.contains("await_earlier") {
+                return Err(io::Error::other(format!("each kernel of {name} must begin with `await_earlier();`")));
+            }
             files.insert(name, text);
         }
     }

@@ -107,4 +107,6 @@ fn variables_change_what_is_compiled_and_are_part_of_the_key() {
     assert_eq!([compile(&variables), compile(&variables)], [[1, options, 4, 5], [0, options, 4, 5]]);
     fs::write(folder.join("probes.cu"), "\0").unwrap();
     refused(mock.load_with_variables(&variables), ["probes.cu has a zero byte"]);
+    fs::write(folder.join("probes.cu"), "KERNEL(32) early() {}").unwrap();
+    refused(mock.load_with_variables(&variables), ["probes.cu must begin with `await_earlier"]);
 }
