@@ -36,7 +36,7 @@ fn size(name: &str) -> usize {
 }
 
 #[test]
-#[ignore = "needs the headers of the driver, NVRTC, cuBLASLt and NCCL in CPATH"]
+#[ignore = "needs the headers of the driver, NVRTC, cuBLASLt and NCCL, in the folders of NVIDIA_HEADERS"]
 fn every_function_and_constant_is_as_its_header_has_it() {
     let mut code = String::from(PRELUDE);
     for (name, value) in CONSTANTS {
@@ -53,5 +53,8 @@ fn every_function_and_constant_is_as_its_header_has_it() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("check.cpp");
     fs::write(&file, code).unwrap();
-    assert!(Command::new("c++").args(["-std=c++17", "-fsyntax-only", "-w"]).arg(file).status().unwrap().success());
+    // Setting CPATH for Cargo itself would rebuild every crate that has C in it.
+    let mut compiler = Command::new("c++");
+    compiler.env("CPATH", std::env::var_os("NVIDIA_HEADERS").unwrap_or_default());
+    assert!(compiler.args(["-std=c++17", "-fsyntax-only", "-w"]).arg(file).status().unwrap().success());
 }
